@@ -1,0 +1,1 @@
+"""Plan to Triton source."""

@@ -1,0 +1,19 @@
+"""The errors that users see."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MmaError(RuntimeError):
+    """The base of every error that this package raises on purpose."""
+
+
+class OptionError(MmaError, ValueError):
+    """An option, target or argument that we don't know or can't honour."""
+
+
+def unknown(kind: str, given: object, valid: Iterable[str]) -> OptionError:
+    """An error that names the valid choice nearest to `given`, and all the others."""
+    choices = list(valid)
+    (nearest,) = difflib.get_close_matches(str(given).lower(), choices, n=1, cutoff=0)
+    return OptionError(f"Unknown {kind} {given!r}. Did you mean {nearest!r}? Valid: {', '.join(choices)}.")

@@ -1,0 +1,1 @@
+"""FX passes: match, fuse, encode and lower."""

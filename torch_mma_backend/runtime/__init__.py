@@ -1,0 +1,1 @@
+"""Loads, compiles, launches and interprets generated kernels."""

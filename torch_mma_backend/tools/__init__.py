@@ -1,0 +1,1 @@
+"""Reports, benchmarks and the command line."""
