@@ -1,0 +1,30 @@
+"""Hardware as data: instructions, lane layouts, architectures and chips."""
+
+from torch_mma_backend.targets.architecture import Architecture
+from torch_mma_backend.targets.chips import SIBLINGS, TARGETS, Target
+from torch_mma_backend.targets.detect import from_device, intrinsics, lookup
+from torch_mma_backend.targets.emission import emitted
+from torch_mma_backend.targets.intrinsic import Family, Intrinsic
+from torch_mma_backend.targets.layout import Axis, LaneLayout, Layouts
+from torch_mma_backend.targets.ldmatrix import LDMATRIX, Ldmatrix
+from torch_mma_backend.targets.shared_loads import SharedLoad, shared_load
+
+__all__ = [
+    "LDMATRIX",
+    "SIBLINGS",
+    "TARGETS",
+    "Architecture",
+    "Axis",
+    "Family",
+    "Intrinsic",
+    "LaneLayout",
+    "Layouts",
+    "Ldmatrix",
+    "SharedLoad",
+    "Target",
+    "emitted",
+    "from_device",
+    "intrinsics",
+    "lookup",
+    "shared_load",
+]

@@ -1,0 +1,123 @@
+"""Chips: an architecture, and how much of it there is.
+
+The figures are nominal, and only rank plans. On a real device, the sizes that it reports replace them.
+"""
+
+from dataclasses import dataclass, field
+
+from torch_mma_backend.ir.dtype import DType
+from torch_mma_backend.targets import architecture as archs
+from torch_mma_backend.targets.architecture import Architecture
+
+MIB = 1 << 20
+TERA = 1e12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    name: str  # what Triton compiles for
+    arch: Architecture = field(repr=False)
+    chip: str
+    units: int  # SMs or CUs
+    dies: int = 1  # XCDs, each with its own L2
+    l2_bytes: int  # of all dies together
+    bandwidth: float  # bytes per second
+    # FLOP/s of one unit, so that peaks follow the number of units.
+    unit_rates: tuple[tuple[DType, float], ...] = field(repr=False, hash=False)
+    unit_vector_rate: float = field(repr=False, hash=False)
+
+    @property
+    def vector_peak(self) -> float:
+        """f32 FLOP/s without matrix cores."""
+        return self.units * self.unit_vector_rate
+
+    def peak(self, dtype: DType) -> float:
+        """Dense FLOP/s for inputs of this type: on matrix cores if they take it, else the vector rate.
+
+        An fp8 type that Triton widens runs at the rate of f16, and tf32 is never slower than f32.
+        """
+        rates = dict(self.unit_rates)
+        if dtype in rates:
+            return self.units * rates[dtype]
+        if dtype in self.arch.widened_fp8:
+            return self.peak(DType.F16)
+        return self.peak(DType.F32) if dtype is DType.TF32 else self.vector_peak
+
+
+def _chip(
+    name: str,
+    arch: Architecture,
+    chip: str,
+    units: int,
+    l2_mib: float,
+    terabytes: float,
+    vector: float,
+    dies: int = 1,
+    **teraflops: float,
+) -> Target:
+    """`teraflops` has the whole chip's dense rates: f16 (and bf16, unless given), fp8, i8, tf32, f32, f64."""
+    teraflops.setdefault("bf16", teraflops["f16"])
+    keys = {i.a: "fp8" if i.a.is_fp8 else i.a.short for i in arch.intrinsics} | {DType.F64: "f64"}
+    return Target(
+        name=name,
+        arch=arch,
+        chip=chip,
+        units=units,
+        dies=dies,
+        l2_bytes=int(l2_mib * MIB),
+        bandwidth=terabytes * TERA,
+        unit_rates=tuple((dtype, teraflops[key] * TERA / units) for dtype, key in keys.items()),
+        unit_vector_rate=vector * TERA / units,
+    )
+
+
+# fmt: off
+_MAIN = (
+    # name, architecture, chip, units, L2 MiB, TB/s, vector TFLOP/s
+    _chip("gfx908", archs.CDNA1, "MI100", 120, 8, 1.23, 23.1,
+          f16=184.6, bf16=92.3, i8=184.6, f32=46.1, f64=11.5),
+    _chip("gfx90a", archs.CDNA2, "MI250X (one die)", 110, 8, 1.6, 23.9,
+          f16=191.5, i8=191.5, f32=47.9, f64=47.9),
+    _chip("gfx942", archs.CDNA3, "MI300X", 304, 32, 5.3, 163.4, dies=8,
+          f16=1307, fp8=2615, i8=2615, tf32=653.7, f32=163.4, f64=163.4),
+    _chip("gfx950", archs.CDNA4, "MI355X", 256, 32, 8.0, 157.3, dies=8,
+          f16=2500, fp8=5000, i8=5000, f32=157.3, f64=78.6),
+    _chip("gfx1100", archs.RDNA3, "RX 7900 XTX", 96, 6, 0.96, 61.4,
+          f16=123, i8=123, f64=0.96),
+    _chip("gfx1201", archs.RDNA4, "RX 9070 XT", 64, 8, 0.64, 48.7,
+          f16=195, fp8=389, i8=389, f64=0.76),
+    _chip("sm_80", archs.AMPERE, "A100 80GB", 108, 40, 2.04, 19.5,
+          f16=312, i8=624, tf32=156, f64=19.5),
+    _chip("sm_86", archs.AMPERE_RTX, "RTX 3090", 82, 6, 0.936, 35.6,
+          f16=71, i8=284, tf32=35.6, f64=0.56),
+    _chip("sm_89", archs.ADA, "RTX 4090", 128, 72, 1.01, 82.6,
+          f16=165, fp8=330, i8=661, tf32=82.6, f64=1.29),
+    _chip("sm_90", archs.HOPPER, "H100 SXM", 132, 50, 3.35, 67,
+          f16=989, fp8=1979, i8=1979, tf32=495, f64=67),
+    _chip("sm_100", archs.BLACKWELL, "B200", 148, 126, 7.7, 75,
+          f16=2250, fp8=4500, i8=4500, tf32=1125, f64=37),
+    _chip("sm_120", archs.BLACKWELL_RTX, "RTX 5090", 170, 96, 1.79, 104.8,
+          f16=209.5, fp8=419, i8=838, tf32=104.8, f64=1.64),
+)
+_SIBLINGS = (
+    _chip("gfx1101", archs.RDNA3, "RX 7800 XT", 60, 4, 0.624, 37.3,
+          f16=74.6, i8=74.6, f64=0.58),
+    _chip("gfx1102", archs.RDNA3_SMALL, "RX 7600", 32, 2, 0.288, 21.7,
+          f16=43.5, i8=43.5, f64=0.34),
+    _chip("gfx1103", archs.RDNA3_SMALL, "Radeon 780M", 12, 2, 0.09, 8.3,
+          f16=16.6, i8=16.6, f64=0.13),
+    _chip("gfx1150", archs.RDNA3_SMALL, "Radeon 890M", 16, 2, 0.12, 11.9,
+          f16=23.8, i8=23.8, f64=0.19),
+    _chip("gfx1151", archs.RDNA3, "Radeon 8060S", 40, 2, 0.256, 29.7,
+          f16=59.4, i8=59.4, f64=0.46),
+    _chip("gfx1200", archs.RDNA4, "RX 9060 XT", 32, 4, 0.32, 25.6,
+          f16=103, fp8=205, i8=205, f64=0.4),
+    _chip("sm_103", archs.BLACKWELL_ULTRA, "B300", 148, 126, 7.7, 75,
+          f16=2250, fp8=4500, i8=150, tf32=1125, f64=1.2),
+    _chip("sm_121", archs.BLACKWELL_RTX, "GB10", 48, 24, 0.273, 31,
+          f16=125, fp8=250, i8=250, tf32=62, f64=0.48),
+)
+# fmt: on
+
+TARGETS: dict[str, Target] = {target.name: target for target in _MAIN}
+SIBLINGS: dict[str, Target] = {target.name: target for target in _SIBLINGS}

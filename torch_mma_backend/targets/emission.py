@@ -1,0 +1,71 @@
+"""What Triton makes of a `tl.dot`, predicted without compiling it. The rules are those of Triton 3.8."""
+
+from collections.abc import Iterable
+
+from torch_mma_backend.ir.dtype import DType
+from torch_mma_backend.targets.architecture import Architecture
+from torch_mma_backend.targets.chips import Target
+from torch_mma_backend.targets.intrinsic import Family, Intrinsic
+
+Tile = tuple[int, int, int]
+
+WARP_GROUP = 4
+
+
+def emitted(
+    target: Target, a: DType, b: DType, c: DType, tile: Tile, warps: int, mfma_size: int = 0
+) -> Intrinsic | None:
+    """The instruction in the assembly for a dot of this (m, n, k) tile, in a loop over K.
+
+    `mfma_size` is Triton's `matrix_instr_nonkdim`. The record's types are the instruction's own. They are
+    wider than those asked for where Triton converts, and A and B are exchanged for mixed fp8 on AMD, where
+    it computes the transposed product. None means plain multiply-adds, or a dot that doesn't compile.
+    """
+    arch = target.arch
+    if arch.vendor == "nvidia":
+        return _nvidia(arch, a, b, c, tile, warps)
+    options = arch.reachable(b, a) or _widened(arch, a, b)
+    if options and options[0].family is Family.MFMA:
+        return _mfma(options, tile, mfma_size)
+    return _deepest(options, tile[2])
+
+
+def _widened(arch: Architecture, a: DType, b: DType) -> tuple[Intrinsic, ...]:
+    widens = a in arch.widened_fp8 and b in arch.widened_fp8
+    return arch.reachable(DType.F16, DType.F16) if widens else ()
+
+
+def _deepest(options: Iterable[Intrinsic], k: int) -> Intrinsic | None:
+    return max((i for i in options if k % i.k == 0), key=lambda i: i.k, default=None)
+
+
+def _mfma(options: tuple[Intrinsic, ...], tile: Tile, size: int) -> Intrinsic | None:
+    m, n, k = tile
+    short, long = sorted((m, n))
+    if not size:
+        size = max((i.m for i in options if i.m <= short), default=0)
+        if size == 4 and (long < 64 or k < 64):
+            return None
+    return _deepest((i for i in options if i.m == size), k)
+
+
+def _nvidia(arch: Architecture, a: DType, b: DType, c: DType, tile: Tile, warps: int) -> Intrinsic | None:
+    m, n, k = tile
+    if k * a.bits < 256:
+        return None
+    options = [i for i in arch.reachable(a, b) if i.c is c]
+    if m % 64 == 0 and n % 8 == 0 and warps % WARP_GROUP == 0:
+        for intrinsic in options:
+            if not intrinsic.family.in_registers and intrinsic.shape[:2] == _shape(intrinsic, m, n, warps):
+                return intrinsic
+    synchronous = [i for i in options if i.family is Family.MMA_SYNC]
+    return _deepest(synchronous or (i for i in _widened(arch, a, b) if i.c is c and i.layouts), k)
+
+
+def _shape(intrinsic: Intrinsic, m: int, n: int, warps: int) -> tuple[int, int] | None:
+    """The (m, n) that Triton gives this family's instruction."""
+    if intrinsic.family is Family.TCGEN05:
+        return (min(m, 128), min(n, 256)) if warps <= 2 * WARP_GROUP else None
+    # Each warp takes 16 rows. Warps that find no rows left split the columns.
+    warps_n = max(warps // (m // 16), 1)
+    return 64, min(max(n // warps_n, 8), 256)

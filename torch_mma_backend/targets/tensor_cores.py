@@ -1,0 +1,125 @@
+"""NVIDIA's mma.sync, wgmma and tcgen05 instructions."""
+
+import itertools
+
+from torch_mma_backend.ir.dtype import DType
+from torch_mma_backend.targets.intrinsic import Family, Intrinsic
+from torch_mma_backend.targets.layout import Axis, LaneLayout, Layouts
+
+Signature = tuple[DType, DType, DType]
+
+LANES = 32
+K_BITS = 256  # every instruction here consumes 32 bytes of K
+WIDTHS = (8, 16, 32, 64, 128, 256)
+
+_SIGNATURES: tuple[Signature, ...] = (
+    (DType.F16, DType.F16, DType.F32),
+    (DType.F16, DType.F16, DType.F16),
+    (DType.BF16, DType.BF16, DType.F32),
+    (DType.TF32, DType.TF32, DType.F32),
+    (DType.I8, DType.I8, DType.I32),
+)
+_FP8_SIGNATURES: tuple[Signature, ...] = tuple(
+    (a, b, c)
+    for c in (DType.F32, DType.F16)
+    for a, b in itertools.product((DType.E4M3, DType.E5M2), repeat=2)
+)
+_KINDS = {DType.F16: "f16", DType.BF16: "f16", DType.TF32: "tf32", DType.I8: "i8"}
+
+
+def _ptx(*dtypes: DType) -> str:
+    return ".".join(dtype.short if dtype.is_float else f"s{dtype.bits}" for dtype in dtypes)
+
+
+def layouts(m: int, n: int, k: int, a: DType) -> Layouts:
+    """Operands are made of pieces of 8 rows, and four neighbouring lanes share a row.
+
+    In a piece of A or B a lane has one register's worth of K, and in a piece of C two columns. For f16,
+    lane 5 holds rows 1 and 9 of A at k = 2, 3, 10 and 11.
+    """
+
+    def rows(size: int) -> Axis:
+        return Axis(outer=size // 8, thread=8, stride=4)
+
+    def shared(size: int, run: int) -> Axis:
+        return Axis(outer=size // (4 * run), thread=4, stride=1, element=run)
+
+    along_k = shared(k, max(1, 32 // a.bits))
+    axes = (rows(m), along_k), (along_k, rows(n)), (rows(m), shared(n, 2))
+    return Layouts(*(LaneLayout(LANES, pair) for pair in axes))
+
+
+def mma_sync(capability: int) -> tuple[Intrinsic, ...]:
+    signatures = (*_SIGNATURES, (DType.F64,) * 3, *(_FP8_SIGNATURES if capability >= 89 else ()))
+    return tuple(_mma_sync(capability, *signature) for signature in signatures)
+
+
+def _mma_sync(capability: int, a: DType, b: DType, c: DType) -> Intrinsic:
+    m, n, k = 8 if a is DType.F64 else 16, 8, K_BITS // a.bits
+    saturation = "" if a.is_float else ".satfinite"
+    reachable, reach = True, _how(a, c)
+    if capability in (90, 100) and a.is_fp8:
+        reachable, reach = False, "Triton widens fp8 to f16 for mma.sync on this architecture"
+    elif capability in (90, 100) and a is not DType.F64:
+        reach += f", on a tile that doesn't suit {Family.WGMMA if capability == 90 else Family.TCGEN05}"
+    return Intrinsic(
+        name=f"mma.sync.aligned.m{m}n{n}k{k}.row.col{saturation}.{_ptx(c, a, b, c)}",
+        family=Family.MMA_SYNC,
+        m=m,
+        n=n,
+        k=k,
+        a=a,
+        b=b,
+        c=c,
+        result=c,
+        layouts=layouts(m, n, k, a),
+        reachable=reachable,
+        reach=reach,
+    )
+
+
+def wgmma() -> tuple[Intrinsic, ...]:
+    return tuple(
+        Intrinsic(
+            name=f"wgmma.mma_async.sync.aligned.m64n{n}k{K_BITS // a.bits}.{_ptx(c, a, b)}",
+            family=Family.WGMMA,
+            m=64,
+            n=n,
+            k=K_BITS // a.bits,
+            a=a,
+            b=b,
+            c=c,
+            result=c,
+            reach=f"{_how(a, c)}, with 64 or more rows and 4 or more warps",
+        )
+        for a, b, c in _SIGNATURES + _FP8_SIGNATURES
+        for n in WIDTHS
+    )
+
+
+def tcgen05(int8: bool = True) -> tuple[Intrinsic, ...]:
+    """Its sizes and exact types are in a descriptor, so many records share one mnemonic."""
+    return tuple(
+        Intrinsic(
+            name=f"tcgen05.mma.cta_group::1.kind::{_KINDS.get(a, 'f8f6f4')}",
+            family=Family.TCGEN05,
+            m=m,
+            n=n,
+            k=K_BITS // a.bits,
+            a=a,
+            b=b,
+            c=c,
+            result=c,
+            reach=f"{_how(a, c)}, with 64 or more rows and 4 or 8 warps",
+        )
+        for a, b, c in _SIGNATURES + _FP8_SIGNATURES
+        if int8 or a.is_float
+        for m in (64, 128)
+        for n in WIDTHS
+    )
+
+
+def _how(a: DType, c: DType) -> str:
+    if a is DType.TF32:
+        return 'tl.dot(input_precision="tf32")'
+    return "tl.dot(out_dtype=tl.float16)" if c is DType.F16 else "tl.dot"
