@@ -31,7 +31,7 @@ class Architecture:
     max_kpack: int = 1
     ldmatrix: tuple[Ldmatrix, ...] = field(default=(), repr=False)
     widened_fp8: tuple[DType, ...] = (DType.E4M3, DType.E5M2)  # run as f16 where no instruction takes them
-    # Data tiling: one lane's widest load, the SIMDs in a unit, and the register bits that a lane's tiles fill.
+    # Data tiling: one lane's widest load, the SIMDs in a unit, and the register bits for a lane's tiles.
     load_bits: int = 128
     simds: int = 4
     tiling_register_bits: int = 8192
@@ -91,6 +91,7 @@ def _rdna(generation: int, name: str, simd_registers: int = 1536) -> Architectur
         registers_per_lane=256,
         registers_per_unit=2 * simd_registers * wmma.LANES,
         max_warps_per_unit=32,
+        widened_fp8=tuple(dtype for dtype in DType if dtype.is_fp8),
     )
 
 

@@ -60,6 +60,8 @@ def _mma_sync(capability: int, a: DType, b: DType, c: DType) -> Intrinsic:
     reachable, reach = True, _how(a, c)
     if capability in (90, 100) and a.is_fp8:
         reachable, reach = False, "Triton widens fp8 to f16 for mma.sync on this architecture"
+    elif a is DType.F64 and capability not in (80, 90, 100):
+        reachable, reach = False, "Triton uses multiply-adds for f64 on chips without fast f64 tensor cores"
     elif capability in (90, 100) and a is not DType.F64:
         reach += f", on a tile that doesn't suit {Family.WGMMA if capability == 90 else Family.TCGEN05}"
     return Intrinsic(
