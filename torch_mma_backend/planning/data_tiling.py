@@ -59,8 +59,10 @@ def weight_encoding(target: Target, a: DType, b: DType, c: DType) -> Encoding | 
         return None
     if intrinsic.layouts is None:
         return _plain(MIN_SIDE, PLAIN_ROW_BYTES // b.bytes, (1, 0))
-    counts = 1, MIN_SIDE // intrinsic.n, _intrinsics_k(target.arch, intrinsic)
-    return _swizzle(intrinsic, counts, (1, 1)).rhs
+    # The accumulator isn't tiled, so columns keep the lanes that the instruction gives them.
+    along_k, along_n = _layouts(intrinsic).b.axes
+    columns = [_Factor(MIN_SIDE // intrinsic.n, _Level.INTRINSIC_MN), *_factors(along_n, leads=False)]
+    return _encode(columns, _reduced(along_k, _intrinsics_k(target.arch, intrinsic)), (1, 0))
 
 
 def swizzled_tiling(arch: Architecture, intrinsic: Intrinsic, narrow: Narrow | None) -> Tiling:
@@ -136,15 +138,12 @@ def _swizzle(intrinsic: Intrinsic, counts: tuple[int, int, int], subgroups: tupl
         spread = _Factor(subgroups[side], _Level.SUBGROUP, leads=True)
         return [spread, _Factor(counts[side], _Level.INTRINSIC_MN), *factors]
 
-    def reduced(axis: Axis) -> list[_Factor]:
-        return [_Factor(counts[2], _Level.INTRINSIC_K), *_factors(axis, leads=False)]
-
     return Tiling(
         intrinsic,
         counts,
         subgroups,
-        lhs=_encode(parallel(0, _cut(a_m, c_m)), reduced(a_k), (0, 1)),
-        rhs=_encode(parallel(1, _cut(b_n, c_n)), reduced(b_k), (1, 0)),
+        lhs=_encode(parallel(0, _cut(a_m, c_m)), _reduced(a_k, counts[2]), (0, 1)),
+        rhs=_encode(parallel(1, _cut(b_n, c_n)), _reduced(b_k, counts[2]), (1, 0)),
         acc=_encode(parallel(0, _factors(c_m, leads=True)), parallel(1, _factors(c_n, leads=True)), (0, 1)),
     )
 
@@ -153,6 +152,16 @@ def _factors(axis: Axis, leads: bool) -> list[_Factor]:
     return [
         _Factor(axis.outer, _Level.OUTER),
         _Factor(axis.thread, _Level.THREAD, axis.stride, leads),
+        _Factor(axis.element, _Level.ELEMENT),
+    ]
+
+
+def _reduced(axis: Axis, count: int) -> list[_Factor]:
+    """The K axis. mma.sync gives a lane two separate runs of it, which are interleaved too."""
+    return [
+        _Factor(count, _Level.INTRINSIC_K),
+        _Factor(axis.outer, _Level.INTRINSIC_K),
+        _Factor(axis.thread, _Level.THREAD, axis.stride),
         _Factor(axis.element, _Level.ELEMENT),
     ]
 

@@ -27,7 +27,7 @@ def emitted(
     options = arch.reachable(b, a) or _widened(arch, a, b)
     if options and options[0].family is Family.MFMA:
         return _mfma(options, tile, mfma_size)
-    return _deepest(options, tile[2])
+    return options[0] if options else None  # WMMA pads any tile
 
 
 def _widened(arch: Architecture, a: DType, b: DType) -> tuple[Intrinsic, ...]:
@@ -36,7 +36,8 @@ def _widened(arch: Architecture, a: DType, b: DType) -> tuple[Intrinsic, ...]:
 
 
 def _deepest(options: Iterable[Intrinsic], k: int) -> Intrinsic | None:
-    return max((i for i in options if k % i.k == 0), key=lambda i: i.k, default=None)
+    """Triton lays the blocks of a multi-block instruction along K."""
+    return max((i for i in options if k % (i.k * i.blocks) == 0), key=lambda i: i.k, default=None)
 
 
 def _mfma(options: tuple[Intrinsic, ...], tile: Tile, size: int) -> Intrinsic | None:
@@ -44,7 +45,7 @@ def _mfma(options: tuple[Intrinsic, ...], tile: Tile, size: int) -> Intrinsic | 
     short, long = sorted((m, n))
     if not size:
         size = max((i.m for i in options if i.m <= short), default=0)
-        if size == 4 and (long < 64 or k < 64):
+        if size == 4 and long < 64:
             return None
     return _deepest((i for i in options if i.m == size), k)
 
@@ -68,4 +69,4 @@ def _shape(intrinsic: Intrinsic, m: int, n: int, warps: int) -> tuple[int, int] 
         return (min(m, 128), min(n, 256)) if warps <= 2 * WARP_GROUP else None
     # Each warp takes 16 rows. Warps that find no rows left split the columns.
     warps_n = max(warps // (m // 16), 1)
-    return 64, min(max(n // warps_n, 8), 256)
+    return 64, min(max(n // warps_n, 8), 256 if intrinsic.a.is_float else 128)

@@ -21,7 +21,8 @@ def shared_load(
     bits = intrinsic.a.bits
     turned_bytes = bits == 8 and not k_contiguous
     if target.arch.vendor == "amd":
-        return SharedLoad("ds_read" if intrinsic.family is Family.MFMA else "ds_load")
+        name = "ds_read" if intrinsic.family is Family.MFMA else "ds_load"
+        return SharedLoad(name, turned_bytes and not target.arch.transposes_bytes)
     if not intrinsic.family.in_registers:
         return SharedLoad(None, turned_bytes and intrinsic.family is Family.WGMMA)
     if bits == 16 or (k_contiguous and bits < 64):

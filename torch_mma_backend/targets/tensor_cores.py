@@ -92,7 +92,10 @@ def wgmma() -> tuple[Intrinsic, ...]:
             b=b,
             c=c,
             result=c,
-            reach=f"{_how(a, c)}, with 64 or more rows and 4 or more warps",
+            reachable=a.is_float or n < 256,
+            reach=f"{_how(a, c)}, with 64 or more rows and 4 or more warps"
+            if a.is_float or n < 256
+            else "Triton covers 256 columns of int8 with two n128 instructions",
         )
         for a, b, c in _SIGNATURES + _FP8_SIGNATURES
         for n in WIDTHS
