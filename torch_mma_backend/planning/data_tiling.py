@@ -193,12 +193,12 @@ def _plain(rows: int, columns: int, dims: tuple[int, int]) -> Encoding:
 
 
 def _plain_tiling(arch: Architecture, like: Intrinsic, narrow: Narrow | None) -> Tiling:
-    """K-contiguous tiles. One with too few rows for `like`'s family is left to mma.sync."""
+    """K-contiguous tiles. One of under 64 rows goes to mma.sync, or for fp8, which that lacks, keeps 64."""
+    options = [i for i in arch.reachable(like.a, like.b) if i.c is like.c]
     sides = {"m": PLAIN_SIDE, "n": PLAIN_SIDE}
     if narrow is not None:
         sides[narrow[0]] = min(max(narrow[1], MIN_SIDE), PLAIN_SIDE)
-    m, n, k = sides["m"], sides["n"], PLAIN_ROW_BYTES // like.a.bytes
-    options = [i for i in arch.reachable(like.a, like.b) if i.c is like.c and i.m <= m and i.n <= n]
-    intrinsic = max(options, key=lambda i: i.m * i.n)
+    m, n, k = max(sides["m"], min(i.m for i in options)), sides["n"], PLAIN_ROW_BYTES // like.a.bytes
+    intrinsic = max((i for i in options if i.m <= m and i.n <= n), key=lambda i: i.m * i.n)
     counts = m // intrinsic.m, n // intrinsic.n, k // intrinsic.k
     return Tiling(intrinsic, counts, (1, 1), _plain(m, k, (0, 1)), _plain(n, k, (1, 0)), _plain(m, n, (0, 1)))

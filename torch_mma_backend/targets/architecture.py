@@ -29,7 +29,7 @@ class Architecture:
     has_pdl: bool = False
     tensor_memory_columns: int = 0
     max_kpack: int = 1
-    transposes_bytes: bool = False  # AMD: 8-bit operands that aren't K-contiguous still get wide LDS reads
+    transposes_bytes: bool = False  # AMD: has an LDS read that transposes 8-bit values
     ldmatrix: tuple[Ldmatrix, ...] = field(default=(), repr=False)
     widened_fp8: tuple[DType, ...] = (DType.E4M3, DType.E5M2)  # run as f16 where no instruction takes them
     # Data tiling: one lane's widest load, the SIMDs in a unit, and the register bits for a lane's tiles.
@@ -76,7 +76,7 @@ def _cdna(
         registers_per_unit=4 * 512 * mfma.LANES,
         max_warps_per_unit=waves,
         max_kpack=max_kpack,
-        transposes_bytes=generation >= 4,  # by ds_read_b64_tr_b8
+        transposes_bytes=generation >= 4,
         widened_fp8=widened_fp8,
         tiling_register_bits=tiling_register_bits,
     )
@@ -93,7 +93,6 @@ def _rdna(generation: int, name: str, simd_registers: int = 1536) -> Architectur
         registers_per_lane=256,
         registers_per_unit=2 * simd_registers * wmma.LANES,
         max_warps_per_unit=32,
-        transposes_bytes=True,  # in registers, before they are stored
         widened_fp8=tuple(dtype for dtype in DType if dtype.is_fp8),
     )
 

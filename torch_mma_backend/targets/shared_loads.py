@@ -17,7 +17,11 @@ class SharedLoad:
 def shared_load(
     target: Target, intrinsic: Intrinsic, operand: Literal["a", "b"], k_contiguous: bool, descriptor: bool
 ) -> SharedLoad:
-    """What Triton 3.8 uses for an operand that came from global memory by pointers or by a descriptor."""
+    """What Triton 3.8 uses for an operand that came from global memory by pointers or by a descriptor.
+
+    Only 8-bit operands that aren't K-contiguous are ever bytewise. gfx942 and RDNA transpose large tiles of
+    those in registers instead, but not small ones, so they count as bytewise too.
+    """
     bits = intrinsic.a.bits
     turned_bytes = bits == 8 and not k_contiguous
     if target.arch.vendor == "amd":
