@@ -148,4 +148,6 @@ def _reach(op: _Operation, present: list[_Operation], arch: str) -> tuple[bool, 
         and other.k > op.k
         and types <= set(_types(other, arch))
     ]
+    if deeper and op.size == 4:
+        return False, "Triton uses only the deepest 4x4 instruction of a type"
     return True, f"{how}, where the K tile is under {min(deeper)}" if deeper else how
