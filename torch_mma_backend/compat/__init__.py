@@ -1,1 +1,23 @@
 """Every private torch or Triton name that we use, and every difference between their versions."""
+
+import re
+
+from torch_mma_backend.errors import MmaError
+
+_OLDEST_TRITON = (3, 6)
+_FIX = (
+    "Run `pip install triton`. On ROCm, install the Triton of torch's own index instead: "
+    "reinstalling torch from download.pytorch.org brings it."
+)
+
+
+def require_triton() -> str:
+    """Triton's version, or an error that says how to get a usable Triton."""
+    try:
+        from triton import __version__ as version
+    except ImportError as error:
+        raise MmaError(f"The mma backend needs Triton, which can't be imported ({error}). {_FIX}") from error
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TRITON:
+        oldest = ".".join(map(str, _OLDEST_TRITON))
+        raise MmaError(f"The mma backend needs Triton {oldest} or later, not {version}. Remove it. {_FIX}")
+    return str(version)

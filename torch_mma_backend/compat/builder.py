@@ -1,0 +1,218 @@
+"""The operations of Triton's interpreter, corrected to give a GPU's results."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partialmethod
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.language.semantic import TritonSemantic
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from torch_mma_backend.compat import numerics
+from torch_mma_backend.compat.memory import Memory
+from torch_mma_backend.compat.numerics import STORAGE, decode, encode, to_float64
+from torch_mma_backend.errors import MmaError
+
+Operation = Callable[..., np.ndarray]
+
+
+def _values(handle: TensorHandle) -> np.ndarray:
+    return decode(handle.data, handle.dtype.name)
+
+
+def _wide(handle: TensorHandle) -> np.ndarray:
+    return to_float64(handle.data, handle.dtype.name)
+
+
+def _rounded(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
+    return TensorHandle(encode(values, dtype.name), dtype)
+
+
+def _broadcast(data: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """np.broadcast_to between equal ranks, at a fraction of its fixed cost."""
+    if not data.flags.c_contiguous:
+        return np.broadcast_to(data, shape)
+    strides = [0 if size == 1 else stride for size, stride in zip(data.shape, data.strides, strict=True)]
+    return np.ndarray(shape, data.dtype, data, 0, strides)
+
+
+def _sizes(shape: Sequence[Any]) -> tuple[int, ...]:
+    return tuple([getattr(size, "value", size) for size in shape])
+
+
+class Builder(InterpreterBuilder):
+    """Trailing arguments that we ignore are cache hints, which differ between Triton's versions."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        precisions = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
+        self.options: Any = replace(
+            self.options, sanitize_overflow=False, debug=True, allowed_dot_input_precisions=precisions
+        )
+        self.memory = Memory()
+
+    def get_bf16(self, value: float) -> TensorHandle:
+        return _rounded(np.array([value], np.float32), tl.bfloat16)
+
+    def get_null_value(self, dtype: tl.dtype) -> TensorHandle:
+        return TensorHandle(np.zeros(1, STORAGE[dtype.scalar.name]), dtype.scalar)
+
+    def get_all_ones_value(self, dtype: tl.dtype) -> TensorHandle:
+        return TensorHandle(~self.get_null_value(dtype).data, dtype.scalar)
+
+    def cast_impl(self, source: TensorHandle, dtype: tl.dtype) -> TensorHandle:
+        return _rounded(_values(source), dtype.scalar)
+
+    def create_fp_to_fp(self, source: TensorHandle, dtype: tl.dtype, rounding: object) -> TensorHandle:
+        if rounding is not None and rounding == ir.ROUNDING_MODE.RTZ:
+            return TensorHandle(numerics.encode_toward_zero(_values(source), dtype.scalar.name), dtype.scalar)
+        return self.cast_impl(source, dtype)
+
+    def unary_op(self, operand: TensorHandle, operation: Operation) -> TensorHandle:
+        return _rounded(operation(_values(operand)), operand.dtype)
+
+    def binary_op(self, lhs: TensorHandle, rhs: TensorHandle, operation: Operation) -> TensorHandle:
+        if lhs.dtype.name == "int1" and operation in (np.add, np.subtract):
+            operation = np.bitwise_xor
+        result = operation(_values(lhs), _values(rhs))
+        return TensorHandle(result, tl.int1) if result.dtype.kind == "b" else _rounded(result, lhs.dtype)
+
+    create_minnumf = partialmethod(binary_op, operation=np.fmin)
+    create_maxnumf = partialmethod(binary_op, operation=np.fmax)
+    create_erf = partialmethod(unary_op, operation=numerics.erf)
+
+    def create_clampf(self, x: TensorHandle, low: TensorHandle, high: TensorHandle, nan: object) -> Any:
+        above, below = (np.fmax, np.fmin) if nan == ir.PROPAGATE_NAN.NONE else (np.maximum, np.minimum)
+        return self.binary_op(self.binary_op(x, low, above), high, below)
+
+    def create_fma(self, x: TensorHandle, y: TensorHandle, z: TensorHandle) -> TensorHandle:
+        if z.dtype.name == "fp64":
+            return TensorHandle(numerics.fma64(x.data, y.data, z.data), z.dtype)
+        return _rounded(_wide(x) * _wide(y) + _wide(z), z.dtype)
+
+    def create_dot(
+        self, a: TensorHandle, b: TensorHandle, acc: TensorHandle, precision: object, *_: object
+    ) -> TensorHandle:
+        if a.dtype.name == "fp32" and precision == ir.INPUT_PRECISION.TF32:
+            a, b = (TensorHandle(numerics.to_tf32(x.data), x.dtype) for x in (a, b))
+        return self._accumulate(_wide(a), _wide(b), acc)
+
+    def create_dot_scaled(
+        self,
+        a: TensorHandle,
+        a_scale: TensorHandle | None,
+        a_format: object,
+        b: TensorHandle,
+        b_scale: TensorHandle | None,
+        b_format: object,
+        fast_math: bool,
+        a_packed_along_k: bool,
+        b_packed_along_k: bool,
+        acc: TensorHandle,
+    ) -> TensorHandle:
+        b = TensorHandle(b.data.swapaxes(-1, -2), b.dtype)
+        lhs = self._scaled(a, a_scale, a_format, a_packed_along_k)
+        rhs = self._scaled(b, b_scale, b_format, b_packed_along_k)
+        return self._accumulate(lhs, rhs.swapaxes(-1, -2), acc)
+
+    @staticmethod
+    def _scaled(x: TensorHandle, scale: TensorHandle | None, kind: object, along_k: bool) -> np.ndarray:
+        """The values of an operand whose last axis is K."""
+        packed = kind == ir.ScaleDotElemTypeTY.E2M1
+        values = numerics.unpack_e2m1(x.data, -1 if along_k else -2) if packed else _wide(x)
+        if scale is None:
+            return values
+        factors = numerics.decode_e8m0(scale.data) if scale.dtype.is_int() else _wide(scale)
+        return values * factors.repeat(values.shape[-1] // factors.shape[-1], axis=-1)
+
+    @staticmethod
+    def _accumulate(a: np.ndarray, b: np.ndarray, acc: TensorHandle) -> TensorHandle:
+        """Sum in float64, which is exact for int8, and round once."""
+        total = np.matmul(a, b)
+        total += acc.data
+        return _rounded(total.astype(np.int64) if acc.dtype.is_int() else total, acc.dtype)
+
+    def create_splat(self, dtype: tl.block_type, scalar: TensorHandle) -> TensorHandle:
+        shape = _sizes(dtype.shape)
+        return TensorHandle(_broadcast(scalar.data.reshape((1,) * len(shape)), shape), scalar.dtype)
+
+    def create_broadcast(self, block: TensorHandle, shape: Sequence[int]) -> TensorHandle:
+        return TensorHandle(_broadcast(block.data, _sizes(shape)), block.dtype)
+
+    def create_expand_dims(self, block: TensorHandle, axis: int) -> TensorHandle:
+        return TensorHandle(block.data[(slice(None),) * axis + (None,)], block.dtype)
+
+    def create_addptr(self, pointer: TensorHandle, offset: TensorHandle) -> TensorHandle:
+        width = max(1, pointer.dtype.element_ty.primitive_bitwidth // 8)
+        steps = offset.data
+        if 0 in steps.strides:  # Scale a broadcast offset before it is expanded.
+            steps = steps[tuple([slice(None) if stride else slice(1) for stride in steps.strides])]
+        steps = steps.astype(np.int64)
+        steps *= width
+        return TensorHandle(pointer.data + steps.view(np.uint64), pointer.dtype)
+
+    def create_load(self, pointer: TensorHandle, *_: object) -> TensorHandle:
+        dtype = pointer.dtype.element_ty
+        return TensorHandle(self.memory.load(pointer.data, STORAGE[dtype.name]), dtype)
+
+    def create_masked_load(
+        self, pointer: TensorHandle, mask: Any, other: TensorHandle | None, *_: object, **__: object
+    ) -> TensorHandle:
+        lanes = np.asarray(mask.data)
+        if lanes.all():
+            return self.create_load(pointer)
+        dtype = pointer.dtype.element_ty
+        result = np.zeros(lanes.shape, STORAGE[dtype.name]) if other is None else other.data.copy()
+        result[lanes] = self.memory.load(pointer.data[lanes], result.dtype)
+        return TensorHandle(result, dtype)
+
+    def create_store(self, pointer: TensorHandle, value: TensorHandle, *_: object) -> None:
+        self.memory.store(pointer.data, value.data)
+
+    def create_masked_store(self, pointer: TensorHandle, value: TensorHandle, mask: Any, *_: object) -> None:
+        lanes = np.asarray(mask.data)
+        self.memory.store(pointer.data[lanes], value.data[lanes])
+
+    def create_descriptor_load(self, descriptor: Any, indices: list[TensorHandle], *hints: object) -> Any:
+        if descriptor.padding != ir.PADDING_OPTION.PAD_NAN:
+            return super().create_descriptor_load(descriptor, indices, *hints)
+        pointer, mask = descriptor.materialize_pointers(indices)
+        padding = _rounded(np.full(pointer.data.shape, np.nan, np.float32), pointer.dtype.element_ty)
+        return self.create_masked_load(pointer, mask, padding)
+
+    def create_atomic_rmw(
+        self, operation: object, pointer: TensorHandle, value: TensorHandle, mask: TensorHandle, *rest: object
+    ) -> TensorHandle:
+        old = self.create_masked_load(pointer, mask, None)  # checks the addresses
+        if value.dtype.name != "bf16" or operation != ir.ATOMIC_OP.FADD:
+            dense = (TensorHandle(np.ascontiguousarray(x.data), x.dtype) for x in (pointer, value, mask))
+            return super().create_atomic_rmw(operation, *dense, *rest)
+        for lane in zip(*mask.data.nonzero(), strict=True):
+            address, term = (TensorHandle(x.data[lane].reshape(1), x.dtype) for x in (pointer, value))
+            before = self.create_load(address)
+            old.data[lane] = before.data[0]
+            self.create_store(address, self.binary_op(before, term, np.add))
+        return old
+
+    def create_assert(self, condition: TensorHandle, message: str) -> None:
+        if not condition.data.all():
+            raise MmaError(f"A kernel's assertion failed: {message}")
+
+
+class Semantic(TritonSemantic):
+    """Triton's typing rules, with a short way through the commonest cases."""
+
+    def broadcast_impl_value(self, lhs: tl.tensor, rhs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+        if lhs.shape is rhs.shape:  # Interpreted tensors of one shape share the object.
+            return lhs, rhs
+        return super().broadcast_impl_value(lhs, rhs)
+
+    def device_assert(self, condition: Any, message: str, mask: Any = None) -> None:
+        super().device_assert(self.to_tensor(condition), message, mask)
+
+
+BUILDER = Builder()
+SEMANTIC = Semantic(BUILDER)

@@ -1,0 +1,260 @@
+"""Compile a Triton kernel for a named target, read its machine code, and launch it."""
+
+import hashlib
+import json
+import os
+import re
+import struct
+import subprocess
+import tempfile
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton import knobs
+from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import ASTSource, CompiledKernel, make_backend
+from triton.runtime.cache import _base32, get_cache_key
+from triton.runtime.driver import driver
+from triton.runtime.errors import OutOfResources
+from triton.runtime.jit import JITFunction
+
+from torch_mma_backend.compat.gate import compiling
+from torch_mma_backend.errors import MmaError, OptionError
+
+__all__ = [
+    "Launcher",
+    "MachineCode",
+    "OutOfResources",
+    "compile_kernel",
+    "current_device",
+    "current_stream",
+    "direct_launcher",
+    "gpu_target",
+    "inspect_kernel",
+]
+
+Launcher = Callable[[tuple[int, int, int], int, tuple[Any, ...]], None]
+
+# What Triton raises when the files of a cache entry are not what it wrote.
+_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, StopIteration)
+_CHECKSUM = "mma.sha256"
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    """What the compiler made of a kernel."""
+
+    assembly: str  # PTX or AMDGCN
+    shared_bytes: int
+    registers: int  # per lane, accumulation registers included
+    spills: int  # 32-bit vector registers; on NVIDIA, all of a thread's local memory in words
+    tensor_memory_columns: int
+
+
+def gpu_target(target: str) -> GPUTarget:
+    """Triton's record for a name such as "gfx942" or "sm_90"."""
+    if re.fullmatch(r"sm_\d+", target):
+        return GPUTarget("cuda", int(target[3:]), 32)
+    if re.fullmatch(r"gfx[0-9a-f]+", target):
+        return GPUTarget("hip", target, 64 if target.startswith("gfx9") else 32)
+    raise OptionError(f"Unknown target {target!r}. Targets are named like 'gfx942' or 'sm_90'.")
+
+
+def compile_kernel(
+    kernel: JITFunction,
+    target: str,
+    signature: Mapping[str, str],
+    constants: Mapping[str, object],
+    divisible: Collection[str],
+    small: Collection[str],
+    options: Mapping[str, object],
+) -> CompiledKernel:
+    """Build machine code without a driver. Any number of threads may call this at once.
+
+    `divisible` names the integers and pointers that are multiples of 16, and `small` the pointers whose
+    accesses stay within 2 GB. A parameter in `constants` is a constexpr, whatever `signature` says.
+    """
+    gpu = gpu_target(target)
+    types = {name: "constexpr" if name in constants else signature[name] for name in kernel.arg_names}
+    attributes = {}
+    for index, (name, kind) in enumerate(types.items()):
+        promises = []
+        if name in divisible and kind[0] in "*iu":
+            promises.append(["tt.divisibility", 16])
+        if name in small and kind[0] == "*" and gpu.backend == "hip":
+            promises.append(["tt.pointer_range", 32])
+        if promises:
+            attributes[index,] = promises
+    # `debug` enables tl.device_assert, and would otherwise add an overflow check to all int32 arithmetic.
+    options = {"sanitize_overflow": False, **options}
+    cache = knobs.cache.dir
+    if not cache:
+        raise MmaError("Triton has no cache folder. Set TRITON_CACHE_DIR to a writable folder.")
+    with compiling():
+        try:
+            return _compile_or_repair(ASTSource(kernel, types, dict(constants), attributes), gpu, options)
+        except OSError as error:
+            path, folder = Path(os.path.abspath(error.filename or cache)), Path(os.path.abspath(cache))
+            if not (path.is_relative_to(folder) or folder.is_relative_to(path)):
+                raise
+            raise MmaError(
+                f"Triton can't use its cache folder {cache} ({error}). "
+                "Set TRITON_CACHE_DIR to a writable folder."
+            ) from error
+
+
+def _compile_or_repair(source: ASTSource, gpu: GPUTarget, options: dict[str, object]) -> CompiledKernel:
+    for _ in range(2):
+        cause = None
+        try:
+            compiled = triton.compile(source, target=gpu, options=options)
+        except _DAMAGE as error:
+            cause, entry = error, _cache_entry(source, gpu, options)
+            if not any(entry.glob("__grp__*")):
+                raise
+        else:
+            entry = Path(knobs.cache.dir, _base32(compiled.hash))
+            if _is_whole_elf(compiled.kernel) and _matches_checksum(compiled, entry):
+                return compiled
+        # Without its index the entry is a miss, and Triton replaces each file atomically. Removing the
+        # whole folder could break another process that is writing to it.
+        try:
+            for file in [*entry.glob("__grp__*"), entry / _CHECKSUM]:
+                file.unlink(missing_ok=True)
+        except OSError as error:
+            cause = error
+            break
+    raise MmaError(
+        f"Triton's cache entry for {source.name} is damaged. Delete {entry}, "
+        "or set TRITON_CACHE_DIR to another folder."
+    ) from cause
+
+
+def _cache_entry(source: ASTSource, gpu: GPUTarget, options: dict[str, object]) -> Path:
+    backend = make_backend(gpu)
+    parsed = backend.parse_options(dict(options))
+    key = get_cache_key(source, backend, parsed, env_vars=get_cache_invalidating_env_vars())
+    return Path(knobs.cache.dir, _base32(hashlib.sha256(key.encode()).hexdigest()))
+
+
+def _is_whole_elf(binary: bytes) -> bool:
+    """Whether both header tables, one of which ends a cubin or an hsaco, lie inside the file."""
+    if len(binary) < 64 or not binary.startswith(b"\x7fELF"):
+        return False
+    programs, sections, program_size, n_programs, section_size, n_sections = struct.unpack_from(
+        "<QQ6x4H", binary, 32
+    )
+    return max(programs + program_size * n_programs, sections + section_size * n_sections) <= len(binary)
+
+
+def _matches_checksum(compiled: CompiledKernel, entry: Path) -> bool:
+    """Compare with the checksum left by the first use of this entry, or leave one."""
+    metadata = json.dumps(compiled.metadata._asdict(), default=vars, sort_keys=True)
+    digest = hashlib.sha256(compiled.kernel + (metadata + _assembly(compiled)).encode()).digest()
+    with suppress(OSError):
+        if recorded := (entry / _CHECKSUM).read_bytes():
+            return recorded == digest
+    with suppress(OSError):  # A read-only cache is still good for what it holds.
+        (entry / _CHECKSUM).write_bytes(digest)
+    return True
+
+
+def _assembly(compiled: CompiledKernel) -> str:
+    return compiled.asm.get("ptx") or compiled.asm.get("amdgcn") or ""
+
+
+def inspect_kernel(compiled: CompiledKernel) -> MachineCode:
+    """The assembly of a kernel and the resources it takes, found without a driver."""
+    assembly = _assembly(compiled)
+    if compiled.metadata.target.backend == "cuda":
+        usage = _resource_usage(compiled)
+        registers = _number("REG", usage)
+        spills = (_number("STACK", usage) + _number("LOCAL", usage)) // 4
+    elif assembly:
+        # vgpr_count includes the accumulation registers, except on gfx908, where they are a file apart.
+        apart = _number("; NumVgprs", assembly) + _number("; NumAgprs", assembly, default=0)
+        registers = max(_number(".vgpr_count", assembly), apart)
+        spills = _number(".vgpr_spill_count", assembly)
+    else:
+        raise MmaError(f"Triton kept no assembly for {compiled.name}. Unset TRITON_STORE_BINARY_ONLY.")
+    columns = getattr(compiled.metadata, "tmem_size", None) or 0
+    return MachineCode(assembly, compiled.metadata.shared, registers, spills, columns)
+
+
+def _resource_usage(compiled: CompiledKernel) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.kernel)
+        file.flush()
+        command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise MmaError(f"cuobjdump can't read {compiled.name}: {result.stderr.strip()}")
+    return result.stdout.partition(f"Function {compiled.name}:")[2]
+
+
+def _number(label: str, text: str, default: int | None = None) -> int:
+    """The number after the last `label:`. A kernel follows the functions that it calls."""
+    if found := re.findall(rf"{re.escape(label)}:\s*(\d+)", text):
+        return int(found[-1])
+    if default is None:
+        raise MmaError(f"Triton {triton.__version__} reported no {label.strip('.; ')} for a kernel.")
+    return default
+
+
+def current_device() -> int:
+    return (driver._active or driver.active).get_current_device()
+
+
+def current_stream(device: int) -> int:
+    return (driver._active or driver.active).get_current_stream(device)
+
+
+def direct_launcher(compiled: CompiledKernel) -> Launcher:
+    """Load a kernel on the current device, and return `launch(grid, stream, args)`.
+
+    `args` holds every parameter, constexprs too, and a pointer may be an int. Nothing checks them against
+    what the kernel was compiled for. Raises OutOfResources if the kernel does not fit the device.
+    """
+    compiled._init_handles()
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    call, fixed, packed = _shortcut(run, function, metadata)
+    runtime = knobs.runtime
+
+    # The closure keeps `compiled` alive, which matters since Triton unloads a collected kernel.
+    def launch(grid: tuple[int, int, int], stream: int, args: tuple[Any, ...]) -> None:
+        enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            details = compiled.launch_metadata(grid, stream, *args)
+            run(*grid, stream, function, metadata, details, enter, leave, *args)
+        elif packed:
+            call(*grid, stream, *fixed, args)
+        else:
+            call(*grid, stream, *fixed, *args)
+
+    return launch
+
+
+def _shortcut(run: Any, function: int, metadata: object) -> tuple[Callable[..., None], tuple[Any, ...], bool]:
+    """What to call, its arguments between the stream and the kernel's, and whether the kernel's are a tuple.
+
+    NVIDIA's launcher is a Python method that allocates scratch memory and then calls C. Where there is
+    nothing to allocate, and we know this version's argument order, we skip the method.
+    """
+    no_hooks = (metadata, None, None, None)
+    if type(run).__name__ == "CudaLauncher" and not any(
+        getattr(run, name, 0) for name in ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
+    ):
+        version = triton.__version__.split(".")[:2]
+        if version == ["3", "6"] and not hasattr(run, "kernel_signature"):
+            flags = (run.launch_cooperative_grid, run.launch_pdl)
+            return run.launch, (function, *flags, None, None, *no_hooks), False
+        if version in (["3", "8"], ["3", "9"]):
+            flags = (run.launch_cooperative_grid, run.launch_pdl)
+            layout = (run.arg_annotations, run.kernel_signature)
+            return run.launch, (function, *flags, *no_hooks, None, None, *layout), True
+    return run, (function, *no_hooks), False
