@@ -18,6 +18,10 @@ from torch_mma_backend.errors import MmaError
 
 Operation = Callable[..., np.ndarray]
 
+_FORMATS_ARE_CONSTEXPRS = not hasattr(InterpreterBuilder, "create_dot_scaled")  # Triton 3.6
+# Above this many multiplications OpenBLAS starts threads, which spin between calls and gain nothing on a tile.
+_ONE_THREAD = 1 << 18
+
 
 def _values(handle: TensorHandle) -> np.ndarray:
     return decode(handle.data, handle.dtype.name)
@@ -131,7 +135,9 @@ class Builder(InterpreterBuilder):
     @staticmethod
     def _accumulate(a: np.ndarray, b: np.ndarray, acc: TensorHandle) -> TensorHandle:
         """Sum in float64, which is exact for int8, and round once."""
-        total = np.matmul(a, b)
+        *batch, m, k = a.shape
+        rows = min(m, max(4, _ONE_THREAD // (k * b.shape[-1])))
+        total = np.matmul(a.reshape(*batch, -1, rows, k), b[..., None, :, :]).reshape(acc.data.shape)
         total += acc.data
         return _rounded(total.astype(np.int64) if acc.dtype.is_int() else total, acc.dtype)
 
@@ -202,13 +208,37 @@ class Builder(InterpreterBuilder):
             raise MmaError(f"A kernel's assertion failed: {message}")
 
 
+def _expanded(x: tl.tensor, shape: tuple[int, ...], kind: tl.dtype) -> tl.tensor:
+    data = x.handle.data
+    if data.shape != shape:
+        data = _broadcast(data[(None,) * (len(shape) - data.ndim)], shape)
+    return tl.tensor(TensorHandle(data, x.dtype), kind)
+
+
 class Semantic(TritonSemantic):
     """Triton's typing rules, with a short way through the commonest cases."""
+
+    def __init__(self, builder: Builder) -> None:
+        super().__init__(builder)
+        self._broadcasts: dict[tuple[Any, ...], tuple[tuple[int, ...], tl.dtype, tl.dtype]] = {}
 
     def broadcast_impl_value(self, lhs: tl.tensor, rhs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
         if lhs.shape is rhs.shape:  # Interpreted tensors of one shape share the object.
             return lhs, rhs
-        return super().broadcast_impl_value(lhs, rhs)
+        key = (lhs.type.name, rhs.type.name)  # A block type's name spells out its shape and element type.
+        if key not in self._broadcasts:
+            left, right = super().broadcast_impl_value(lhs, rhs)
+            self._broadcasts[key] = left.handle.data.shape, left.type, right.type
+            return left, right
+        shape, left_type, right_type = self._broadcasts[key]
+        return _expanded(lhs, shape, left_type), _expanded(rhs, shape, right_type)
+
+    def dot_scaled(
+        self, a: Any, a_scale: Any, a_format: Any, b: Any, b_scale: Any, b_format: Any, *rest: Any
+    ) -> tl.tensor:
+        if _FORMATS_ARE_CONSTEXPRS:
+            a_format, b_format = tl.constexpr(a_format), tl.constexpr(b_format)
+        return super().dot_scaled(a, a_scale, a_format, b, b_scale, b_format, *rest)
 
     def device_assert(self, condition: Any, message: str, mask: Any = None) -> None:
         super().device_assert(self.to_tensor(condition), message, mask)

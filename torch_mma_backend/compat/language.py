@@ -157,7 +157,7 @@ def _combine(combine: JITFunction, inputs: list[tl.tensor], *sides: Iterable[np.
     return [x.handle.data for x in ([results] if isinstance(results, tl.tensor) else results)]
 
 
-def _reduce(input: Any, axis: Any, combine_fn: JITFunction, keep_dims: Any = False) -> Any:
+def _reduce(input: Any, axis: Any, combine_fn: JITFunction, keep_dims: Any = False, **_: object) -> Any:
     """Combine neighbours until one is left, so that a row's result does not depend on the other rows."""
     inputs = [input] if isinstance(input, tl.tensor) else list(input)
     axis, rank = _unwrap(axis), len(inputs[0].shape)
@@ -173,7 +173,7 @@ def _reduce(input: Any, axis: Any, combine_fn: JITFunction, keep_dims: Any = Fal
     return results[0] if isinstance(input, tl.tensor) else results
 
 
-def _scan(input: Any, axis: Any, combine_fn: JITFunction, reverse: Any = False) -> Any:
+def _scan(input: Any, axis: Any, combine_fn: JITFunction, reverse: Any = False, **_: object) -> Any:
     """Each step combines every lane with the one twice as far back as in the step before."""
     inputs = [input] if isinstance(input, tl.tensor) else list(input)
     axis, order, distance = _unwrap(axis), -1 if reverse else 1, 1

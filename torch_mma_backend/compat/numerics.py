@@ -50,7 +50,8 @@ def encode(values: np.ndarray, name: str) -> np.ndarray:
         single = _round_to_odd(values)
         bits = single.view(np.uint32)
         rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
-        return np.where(np.isnan(single), 0x7FC0, rounded).astype(np.uint16)
+        rounded[np.isnan(single)] = 0x7FC0
+        return rounded.astype(np.uint16)
     if name in _FP8:
         return torch.from_numpy(values.astype(np.float32)).to(_FP8[name]).view(torch.uint8).numpy()
     return values.astype(STORAGE[name], copy=False)
