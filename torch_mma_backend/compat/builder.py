@@ -19,7 +19,7 @@ from torch_mma_backend.errors import MmaError
 Operation = Callable[..., np.ndarray]
 
 _FORMATS_ARE_CONSTEXPRS = not hasattr(InterpreterBuilder, "create_dot_scaled")  # Triton 3.6
-# Above this many multiplications OpenBLAS starts threads, which spin between calls and gain nothing on a tile.
+# Above this many multiplications OpenBLAS starts threads, which only spin on something as small as a tile.
 _ONE_THREAD = 1 << 18
 
 

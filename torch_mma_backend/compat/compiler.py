@@ -44,6 +44,9 @@ Launcher = Callable[[tuple[int, int, int], int, tuple[Any, ...]], None]
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, StopIteration)
 _CHECKSUM = "mma.sha256"
 
+# The destructor reads this, and would print an error for a kernel that a damaged entry left half built.
+CompiledKernel.module = None
+
 
 @dataclass(frozen=True)
 class MachineCode:
@@ -110,7 +113,7 @@ def compile_kernel(
 
 def _compile_or_repair(source: ASTSource, gpu: GPUTarget, options: dict[str, object]) -> CompiledKernel:
     for _ in range(2):
-        cause = None
+        cause: Exception | None = None
         try:
             compiled = triton.compile(source, target=gpu, options=options)
         except _DAMAGE as error:
