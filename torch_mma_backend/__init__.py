@@ -1,0 +1,26 @@
+"""A `torch.compile` backend that turns matmuls into fused Triton kernels for matrix cores.
+
+`torch.compile(model, backend="mma")` needs no import. This package has what looks inside.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import MmaError, OptionError
+
+if TYPE_CHECKING:
+    from .targets import intrinsics
+    from .tools.explain import explain
+    from .tools.plan import plan
+    from .tools.report import Report
+
+__all__ = ["MmaError", "OptionError", "Report", "explain", "intrinsics", "plan"]
+
+_HOMES = {"Report": "tools.report", "explain": "tools.explain", "intrinsics": "targets", "plan": "tools.plan"}
+
+
+def __getattr__(name: str) -> Any:
+    """Inductor takes seconds to import, and a compiled graph that loads its kernels doesn't need our tools."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -12,8 +12,9 @@ class OptionError(MmaError, ValueError):
     """An option, target or argument that we don't know or can't honour."""
 
 
-def unknown(kind: str, given: object, valid: Iterable[str]) -> OptionError:
-    """An error that names the valid choice nearest to `given`, and all the others."""
+def unknown(kind: str, given: object, valid: Iterable[str], *, listed: bool = True) -> OptionError:
+    """An error that names the valid choice nearest to `given`, and lists the others."""
     choices = list(valid)
     (nearest,) = difflib.get_close_matches(str(given).lower(), choices, n=1, cutoff=0)
-    return OptionError(f"Unknown {kind} {given!r}. Did you mean {nearest!r}? Valid: {', '.join(choices)}.")
+    others = f" Valid: {', '.join(choices)}." if listed else ""
+    return OptionError(f"Unknown {kind} {given!r}. Did you mean {nearest!r}?{others}")

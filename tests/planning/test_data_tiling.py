@@ -28,9 +28,7 @@ SIGNATURES = [
     for types in dict.fromkeys(i.types for i in target.arch.intrinsics if i.reachable and i.a is i.b)
 ]
 NARROWS = [None, *itertools.product("mn", (1, 32, 64, 1024))]
-tilings = st.builds(
-    lambda s, narrow: full_tiling(*s, narrow), st.sampled_from(SIGNATURES), st.sampled_from(NARROWS)
-)
+tilings = st.builds(lambda s, narrow: full_tiling(*s, narrow), st.sampled_from(SIGNATURES), st.sampled_from(NARROWS))
 sizes = st.integers(1, 150)
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 

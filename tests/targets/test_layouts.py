@@ -60,12 +60,7 @@ def test_layouts_match_irees():
         if prefix == "WMMA":  # gfx1250, which is not a target
             continue
         signature = tuple(row["mnk"]), tuple(reference.IREE_TYPES[name] for name in row["types"]), 1
-        found = [
-            i
-            for t in IREE_TARGETS[prefix]
-            for i in intrinsics(t)
-            if (i.shape, i.types, i.blocks) == signature
-        ]
+        found = [i for t in IREE_TARGETS[prefix] for i in intrinsics(t) if (i.shape, i.types, i.blocks) == signature]
         assert found, row["name"]
         for intrinsic in found:
             for operand, layout in zip("ABC", intrinsic.layouts, strict=True):

@@ -106,8 +106,7 @@ def compile_kernel(
             if not (path.is_relative_to(folder) or folder.is_relative_to(path)):
                 raise
             raise MmaError(
-                f"Triton can't use its cache folder {cache} ({error}). "
-                "Set TRITON_CACHE_DIR to a writable folder."
+                f"Triton can't use its cache folder {cache} ({error}). Set TRITON_CACHE_DIR to a writable folder."
             ) from error
 
 
@@ -133,8 +132,7 @@ def _compile_or_repair(source: ASTSource, gpu: GPUTarget, options: dict[str, obj
             cause = error
             break
     raise MmaError(
-        f"Triton's cache entry for {source.name} is damaged. Delete {entry}, "
-        "or set TRITON_CACHE_DIR to another folder."
+        f"Triton's cache entry for {source.name} is damaged. Delete {entry}, or set TRITON_CACHE_DIR to another folder."
     ) from cause
 
 
@@ -149,9 +147,7 @@ def _is_whole_elf(binary: bytes) -> bool:
     """Whether both header tables, one of which ends a cubin or an hsaco, lie inside the file."""
     if len(binary) < 64 or not binary.startswith(b"\x7fELF"):
         return False
-    programs, sections, program_size, n_programs, section_size, n_sections = struct.unpack_from(
-        "<QQ6x4H", binary, 32
-    )
+    programs, sections, program_size, n_programs, section_size, n_sections = struct.unpack_from("<QQ6x4H", binary, 32)
     return max(programs + program_size * n_programs, sections + section_size * n_sections) <= len(binary)
 
 

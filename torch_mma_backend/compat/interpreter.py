@@ -85,9 +85,7 @@ class _Executor(upstream.GridExecutor):
         super().__init__(as_python(kernel), kernel.arg_names, grid)
         self.constexprs = set(kernel.arg_names)  # Triton converts the others, and we convert them all.
         self._types = [
-            "constexpr"
-            if parameter.is_constexpr
-            else signature.get(parameter.name, parameter.annotation_type)
+            "constexpr" if parameter.is_constexpr else signature.get(parameter.name, parameter.annotation_type)
             for parameter in kernel.params
         ]
 

@@ -132,9 +132,7 @@ def as_python(kernel: JITFunction) -> Function:
     name, definition.name = definition.name, "_mma_function"
     module: Any = ast.parse(f"def enclose({', '.join(scope)}): return _mma_function")
     decorators = "".join(kernel.raw_src).partition("def ")[0].count("\n")
-    ast.increment_lineno(
-        ast.fix_missing_locations(definition), original.__code__.co_firstlineno + decorators - 1
-    )
+    ast.increment_lineno(ast.fix_missing_locations(definition), original.__code__.co_firstlineno + decorators - 1)
     module.body[0].body.insert(0, definition)
     namespace: dict[str, Any] = {}
     exec(compile(module, original.__code__.co_filename, "exec"), original.__globals__, namespace)

@@ -49,6 +49,10 @@ class Architecture:
         """The instructions that `tl.dot` can become for these inputs, without converting them."""
         return self._reachable.get((a, b), ())
 
+    def converts(self, fp8: DType) -> bool:
+        """Whether Triton can widen this kind of fp8."""
+        return fp8 in self.widened_fp8 or bool(self.reachable(fp8, fp8))
+
     @cached_property
     def _reachable(self) -> dict[tuple[DType, DType], tuple[Intrinsic, ...]]:
         plain = [i for i in self.intrinsics if i.reachable and not i.scaled]

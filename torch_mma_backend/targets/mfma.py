@@ -72,9 +72,7 @@ def layouts(size: int, k: int, blocks: int, c: DType) -> Layouts:
     block_lanes = groups // row_lanes
     rows = Axis(size // (row_lanes * run), row_lanes, size * block_lanes if row_lanes > 1 else 0, run)
     a_blocks = [Axis(thread=blocks, stride=size)] if blocks > 1 else []
-    c_blocks = (
-        [Axis(blocks // block_lanes, block_lanes, size if block_lanes > 1 else 0)] if blocks > 1 else []
-    )
+    c_blocks = [Axis(blocks // block_lanes, block_lanes, size if block_lanes > 1 else 0)] if blocks > 1 else []
     a = LaneLayout(LANES, (*a_blocks, across, along_k))
     return Layouts(a, a.transposed(), LaneLayout(LANES, (*c_blocks, rows, across)))
 
@@ -144,9 +142,7 @@ def _reach(op: _Operation, present: list[_Operation], arch: str) -> tuple[bool, 
     deeper = [
         other.k
         for other in present
-        if (other.size, other.blocks) == (op.size, op.blocks)
-        and other.k > op.k
-        and types <= set(_types(other, arch))
+        if (other.size, other.blocks) == (op.size, op.blocks) and other.k > op.k and types <= set(_types(other, arch))
     ]
     if deeper and op.size == 4:
         return False, "Triton uses only the deepest 4x4 instruction of a type"

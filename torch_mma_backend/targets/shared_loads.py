@@ -31,11 +31,6 @@ def shared_load(
         return SharedLoad(None, turned_bytes and intrinsic.family is Family.WGMMA)
     if bits == 16 or (k_contiguous and bits < 64):
         return SharedLoad(f"{PREFIX}.m8n8")
-    if (
-        turned_bytes
-        and operand == "a"
-        and descriptor
-        and any(f.element == "b8" for f in target.arch.ldmatrix)
-    ):
+    if turned_bytes and operand == "a" and descriptor and any(f.element == "b8" for f in target.arch.ldmatrix):
         return SharedLoad(f"{PREFIX}.m16n16")
     return SharedLoad("ld.shared", turned_bytes)

@@ -20,9 +20,7 @@ _SIGNATURES: tuple[Signature, ...] = (
     (DType.I8, DType.I8, DType.I32),
 )
 _FP8_SIGNATURES: tuple[Signature, ...] = tuple(
-    (a, b, c)
-    for c in (DType.F32, DType.F16)
-    for a, b in itertools.product((DType.E4M3, DType.E5M2), repeat=2)
+    (a, b, c) for c in (DType.F32, DType.F16) for a, b in itertools.product((DType.E4M3, DType.E5M2), repeat=2)
 )
 _KINDS = {DType.F16: "f16", DType.BF16: "f16", DType.TF32: "tf32", DType.I8: "i8"}
 

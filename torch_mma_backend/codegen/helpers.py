@@ -1,0 +1,83 @@
+"""The parts of a kernel that never vary. A generated file carries a copy of those that it calls."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def remap_over_dies(program: tl.tensor, programs: tl.tensor, DIES: tl.constexpr) -> tl.tensor:
+    """The hardware deals programs to dies in turn. Give each die, with its own L2, a run of tiles."""
+    die = program % DIES
+    return die * (programs // DIES) + tl.minimum(die, programs % DIES) + program // DIES
+
+
+@triton.jit
+def grouped_order(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
+    """Walk down GROUP rows of tiles before moving right, so that tiles in flight share operands in L2."""
+    first = tile // (GROUP * tiles_n) * GROUP
+    height = tl.minimum(tiles_m - first, GROUP)
+    within = tile % (GROUP * tiles_n)
+    return first + within % height, within // height
+
+
+@triton.jit
+def find_group(
+    ends: tl.tensor,
+    tile: tl.tensor,
+    rows: tl.tensor,
+    GROUPS: tl.constexpr,
+    LANES: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """The group, first row and end row of a tile. Rows after the last group form group GROUPS."""
+    lane = tl.arange(0, LANES)
+    end = tl.minimum(tl.load(ends + lane, mask=lane < GROUPS, other=2**31 - 1), rows)
+    start = tl.load(ends + tl.maximum(lane - 1, 0), mask=lane <= GROUPS, other=2**31 - 1)
+    start = tl.where(lane == 0, 0, tl.minimum(tl.maximum(start, 0), rows))
+    tiles = tl.cdiv(tl.maximum(end - start, 0), TILE)
+    before = tl.cumsum(tiles, 0) - tiles
+    mine = (before <= tile) & (tile < before + tiles)
+    group = GROUPS - tl.sum(tl.where(mine, GROUPS - lane, 0), 0)
+    return (
+        group,
+        tl.sum(tl.where(mine, start + (tile - before) * TILE, 0), 0),
+        tl.sum(tl.where(mine, end, 0), 0),
+    )
+
+
+@triton.jit
+def group_range(ends: tl.tensor, group: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """Where a group starts and ends."""
+    start = tl.where(group > 0, tl.load(ends + tl.maximum(group - 1, 0)), 0)
+    return tl.maximum(start, 0), tl.minimum(tl.load(ends + group), size)
+
+
+@triton.jit
+def checked_index(index: tl.tensor, size: tl.tensor, WRAPS: tl.constexpr) -> tl.tensor:
+    """An index as eager reads it: an error if out of range, and if it WRAPS, negative from the end."""
+    index = tl.where((index < 0) & WRAPS, index + size, index)
+    valid = (index >= 0) & (index < size)
+    tl.device_assert(valid, "index out of bounds in a gathered operand")
+    return tl.where(valid, index, 0)
+
+
+@triton.jit
+def repeat_rows(x: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    spread = tl.broadcast_to(x[:, None, :], (x.shape[0], TIMES, x.shape[1]))
+    return tl.reshape(spread, (x.shape[0] * TIMES, x.shape[1]))
+
+
+@triton.jit
+def repeat_columns(x: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    spread = tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], TIMES))
+    return tl.reshape(spread, (x.shape[0], x.shape[1] * TIMES))
+
+
+@triton.jit
+def sum_partials(pointers: tl.tensor, mask: tl.tensor, stride: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    """Add the splits of K, always in the same order."""
+    total = tl.load(pointers, mask=mask)
+    for _ in tl.static_range(1, SPLITS):
+        pointers += stride
+        total += tl.load(pointers, mask=mask)
+    return total

@@ -1,0 +1,206 @@
+"""Prints the work on one output tile: its K loops, its epilogue and its stores."""
+
+from dataclasses import dataclass
+
+from ..ir.dtype import DType
+from ..ir.plan import Kind
+from ..ir.program import Memory, Program
+from ..ir.region import Product, Section, Store, plain
+from ..ir.sizes import Size, divides, is_static
+from ..planning.addressing import Matrix, as_matrix
+from .context import Context
+from .frame import Axis, Frame
+from .memory import Block
+from .pointwise import Printer
+from .text import Lines, atom, count_tiles, plus, sequence, show, times
+
+
+@dataclass
+class Tile:
+    out: Lines
+    context: Context
+    section: Section
+    m_start: Size | str
+    n_start: Size | str
+
+    def print(self) -> None:
+        schedule = self.context.schedule
+        frame = None if self._persistent else self._indices()
+        accumulators = {
+            index: self.out.assign("acc", f"tl.zeros({self._accumulator_shape}, tl.{schedule.accumulator.triton})")
+            for index in dict.fromkeys(product.accumulator for product in self.section.products)
+        }
+        for products in self.section.loops():
+            if frame:
+                self._pointer_loop(frame, products, accumulators)
+            else:
+                self._descriptor_loop(products, accumulators)
+        if schedule.dependent_launch:
+            self.out("tl.extra.cuda.gdc_launch_dependents()")
+        if accumulators:
+            self.out("")
+        self._epilogue(frame, {index: self._finished(name) for index, name in accumulators.items()})
+
+    @property
+    def _persistent(self) -> bool:
+        return self.context.schedule.kind is Kind.PERSISTENT
+
+    @property
+    def _sizes(self) -> dict[str, int]:
+        return dict(zip("mnk", self.context.schedule.tile, strict=True))
+
+    @property
+    def _orders(self) -> tuple[str, str, str]:
+        """The axes of the left operand, the right operand and the accumulator, as the kernel holds them."""
+        schedule = self.context.schedule
+        if schedule.kind is Kind.VECTOR:
+            return ("km", "kn", "kn") if schedule.tile[0] == 1 else ("mk", "nk", "mk")
+        return ("km", "nk", "nm") if schedule.swap else ("mk", "kn", "mn")
+
+    @property
+    def _accumulator_shape(self) -> tuple[int, ...]:
+        return tuple(self._sizes[axis] for axis in self._orders[2])
+
+    def _indices(self) -> Frame:
+        region, frame = self.context.region, Frame({}, self.context.cast)
+        ragged = region.groups is not None and region.groups.axis == "m"
+        for name, start, end in (
+            ("m", self.m_start, "m_end" if ragged else region.m),
+            ("n", self.n_start, self.section.n),
+        ):
+            tile = self._sizes[name]
+            index = self.out.assign(name, show(plus(start, frame.arange(tile))))
+            whole = not isinstance(end, str) and divides(tile, end)
+            mask = None if whole else self.out.assign(f"{name}_mask", f"{index} < {show(end)}")
+            frame = frame.with_axis(name, Axis(index, tile, start, end, mask))
+        return frame
+
+    def _k_range(self, k: Size) -> tuple[Size | str, Size | str, Size | str, bool]:
+        """This program's share of K: its start, end and length, and whether that is whole tiles."""
+        out, groups, tile = self.out, self.context.region.groups, self._sizes["k"]
+        splits = self.context.schedule.split_k
+        if groups and groups.axis == "k":
+            return "group_start", "group_end", "group_end - group_start", False
+        if groups:
+            return 0, k, f"tl.where(group < {groups.count}, {show(k)}, 0)", divides(tile, k)
+        if splits == 1:
+            return 0, k, k, divides(tile, k)
+        share = times(count_tiles(k, tile * splits), tile)
+        share = share if is_static(share) else out.assign("k_share", show(share))
+        start = out.assign("k_start", show(times("split", share)))
+        if is_static(k) and k % (tile * splits) == 0:
+            return start, k, share, True
+        return start, k, f"tl.minimum({share}, {show(k)} - {start})", divides(tile, k)
+
+    def _pointer_loop(self, frame: Frame, products: list[Product], accumulators: dict[int, str]) -> None:
+        out, tile = self.out, self._sizes["k"]
+        start, end, length, whole = self._k_range(products[0].k)
+        index, loop = out.assign("k", show(plus(start, frame.arange(tile)))), out.fresh("k0")
+        mask = None if whole else out.fresh("k_mask")
+        frame = frame.with_axis("k", Axis(index, tile, start, end, mask, loop, aligned=start != "group_start"))
+        lhs = self._operand(products[0].lhs, frame.pick(self._orders[0]), "a")
+        rhs = [self._operand(product.rhs, frame.pick(self._orders[1]), "b") for product in products]
+        with out.block(f"for {loop} in range(0, {show(length)}, {tile})"):
+            if mask:
+                out(f"{mask} = {index} < {atom(end)} - {loop}")
+            left, *rights = (self._operand_tile(operand) for operand in (lhs, *rhs))
+            for product, right in zip(products, rights, strict=True):
+                self._multiply(accumulators[product.accumulator], left, right)
+            for operand in (lhs, *rhs):
+                operand.advance()
+
+    def _operand(self, program: Program, frame: Frame, label: str) -> Printer:
+        printer = Printer(self.out, program, frame, [len(program) - 1], scalars=self.context.scalars, label=label)
+        printer.hoist()
+        return printer
+
+    def _operand_tile(self, operand: Printer) -> str:
+        program, frame = operand.program, operand.frame
+        text = operand.text(len(program) - 1)
+        if plain(program):
+            return text
+        if mask := frame.mask({"k"}):
+            # A prologue may turn the zeros of masked lanes into something else.
+            text = f"tl.where({mask}, {text}, tl.zeros((1, 1), tl.{program[-1].dtype.triton}))"
+        if not set(frame.axes) <= operand.axes[-1]:
+            text = f"tl.broadcast_to({text}, {frame.shape})"
+        return self.out.assign(f"{operand.label}_operand", text)
+
+    def _descriptor_loop(self, products: list[Product], accumulators: dict[int, str]) -> None:
+        k, loop = products[0].k, self.out.fresh("k0")
+
+        def load(operand: Program, order: str) -> str:
+            memory = plain(operand)
+            matrix = as_matrix(memory, operand[0].dtype, order)
+            assert memory and matrix
+            descriptor, starts = self._describe(memory, matrix, k, loop)
+            text = f"{descriptor}.load([{starts}])"
+            if len(matrix.axes) > 2:
+                text = f"tl.reshape({text}, {tuple(self._sizes[axis] for axis in matrix.axes[1:])})"
+            return self.out.assign(
+                f"{memory.tensor}_tile", text if matrix.axes[-1] == order[1] else f"tl.trans({text})"
+            )
+
+        with self.out.block(f"for {loop} in range(0, {show(k)}, {self._sizes['k']})"):
+            left = load(products[0].lhs, self._orders[0])
+            rights = [load(product.rhs, self._orders[1]) for product in products]
+            for product, right in zip(products, rights, strict=True):
+                self._multiply(accumulators[product.accumulator], left, right)
+
+    def _describe(self, memory: Memory, matrix: Matrix, k: Size = 0, loop: str = "") -> tuple[str, str]:
+        region = self.context.region
+        extents = {"b": region.batch, "m": region.m, "n": self.section.n, "k": k}
+        starts = {"b": "batch", "m": self.m_start, "n": self.n_start, "k": loop}
+        descriptor = self.context.describe(memory, matrix, extents, self._sizes)
+        return descriptor, sequence(starts[axis] for axis in matrix.axes)
+
+    def _multiply(self, accumulator: str, left: str, right: str) -> None:
+        schedule, types = self.context.schedule, self.context.region.types
+        dtype = f"tl.{schedule.accumulator.triton}"
+        if schedule.kind is Kind.VECTOR:
+            if types.lhs.bits != schedule.accumulator.bits:
+                left, right = f"{left}.to({dtype})", f"{right}.to({dtype})"
+            total = (
+                f"tl.fma({left}, {right}, {accumulator})" if types.lhs.is_float else f"{accumulator} + {left} * {right}"
+            )
+            self.out(f"{accumulator} = {total}")
+            return
+        options = f'input_precision="{"tf32" if schedule.tf32 else "ieee"}", out_dtype={dtype}'
+        if types.lhs.is_fp8 and not types.fast_accumulation and self.context.target.name == "sm_90":
+            # Hopper's fp8 instruction keeps fewer bits than f32 has, until partial sums are promoted.
+            options += f", max_num_imprecise_acc={schedule.tile[2]}"
+        operands = f"{right}, {left}" if schedule.swap else f"{left}, {right}"
+        self.out(f"{accumulator} = tl.dot({operands}, {accumulator}, {options})")
+
+    def _finished(self, accumulator: str) -> str:
+        """The accumulator as an M x N tile in the type that epilogues compute in."""
+        order = self._orders[2]
+        if "k" in order:
+            accumulator = f"tl.sum({accumulator}, {order.index('k')}, keep_dims=True)"
+        elif order == "nm":
+            accumulator = f"tl.trans({accumulator})"
+        return accumulator + (".to(tl.float32)" if self.context.schedule.accumulator is DType.F16 else "")
+
+    def _epilogue(self, frame: Frame | None, products: dict[int, str]) -> None:
+        section = self.section
+        matrices = {store: self._stored_matrix(store) for store in section.stores}
+        if frame is None:
+            indexed = any(op.memory and op.kind != "scalar" for op in section.epilogue) or not all(matrices.values())
+            frame = self._indices() if indexed else Frame({})
+        results = [store.value for store in section.stores]
+        printer = Printer(self.out, section.epilogue, frame, results, products, self.context.scalars)
+        for store, matrix in matrices.items():
+            value = printer.text(store.value)
+            if matrix:
+                descriptor, starts = self._describe(store.memory, matrix)
+                value = (
+                    f"tl.reshape({value}, {(1, *self.context.schedule.tile[:2])})" if len(matrix.axes) > 2 else value
+                )
+                self.out(f"{descriptor}.store([{starts}], {value})")
+            else:
+                self.out(Block.of(store.memory, frame, whole=True).store(value))
+
+    def _stored_matrix(self, store: Store) -> Matrix | None:
+        dtype = self.section.epilogue[store.value].dtype
+        matrix = as_matrix(store.memory, dtype, "mn") if self._persistent else None
+        return matrix if matrix and matrix.axes[-1] == "n" else None

@@ -1,0 +1,75 @@
+"""Tracing a program for a report, without disturbing the real compilations of the same process."""
+
+import itertools
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
+from torch._functorch import config as autograd_config
+from torch._inductor import config as inductor_config
+from torch._inductor.compile_fx import fake_tensor_prop
+from torch._inductor.fx_passes.post_grad import reorder_for_locality, view_to_reshape
+from torch._inductor.virtualized import V
+from torch.fx import Graph, GraphModule
+
+_counter = itertools.count()
+
+
+def fresh_copy(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function with new code, for which Dynamo has no graphs and remembers no sizes."""
+    name = f"{function.__name__}_{next(_counter)}"
+    code = function.__code__.replace(co_name=name)
+    return types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
+
+
+@contextmanager
+def uncached() -> Iterator[None]:
+    """A cache hit would skip the passes that make the report."""
+    with (
+        autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        inductor_config.patch(freezing_discard_parameters=False),
+        dynamo_config.patch(recompile_limit=dynamo_config.accumulated_recompile_limit),
+    ):
+        yield
+
+
+def ends_in_break(gm: GraphModule) -> bool:
+    return bool(getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", False))
+
+
+def _copied(gm: GraphModule) -> GraphModule:
+    graph = Graph()
+    graph.output(graph.graph_copy(gm.graph, {}))
+    copy = GraphModule(gm, graph)
+    for name, child in list(copy.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(copy, name, _copied(child))
+    return copy
+
+
+def passes_only(gm: GraphModule, inputs: Any, is_inference: bool = False, **unused: Any) -> Any:
+    """In place of Inductor's code generation: run the custom pass on a copy, and leave the graph to eager."""
+    copy = _copied(gm)
+    view_to_reshape(copy)
+    with torch.no_grad():
+        mode = fake_tensor_prop(copy, inputs)
+    if is_inference and inductor_config.reorder_for_locality:
+        reorder_for_locality(copy.graph)
+    with V.set_fake_mode(mode):
+        for module in [each for each in copy.modules() if isinstance(each, GraphModule)][::-1]:
+            inductor_config.post_grad_custom_pre_pass(module.graph)  # type: ignore[misc,operator]
+
+    def run(args: list[Any]) -> Any:
+        return torch.fx.Interpreter(gm).boxed_run(args)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def uncompiled(fn: Any) -> Any:
+    """What `torch.compile` was given, if `fn` is its result."""
+    return fn._orig_mod if isinstance(fn, OptimizedModule) else innermost_fn(fn)

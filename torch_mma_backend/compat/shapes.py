@@ -1,0 +1,63 @@
+"""torch's symbolic sizes and fake tensors."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.utils._sympy import functions
+
+__all__ = ["statically_known_true"]
+
+
+def expression(size: torch.SymInt) -> sympy.Expr:
+    return size.node.expr
+
+
+def proven_range(size: torch.SymInt, part: sympy.Expr) -> tuple[int | None, int | None]:
+    """The bounds of `part` of a size's expression. None stands for no bound."""
+    bounds = size.node.shape_env.bound_sympy(part)
+    low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in (bounds.lower, bounds.upper))
+    return low, high
+
+
+def proven_divisor(size: torch.SymInt, part: sympy.Expr) -> int:
+    """The largest number that a guard or a `torch._check` shows `part` to be a multiple of."""
+    facts = (fact.args for fact in size.node.shape_env.divisible)
+    return max((int(by) for what, by in facts if what == part and by.is_Integer), default=1)
+
+
+@lru_cache(maxsize=1024)
+def parse(text: str) -> sympy.Expr:
+    """The inverse of `sympy.srepr`, which also knows torch's functions."""
+    known = {name: value for name, value in vars(functions).items() if isinstance(value, type)}
+    return sympy.sympify(text, locals=known)
+
+
+def symint(size: int | sympy.Expr, like: Iterable[torch.Tensor]) -> int | torch.SymInt:
+    """A size for a fake tensor of the same mode as `like`."""
+    if isinstance(size, int):
+        return size
+    mode: Any = detect_fake_mode(list(like))
+    return mode.shape_env.create_symintnode(size, hint=None)
+
+
+def unbacked_symbols(value: object) -> set[sympy.Symbol]:
+    return set(free_unbacked_symbols(value))  # type: ignore[arg-type]
+
+
+def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.untyped_storage()._cdata == second.untyped_storage()._cdata
+
+
+@contextmanager
+def faking(like: torch.Tensor) -> Iterator[None]:
+    """Operators run on fake tensors of the same mode as `like`."""
+    mode: Any = detect_fake_mode([like])
+    with mode, enable_python_dispatcher():
+        yield

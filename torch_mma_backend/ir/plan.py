@@ -1,0 +1,80 @@
+"""What planning decides for a region."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from .dtype import DType
+
+
+class Kind(StrEnum):
+    TILED = "tiled"  # one program per tile, loading through pointers
+    PERSISTENT = "persistent"  # one program per SM, loading through TMA
+    VECTOR = "vector"  # multiply and sum, for one row or one column
+    VENDOR = "vendor"  # cuBLAS or hipBLASLt, then our epilogue
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One way to run a region. Every schedule is right at every size; only its speed varies."""
+
+    kind: Kind
+    tile: tuple[int, int, int]
+    warps: int = 4
+    stages: int = 1
+    intrinsic: str | None = None
+    accumulator: DType = DType.F32
+    tf32: bool = False
+    split_k: int = 1
+    swap: bool = False  # compute the transposed product, with the right operand on the left
+    mfma_size: int = 0
+    kpack: int = 1
+    dependent_launch: bool = False
+    warp_specialize: bool = False
+
+    def __str__(self) -> str:
+        if self.kind is Kind.VENDOR:
+            return "the vendor's GEMM"
+        traits = {
+            f"K split {self.split_k} ways": self.split_k > 1,
+            "operands swapped": self.swap,
+            "dependent launch": self.dependent_launch,
+            "warps specialised": self.warp_specialize,
+        }
+        shape = f"{self.kind} {'x'.join(map(str, self.tile))}, {self.warps} warps, {self.stages} stages"
+        return ", ".join([shape, *(trait for trait, present in traits.items() if present)])
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Concrete sizes that stand for a range of them. `n` and `k` replace only dynamic ones."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The schedule for calls whose sizes are within `limits`. A launch takes the first that fits."""
+
+    limits: tuple[tuple[str, int], ...]  # such as (("m", 16),) for m <= 16
+    sizes: Sizes
+    schedule: Schedule
+    # Next best, in order. They step in if the machine code spills, and they run in a race.
+    alternatives: tuple[Schedule, ...] = ()
+    # For a persistent schedule: what runs when a call's pointers or strides are unfit for TMA.
+    unaligned: Schedule | None = None
+    reason: str = ""
+
+    @property
+    def condition(self) -> str:
+        return " and ".join(f"{axis} <= {limit}" for axis, limit in self.limits)
+
+
+@dataclass(frozen=True)
+class Plan:
+    narrow_dim: str | None
+    accumulator: DType
+    variants: tuple[Variant, ...]
+    reasons: tuple[tuple[str, str], ...]  # (decision, why)

@@ -1,0 +1,198 @@
+"""Pointwise programs: what a kernel computes before and after its products.
+
+A program is a list of operations, each naming its arguments by position. Every conversion is
+explicit, so an operation's arguments already have the type that it computes in.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from .dtype import DType
+from .encoding import Encoding
+from .indexing import Access, Digit, Placement, Term
+from .sizes import Size, normal
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Marks an access to a packed tensor. The access finds the tile, and the encoding the element."""
+
+    encoding: Encoding
+    axes: tuple[str, str]  # along `encoding.inner_tiles`
+
+    @property
+    def swizzled(self) -> bool:
+        return self.encoding.order != tuple(sorted(self.encoding.order))
+
+    def extent(self, axis: str) -> int:
+        return self.encoding.inner_tiles[self.axes.index(axis)] if axis in self.axes else 1
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The elements of one tensor that a load or store touches."""
+
+    tensor: str
+    access: Access
+    tiles: Tiles | None = None
+    # For a gather, whose operation takes the index as its argument: the dimension's size and stride.
+    gather: tuple[Size, Size] | None = None
+
+    @staticmethod
+    def tiled(
+        tensor: str,
+        encoding: Encoding,
+        axes: str,
+        shape: Sequence[Size],
+        strides: Sequence[Size],
+        batch: Placement = (),
+    ) -> "Memory":
+        """A packed tensor of this shape, whose matrix runs along `axes`."""
+        first, second = (axes[dim] for dim in encoding.inner_dims)
+        grid = zip((first, second), encoding.inner_tiles, shape[len(batch) :], strides[len(batch) :], strict=False)
+        terms = tuple(Term(Digit(axis, tile, count), stride) for axis, tile, count, stride in grid)
+        return Memory(
+            tensor, Access(Access.of(batch, strides[: len(batch)]).terms + terms), Tiles(encoding, (first, second))
+        )
+
+    def without(self, axis: str) -> "Memory":
+        """The elements at position 0 of `axis`."""
+        terms = tuple(term for term in self.access.terms if term.digit.axis != axis)
+        return replace(self, access=Access(terms, self.access.offset))
+
+    @property
+    def sizes(self) -> list[Size]:
+        return [*self.access.sizes, *(self.gather or ())]
+
+    @property
+    def span(self) -> Size:
+        rows, stride = self.gather or (1, 0)
+        tile = self.tiles.encoding.inner_tiles if self.tiles else (1, 1)
+        return normal(self.access.span + (rows - 1) * stride + tile[0] * tile[1] - 1)
+
+
+@dataclass(frozen=True)
+class Op:
+    """One value. Apart from arithmetic, `kind` is one of:
+
+    load      reads `memory`; in a gather, `value` says whether negative indices count from the end
+    partials  sums `memory` over the splits of K
+    scalar    is the value of the host tensor that `memory` names
+    position  is the offset that `memory.access` gives, such as an `arange` has
+    constant  is the number `value`, kept as its `repr` so that NaN equals itself
+    size      is the symbolic size `value`
+    product   is accumulator number `value`
+    """
+
+    kind: str
+    dtype: DType
+    args: tuple[int, ...] = ()
+    memory: Memory | None = None
+    value: Size | str | None = None
+
+
+Program = tuple[Op, ...]
+
+
+def loads(program: Program) -> list[tuple[Op, Memory]]:
+    return [(op, op.memory) for op in program if op.memory and op.kind in ("load", "partials")]
+
+
+def axes_of(program: Program) -> list[frozenset[str]]:
+    """The axes along which each value varies."""
+    axes: list[frozenset[str]] = []
+    for op in program:
+        own = frozenset("bmn") if op.kind == "product" else op.memory.access.axes if op.memory else frozenset()
+        axes.append(own.union(*(axes[arg] for arg in op.args)))
+    return axes
+
+
+def map_memory(program: Program, change: Callable[[Memory], Memory]) -> Program:
+    return tuple(replace(op, memory=change(op.memory)) if op.memory else op for op in program)
+
+
+def number(op: Op) -> bool | int | float:
+    assert isinstance(op.value, str)
+    return op.value == "True" if op.dtype is DType.BOOL else float(op.value) if op.dtype.is_float else int(op.value)
+
+
+def _holds(wide: DType, narrow: DType) -> bool:
+    return wide.is_float and narrow.is_float and wide.bits > narrow.bits
+
+
+def _stepping_stone(source: DType, dtype: DType) -> DType | None:
+    """The type through which eager converts, where that can show in the result."""
+    if dtype.is_float and dtype.bits == 16 and (source is DType.F64 or (not source.is_float and source.bits > 8)):
+        return DType.F32
+    if source.is_float and dtype in (DType.U8, DType.I8, DType.I16):
+        return DType.I32
+    return DType.F32 if source.is_fp8 and dtype not in (DType.F16, DType.BF16, DType.F32) else None
+
+
+class Builder:
+    """Appends operations, and shares the equal ones."""
+
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self._known: dict[Op, int] = {}
+
+    def add(self, op: Op) -> int:
+        if op not in self._known:
+            self._known[op] = len(self.ops)
+            self.ops.append(op)
+        return self._known[op]
+
+    def dtype(self, value: int) -> DType:
+        return self.ops[value].dtype
+
+    def apply(self, kind: str, *args: int, dtype: DType | None = None) -> int:
+        return self.add(Op(kind, dtype or self.dtype(args[-1]), args))
+
+    def constant(self, value: bool | int | float, dtype: DType) -> int:
+        exact = torch.float64 if isinstance(value, float) else torch.int64
+        rounded = value if dtype is DType.F64 else _round(value, exact, dtype)
+        return self.add(Op("constant", dtype, value=repr(float(rounded) if dtype.is_float else rounded)))
+
+    def cast(self, value: int, dtype: DType) -> int:
+        op = self.ops[value]
+        if op.dtype is dtype:
+            return value
+        if op.kind == "constant":
+            return self.constant(number(op), dtype)
+        if op.kind == "cast" and _holds(op.dtype, self.dtype(op.args[0])):
+            return self.cast(op.args[0], dtype)
+        if (step := _stepping_stone(op.dtype, dtype)) is not None:
+            value = self.cast(value, step)
+        return self.apply("cast", value, dtype=dtype)
+
+    def splice(self, program: Program, replace_op: Callable[[Op], int | None] = lambda op: None) -> list[int]:
+        """Copy a program in, and return its values. `replace_op` may stand in for any of them."""
+        values: list[int] = []
+        for op in program:
+            op = replace(op, args=tuple(values[arg] for arg in op.args))
+            other = replace_op(op)
+            values.append(self.add(op) if other is None else other)
+        return values
+
+    def finish(self, results: Sequence[int]) -> tuple[Program, list[int]]:
+        """The program that computes just `results`, and their places in it."""
+        live = needed(self.ops, results)
+        place = {old: new for new, old in enumerate(live)}
+        program = tuple(replace(self.ops[i], args=tuple(place[a] for a in self.ops[i].args)) for i in live)
+        return program, [place[result] for result in results]
+
+
+def needed(ops: Sequence[Op], results: Iterable[int]) -> list[int]:
+    live: set[int] = set()
+    pending = list(results)
+    while pending:
+        if (value := pending.pop()) not in live:
+            live.add(value)
+            pending += ops[value].args
+    return sorted(live)
+
+
+def _round(value: bool | int | float, exact: torch.dtype, dtype: DType) -> bool | int | float:
+    return torch.tensor(value, dtype=exact, device="cpu").to(dtype.torch).item()

@@ -1,0 +1,163 @@
+"""A fused region: everything that one launch computes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from .dtype import DType
+from .program import Memory, Op, Program, loads, map_memory
+from .sizes import Size, Symbol, normal, product, symbols_of
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    dtype: DType
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    on_host: bool = False  # a 0-d CPU tensor, passed by value
+
+    @staticmethod
+    def dense(name: str, dtype: DType, *shape: Size) -> "Buffer":
+        return Buffer(name, dtype, shape, tuple(product(shape[i + 1 :]) for i in range(len(shape))))
+
+    @property
+    def span(self) -> Size:
+        """How many elements its storage must have."""
+        return normal(1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)))
+
+
+@dataclass(frozen=True)
+class Product:
+    """`accumulator += lhs @ rhs`. An operand is the last value of its program."""
+
+    lhs: Program
+    rhs: Program
+    k: Size
+    accumulator: int = 0
+
+    @property
+    def operands(self) -> tuple[Program, Program]:
+        return self.lhs, self.rhs
+
+
+def plain(operand: Program) -> Memory | None:
+    """The memory of an operand that is one load and nothing else."""
+    return operand[0].memory if len(operand) == 1 and operand[0].kind == "load" else None
+
+
+@dataclass(frozen=True)
+class Store:
+    value: int
+    memory: Memory
+
+
+@dataclass(frozen=True)
+class Section:
+    """Products of one width, and the epilogue that combines them. Q, K and V are three sections."""
+
+    n: Size
+    products: tuple[Product, ...]
+    epilogue: Program
+    stores: tuple[Store, ...]
+
+    @property
+    def accumulators(self) -> int:
+        return len({product.accumulator for product in self.products})
+
+    @property
+    def programs(self) -> list[Program]:
+        return [*(operand for product in self.products for operand in product.operands), self.epilogue]
+
+    def loops(self) -> list[list[Product]]:
+        """The products, by K loop. Those with the same left operand load it once."""
+        loops: dict[tuple[Program, Size], list[Product]] = {}
+        for each in self.products:
+            loops.setdefault((each.lhs, each.k), []).append(each)
+        return list(loops.values())
+
+    def map_memory(self, change: Callable[[Memory], Memory]) -> "Section":
+        products = (replace(p, lhs=map_memory(p.lhs, change), rhs=map_memory(p.rhs, change)) for p in self.products)
+        stores = (Store(store.value, change(store.memory)) for store in self.stores)
+        return Section(self.n, tuple(products), map_memory(self.epilogue, change), tuple(stores))
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The groups of a mixture of experts. The tensor `ends` says where each one ends along `axis`."""
+
+    ends: str
+    count: int
+    axis: str  # "m", or "k" in a weight gradient
+
+
+@dataclass(frozen=True)
+class Types:
+    lhs: DType  # TF32 where torch allows it
+    rhs: DType
+    accumulator: DType  # as requested; planning may widen it
+    result: DType
+    fast_accumulation: bool = False  # fp8 partial sums may stay in the instruction's shorter format
+
+
+@dataclass(frozen=True)
+class Region:
+    batch: Size
+    m: Size
+    types: Types
+    sections: tuple[Section, ...]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    groups: Groups | None = None
+
+    @property
+    def products(self) -> list[Product]:
+        return [product for section in self.sections for product in section.products]
+
+    @property
+    def n(self) -> Size:
+        return sum(section.n for section in self.sections)
+
+    @property
+    def k(self) -> Size:
+        return self.products[0].k
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.inputs + self.outputs
+
+    def buffer(self, name: str) -> Buffer:
+        return next(buffer for buffer in self.buffers if buffer.name == name)
+
+    def ops(self) -> Iterator[Op]:
+        return (op for section in self.sections for program in section.programs for op in program)
+
+    def memories(self) -> Iterator[Memory]:
+        for section in self.sections:
+            yield from (memory for program in section.programs for _, memory in loads(program))
+            yield from (store.memory for store in section.stores)
+
+    @property
+    def extents(self) -> list[Size]:
+        return [self.batch, self.m, *(s.n for s in self.sections), *(p.k for p in self.products)]
+
+    @cached_property
+    def index_symbols(self) -> tuple[Symbol, ...]:
+        """The symbols in sizes, strides and offsets."""
+        memories = [*self.memories(), *(op.memory for op in self.ops() if op.memory)]
+        return symbols_of(self.extents + [size for memory in memories for size in memory.sizes])
+
+    @property
+    def scalars(self) -> list[Size]:
+        """The symbolic sizes that programs compute with."""
+        return list(dict.fromkeys(op.value for op in self.ops() if op.kind == "size"))
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """What a launch passes after the tensors."""
+        return symbols_of([*self.index_symbols, *self.scalars])
+
+    @property
+    def example_symbols(self) -> tuple[Symbol, ...]:
+        """What it takes to make tensors for a launch."""
+        return symbols_of([*self.symbols, *(size for b in self.buffers for size in (*b.shape, *b.strides))])

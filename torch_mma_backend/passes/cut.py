@@ -1,0 +1,90 @@
+"""Decides where a grown section ends: at the cut across which the fewest bytes are written.
+
+What a library call or the caller needs has to be written by someone, so the kernel goes that far. What only
+Inductor's own loops need, such as the square before a norm, they can compute as cheaply as we can.
+"""
+
+from collections import Counter
+from dataclasses import replace
+
+import networkx
+from torch.fx import Node
+
+from ..ir.program import Builder, Op, Program
+from ..ir.region import Section, Store
+from .growth import Growth
+from .scope import consumers, is_born_in_memory, needs_memory, value
+
+_MAX_STORES = 6
+
+
+def kept_members(growth: Growth) -> list[Node]:
+    """The members that the kernel computes, in the graph's order."""
+    members = growth.members
+    if all(not member.parents for member in members.values()):
+        return list(members)
+    kept = _minimum_cut(growth)
+    while len(escaping(kept)) > _MAX_STORES and members[kept[-1]].parents:
+        kept.pop()
+    return kept
+
+
+def _minimum_cut(growth: Growth) -> list[Node]:
+    # An edge with no capacity can't be cut. A member is kept if its name ends up on the kernel's side.
+    network = networkx.DiGraph()
+    network.add_node("inductor")
+    for node, member in growth.members.items():
+        outside = [user for user in consumers(node) if user not in growth.members]
+        if not member.parents or any(map(needs_memory, outside)) or any(memory.tiles for _, memory in member.stores):
+            network.add_edge("kernel", node.name + "!")
+        network.add_edge(node.name + "!", node.name, capacity=value(node).element_size())
+        if outside:
+            network.add_edge(node.name, "inductor")
+        for parent in member.parents:
+            network.add_edge(parent.name, node.name + "!")
+            network.add_edge(node.name + "!", parent.name + "!")
+        # A tensor that Inductor would never have written costs as much as one that we write.
+        forced = [
+            side for side in member.sides if not is_born_in_memory(side) and not any(map(needs_memory, consumers(side)))
+        ]
+        if forced:
+            network.add_edge(node.name + "!", "inductor", capacity=sum(value(side).element_size() for side in forced))
+    _, (inside, _) = networkx.minimum_cut(network, "kernel", "inductor")
+    return sorted(node for node in growth.members if node.name + "!" in inside)
+
+
+def escaping(kept: list[Node]) -> list[Node]:
+    inside = set(kept)
+    return [node for node in kept if any(user not in inside for user in consumers(node))]
+
+
+def section_of(growth: Growth, kept: list[Node]) -> Section:
+    stores = [store for node in escaping(kept) for store in growth.members[node].stores]
+    program, results = growth.builder.finish([result for result, _ in stores])
+    program, results, merged = _fold_sums(program, results, growth)
+    products = tuple(replace(head.product, accumulator=merged[head.product.accumulator]) for head in growth.heads)
+    written = tuple(Store(result, memory) for result, (_, memory) in zip(results, stores, strict=True))
+    return Section(growth.heads[0].n, products, program, written)
+
+
+def _fold_sums(program: Program, results: list[int], growth: Growth) -> tuple[Program, list[int], list[int]]:
+    """Let products that are only added share an accumulator. Also returns each product's accumulator."""
+    uses = Counter([*(arg for op in program for arg in op.args), *results])
+    rounding = growth.heads[0].contraction.types.result
+    merged = list(range(len(growth.heads)))
+    builder, values = Builder(), []
+    bare: dict[int, Op] = {}  # a value with one use that is just a product, perhaps rounded
+    for i, op in enumerate(program):
+        source = op if op.kind == "product" else None
+        if op.kind == "cast" and op.args[0] in bare and op.dtype in (rounding, bare[op.args[0]].dtype):
+            source = bare[op.args[0]]
+        if op.kind == "add" and all(arg in bare for arg in op.args) and op.dtype is bare[op.args[0]].dtype:
+            source, other = (bare[arg] for arg in op.args)
+            merged = [source.value if each == other.value else each for each in merged]
+            values.append(builder.add(source))
+        else:
+            values.append(builder.add(replace(op, args=tuple(values[arg] for arg in op.args))))
+        if source and uses[i] == 1:
+            bare[i] = source
+    program, results = builder.finish([values[result] for result in results])
+    return program, results, merged

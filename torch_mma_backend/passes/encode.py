@@ -1,0 +1,149 @@
+"""The pass that asks for data tiling. It runs on the joint graph, before freezing folds constants.
+
+A pack is an operator like any other. So it is folded once under freezing, and otherwise runs on every
+call: no cache of packed weights can go stale.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from ..compat import shapes
+from ..ir import codec
+from ..planning.packing import Request, materialise, packing_pays
+from ..planning.selection import unsupported
+from .encodings import HOLD, SET, UNSET, Tag
+from .match import Contraction, Refusal, is_contraction, match
+from .scope import Scope, aten_name, dtype_of, value, viewed
+from .settings import Settings
+
+aten = torch.ops.aten
+
+
+def encode(graph: Graph, settings: Settings) -> None:
+    mode = settings.options.data_tiling
+    if mode in ("auto", "off") and not settings.freezing:
+        return
+    scope, weights = Scope(graph, settings), _weights(graph, settings)
+    for node in filter(is_contraction, list(graph.nodes)):
+        try:
+            found = match(node, scope)
+        except Refusal:
+            continue
+        editor = _Editor(found, scope)
+        packable = aten_name(node) != "convolution" and not unsupported(found.types, found.target)
+        packable = packable and 0 not in (found.m, found.n, found.k, found.batch)
+        with graph.inserting_before(node):
+            if mode == "full" and packable and not found.groups and editor.tile_everything():
+                continue
+            for side, other in (found.rhs.node, found.lhs.node), (found.lhs.node, found.rhs.node):
+                if side in weights and other not in weights:
+                    editor.treat_weight(side, other, packable)
+                    break
+
+
+def _weights(graph: Graph, settings: Settings) -> set[Node]:
+    """The parameters, and their views and casts. Under freezing, whatever is made of parameters alone."""
+    inputs = graph.find_nodes(op="placeholder")
+    found = {node for node in inputs if getattr(node.meta.get("desc"), "idx", None) in settings.weights}
+    found -= {
+        node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default) if settings.freezing
+    }
+    for node in graph.nodes:
+        tensors = [each for each in node.all_input_nodes if not isinstance(value(each), torch.SymInt)]
+        follows = settings.freezing or viewed(node) or aten_name(node) in ("convert_element_type", "clone")
+        if tensors and follows and all(each in found for each in tensors):
+            found.add(node)
+    return found
+
+
+class _Editor:
+    def __init__(self, found: Contraction, scope: Scope) -> None:
+        self.found, self.scope, self.settings = found, scope, scope.settings
+
+    def tile_everything(self) -> bool:
+        found, node = self.found, self.found.node
+        lhs, rhs = found.lhs.node, found.rhs.node
+        if not materialise(self._request("acc"), found.target):
+            return False
+        (rows, depth), (_, columns) = self._sides(lhs), self._sides(rhs)
+        after = lhs if self.settings.freezing else None
+        packed = [
+            self._round_trip(lhs, "lhs", rows, depth, rhs if after else None),
+            self._round_trip(rhs, "rhs", depth, columns, after),
+        ]
+        self._replace(packed[0], packed[1])
+        users = list(node.users)
+        with self.scope.graph.inserting_before(node.next):
+            result = self._round_trip(node, "acc", rows, columns, None)
+        for user in users:
+            user.replace_input_with(node, result)
+        return True
+
+    def treat_weight(self, weight: Node, other: Node, packable: bool) -> None:
+        found, settings, mode = self.found, self.settings, self.settings.options.data_tiling
+        dtype, is_right = dtype_of(weight), weight is found.rhs.node
+        assert dtype
+        pays = mode == "auto" and packing_pays(dtype, found.n if is_right else found.m, found.k, found.target)
+        static = all(isinstance(size, int) for size in value(weight).shape[-2:])
+        ragged_k = found.groups is not None and found.groups[2] == "k"
+        if (
+            packable
+            and static
+            and not ragged_k
+            and (pays or mode in ("weights", "full"))
+            and materialise(self._request("weight"), found.target)
+        ):
+            result = self._packed_weight(weight, is_right, other if settings.freezing else None)
+        elif settings.freezing and value(weight).device.type == "cpu":
+            # On the CPU, freezing would turn the matmul into a call of MKL.
+            result = self._call(HOLD, weight, other)
+        else:
+            return
+        self._replace(*((other, result) if is_right else (result, other)))
+
+    def _packed_weight(self, weight: Node, is_right: bool, after: Node | None) -> Node:
+        shared = value(weight).dim() == 3 and self.scope.strides(weight)[0] == 0
+        matrix = self._call(aten.select.int, weight, 0, 0) if shared else weight
+        turn = [*range(value(matrix).dim() - 2), -1, -2]
+        matrix = matrix if is_right else self._call(aten.permute.default, matrix, turn)
+        matrix = self._round_trip(matrix, "weight", *value(matrix).shape[-2:], after)
+        matrix = matrix if is_right else self._call(aten.permute.default, matrix, turn)
+        return self._call(aten.expand.default, matrix, [self._size(weight, 0), -1, -1]) if shared else matrix
+
+    def _replace(self, lhs: Node, rhs: Node) -> None:
+        first = int(aten_name(self.found.node) in ("addmm", "baddbmm"))
+        self.found.node.update_arg(first, lhs)
+        self.found.node.update_arg(first + 1, rhs)
+
+    def _request(self, role: str) -> Request:
+        *_, m, n = self.scope.shape(self.found.node)
+        return Request(role, self.found.types, (m, n, self.found.k))
+
+    def _round_trip(self, node: Node, role: str, rows: Any, columns: Any, after: Node | None) -> Node:
+        request = self._request(role)
+        if role == "weight":
+            # The same for every use, so that uses of one weight share one packed copy.
+            request = Request(role, request.types, (0, columns, rows))
+        tag = codec.dumps(Tag(request, self.found.target.name))
+        return self._call(UNSET, self._call(SET, node, tag), tag, rows, columns, after)
+
+    def _sides(self, node: Node) -> tuple[int | Node, int | Node]:
+        rank = value(node).dim()
+        return self._size(node, rank - 2), self._size(node, rank - 1)
+
+    def _size(self, node: Node, dim: int) -> int | Node:
+        size = value(node).shape[dim]
+        return size if isinstance(size, int) else self._call(aten.sym_size.int, node, dim)
+
+    def _call(self, op: Any, *args: Any) -> Node:
+        source = self.found.node
+        node = self.scope.graph.call_function(op, args)
+        node.meta = {key: source.meta[key] for key in _INHERITED if key in source.meta}
+        with shapes.faking(value(source)):
+            node.meta["val"] = op(*torch.fx.map_arg(args, value))
+        return node
+
+
+_INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "partitioner_tag", "ac_graph_id")

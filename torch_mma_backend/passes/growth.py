@@ -1,0 +1,183 @@
+"""Grows a section: from its products, through views, over the pointwise operators that follow."""
+
+import heapq
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+from ..compat import graph as ops
+from ..ir.indexing import Access, Placement, broadcast_from, reshape, spread
+from ..ir.program import Builder, Memory, Op, needed
+from ..ir.sizes import is_static
+from .encodings import packed_store
+from .products import Head
+from .reader import Reader, Unreadable, permutation
+from .scope import RESHAPES, Scope, aten_name, value, viewed
+from .translate import Translation, is_pointwise, tensor_arguments
+
+_MAX_NODES = 96
+_MAX_LOADS = 6  # of whole tiles: each takes as many registers as a narrow accumulator
+
+
+@dataclass(frozen=True)
+class Member:
+    """A node whose values the kernel has in registers."""
+
+    stores: tuple[tuple[int, Memory], ...]  # how to write it, should something else need it
+    parents: tuple[Node, ...] = ()
+    sides: tuple[Node, ...] = ()  # the tensors that computing it loads
+    fused: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Held:
+    """A member, or a view of one."""
+
+    member: Node
+    value: int
+    placement: Placement
+
+
+class Growth:
+    """`forbidden` are the contractions of this launch, on which nothing that it loads may depend."""
+
+    def __init__(self, scope: Scope, anchor: Node, forbidden: set[Node]) -> None:
+        self.scope, self.anchor, self.forbidden = scope, anchor, forbidden
+        self.builder = Builder()
+        self.reader = Reader(scope, self.builder, anchor)
+        self.heads: list[Head] = []
+        self.members: dict[Node, Member] = {}
+        self.held: dict[Node, Held] = {}
+
+    def start(self, head: Head) -> None:
+        node, placement = head.contraction.node, head.contraction.result
+        result = self._accumulate(head)
+        self.members[node] = Member(((result, self._own(node, placement)),), fused=head.fused)
+        self.held[node] = Held(node, result, placement)
+
+    def start_halves(self, head: Head) -> bool:
+        """Start from the two halves of a product's columns, if it is cut so, as if they were two products."""
+        node, n = head.contraction.node, head.n
+        if not is_static(n) or n % 2 or n < 4:
+            return False
+        cuts = self._halves(node, head.contraction.result, n)
+        windows = [head.window(start, n // 2) for start in (0, n // 2)]
+        whole = self._own(node, head.contraction.result)
+        accesses = [whole.access.window("n", start, n // 2) for start in (0, n // 2)]
+        if {half for _, half, _ in cuts} != {0, 1} or not all(windows) or not all(accesses):
+            return False
+        results = [self._accumulate(window) for window in windows if window]
+        stores = tuple(
+            (result, Memory(whole.tensor, access)) for result, access in zip(results, accesses, strict=True) if access
+        )
+        self.members[node] = Member(stores, fused=head.fused)
+        self.held |= {cut: Held(node, results[half], placement) for cut, half, placement in cuts}
+        return True
+
+    def grow(self) -> None:
+        pending = sorted({user for node in self.held for user in node.users})
+        seen = set(pending)
+        while pending and len(self.members) < _MAX_NODES:
+            node = heapq.heappop(pending)
+            if self.scope.epoch[node] == self.scope.epoch[self.anchor] and (self._follow(node) or self._absorb(node)):
+                for user in set(node.users) - seen:
+                    seen.add(user)
+                    heapq.heappush(pending, user)
+
+    def loaded(self) -> list[tuple[Node, Access]]:
+        """What the members load, and how."""
+        sides = {side.name for member in self.members.values() for side in member.sides}
+        memories = (op.memory for op in self.builder.ops if op.kind == "load" and op.memory)
+        return [(self.scope.tensors[memory.tensor], memory.access) for memory in memories if memory.tensor in sides]
+
+    def _accumulate(self, head: Head) -> int:
+        index = len(self.heads)
+        self.heads.append(replace(head, product=replace(head.product, accumulator=index)))
+
+        def renumber(op: Op) -> int | None:
+            return self.builder.add(replace(op, value=index)) if op.kind == "product" else None
+
+        return self.builder.splice(head.program, renumber)[-1]
+
+    def _own(self, node: Node, placement: Placement) -> Memory:
+        return Memory(self.scope.name(node), Access.of(placement, self.scope.strides(node)))
+
+    def _through(self, view: Node, placement: Placement) -> Placement | None:
+        name = aten_name(view)
+        if name == "permute":
+            return tuple(placement[dim] for dim in permutation(view))
+        return reshape(placement, self.scope.shape(view)) if name in (*RESHAPES, "expand") else None
+
+    def _follow(self, node: Node) -> bool:
+        source = viewed(node)
+        if source is None or source not in self.held or "unbacked_bindings" in node.meta:
+            return False
+        if (placement := self._through(node, self.held[source].placement)) is not None:
+            self.held[node] = replace(self.held[source], placement=placement)
+        return placement is not None
+
+    def _halves(self, node: Node, placement: Placement, n: int) -> list[tuple[Node, int, Placement]]:
+        cuts = []
+        for user in node.users:
+            if viewed(user) is not node:
+                continue
+            if (beyond := self._through(user, placement)) is not None:
+                cuts += self._halves(user, beyond, n)
+            elif aten_name(user) in ("slice", "split", "split_with_sizes") and spread("n", n)[0] in placement:
+                dim = placement.index(spread("n", n)[0])
+                narrowed = (*placement[:dim], *spread("n", n // 2), *placement[dim + 1 :])
+                shape = tuple(n // 2 if i == dim else size for i, size in enumerate(self.scope.shape(node)))
+                starts = {0: 0, self.scope.strides(node)[dim] * (n // 2): 1}
+                for cut in [user] if aten_name(user) == "slice" else user.users:
+                    offset = self.scope.symbols.size(value(cut).storage_offset() - value(node).storage_offset())
+                    if (self.scope.shape(cut), self.scope.strides(cut)) == (
+                        shape,
+                        self.scope.strides(node),
+                    ) and offset in starts:
+                        cuts.append((cut, starts[offset], narrowed))
+        return cuts
+
+    def _absorb(self, node: Node) -> bool:
+        inside = [self.held[each] for each in tensor_arguments(node) if each in self.held]
+        if not inside or any(held.placement != inside[0].placement for held in inside):
+            return False
+        placement, parents = inside[0].placement, tuple(held.member for held in inside)
+        if memory := packed_store(node, placement, self.scope):
+            self.members[node] = Member(((inside[0].value, memory),), parents)
+            return False  # nothing computes on packed tiles
+        if not is_pointwise(node) or value(node).device != value(self.anchor).device:
+            return False
+        if any(
+            self.scope.shape(each) != self.scope.shape(node) for each in tensor_arguments(node) if each in self.held
+        ):
+            return False  # a broadcast product would be computed many times over
+        outside = [each for each in tensor_arguments(node) if each not in self.held]
+        if self.scope.to_hoist(outside, self.anchor, self.forbidden) is None:
+            return False
+
+        before, read = set(self.reader.computed), []
+
+        def argument(each: Node) -> int:
+            if each in self.held:
+                return self.held[each].value
+            read.append(self.reader.read(each, broadcast_from(placement, self.scope.shape(each))))
+            return read[-1]
+
+        try:
+            result = Translation(node, self.scope, self.builder, argument).result(placement)
+        except Unreadable:
+            return False
+        if self._tile_loads(result) > _MAX_LOADS:
+            return False
+        computed = sorted(each for each, _ in set(self.reader.computed) - before)
+        loaded = (self.builder.ops[i].memory for i in needed(self.builder.ops, read))
+        sides = tuple(self.scope.tensors[memory.tensor] for memory in loaded if memory and memory.tensor)
+        names = tuple(ops.op_name(each) for each in (*computed, node))
+        self.members[node] = Member(((result, self._own(node, placement)),), parents, sides, names)
+        self.held[node] = Held(node, result, placement)
+        return True
+
+    def _tile_loads(self, result: int) -> int:
+        live = needed(self.builder.ops, [result, *(held.value for held in self.held.values())])
+        memories = (self.builder.ops[i].memory for i in live if self.builder.ops[i].kind == "load")
+        return sum(memory.access.axes >= {"m", "n"} for memory in memories if memory)

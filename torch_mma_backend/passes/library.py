@@ -1,0 +1,5 @@
+"""The namespace of our operators, `torch.ops.mma`."""
+
+import torch
+
+LIBRARY = torch.library.Library("mma", "DEF")

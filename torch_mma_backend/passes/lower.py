@@ -1,0 +1,81 @@
+"""The operator that stands for a fused region, and its way into Inductor's wrapper."""
+
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from ..compat import lowering, shapes
+from ..ir import codec
+from ..ir.sizes import Size
+from ..runtime.spec import Spec
+from .fuse import Fused
+from .library import LIBRARY
+from .scope import Scope, value
+from .symbols import graph_expression
+
+LIBRARY.define("region(str spec, Tensor[] inputs) -> Tensor[]")
+REGION = torch.ops.mma.region.default
+
+
+@lru_cache(maxsize=1024)
+def _parse(spec: str) -> Spec:
+    return codec.loads(Spec, spec)
+
+
+def _expressions(sizes: Sequence[Size]) -> list[Size]:
+    return [graph_expression(size) for size in sizes]
+
+
+def _device(inputs: Sequence[torch.device]) -> torch.device:
+    """Scalars may be on the host."""
+    return next((device for device in inputs if device.type != "cpu"), inputs[0])
+
+
+def _fake(spec: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def sizes(each: Sequence[Size]) -> list[Any]:
+        return [shapes.symint(size, inputs) for size in _expressions(each)]
+
+    device = _device([tensor.device for tensor in inputs])
+    outputs = _parse(spec).region.outputs
+    return [torch.empty_strided(sizes(o.shape), sizes(o.strides), dtype=o.dtype.torch, device=device) for o in outputs]
+
+
+def _lower(spec: str, inputs: list[Any]) -> list[Any]:
+    region = _parse(spec).region
+    call = lowering.Call(
+        "mma_region",
+        "from torch_mma_backend.runtime.loader import load as mma_load",
+        f"mma_load({spec!r})",
+        _expressions(region.symbols),
+    )
+    return lowering.call_directly(
+        call,
+        [(x, _expressions(buffer.strides)) for x, buffer in zip(inputs, region.inputs, strict=True)],
+        [lowering.Layout(o.dtype.torch, _expressions(o.shape), _expressions(o.strides)) for o in region.outputs],
+        _device([x.get_device() for x in inputs]),
+    )
+
+
+torch.library.register_fake(REGION, _fake, lib=LIBRARY)
+lowering.register(REGION, _lower)
+
+
+def replace_with_region(fused: Fused, spec: Spec, scope: Scope) -> None:
+    """Put one node where the first contraction stood, and remove what it makes unnecessary."""
+    graph, anchor = scope.graph, fused.first.node
+    for node in fused.hoisted:
+        anchor.prepend(node)
+    with graph.inserting_before(anchor):
+        call = graph.call_function(REGION, (codec.dumps(spec), fused.inputs))
+        results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(fused.outputs))]
+    call.meta = {**anchor.meta, "val": [value(node) for node in fused.outputs]}
+    for key in ("tensor_meta", "eager_input_vals", "unbacked_bindings"):
+        call.meta.pop(key, None)
+    scope.epoch |= dict.fromkeys([call, *results], scope.epoch[anchor])
+    for old, new in zip(fused.outputs, results, strict=True):
+        new.meta = {key: item for key, item in old.meta.items() if key != "eager_input_vals"}
+        old.replace_all_uses_with(new)
+    scope.erase_unused([*fused.outputs, *fused.roots])

@@ -1,0 +1,220 @@
+"""Recognises contractions, and places their tensors in one iteration space."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.fx import Node
+
+from ..compat import graph as ops
+from ..ir.dtype import DType
+from ..ir.indexing import Placement, broadcast_from, spread
+from ..ir.region import Types
+from ..ir.sizes import Size, is_static, normal, product
+from ..targets import Target
+from .scope import Scope, aten_name, dtype_of, value
+
+# Each operator's names for its left operand, right operand and bias.
+OPERANDS = {
+    "mm": ("self", "mat2", ""),
+    "bmm": ("self", "mat2", ""),
+    "_int_mm": ("self", "mat2", ""),
+    "addmm": ("mat1", "mat2", "self"),
+    "baddbmm": ("batch1", "batch2", "self"),
+    "_grouped_mm": ("self", "mat2", "bias"),
+    "_scaled_mm": ("self", "mat2", "bias"),
+    "convolution": ("input", "weight", "bias"),
+}
+_FLOATS = (DType.F16, DType.BF16, DType.F32, DType.F64)
+
+
+class Refusal(Exception):
+    """A contraction that stays with Inductor. The message goes into the report."""
+
+
+@dataclass(frozen=True)
+class Placed:
+    node: Node
+    placement: Placement
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """`node = alpha * scales * (lhs @ rhs) + beta * bias`."""
+
+    node: Node
+    target: Target
+    types: Types
+    batch: Size
+    m: Size
+    n: Size
+    k: Size
+    lhs: Placed
+    rhs: Placed
+    result: Placement
+    bias: Placed | None = None
+    alpha: float = 1
+    beta: float = 1
+    scales: tuple[Placed, ...] = ()
+    groups: tuple[Node, int, str] | None = None  # their ends, their count and their axis
+
+
+def is_contraction(node: Node) -> bool:
+    name = aten_name(node)
+    return name in OPERANDS and (name != "convolution" or _is_matmul(node))
+
+
+def operands(node: Node) -> tuple[Node, Node, Node | None]:
+    lhs, rhs, bias = (ops.argument(node, name) for name in OPERANDS[aten_name(node)])
+    assert isinstance(lhs, Node) and isinstance(rhs, Node)
+    return lhs, rhs, bias if isinstance(bias, Node) else None
+
+
+def match(node: Node, scope: Scope) -> Contraction:
+    lhs, rhs, bias = operands(node)
+    device = value(node).device
+    target = scope.settings.target(device)
+    if target is None:
+        raise Refusal(f"it runs on {device}, for which there is no target")
+    if any(value(each).device != device for each in (lhs, rhs, bias) if each):
+        raise Refusal("its operands are on different devices")
+    blank = Contraction(node, target, _types(node, scope), 1, 1, 1, 1, Placed(lhs, ()), Placed(rhs, ()), ())
+    place = {"convolution": _convolution, "_grouped_mm": _grouped}.get(aten_name(node), _matmul)
+    found = place(blank, scope)
+    if aten_name(node) == "_scaled_mm":
+        found = _scaled(found, scope)
+    alpha, beta = (1 if (each := ops.argument(node, name)) is None else each for name in ("alpha", "beta"))
+    if not isinstance(alpha, int | float) or not isinstance(beta, int | float):
+        raise Refusal("alpha or beta is not a plain number")
+    if alpha == 0:
+        raise Refusal("alpha is 0, so eager doesn't multiply at all")
+    if bias is not None and found.bias is None:
+        shape, whole = scope.shape(bias), scope.shape(node)
+        if len(shape) > len(whole) or any(a not in (1, b) for a, b in zip(shape[::-1], whole[::-1], strict=False)):
+            raise Refusal("the bias does not provably broadcast to the product")
+        found = replace(found, bias=Placed(bias, broadcast_from(found.result, shape)))
+    # With beta=0, eager ignores the bias, and its NaNs too.
+    return replace(found, alpha=alpha, beta=beta, bias=found.bias if beta != 0 else None)
+
+
+def _types(node: Node, scope: Scope) -> Types:
+    left, right, bias = operands(node)
+    lhs, rhs, result, name = dtype_of(left), dtype_of(right), dtype_of(node), aten_name(node)
+    if lhs and rhs and result:
+        if name == "_scaled_mm":
+            valid = lhs.is_fp8 and rhs.is_fp8 and result in _FLOATS
+        elif name == "_int_mm":
+            valid = lhs is rhs is DType.I8
+        else:
+            valid = lhs is rhs and lhs in _FLOATS and (result is lhs or (result is DType.F32 and lhs.bits == 16))
+        if valid and (bias is None or dtype_of(bias) in ((lhs, result) if name != "_scaled_mm" else _FLOATS)):
+            types = scope.settings.precision.types(lhs, rhs, result)
+            if name == "convolution" and lhs is DType.F32 and not scope.settings.precision.tf32_convolutions:
+                return replace(types, lhs=lhs, rhs=rhs)
+            return replace(types, fast_accumulation=bool(ops.argument(node, "use_fast_accum")))
+    given = ", ".join(str(value(each).dtype) for each in (left, right, bias) if each)
+    raise Refusal(f"no matrix instruction takes these types to {value(node).dtype}: {given}")
+
+
+def _placed(blank: Contraction, lhs: Placement, rhs: Placement, result: Placement, **rest: Any) -> Contraction:
+    return replace(blank, lhs=Placed(blank.lhs.node, lhs), rhs=Placed(blank.rhs.node, rhs), result=result, **rest)
+
+
+def _inner(k: Size, other: Size) -> Size:
+    if k != other and is_static(k) and is_static(other):
+        raise Refusal("the operands disagree about K")
+    return other if is_static(other) else k
+
+
+def _matmul(blank: Contraction, scope: Scope) -> Contraction:
+    *batch, m, n = scope.shape(blank.node)
+    k = _inner(scope.shape(blank.lhs.node)[-1], scope.shape(blank.rhs.node)[-2])
+    rows, columns, depth = spread("m", m), spread("n", n), spread("k", k)
+    if not batch:
+        return _placed(blank, rows + depth, depth + columns, rows + columns, m=m, n=n, k=k)
+    (count,) = batch
+    # An operand that every batch shares makes the batch part of the other's rows or columns.
+    if scope.strides(blank.rhs.node)[0] == 0:
+        rows = spread("m", count, m)
+        return _placed(blank, rows + depth, ((), *depth, *columns), rows + columns, m=normal(count * m), n=n, k=k)
+    if scope.strides(blank.lhs.node)[0] == 0:
+        outer, inner = spread("n", count, n)
+        lhs, rhs, result = ((), *rows, *depth), (outer, *depth, inner), (outer, *rows, inner)
+        return _placed(blank, lhs, rhs, result, m=m, n=normal(count * n), k=k)
+    each = spread("b", count)
+    return _placed(
+        blank, each + rows + depth, each + depth + columns, each + rows + columns, batch=count, m=m, n=n, k=k
+    )
+
+
+def _grouped(blank: Contraction, scope: Scope) -> Contraction:
+    ends, left, right = (
+        ops.argument(blank.node, "offs"),
+        scope.shape(blank.lhs.node),
+        scope.shape(blank.rhs.node),
+    )
+    if operands(blank.node)[2] is not None:
+        raise Refusal("eager takes no bias in a grouped product")
+    if not isinstance(ends, Node):
+        return _matmul(blank, scope)
+    (count,) = scope.shape(ends)
+    if len(left) == 3:
+        raise Refusal("its groups divide the columns, and we divide only rows or K")
+    if not is_static(count) or count == 0 or (count > 1 and scope.strides(ends) != (1,)):
+        raise Refusal("the number of groups is dynamic, or their offsets are not contiguous")
+    m, n, k = left[0], right[-1], _inner(left[1], right[-2])
+    rows, columns, depth = spread("m", m), spread("n", n), spread("k", k)
+    if len(right) == 3:
+        rhs = spread("g", count) + depth + columns
+        return _placed(blank, rows + depth, rhs, rows + columns, m=m, n=n, k=k, groups=(ends, count, "m"))
+    result = spread("b", count) + rows + columns
+    return _placed(blank, rows + depth, depth + columns, result, batch=count, m=m, n=n, k=k, groups=(ends, count, "k"))
+
+
+def _scaled(found: Contraction, scope: Scope) -> Contraction:
+    if ops.argument(found.node, "scale_result") is not None:
+        raise Refusal("it scales its result")
+    scales = []
+    for name, line in ("scale_a", (found.m, 1)), ("scale_b", (1, found.n)):
+        scale = ops.argument(found.node, name)
+        assert isinstance(scale, Node)
+        shape = scope.shape(scale)
+        if dtype_of(scale) is not DType.F32 or (product(shape) != 1 and shape != line):
+            raise Refusal("its scales are for blocks, and we take those of a tensor, a row or a column")
+        scales.append(Placed(scale, broadcast_from(found.result, shape) if len(shape) <= 2 else ((),) * len(shape)))
+    return replace(found, scales=tuple(scales))
+
+
+def _window(node: Node, name: str) -> list[int]:
+    sizes = ops.argument(node, name)
+    assert isinstance(sizes, list | tuple)
+    return list(sizes) * (value(node).dim() - 2 if len(sizes) == 1 else 1)
+
+
+def _is_matmul(node: Node) -> bool:
+    """A convolution whose windows don't overlap: 1x1, or a patch embedding."""
+    kernel = list(value(operands(node)[1]).shape[2:])
+    window = [_window(node, name) for name in ("stride", "padding", "dilation")]
+    if not all(isinstance(size, int) for sizes in (kernel, *window) for size in sizes):
+        return False
+    if ops.argument(node, "transposed") or ops.argument(node, "groups") != 1 or any(window[1]):
+        return False
+    return all(size == 1 or (size == step and gap == 1) for size, step, _, gap in zip(kernel, *window, strict=True))
+
+
+def _convolution(blank: Contraction, scope: Scope) -> Contraction:
+    images, n, *places = scope.shape(blank.node)
+    _, channels, *kernel = scope.shape(blank.rhs.node)
+    image, *positions = spread("m", images, *places)
+    if value(blank.rhs.node).stride(1) == 1 and math.prod(kernel) > 1:
+        *offsets, channel = spread("k", *kernel, channels)  # channels last
+    else:
+        channel, *offsets = spread("k", channels, *kernel)
+    # A position moves by the stride, even where the window is smaller than that.
+    gaps = [spread("_", step // size)[0] for size, step in zip(kernel, _window(blank.node, "stride"), strict=True)]
+    pixels = (position + gap + offset for position, gap, offset in zip(positions, gaps, offsets, strict=True))
+    (column,), bias = spread("n", n), operands(blank.node)[2]
+    return _placed(
+        blank, (image, channel, *pixels), (column, channel, *offsets), (image, column, *positions),
+        m=product([images, *places]), n=n, k=product([channels, *kernel]), bias=bias and Placed(bias, (column,)),
+    )  # fmt: skip

@@ -1,0 +1,130 @@
+"""A contraction as programs: its two operands, with their prologues, and the head of its epilogue."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+from ..ir.dtype import DType
+from ..ir.program import Builder, Memory, Op, Program, axes_of, loads, map_memory
+from ..ir.region import Product
+from ..ir.sizes import Size
+from ..planning.coverage import prologue_pays
+from ..planning.selection import widest
+from .match import Contraction, Placed, Refusal
+from .reader import Reader, Unreadable
+from .scope import Scope, aten_name
+
+_ROWS_WHEN_INVARIANT = 256
+
+
+@dataclass(frozen=True)
+class Head:
+    """`program` takes the accumulator to the value of the contraction's node."""
+
+    contraction: Contraction
+    product: Product
+    program: Program
+    n: Size
+    fused: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def tensors(self) -> set[str]:
+        programs = (*self.product.operands, self.program)
+        return {op.memory.tensor for program in programs for op in program if op.memory and op.memory.tensor}
+
+    def window(self, start: int, n: int) -> "Head | None":
+        """The same for `n` columns from `start`."""
+        programs = self.product.rhs, self.program
+        windows = {op.memory: op.memory.access.window("n", start, n) for p in programs for op in p if op.memory}
+        if not all(windows.values()):
+            return None
+
+        def move(memory: Memory) -> Memory:
+            return replace(memory, access=windows[memory] or memory.access)
+
+        rhs, program = (map_memory(each, move) for each in programs)
+        return replace(self, product=replace(self.product, rhs=rhs), program=program, n=n)
+
+
+def head_of(found: Contraction, scope: Scope, spared: Callable[[Node], bool]) -> Head:
+    """`spared` tells the other contractions that may yet fuse the same prologue."""
+    m = _ROWS_WHEN_INVARIANT if scope.settings.options.batch_invariant else found.m
+    fused: list[str] = []
+    notes: list[str] = []
+
+    def operand(placed: Placed, axes: str, extents: tuple[Size, Size, Size]) -> Program:
+        reader = Reader(scope, Builder(), found.node, spared)
+        program, _ = reader.builder.finish([reader.read(placed.node, placed.placement)])
+        names = [aten_name(node) for node, _ in sorted(reader.computed, key=lambda key: key[0])]
+        if names and (verdict := prologue_pays(program, axes, extents, found.target)).taken and loads(program):
+            fused.extend(names)
+        elif names:
+            notes.append(f"the prologue {', '.join(dict.fromkeys(names))} is left to Inductor: {verdict.reason}")
+            program, _ = reader.builder.finish([reader.load(placed.node, placed.placement)])
+        return program
+
+    try:
+        lhs = operand(found.lhs, "mk", (m * found.batch, found.k, found.n))
+        rhs = operand(found.rhs, "kn", (found.k, found.n * found.batch, m))
+        hoists = found.types.accumulator is not DType.F16
+        (lhs, row_scale), (rhs, column_scale) = (_hoist_scale(each) if hoists else (each, ()) for each in (lhs, rhs))
+        program = _finish(found, scope, [scale for scale in (row_scale, column_scale) if scale])
+    except Unreadable as error:
+        raise Refusal(f"an operand can't be read: {error}") from error
+    return Head(found, Product(lhs, rhs, found.k), program, found.n, tuple(fused), tuple(notes))
+
+
+def _finish(found: Contraction, scope: Scope, scales: list[Program]) -> Program:
+    builder, dtype = Builder(), widest(found.types.lhs)
+    reader = Reader(scope, builder, found.node)
+
+    def scaled(value: int, by: float) -> int:
+        return value if by == 1 else builder.apply("mul", value, builder.constant(by, dtype))
+
+    result = builder.add(Op("product", dtype, value=0))
+    factors = [builder.splice(scale)[-1] for scale in scales]
+    for factor in factors + [reader.read(scale.node, scale.placement) for scale in found.scales]:
+        result = builder.apply("mul", result, builder.cast(factor, dtype))
+    result = scaled(result, found.alpha)
+    if found.bias:
+        bias = builder.cast(reader.read(found.bias.node, found.bias.placement), dtype)
+        result = builder.apply("add", result, scaled(bias, found.beta))
+    program, (last,) = builder.finish([builder.cast(result, found.types.result)])
+    assert last == len(program) - 1
+    return program
+
+
+def _hoist_scale(operand: Program) -> tuple[Program, Program]:
+    """Split `codes * scale` where the scale is the same all along K and the operand's type holds the codes."""
+    dtype, axes = operand[-1].dtype, axes_of(operand)
+    last = operand[-1]
+    while last.kind == "cast" and last.dtype.is_float:
+        last = operand[last.args[0]]
+    if last.kind == "mul" and last.dtype.is_float and dtype.bits >= 16:
+        for codes, scale in last.args, last.args[::-1]:
+            if (
+                "k" not in axes[scale]
+                and "g" not in axes[scale]
+                and _significant_bits(operand, codes) <= _PRECISION[dtype]
+            ):
+                builder = Builder()
+                values = builder.splice(operand)
+                return builder.finish([builder.cast(values[codes], dtype)])[0], builder.finish([values[scale]])[0]
+    return operand, ()
+
+
+_PRECISION = {DType.BF16: 8, DType.F16: 11, DType.F32: 11, DType.F64: 53}  # f32 may be multiplied as tf32
+
+
+def _significant_bits(program: Program, value: int) -> int:
+    """A bound on the bits of a quantised value; large for anything else."""
+    op = program[value]
+    if op.dtype.bits == 8:
+        return 8
+    if op.kind == "cast":
+        return _significant_bits(program, op.args[0])
+    if op.kind == "sub" and not any(program[arg].dtype.is_fp8 for arg in range(value)):
+        return 1 + max(_significant_bits(program, arg) for arg in op.args)
+    return 64

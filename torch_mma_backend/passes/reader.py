@@ -1,0 +1,199 @@
+"""Reads a tensor into a program: by loading it, or by computing it from what is in memory anyway."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch.fx import Node
+
+from ..compat import graph as ops
+from ..ir.dtype import DType
+from ..ir.indexing import Access, Placement, broadcast_from, reshape
+from ..ir.program import Builder, Memory, Op
+from ..ir.sizes import product
+from .encodings import packed_load
+from .scope import (
+    RESHAPES,
+    Scope,
+    aten_name,
+    consumers,
+    dtype_of,
+    is_born_in_memory,
+    needs_memory,
+    value,
+    viewed,
+)
+from .translate import SOURCES, Translation, is_pointwise, position, tensor_arguments
+
+_MAX_NODES = 48  # computed for one read
+_MAX_PIECES = 8
+
+
+class Unreadable(Exception):
+    """A kernel can't take this tensor at all."""
+
+
+class _NotInMemory(Exception):
+    """Computing the value would need another one written first."""
+
+
+def permutation(node: Node) -> list[int]:
+    dims = node.args[1]
+    assert isinstance(dims, list | tuple)
+    return [dim % len(dims) for dim in dims if isinstance(dim, int)]
+
+
+class Reader:
+    """Reads for a kernel that will stand at `anchor`.
+
+    `spared` says of a node that needs its arguments in memory that it will compute them itself instead.
+    """
+
+    def __init__(
+        self, scope: Scope, builder: Builder, anchor: Node, spared: Callable[[Node], bool] | None = None
+    ) -> None:
+        self.scope, self.builder, self.anchor, self.spared = scope, builder, anchor, spared
+        self.computed: dict[tuple[Node, Placement], int] = {}
+
+    def read(self, node: Node, placement: Placement) -> int:
+        before = dict(self.computed)
+        try:
+            return self._read(node, placement, len(before) + _MAX_NODES)
+        except _NotInMemory:
+            self.computed = before
+            return self.load(node, placement)
+
+    def load(self, node: Node, placement: Placement) -> int:
+        scope, tensor, dtype = self.scope, value(node), dtype_of(node)
+        device = value(self.anchor).device
+        target = scope.settings.target(device)
+        assert target
+        if dtype is None or (dtype.is_fp8 and not target.arch.converts(dtype)):
+            raise Unreadable(f"Triton can't convert {tensor.dtype} on {target.name}")
+        if tensor.dim() == 0 and tensor.device.type == "cpu" and dtype.bits >= 32:
+            if scope.settings.cuda_graphs and device.type != "cpu":
+                raise Unreadable("a CUDA graph would freeze the value of a scalar on the host")
+            return self.builder.add(Op("scalar", dtype, memory=Memory(scope.name(node), Access())))
+        if tensor.device != device:
+            raise Unreadable(f"it is on {tensor.device}")
+        return self.builder.add(
+            Op("load", dtype, memory=packed_load(node, placement, scope) or scope.memory(node, placement))
+        )
+
+    def _read(self, node: Node, placement: Placement, limit: int) -> int:
+        if (node, placement) in self.computed:
+            return self.computed[node, placement]
+        if packed_load(node, placement, self.scope) or not self._may_compute(node):
+            return self._leaf(node, placement)
+        if len(self.computed) >= limit:
+            raise _NotInMemory
+        source, name = viewed(node), aten_name(node)
+        if source is None and not name:
+            return self._leaf(node, placement)
+        if source is not None:
+            beneath = self._beneath(node, source, placement)
+            return self._leaf(node, placement) if beneath is None else self._read(source, beneath, limit)
+        self.computed[node, placement] = -1  # counts towards the limit from now on
+        if name == "cat":
+            result = self._concatenation(node, placement, limit)
+        elif name in ("index", "embedding"):
+            result = self._gather(node, placement)
+        else:
+
+            def argument(each: Node) -> int:
+                return self._read(each, broadcast_from(placement, self.scope.shape(each)), limit)
+
+            result = Translation(node, self.scope, self.builder, argument).result(placement)
+        self.computed[node, placement] = result
+        return result
+
+    def _may_compute(self, node: Node) -> bool:
+        while source := viewed(node):
+            node = source
+        if self.scope.epoch[node] != self.scope.epoch[self.anchor] and aten_name(node) not in SOURCES:
+            return False
+        if ops.op_name(node) == "unset_encoding":
+            return True  # so that its views are followed
+        in_prologue = self.spared is not None
+        if not is_pointwise(node) and not (in_prologue and (_is_gather(node) or self._has_equal_pieces(node))):
+            return False
+        return not tensor_arguments(node) or not self._is_written(node)
+
+    def _is_written(self, node: Node) -> bool:
+        return any(needs_memory(user) and not (self.spared and self.spared(user)) for user in consumers(node))
+
+    def _leaf(self, node: Node, placement: Placement) -> int:
+        """A prologue starts only from what Inductor doesn't compute: it would fuse the rest in for free."""
+        base = node
+        while source := viewed(base):
+            base = source
+        if not is_born_in_memory(base) and (self.spared or not self._is_written(base)):
+            raise _NotInMemory
+        try:
+            return self.load(node, placement)
+        except Unreadable as error:
+            raise _NotInMemory from error
+
+    def _beneath(self, view: Node, source: Node, placement: Placement) -> Placement | None:
+        name = aten_name(view)
+        if name == "permute":
+            order = permutation(view)
+            return tuple(placement[order.index(dim)] for dim in range(len(order)))
+        if name == "expand" or (name in RESHAPES and self.scope.shape(view) == self.scope.shape(source)):
+            return broadcast_from(placement, self.scope.shape(source))
+        if name in RESHAPES and self._covers(placement, view):
+            return reshape(placement, self.scope.shape(source))
+        return None
+
+    def _covers(self, placement: Placement, node: Node) -> bool:
+        extents = (product(digit.extent for digit in dimension) for dimension in placement)
+        return tuple(extents) == self.scope.shape(node)
+
+    def _has_equal_pieces(self, node: Node) -> bool:
+        pieces = tensor_arguments(node) if aten_name(node) == "cat" else []
+        return 1 < len(pieces) <= _MAX_PIECES and len({(self.scope.shape(p), dtype_of(p)) for p in pieces}) == 1
+
+    def _concatenation(self, node: Node, placement: Placement, limit: int) -> int:
+        """Computes every piece and selects by position: this is how the halves of a byte come together."""
+        pieces, dim, builder = node.args[0], ops.argument(node, "dim"), self.builder
+        assert isinstance(pieces, list | tuple) and isinstance(dim, int)
+        nodes = [piece for piece in pieces if isinstance(piece, Node)]
+        dim %= len(placement)
+        parts = reshape((placement[dim],), (len(nodes), self.scope.shape(nodes[0])[dim]))
+        if parts is None:
+            raise _NotInMemory
+        which, within = (
+            position(builder, parts[:1], DType.I32),
+            (*placement[:dim], parts[1], *placement[dim + 1 :]),
+        )
+        result = self._read(nodes[0], within, limit)
+        for i, piece in enumerate(nodes[1:], 1):
+            chosen = builder.apply("eq", which, builder.constant(i, DType.I32), dtype=DType.BOOL)
+            result = builder.apply("where", chosen, self._read(piece, within, limit), result)
+        return result
+
+    def _gather(self, node: Node, placement: Placement) -> int:
+        table, indices = tensor_arguments(node)
+        count, scope, dtype = value(indices).dim(), self.scope, dtype_of(node)
+        assert dtype
+        if not self._covers(placement, node) or dtype.is_fp8 or value(indices).device != value(node).device:
+            raise _NotInMemory
+        if not is_born_in_memory(table) and not self._is_written(table):
+            raise _NotInMemory
+        memory = replace(
+            scope.memory(table, ((), *placement[count:])),
+            gather=(scope.shape(table)[0], scope.strides(table)[0]),
+        )
+        index = self.load(indices, placement[:count])
+        if not any(placement[:count]):
+            raise _NotInMemory
+        wraps = aten_name(node) == "index"  # an embedding has no negative indices
+        return self.builder.add(Op("load", dtype, (index,), memory, value=int(wraps)))
+
+
+def _is_gather(node: Node) -> bool:
+    """Whole rows, picked by one tensor of indices."""
+    name, arguments = aten_name(node), tensor_arguments(node)
+    if name not in ("index", "embedding") or len(arguments) != 2 or dtype_of(node) is None:
+        return False
+    rows_only = name == "embedding" or node.args[1] in ([arguments[1]], (arguments[1],))
+    return rows_only and dtype_of(arguments[1]) in (DType.I32, DType.I64)

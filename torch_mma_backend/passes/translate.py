@@ -1,0 +1,234 @@
+"""ATen's pointwise operators as programs, with eager's promotion, rounding and NaNs.
+
+Like eager, every operator computes 16-bit floats in f32 and rounds its result once.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..compat import graph as ops
+from ..compat import shapes
+from ..ir.dtype import DType
+from ..ir.indexing import Access, Placement
+from ..ir.program import Builder, Memory, Op
+from .scope import Scope, aten_name, dtype_of, value
+
+_FLOAT_FUNCTIONS = (
+    "atan", "cos", "cosh", "erf", "erfc", "exp", "exp2", "expm1", "log", "log10", "log1p", "log2", "rsqrt", "sin",
+    "sinh", "sqrt", "tan", "tanh",
+)  # fmt: skip
+_ROUNDINGS = ("floor", "ceil", "trunc", "round")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_BITWISE = {f"{prefix}_{kind}": kind for prefix in ("bitwise", "logical") for kind in ("and", "or", "xor", "not")}
+_SHIFTS = {
+    "bitwise_left_shift": "shl",
+    "__lshift__": "shl",
+    "bitwise_right_shift": "shr",
+    "__rshift__": "shr",
+}
+_EXTREMES = {"maximum": "maximum", "minimum": "minimum", "clamp_min": "maximum", "clamp_max": "minimum"}
+_FOR_FLOATS = (*_FLOAT_FUNCTIONS, *_ROUNDINGS, "div", "reciprocal", "sigmoid", "pow", "fmod", "remainder")
+_FOR_NUMBERS = ("sub", "neg", "abs", "relu", "sign", "fma", "clamp", *_SHIFTS)
+SOURCES = ("full", "scalar_tensor", "iota")
+_FOR_ANY = (
+    *_COMPARISONS,
+    *_BITWISE,
+    *_EXTREMES,
+    *SOURCES,
+    "add",
+    "mul",
+    "where",
+    "isnan",
+    "isinf",
+    "clone",
+    "convert_element_type",
+)
+
+
+def compute_type(dtype: DType) -> DType:
+    return DType.F32 if dtype.is_float and dtype.bits < 32 else dtype
+
+
+def tensor_arguments(node: Node) -> list[Node]:
+    return [each for each in node.all_input_nodes if isinstance(value(each), torch.Tensor)]
+
+
+def is_pointwise(node: Node) -> bool:
+    """Whether `translate` can take the node."""
+    name, dtype = aten_name(node), dtype_of(node)
+    if dtype is None or (dtype.is_fp8 and name != "clone") or "unbacked_bindings" in node.meta:
+        return False
+    known = (
+        name in _FOR_ANY
+        or (name in _FOR_NUMBERS and dtype is not DType.BOOL)
+        or (name in _FOR_FLOATS and dtype.is_float)
+    )
+    if not known or ops.argument(node, "rounding_mode") or ops.argument(node, "decimals"):
+        return False
+    if name == "iota":
+        return all(isinstance(ops.argument(node, each), int) for each in ("start", "step"))
+    arguments = node.args[1:] if name == "full" else (*node.args, node.kwargs.get("alpha"))
+    return all(map(_is_operand, arguments))
+
+
+def _is_operand(argument: object) -> bool:
+    if not isinstance(argument, Node):
+        return not isinstance(argument, complex) and not (isinstance(argument, int) and abs(argument) >= 2**63)
+    if isinstance(value(argument), torch.SymInt):
+        return not shapes.unbacked_symbols(value(argument))
+    return dtype_of(argument) is not None
+
+
+class Translation:
+    """One node. `read` gives the value of a tensor argument."""
+
+    def __init__(self, node: Node, scope: Scope, builder: Builder, read: Callable[[Node], int]) -> None:
+        dtype = dtype_of(node)
+        assert dtype
+        self.node, self.scope, self.builder, self.read = node, scope, builder, read
+        self.dtype, self.apply = dtype, builder.apply
+
+    def result(self, placement: Placement) -> int:
+        return self.builder.cast(self._compute(aten_name(self.node), placement), self.dtype)
+
+    def _operand(self, argument: Any, dtype: DType | None = None, *, rounded: bool = False) -> int:
+        """An argument, promoted to `dtype`. Arithmetic takes a scalar at full precision; the rest round it."""
+        builder, dtype = self.builder, dtype or self.dtype
+        is_scalar = (
+            not isinstance(argument, Node) or isinstance(value(argument), torch.SymInt) or value(argument).dim() == 0
+        )
+        via = compute_type(dtype) if is_scalar and not rounded else dtype
+        if not isinstance(argument, Node):
+            found = builder.constant(argument, via)
+        elif isinstance(value(argument), torch.SymInt):
+            found = builder.add(Op("size", DType.I64, value=self.scope.symbols.size(value(argument))))
+        else:
+            found = self.read(argument)
+        return builder.cast(builder.cast(found, via), compute_type(dtype))
+
+    def _compute(self, name: str, placement: Placement) -> int:
+        args, apply, operand = self.node.args, self.apply, self._operand
+        if name in ("clone", "convert_element_type"):
+            assert isinstance(args[0], Node)
+            return self.read(args[0])
+        if name in SOURCES:
+            return self._iota(placement) if name == "iota" else operand(args[name == "full"], rounded=True)
+        if name in _COMPARISONS:
+            common = self._promoted(args)
+            return self._test(name, *(operand(arg, common, rounded=True) for arg in args))
+        if name in ("isnan", "isinf"):
+            x = operand(args[0], DType.F64 if dtype_of(args[0]) is DType.F64 else DType.F32)
+            return (
+                self._test("ne", x, x)
+                if name == "isnan"
+                else self._test("eq", apply("abs", x), self._like(float("inf"), x))
+            )
+        if name in _BITWISE:
+            return apply(_BITWISE[name], *map(operand, args))
+        if name == "where":
+            return apply("where", operand(args[0], DType.BOOL), *(operand(arg, rounded=True) for arg in args[1:]))
+        if name == "clamp":
+            x = operand(args[0])
+            for kind, limit in (
+                ("maximum", ops.argument(self.node, "min")),
+                ("minimum", ops.argument(self.node, "max")),
+            ):
+                x = x if limit is None else apply(kind, x, operand(limit))
+            return x
+        if self.dtype is DType.BOOL:
+            return apply("or" if _EXTREMES.get(name, name) in ("add", "maximum") else "and", *map(operand, args))
+        if name == "pow" and isinstance(args[1], int | float):
+            return self._power(operand(args[0]), args[1])
+        return self._arithmetic(name, *map(operand, args[: 3 if name == "fma" else 2]))
+
+    def _arithmetic(self, name: str, x: int, *rest: int) -> int:
+        apply, like, test = self.apply, self._like, self._test
+        match name:
+            case "add" | "sub":
+                alpha = ops.argument(self.node, "alpha")
+                return apply(name, x, rest[0] if alpha in (None, 1) else apply("mul", rest[0], self._operand(alpha)))
+            case "neg":
+                return apply("mul", x, like(-1, x))  # unlike 0 - x, this turns 0 into -0
+            case "relu":
+                return apply("maximum", x, like(0, x))
+            case "reciprocal":
+                return apply("div", like(1, x), x)
+            case "sigmoid":
+                return apply("div", like(1, x), apply("add", apply("exp", apply("mul", x, like(-1, x))), like(1, x)))
+            case "sign":
+                above, below = (
+                    self.builder.cast(test(kind, x, like(0, x)), self.builder.dtype(x)) for kind in ("gt", "lt")
+                )
+                return apply("sub", above, below)
+            case "round":
+                # Adding a number whose last bit is worth 1 rounds to even. Not every libdevice has rint.
+                big, size = like(2.0 ** (52 if self.dtype is DType.F64 else 23), x), apply("abs", x)
+                whole = apply("where", test("lt", size, big), apply("sub", apply("add", size, big), big), size)
+                return apply("where", test("lt", x, like(0, x)), apply("mul", whole, like(-1, x)), whole)
+            case "fma":
+                return apply("add", apply("mul", x, rest[0]), rest[1])
+            case "remainder":
+                left, zero = apply("fmod", x, rest[0]), like(0, x)
+                wrong = apply(
+                    "and",
+                    test("ne", left, zero),
+                    apply("xor", test("lt", left, zero), test("lt", rest[0], zero)),
+                )
+                return apply("where", wrong, apply("add", left, rest[0]), left)
+        if name in _SHIFTS:
+            return self._shift(_SHIFTS[name], x, rest[0])
+        return apply(_EXTREMES.get(name, name), x, *rest)
+
+    def _shift(self, kind: str, x: int, by: int) -> int:
+        """In eager, a shift past the width leaves 0, or the sign."""
+        apply, width, amount = self.apply, self.dtype.bits, self.builder.ops[by]
+        if amount.kind == "constant" and 0 <= int(str(amount.value)) < width:
+            return apply(kind, x, by)
+        valid = apply("and", self._test("ge", by, self._like(0, x)), self._test("lt", by, self._like(width, x)))
+        shifted = apply(kind, x, apply("where", valid, by, self._like(width - 1, x)))
+        return (
+            shifted
+            if kind == "shr" and self.dtype is not DType.U8
+            else apply("where", valid, shifted, self._like(0, x))
+        )
+
+    def _power(self, x: int, exponent: float) -> int:
+        """The exponents that eager treats apart."""
+        apply = self.apply
+        if exponent in (0.5, -0.5):
+            return apply("sqrt" if exponent > 0 else "rsqrt", x)
+        if exponent not in (1, 2, 3, -1, -2):
+            return apply("pow", x, self._like(exponent, x))
+        power = x
+        for _ in range(int(abs(exponent)) - 1):
+            power = apply("mul", power, x)
+        return power if exponent > 0 else apply("div", self._like(1, x), power)
+
+    def _iota(self, placement: Placement) -> int:
+        start, step = (ops.argument(self.node, name) for name in ("start", "step"))
+        assert isinstance(start, int) and isinstance(step, int)
+        index = position(self.builder, placement, DType.I64)
+        index = index if step == 1 else self.apply("mul", index, self._like(step, index))
+        return index if start == 0 else self.apply("add", index, self._like(start, index))
+
+    def _like(self, number: float, other: int) -> int:
+        return self.builder.constant(number, self.builder.dtype(other))
+
+    def _test(self, kind: str, left: int, right: int) -> int:
+        return self.apply(kind, left, right, dtype=DType.BOOL)
+
+    @staticmethod
+    def _promoted(args: tuple[Any, ...]) -> DType:
+        values = (value(arg) if isinstance(arg, Node) else arg for arg in args)
+        dtype = DType.of(torch.result_type(*(1 if isinstance(each, torch.SymInt) else each for each in values)))
+        assert dtype
+        return DType.I8 if dtype is DType.BOOL else dtype
+
+
+def position(builder: Builder, placement: Placement, dtype: DType) -> int:
+    """The index along a placement's one dimension."""
+    access = Access.of(placement, (1,))
+    return builder.add(Op("position", dtype, memory=Memory("", access))) if access.terms else builder.constant(0, dtype)

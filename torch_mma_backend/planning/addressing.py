@@ -1,0 +1,81 @@
+"""What an access allows: TMA, and 32-bit offsets."""
+
+from dataclasses import dataclass
+
+from ..ir.dtype import DType
+from ..ir.program import Memory
+from ..ir.region import Region, plain
+from ..ir.sizes import Size, bounds, divides, is_static, monomials, normal, product
+from ..targets import Target
+
+INT32_LIMIT = 2**31
+# Indices run past a size by up to a tile before they are masked.
+_TILE_MARGIN = 2**16
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An access that TMA can describe: strided along its axes, and contiguous along the last."""
+
+    axes: tuple[str, ...]
+    strides: tuple[Size, ...]
+    unproven: tuple[Size, ...]  # strides and offsets whose alignment only the launch can check
+
+
+def as_matrix(memory: Memory | None, dtype: DType, axes: str) -> Matrix | None:
+    if memory is None or memory.tiles or memory.gather or dtype is DType.BOOL:
+        return None
+    access = memory.access
+    inner = access.contiguous_axis()
+    if inner is None or inner not in axes or not access.axes <= {"b", *axes}:
+        return None
+    order = (*(access.axes & {"b"}), axes.replace(inner, ""), inner)
+    strides = tuple(access.stride(axis) for axis in order)
+    if any(stride in (None, 0) for stride in strides):
+        return None
+    doubtful = [size for size in (*strides[:-1], access.offset) if not divides(16 // dtype.bytes, size)]
+    return None if any(map(is_static, doubtful)) else Matrix(order, strides, tuple(doubtful))
+
+
+def tma_refusal(region: Region, target: Target) -> str | None:
+    """Why the region's operands can't be loaded by TMA, if they can't."""
+    if not target.arch.has_tma:
+        return f"{target.name} has no TMA"
+    if region.groups:
+        return "the groups' sizes are only known on the device"
+    for each in region.products:
+        for operand, axes in zip(each.operands, ("mk", "kn"), strict=True):
+            if not (memory := plain(operand)) or memory.tiles:
+                return "an operand is computed or packed"
+            if not as_matrix(memory, operand[0].dtype, axes):
+                return "an operand's rows are not contiguous and 16-byte aligned"
+    if any(map(is_static, large_offsets(region, target))):
+        return "offsets need 64 bits"
+    return None
+
+
+def large_offsets(region: Region, target: Target) -> list[Size]:
+    """The quantities that may reach 2**31, and then need 64-bit offsets. A static one does reach it.
+
+    AMD's buffer instructions count in bytes; everything else counts in elements.
+    """
+    in_bytes = target.arch.vendor == "amd"
+    spans = [
+        normal(memory.span * (region.buffer(memory.tensor).dtype.bytes if in_bytes else 1) - 1)
+        for memory in region.memories()
+    ]
+    spans += [normal(size + _TILE_MARGIN) for size in region.extents]
+    spans = [span for span in spans if bounds(span)[1] >= INT32_LIMIT]
+    if static := [span for span in spans if is_static(span)]:
+        return [max(static)]
+    return _envelope(spans)
+
+
+def _envelope(sizes: list[Size]) -> list[Size]:
+    """Fewer polynomials with the same maximum, or a slightly larger one, since each launch evaluates them."""
+    merged: dict[frozenset[Size], dict[Size, int]] = {}
+    for size in sizes:
+        terms = {product(factors): c for c, factors in monomials(size) if c > 0}
+        largest = merged.setdefault(frozenset(terms) - {1}, {})
+        largest.update({term: max(c, largest.get(term, 0)) for term, c in terms.items()})
+    return [normal(sum(c * term for term, c in terms.items())) for terms in merged.values()]

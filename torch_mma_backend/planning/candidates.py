@@ -1,0 +1,191 @@
+"""The schedules worth ranking: IREE's distribution, under the budgets for this kind of problem."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ..ir.dtype import DType
+from ..ir.plan import Kind, Schedule
+from ..ir.sizes import cdiv, next_power_of_two
+from ..targets import Family, Intrinsic, Target, emitted, shared_load
+from .cost import count_programs
+from .distribution import Budget, Shape, distribute
+from .selection import Selection, widest
+from .work import Work
+
+Candidate = tuple[Schedule, Intrinsic | None]
+
+
+@dataclass(frozen=True)
+class Budgets:
+    name: str
+    warps: tuple[int, ...]
+    mn_tiles: tuple[int, ...]  # 16x16 accumulator tiles for each warp
+    k_bytes: tuple[int, ...]  # of one row, in one round of the K loop
+
+
+# By arithmetic intensity, as a multiple of the chip's FLOP per byte.
+_BUDGETS = (
+    (0.05, Budgets("small", (1, 2, 4), (1, 2, 4), (32, 64, 128, 256, 512))),
+    (1.0, Budgets("medium", (2, 4, 8), (1, 2, 4, 8, 16), (32, 64, 128, 256, 512))),
+    (float("inf"), Budgets("large", (4, 8), (1, 2, 4, 8, 16, 32), (32, 64, 128, 256))),
+)
+_SPLITS = (2, 4, 8, 16, 32)
+_MIN_SPLIT_STEPS = 4
+_MAX_SIDE = 256
+_MIN_SIDE = 16
+_WARP_GROUP = 4
+
+
+def budgets_for(work: Work, selection: Selection, target: Target) -> Budgets:
+    ridge = target.peak(selection.lhs) / target.bandwidth
+    intensity = work.flops / max(work.bytes, 1)
+    return next(budgets for limit, budgets in _BUDGETS if intensity <= limit * ridge)
+
+
+def candidates(work: Work, selection: Selection, target: Target, *, tma: bool, may_split: bool) -> Iterator[Candidate]:
+    found = itertools.chain(_vector(work, selection, target), _matrix(work, selection, target, tma))
+    for schedule, intrinsic in dict(found).items():
+        yield schedule, intrinsic
+        programs = count_programs(work, schedule)
+        for splits in _SPLITS if may_split and schedule.kind is not Kind.PERSISTENT else ():
+            if programs * splits > 4 * target.units or cdiv(work.k, schedule.tile[2]) < splits * _MIN_SPLIT_STEPS:
+                break
+            yield replace(schedule, split_k=splits), intrinsic
+
+
+def _vector(work: Work, selection: Selection, target: Target) -> Iterator[Candidate]:
+    """Multiply and sum: with one row or column, a matrix instruction would be nearly all padding."""
+    if 1 not in (work.m, work.n) or work.multiples != (1, 1, 1) or work.groups > 1:
+        return
+    long = next_power_of_two(work.n if work.m == 1 else work.m)
+    streamed = work.loops[0].rhs[0] if work.m == 1 else work.loops[0].lhs
+    # Each program reads at least 128 contiguous bytes at a time.
+    widths = (2, 4, 8, 16, 32) if streamed.k_contiguous else (64, 128, 256)
+    for width, lane_elements, warps in itertools.product(widths, (16, 32, 64), (1, 4, 8)):
+        width = min(width, long)
+        depth = min(lane_elements * warps * target.arch.warp_size // width, next_power_of_two(work.k), 4096)
+        if depth >= 1 and (warps == 1 or width * depth >= 8 * warps * target.arch.warp_size):
+            tile = (1, width, depth) if work.m == 1 else (width, 1, depth)
+            yield Schedule(Kind.VECTOR, tile, warps, accumulator=widest(selection.lhs)), None
+
+
+def _matrix(work: Work, selection: Selection, target: Target, tma: bool) -> Iterator[Candidate]:
+    budgets = budgets_for(work, selection, target)
+    for intrinsic in selection.intrinsics or (None,):
+        for tile, warps in dict.fromkeys(_tiles(work, intrinsic, budgets, selection.lhs)):
+            for swap in (False, True):
+                m, n, k = tile
+                held = (n, m, k) if swap else tile
+                if not _suits(work, held):
+                    continue
+                size = intrinsic.m if intrinsic and intrinsic.family is Family.MFMA and intrinsic.m > 4 else 0
+                types = (selection.rhs, selection.lhs) if swap else (selection.lhs, selection.rhs)
+                actual = emitted(target, *types, selection.accumulator, tile, warps, size)
+                if (actual and actual.shape) != (intrinsic and intrinsic.shape) or not _same_inputs(actual, selection):
+                    continue
+                base = Schedule(
+                    Kind.TILED, held, warps, 1, actual and actual.name, selection.accumulator,
+                    tf32=selection.lhs is DType.TF32, swap=swap, mfma_size=size,
+                )  # fmt: skip
+                for schedule in _pipelines(work, base, actual, target, tma):
+                    if not swap or _worth_swapping(work, schedule, actual, target):
+                        yield schedule, actual
+
+
+def _same_inputs(actual: Intrinsic | None, selection: Selection) -> bool:
+    """False where Triton would widen the operands to reach a slower instruction."""
+    return actual is None or {actual.a, actual.b} == {selection.lhs, selection.rhs}
+
+
+def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DType) -> Iterator[tuple[Shape, int]]:
+    """Tiles as the instruction sees them, with their warps. Ragged sizes are rounded up first."""
+    group = _WARP_GROUP if intrinsic and not intrinsic.family.in_registers else 1
+    if intrinsic is None:
+        shape = _MIN_SIDE, _MIN_SIDE, 8
+    elif intrinsic.blocks > 1:
+        # Triton uses 4x4 blocks for a tile of 4 by 64 or more.
+        depth = max(intrinsic.k * intrinsic.blocks, min(next_power_of_two(work.k), 256 // dtype.bytes))
+        yield from (((4, 64 * warps, depth), warps) for warps in (1, 2, 4) if min(work.m, work.n) <= 4)
+        return
+    else:
+        shape = (
+            max(intrinsic.m, _MIN_SIDE),
+            intrinsic.n if group > 1 else max(intrinsic.n, _MIN_SIDE),
+            intrinsic.k,
+        )
+    rows = cdiv(work.m, work.groups)
+    m, n, k = (
+        max(next_power_of_two(s), least) for s, least in zip((rows, work.n, work.k), work.multiples, strict=True)
+    )
+    unit = shape[0] * shape[1] // (group * _MIN_SIDE**2) or 1
+    least_k = max(32 // dtype.bytes, 16 if intrinsic else 8, shape[2], work.multiples[2])
+    for warps, mn_tiles, k_bytes in itertools.product(budgets.warps, budgets.mn_tiles, budgets.k_bytes):
+        if warps < group or mn_tiles < unit:
+            continue
+        budget = Budget(warps // group, mn_tiles // unit, max(k_bytes // dtype.bytes, least_k) // shape[2])
+        for first, second in (m, n), (n, m):
+            spread = distribute((first, second, max(k, least_k)), shape, budget)
+            tile, used = spread.tile(shape), spread.subgroups[0] * spread.subgroups[1] * group
+            yield tile, used
+            if shape[0] == shape[1]:
+                yield (tile[1], tile[0], tile[2]), used
+    if work.multiples[0] > 1:
+        # Under full data tiling the encodings have chosen already.
+        for k_bytes, warps in itertools.product(budgets.k_bytes, (4, 8)):
+            yield (*work.multiples[:2], max(min(k_bytes // dtype.bytes, k), least_k)), warps
+
+
+def _suits(work: Work, tile: Shape) -> bool:
+    if max(tile[:2]) > _MAX_SIDE or any(side % multiple for side, multiple in zip(tile, work.multiples, strict=True)):
+        return False
+    # Padding one side past 64 never pays, and past its own size only to reach an instruction.
+    sizes = cdiv(work.m, work.groups), work.n
+    return all(
+        side <= max(next_power_of_two(size), 64, least)
+        for side, size, least in zip(tile, sizes, work.multiples, strict=False)
+    )
+
+
+def _pipelines(
+    work: Work, base: Schedule, intrinsic: Intrinsic | None, target: Target, tma: bool
+) -> Iterator[Schedule]:
+    steps = cdiv(work.k, base.tile[2])
+    if target.arch.vendor == "amd":
+        # Two instructions' worth of K in a lane makes 16-byte reads of LDS.
+        lane_bits = intrinsic.layouts.a.per_lane * intrinsic.a.bits if intrinsic and intrinsic.layouts else 128
+        wider = intrinsic and base.mfma_size and lane_bits == 64 and base.tile[2] >= 2 * intrinsic.k
+        swizzled = any(operand.swizzled for loop in work.loops for operand in (loop.lhs, *loop.rhs))
+        yield replace(base, stages=2, kpack=target.arch.max_kpack if wider and not swizzled else 1)
+        return
+    for stages in (3, 4, 5) if steps > 2 else (2,):
+        if stages <= max(steps, 2):
+            yield replace(base, stages=stages)
+            if tma and min(base.tile[:2]) >= 64 and intrinsic and work.m >= 128:
+                yield replace(base, stages=stages, kind=Kind.PERSISTENT)
+
+
+def loads_bytewise(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> int:
+    """How many elements of a tile's operands would go from shared memory to registers a byte at a time."""
+    if intrinsic is None or work.operand_bytes > 1:
+        return 0
+    descriptor, count = schedule.kind is Kind.PERSISTENT, 0
+    for loop in work.loops:
+        for operand, left in ((loop.lhs, True), *((rhs, False) for rhs in loop.rhs)):
+            slot = "a" if left != schedule.swap else "b"
+            count += shared_load(target, intrinsic, slot, operand.k_contiguous, descriptor).bytewise  # type: ignore[arg-type]
+    return count
+
+
+def _worth_swapping(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> bool:
+    """Swap to put a narrow M where wgmma can be narrow, or an operand where it has a better load."""
+    if intrinsic is None or work.multiples[0] > 1:
+        return False
+    if not intrinsic.family.in_registers and (
+        schedule.tile[0] < 64 or any(r.computed for loop in work.loops for r in loop.rhs)
+    ):
+        return True
+    if intrinsic.blocks > 1:
+        return True
+    unswapped = replace(schedule, swap=False)
+    return loads_bytewise(work, schedule, intrinsic, target) < loads_bytewise(work, unswapped, intrinsic, target)

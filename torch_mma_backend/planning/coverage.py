@@ -1,0 +1,82 @@
+"""Whether a region is ours, and whether a prologue is worth fusing."""
+
+from dataclasses import dataclass
+
+from ..ir.program import Program
+from ..ir.region import Region, plain
+from ..ir.sizes import Size, bounds, is_static, typical
+from ..options import Options
+from ..targets import Target
+from .cost import LAUNCH
+from .ranges import LARGE, sizes_near
+from .selection import select, unsupported
+from .vendor import library_call
+from .work import arithmetic, bytes_read, summarise
+
+_FEW_ROWS = 128
+_TYPICAL = 256
+_TILE = 128
+_L2_SPEEDUP = 3
+# Of a compute-bound product's time: what it loses once an operand has to pass through registers.
+_PIPELINE_LOSS = 0.15
+
+
+@dataclass(frozen=True)
+class Verdict:
+    taken: bool
+    reason: str
+
+
+def claim(region: Region, target: Target, options: Options) -> Verdict:
+    if refusal := unsupported(region.types, target):
+        return Verdict(False, refusal)
+    if any(bounds(size)[1] == 0 for size in region.extents):
+        return Verdict(False, "a dimension is empty, so there is nothing to multiply")
+    if options.coverage == "all":
+        return Verdict(True, 'mma.coverage is "all"')
+    if options.batch_invariant:
+        return Verdict(True, "mma.batch_invariant needs our order of summation")
+    if gain := _gain(region, target):
+        return Verdict(True, gain)
+    return Verdict(False, "large and aligned, with nothing to fuse: the vendor's GEMM is at least as fast")
+
+
+def _gain(region: Region, target: Target) -> str | None:
+    """What we expect to win by."""
+    work = summarise(region, sizes_near(region, LARGE))
+    if len(region.products) > 1:
+        return f"{len(region.products)} products share one launch"
+    if region.groups:
+        return "the groups run in one launch, with no wait for their sizes"
+    if any(memory.tiles for memory in region.memories()):
+        return "it reads packed tiles"
+    if not all(map(plain, region.products[0].operands)):
+        return "the fused prologue keeps an operand out of memory"
+    if not library_call(region, region.sections[0]):
+        return "the fused epilogue keeps the product out of memory"
+    if min(bounds(region.m)[0], bounds(region.n)[0]) <= _FEW_ROWS:
+        static = is_static(region.m) and is_static(region.n)
+        return (
+            "a narrow dimension gets tiles of its own" if static else "each range of a dynamic size gets its own tile"
+        )
+    if min(work.parts[0].run, work.loops[0].lhs.run, work.loops[0].rhs[0].run) < 16:
+        return "its rows are not 16-byte aligned, which sends the vendor to a slow kernel"
+    if work.batch * work.m * work.n < target.units * _TILE**2:
+        return "the result is too small to fill the chip with large tiles"
+    return None if select(region.types, target).intrinsics or work.flops > 1e9 else "it is small"
+
+
+def prologue_pays(program: Program, axes: str, extents: tuple[Size, Size, Size], target: Target) -> Verdict:
+    """`extents` are the operand's two sizes, and the other operand's, along which it is recomputed."""
+    dtype = program[-1].dtype
+    read = bytes_read(program, axes)
+    if read < dtype.bytes:
+        return Verdict(True, "the operand is narrower in memory than in the product")
+    first, second, other = (typical(size, _TYPICAL) for size in extents)
+    elements, repeats = first * second, -(-other // _TILE)
+    saved = LAUNCH + 2 * elements * dtype.bytes / target.bandwidth
+    each = 2 * arithmetic(program, axes) / target.vector_peak + (read - dtype.bytes) / (_L2_SPEEDUP * target.bandwidth)
+    added = elements * ((repeats - 1) * each + _PIPELINE_LOSS * 2 * other / target.peak(dtype))
+    if added <= saved:
+        return Verdict(True, "it saves writing the operand")
+    return Verdict(False, f"it would be recomputed for each of {repeats} tiles, which costs more than writing it once")

@@ -1,0 +1,36 @@
+"""The narrow dimension. Only proven ranges decide it; a symbol's hint is never looked at."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..ir.sizes import UNBOUNDED, Size, bounds, describe, is_static, next_power_of_two
+
+
+@dataclass(frozen=True)
+class Narrow:
+    axis: Literal["m", "n"] | None
+    size: int  # its upper bound, rounded up to a power of two
+    reason: str
+
+    @property
+    def pair(self) -> tuple[Literal["m", "n"], int] | None:
+        return (self.axis, self.size) if self.axis else None
+
+
+def narrow_dimension(m: Size, n: Size) -> Narrow:
+    """A dynamic size is narrow only where its range proves it the smaller, or it alone has a bound."""
+    (m_low, m_high), (n_low, n_high) = bounds(m), bounds(n)
+    text = f"M={describe(m)}, N={describe(n)}"
+
+    def narrow(axis: Literal["m", "n"], why: str) -> Narrow:
+        return Narrow(axis, next_power_of_two(m_high if axis == "m" else n_high), f"{text}: {axis.upper()} {why}")
+
+    if m == n:
+        return Narrow(None, 0, f"{text}: they are equal")
+    if m_high <= n_low or n_high <= m_low:
+        return narrow("m" if m_high <= n_low else "n", "is provably the smaller")
+    if is_static(m) or is_static(n):
+        return narrow("m" if is_static(m) else "n", "is static, and the other may be larger")
+    if (m_high == UNBOUNDED) != (n_high == UNBOUNDED):
+        return narrow("m" if n_high == UNBOUNDED else "n", "is bounded, and the other is not")
+    return Narrow(None, 0, f"{text}: both are dynamic, and either may be larger")

@@ -1,0 +1,43 @@
+"""Which operands are packed, and in what encoding.
+
+A request is target-neutral: it says what a tensor is to its product. `materialise` turns it into a layout.
+"""
+
+from dataclasses import dataclass
+
+from ..ir.dtype import DType
+from ..ir.encoding import Encoding
+from ..ir.region import Types
+from ..ir.sizes import Size, divides
+from ..targets import Target
+from .data_tiling import full_tiling, weight_encoding
+from .narrow import narrow_dimension
+from .selection import select
+
+
+@dataclass(frozen=True)
+class Request:
+    role: str  # "lhs", "rhs" or "acc" under full tiling; "weight" for the one layout that serves every M
+    types: Types
+    sizes: tuple[Size, Size, Size]  # M, N and K, dynamic ones too
+
+
+def materialise(request: Request, target: Target) -> Encoding | None:
+    """None where the target has no matrix instruction for the types."""
+    selection = select(request.types, target)
+    types = selection.lhs, selection.rhs, selection.accumulator
+    if request.role == "weight":
+        return weight_encoding(target, *types)
+    tiling = full_tiling(target, *types, narrow_dimension(*request.sizes[:2]).pair)
+    return tiling and getattr(tiling, request.role)
+
+
+def packing_pays(dtype: DType, n: Size, k: Size, target: Target) -> str | None:
+    """Why `auto` packs a frozen weight of this type and size, if it does."""
+    if target.arch.vendor == "amd":
+        return "on AMD each wave then loads one contiguous run"
+    if dtype.bits <= 8:
+        return "8-bit weights need K contiguous"
+    if not divides(16 // dtype.bytes, n) or not divides(16 // dtype.bytes, k):
+        return "padding aligns its odd size"
+    return None

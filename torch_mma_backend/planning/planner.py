@@ -1,0 +1,139 @@
+"""Region and target to plan."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from ..ir.dtype import DType
+from ..ir.plan import Kind, Plan, Schedule, Sizes, Variant
+from ..ir.region import Region
+from ..targets import Family, Target, emitted
+from .addressing import tma_refusal
+from .candidates import Candidate, budgets_for, candidates, loads_bytewise
+from .cost import Cost, predict
+from .narrow import narrow_dimension
+from .ranges import LARGE, Limits, size_ranges, sizes_near
+from .resources import Resources, estimate
+from .selection import Selection, accumulator_cast, select
+from .work import Work, summarise
+
+_ALTERNATIVES = 5
+_INVARIANT_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Ranked:
+    schedule: Schedule
+    cost: Cost
+    resources: Resources
+
+
+@lru_cache(maxsize=1024)
+def plan_region(region: Region, target: Target, batch_invariant: bool = False) -> Plan:
+    narrow = narrow_dimension(region.m, region.sections[0].n if len(region.sections) == 1 else region.n)
+    selection = select(region.types, target)
+    if batch_invariant:
+        variants = [_invariant(region, selection, target)]
+    else:
+        variants = _merge([_variant(region, limits, sizes, selection, target) for limits, sizes in size_ranges(region)])
+    accumulator = variants[-1].schedule.accumulator
+    result = region.types.result
+    cast = accumulator_cast(accumulator, result)
+    reasons = {
+        "narrow dimension": narrow.reason,
+        "intrinsic": selection.reason,
+        "accumulator": f"{accumulator}, narrowed to {result} once, after the loop"
+        if cast == "upcast"
+        else f"{accumulator}, the type of the result",
+    }
+    if target.arch.has_tma and (refusal := tma_refusal(region, target)):
+        reasons["loads"] = f"through pointers, not TMA: {refusal}"
+    return Plan(narrow.axis, accumulator, tuple(variants), tuple(reasons.items()))
+
+
+def rank(region: Region, sizes: Sizes, target: Target) -> list[Ranked]:
+    """Every candidate that should fit, the best first."""
+    return _rank(region, summarise(region, sizes), select(region.types, target), target)
+
+
+def _rank(region: Region, work: Work, selection: Selection, target: Target) -> list[Ranked]:
+    tma = tma_refusal(region, target) is None
+    packed_result = any(store.memory.tiles for section in region.sections for store in section.stores)
+    may_split = not (region.groups or packed_result)
+    found = list(candidates(work, selection, target, tma=tma, may_split=may_split))
+    resources = {schedule: estimate(work, schedule, intrinsic, target) for schedule, intrinsic in found}
+
+    def bytewise(candidate: Candidate) -> int:
+        return loads_bytewise(work, *candidate, target)
+
+    found = _prefer(found, lambda c: resources[c[0]].resident > 0)
+    found = _prefer(found, lambda c: c[0].kind is Kind.VECTOR)
+    fewest = min(map(bytewise, found))
+    found = _prefer(found, lambda c: bytewise(c) == fewest)
+    ranked = [Ranked(s, predict(work, s, intrinsic, resources[s], target), resources[s]) for s, intrinsic in found]
+    if not ranked[0].resources.resident:
+        return sorted(ranked, key=lambda each: (each.resources.shared_bytes, each.resources.registers))
+    return sorted(ranked, key=lambda each: (each.cost.seconds, each.schedule.swap, each.resources.shared_bytes))
+
+
+def _prefer(found: list[Candidate], wanted: Callable[[Candidate], bool]) -> list[Candidate]:
+    return list(filter(wanted, found)) or found
+
+
+def _variant(region: Region, limits: Limits, sizes: Sizes, selection: Selection, target: Target) -> Variant:
+    work = summarise(region, sizes)
+    ranked = _rank(region, work, selection, target)
+    best, cost = ranked[0].schedule, ranked[0].cost
+    reason = (
+        f"the best of {len(ranked)} candidates under the {budgets_for(work, selection, target).name} budgets: "
+        f"{cost.programs} tiles for {target.units} units, {cost.padding:.0%} padding, bound by {cost.bound}"
+    )
+    if best.kind is Kind.VECTOR:
+        reason = f"one {'row' if sizes.m == 1 else 'column'} needs no matrix instruction; {reason}"
+    pointers = next((each.schedule for each in ranked if each.schedule.kind is not Kind.PERSISTENT), None)
+    pointers = pointers or replace(best, kind=Kind.TILED)
+    return Variant(limits, sizes, best, _alternatives(ranked), pointers, reason)
+
+
+def _alternatives(ranked: list[Ranked]) -> tuple[Schedule, ...]:
+    """The next best with other tiles, then ever smaller ones, so that one of them is sure to fit."""
+    distinct: dict[object, Ranked] = {}
+    for each in ranked:
+        distinct.setdefault((each.schedule.kind, each.schedule.tile, each.schedule.split_k), each)
+    chosen = list(distinct.values())[:_ALTERNATIVES]
+    for each in ranked:
+        least = min(other.resources.registers for other in chosen)
+        if each.resources.registers < 0.75 * least:
+            chosen.append(each)
+    return tuple(each.schedule for each in chosen[1:])
+
+
+def _invariant(region: Region, selection: Selection, target: Target) -> Variant:
+    """One schedule for every row count, whether that is dynamic or each count has a graph of its own."""
+    sizes = replace(sizes_near(region, LARGE), batch=1, m=_INVARIANT_ROWS)
+    work = summarise(region, sizes)
+    # Layouts and fusions may differ between row counts, so the types alone choose the instruction and the
+    # depth of a tile, which together fix the order of summation.
+    depth = min(128 // work.operand_bytes, 64) if selection.intrinsics else 16
+    m, n, k = (max(pair) for pair in zip((64, 64, depth), work.multiples, strict=True))
+    size = 16 * any(intrinsic.family is Family.MFMA for intrinsic in selection.intrinsics)
+    intrinsic = emitted(target, selection.lhs, selection.rhs, selection.accumulator, (m, n, k), 4, size)
+    schedule = Schedule(
+        Kind.TILED, (m, n, k), 4, 2 if target.arch.vendor == "amd" else 3, intrinsic and intrinsic.name,
+        selection.accumulator, tf32=selection.lhs is DType.TF32, mfma_size=size,
+    )  # fmt: skip
+    return Variant((), sizes, schedule, reason="mma.batch_invariant asks for one order of summation at every row count")
+
+
+def _merge(variants: list[Variant]) -> list[Variant]:
+    """Drop a range whose calls would get the same schedule from the next range."""
+    kept: list[Variant] = []
+    for variant in reversed(variants):
+        after = kept[-1] if kept else None
+        if not (after and after.schedule == variant.schedule and _covers(after.limits, variant.limits)):
+            kept.append(variant)
+    return kept[::-1]
+
+
+def _covers(wider: Limits, limits: Limits) -> bool:
+    return all(axis in dict(limits) and dict(limits)[axis] <= limit for axis, limit in wider)

@@ -1,0 +1,54 @@
+"""Which instructions may serve a product, and in what type they accumulate."""
+
+from dataclasses import dataclass
+
+from ..ir.dtype import DType
+from ..ir.region import Types
+from ..targets import Intrinsic, Target
+from .distribution import fitting
+
+
+@dataclass(frozen=True)
+class Selection:
+    intrinsics: tuple[Intrinsic, ...]  # empty where only plain multiply-adds are left
+    lhs: DType
+    rhs: DType
+    accumulator: DType
+    reason: str
+
+
+def stored(dtype: DType) -> DType:
+    return DType.F32 if dtype is DType.TF32 else dtype
+
+
+def widest(dtype: DType) -> DType:
+    """The type in which eager sums products of `dtype`."""
+    return DType.F64 if dtype is DType.F64 else DType.F32 if dtype.is_float else DType.I32
+
+
+def select(types: Types, target: Target) -> Selection:
+    """An exact accumulator first, then a wider float, and never a narrower one."""
+    lhs, rhs, wanted, arch = types.lhs, types.rhs, types.accumulator, target.arch
+    note = ""
+    if lhs is DType.TF32 and not arch.reachable(lhs, rhs):
+        lhs = rhs = DType.F32
+        note = f"tf32 is allowed, but {target.name} has no instruction for it; "
+    if options := fitting(arch.reachable(lhs, rhs), lhs, rhs, wanted):
+        accumulator = options[0].c
+        why = f"{target.name} multiplies {lhs} into {accumulator}"
+        if accumulator is not wanted:
+            why += f"; Triton reaches no instruction there that accumulates in {wanted}"
+        return Selection(tuple(i for i in options if i.c is accumulator), lhs, rhs, accumulator, note + why)
+    why = f"Triton reaches no matrix instruction for {lhs} with a {wanted} accumulator on {target.name}"
+    return Selection((), lhs, rhs, widest(lhs), f"{note}{why}, so the kernel uses plain multiply-adds")
+
+
+def unsupported(types: Types, target: Target) -> str | None:
+    """Why no kernel can multiply these types. One kind of fp8 is never read as another."""
+    if types.lhs.is_fp8 and not target.arch.reachable(types.lhs, types.rhs):
+        return f"{target.name} has no instruction that multiplies {types.lhs} by {types.rhs}"
+    return None
+
+
+def accumulator_cast(accumulator: DType, result: DType) -> str:
+    return "upcast" if accumulator.bits > result.bits else "none"

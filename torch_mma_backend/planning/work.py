@@ -1,0 +1,172 @@
+"""A region reduced to the numbers that the cost and resource models need."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..ir.plan import Sizes
+from ..ir.program import Memory, Program, axes_of, loads
+from ..ir.region import Region, Section, plain
+from ..ir.sizes import Size, is_static, typical
+
+# Instructions per element, roughly. The rest take one.
+_EXPENSIVE = {"div": 4, "exp": 3, "exp2": 2, "log": 16, "log2": 16, "sqrt": 8, "rsqrt": 2}
+_TRANSCENDENTAL = (
+    "atan",
+    "cos",
+    "cosh",
+    "erf",
+    "erfc",
+    "expm1",
+    "fmod",
+    "log10",
+    "log1p",
+    "pow",
+    "sin",
+    "sinh",
+    "tan",
+    "tanh",
+)
+_FREE = ("load", "constant", "product", "scalar", "size")
+
+
+@dataclass(frozen=True)
+class Operand:
+    bytes: float  # read from memory for each element
+    run: int  # bytes that one load can take
+    k_contiguous: bool
+    arithmetic: int  # instructions for each element, in a prologue
+    computed: bool
+    swizzled: bool
+
+
+@dataclass(frozen=True)
+class Loop:
+    k: int
+    lhs: Operand
+    rhs: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A section."""
+
+    n: int
+    loops: tuple[Loop, ...]
+    accumulators: int
+    arithmetic: int  # instructions for each element of the epilogue
+    traffic: float  # the epilogue's bytes for each element
+    tiles: int  # whole tiles that the epilogue loads and stores
+    run: int  # the fewest bytes that one of those loads or stores can take
+    stored_bytes: int
+
+
+@dataclass(frozen=True)
+class Work:
+    batch: int
+    m: int
+    parts: tuple[Part, ...]
+    operand_bytes: int  # of an element, as the instruction takes it
+    groups: int  # of rows, each with its own right operand
+    multiples: tuple[int, int, int]  # a tile must be whole packed tiles
+
+    @cached_property
+    def n(self) -> int:
+        return max(part.n for part in self.parts)
+
+    @cached_property
+    def loops(self) -> list[Loop]:
+        return [loop for part in self.parts for loop in part.loops]
+
+    @cached_property
+    def k(self) -> int:
+        return max(loop.k for loop in self.loops)
+
+    @cached_property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * sum(p.n * loop.k * len(loop.rhs) for p in self.parts for loop in p.loops)
+
+    @cached_property
+    def bytes(self) -> float:
+        """The least that must cross the memory bus."""
+        rows = max(sum(self.m * loop.k * loop.lhs.bytes for loop in part.loops) for part in self.parts)
+        columns = sum(p.n * loop.k * rhs.bytes for p in self.parts for loop in p.loops for rhs in loop.rhs)
+        results = sum(self.m * part.n * part.traffic for part in self.parts)
+        return self.batch * (rows + columns * min(self.groups, self.m) + results)
+
+
+def arithmetic(program: Program, axes: str) -> int:
+    """Instructions for each element of a tile over `axes`. Values along one axis cost next to nothing."""
+    varying = (op for op, own in zip(program, axes_of(program), strict=True) if own >= set(axes))
+    return sum(20 if op.kind in _TRANSCENDENTAL else _EXPENSIVE.get(op.kind, op.kind not in _FREE) for op in varying)
+
+
+def share(memory: Memory, axes: str) -> float:
+    """How many elements are read for each element of a tile: less than one if broadcast or repeated."""
+    if memory.tiles or memory.gather:
+        return 1
+    steps = [[t.digit.step for t in memory.access.along(axis)] for axis in axes]
+    return math.prod(1 / min(typical(step, 1) for step in each) if each else 0 for each in steps)
+
+
+def bytes_read(program: Program, axes: str) -> float:
+    return sum(op.dtype.bytes * share(memory, axes) for op, memory in loads(program))
+
+
+def _run(memory: Memory, element_bytes: int) -> int:
+    return 16 if memory.tiles else memory.access.run(16 // element_bytes) * element_bytes
+
+
+def _operand(program: Program, axes: str) -> Operand:
+    found = loads(program)
+    if not found:
+        return Operand(0, 16, True, arithmetic(program, axes), True, False)
+    op, memory = max(found, key=lambda each: share(each[1], axes) * each[0].dtype.bytes)
+    access = memory.access
+    if terms := access.along("k"):
+        access = access.coarse("k", min(typical(term.digit.step, 1) for term in terms))
+    return Operand(
+        bytes_read(program, axes),
+        16 if memory.tiles else access.run(16 // op.dtype.bytes) * op.dtype.bytes,
+        bool(memory.tiles) or access.contiguous_axis() == "k",
+        arithmetic(program, axes),
+        plain(program) is None and not (program[-1].memory and memory.gather),
+        bool(memory.tiles and memory.tiles.swizzled),
+    )
+
+
+def _part(section: Section, n: int, k: int) -> Part:
+    loops = tuple(
+        Loop(
+            _concrete(products[0].k, k),
+            _operand(products[0].lhs, "mk"),
+            tuple(_operand(p.rhs, "kn") for p in products),
+        )
+        for products in section.loops()
+    )
+    stored = [(section.epilogue[store.value], store.memory) for store in section.stores]
+    whole = stored + [(op, memory) for op, memory in loads(section.epilogue) if share(memory, "mn") > 0]
+    return Part(
+        _concrete(section.n, n),
+        loops,
+        section.accumulators,
+        arithmetic(section.epilogue, "mn"),
+        sum(op.dtype.bytes for op, _ in whole),
+        len(whole),
+        min(_run(memory, op.dtype.bytes) for op, memory in whole),
+        sum(op.dtype.bytes for op, _ in stored),
+    )
+
+
+def _concrete(size: Size, guess: int) -> int:
+    return size if is_static(size) else guess
+
+
+def summarise(region: Region, sizes: Sizes) -> Work:
+    packed = [memory.tiles for memory in region.memories() if memory.tiles]
+    m, n, k = (max((tiles.extent(axis) for tiles in packed), default=1) for axis in "mnk")
+    groups = region.groups
+    depth = max(sizes.k // groups.count, 1) if groups and groups.axis == "k" else sizes.k
+    parts = tuple(_part(section, sizes.n, depth) for section in region.sections)
+    rows = groups.count if groups and groups.axis == "m" else 1
+    return Work(sizes.batch, sizes.m, parts, region.types.lhs.bytes, rows, (m, n, k))

@@ -1,0 +1,70 @@
+"""Reads PTX and AMDGCN: which instructions a kernel really uses."""
+
+import re
+from collections import Counter
+from functools import cached_property
+
+from ..targets import Target
+
+_MATRIX = re.compile(r"\b(?:v_mfma_\w+|v_wmma_\w+|mma\.sync\.[\w.:]+|wgmma\.mma_async\.[\w.:]+|tcgen05\.mma\.[\w.:]+)")
+_MULTIPLY = re.compile(r"\b(?:v_(?:pk_|dual_)?(?:fma|mad|dot)\w*|fma\.[\w.]+|mad\.lo\.[\w.]+)")
+_SHARED_LOAD = re.compile(r"\b(?:ldmatrix\.[\w.:]+|ld\.shared[\w.:]*|ds_(?:read|load)\w+)")
+_GLOBAL_LOAD = re.compile(
+    r"\b(?:cp\.async\.(?:bulk\.tensor|c[ag])\.[^;]+|ld\.global[\w.:]+|(?:global|buffer)_load_\w+)"
+)
+_LABEL = re.compile(r"^([$.]L[\w$]+):", re.MULTILINE)
+_BRANCH = re.compile(r"\b(?:bra(?:\.uni)?|s_c?branch\w*)\s+([$.]L[\w$]+)")
+_AMD_BYTES = {"dwordx4": 16, "dwordx3": 12, "dwordx2": 8, "dword": 4, "short": 2, "byte": 1}
+
+
+class Assembly:
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def intrinsic(self, target: Target) -> str | None:
+        """The matrix instruction that occurs most, under the catalogue's name if it has one."""
+        found = _commonest(_MATRIX, self.text)
+        names = [each.name for each in target.arch.intrinsics if found and found.startswith(each.name)]
+        return max(names, key=len, default=found)
+
+    @cached_property
+    def main_loop(self) -> str:
+        """The shortest loop that multiplies; the whole kernel if K takes no loop."""
+        labels = {found[1]: found.start() for found in _LABEL.finditer(self.text)}
+        branches = ((labels.get(found[1], len(self.text)), found.end()) for found in _BRANCH.finditer(self.text))
+        loops = sorted((self.text[start:end] for start, end in branches if start < end), key=len)
+        wanted = _MATRIX if _MATRIX.search(self.text) else _MULTIPLY
+        return next(filter(wanted.search, loops), self.text)
+
+    @property
+    def shared_loads(self) -> list[str]:
+        """How operands get from shared memory to registers, the commonest first."""
+        return [name for name, _ in Counter(_SHARED_LOAD.findall(self.main_loop)).most_common()]
+
+    @property
+    def uses_tma(self) -> bool:
+        return "cp.async.bulk.tensor" in self.text
+
+    @property
+    def load_bytes(self) -> int:
+        """The width of the loads that bring most of the main loop's bytes from global memory. TMA counts as 16."""
+        carried: Counter[int] = Counter()
+        for load in _GLOBAL_LOAD.findall(self.main_loop) or _GLOBAL_LOAD.findall(self.text):
+            carried[_width(load)] += _width(load)
+        return carried.most_common(1)[0][0] if carried else 0
+
+
+def _commonest(pattern: re.Pattern[str], text: str) -> str | None:
+    found = Counter(pattern.findall(text)).most_common(1)
+    return found[0][0] if found else None
+
+
+def _width(load: str) -> int:
+    if load.startswith("cp.async.bulk"):
+        return 16
+    if load.startswith("cp.async"):
+        return int(load.split(",")[2], 0)
+    lanes, bits = re.search(r"\.v(\d)", load), re.search(r"[._][bsufi](\d+)$", load)
+    if bits:
+        return int(bits[1]) // 8 * (int(lanes[1]) if lanes else 1)
+    return next((width for suffix, width in _AMD_BYTES.items() if suffix in load), 1)

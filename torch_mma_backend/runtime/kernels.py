@@ -1,0 +1,92 @@
+"""Stand-ins for a generated file's kernels: `kernel[grid](...)` then interprets, or launches directly."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import triton.language as tl
+
+from ..codegen.context import Role
+from ..codegen.kernel import MAX_PROGRAMS, Kernel
+from ..compat import compiler
+from ..compat.compiler import MachineCode, current_device, current_stream
+from ..compat.interpreter import interpret
+from ..errors import MmaError
+
+_ALIGNED = (Role.POINTER, Role.STRIDE)
+
+
+class LoadedKernel:
+    """A kernel's Triton function, which can be compiled for its target with no GPU."""
+
+    def __init__(self, kernel: Kernel, function: Any) -> None:
+        self.kernel, self.function = kernel, function
+        self._machine_code: MachineCode | None = None
+
+    def signature(self, wide: bool) -> dict[str, str]:
+        wide = wide or self.kernel.context.index_type == "tl.int64"
+        return {p.name: p.type or ("i64" if wide else "i32") for p in self.kernel.parameters}
+
+    def compile(self, misaligned: frozenset[str] = frozenset(), wide: bool = False) -> Any:
+        """Machine code that trusts every pointer and stride to be aligned but those named."""
+        kernel, parameters = self.kernel, self.kernel.parameters
+        wide = wide or kernel.context.index_type == "tl.int64"
+        return compiler.compile_kernel(
+            self.function,
+            kernel.context.target.name,
+            self.signature(wide),
+            {p.name: tl.int64 if wide else tl.int32 for p in parameters if p.role is Role.INDEX},
+            {p.name for p in parameters if p.role in _ALIGNED} - misaligned,
+            () if wide else {p.name for p in parameters if p.role is Role.POINTER},
+            kernel.options,
+        )
+
+    def machine_code(self) -> MachineCode:
+        """For the usual call: aligned, with 32-bit offsets where they can do."""
+        if self._machine_code is None:
+            self._machine_code = compiler.inspect_kernel(self.compile())
+        return self._machine_code
+
+
+class InterpretedKernel(LoadedKernel):
+    def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
+        def run(*args: object, **options: object) -> None:
+            interpret(self.function, grid, args, self.signature(any(arg is tl.int64 for arg in args)))
+
+        return run
+
+
+class GpuKernel(LoadedKernel):
+    """Launches cached machine code, having made the checks that Triton's own launch would make."""
+
+    def __init__(self, kernel: Kernel, function: Any) -> None:
+        super().__init__(kernel, function)
+        roles = [parameter.role for parameter in kernel.parameters]
+        self._pointers = roles.count(Role.POINTER)
+        self._checked = [i for i, role in enumerate(roles) if role in _ALIGNED]
+        self._chooses_index = Role.INDEX in roles
+        self._limit = MAX_PROGRAMS[kernel.context.target.arch.vendor]
+        self._launchers: dict[object, compiler.Launcher] = {}
+
+    def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
+        return partial(self._launch, grid[0])
+
+    def _launch(self, programs: int, *args: Any, **options: object) -> None:
+        values = list(args)
+        for i in range(self._pointers):
+            values[i] = args[i].data_ptr()
+        misaligned = 0
+        for i in self._checked:
+            if values[i] & 15:
+                misaligned |= 1 << i
+        device = current_device()
+        key = device, misaligned, self._chooses_index and args[-1] is tl.int64
+        launcher = self._launchers.get(key) or self._load(*key)
+        if programs > self._limit:
+            raise MmaError(f"{self.kernel.name} needs {programs} programs, and a grid has at most {self._limit}.")
+        launcher((programs, 1, 1), current_stream(device), tuple(values))
+
+    def _load(self, device: int, misaligned: int, wide: bool) -> compiler.Launcher:
+        names = frozenset(p.name for i, p in enumerate(self.kernel.parameters) if misaligned >> i & 1)
+        launcher = self._launchers[device, misaligned, wide] = compiler.direct_launcher(self.compile(names, wide))
+        return launcher

@@ -1,0 +1,73 @@
+"""A generated file, loaded."""
+
+import hashlib
+import linecache
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from ..codegen.module import generate
+from ..compat.compiler import MachineCode
+from ..compat.gate import compiling
+from ..ir.plan import Plan, Schedule, Variant
+from .kernels import GpuKernel, InterpretedKernel, LoadedKernel
+from .spec import Spec
+
+Run = Callable[..., None]
+
+
+class Program:
+    """Runs the file as it was generated, but for the objects behind its kernels' names."""
+
+    def __init__(self, spec: Spec, plan: Plan) -> None:
+        self.generated = generate(spec.region, plan, spec.target)
+        self.namespace = _execute(self.generated.name, self.generated.source)
+        stand_in = InterpretedKernel if spec.interpreted else GpuKernel
+        self._launches: dict[Schedule, Run] = {}
+        for schedule, launch in self.generated.launches.items():
+            self._launches[schedule] = self.namespace[launch.name]
+            for kernel in launch.kernels:
+                self.namespace[kernel.name] = stand_in(kernel, self.namespace[kernel.name])
+
+    @property
+    def run(self) -> Run:
+        return self.namespace["run"]
+
+    def launch(self, schedule: Schedule) -> Run:
+        """The file's own function for a schedule. It takes what `run` takes, and no empty sizes."""
+        return self._launches[schedule]
+
+    def redirect(self, schedule: Schedule, launch: Run) -> None:
+        """Make `run` call `launch` where it would have used `schedule`."""
+        self.namespace[self.generated.launches[schedule].name] = launch
+
+    def kernels(self, schedule: Schedule) -> list[LoadedKernel]:
+        return [self.namespace[kernel.name] for kernel in self.generated.launches[schedule].kernels]
+
+    def machine_code(self, schedule: Schedule) -> list[MachineCode]:
+        return [kernel.machine_code() for kernel in self.kernels(schedule)]
+
+
+@lru_cache(maxsize=1024)
+def program_for(spec: Spec, variant: Variant | None = None, schedule: Schedule | None = None) -> Program:
+    """The region's file; or, for a schedule other than a variant's planned one, a file with just that."""
+    if variant is None or schedule is None:
+        return Program(spec, spec.plan)
+    if schedule == variant.schedule:
+        return program_for(spec)
+    alone = replace(variant, limits=(), schedule=schedule, reason=f"in place of {variant.schedule}")
+    return Program(spec, replace(spec.plan, variants=(alone,)))
+
+
+def _execute(name: str, source: str) -> dict[str, Any]:
+    """From memory, so that there is no file to go stale. Triton reads source through `linecache`."""
+    module = types.ModuleType(f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:16]}")
+    module.__file__ = f"{module.__name__}.py"
+    linecache.cache[module.__file__] = len(source), None, source.splitlines(keepends=True), module.__file__
+    sys.modules[module.__name__] = module
+    with compiling():
+        exec(compile(source, module.__file__, "exec"), vars(module))
+    return vars(module)

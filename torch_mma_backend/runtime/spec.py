@@ -1,0 +1,40 @@
+"""What a compiled graph carries for each region. It is complete: on a cache hit no pass runs."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ..ir.plan import Plan
+from ..ir.region import Region
+from ..planning.planner import plan_region
+from ..targets import Target, lookup
+
+
+@dataclass(frozen=True)
+class Chip:
+    """A target's name, and the figures that its device reported."""
+
+    name: str
+    chip: str
+    units: int
+    dies: int
+    l2_bytes: int
+
+    @staticmethod
+    def of(target: Target) -> "Chip":
+        return Chip(target.name, target.chip, target.units, target.dies, target.l2_bytes)
+
+
+@dataclass(frozen=True)
+class Spec:
+    region: Region
+    chip: Chip
+    interpreted: bool = False
+    batch_invariant: bool = False
+
+    @cached_property
+    def target(self) -> Target:
+        return replace(lookup(self.chip.name), **vars(self.chip))
+
+    @property
+    def plan(self) -> Plan:
+        return plan_region(self.region, self.target, self.batch_invariant)

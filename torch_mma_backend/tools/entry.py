@@ -1,0 +1,138 @@
+"""One entry of a report: a launch's matmuls, our decisions, and the machine code that bears them out."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..ir.plan import Kind, Schedule, Variant
+from ..ir.program import Memory, loads
+from ..ir.region import Region
+from ..ir.sizes import Size, describe, normal
+from ..passes.finding import Finding
+from ..planning.narrow import narrow_dimension
+from ..planning.resources import resident_programs
+from ..planning.selection import accumulator_cast
+from ..runtime.assembly import Assembly
+from ..runtime.settle import settle
+from ..runtime.spec import Spec
+
+
+def describe_kernel(spec: Spec, variants: list[Variant]) -> dict[str, Any]:
+    """Compiles the kernel that serves these size ranges. What it says of instructions is read from the assembly."""
+    settled, target = settle(spec, variants[0]), spec.target
+    schedule, program = settled.schedule, settled.program
+    (first, *second), (code, *_) = program.kernels(schedule), program.machine_code(schedule)
+    assembly = Assembly(code.assembly)
+    intrinsic = assembly.intrinsic(target)
+    notes = [f"passed over {why}" for why in settled.passed_over]
+    if intrinsic != schedule.intrinsic:
+        notes.append(f"Triton emitted {intrinsic or 'no matrix instruction'}, not {schedule.intrinsic} as planned")
+    if schedule.kind is Kind.PERSISTENT:
+        notes.append(f"a call whose tensors are unfit for TMA gets {variants[0].unaligned}")
+    return {
+        "name": first.kernel.name,
+        "when": " or ".join(variant.condition for variant in variants) if variants[-1].limits else None,
+        "kind": str(schedule.kind),
+        "intrinsic": intrinsic,
+        "planned_intrinsic": schedule.intrinsic,
+        **_shape(schedule),
+        "shared_bytes": code.shared_bytes,
+        "registers": code.registers,
+        "spills": code.spills,
+        "occupancy": resident_programs(target, schedule.warps, code.shared_bytes, code.registers),
+        "tma": assembly.uses_tma,
+        "load_bytes": assembly.load_bytes,
+        "shared_loads": assembly.shared_loads,
+        "second_pass": second[0].kernel.name if second else None,
+        "reason": variants[0].reason,
+        "notes": notes,
+        "source": program.generated.source,
+        "assembly": code.assembly,
+    }
+
+
+def _shape(schedule: Schedule) -> dict[str, Any]:
+    return {
+        "tile": list(schedule.tile),
+        "warps": schedule.warps,
+        "stages": schedule.stages,
+        "split_k": schedule.split_k,
+        "swapped": schedule.swap,
+    }
+
+
+def packed_memories(region: Region) -> dict[str, list[Memory]]:
+    """The packed tensors, by their role in the product."""
+    found = {
+        "lhs": [memory for each in region.products for _, memory in loads(each.lhs)],
+        "rhs": [memory for each in region.products for _, memory in loads(each.rhs)],
+        "acc": [store.memory for section in region.sections for store in section.stores],
+    }
+    return {role: packed for role, memories in found.items() if (packed := [m for m in memories if m.tiles])}
+
+
+@dataclass(frozen=True)
+class Entry:
+    finding: Finding
+
+    @property
+    def spec(self) -> Spec | None:
+        return self.finding.spec if self.finding.claimed else None
+
+    @property
+    def variants(self) -> list[list[Variant]]:
+        """The size ranges, grouped by the kernel that serves them."""
+        groups: dict[Schedule, list[Variant]] = {}
+        for variant in self.spec.plan.variants if self.spec else ():
+            groups.setdefault(variant.schedule, []).append(variant)
+        return list(groups.values())
+
+    @cached_property
+    def kernels(self) -> list[dict[str, Any]]:
+        return [describe_kernel(self.spec, variants) for variants in self.variants] if self.spec else []
+
+    @property
+    def flops(self) -> Size:
+        finding = self.finding
+        if self.spec is None:
+            return normal(2 * finding.batch * finding.m * finding.n * finding.k)
+        region = self.spec.region
+        batch = 1 if region.groups else region.batch
+        return normal(2 * batch * region.m * sum(s.n * each.k for s in region.sections for each in s.products))
+
+    def to_dict(self) -> dict[str, Any]:
+        finding, spec = self.finding, self.spec
+        entry: dict[str, Any] = {
+            "op": finding.op,
+            "modules": list(finding.modules),
+            **{name: describe(getattr(finding, name)) for name in ("batch", "m", "n", "k")},
+            "dtype": finding.dtype,
+            "flops": describe(self.flops),
+            "claimed": finding.claimed,
+            "reason": finding.reason,
+            "products": len(spec.region.products) if spec else 1,
+            "narrow_dim": narrow_dimension(finding.m, finding.n).axis,
+            "accumulator": None,
+            "accumulator_cast": "none",
+            "fused": list(finding.fused),
+            "encodings": {},
+            "packed_bytes": 0,
+            "decisions": {},
+            "notes": list(finding.notes),
+            "kernels": [dict(kernel) for kernel in self.kernels],
+        }
+        return entry | (_decisions(spec) if spec else {})
+
+
+def _decisions(spec: Spec) -> dict[str, Any]:
+    region, plan, packed = spec.region, spec.plan, packed_memories(spec.region)
+    copies = {region.buffer(memory.tensor) for memories in packed.values() for memory in memories}
+    return {
+        "narrow_dim": plan.narrow_dim,
+        "accumulator": str(plan.accumulator),
+        "accumulator_cast": accumulator_cast(plan.accumulator, region.types.result),
+        "encodings": {role: first.tiles.encoding.to_dict() for role, (first, *_) in packed.items() if first.tiles},
+        "packed_bytes": describe(normal(sum(math.prod(each.shape) * each.dtype.bytes for each in copies))),
+        "decisions": dict(plan.reasons),
+    }

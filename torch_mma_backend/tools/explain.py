@@ -1,0 +1,71 @@
+"""`explain`: the report on a program, for any target, with no GPU."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from ..backend import compile_with_passes, devices_of
+from ..compat import dynamo, inductor
+from ..errors import OptionError
+from ..options import KEYS, Options, split_options, with_target
+from ..passes.finding import Finding
+from ..targets import TARGETS, Target, from_device, lookup
+from .report import Report
+
+
+class _Traced(Exception):
+    """The whole program was one graph, so there is no need to run it."""
+
+
+def resolve_target(options: Options) -> Target:
+    """The named target, or else that of the current GPU."""
+    if options.target:
+        return lookup(options.target)
+    if torch.cuda.is_available() and (found := from_device(torch.cuda.get_device_properties())):
+        return found
+    raise OptionError(f"There is no GPU here that we know, so name a target: one of {', '.join(TARGETS)}.")
+
+
+def explain(
+    fn: Callable[..., Any],
+    *args: Any,
+    target: str | None = None,
+    dynamic: bool | None = None,
+    options: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> Report:
+    """What `torch.compile(fn, backend="mma")` does with the matmuls of `fn(*args, **kwargs)` on `target`.
+
+    Tensors may be on the CPU or the meta device. No kernel runs, and neither does `fn`, unless it has graph
+    breaks: then it runs once, eagerly, to reach its later graphs.
+    """
+    ours, theirs = split_options(with_target(options, target))
+    chosen, patches = resolve_target(ours), inductor.patches_for(None, theirs, KEYS)
+    findings: list[Finding] = []
+    broken: list[bool] = []
+
+    def trace(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        broken.append(dynamo.ends_in_break(gm))
+        targets = dict.fromkeys(devices_of(gm, inputs), chosen)
+        run = compile_with_passes(gm, inputs, ours, patches, targets, findings.append, inner_compile=dynamo.passes_only)
+        return run if any(broken) else _stop
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            broken.append(True)
+        return inner(*args, **kwargs)
+
+    inner = dynamo.uncompiled(fn)
+    with dynamo.uncached(), torch.random.fork_rng(devices=[]), suppress(_Traced):
+        torch.compile(dynamo.fresh_copy(entry), backend=trace, dynamic=dynamic)(*args, **kwargs)
+    if inductor.needs_native_wrapper(patches):
+        findings = [replace(each, claimed=False, reason=inductor.NATIVE_WRAPPER, fused=()) for each in findings]
+    return Report(chosen.name, findings)
+
+
+def _stop(*args: Any) -> None:
+    raise _Traced
