@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from .compat import inductor, require_triton
+from .compat import dynamo, inductor, require_triton
 from .errors import OptionError
 from .options import KEYS, Options, split_options
 from .passes import pipeline
@@ -60,6 +60,12 @@ class Backend:
 backend = Backend()
 
 
+def register() -> None:
+    """Make `backend="mma"` work from a checkout that is not installed, and so has no entry point."""
+    if "mma" not in torch.compiler.list_backends():
+        dynamo.register_backend(backend, name="mma")
+
+
 def compile_with_passes(
     gm: GraphModule,
     inputs: Sequence[Any],
@@ -77,6 +83,8 @@ def compile_with_passes(
         frozenset(i for i, each in enumerate(inputs) if inductor.is_static_input(each)),
         freezing=bool(inductor.setting(patches, "freezing")) and not torch.is_grad_enabled(),
         cuda_graphs=bool(inductor.setting(patches, "triton.cudagraphs")),
+        max_autotune=any(inductor.setting(patches, name) for name in ("max_autotune", "max_autotune_gemm")),
+        deterministic=torch.are_deterministic_algorithms_enabled() or inductor.setting(patches, "deterministic"),
     )
     passes: dict[str, inductor.GraphPass] = {
         "joint_custom_pre_pass": pipeline.before_joint,

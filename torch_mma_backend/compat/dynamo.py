@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import config as dynamo_config
+from torch._dynamo import register_backend
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 from torch._functorch import config as autograd_config
 from torch._inductor import config as inductor_config
@@ -15,6 +16,8 @@ from torch._inductor.compile_fx import fake_tensor_prop
 from torch._inductor.fx_passes.post_grad import reorder_for_locality, view_to_reshape
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule
+
+__all__ = ["register_backend"]
 
 _counter = itertools.count()
 

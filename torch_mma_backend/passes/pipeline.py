@@ -8,7 +8,6 @@ from torch.fx import Graph, Node
 from ..compat import graph as ops
 from ..ir.sizes import product
 from ..planning.coverage import claim
-from ..runtime.spec import Chip, Spec
 from . import prepare
 from .encode import encode
 from .finding import Finding, module_of
@@ -51,7 +50,7 @@ def _take(node: Node, fuser: Fuser) -> Finding:
         return _refused(node, scope, str(refusal))
     region, target = fused.region, fused.first.target
     verdict = claim(region, target, options)
-    spec = Spec(region, Chip.of(target), value(node).device.type != "cuda", options.batch_invariant)
+    spec = scope.settings.spec(region, target, value(node).device)
     roots = fused.roots if verdict.taken else [node]
     finding = Finding(
         f"aten.{ops.op_name(node)}", region.batch, region.m, region.n, region.k, str(region.types.lhs.torch).removeprefix("torch."),

@@ -9,9 +9,10 @@ import torch
 
 from ..compat import require_triton
 from ..ir.dtype import DType
-from ..ir.region import Types
+from ..ir.region import Region, Types
 from ..options import Options
 from ..planning.selection import widest
+from ..runtime.spec import Chip, Spec
 from ..targets import Target
 
 
@@ -45,9 +46,23 @@ class Settings:
     weights: frozenset[int] = frozenset()  # which of the graph's inputs are parameters
     freezing: bool = False
     cuda_graphs: bool = False
+    max_autotune: bool = False
+    deterministic: bool = False
 
     def target(self, device: torch.device) -> Target | None:
         return dict(self.targets).get(device)
+
+    def spec(self, region: Region, target: Target, device: torch.device) -> Spec:
+        options = self.options
+        may_race = not (options.batch_invariant or self.deterministic)
+        return Spec(
+            region,
+            Chip.of(target),
+            interpreted=device.type != "cuda",
+            batch_invariant=options.batch_invariant,
+            race_vendor=may_race and options.coverage == "auto",
+            race_candidates=may_race and self.max_autotune,
+        )
 
     @property
     def key(self) -> str:

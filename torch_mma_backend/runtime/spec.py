@@ -30,6 +30,8 @@ class Spec:
     chip: Chip
     interpreted: bool = False
     batch_invariant: bool = False
+    race_vendor: bool = False  # on a GPU, time the planned kernel against the vendor's GEMM
+    race_candidates: bool = False  # and against the cost model's next best
 
     @cached_property
     def target(self) -> Target:

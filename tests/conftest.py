@@ -1,0 +1,16 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from torch_mma_backend.backend import register
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+register()
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    torch.manual_seed(0)
