@@ -1,0 +1,61 @@
+"""Arguments that several subcommands take."""
+
+import json
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..report import Report
+
+
+def add_target(parser: ArgumentParser, default: str = "the GPU's own") -> None:
+    parser.add_argument("--target", help=f"a name from `torch-mma targets` (default: {default})")
+
+
+def add_dtype(parser: ArgumentParser, default: str) -> None:
+    choices = "float16", "bfloat16", "float32"
+    parser.add_argument("--dtype", choices=choices, default=default, help="default: %(default)s")
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "-o", "--option", dest="options", action="append", default=[], type=_option, metavar="KEY=VALUE",
+        help="one of ours or Inductor's, such as mma.data_tiling=weights or freezing=true; may be repeated",
+    )  # fmt: skip
+
+
+def _option(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    try:
+        return key, json.loads({"True": "true", "False": "false"}.get(value, value))
+    except json.JSONDecodeError:
+        return key, value
+
+
+def add_model(parser: ArgumentParser, length: int) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument("--batch", type=positive, default=1, help="default: %(default)s")
+    parser.add_argument("--length", type=positive, default=length, help="tokens in a sequence (default: %(default)s)")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_outputs(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a web page")
+    parser.add_argument("--kernels", type=Path, metavar="FOLDER", help="also save each kernel as a Python file")
+
+
+def write_outputs(report: "Report", args: Namespace) -> None:
+    print(json.dumps(report.to_dict(), indent=2) if args.json else report)
+    if args.html:
+        report.save_html(args.html)
+    if args.kernels:
+        report.save_kernels(args.kernels)
