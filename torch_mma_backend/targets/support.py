@@ -1,0 +1,48 @@
+"""The support table: what each target multiplies each type with."""
+
+from torch_mma_backend.ir.dtype import DType
+from torch_mma_backend.targets.architecture import KIB, Architecture
+from torch_mma_backend.targets.chips import SIBLINGS, TARGETS, Target
+
+_COLUMNS = {
+    "f16": (DType.F16,),
+    "bf16": (DType.BF16,),
+    "tf32": (DType.TF32,),
+    "f32": (DType.F32,),
+    "f64": (DType.F64,),
+    "int8": (DType.I8,),
+    "fp8": tuple(dtype for dtype in DType if dtype.is_fp8),
+}
+
+
+def support_rows() -> list[dict[str, str]]:
+    """A row for each main target, from column heading to text. "-" means no instruction that Triton reaches."""
+    return [_row(target) for target in TARGETS.values()]
+
+
+def _row(target: Target) -> dict[str, str]:
+    arch = target.arch
+    # An architecture's variants, such as "Blackwell Ultra", belong to the longest name that they begin with.
+    names = [each.arch.name for each in TARGETS.values()]
+    siblings = [
+        name
+        for name, sibling in SIBLINGS.items()
+        if max(filter(sibling.arch.name.startswith, names), key=len, default=None) == arch.name
+    ]
+    return {
+        "Target": target.name,
+        "Architecture": arch.name,
+        "Chip": target.chip,
+        "Shared KiB": str(arch.shared_bytes // KIB),
+        **{heading: _family(arch, dtypes) for heading, dtypes in _COLUMNS.items()},
+        "f16 accumulator": "yes" if any(i.c is DType.F16 for i in arch.reachable(DType.F16, DType.F16)) else "upcast",
+        "Siblings": " ".join(siblings) or "-",
+    }
+
+
+def _family(arch: Architecture, dtypes: tuple[DType, ...]) -> str:
+    """The best family: the catalogue lists it first."""
+    for dtype in dtypes:
+        for intrinsic in arch.reachable(dtype, dtype):
+            return f"{intrinsic.family} (fnuz)" if dtype.endswith("fnuz") else str(intrinsic.family)
+    return "-"
