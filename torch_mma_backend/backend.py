@@ -17,6 +17,8 @@ from .passes.prepare import keep_matmuls
 from .passes.settings import Precision, Settings
 from .targets import Target, from_device, lookup
 
+_HOW_TO_INTERPRET = 'To run kernels in Triton\'s interpreter, pass CPU tensors and options={"mma.target": ...}'
+
 
 class Backend:
     """Found through the `torch_dynamo_backends` entry point."""
@@ -113,10 +115,7 @@ def find_targets(gm: GraphModule, inputs: Sequence[Any], options: Options) -> tu
         if options.target and (cpu := torch.device("cpu")) in devices:
             return {cpu: lookup(options.target)}, ""
         where = " and ".join(map(str, devices)) or "cpu"
-        return (
-            {},
-            f'its tensors are on {where}. To run kernels in Triton\'s interpreter, pass CPU tensors and options={{"mma.target": ...}}',
-        )
+        return {}, f"its tensors are on {where}. {_HOW_TO_INTERPRET}"
     targets, why_not = {}, ""
     for device in gpus:
         properties = torch.cuda.get_device_properties(device)

@@ -89,7 +89,7 @@ def test_a_tiling_names_the_instruction_that_its_tile_gets():
 
 def test_no_instruction_means_no_tiling():
     assert full_tiling(TARGETS["sm_90"], F32, F32, F32, None) is None
-    assert weight_encoding(TARGETS["gfx1100"], F16, F16, F16) is None
+    assert weight_encoding(TARGETS["sm_90"], F32, F32, F32).expanded == (16, 32), "no instruction, so plain tiles"
 
 
 def test_each_lane_finds_its_weights_in_one_run():

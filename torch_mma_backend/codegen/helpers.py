@@ -74,6 +74,12 @@ def repeat_columns(x: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def split_columns(x: tl.tensor) -> tl.tuple:
+    """The left half of a tile, and the right."""
+    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
 def sum_partials(pointers: tl.tensor, mask: tl.tensor, stride: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
     """Add the splits of K, always in the same order."""
     total = tl.load(pointers, mask=mask)

@@ -23,7 +23,7 @@ class Launch:
 
 def arguments(region: Region) -> str:
     """What every host function takes: inputs, outputs, then symbols."""
-    return ", ".join(item.name for item in (*region.buffers, *region.symbols))
+    return ", ".join([*(buffer.name for buffer in region.buffers), *(symbol.name for symbol in region.symbols)])
 
 
 def print_launch(

@@ -108,9 +108,8 @@ def _one_tile(out: Lines, context: Context, name: str) -> list[str]:
             out(f"group = group{context.cast}")
         m_start = "m_start"
     elif groups:
-        out(
-            f"group_start, group_end = group_range({groups.ends}, {'batch' if region.batch != 1 else 0}, {show(region.k)})"
-        )
+        group = "batch" if region.batch != 1 else 0
+        out(f"group_start, group_end = group_range({groups.ends}, {group}, {show(region.k)})")
     if len(region.sections) == 1:
         Tile(out, context, region.sections[0], m_start, times(tile_n, columns)).print()
         return []
@@ -125,8 +124,10 @@ def _one_tile(out: Lines, context: Context, name: str) -> list[str]:
         place = {each: value for each, value in place.items() if each in _names(str(body))}
         shared = _used(context.parameters(), str(body))
         functions.append(_function(f"{name}_section{i}", [*map(_declare, shared), *place], body))
-        test = f"{'elif' if i else 'if'} {tile_n} < {show(_tiles_n(context, *region.sections[: i + 1]))}"
-        with out.block("else" if i == len(region.sections) - 1 else test):
+        # Under if and else, Triton would give each section shared memory of its own.
+        tests = [f"{atom(tile_n)} >= {show(before)}"] * (i > 0)
+        tests += [f"{atom(tile_n)} < {show(_tiles_n(context, *region.sections[: i + 1]))}"] * (i + 1 < len(region.sections))
+        with out.block(f"if {' and '.join(tests)}"):
             out(f"{name}_section{i}({', '.join([*(p.name for p in shared), *map(show, place.values())])})")
     return functions
 

@@ -36,6 +36,7 @@ class Printer:
     products: Mapping[int, str] = field(default_factory=dict)
     scalars: Mapping[Size, str] = field(default_factory=dict)
     label: str = ""  # "a" or "b" in an operand, where masked lanes must read as zeros
+    loaded: Mapping[int, str] = field(default_factory=dict)  # the text of the loads that don't go through pointers
 
     def __post_init__(self) -> None:
         self.axes = axes_of(self.program)
@@ -64,7 +65,7 @@ class Printer:
     def text(self, value: int) -> str:
         if value not in self._text:
             op = self.program[value]
-            text = self._compute(value, op)
+            text = self.loaded.get(value) or self._compute(value, op)
             inline = op.kind == "constant" or text.isidentifier() or (op.kind == "cast" and self._uses[value] == 1)
             stem = f"{op.memory.tensor}_tile" if op.kind == "load" and op.memory else op.kind
             self._text[value] = text if inline else self.out.assign(stem, text)

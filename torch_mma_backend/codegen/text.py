@@ -73,7 +73,7 @@ def times(left: Size | str, right: Size | str) -> Size | str:
 
 def plus(*terms: Size | str) -> Size | str:
     texts = [show(term) for term in terms if not is_static(term)]
-    constant = sum(term for term in terms if is_static(term))
+    constant = sum(term for term in terms if isinstance(term, int))
     return " + ".join(texts + [str(constant)] * bool(constant)) if texts else constant
 
 

@@ -1,6 +1,6 @@
 """Prints the work on one output tile: its K loops, its epilogue and its stores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..ir.dtype import DType
 from ..ir.plan import Kind
@@ -22,6 +22,7 @@ class Tile:
     section: Section
     m_start: Size | str
     n_start: Size | str
+    share: int = 1  # this is one of so many parts of the tile's columns
 
     def print(self) -> None:
         schedule = self.context.schedule
@@ -39,7 +40,15 @@ class Tile:
             self.out("tl.extra.cuda.gdc_launch_dependents()")
         if accumulators:
             self.out("")
-        self._epilogue(frame, {index: self._finished(name) for index, name in accumulators.items()})
+        if schedule.subtiles == 1:
+            self._epilogue(frame, {index: self._finished(name) for index, name in accumulators.items()})
+            return
+        halves = {index: (self.out.fresh("left"), self.out.fresh("right")) for index in accumulators}
+        for index, name in accumulators.items():
+            self.out(f"{', '.join(halves[index])} = split_columns({self._finished(name)})")
+        for i in range(2):
+            half = replace(self, n_start=plus(self.n_start, i * schedule.tile[1] // 2), share=2)
+            half._epilogue(frame, {index: pair[i] for index, pair in halves.items()})
 
     @property
     def _persistent(self) -> bool:
@@ -47,7 +56,8 @@ class Tile:
 
     @property
     def _sizes(self) -> dict[str, int]:
-        return dict(zip("mnk", self.context.schedule.tile, strict=True))
+        m, n, k = self.context.schedule.tile
+        return {"m": m, "n": n // self.share, "k": k}
 
     @property
     def _orders(self) -> tuple[str, str, str]:
@@ -133,19 +143,20 @@ class Tile:
             memory = plain(operand)
             matrix = as_matrix(memory, operand[0].dtype, order)
             assert memory and matrix
-            descriptor, starts = self._describe(memory, matrix, k, loop)
-            text = f"{descriptor}.load([{starts}])"
-            if len(matrix.axes) > 2:
-                text = f"tl.reshape({text}, {tuple(self._sizes[axis] for axis in matrix.axes[1:])})"
-            return self.out.assign(
-                f"{memory.tensor}_tile", text if matrix.axes[-1] == order[1] else f"tl.trans({text})"
-            )
+            text = self._described_load(memory, matrix, k, loop)
+            text = text if matrix.axes[-1] == order[1] else f"tl.trans({text})"
+            return self.out.assign(f"{memory.tensor}_tile", text)
 
         with self.out.block(f"for {loop} in range(0, {show(k)}, {self._sizes['k']})"):
             left = load(products[0].lhs, self._orders[0])
             rights = [load(product.rhs, self._orders[1]) for product in products]
             for product, right in zip(products, rights, strict=True):
                 self._multiply(accumulators[product.accumulator], left, right)
+
+    def _described_load(self, memory: Memory, matrix: Matrix, k: Size = 0, loop: str = "") -> str:
+        descriptor, starts = self._describe(memory, matrix, k, loop)
+        text, shape = f"{descriptor}.load([{starts}])", tuple(self._sizes[axis] for axis in matrix.axes[-2:])
+        return f"tl.reshape({text}, {shape})" if len(matrix.axes) > 2 else text
 
     def _describe(self, memory: Memory, matrix: Matrix, k: Size = 0, loop: str = "") -> tuple[str, str]:
         region = self.context.region
@@ -182,25 +193,30 @@ class Tile:
         return accumulator + (".to(tl.float32)" if self.context.schedule.accumulator is DType.F16 else "")
 
     def _epilogue(self, frame: Frame | None, products: dict[int, str]) -> None:
-        section = self.section
-        matrices = {store: self._stored_matrix(store) for store in section.stores}
+        program, stores = self.section.epilogue, self.section.stores
+        loaded = {
+            value: self._described_load(op.memory, matrix)
+            for value, op in enumerate(program)
+            if op.kind == "load" and op.memory and (matrix := self._rows(op.memory, op.dtype))
+        }
+        matrices = {store: self._rows(store.memory, program[store.value].dtype) for store in stores}
         if frame is None:
-            indexed = any(op.memory and op.kind != "scalar" for op in section.epilogue) or not all(matrices.values())
-            frame = self._indices() if indexed else Frame({})
-        results = [store.value for store in section.stores]
-        printer = Printer(self.out, section.epilogue, frame, results, products, self.context.scalars)
+            indexed = any(op.memory and op.kind != "scalar" and i not in loaded for i, op in enumerate(program))
+            frame = self._indices() if indexed or not all(matrices.values()) else Frame({})
+        results = [store.value for store in stores]
+        printer = Printer(self.out, program, frame, results, products, self.context.scalars, loaded=loaded)
         for store, matrix in matrices.items():
             value = printer.text(store.value)
             if matrix:
                 descriptor, starts = self._describe(store.memory, matrix)
-                value = (
-                    f"tl.reshape({value}, {(1, *self.context.schedule.tile[:2])})" if len(matrix.axes) > 2 else value
-                )
+                if len(matrix.axes) > 2:
+                    value = f"tl.reshape({value}, {(1, self._sizes['m'], self._sizes['n'])})"
                 self.out(f"{descriptor}.store([{starts}], {value})")
             else:
                 self.out(Block.of(store.memory, frame, whole=True).store(value))
 
-    def _stored_matrix(self, store: Store) -> Matrix | None:
-        dtype = self.section.epilogue[store.value].dtype
-        matrix = as_matrix(store.memory, dtype, "mn") if self._persistent else None
+    def _rows(self, memory: Memory, dtype: DType) -> Matrix | None:
+        """An epilogue's tile that TMA can move: row-major, with rows of 16 bytes or more."""
+        fit = self._persistent and self._sizes["n"] * dtype.bytes >= 16
+        matrix = as_matrix(memory, dtype, "mn") if fit else None
         return matrix if matrix and matrix.axes[-1] == "n" else None

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import register_backend
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
@@ -42,6 +43,25 @@ def uncached() -> Iterator[None]:
 
 def ends_in_break(gm: GraphModule) -> bool:
     return bool(getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", False))
+
+
+def as_on_a_device(gm: GraphModule) -> dict[str, Any]:
+    """Make a graph of meta tensors compile as it would on a GPU. Returns the patches that Inductor needs for that."""
+    for node in gm.graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention):
+        node.target = _fused_attention
+    gm.recompile()
+    return {"joint_graph_constant_folding": False}  # it would drop whatever computes a meta result
+
+
+def _fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Every real device has one operator for attention, where the meta device takes it apart into matmuls."""
+    if query.dim() != 4 or query.shape[-1] != value.shape[-1]:
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, *args, **kwargs
+        )
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=attn_mask)[0]
 
 
 def _copied(gm: GraphModule) -> GraphModule:

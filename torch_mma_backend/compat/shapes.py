@@ -19,16 +19,20 @@ def expression(size: torch.SymInt) -> sympy.Expr:
     return size.node.expr
 
 
+def _environment(size: torch.SymInt) -> Any:
+    return size.node.shape_env
+
+
 def proven_range(size: torch.SymInt, part: sympy.Expr) -> tuple[int | None, int | None]:
     """The bounds of `part` of a size's expression. None stands for no bound."""
-    bounds = size.node.shape_env.bound_sympy(part)
+    bounds = _environment(size).bound_sympy(part)
     low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in (bounds.lower, bounds.upper))
     return low, high
 
 
 def proven_divisor(size: torch.SymInt, part: sympy.Expr) -> int:
     """The largest number that a guard or a `torch._check` shows `part` to be a multiple of."""
-    facts = (fact.args for fact in size.node.shape_env.divisible)
+    facts = (fact.args for fact in _environment(size).divisible)
     return max((int(by) for what, by in facts if what == part and by.is_Integer), default=1)
 
 
@@ -48,7 +52,7 @@ def symint(size: int | sympy.Expr, like: Iterable[torch.Tensor]) -> int | torch.
 
 
 def unbacked_symbols(value: object) -> set[sympy.Symbol]:
-    return set(free_unbacked_symbols(value))  # type: ignore[arg-type]
+    return set(free_unbacked_symbols(value))
 
 
 def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:

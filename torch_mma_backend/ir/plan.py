@@ -31,6 +31,12 @@ class Schedule:
     dependent_launch: bool = False
     warp_specialize: bool = False
 
+    @property
+    def subtiles(self) -> int:
+        """A large persistent tile runs its epilogue on half the columns at a time, which leaves room for a stage."""
+        m, n, _ = self.tile
+        return 2 if self.kind is Kind.PERSISTENT and not self.swap and n >= 128 and m * n >= 128 * 128 else 1
+
     def __str__(self) -> str:
         if self.kind is Kind.VENDOR:
             return "the vendor's GEMM"

@@ -6,6 +6,7 @@ Inductor's own loops need, such as the square before a norm, they can compute as
 
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 import networkx
 from torch.fx import Node
@@ -71,7 +72,7 @@ def _fold_sums(program: Program, results: list[int], growth: Growth) -> tuple[Pr
     """Let products that are only added share an accumulator. Also returns each product's accumulator."""
     uses = Counter([*(arg for op in program for arg in op.args), *results])
     rounding = growth.heads[0].contraction.types.result
-    merged = list(range(len(growth.heads)))
+    merged: list[Any] = list(range(len(growth.heads)))
     builder, values = Builder(), []
     bare: dict[int, Op] = {}  # a value with one use that is just a product, perhaps rounded
     for i, op in enumerate(program):

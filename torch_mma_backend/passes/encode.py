@@ -88,13 +88,7 @@ class _Editor:
         pays = mode == "auto" and packing_pays(dtype, found.n if is_right else found.m, found.k, found.target)
         static = all(isinstance(size, int) for size in value(weight).shape[-2:])
         ragged_k = found.groups is not None and found.groups[2] == "k"
-        if (
-            packable
-            and static
-            and not ragged_k
-            and (pays or mode in ("weights", "full"))
-            and materialise(self._request("weight"), found.target)
-        ):
+        if packable and static and not ragged_k and (pays or mode in ("weights", "full")):
             result = self._packed_weight(weight, is_right, other if settings.freezing else None)
         elif settings.freezing and value(weight).device.type == "cpu":
             # On the CPU, freezing would turn the matmul into a call of MKL.
@@ -108,7 +102,8 @@ class _Editor:
         matrix = self._call(aten.select.int, weight, 0, 0) if shared else weight
         turn = [*range(value(matrix).dim() - 2), -1, -2]
         matrix = matrix if is_right else self._call(aten.permute.default, matrix, turn)
-        matrix = self._round_trip(matrix, "weight", *value(matrix).shape[-2:], after)
+        *_, rows, columns = value(matrix).shape
+        matrix = self._round_trip(matrix, "weight", rows, columns, after)
         matrix = matrix if is_right else self._call(aten.permute.default, matrix, turn)
         return self._call(aten.expand.default, matrix, [self._size(weight, 0), -1, -1]) if shared else matrix
 

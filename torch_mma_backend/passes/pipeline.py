@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from ..compat import graph as ops
 from ..ir.sizes import product
 from ..planning.coverage import claim
+from ..planning.selection import stored
 from . import prepare
 from .encode import encode
 from .finding import Finding, module_of
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def before_joint(graph: Graph) -> None:
+    prepare.reject_mixed_types(graph)
     prepare.guard_casts(graph)
 
 
@@ -53,7 +55,7 @@ def _take(node: Node, fuser: Fuser) -> Finding:
     spec = scope.settings.spec(region, target, value(node).device)
     roots = fused.roots if verdict.taken else [node]
     finding = Finding(
-        f"aten.{ops.op_name(node)}", region.batch, region.m, region.n, region.k, str(region.types.lhs.torch).removeprefix("torch."),
+        f"aten.{ops.op_name(node)}", region.batch, region.m, region.n, region.k, str(stored(region.types.lhs)),
         verdict.taken, verdict.reason, tuple(filter(None, map(module_of, roots))),
         fused.fused if verdict.taken else (), fused.notes, spec,
     )  # fmt: skip

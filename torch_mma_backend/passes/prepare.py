@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..compat.shapes import statically_known_true
+from ..errors import MmaError
 from .encodings import HOLD
-from .scope import dtype_of, value
+from .match import operands
+from .scope import aten_name, dtype_of, value
 
 aten = torch.ops.aten
 _CONVERT = torch.ops.prims.convert_element_type.default
@@ -28,13 +30,8 @@ def keep_matmuls(table: dict[Any, Callable[..., Any]], everything: bool) -> dict
     }
     if not everything:
         kept |= {aten.mm.default: _outer_product, aten.bmm.default: _outer_product}
-    for op, rule in {
-        aten.mv: _mv,
-        aten.addmv: _addmv,
-        aten.dot: _dot,
-        aten.vdot: _dot,
-        aten.addbmm: _addbmm,
-    }.items():
+    ours: dict[Any, Any] = {aten.mv: _mv, aten.addmv: _addmv, aten.dot: _dot, aten.vdot: _dot, aten.addbmm: _addbmm}
+    for op, rule in ours.items():
         kept[op.default] = _for_floats(rule, table.get(op.default))
     return kept
 
@@ -68,6 +65,14 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 def _addbmm(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
     """The batch is part of K."""
     return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
+
+
+def reject_mixed_types(graph: Graph) -> None:
+    """Eager refuses these. Older fake tensors don't, and Inductor then computes something."""
+    for node in filter(lambda node: aten_name(node) in ("mm", "bmm", "addmm", "baddbmm"), graph.nodes):
+        lhs, rhs = (value(each).dtype for each in operands(node)[:2])
+        if lhs != rhs:
+            raise MmaError(f"Expected both operands of {aten_name(node)} to have the same dtype, not {lhs} and {rhs}.")
 
 
 def guard_casts(graph: Graph) -> None:

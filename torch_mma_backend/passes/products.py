@@ -55,7 +55,7 @@ def head_of(found: Contraction, scope: Scope, spared: Callable[[Node], bool]) ->
     notes: list[str] = []
 
     def operand(placed: Placed, axes: str, extents: tuple[Size, Size, Size]) -> Program:
-        reader = Reader(scope, Builder(), found.node, spared)
+        reader = Reader(scope, Builder(), found.node, spared, in_prologue=True)
         program, _ = reader.builder.finish([reader.read(placed.node, placed.placement)])
         names = [aten_name(node) for node, _ in sorted(reader.computed, key=lambda key: key[0])]
         if names and (verdict := prologue_pays(program, axes, extents, found.target)).taken and loads(program):
@@ -78,7 +78,7 @@ def head_of(found: Contraction, scope: Scope, spared: Callable[[Node], bool]) ->
 
 def _finish(found: Contraction, scope: Scope, scales: list[Program]) -> Program:
     builder, dtype = Builder(), widest(found.types.lhs)
-    reader = Reader(scope, builder, found.node)
+    reader = Reader(scope, builder, found.node, lambda user: user is found.node)
 
     def scaled(value: int, by: float) -> int:
         return value if by == 1 else builder.apply("mul", value, builder.constant(by, dtype))

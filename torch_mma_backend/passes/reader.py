@@ -49,9 +49,16 @@ class Reader:
     """
 
     def __init__(
-        self, scope: Scope, builder: Builder, anchor: Node, spared: Callable[[Node], bool] | None = None
+        self,
+        scope: Scope,
+        builder: Builder,
+        anchor: Node,
+        spared: Callable[[Node], bool] = lambda node: False,
+        *,
+        in_prologue: bool = False,
     ) -> None:
-        self.scope, self.builder, self.anchor, self.spared = scope, builder, anchor, spared
+        self.scope, self.builder, self.anchor = scope, builder, anchor
+        self.spared, self.in_prologue = spared, in_prologue
         self.computed: dict[tuple[Node, Placement], int] = {}
 
     def read(self, node: Node, placement: Placement) -> int:
@@ -113,20 +120,19 @@ class Reader:
             return False
         if ops.op_name(node) == "unset_encoding":
             return True  # so that its views are followed
-        in_prologue = self.spared is not None
-        if not is_pointwise(node) and not (in_prologue and (_is_gather(node) or self._has_equal_pieces(node))):
+        if not is_pointwise(node) and not (self.in_prologue and (_is_gather(node) or self._has_equal_pieces(node))):
             return False
         return not tensor_arguments(node) or not self._is_written(node)
 
     def _is_written(self, node: Node) -> bool:
-        return any(needs_memory(user) and not (self.spared and self.spared(user)) for user in consumers(node))
+        return any(needs_memory(user) and not self.spared(user) for user in consumers(node))
 
     def _leaf(self, node: Node, placement: Placement) -> int:
         """A prologue starts only from what Inductor doesn't compute: it would fuse the rest in for free."""
         base = node
         while source := viewed(base):
             base = source
-        if not is_born_in_memory(base) and (self.spared or not self._is_written(base)):
+        if not is_born_in_memory(base) and (self.in_prologue or not self._is_written(base)):
             raise _NotInMemory
         try:
             return self.load(node, placement)

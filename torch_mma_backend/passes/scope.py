@@ -147,8 +147,8 @@ class Scope:
         pending = list(nodes)
         while pending:
             node = pending.pop()
-            if node in self.epoch and not node.users and node.op == "call_function":
-                if isinstance(value(node), torch.Tensor | list | tuple) and "unbacked_bindings" not in node.meta:
-                    pending += node.all_input_nodes
-                    self.graph.erase_node(node)
-                    del self.epoch[node]
+            unused = node in self.epoch and not node.users and node.op == "call_function"
+            if unused and isinstance(value(node), torch.Tensor | list | tuple) and "unbacked_bindings" not in node.meta:
+                pending += node.all_input_nodes
+                self.graph.erase_node(node)
+                del self.epoch[node]

@@ -26,9 +26,9 @@ class Budgets:
 
 # By arithmetic intensity, as a multiple of the chip's FLOP per byte.
 _BUDGETS = (
-    (0.05, Budgets("small", (1, 2, 4), (1, 2, 4), (32, 64, 128, 256, 512))),
-    (1.0, Budgets("medium", (2, 4, 8), (1, 2, 4, 8, 16), (32, 64, 128, 256, 512))),
-    (float("inf"), Budgets("large", (4, 8), (1, 2, 4, 8, 16, 32), (32, 64, 128, 256))),
+    (0.05, Budgets("small", (1, 2, 4), (1, 2, 4), (64, 128, 256, 512))),
+    (1.0, Budgets("medium", (1, 2, 4, 8), (1, 2, 4, 8, 16), (64, 128, 256, 512))),
+    (float("inf"), Budgets("large", (4, 8), (1, 2, 4, 8, 16, 32), (64, 128, 256))),
 )
 _SPLITS = (2, 4, 8, 16, 32)
 _MIN_SPLIT_STEPS = 4
@@ -49,7 +49,8 @@ def candidates(work: Work, selection: Selection, target: Target, *, tma: bool, m
         yield schedule, intrinsic
         programs = count_programs(work, schedule)
         for splits in _SPLITS if may_split and schedule.kind is not Kind.PERSISTENT else ():
-            if programs * splits > 4 * target.units or cdiv(work.k, schedule.tile[2]) < splits * _MIN_SPLIT_STEPS:
+            fills_chip = programs >= target.units or programs * splits > 4 * target.units
+            if fills_chip or cdiv(work.k, schedule.tile[2]) < splits * _MIN_SPLIT_STEPS:
                 break
             yield replace(schedule, split_k=splits), intrinsic
 
@@ -60,14 +61,14 @@ def _vector(work: Work, selection: Selection, target: Target) -> Iterator[Candid
         return
     long = next_power_of_two(work.n if work.m == 1 else work.m)
     streamed = work.loops[0].rhs[0] if work.m == 1 else work.loops[0].lhs
-    # Each program reads at least 128 contiguous bytes at a time.
-    widths = (2, 4, 8, 16, 32) if streamed.k_contiguous else (64, 128, 256)
-    for width, lane_elements, warps in itertools.product(widths, (16, 32, 64), (1, 4, 8)):
+    widths = (2, 4, 8, 16, 32) if streamed.k_contiguous else (16, 32, 64, 128, 256)
+    most = 64 // next_power_of_two(max(part.accumulators for part in work.parts))
+    for width, lane_elements in itertools.product(widths, (most // 8, most // 4, most // 2, most)):
         width = min(width, long)
-        depth = min(lane_elements * warps * target.arch.warp_size // width, next_power_of_two(work.k), 4096)
-        if depth >= 1 and (warps == 1 or width * depth >= 8 * warps * target.arch.warp_size):
-            tile = (1, width, depth) if work.m == 1 else (width, 1, depth)
-            yield Schedule(Kind.VECTOR, tile, warps, accumulator=widest(selection.lhs)), None
+        depth = min(lane_elements * _WARP_GROUP * target.arch.warp_size // width, next_power_of_two(work.k), 4096)
+        depth = max(depth, 1)
+        tile = (1, width, depth) if work.m == 1 else (width, 1, depth)
+        yield Schedule(Kind.VECTOR, tile, _WARP_GROUP, accumulator=widest(selection.lhs)), None
 
 
 def _matrix(work: Work, selection: Selection, target: Target, tma: bool) -> Iterator[Candidate]:
@@ -85,7 +86,7 @@ def _matrix(work: Work, selection: Selection, target: Target, tma: bool) -> Iter
                 if (actual and actual.shape) != (intrinsic and intrinsic.shape) or not _same_inputs(actual, selection):
                     continue
                 base = Schedule(
-                    Kind.TILED, held, warps, 1, actual and actual.name, selection.accumulator,
+                    Kind.TILED, held, warps, 1, actual.name if actual else None, selection.accumulator,
                     tf32=selection.lhs is DType.TF32, swap=swap, mfma_size=size,
                 )  # fmt: skip
                 for schedule in _pipelines(work, base, actual, target, tma):
@@ -102,7 +103,7 @@ def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DTy
     """Tiles as the instruction sees them, with their warps. Ragged sizes are rounded up first."""
     group = _WARP_GROUP if intrinsic and not intrinsic.family.in_registers else 1
     if intrinsic is None:
-        shape = _MIN_SIDE, _MIN_SIDE, 8
+        shape = _MIN_SIDE, _MIN_SIDE, _MIN_SIDE
     elif intrinsic.blocks > 1:
         # Triton uses 4x4 blocks for a tile of 4 by 64 or more.
         depth = max(intrinsic.k * intrinsic.blocks, min(next_power_of_two(work.k), 256 // dtype.bytes))
@@ -119,14 +120,15 @@ def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DTy
         max(next_power_of_two(s), least) for s, least in zip((rows, work.n, work.k), work.multiples, strict=True)
     )
     unit = shape[0] * shape[1] // (group * _MIN_SIDE**2) or 1
-    least_k = max(32 // dtype.bytes, 16 if intrinsic else 8, shape[2], work.multiples[2])
+    least_k = max(32 // dtype.bytes, _MIN_SIDE, shape[2], work.multiples[2])
     for warps, mn_tiles, k_bytes in itertools.product(budgets.warps, budgets.mn_tiles, budgets.k_bytes):
         if warps < group or mn_tiles < unit:
             continue
         budget = Budget(warps // group, mn_tiles // unit, max(k_bytes // dtype.bytes, least_k) // shape[2])
         for first, second in (m, n), (n, m):
             spread = distribute((first, second, max(k, least_k)), shape, budget)
-            tile, used = spread.tile(shape), spread.subgroups[0] * spread.subgroups[1] * group
+            # Warps that get no accumulator of their own still share the loads.
+            tile, used = spread.tile(shape), max(spread.subgroups[0] * spread.subgroups[1] * group, _WARP_GROUP)
             yield tile, used
             if shape[0] == shape[1]:
                 yield (tile[1], tile[0], tile[2]), used
@@ -145,6 +147,20 @@ def _suits(work: Work, tile: Shape) -> bool:
         side <= max(next_power_of_two(size), 64, least)
         for side, size, least in zip(tile, sizes, work.multiples, strict=False)
     )
+
+
+def is_snug(work: Work, schedule: Schedule) -> bool:
+    """Whether the tile is no larger than the problem, or than the smallest tile."""
+    sizes = zip(schedule.tile, (cdiv(work.m, work.groups), work.n), work.multiples, strict=False)
+    return all(side <= max(next_power_of_two(size), _MIN_SIDE, least) for side, size, least in sizes)
+
+
+def refinements(schedule: Schedule, target: Target) -> Iterator[Schedule]:
+    """What the cost model can't judge, and only a race can."""
+    if schedule.kind is Kind.PERSISTENT and target.arch.tensor_memory_columns:
+        yield replace(schedule, warp_specialize=True)
+    if target.arch.has_pdl:
+        yield replace(schedule, dependent_launch=True)
 
 
 def _pipelines(

@@ -14,9 +14,10 @@ from .work import Operand, Work
 
 LAUNCH = 2e-6  # seconds between two dependent kernels
 _LATENCY = 0.7e-6  # of a load from memory
-_STEP = 25e-9  # a round of a K loop, with its barrier
+_STEP = 40e-9  # a round of a K loop, with its barrier
 _L2_SPEEDUP = 3  # an SM reads from L2 this many times its share of the memory's bandwidth
 _SIMDS = 4
+_LINE = 128  # bytes
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,15 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
         for loop in part.loops:
             length = weight * cdiv(loop.k, k * schedule.split_k)
             rows, wide = min(m, work.m), min(n, part.n)
-            step_bytes = k * (rows * _effort(loop.lhs) + wide * sum(map(_effort, loop.rhs)))
+            step_bytes = k * (rows * _effort(loop.lhs, m, k) + wide * sum(_effort(rhs, n, k) for rhs in loop.rhs))
             steps += length
             flops += length * 2 * m * n * k * len(loop.rhs)
             fetched += length * step_bytes
             arithmetic += length * k * (m * loop.lhs.arithmetic + n * sum(rhs.arithmetic for rhs in loop.rhs))
             stage = max(stage, k * (rows * loop.lhs.bytes + wide * sum(rhs.bytes for rhs in loop.rhs)))
 
-    busy = min(resident * schedule.warps / _SIMDS, 1)
+    # A SIMD with one warp idles whenever that warp waits.
+    busy = 1 if resident * schedule.warps > _SIMDS else 0.8 * resident * schedule.warps / _SIMDS
     vector_rate = target.vector_peak / 2 / units * busy
     multiplying = flops / (_rate(work, schedule, intrinsic, target) / units * busy)
     fetching = fetched / (_L2_SPEEDUP * target.bandwidth / units)
@@ -67,7 +69,7 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
     hidden = 0.1 if ahead > 1 else 0.25
     each = max(multiplying, fetching) + hidden * min(multiplying, fetching) + arithmetic / vector_rate
     waiting = steps * (_STEP + _LATENCY / 2 / max(schedule.stages - 1, 1))
-    on_chip = max(rounds * each, waves * waiting) + rounds * steps * _STEP / resident / 4
+    on_chip = max(rounds * each, waves * waiting) + rounds * steps * _STEP / resident
 
     in_flight = min(programs, units * resident) * stage * min(max(schedule.stages - 1, 1), max(steps, 1))
     # A last wave that is nearly empty can't keep the bus full, nor can too few programs.
@@ -75,7 +77,7 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
     saturation = filled * in_flight / (in_flight + 0.25 * target.bandwidth * _LATENCY) if in_flight else 1
     memory = work.bytes / (target.bandwidth * max(saturation, 1e-3))
 
-    seconds = LAUNCH + max(on_chip, memory) + 0.05 * min(on_chip, memory)
+    seconds = LAUNCH + max(on_chip, memory) + 0.15 * min(on_chip, memory)
     seconds += _LATENCY * (1 + 0.5 * (waves - 1) / resident * (schedule.kind is not Kind.PERSISTENT))
     if schedule.split_k > 1:
         partials = 2 * schedule.split_k * work.batch * work.m * sum(p.n * p.accumulators for p in work.parts) * 4
@@ -85,9 +87,10 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
     return Cost(seconds, programs, programs / (units * resident), max(padding, 0), bound)
 
 
-def _effort(operand: Operand) -> float:
-    """Bytes, weighted by how many load instructions they take."""
-    return operand.bytes * max(8 / operand.run, 1)
+def _effort(operand: Operand, side: int, depth: int) -> float:
+    """Bytes, weighted by how many load instructions they take, and by the cache lines that they leave half read."""
+    row = _LINE if operand.swizzled or side == 1 else operand.bytes * (depth if operand.k_contiguous else side)
+    return operand.bytes * max(8 / operand.run, 1) * (0.75 + 0.25 * _LINE / min(max(row, 16), _LINE))
 
 
 def _rate(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> float:

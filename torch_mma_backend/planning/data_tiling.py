@@ -48,16 +48,14 @@ def full_tiling(target: Target, a: DType, b: DType, c: DType, narrow: Narrow | N
     return swizzled_tiling(target.arch, intrinsic, narrow)
 
 
-def weight_encoding(target: Target, a: DType, b: DType, c: DType) -> Encoding | None:
+def weight_encoding(target: Target, a: DType, b: DType, c: DType) -> Encoding:
     """The right operand's one layout for every number of rows.
 
     A tile is 16 columns by as much of K as one load of each lane brings, so a kernel of any tile size can
     read whole tiles, each as one contiguous run.
     """
     intrinsic = _choose(target.arch, a, b, c)
-    if intrinsic is None:
-        return None
-    if intrinsic.layouts is None:
+    if intrinsic is None or intrinsic.layouts is None:
         return _plain(MIN_SIDE, PLAIN_ROW_BYTES // b.bytes, (1, 0))
     # The accumulator isn't tiled, so columns keep the lanes that the instruction gives them.
     along_k, along_n = _layouts(intrinsic).b.axes

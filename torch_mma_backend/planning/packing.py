@@ -23,13 +23,13 @@ class Request:
 
 
 def materialise(request: Request, target: Target) -> Encoding | None:
-    """None where the target has no matrix instruction for the types."""
+    """None for full tiling where the target has no matrix instruction for the types."""
     selection = select(request.types, target)
     types = selection.lhs, selection.rhs, selection.accumulator
     if request.role == "weight":
         return weight_encoding(target, *types)
     tiling = full_tiling(target, *types, narrow_dimension(*request.sizes[:2]).pair)
-    return tiling and getattr(tiling, request.role)
+    return getattr(tiling, request.role) if tiling else None
 
 
 def packing_pays(dtype: DType, n: Size, k: Size, target: Target) -> str | None:

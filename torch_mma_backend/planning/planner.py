@@ -9,7 +9,7 @@ from ..ir.plan import Kind, Plan, Schedule, Sizes, Variant
 from ..ir.region import Region
 from ..targets import Family, Target, emitted
 from .addressing import tma_refusal
-from .candidates import Candidate, budgets_for, candidates, loads_bytewise
+from .candidates import Candidate, budgets_for, candidates, is_snug, loads_bytewise
 from .cost import Cost, predict
 from .narrow import narrow_dimension
 from .ranges import LARGE, Limits, size_ranges, sizes_near
@@ -56,8 +56,8 @@ def rank(region: Region, sizes: Sizes, target: Target) -> list[Ranked]:
     return _rank(region, summarise(region, sizes), select(region.types, target), target)
 
 
-def _rank(region: Region, work: Work, selection: Selection, target: Target) -> list[Ranked]:
-    tma = tma_refusal(region, target) is None
+def _rank(region: Region, work: Work, selection: Selection, target: Target, *, pointers: bool = False) -> list[Ranked]:
+    tma = not pointers and tma_refusal(region, target) is None
     packed_result = any(store.memory.tiles for section in region.sections for store in section.stores)
     may_split = not (region.groups or packed_result)
     found = list(candidates(work, selection, target, tma=tma, may_split=may_split))
@@ -68,6 +68,7 @@ def _rank(region: Region, work: Work, selection: Selection, target: Target) -> l
 
     found = _prefer(found, lambda c: resources[c[0]].resident > 0)
     found = _prefer(found, lambda c: c[0].kind is Kind.VECTOR)
+    found = _prefer(found, lambda c: is_snug(work, c[0]))
     fewest = min(map(bytewise, found))
     found = _prefer(found, lambda c: bytewise(c) == fewest)
     ranked = [Ranked(s, predict(work, s, intrinsic, resources[s], target), resources[s]) for s, intrinsic in found]
@@ -90,9 +91,13 @@ def _variant(region: Region, limits: Limits, sizes: Sizes, selection: Selection,
     )
     if best.kind is Kind.VECTOR:
         reason = f"one {'row' if sizes.m == 1 else 'column'} needs no matrix instruction; {reason}"
-    pointers = next((each.schedule for each in ranked if each.schedule.kind is not Kind.PERSISTENT), None)
-    pointers = pointers or replace(best, kind=Kind.TILED)
-    return Variant(limits, sizes, best, _alternatives(ranked), pointers, reason)
+    # A call that TMA can't take is misaligned, so its loads are narrow and each needs a register.
+    unaligned = _rank(region, work.misaligned(), selection, target, pointers=True)[0] if _has_tma(ranked) else None
+    return Variant(limits, sizes, best, _alternatives(ranked), unaligned.schedule if unaligned else None, reason)
+
+
+def _has_tma(ranked: list[Ranked]) -> bool:
+    return any(each.schedule.kind is Kind.PERSISTENT for each in ranked)
 
 
 def _alternatives(ranked: list[Ranked]) -> tuple[Schedule, ...]:
@@ -119,7 +124,7 @@ def _invariant(region: Region, selection: Selection, target: Target) -> Variant:
     size = 16 * any(intrinsic.family is Family.MFMA for intrinsic in selection.intrinsics)
     intrinsic = emitted(target, selection.lhs, selection.rhs, selection.accumulator, (m, n, k), 4, size)
     schedule = Schedule(
-        Kind.TILED, (m, n, k), 4, 2 if target.arch.vendor == "amd" else 3, intrinsic and intrinsic.name,
+        Kind.TILED, (m, n, k), 4, 2 if target.arch.vendor == "amd" else 3, intrinsic.name if intrinsic else None,
         selection.accumulator, tf32=selection.lhs is DType.TF32, mfma_size=size,
     )  # fmt: skip
     return Variant((), sizes, schedule, reason="mma.batch_invariant asks for one order of summation at every row count")

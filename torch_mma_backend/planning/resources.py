@@ -64,7 +64,7 @@ def _shared(work: Work, part: Part, schedule: Schedule, intrinsic: Intrinsic | N
 
     loops = max(sum(staged(*each) for each in _operands(loop, schedule)) for loop in part.loops)
     if schedule.kind is Kind.PERSISTENT:
-        return int(loops + schedule.tile[0] * schedule.tile[1] * max(part.stored_bytes, part.traffic)) + _BARRIERS
+        return int(loops + schedule.tile[0] * schedule.tile[1] // schedule.subtiles * part.traffic) + _BARRIERS
     return int(loops) + _BARRIERS * (target.arch.vendor == "nvidia")
 
 
@@ -82,6 +82,7 @@ def _registers(work: Work, part: Part, schedule: Schedule, intrinsic: Intrinsic 
         # Loaded tiles arrive all at once, and elements stored one by one each need an address.
         loaded = (part.traffic - part.stored_bytes) / 4
         after = tile * (0.25 + loaded + 0.25 * (part.tiles > 2) + 1.5 * (part.run < 8) + 0.25 * (part.arithmetic > 16))
+        after /= schedule.subtiles
     return int(_BASE_REGISTERS + max(in_loop + accumulators * (not in_tensor_memory), accumulators + after))
 
 

@@ -1,7 +1,7 @@
 """A region reduced to the numbers that the cost and resource models need."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..ir.plan import Sizes
@@ -69,6 +69,17 @@ class Work:
     operand_bytes: int  # of an element, as the instruction takes it
     groups: int  # of rows, each with its own right operand
     multiples: tuple[int, int, int]  # a tile must be whole packed tiles
+
+    def misaligned(self) -> "Work":
+        """The same work, where no load can take more than one element."""
+
+        def slow(operand: Operand) -> Operand:
+            return replace(operand, run=self.operand_bytes)
+
+        def loops(part: Part) -> tuple[Loop, ...]:
+            return tuple(Loop(loop.k, slow(loop.lhs), tuple(map(slow, loop.rhs))) for loop in part.loops)
+
+        return replace(self, parts=tuple(replace(part, loops=loops(part)) for part in self.parts))
 
     @cached_property
     def n(self) -> int:

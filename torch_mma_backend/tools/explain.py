@@ -51,7 +51,8 @@ def explain(
     def trace(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         broken.append(dynamo.ends_in_break(gm))
         targets = dict.fromkeys(devices_of(gm, inputs), chosen)
-        run = compile_with_passes(gm, inputs, ours, patches, targets, findings.append, inner_compile=dynamo.passes_only)
+        patched = patches | (dynamo.as_on_a_device(gm) if torch.device("meta") in targets else {})
+        run = compile_with_passes(gm, inputs, ours, patched, targets, findings.append, inner_compile=dynamo.passes_only)
         return run if any(broken) else _stop
 
     def entry(*args: Any, **kwargs: Any) -> Any:

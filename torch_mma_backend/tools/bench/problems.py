@@ -124,11 +124,13 @@ def _products(row: Mapping[str, Any], dtype: torch.dtype, widths: list[int]) -> 
     """The operands, and the function that gives a list of their products, bias included."""
     batch, m, n, k, op, layout = (row.get(key) for key in ("batch", "M", "N", "K", "op", "layout"))
     assert batch and m and n and k and layout
+    operands: list[Maker]
     small, biases = k**-0.5, [normal(dtype, width) for width in widths] * row["epilogue"].startswith("bias")
     if op == "convolution":
         images = normal(dtype, m * _PATCH**2 // _IMAGE**2, k // _PATCH**2, _IMAGE, _IMAGE)
         filters = normal(dtype, n, k // _PATCH**2, _PATCH, _PATCH, scale=small)
-        return [images, filters, *biases], lambda x, w, b: [F.conv2d(x, w, b, _PATCH).flatten(2).transpose(1, 2)]
+        operands = [images, filters, *biases]
+        return operands, lambda x, w, b: [F.conv2d(x, w, b, _PATCH).flatten(2).transpose(1, 2)]
     if op == "_grouped_mm":
         experts = _matrix(layout["B"], dtype, [batch], k, n, small)
         operands = [normal(dtype, m, k), experts, partial(_group_ends, m, batch)]

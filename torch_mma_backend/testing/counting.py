@@ -1,0 +1,92 @@
+"""Counts the matmuls that run: those in our kernels, and those that go to torch's own operators."""
+
+import inspect
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import sympy
+
+from ..compat.dispatch import Watch
+from ..ir.region import Region
+from ..runtime.kernels import GpuKernel, InterpretedKernel
+
+# Where each operator has its left operand.
+_LEFT_OPERAND = {
+    **dict.fromkeys(["mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm", "_grouped_mm"], 0),
+    **dict.fromkeys(["_weight_int8pack_mm", "_weight_int4pack_mm", "_linear_pointwise", "_mkl_linear"], 0),
+    **dict.fromkeys(["addmm", "baddbmm", "addmv", "addbmm", "_addmm_activation"], 1),
+}
+
+
+@dataclass
+class MatmulCount:
+    """A multiply-add is two FLOPs. Convolutions count as matmuls; fused attention is on neither side."""
+
+    launches: int = 0  # of our kernels, split-K's second passes included
+    flops: int = 0  # in those launches
+    vendor_flops: Counter[str] = field(default_factory=Counter)  # in torch's operators, by their names
+
+    @property
+    def share(self) -> float:
+        """The part of all matmul FLOPs that ran in our kernels, from 0 to 1."""
+        return self.flops / (self.flops + self.vendor_flops.total()) if self.flops else 0.0
+
+
+@contextmanager
+def count_matmuls() -> Iterator[MatmulCount]:
+    """Count what runs inside the block, forward and backward, compiled or not."""
+    count = MatmulCount()
+
+    def observe(name: str, args: Sequence[Any], result: Any) -> None:
+        if flops := _operator_flops(name.removesuffix("_"), args, result):
+            count.vendor_flops[name] += flops
+
+    with _counted(InterpretedKernel, count), _counted(GpuKernel, count), Watch(observe):
+        yield count
+
+
+def _counted(cls: Any, count: MatmulCount) -> AbstractContextManager[Any]:
+    """Patched in for the duration, so that a launch pays nothing for counting at other times."""
+    original = cls.__getitem__
+
+    def launch(self: Any, grid: tuple[int]) -> Any:
+        # A kernel is given only the sizes that it reads. The generated function that launches it has them all.
+        frame = inspect.currentframe()
+        while frame and frame.f_globals.get(self.kernel.name) is not self:
+            frame = frame.f_back
+        count.launches += 1
+        count.flops += _region_flops(self.kernel.context.region, frame.f_locals if frame else {})
+        return original(self, grid)
+
+    return mock.patch.object(cls, "__getitem__", launch)
+
+
+def _region_flops(region: Region, sizes: Mapping[str, int]) -> int:
+    # Groups along K are the batch, and share K out between them.
+    batch = 1 if region.groups and region.groups.axis == "k" else region.batch
+    flops = sympy.sympify(2 * batch * region.m * sum(s.n * p.k for s in region.sections for p in s.products))
+    return int(flops.xreplace({symbol: sizes[symbol.name] for symbol in flops.free_symbols}))
+
+
+def _operator_flops(name: str, args: Sequence[Any], result: Any) -> int:
+    if name == "convolution":
+        image, weight, transposed = args[0], args[1], args[6]
+        return _convolution_flops(image if transposed else result, weight)
+    if name == "convolution_backward":
+        gradient, image, weight, transposed, wanted = *args[:3], args[7], args[10]
+        return sum(wanted[:2]) * _convolution_flops(image if transposed else gradient, weight)
+    if name not in _LEFT_OPERAND:
+        return 0
+    left = args[_LEFT_OPERAND[name]]
+    if name == "addbmm" or (name == "_grouped_mm" and left.dim() == 2):
+        return int(2 * left.numel() * result.shape[-1])
+    return int(2 * result.numel() * left.shape[-1])
+
+
+def _convolution_flops(result: Any, weight: Any) -> int:
+    return int(2 * result.numel() * math.prod(weight.shape[1:]))
