@@ -12,11 +12,17 @@ if TYPE_CHECKING:
     from .targets import intrinsics
     from .tools.explain import explain
     from .tools.plan import plan
-    from .tools.report import Report
+    from .tools.report import Report, what_ran
 
-__all__ = ["MmaError", "OptionError", "Report", "explain", "intrinsics", "plan"]
+__all__ = ["MmaError", "OptionError", "Report", "explain", "intrinsics", "plan", "what_ran"]
 
-_HOMES = {"Report": "tools.report", "explain": "tools.explain", "intrinsics": "targets", "plan": "tools.plan"}
+_HOMES = {
+    "Report": "tools.report",
+    "explain": "tools.explain",
+    "intrinsics": "targets",
+    "plan": "tools.plan",
+    "what_ran": "tools.report",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,9 +12,9 @@ from .compat import dynamo, inductor, require_triton
 from .errors import OptionError
 from .options import KEYS, Options, split_options
 from .passes import pipeline
-from .passes.finding import Finding
 from .passes.prepare import keep_matmuls
 from .passes.settings import Precision, Settings
+from .runtime import history
 from .targets import Target, from_device, lookup
 
 _HOW_TO_INTERPRET = 'To run kernels in Triton\'s interpreter, pass CPU tensors and options={"mma.target": ...}'
@@ -45,11 +45,12 @@ class Backend:
         if not targets:
             self._notice(f"The mma backend leaves this program to Inductor: {why_not}.")
             return inductor.compile_graph(gm, inputs, patches)
-        return compile_with_passes(gm, inputs, ours, patches, targets, record=lambda finding: None)
+        return compile_with_passes(gm, inputs, ours, patches, targets, pipeline.remember)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""
         self._noticed.clear()
+        history.forget()
         if self._used_cuda_graphs:
             inductor.reset_cuda_graphs()
 
@@ -74,7 +75,7 @@ def compile_with_passes(
     options: Options,
     patches: Mapping[str, Any],
     targets: Mapping[torch.device, Target],
-    record: Callable[[Finding], None],
+    record: pipeline.Record,
     **kwargs: Any,
 ) -> Any:
     require_triton()
@@ -83,7 +84,7 @@ def compile_with_passes(
         tuple(targets.items()),
         Precision.current(),
         frozenset(i for i, each in enumerate(inputs) if inductor.is_static_input(each)),
-        freezing=bool(inductor.setting(patches, "freezing")) and not torch.is_grad_enabled(),
+        freezing=inductor.freezes(gm, patches),
         cuda_graphs=bool(inductor.setting(patches, "triton.cudagraphs")),
         max_autotune=any(inductor.setting(patches, name) for name in ("max_autotune", "max_autotune_gemm")),
         deterministic=torch.are_deterministic_algorithms_enabled() or inductor.setting(patches, "deterministic"),

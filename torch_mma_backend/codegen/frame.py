@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..ir.indexing import Access, Term
+from ..ir.indexing import Access, Digit, Term
 from ..ir.sizes import Size
 from .text import atom, count_tiles, plus, show, times
 
@@ -58,6 +58,11 @@ class Frame:
         whole = isinstance(end, int) and end % (axis.tile // grain) == 0 and axis.first == 0
         mask = None if whole or not axis.mask else f"{index} < {atom(end)}" + (f" - {loop}" if loop else "")
         return self.with_axis(name, Axis(index, axis.tile // grain, first, end, mask, loop))
+
+    def is_overrun_by(self, digit: Digit) -> bool:
+        """Whether a tensor goes on past the end of this axis, as one that is padded with zeros does."""
+        end = self.axes[digit.axis].end if digit.axis in self.axes else None
+        return isinstance(end, int) and isinstance(digit.extent, int) and digit.extent > end
 
     def padded(self, name: str, multiple: int) -> "Frame":
         """The same tile over a tensor that is padded with zeros, so that masks change only per `multiple`."""

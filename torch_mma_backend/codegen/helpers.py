@@ -74,6 +74,22 @@ def repeat_columns(x: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def interleave_columns(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.join(even, odd), (even.shape[0], 2 * even.shape[1]))
+
+
+@triton.jit
+def interleave_rows(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.join(even, odd), (0, 2, 1)), (2 * even.shape[0], even.shape[1]))
+
+
+@triton.jit
+def codes_to_float(codes: tl.tensor, BITS: tl.constexpr, VALUE: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """Add small integers to the BITS of a VALUE whose last bit is worth 1, since conversions are slow."""
+    return (codes.to(tl.int16) + BITS).to(TYPE, bitcast=True) - VALUE
+
+
+@triton.jit
 def split_columns(x: tl.tensor) -> tl.tuple:
     """The left half of a tile, and the right."""
     return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))

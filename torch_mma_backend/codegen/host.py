@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..ir.plan import Kind, Schedule
 from ..ir.program import Program
 from ..ir.region import Buffer, Region, plain
-from ..ir.sizes import Size, bounds
+from ..ir.sizes import Size, bounds, typical
 from ..planning.vendor import library_call
 from ..targets import Target
 from . import two_pass
@@ -42,7 +42,11 @@ def print_launch(
 
     with out.block(f"def launch_{name}({arguments(region)})"):
         if schedule.kind is Kind.VENDOR:
-            if rest := _vendor(out, region):
+            operands, products = two_pass.before_vendor(region)
+            for i, part in enumerate(operands):
+                _allocate(out, part.outputs[0], region)
+                call(f"_operand{i}", part, two_pass.epilogue_schedule(part, typical(part.m, rows), schedule))
+            if rest := _vendor(out, products):
                 call("", rest, two_pass.epilogue_schedule(rest, rows, schedule))
         elif schedule.split_k > 1:
             products, rest, workspace = two_pass.split_k(region, schedule.split_k)

@@ -126,7 +126,9 @@ def _one_tile(out: Lines, context: Context, name: str) -> list[str]:
         functions.append(_function(f"{name}_section{i}", [*map(_declare, shared), *place], body))
         # Under if and else, Triton would give each section shared memory of its own.
         tests = [f"{atom(tile_n)} >= {show(before)}"] * (i > 0)
-        tests += [f"{atom(tile_n)} < {show(_tiles_n(context, *region.sections[: i + 1]))}"] * (i + 1 < len(region.sections))
+        tests += [f"{atom(tile_n)} < {show(_tiles_n(context, *region.sections[: i + 1]))}"] * (
+            i + 1 < len(region.sections)
+        )
         with out.block(f"if {' and '.join(tests)}"):
             out(f"{name}_section{i}({', '.join([*(p.name for p in shared), *map(show, place.values())])})")
     return functions
@@ -148,7 +150,8 @@ def _persistent(out: Lines, context: Context) -> None:
         with out.block(f"for tile in tl.range({first}, {tiles}, tl.num_programs(0){hints})"):
             tile_m, tile_n = _locate(out, context, _tiles_n(context, section))
             starts = (("m_start", times(tile_m, rows)), ("n_start", times(tile_n, columns)))
-            Tile(out, context, section, *(start and out.assign(name, show(start)) for name, start in starts)).print()
+            m_start, n_start = (start and out.assign(name, show(start)) for name, start in starts)
+            Tile(out, context, section, m_start, n_start).print()
 
 
 def _options(context: Context) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Loads and stores through pointers: plain, packed, gathered and repeated."""
+"""Loads and stores through pointers: plain, packed and gathered."""
 
 import math
 from dataclasses import dataclass, replace
@@ -21,25 +21,32 @@ class Block:
     frame: Frame  # of the pointers, which may be fewer than the tile's elements or in another order
     access: Access
     varies: frozenset[str]
+    grain: int  # the positions of k that share one loaded element
     index: str | None = None  # a gather's
     index_axes: frozenset[str] = frozenset()
 
     @staticmethod
     def of(memory: Memory, tile: Frame, *, whole: bool = False) -> "Block":
         """`whole` asks for a pointer per element even along axes that the tensor is broadcast over."""
-        access, frame, tiles = memory.access, tile, memory.tiles
+        access, tiles, grain = memory.access, memory.tiles, 1
+        if tiles:
+            axis, grain = tiles.axes[1], tiles.grain
+            tile, access, tiles = tile.coarse(axis, grain), access.coarse(axis, grain), replace(tiles, grain=1)
+        frame = tile
         if tiles and tiles.swizzled:
             frame, access = _packed(tile, access, tiles)
         elif tiles:
             for name in tiles.axes:
                 frame = frame.padded(name, tiles.extent(name))
             access = _unswizzled(access, tiles)
-        elif terms := access.along("k"):
+        elif padded := [t.digit for t in access.terms if t.is_linear and tile.is_overrun_by(t.digit)]:
+            frame = frame.padded(padded[0].axis, padded[0].extent)
+        elif (terms := access.along("k")) and not memory.gather:
             grain = math.gcd(tile.axes["k"].tile, *(divisor(term.digit.step) for term in terms))
             grain = grain if tile.axes["k"].aligned else 1
             frame, access = tile.coarse("k", grain), access.coarse("k", grain)
         varies = frozenset(frame.axes) if whole or tiles else access.axes & set(frame.axes)
-        return Block(memory, tile, frame, access, varies)
+        return Block(memory, tile, frame, access, varies, grain)
 
     def gathering(self, index: str, axes: frozenset[str]) -> "Block":
         return replace(self, index=index, index_axes=axes, varies=self.varies | (axes & set(self.frame.axes)))
@@ -68,11 +75,8 @@ class Block:
         value = f"tl.load({pointers}{masking})"
         if (tiles := self.memory.tiles) and tiles.swizzled:
             shape, order = self._swizzle(tiles)
-            return f"tl.reshape(tl.permute(tl.reshape({value}, {shape}), {order}), {self.tile.shape})"
-        if "k" in self.frame.axes and 1 < (count := self.frame.axes["k"].tile) < self.tile.axes["k"].tile:
-            helper = "repeat_rows" if next(iter(self.tile.axes)) == "k" else "repeat_columns"
-            return f"{helper}({value}, {self.tile.axes['k'].tile // count})"
-        return value
+            value = f"tl.reshape(tl.permute(tl.reshape({value}, {shape}), {order}), {self.tile.shape})"
+        return f"repeat_columns({value}, {self.grain})" if tiles and "k" not in tiles.axes and self.grain > 1 else value
 
     def store(self, value: str) -> str:
         if (tiles := self.memory.tiles) and tiles.swizzled:

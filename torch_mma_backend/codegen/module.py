@@ -42,7 +42,8 @@ def generate(region: Region, plan: Plan, target: Target) -> Module:
         if schedule not in launches:
             fallback = variant.unaligned if schedule.kind is Kind.PERSISTENT else None
             second = launch(fallback, variant) if fallback else None
-            unique = names.fresh(f"{name}_{schedule.kind}_{'x'.join(map(str, schedule.tile))}")
+            tile = f"_{'x'.join(map(str, schedule.tile))}" * (schedule.kind is not Kind.VENDOR)
+            unique = names.fresh(f"{name}_{schedule.kind}{tile}")
             launches[schedule] = print_launch(unique, region, schedule, target, variant.sizes.m, second)
         return launches[schedule]
 
@@ -51,7 +52,8 @@ def generate(region: Region, plan: Plan, target: Target) -> Module:
         launch(variant.schedule, variant)
     parts = [kernel.source for each in launches.values() for kernel in each.kernels]
     parts = [*_helpers("".join(parts)), *parts, *(each.source for each in launches.values())]
-    body = "\n\n".join([*parts, _dispatch(region, plan, launches), _example(region)])
+    run = dispatcher(region, plan, [launches[variant.schedule].name for variant in plan.variants])
+    body = "\n\n".join([*parts, run, _example(region)])
     imports = "".join(f"{line}\n" for use, line in _IMPORTS.items() if use in body)
     return Module(name, f"{_header(region, plan, target)}\n{imports}\n\n{body}", launches)
 
@@ -91,7 +93,8 @@ def _header(region: Region, plan: Plan, target: Target) -> str:
     return '"""' + "\n".join(lines) + '\n"""\n'
 
 
-def _dispatch(region: Region, plan: Plan, launches: dict[Schedule, Launch]) -> str:
+def dispatcher(region: Region, plan: Plan, launches: list[str]) -> str:
+    """The source of `run`, which calls the function of the first variant whose limits a call is within."""
     out = Lines()
     sizes = {"m": region.m, "n": region.n, "k": region.k}
     with out.block(f"def run({arguments(region)})"):
@@ -100,8 +103,8 @@ def _dispatch(region: Region, plan: Plan, launches: dict[Schedule, Launch]) -> s
                 out("return")
         for axis in dict.fromkeys(axis for variant in plan.variants for axis, _ in variant.limits):
             out(f"{axis} = {show(sizes[axis])}")
-        for variant in plan.variants:
-            call = f"return {launches[variant.schedule].name}({arguments(region)})"
+        for variant, launch in zip(plan.variants, launches, strict=True):
+            call = f"return {launch}({arguments(region)})"
             if variant.limits:
                 with out.block(f"if {variant.condition}"):
                     out(call)

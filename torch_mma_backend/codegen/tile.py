@@ -1,11 +1,12 @@
 """Prints the work on one output tile: its K loops, its epilogue and its stores."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..ir.dtype import DType
 from ..ir.plan import Kind
 from ..ir.program import Memory, Program
-from ..ir.region import Product, Section, Store, plain
+from ..ir.region import Product, Scaling, Section, plain
 from ..ir.sizes import Size, divides, is_static
 from ..planning.addressing import Matrix, as_matrix
 from .context import Context
@@ -110,30 +111,38 @@ class Tile:
         frame = frame.with_axis("k", Axis(index, tile, start, end, mask, loop, aligned=start != "group_start"))
         lhs = self._operand(products[0].lhs, frame.pick(self._orders[0]), "a")
         rhs = [self._operand(product.rhs, frame.pick(self._orders[1]), "b") for product in products]
+        scaling = self.context.region.types.scaling
+        orders = ("mk", "nk") if scaling is Scaling.MX else self._orders
+        scales = {
+            program: self._operand(program, frame.pick(order), "scale")
+            for program, order in dict.fromkeys(pair for p in products for pair in zip(p.scales, orders, strict=False))
+        }
         with out.block(f"for {loop} in range(0, {show(length)}, {tile})"):
             if mask:
                 out(f"{mask} = {index} < {atom(end)} - {loop}")
             left, *rights = (self._operand_tile(operand) for operand in (lhs, *rhs))
             for product, right in zip(products, rights, strict=True):
-                self._multiply(accumulators[product.accumulator], left, right)
-            for operand in (lhs, *rhs):
+                factors = [scales[each].filled(0, scaling.run) for each in product.scales if scaling]
+                self._multiply(accumulators[product.accumulator], left, right, factors)
+            for operand in (lhs, *rhs, *scales.values()):
                 operand.advance()
 
     def _operand(self, program: Program, frame: Frame, label: str) -> Printer:
-        printer = Printer(self.out, program, frame, [len(program) - 1], scalars=self.context.scalars, label=label)
+        printer = Printer(
+            self.out, program, frame, [len(program) - 1], scalars=self.context.scalars, label=label,
+            rounds_bf16=self.context.target.arch.rounds_bf16,
+        )  # fmt: skip
         printer.hoist()
         return printer
 
     def _operand_tile(self, operand: Printer) -> str:
-        program, frame = operand.program, operand.frame
-        text = operand.text(len(program) - 1)
+        program = operand.program
+        text = operand.filled(len(program) - 1, 2 if self.context.region.types.lhs is DType.E2M1 else 1)
         if plain(program):
             return text
-        if mask := frame.mask({"k"}):
+        if mask := operand.frame.mask({"k"}):
             # A prologue may turn the zeros of masked lanes into something else.
             text = f"tl.where({mask}, {text}, tl.zeros((1, 1), tl.{program[-1].dtype.triton}))"
-        if not set(frame.axes) <= operand.axes[-1]:
-            text = f"tl.broadcast_to({text}, {frame.shape})"
         return self.out.assign(f"{operand.label}_operand", text)
 
     def _descriptor_loop(self, products: list[Product], accumulators: dict[int, str]) -> None:
@@ -165,7 +174,7 @@ class Tile:
         descriptor = self.context.describe(memory, matrix, extents, self._sizes)
         return descriptor, sequence(starts[axis] for axis in matrix.axes)
 
-    def _multiply(self, accumulator: str, left: str, right: str) -> None:
+    def _multiply(self, accumulator: str, left: str, right: str, scales: Sequence[str] = ()) -> None:
         schedule, types = self.context.schedule, self.context.region.types
         dtype = f"tl.{schedule.accumulator.triton}"
         if schedule.kind is Kind.VECTOR:
@@ -176,11 +185,21 @@ class Tile:
             )
             self.out(f"{accumulator} = {total}")
             return
+        if types.scaling is Scaling.MX:
+            sides = zip((left, right), scales, (types.lhs, types.rhs), strict=True)
+            scaled = [f'{operand}, {scale}, "{kind.short}"' for operand, scale, kind in sides]
+            self.out(
+                f"{accumulator} = tl.dot_scaled({', '.join(scaled[:: -1 if schedule.swap else 1])}, {accumulator})"
+            )
+            return
         options = f'input_precision="{"tf32" if schedule.tf32 else "ieee"}", out_dtype={dtype}'
+        operands = f"{right}, {left}" if schedule.swap else f"{left}, {right}"
+        if scales:
+            self.out(f"{accumulator} += tl.dot({operands}, {options}) * ({' * '.join(scales)})")
+            return
         if types.lhs.is_fp8 and not types.fast_accumulation and self.context.target.name == "sm_90":
             # Hopper's fp8 instruction keeps fewer bits than f32 has, until partial sums are promoted.
             options += f", max_num_imprecise_acc={schedule.tile[2]}"
-        operands = f"{right}, {left}" if schedule.swap else f"{left}, {right}"
         self.out(f"{accumulator} = tl.dot({operands}, {accumulator}, {options})")
 
     def _finished(self, accumulator: str) -> str:

@@ -1,6 +1,7 @@
 """Splits a region into its products and its epilogue, with a workspace between them.
 
-Split-K needs that, so that the epilogue runs once, on the whole sum. So does the vendor's GEMM.
+Split-K needs that, so that the epilogue runs once, on the whole sum. So does the vendor's GEMM, which also
+needs its operands written out.
 """
 
 from collections.abc import Callable
@@ -8,9 +9,10 @@ from dataclasses import replace
 
 from ..ir.indexing import Access, spread
 from ..ir.plan import Kind, Schedule
-from ..ir.program import Builder, Memory, Op
-from ..ir.region import Buffer, Region, Section, Store
-from ..ir.sizes import is_static, next_power_of_two, normal, typical
+from ..ir.program import Builder, Memory, Op, Program, map_memory
+from ..ir.region import Buffer, Region, Section, Store, plain
+from ..ir.sizes import Size, is_static, next_power_of_two, normal, typical
+from ..planning.vendor import is_strided
 
 _FINISH_ELEMENTS = 512
 
@@ -42,6 +44,37 @@ def split_k(region: Region, splits: int) -> tuple[Region, Region, Buffer]:
     return first, second, workspace
 
 
+def before_vendor(region: Region) -> tuple[list[Region], Region]:
+    """A region that writes out each operand that is no strided matrix, and the region that reads those instead."""
+    written: dict[Program, Region] = {}
+
+    def matrix(operand: Program, axis: str, rows: Size, k: Size) -> Program:
+        if is_strided(plain(operand)):
+            return operand
+        if operand not in written:
+            buffer = Buffer.dense(f"operand{len(written)}", operand[-1].dtype, region.batch, rows, k)
+            program = map_memory(operand, lambda memory: memory.renamed({axis: "m", "k": "n"}))
+            section = Section(k, (), program, (Store(len(program) - 1, _whole(buffer, "bmn")),))
+            written[operand] = replace(region, m=rows, sections=(section,), outputs=(buffer,))
+        (buffer,) = written[operand].outputs
+        return (Op("load", buffer.dtype, memory=_whole(buffer, f"b{axis}k")),)
+
+    def reading(section: Section) -> Section:
+        products = (
+            replace(p, lhs=matrix(p.lhs, "m", region.m, p.k), rhs=matrix(p.rhs, "n", section.n, p.k))
+            for p in section.products
+        )
+        return replace(section, products=tuple(products))
+
+    rest = replace(region, sections=tuple(map(reading, region.sections)))
+    return list(written.values()), rest
+
+
+def _whole(buffer: Buffer, axes: str) -> Memory:
+    placement = tuple(spread(axis, extent)[0] for axis, extent in zip(axes, buffer.shape, strict=True))
+    return Memory(buffer.name, Access.of(placement, buffer.strides))
+
+
 def after_vendor(region: Region) -> tuple[Region, dict[tuple[int, int], Buffer]]:
     """The epilogue of a region, and the buffer from which it reads each section's accumulators."""
     buffers = {
@@ -55,9 +88,7 @@ def after_vendor(region: Region) -> tuple[Region, dict[tuple[int, int], Buffer]]
 
     def load(i: int, accumulator: int, builder: Builder) -> int:
         buffer = buffers[i, accumulator]
-        placement = tuple(spread(axis, extent)[0] for axis, extent in zip("bmn", buffer.shape, strict=True))
-        memory = Memory(buffer.name, Access.of(placement, buffer.strides))
-        return builder.cast(builder.add(Op("load", buffer.dtype, memory=memory)), dtype)
+        return builder.cast(builder.add(Op("load", buffer.dtype, memory=_whole(buffer, "bmn"))), dtype)
 
     return _epilogue(region, list(buffers.values()), load), buffers
 
@@ -66,7 +97,8 @@ def epilogue_schedule(region: Region, rows: int, first: Schedule) -> Schedule:
     """Small tiles, since the second pass is all traffic and has few elements to spread over the chip."""
     elements = _FINISH_ELEMENTS * (4 if first.kind is Kind.VENDOR else 1)
     columns = min(next_power_of_two(max(typical(section.n, 4096) for section in region.sections)), elements // 4)
-    tile = min(next_power_of_two(rows), elements // columns), columns, 1
+    rows = min(next_power_of_two(rows), elements // columns)
+    tile = max(rows, region.packed_extent("m")), max(columns, region.packed_extent("n")), 1
     return Schedule(Kind.TILED, tile, dependent_launch=first.dependent_launch)
 
 

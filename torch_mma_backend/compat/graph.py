@@ -55,3 +55,13 @@ def writes_memory(node: Node) -> bool:
 
 def is_random(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
+
+
+def input_index(placeholder: Node) -> int | None:
+    """Which of Dynamo's inputs this is, or is part of. None for a parameter that Dynamo set aside for freezing."""
+    description = placeholder.meta.get("desc")
+    while type(description).__name__ == "SubclassGetAttrAOTInput":
+        description = description.base  # type: ignore[union-attr]
+    return (
+        None if type(description).__name__ in ("ParamAOTInput", "BufferAOTInput") else getattr(description, "idx", -1)
+    )

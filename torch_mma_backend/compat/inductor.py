@@ -71,6 +71,13 @@ def needs_native_wrapper(patches: Mapping[str, Any]) -> bool:
     return bool(setting(patches, "cpp_wrapper") or setting(patches, "fx_wrapper"))
 
 
+def freezes(gm: GraphModule, patches: Mapping[str, Any]) -> bool:
+    """Only the parameters that Dynamo left in the graph are folded, and it heeds the global switch alone."""
+    return (
+        bool(setting(patches, "freezing")) and not torch.is_grad_enabled() and bool([*gm.parameters(), *gm.buffers()])
+    )
+
+
 def decompositions(patches: Mapping[str, Any]) -> dict[Any, Callable[..., Any]]:
     with config.patch(dict(patches)):
         return dict(select_decomp_table())

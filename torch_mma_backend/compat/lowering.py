@@ -30,6 +30,7 @@ class Call:
     imports: str
     definition: str
     sizes: Index
+    before: str = ""  # a line of its own
 
 
 def register(op: Any, function: Callable[..., Any]) -> None:
@@ -71,6 +72,8 @@ def _write(kernel: Any, wrapper: Any, tensors: list[Any]) -> None:
         root.header.writeline(f"{names[call.definition]} = {call.definition}")
     sizes = (wrapper.codegen_python_sizevar(size) for size in call.sizes)
     kernel.codegen_comment(wrapper)
+    if call.before:
+        wrapper.writeline(call.before)
     wrapper.writeline(f"{names[call.definition]}({', '.join([*(x.codegen_reference() for x in tensors), *sizes])})")
 
 

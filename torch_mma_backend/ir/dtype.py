@@ -24,6 +24,7 @@ class DType(StrEnum):
     I16 = "int16", 16, "int16", "i16"
     I32 = "int32", 32, "int32", "i32"
     I64 = "int64", 64, "int64", "i64"
+    E2M1 = "float4_e2m1fn_x2", 4, "uint8", "u8"  # two to a byte; kernels load the bytes
     E4M3 = "float8_e4m3fn", 8, "float8e4nv", "fp8e4nv"
     E5M2 = "float8_e5m2", 8, "float8e5", "fp8e5"
     E4M3FNUZ = "float8_e4m3fnuz", 8, "float8e4b8", "fp8e4b8"
@@ -45,7 +46,7 @@ class DType(StrEnum):
 
     @property
     def bytes(self) -> int:
-        return self.bits // 8
+        return max(self.bits // 8, 1)
 
     @property
     def short(self) -> str:
@@ -60,4 +61,4 @@ class DType(StrEnum):
         return self.is_float and self.bits == 8
 
 
-_BY_TORCH = {dtype.torch: dtype for dtype in DType if dtype is not DType.TF32}
+_BY_TORCH = {dtype.torch: dtype for dtype in DType if dtype not in (DType.TF32, DType.E2M1)}

@@ -50,6 +50,9 @@ class Schedule:
         return ", ".join([shape, *(trait for trait, present in traits.items() if present)])
 
 
+VENDOR = Schedule(Kind.VENDOR, (0, 0, 0))
+
+
 @dataclass(frozen=True)
 class Sizes:
     """Concrete sizes that stand for a range of them. `n` and `k` replace only dynamic ones."""
@@ -72,6 +75,10 @@ class Variant:
     # For a persistent schedule: what runs when a call's pointers or strides are unfit for TMA.
     unaligned: Schedule | None = None
     reason: str = ""
+
+    def covers(self, limits: tuple[tuple[str, int], ...]) -> bool:
+        """Whether every call within `limits` is within this variant's too."""
+        return all(axis in dict(limits) and dict(limits)[axis] <= limit for axis, limit in self.limits)
 
     @property
     def condition(self) -> str:

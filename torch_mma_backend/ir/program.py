@@ -4,7 +4,7 @@ A program is a list of operations, each naming its arguments by position. Every 
 explicit, so an operation's arguments already have the type that it computes in.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,13 +21,15 @@ class Tiles:
 
     encoding: Encoding
     axes: tuple[str, str]  # along `encoding.inner_tiles`
+    grain: int = 1  # the positions of k that one element holds
 
     @property
     def swizzled(self) -> bool:
         return self.encoding.order != tuple(sorted(self.encoding.order))
 
     def extent(self, axis: str) -> int:
-        return self.encoding.inner_tiles[self.axes.index(axis)] if axis in self.axes else 1
+        elements = self.encoding.inner_tiles[self.axes.index(axis)] if axis in self.axes else 1
+        return elements * (self.grain if axis == self.axes[1] else 1)
 
 
 @dataclass(frozen=True)
@@ -48,19 +50,24 @@ class Memory:
         shape: Sequence[Size],
         strides: Sequence[Size],
         batch: Placement = (),
+        grain: int = 1,
     ) -> "Memory":
         """A packed tensor of this shape, whose matrix runs along `axes`."""
         first, second = (axes[dim] for dim in encoding.inner_dims)
-        grid = zip((first, second), encoding.inner_tiles, shape[len(batch) :], strides[len(batch) :], strict=False)
-        terms = tuple(Term(Digit(axis, tile, count), stride) for axis, tile, count, stride in grid)
-        return Memory(
-            tensor, Access(Access.of(batch, strides[: len(batch)]).terms + terms), Tiles(encoding, (first, second))
-        )
+        tiles = Tiles(encoding, (first, second), grain)
+        grid = zip(tiles.axes, shape[len(batch) :], strides[len(batch) :], strict=False)
+        terms = tuple(Term(Digit(axis, tiles.extent(axis), count), stride) for axis, count, stride in grid)
+        return Memory(tensor, Access(Access.of(batch, strides[: len(batch)]).terms + terms), tiles)
 
     def without(self, axis: str) -> "Memory":
         """The elements at position 0 of `axis`."""
         terms = tuple(term for term in self.access.terms if term.digit.axis != axis)
         return replace(self, access=Access(terms, self.access.offset))
+
+    def renamed(self, axes: Mapping[str, str]) -> "Memory":
+        terms = (Term(replace(t.digit, axis=axes.get(t.digit.axis, t.digit.axis)), t.stride) for t in self.access.terms)
+        tiles = self.tiles and replace(self.tiles, axes=(axes[self.tiles.axes[0]], axes[self.tiles.axes[1]]))
+        return replace(self, access=Access(tuple(terms), self.access.offset), tiles=tiles)
 
     @property
     def sizes(self) -> list[Size]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import cached_property
 
 from .dtype import DType
@@ -35,10 +36,19 @@ class Product:
     rhs: Program
     k: Size
     accumulator: int = 0
+    scales: tuple[Program, ...] = ()  # of each operand's runs along K, where the region's types have a scaling
 
     @property
     def operands(self) -> tuple[Program, Program]:
         return self.lhs, self.rhs
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        return *self.operands, *self.scales
+
+    def map_memory(self, change: Callable[[Memory], Memory]) -> "Product":
+        lhs, rhs, *scales = (map_memory(program, change) for program in self.programs)
+        return replace(self, lhs=lhs, rhs=rhs, scales=tuple(scales))
 
 
 def plain(operand: Program) -> Memory | None:
@@ -67,7 +77,7 @@ class Section:
 
     @property
     def programs(self) -> list[Program]:
-        return [*(operand for product in self.products for operand in product.operands), self.epilogue]
+        return [*(program for product in self.products for program in product.programs), self.epilogue]
 
     def loops(self) -> list[list[Product]]:
         """The products, by K loop. Those with the same left operand load it once."""
@@ -77,7 +87,7 @@ class Section:
         return list(loops.values())
 
     def map_memory(self, change: Callable[[Memory], Memory]) -> "Section":
-        products = (replace(p, lhs=map_memory(p.lhs, change), rhs=map_memory(p.rhs, change)) for p in self.products)
+        products = (product.map_memory(change) for product in self.products)
         stores = (Store(store.value, change(store.memory)) for store in self.stores)
         return Section(self.n, tuple(products), map_memory(self.epilogue, change), tuple(stores))
 
@@ -91,6 +101,15 @@ class Groups:
     axis: str  # "m", or "k" in a weight gradient
 
 
+class Scaling(StrEnum):
+    BLOCK = "block"  # an f32 scale for each 128 of K
+    MX = "mx"  # a power of two, as one byte, for each 32
+
+    @property
+    def run(self) -> int:
+        return 128 if self is Scaling.BLOCK else 32
+
+
 @dataclass(frozen=True)
 class Types:
     lhs: DType  # TF32 where torch allows it
@@ -98,6 +117,7 @@ class Types:
     accumulator: DType  # as requested; planning may widen it
     result: DType
     fast_accumulation: bool = False  # fp8 partial sums may stay in the instruction's shorter format
+    scaling: Scaling | None = None
 
 
 @dataclass(frozen=True)
@@ -123,6 +143,11 @@ class Region:
         return self.products[0].k
 
     @property
+    def flops(self) -> Size:
+        batch = 1 if self.groups else self.batch  # groups along K are the batch, and share K out between them
+        return normal(2 * batch * self.m * sum(s.n * each.k for s in self.sections for each in s.products))
+
+    @property
     def buffers(self) -> tuple[Buffer, ...]:
         return self.inputs + self.outputs
 
@@ -136,6 +161,10 @@ class Region:
         for section in self.sections:
             yield from (memory for program in section.programs for _, memory in loads(program))
             yield from (store.memory for store in section.stores)
+
+    def packed_extent(self, axis: str) -> int:
+        """What a tile's side must be a multiple of, to be whole packed tiles."""
+        return max((memory.tiles.extent(axis) for memory in self.memories() if memory.tiles), default=1)
 
     @property
     def extents(self) -> list[Size]:

@@ -9,14 +9,19 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ..compat import shapes
+from ..compat import graph as ops
 from ..ir import codec
+from ..ir.program import Memory, loads
 from ..planning.packing import Request, materialise, packing_pays
 from ..planning.selection import unsupported
+from ..planning.work import bytes_read, share
+from .contraction import Contraction, Refusal
 from .encodings import HOLD, SET, UNSET, Tag
-from .match import Contraction, Refusal, is_contraction, match
-from .scope import Scope, aten_name, dtype_of, value, viewed
+from .match import is_contraction, match
+from .products import head_of
+from .scope import Scope, aten_name, call_beside, dtype_of, value, viewed
 from .settings import Settings
+from .translate import SOURCES
 
 aten = torch.ops.aten
 
@@ -25,7 +30,8 @@ def encode(graph: Graph, settings: Settings) -> None:
     mode = settings.options.data_tiling
     if mode in ("auto", "off") and not settings.freezing:
         return
-    scope, weights = Scope(graph, settings), _weights(graph, settings)
+    scope, derived = Scope(graph, settings), _weights(graph, settings, everything=True)
+    weights = derived if settings.freezing else _weights(graph, settings, everything=False)
     for node in filter(is_contraction, list(graph.nodes)):
         try:
             found = match(node, scope)
@@ -34,6 +40,9 @@ def encode(graph: Graph, settings: Settings) -> None:
         editor = _Editor(found, scope)
         packable = aten_name(node) != "convolution" and not unsupported(found.types, found.target)
         packable = packable and 0 not in (found.m, found.n, found.k, found.batch)
+        packable = packable and not found.types.scaling
+        if mode != "full" and found.rhs.node in derived and editor.treat_codes(weights, packable):
+            continue
         with graph.inserting_before(node):
             if mode == "full" and packable and not found.groups and editor.tile_everything():
                 continue
@@ -43,17 +52,17 @@ def encode(graph: Graph, settings: Settings) -> None:
                     break
 
 
-def _weights(graph: Graph, settings: Settings) -> set[Node]:
-    """The parameters, and their views and casts. Under freezing, whatever is made of parameters alone."""
+def _weights(graph: Graph, settings: Settings, *, everything: bool) -> set[Node]:
+    """The parameters, with their views and casts, or with `everything` that is made of parameters alone."""
     inputs = graph.find_nodes(op="placeholder")
-    found = {node for node in inputs if getattr(node.meta.get("desc"), "idx", None) in settings.weights}
+    found = {node for node in inputs if ops.input_index(node) in ((None,) if settings.freezing else settings.weights)}
     found -= {
         node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default) if settings.freezing
     }
     for node in graph.nodes:
         tensors = [each for each in node.all_input_nodes if not isinstance(value(each), torch.SymInt)]
-        follows = settings.freezing or viewed(node) or aten_name(node) in ("convert_element_type", "clone")
-        if tensors and follows and all(each in found for each in tensors):
+        follows = everything or viewed(node) or aten_name(node) in ("convert_element_type", "clone")
+        if (tensors or aten_name(node) in SOURCES) and follows and all(each in found for each in tensors):
             found.add(node)
     return found
 
@@ -80,6 +89,45 @@ class _Editor:
         for user in users:
             user.replace_input_with(node, result)
         return True
+
+    def treat_codes(self, weights: set[Node], packable: bool) -> bool:
+        """If the weight is dequantised, pack its codes, and keep freezing from folding them into a wide weight."""
+        found, scope, settings = self.found, self.scope, self.settings
+        try:
+            head = head_of(found, scope, lambda user: True)
+        except Refusal:
+            return False
+        rhs = head.product.rhs
+        if not loads(rhs) or bytes_read(rhs, "kn") >= rhs[-1].dtype.bytes:
+            return False
+        inputs = scope.graph.find_nodes(op="placeholder")
+        varying = [each for each in inputs if each not in weights and isinstance(value(each), torch.Tensor)]
+        after = varying[0] if varying and settings.freezing else None
+        op, codes = max(loads(rhs), key=lambda load: share(load[1], "kn"))
+        packs = packable and op.dtype.bits == 8 and settings.options.data_tiling != "off"
+        for name in dict.fromkeys(memory.tensor for _, memory in loads(rhs)):
+            leaf, users = scope.tensors[name], list(scope.tensors[name].users)
+            if leaf.op == "placeholder":
+                with scope.graph.inserting_before(inputs[-1].next):
+                    packed = self._packed_codes(leaf, codes, after) if packs and name == codes.tensor else None
+                    result = packed or (self._call(HOLD, leaf, after) if after else leaf)
+                for user in users:
+                    user.replace_input_with(leaf, result)
+        return True
+
+    def _packed_codes(self, leaf: Node, memory: Memory, after: Node | None) -> Node | None:
+        """None unless the codes are a whole matrix of bytes, each with one or two neighbours along K."""
+        tensor, along_k = value(leaf), memory.access.along("k")
+        if tensor.dim() != 2 or not all(isinstance(size, int) for size in tensor.shape) or len(along_k) != 1:
+            return None
+        grain, order = along_k[0].digit.step, [1, 0] if along_k[0].stride == 1 else [0, 1]
+        rows, columns = (tensor.shape[dim] for dim in order)
+        if not tensor.is_contiguous() or grain not in (1, 2) or (rows * grain, columns) != (self.found.k, self.found.n):
+            return None
+        matrix = self._round_trip(
+            self._call(aten.permute.default, leaf, order), "weight", rows, columns, after, 8 // grain
+        )
+        return self._call(aten.permute.default, matrix, order)
 
     def treat_weight(self, weight: Node, other: Node, packable: bool) -> None:
         found, settings, mode = self.found, self.settings, self.settings.options.data_tiling
@@ -116,11 +164,11 @@ class _Editor:
         *_, m, n = self.scope.shape(self.found.node)
         return Request(role, self.found.types, (m, n, self.found.k))
 
-    def _round_trip(self, node: Node, role: str, rows: Any, columns: Any, after: Node | None) -> Node:
+    def _round_trip(self, node: Node, role: str, rows: Any, columns: Any, after: Node | None, bits: int = 0) -> Node:
         request = self._request(role)
         if role == "weight":
             # The same for every use, so that uses of one weight share one packed copy.
-            request = Request(role, request.types, (0, columns, rows))
+            request = Request(role, request.types, (0, columns, rows), bits)
         tag = codec.dumps(Tag(request, self.found.target.name))
         return self._call(UNSET, self._call(SET, node, tag), tag, rows, columns, after)
 
@@ -133,12 +181,6 @@ class _Editor:
         return size if isinstance(size, int) else self._call(aten.sym_size.int, node, dim)
 
     def _call(self, op: Any, *args: Any) -> Node:
-        source = self.found.node
-        node = self.scope.graph.call_function(op, args)
-        node.meta = {key: source.meta[key] for key in _INHERITED if key in source.meta}
-        with shapes.faking(value(source)):
-            node.meta["val"] = op(*torch.fx.map_arg(args, value))
+        node = call_beside(self.found.node, op, *args)
+        self.scope.epoch[node] = self.scope.epoch[self.found.node]
         return node
-
-
-_INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "partitioner_tag", "ac_graph_id")

@@ -10,9 +10,10 @@ from torch.fx import Node
 from ..ir.indexing import Access
 from ..ir.program import Memory, needed
 from ..ir.region import Groups, Region, Section
+from .contraction import Contraction, Refusal
 from .cut import escaping, kept_members, section_of
 from .growth import Growth
-from .match import Contraction, Refusal, is_contraction, match, operands
+from .match import is_contraction, match, operands
 from .products import Head, head_of
 from .scope import Scope, aten_name, viewed
 
@@ -139,6 +140,7 @@ class Fuser:
                 stem,
                 [op.memory.tensor for s in sections for p in s.products for op in p.operands[side] if op.memory],
             )
+        name("scale", [op.memory.tensor for s in sections for p in s.products for (op,) in p.scales if op.memory])
         name("c", [tensor for section in sections for tensor in _loaded(section)])
         name("ends", [scope.name(first.groups[0])] if first.groups else [])
         inputs = [scope.tensors[tensor] for tensor in names]

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch.fx import Graph, Node
 
 from ..compat import lowering, shapes
 from ..ir import codec
@@ -13,10 +14,11 @@ from ..ir.sizes import Size
 from ..runtime.spec import Spec
 from .fuse import Fused
 from .library import LIBRARY
-from .scope import Scope, value
+from .scope import READ_AS_BYTES, Scope, call_beside, value
 from .symbols import graph_expression
 
-LIBRARY.define("region(str spec, Tensor[] inputs) -> Tensor[]")
+# One region of each graph carries the findings of all, which are noted when it runs.
+LIBRARY.define('region(str spec, Tensor[] inputs, str findings="") -> Tensor[]')
 REGION = torch.ops.mma.region.default
 
 
@@ -34,7 +36,7 @@ def _device(inputs: Sequence[torch.device]) -> torch.device:
     return next((device for device in inputs if device.type != "cpu"), inputs[0])
 
 
-def _fake(spec: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+def _fake(spec: str, inputs: list[torch.Tensor], findings: str = "") -> list[torch.Tensor]:
     def sizes(each: Sequence[Size]) -> list[Any]:
         return [shapes.symint(size, inputs) for size in _expressions(each)]
 
@@ -43,13 +45,14 @@ def _fake(spec: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     return [torch.empty_strided(sizes(o.shape), sizes(o.strides), dtype=o.dtype.torch, device=device) for o in outputs]
 
 
-def _lower(spec: str, inputs: list[Any]) -> list[Any]:
+def _lower(spec: str, inputs: list[Any], findings: str = "") -> list[Any]:
     region = _parse(spec).region
     call = lowering.Call(
         "mma_region",
-        "from torch_mma_backend.runtime.loader import load as mma_load",
-        f"mma_load({spec!r})",
+        "from torch_mma_backend.runtime import loader as mma_loader",
+        f"mma_loader.load({spec!r})",
         _expressions(region.symbols),
+        f"mma_loader.note({findings!r})" if findings else "",
     )
     return lowering.call_directly(
         call,
@@ -69,13 +72,28 @@ def replace_with_region(fused: Fused, spec: Spec, scope: Scope) -> None:
     for node in fused.hoisted:
         anchor.prepend(node)
     with graph.inserting_before(anchor):
-        call = graph.call_function(REGION, (codec.dumps(spec), fused.inputs))
+        inputs = [_readable(node) for node in fused.inputs]
+        call = graph.call_function(REGION, (codec.dumps(spec), inputs))
         results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(fused.outputs))]
     call.meta = {**anchor.meta, "val": [value(node) for node in fused.outputs]}
     for key in ("tensor_meta", "eager_input_vals", "unbacked_bindings"):
         call.meta.pop(key, None)
-    scope.epoch |= dict.fromkeys([call, *results], scope.epoch[anchor])
+    scope.epoch |= dict.fromkeys([*set(inputs).difference(fused.inputs), call, *results], scope.epoch[anchor])
     for old, new in zip(fused.outputs, results, strict=True):
         new.meta = {key: item for key, item in old.meta.items() if key != "eager_input_vals"}
         old.replace_all_uses_with(new)
     scope.erase_unused([*fused.outputs, *fused.roots])
+
+
+def _readable(node: Node) -> Node:
+    return (
+        call_beside(node, torch.ops.aten.view.dtype, node, torch.uint8) if value(node).dtype in READ_AS_BYTES else node
+    )
+
+
+def attach_findings(graph: Graph, summary: str) -> bool:
+    """False if the graph has no region to carry them."""
+    regions = graph.find_nodes(op="call_function", target=REGION)
+    if regions:
+        regions[0].args += (summary,)
+    return bool(regions)

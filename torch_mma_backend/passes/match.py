@@ -1,9 +1,10 @@
 """Recognises contractions, and places their tensors in one iteration space."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from ..compat import graph as ops
@@ -11,7 +12,8 @@ from ..ir.dtype import DType
 from ..ir.indexing import Placement, broadcast_from, spread
 from ..ir.region import Types
 from ..ir.sizes import Size, is_static, normal, product
-from ..targets import Target
+from .contraction import Contraction, Placed, Refusal
+from .scales import SCALED, with_scales
 from .scope import Scope, aten_name, dtype_of, value
 
 # Each operator's names for its left operand, right operand and bias.
@@ -23,45 +25,24 @@ OPERANDS = {
     "baddbmm": ("batch1", "batch2", "self"),
     "_grouped_mm": ("self", "mat2", "bias"),
     "_scaled_mm": ("self", "mat2", "bias"),
+    "_scaled_mm_v2": ("self", "mat2", "bias"),
     "convolution": ("input", "weight", "bias"),
 }
+_MATMUL_WORDS = {"mm", "bmm", "addmm", "matmul", "gemm", "gemv", "linear", "qlinear"}
 _FLOATS = (DType.F16, DType.BF16, DType.F32, DType.F64)
-
-
-class Refusal(Exception):
-    """A contraction that stays with Inductor. The message goes into the report."""
-
-
-@dataclass(frozen=True)
-class Placed:
-    node: Node
-    placement: Placement
-
-
-@dataclass(frozen=True)
-class Contraction:
-    """`node = alpha * scales * (lhs @ rhs) + beta * bias`."""
-
-    node: Node
-    target: Target
-    types: Types
-    batch: Size
-    m: Size
-    n: Size
-    k: Size
-    lhs: Placed
-    rhs: Placed
-    result: Placement
-    bias: Placed | None = None
-    alpha: float = 1
-    beta: float = 1
-    scales: tuple[Placed, ...] = ()
-    groups: tuple[Node, int, str] | None = None  # their ends, their count and their axis
 
 
 def is_contraction(node: Node) -> bool:
     name = aten_name(node)
     return name in OPERANDS and (name != "convolution" or _is_matmul(node))
+
+
+def is_foreign_matmul(node: Node) -> bool:
+    """An operator that is named like a matmul and that we can't look into, as quantised formats have."""
+    if not ops.namespace(node) or not _MATMUL_WORDS & set(ops.op_name(node).split("_")):
+        return False
+    tensors = [value(each) for each in (node, *node.all_input_nodes[:1])]
+    return len(tensors) == 2 and all(isinstance(each, torch.Tensor) and each.dim() for each in tensors)
 
 
 def operands(node: Node) -> tuple[Node, Node, Node | None]:
@@ -81,8 +62,8 @@ def match(node: Node, scope: Scope) -> Contraction:
     blank = Contraction(node, target, _types(node, scope), 1, 1, 1, 1, Placed(lhs, ()), Placed(rhs, ()), ())
     place = {"convolution": _convolution, "_grouped_mm": _grouped}.get(aten_name(node), _matmul)
     found = place(blank, scope)
-    if aten_name(node) == "_scaled_mm":
-        found = _scaled(found, scope)
+    if aten_name(node) in SCALED:
+        found = with_scales(found, scope)
     alpha, beta = (1 if (each := ops.argument(node, name)) is None else each for name in ("alpha", "beta"))
     if not isinstance(alpha, int | float) or not isinstance(beta, int | float):
         raise Refusal("alpha or beta is not a plain number")
@@ -100,14 +81,16 @@ def match(node: Node, scope: Scope) -> Contraction:
 def _types(node: Node, scope: Scope) -> Types:
     left, right, bias = operands(node)
     lhs, rhs, result, name = dtype_of(left), dtype_of(right), dtype_of(node), aten_name(node)
+    if value(left).dtype == value(right).dtype == DType.E2M1.torch and name in SCALED:
+        lhs = rhs = DType.E2M1
     if lhs and rhs and result:
-        if name == "_scaled_mm":
-            valid = lhs.is_fp8 and rhs.is_fp8 and result in _FLOATS
+        if name in SCALED:
+            valid = (lhs is DType.E2M1 or (lhs.is_fp8 and rhs.is_fp8)) and result in _FLOATS
         elif name == "_int_mm":
             valid = lhs is rhs is DType.I8
         else:
             valid = lhs is rhs and lhs in _FLOATS and (result is lhs or (result is DType.F32 and lhs.bits == 16))
-        if valid and (bias is None or dtype_of(bias) in ((lhs, result) if name != "_scaled_mm" else _FLOATS)):
+        if valid and (bias is None or dtype_of(bias) in (_FLOATS if name in SCALED else (lhs, result))):
             types = scope.settings.precision.types(lhs, rhs, result)
             if name == "convolution" and lhs is DType.F32 and not scope.settings.precision.tf32_convolutions:
                 return replace(types, lhs=lhs, rhs=rhs)
@@ -169,20 +152,6 @@ def _grouped(blank: Contraction, scope: Scope) -> Contraction:
         return _placed(blank, rows + depth, rhs, rows + columns, m=m, n=n, k=k, groups=(ends, count, "m"))
     result = spread("b", count) + rows + columns
     return _placed(blank, rows + depth, depth + columns, result, batch=count, m=m, n=n, k=k, groups=(ends, count, "k"))
-
-
-def _scaled(found: Contraction, scope: Scope) -> Contraction:
-    if ops.argument(found.node, "scale_result") is not None:
-        raise Refusal("it scales its result")
-    scales = []
-    for name, line in ("scale_a", (found.m, 1)), ("scale_b", (1, found.n)):
-        scale = ops.argument(found.node, name)
-        assert isinstance(scale, Node)
-        shape = scope.shape(scale)
-        if dtype_of(scale) is not DType.F32 or (product(shape) != 1 and shape != line):
-            raise Refusal("its scales are for blocks, and we take those of a tensor, a row or a column")
-        scales.append(Placed(scale, broadcast_from(found.result, shape) if len(shape) <= 2 else ((),) * len(shape)))
-    return replace(found, scales=tuple(scales))
 
 
 def _window(node: Node, name: str) -> list[int]:

@@ -9,16 +9,22 @@ from ..compat import graph as ops
 from ..ir.sizes import product
 from ..planning.coverage import claim
 from ..planning.selection import stored
+from ..runtime import history
+from ..runtime.history import Finding
 from . import prepare
+from .align import align
+from .contraction import Refusal
 from .encode import encode
-from .finding import Finding, module_of
 from .fuse import Fuser
-from .lower import replace_with_region
-from .match import Refusal, operands
+from .lower import attach_findings, replace_with_region
+from .match import is_foreign_matmul, operands
+from .origin import module_of
 from .scope import Scope, aten_name, value
 from .settings import Settings
 
 log = logging.getLogger(__name__)
+
+Record = Callable[[Graph, list[Finding]], None]
 
 
 def before_joint(graph: Graph) -> None:
@@ -31,16 +37,26 @@ def after_joint(graph: Graph, settings: Settings) -> None:
     encode(graph, settings)
 
 
-def after_autograd(graph: Graph, settings: Settings, record: Callable[[Finding], None]) -> None:
+def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
     """Match, fuse, claim and lower, on a forward or a backward graph."""
     prepare.release_weights(graph)
+    align(graph, settings)
     scope = Scope(graph, settings)
-    fuser = Fuser(scope)
-    for node in list(fuser.pending):
+    fuser, findings = Fuser(scope), []
+    for node in list(graph.nodes):
         if node in fuser.pending:
-            finding = _take(node, fuser)
-            log.info("%s %s: %s", "took" if finding.claimed else "left", node.name, finding.reason)
-            record(finding)
+            findings.append(_take(node, fuser))
+        elif node in scope.epoch and is_foreign_matmul(node):
+            findings.append(_foreign(node, scope))
+    for each in findings:
+        log.info("%s %s %sx%sx%s: %s", "took" if each.claimed else "left", each.op, each.m, each.n, each.k, each.reason)
+    record(graph, findings)
+
+
+def remember(graph: Graph, findings: list[Finding]) -> None:
+    """For `what_ran`. In the graph's own code, the findings survive in Inductor's caches."""
+    if findings and not attach_findings(graph, text := history.summary(findings)):
+        history.note(text)
 
 
 def _take(node: Node, fuser: Fuser) -> Finding:
@@ -51,37 +67,42 @@ def _take(node: Node, fuser: Fuser) -> Finding:
         fuser.done(node)
         return _refused(node, scope, str(refusal))
     region, target = fused.region, fused.first.target
-    verdict = claim(region, target, options)
+    verdict = claim(region, target, options, fused=bool(fused.fused))
+    if not verdict.taken:
+        fuser.done(node)
+        return _refused(node, scope, verdict.reason, fused.notes)
     spec = scope.settings.spec(region, target, value(node).device)
-    roots = fused.roots if verdict.taken else [node]
     finding = Finding(
         f"aten.{ops.op_name(node)}", region.batch, region.m, region.n, region.k, str(stored(region.types.lhs)),
-        verdict.taken, verdict.reason, tuple(filter(None, map(module_of, roots))),
-        fused.fused if verdict.taken else (), fused.notes, spec,
+        True, verdict.reason, _modules(*fused.roots), fused.fused, fused.notes, spec,
     )  # fmt: skip
-    for root in roots:
+    for root in fused.roots:
         fuser.done(root)
-    if verdict.taken:
-        replace_with_region(fused, spec, scope)
+    replace_with_region(fused, spec, scope)
     return finding
 
 
-def _refused(node: Node, scope: Scope, reason: str) -> Finding:
+def _refused(node: Node, scope: Scope, reason: str, notes: tuple[str, ...] = ()) -> Finding:
     lhs, rhs, _ = operands(node)
     *batch, m, n = scope.shape(node)
     k = scope.shape(lhs)[-1]
     if aten_name(node) == "convolution":
         images, n, *places = scope.shape(node)
         batch, m, k = [], product([images, *places]), product(scope.shape(rhs)[1:])
-    dtype = str(value(lhs).dtype).removeprefix("torch.")
-    return Finding(
-        f"aten.{ops.op_name(node)}",
-        product(batch),
-        m,
-        n,
-        k,
-        dtype,
-        False,
-        reason,
-        tuple(filter(None, [module_of(node)])),
-    )
+    name = f"aten.{ops.op_name(node)}"
+    return Finding(name, product(batch), m, n, k, _dtype(lhs), False, reason, _modules(node), notes=notes)
+
+
+def _foreign(node: Node, scope: Scope) -> Finding:
+    *rows, n = scope.shape(node)
+    first, name = node.all_input_nodes[0], f"{ops.namespace(node)}.{ops.op_name(node)}"
+    reason = "it is an opaque operator with a kernel of its own, which runs as it is"
+    return Finding(name, 1, product(rows), n, scope.shape(first)[-1], _dtype(first), False, reason, _modules(node))
+
+
+def _dtype(node: Node) -> str:
+    return str(value(node).dtype).removeprefix("torch.")
+
+
+def _modules(*nodes: Node) -> tuple[str, ...]:
+    return tuple(filter(None, map(module_of, nodes)))

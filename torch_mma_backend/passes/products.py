@@ -7,11 +7,13 @@ from torch.fx import Node
 
 from ..ir.dtype import DType
 from ..ir.program import Builder, Memory, Op, Program, axes_of, loads, map_memory
-from ..ir.region import Product
+from ..ir.region import Product, Scaling, plain
 from ..ir.sizes import Size
+from ..ir.values import EXACT, whole_range
 from ..planning.coverage import prologue_pays
 from ..planning.selection import widest
-from .match import Contraction, Placed, Refusal
+from .align import with_padding
+from .contraction import Contraction, Placed, Refusal
 from .reader import Reader, Unreadable
 from .scope import Scope, aten_name
 
@@ -31,11 +33,13 @@ class Head:
 
     @property
     def tensors(self) -> set[str]:
-        programs = (*self.product.operands, self.program)
+        programs = (*self.product.programs, self.program)
         return {op.memory.tensor for program in programs for op in program if op.memory and op.memory.tensor}
 
     def window(self, start: int, n: int) -> "Head | None":
         """The same for `n` columns from `start`."""
+        if self.product.scales:
+            return None
         programs = self.product.rhs, self.program
         windows = {op.memory: op.memory.access.window("n", start, n) for p in programs for op in p if op.memory}
         if not all(windows.values()):
@@ -55,6 +59,8 @@ def head_of(found: Contraction, scope: Scope, spared: Callable[[Node], bool]) ->
     notes: list[str] = []
 
     def operand(placed: Placed, axes: str, extents: tuple[Size, Size, Size]) -> Program:
+        if found.types.lhs is DType.E2M1:
+            return (Op("load", DType.U8, memory=scope.memory(placed.node, placed.placement)),)
         reader = Reader(scope, Builder(), found.node, spared, in_prologue=True)
         program, _ = reader.builder.finish([reader.read(placed.node, placed.placement)])
         names = [aten_name(node) for node, _ in sorted(reader.computed, key=lambda key: key[0])]
@@ -63,7 +69,7 @@ def head_of(found: Contraction, scope: Scope, spared: Callable[[Node], bool]) ->
         elif names:
             notes.append(f"the prologue {', '.join(dict.fromkeys(names))} is left to Inductor: {verdict.reason}")
             program, _ = reader.builder.finish([reader.load(placed.node, placed.placement)])
-        return program
+        return map_memory(program, lambda m: with_padding(m, scope.tensors[m.tensor])) if plain(program) else program
 
     try:
         lhs = operand(found.lhs, "mk", (m * found.batch, found.k, found.n))
@@ -73,7 +79,9 @@ def head_of(found: Contraction, scope: Scope, spared: Callable[[Node], bool]) ->
         program = _finish(found, scope, [scale for scale in (row_scale, column_scale) if scale])
     except Unreadable as error:
         raise Refusal(f"an operand can't be read: {error}") from error
-    return Head(found, Product(lhs, rhs, found.k), program, found.n, tuple(fused), tuple(notes))
+    dtype = DType.U8 if found.types.scaling is Scaling.MX else DType.F32
+    scales = tuple((Op("load", dtype, memory=memory),) for memory in found.block_scales)
+    return Head(found, Product(lhs, rhs, found.k, scales=scales), program, found.n, tuple(fused), tuple(notes))
 
 
 def _finish(found: Contraction, scope: Scope, scales: list[Program]) -> Program:
@@ -104,27 +112,16 @@ def _hoist_scale(operand: Program) -> tuple[Program, Program]:
         last = operand[last.args[0]]
     if last.kind == "mul" and last.dtype.is_float and dtype.bits >= 16:
         for codes, scale in last.args, last.args[::-1]:
-            if (
-                "k" not in axes[scale]
-                and "g" not in axes[scale]
-                and _significant_bits(operand, codes) <= _PRECISION[dtype]
-            ):
+            if not axes[scale] & {"k", "g"} and _holds_exactly(dtype, operand, codes):
                 builder = Builder()
                 values = builder.splice(operand)
                 return builder.finish([builder.cast(values[codes], dtype)])[0], builder.finish([values[scale]])[0]
     return operand, ()
 
 
-_PRECISION = {DType.BF16: 8, DType.F16: 11, DType.F32: 11, DType.F64: 53}  # f32 may be multiplied as tf32
-
-
-def _significant_bits(program: Program, value: int) -> int:
-    """A bound on the bits of a quantised value; large for anything else."""
+def _holds_exactly(dtype: DType, program: Program, value: int) -> bool:
     op = program[value]
-    if op.dtype.bits == 8:
-        return 8
-    if op.kind == "cast":
-        return _significant_bits(program, op.args[0])
-    if op.kind == "sub" and not any(program[arg].dtype.is_fp8 for arg in range(value)):
-        return 1 + max(_significant_bits(program, arg) for arg in op.args)
-    return 64
+    if op.kind == "cast" and op.dtype.is_float and program[op.args[0]].dtype.is_float:
+        return op.dtype.bits >= 16 and _holds_exactly(dtype, program, op.args[0])
+    codes = whole_range(program, value)
+    return op.dtype.is_fp8 or (codes is not None and max(map(abs, codes)) <= EXACT[dtype])

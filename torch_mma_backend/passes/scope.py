@@ -18,10 +18,12 @@ from .settings import Settings
 from .symbols import Symbols
 
 RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "alias", "detach")
+READ_AS_BYTES = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)  # Triton and Inductor have no such types
 _SPLITS = ("split", "split_with_sizes", "unbind")
 _VIEWS = (*RESHAPES, *_SPLITS, "permute", "expand", "slice", "select", "unfold", "diagonal")
 # A search for what a node depends on gives up after this many, which keeps the passes linear.
 _SEARCH_LIMIT = 256
+_INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "partitioner_tag", "ac_graph_id")
 
 
 def value(node: Node) -> Any:
@@ -69,6 +71,15 @@ def is_born_in_memory(node: Node) -> bool:
     return node.op in ("placeholder", "get_attr") or ops.is_opaque(node)
 
 
+def call_beside(source: Node, op: Any, *args: Any) -> Node:
+    """A new node at the graph's insertion point, which belongs to the same module and pass as `source`."""
+    node = source.graph.call_function(op, args)
+    node.meta = {key: source.meta[key] for key in _INHERITED if key in source.meta}
+    with shapes.faking(value(source)):
+        node.meta["val"] = op(*torch.fx.map_arg(args, value))
+    return node
+
+
 class Scope:
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.graph, self.settings, self.symbols = graph, settings, Symbols()
@@ -87,7 +98,7 @@ class Scope:
         return self.symbols.sizes(value(node).stride())
 
     def buffer(self, name: str, node: Node, on_host: bool = False) -> Buffer:
-        dtype = dtype_of(node)
+        dtype = DType.U8 if value(node).dtype in READ_AS_BYTES else dtype_of(node)
         assert dtype
         return Buffer(name, dtype, self.shape(node), self.strides(node), on_host)
 

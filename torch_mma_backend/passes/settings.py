@@ -60,6 +60,7 @@ class Settings:
             Chip.of(target),
             interpreted=device.type != "cuda",
             batch_invariant=options.batch_invariant,
+            tuned=may_race,
             race_vendor=may_race and options.coverage == "auto",
             race_candidates=may_race and self.max_autotune,
         )

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from ..ir.dtype import DType
 from ..ir.plan import Kind, Schedule
+from ..ir.region import Scaling
 from ..ir.sizes import cdiv, next_power_of_two
-from ..targets import Family, Intrinsic, Target, emitted, shared_load
+from ..targets import Family, Intrinsic, Target, emits_scaled, emitted, shared_load
 from .cost import count_programs
 from .distribution import Budget, Shape, distribute
 from .selection import Selection, widest
@@ -57,18 +58,21 @@ def candidates(work: Work, selection: Selection, target: Target, *, tma: bool, m
 
 def _vector(work: Work, selection: Selection, target: Target) -> Iterator[Candidate]:
     """Multiply and sum: with one row or column, a matrix instruction would be nearly all padding."""
-    if 1 not in (work.m, work.n) or work.multiples != (1, 1, 1) or work.groups > 1:
+    streamed = work.loops[0].rhs[0] if work.m == 1 else work.loops[0].lhs
+    # Below a byte for each weight, converting to f32 and multiplying would take longer than loading.
+    if 1 not in (work.m, work.n) or work.multiples != (1, 1, 1) or work.groups > 1 or 0 < streamed.bytes < 1:
         return
     long = next_power_of_two(work.n if work.m == 1 else work.m)
-    streamed = work.loops[0].rhs[0] if work.m == 1 else work.loops[0].lhs
     widths = (2, 4, 8, 16, 32) if streamed.k_contiguous else (16, 32, 64, 128, 256)
+    lanes, length = _WARP_GROUP * target.arch.warp_size, min(next_power_of_two(work.k), 4096)
     most = 64 // next_power_of_two(max(part.accumulators for part in work.parts))
     for width, lane_elements in itertools.product(widths, (most // 8, most // 4, most // 2, most)):
         width = min(width, long)
-        depth = min(lane_elements * _WARP_GROUP * target.arch.warp_size // width, next_power_of_two(work.k), 4096)
-        depth = max(depth, 1)
-        tile = (1, width, depth) if work.m == 1 else (width, 1, depth)
-        yield Schedule(Kind.VECTOR, tile, _WARP_GROUP, accumulator=widest(selection.lhs)), None
+        depth = max(min(lane_elements * lanes // width, length), 1)
+        # Unless the lanes all lie along K, the vector goes through shared memory in every round.
+        if not streamed.k_contiguous or depth >= min(lanes * 16 // max(work.operand_bytes, 2), length):
+            tile = (1, width, depth) if work.m == 1 else (width, 1, depth)
+            yield Schedule(Kind.VECTOR, tile, _WARP_GROUP, accumulator=widest(selection.lhs)), None
 
 
 def _matrix(work: Work, selection: Selection, target: Target, tma: bool) -> Iterator[Candidate]:
@@ -82,7 +86,10 @@ def _matrix(work: Work, selection: Selection, target: Target, tma: bool) -> Iter
                     continue
                 size = intrinsic.m if intrinsic and intrinsic.family is Family.MFMA and intrinsic.m > 4 else 0
                 types = (selection.rhs, selection.lhs) if swap else (selection.lhs, selection.rhs)
-                actual = emitted(target, *types, selection.accumulator, tile, warps, size)
+                if intrinsic and intrinsic.scaled:
+                    actual = intrinsic if emits_scaled(intrinsic, tile) else None
+                else:
+                    actual = emitted(target, *types, selection.accumulator, tile, warps, size)
                 if (actual and actual.shape) != (intrinsic and intrinsic.shape) or not _same_inputs(actual, selection):
                     continue
                 base = Schedule(
@@ -96,7 +103,7 @@ def _matrix(work: Work, selection: Selection, target: Target, tma: bool) -> Iter
 
 def _same_inputs(actual: Intrinsic | None, selection: Selection) -> bool:
     """False where Triton would widen the operands to reach a slower instruction."""
-    return actual is None or {actual.a, actual.b} == {selection.lhs, selection.rhs}
+    return actual is None or actual.scaled or {actual.a, actual.b} == {selection.lhs, selection.rhs}
 
 
 def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DType) -> Iterator[tuple[Shape, int]]:
@@ -141,10 +148,12 @@ def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DTy
 def _suits(work: Work, tile: Shape) -> bool:
     if max(tile[:2]) > _MAX_SIDE or any(side % multiple for side, multiple in zip(tile, work.multiples, strict=True)):
         return False
+    if work.scaling is Scaling.BLOCK and tile[2] != work.scaling.run:
+        return False
     # Padding one side past 64 never pays, and past its own size only to reach an instruction.
     sizes = cdiv(work.m, work.groups), work.n
     return all(
-        side <= max(next_power_of_two(size), 64, least)
+        side <= max(next_power_of_two(size), 128 if work.scaling is Scaling.MX else 64, least)
         for side, size, least in zip(tile, sizes, work.multiples, strict=False)
     )
 
@@ -153,6 +162,12 @@ def is_snug(work: Work, schedule: Schedule) -> bool:
     """Whether the tile is no larger than the problem, or than the smallest tile."""
     sizes = zip(schedule.tile, (cdiv(work.m, work.groups), work.n), work.multiples, strict=False)
     return all(side <= max(next_power_of_two(size), _MIN_SIDE, least) for side, size, least in sizes)
+
+
+def reads_whole_lines(work: Work, schedule: Schedule) -> bool:
+    """False where few rows stream quantised weights in pieces of under 128 bytes, which Triton pipelines badly."""
+    codes = [rhs for loop in work.loops for rhs in loop.rhs if rhs.k_contiguous and 0 < rhs.bytes < work.operand_bytes]
+    return work.m > 32 or all(rhs.bytes * schedule.tile[2] >= 128 and schedule.warps <= _WARP_GROUP for rhs in codes)
 
 
 def refinements(schedule: Schedule, target: Target) -> Iterator[Schedule]:
@@ -197,9 +212,10 @@ def _worth_swapping(work: Work, schedule: Schedule, intrinsic: Intrinsic | None,
     """Swap to put a narrow M where wgmma can be narrow, or an operand where it has a better load."""
     if intrinsic is None or work.multiples[0] > 1:
         return False
-    if not intrinsic.family.in_registers and (
-        schedule.tile[0] < 64 or any(r.computed for loop in work.loops for r in loop.rhs)
-    ):
+    if not intrinsic.family.in_registers and any(rhs.computed for loop in work.loops for rhs in loop.rhs):
+        # Only wgmma's left operand comes from registers. Few rows do better on mma.sync, with its 16-byte loads.
+        return schedule.tile[0] >= 64
+    if not intrinsic.family.in_registers and schedule.tile[0] < intrinsic.m:
         return True
     if intrinsic.blocks > 1:
         return True

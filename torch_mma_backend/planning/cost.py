@@ -10,7 +10,7 @@ from ..ir.plan import Kind, Schedule
 from ..ir.sizes import cdiv
 from ..targets import Family, Intrinsic, Target
 from .resources import Resources
-from .work import Operand, Work
+from .work import Loop, Operand, Work
 
 LAUNCH = 2e-6  # seconds between two dependent kernels
 _LATENCY = 0.7e-6  # of a load from memory
@@ -56,7 +56,8 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
             steps += length
             flops += length * 2 * m * n * k * len(loop.rhs)
             fetched += length * step_bytes
-            arithmetic += length * k * (m * loop.lhs.arithmetic + n * sum(rhs.arithmetic for rhs in loop.rhs))
+            prologues = m * loop.lhs.arithmetic + n * sum(rhs.arithmetic for rhs in loop.rhs)
+            arithmetic += length * k * prologues * _repeats(loop, schedule, intrinsic)
             stage = max(stage, k * (rows * loop.lhs.bytes + wide * sum(rhs.bytes for rhs in loop.rhs)))
 
     # A SIMD with one warp idles whenever that warp waits.
@@ -85,6 +86,15 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
     padding = 1 - work.flops / (flops * programs) if flops * programs else 0
     bound = "memory" if memory > on_chip else "compute" if multiplying > fetching else "L2"
     return Cost(seconds, programs, programs / (units * resident), max(padding, 0), bound)
+
+
+def _repeats(loop: Loop, schedule: Schedule, intrinsic: Intrinsic | None) -> float:
+    """How many times over a prologue costs: spare warps repeat it, and wgmma's right operand is stored again."""
+    if intrinsic is None:
+        return 1
+    if intrinsic.family.in_registers:
+        return max(schedule.warps * intrinsic.m * intrinsic.n / (schedule.tile[0] * schedule.tile[1]), 1)
+    return 1 + 3 * (loop.lhs if schedule.swap else loop.rhs[0]).computed
 
 
 def _effort(operand: Operand, side: int, depth: int) -> float:

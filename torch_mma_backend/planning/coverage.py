@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 
 from ..ir.program import Program
-from ..ir.region import Region, plain
+from ..ir.region import Region, Scaling, plain
 from ..ir.sizes import Size, bounds, is_static, typical
 from ..options import Options
 from ..targets import Target
 from .cost import LAUNCH
 from .ranges import LARGE, sizes_near
 from .selection import select, unsupported
-from .vendor import library_call
-from .work import arithmetic, bytes_read, summarise
+from .work import Work, arithmetic, bytes_read, summarise
 
 _FEW_ROWS = 128
+_LARGE_FLOPS = 1e9
 _TYPICAL = 256
 _TILE = 128
 _L2_SPEEDUP = 3
@@ -27,7 +27,8 @@ class Verdict:
     reason: str
 
 
-def claim(region: Region, target: Target, options: Options) -> Verdict:
+def claim(region: Region, target: Target, options: Options, *, fused: bool = False) -> Verdict:
+    """`fused` says whether the region took in any operator but its contractions."""
     if refusal := unsupported(region.types, target):
         return Verdict(False, refusal)
     if any(bounds(size)[1] == 0 for size in region.extents):
@@ -36,34 +37,42 @@ def claim(region: Region, target: Target, options: Options) -> Verdict:
         return Verdict(True, 'mma.coverage is "all"')
     if options.batch_invariant:
         return Verdict(True, "mma.batch_invariant needs our order of summation")
-    if gain := _gain(region, target):
+    if region.groups:
+        return Verdict(True, "the groups run in one launch, with no wait for their sizes")
+    if any(memory.tiles for memory in region.memories()):
+        return Verdict(True, "it reads packed tiles")
+    if region.types.scaling is Scaling.MX and not target.arch.block_scaled(region.types.lhs):
+        return Verdict(True, f"the vendor has no MX kernel for {target.name}")
+    work = summarise(region, sizes_near(region, LARGE))
+    narrow = min(bounds(region.m)[0], bounds(region.n)[0]) <= _FEW_ROWS
+    if not narrow and work.flops > _LARGE_FLOPS:
+        if not select(region.types, target).intrinsics:
+            return Verdict(False, "large, and with no matrix instruction the vendor's multiply-adds are faster")
+        if region.types.lhs.is_float and region.types.lhs.bits <= 8 and not fused:
+            return Verdict(False, "large, and the vendor's GEMM applies the scales too")
+    if gain := _gain(region, work, target, fused, narrow):
         return Verdict(True, gain)
     return Verdict(False, "large and aligned, with nothing to fuse: the vendor's GEMM is at least as fast")
 
 
-def _gain(region: Region, target: Target) -> str | None:
+def _gain(region: Region, work: Work, target: Target, fused: bool, narrow: bool) -> str | None:
     """What we expect to win by."""
-    work = summarise(region, sizes_near(region, LARGE))
     if len(region.products) > 1:
         return f"{len(region.products)} products share one launch"
-    if region.groups:
-        return "the groups run in one launch, with no wait for their sizes"
-    if any(memory.tiles for memory in region.memories()):
-        return "it reads packed tiles"
     if not all(map(plain, region.products[0].operands)):
         return "the fused prologue keeps an operand out of memory"
-    if not library_call(region, region.sections[0]):
+    if fused:
         return "the fused epilogue keeps the product out of memory"
-    if min(bounds(region.m)[0], bounds(region.n)[0]) <= _FEW_ROWS:
-        static = is_static(region.m) and is_static(region.n)
-        return (
-            "a narrow dimension gets tiles of its own" if static else "each range of a dynamic size gets its own tile"
-        )
-    if min(work.parts[0].run, work.loops[0].lhs.run, work.loops[0].rhs[0].run) < 16:
+    if narrow and is_static(region.m) and is_static(region.n):
+        return "a narrow dimension gets tiles of its own"
+    if narrow:
+        return "each range of a dynamic size gets its own tile"
+    runs = work.parts[0].run, work.loops[0].lhs.run, work.loops[0].rhs[0].run
+    if min(runs) < 16 or (is_static(region.k) and region.k * work.operand_bytes % 16):
         return "its rows are not 16-byte aligned, which sends the vendor to a slow kernel"
     if work.batch * work.m * work.n < target.units * _TILE**2:
         return "the result is too small to fill the chip with large tiles"
-    return None if select(region.types, target).intrinsics or work.flops > 1e9 else "it is small"
+    return None
 
 
 def prologue_pays(program: Program, axes: str, extents: tuple[Size, Size, Size], target: Target) -> Verdict:

@@ -48,19 +48,37 @@ def full_tiling(target: Target, a: DType, b: DType, c: DType, narrow: Narrow | N
     return swizzled_tiling(target.arch, intrinsic, narrow)
 
 
-def weight_encoding(target: Target, a: DType, b: DType, c: DType) -> Encoding:
+def weight_encoding(target: Target, a: DType, b: DType, c: DType, bits: int = 0) -> Encoding:
     """The right operand's one layout for every number of rows.
 
     A tile is 16 columns by as much of K as one load of each lane brings, so a kernel of any tile size can
-    read whole tiles, each as one contiguous run.
+    read whole tiles, each as one contiguous run. A quantised weight has `bits` for each value; its tiles count
+    bytes, and a lane's load is the codes of its own fragments.
     """
+    bits = bits or b.bits
+    in_element = max(8 // bits, 1)
     intrinsic = _choose(target.arch, a, b, c)
     if intrinsic is None or intrinsic.layouts is None:
-        return _plain(MIN_SIDE, PLAIN_ROW_BYTES // b.bytes, (1, 0))
+        return _plain(MIN_SIDE, PLAIN_ROW_BYTES * 8 // bits // in_element // in_element, (1, 0))
     # The accumulator isn't tiled, so columns keep the lanes that the instruction gives them.
     along_k, along_n = _layouts(intrinsic).b.axes
     columns = [_Factor(MIN_SIDE // intrinsic.n, _Level.INTRINSIC_MN), *_factors(along_n, leads=False)]
-    return _encode(columns, _reduced(along_k, _intrinsics_k(target.arch, intrinsic)), (1, 0))
+    if along_k.element % in_element:
+        return _plain(MIN_SIDE, PLAIN_ROW_BYTES // in_element, (1, 0))
+    count = _intrinsics_k(target.arch, intrinsic) * b.bits // bits
+    return _encode(columns, _reduced(along_k._replace(element=along_k.element // in_element), count), (1, 0))
+
+
+def lane_run(target: Target, a: DType, b: DType, c: DType, role: str, stored: DType) -> tuple[int, int]:
+    """How many lanes take turns through a packed tile's memory, and how many elements each takes at a turn."""
+    intrinsic, arch = _choose(target.arch, a, b, c), target.arch
+    if intrinsic is None or intrinsic.layouts is None:
+        return arch.warp_size, arch.load_bits // stored.bits
+    layout = intrinsic.layouts[("lhs", "rhs", "acc").index(role)]
+    run = math.prod(axis.element for axis in layout.axes)
+    if role != "acc":
+        run = layout.per_lane * _intrinsics_k(arch, intrinsic) * b.bits // stored.bits
+    return math.prod(axis.thread for axis in layout.axes), run
 
 
 def swizzled_tiling(arch: Architecture, intrinsic: Intrinsic, narrow: Narrow | None) -> Tiling:

@@ -20,6 +20,7 @@ class Request:
     role: str  # "lhs", "rhs" or "acc" under full tiling; "weight" for the one layout that serves every M
     types: Types
     sizes: tuple[Size, Size, Size]  # M, N and K, dynamic ones too
+    bits: int = 0  # of a quantised weight's codes, which are what is packed
 
 
 def materialise(request: Request, target: Target) -> Encoding | None:
@@ -27,7 +28,7 @@ def materialise(request: Request, target: Target) -> Encoding | None:
     selection = select(request.types, target)
     types = selection.lhs, selection.rhs, selection.accumulator
     if request.role == "weight":
-        return weight_encoding(target, *types)
+        return weight_encoding(target, *types, request.bits)
     tiling = full_tiling(target, *types, narrow_dimension(*request.sizes[:2]).pair)
     return getattr(tiling, request.role) if tiling else None
 

@@ -9,7 +9,7 @@ from ..ir.plan import Kind, Plan, Schedule, Sizes, Variant
 from ..ir.region import Region
 from ..targets import Family, Target, emitted
 from .addressing import tma_refusal
-from .candidates import Candidate, budgets_for, candidates, is_snug, loads_bytewise
+from .candidates import Candidate, budgets_for, candidates, is_snug, loads_bytewise, reads_whole_lines
 from .cost import Cost, predict
 from .narrow import narrow_dimension
 from .ranges import LARGE, Limits, size_ranges, sizes_near
@@ -69,6 +69,7 @@ def _rank(region: Region, work: Work, selection: Selection, target: Target, *, p
     found = _prefer(found, lambda c: resources[c[0]].resident > 0)
     found = _prefer(found, lambda c: c[0].kind is Kind.VECTOR)
     found = _prefer(found, lambda c: is_snug(work, c[0]))
+    found = _prefer(found, lambda c: reads_whole_lines(work, c[0]))
     fewest = min(map(bytewise, found))
     found = _prefer(found, lambda c: bytewise(c) == fewest)
     ranked = [Ranked(s, predict(work, s, intrinsic, resources[s], target), resources[s]) for s, intrinsic in found]
@@ -135,10 +136,6 @@ def _merge(variants: list[Variant]) -> list[Variant]:
     kept: list[Variant] = []
     for variant in reversed(variants):
         after = kept[-1] if kept else None
-        if not (after and after.schedule == variant.schedule and _covers(after.limits, variant.limits)):
+        if not (after and after.schedule == variant.schedule and after.covers(variant.limits)):
             kept.append(variant)
     return kept[::-1]
-
-
-def _covers(wider: Limits, limits: Limits) -> bool:
-    return all(axis in dict(limits) and dict(limits)[axis] <= limit for axis, limit in wider)

@@ -7,6 +7,7 @@ to the next schedule if the first spills.
 from dataclasses import dataclass
 
 from ..ir.plan import Kind, Schedule
+from ..ir.region import Scaling
 from ..targets import Family, Intrinsic, Target
 from .work import Loop, Operand, Part, Work
 
@@ -75,6 +76,8 @@ def _registers(work: Work, part: Part, schedule: Schedule, intrinsic: Intrinsic 
     tile = m * n * (k if schedule.kind is Kind.VECTOR else 1) / lanes
     accumulators = part.accumulators * tile * words
     in_loop = max(_loading(work, loop, schedule, intrinsic, target) for loop in part.loops)
+    if work.scaling is Scaling.BLOCK or (work.promotes and intrinsic and intrinsic.family is Family.WGMMA):
+        in_loop += tile  # a step's own sum
     in_tensor_memory = intrinsic is not None and intrinsic.family is Family.TCGEN05
     if schedule.split_k > 1 or schedule.kind is Kind.VECTOR:
         after = 0.0

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from ..ir.dtype import DType
 from ..ir.program import Memory, Op, Program
-from ..ir.region import Region, Section, plain
+from ..ir.region import Region, Section
+from ..ir.sizes import bounds, divides
+from .selection import stored
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,13 @@ def is_strided(memory: Memory | None) -> bool:
 
 
 def vendor_can_run(region: Region) -> bool:
-    """Whether the products are library GEMMs, whatever follows them."""
+    """Whether the products can be library GEMMs, with kernels of ours for whatever comes before and after."""
     types = region.types
-    same = types.result is (DType.F32 if types.lhs is DType.TF32 else types.lhs)
-    operands = [plain(operand) for each in region.products for operand in each.operands]
-    stored = [store.memory for section in region.sections for store in section.stores]
-    return same and not region.groups and all(map(is_strided, operands)) and not any(m.tiles for m in stored)
+    if types.lhs is DType.I8:
+        sizes = [*(section.n for section in region.sections), *(each.k for each in region.products)]
+        alone = all(len(section.products) == section.accumulators for section in region.sections)
+        return alone and bounds(region.m)[0] > 16 and all(divides(8, size) for size in sizes)  # cuBLAS's limits
+    return types.result is stored(types.lhs) and not region.groups
 
 
 def library_call(region: Region, section: Section) -> LibraryCall | None:
@@ -40,11 +43,11 @@ def library_call(region: Region, section: Section) -> LibraryCall | None:
     rounds_once = casts.count(result) <= 1 and section.epilogue[-1].dtype is result and len(casts) <= 2
     if not rounds_once or not is_strided(memory):
         return None
-    stored = (Op("load", result, memory=memory),)
+    written = (Op("load", result, memory=memory),)
     if arithmetic == ["product"] and len(casts) <= 1:
-        return LibraryCall(stored, None)
+        return LibraryCall(written, None)
     if sorted(arithmetic) == ["add", "load", "product"]:
         bias = next(op for op in section.epilogue if op.kind == "load")
-        if bias.dtype is result and is_strided(bias.memory):
-            return LibraryCall(stored, (bias,))
+        if result.is_float and bias.dtype is result and is_strided(bias.memory):
+            return LibraryCall(written, (bias,))
     return None

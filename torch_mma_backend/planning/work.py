@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ..ir.plan import Sizes
 from ..ir.program import Memory, Program, axes_of, loads
-from ..ir.region import Region, Section, plain
+from ..ir.region import Region, Scaling, Section, plain
 from ..ir.sizes import Size, is_static, typical
 
 # Instructions per element, roughly. The rest take one.
@@ -68,7 +68,9 @@ class Work:
     parts: tuple[Part, ...]
     operand_bytes: int  # of an element, as the instruction takes it
     groups: int  # of rows, each with its own right operand
-    multiples: tuple[int, int, int]  # a tile must be whole packed tiles
+    multiples: tuple[int, int, int]  # a tile must be whole packed tiles, and whole rows of scales
+    scaling: Scaling | None = None
+    promotes: bool = False  # fp8 partial sums must be added up in f32
 
     def misaligned(self) -> "Work":
         """The same work, where no load can take more than one element."""
@@ -174,10 +176,11 @@ def _concrete(size: Size, guess: int) -> int:
 
 
 def summarise(region: Region, sizes: Sizes) -> Work:
-    packed = [memory.tiles for memory in region.memories() if memory.tiles]
-    m, n, k = (max((tiles.extent(axis) for tiles in packed), default=1) for axis in "mnk")
+    m, n, k = map(region.packed_extent, "mnk")
     groups = region.groups
     depth = max(sizes.k // groups.count, 1) if groups and groups.axis == "k" else sizes.k
     parts = tuple(_part(section, sizes.n, depth) for section in region.sections)
     rows = groups.count if groups and groups.axis == "m" else 1
-    return Work(sizes.batch, sizes.m, parts, region.types.lhs.bytes, rows, (m, n, k))
+    types = region.types
+    multiples, promotes = (m, n, max(k, 128) if types.scaling else k), types.lhs.is_fp8 and not types.fast_accumulation
+    return Work(sizes.batch, sizes.m, parts, types.lhs.bytes, rows, multiples, types.scaling, promotes)

@@ -26,23 +26,12 @@ class Program:
         self.generated = generate(spec.region, plan, spec.target)
         self.namespace = _execute(self.generated.name, self.generated.source)
         stand_in = InterpretedKernel if spec.interpreted else GpuKernel
-        self._launches: dict[Schedule, Run] = {}
-        for schedule, launch in self.generated.launches.items():
-            self._launches[schedule] = self.namespace[launch.name]
-            for kernel in launch.kernels:
-                self.namespace[kernel.name] = stand_in(kernel, self.namespace[kernel.name])
-
-    @property
-    def run(self) -> Run:
-        return self.namespace["run"]
+        for kernel in (kernel for launch in self.generated.launches.values() for kernel in launch.kernels):
+            self.namespace[kernel.name] = stand_in(kernel, self.namespace[kernel.name])
 
     def launch(self, schedule: Schedule) -> Run:
-        """The file's own function for a schedule. It takes what `run` takes, and no empty sizes."""
-        return self._launches[schedule]
-
-    def redirect(self, schedule: Schedule, launch: Run) -> None:
-        """Make `run` call `launch` where it would have used `schedule`."""
-        self.namespace[self.generated.launches[schedule].name] = launch
+        """The file's function for a schedule. It takes what the file's `run` takes, and no empty sizes."""
+        return self.namespace[self.generated.launches[schedule].name]
 
     def kernels(self, schedule: Schedule) -> list[LoadedKernel]:
         return [self.namespace[kernel.name] for kernel in self.generated.launches[schedule].kernels]

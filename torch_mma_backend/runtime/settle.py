@@ -1,23 +1,20 @@
 """Checks a planned schedule against its machine code, and moves on to the next if it doesn't fit."""
 
 import logging
-from dataclasses import dataclass
-from functools import lru_cache
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, lru_cache
 
 from ..errors import MmaError
 from ..ir.plan import Schedule, Variant
 from ..targets import Target
+from .history import Choice
 from .program import Program, program_for
 from .spec import Spec
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Settled:
-    schedule: Schedule
-    program: Program
-    passed_over: tuple[str, ...] = ()  # why each better-ranked schedule was not taken
+_MAX_THREADS = 16
 
 
 def overflow(program: Program, schedule: Schedule, target: Target) -> str | None:
@@ -30,24 +27,46 @@ def overflow(program: Program, schedule: Schedule, target: Target) -> str | None
     return None
 
 
+@cache
+def compilers() -> ThreadPoolExecutor:
+    """Threads will do, since Triton and ptxas work outside the interpreter lock."""
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), "mma-compile")
+
+
 @lru_cache(maxsize=4096)
-def settle(spec: Spec, variant: Variant) -> Settled:
+def settle_soon(spec: Spec, variant: Variant) -> Future[Choice]:
+    """Start compiling, beside whatever else is being compiled."""
+    return compilers().submit(_settle, spec, variant)
+
+
+def settle(spec: Spec, variant: Variant) -> Choice:
     """The best-ranked schedule that fits and doesn't spill; failing that, the one that spills least."""
+    future = settle_soon(spec, variant)
+    if future.exception():
+        settle_soon.cache_clear()  # the cause, such as a full disk, may be gone next time
+    return future.result()
+
+
+os.register_at_fork(after_in_child=compilers.cache_clear)
+os.register_at_fork(after_in_child=settle_soon.cache_clear)
+
+
+def _settle(spec: Spec, variant: Variant) -> Choice:
     passed_over: list[str] = []
-    spilling: dict[int, Settled] = {}
+    spilling: dict[int, Choice] = {}
     for schedule in (variant.schedule, *variant.alternatives):
         program = program_for(spec, variant, schedule)
         problem = overflow(program, schedule, spec.target)
         if problem is None:
             spills = sum(code.spills for code in program.machine_code(schedule))
             if not spills:
-                return Settled(schedule, program, tuple(passed_over))
+                return Choice(schedule, tuple(passed_over))
             if spills in spilling and _uses_stack(spec):
                 break
-            spilling.setdefault(spills, Settled(schedule, program, tuple(passed_over)))
+            spilling.setdefault(spills, Choice(schedule, tuple(passed_over)))
             problem = f"it spills {spills} registers"
         log.info("%s: passed over %s, as %s", program.generated.name, schedule, problem)
-        passed_over.append(f"{schedule}: {problem}")
+        passed_over.append(f"passed over {schedule}: {problem}")
     if not spilling:
         raise MmaError(f"No kernel for this matmul fits {spec.target.name}. " + "; ".join(passed_over))
     return spilling[min(spilling)]

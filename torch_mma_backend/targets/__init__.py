@@ -3,7 +3,7 @@
 from torch_mma_backend.targets.architecture import Architecture
 from torch_mma_backend.targets.chips import SIBLINGS, TARGETS, Target
 from torch_mma_backend.targets.detect import from_device, intrinsics, lookup
-from torch_mma_backend.targets.emission import emitted
+from torch_mma_backend.targets.emission import emits_scaled, emitted
 from torch_mma_backend.targets.intrinsic import Family, Intrinsic
 from torch_mma_backend.targets.layout import Axis, LaneLayout, Layouts
 from torch_mma_backend.targets.ldmatrix import LDMATRIX, Ldmatrix
@@ -22,6 +22,7 @@ __all__ = [
     "Ldmatrix",
     "SharedLoad",
     "Target",
+    "emits_scaled",
     "emitted",
     "from_device",
     "intrinsics",

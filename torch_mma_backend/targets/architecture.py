@@ -30,6 +30,7 @@ class Architecture:
     tensor_memory_columns: int = 0
     max_kpack: int = 1
     transposes_bytes: bool = False  # AMD: has an LDS read that transposes 8-bit values
+    rounds_bf16: bool = True  # in one instruction; elsewhere it takes about seven
     ldmatrix: tuple[Ldmatrix, ...] = field(default=(), repr=False)
     widened_fp8: tuple[DType, ...] = (DType.E4M3, DType.E5M2)  # run as f16 where no instruction takes them
     # Data tiling: one lane's widest load, the SIMDs in a unit, and the register bits for a lane's tiles.
@@ -48,6 +49,10 @@ class Architecture:
     def reachable(self, a: DType, b: DType) -> tuple[Intrinsic, ...]:
         """The instructions that `tl.dot` can become for these inputs, without converting them."""
         return self._reachable.get((a, b), ())
+
+    def block_scaled(self, a: DType) -> tuple[Intrinsic, ...]:
+        """The instructions that `tl.dot_scaled` can become. Those for e4m3 take e5m2 too."""
+        return tuple(i for i in self.intrinsics if i.scaled and i.a is (DType.E4M3 if a.is_fp8 else a))
 
     def converts(self, fp8: DType) -> bool:
         """Whether Triton can widen this kind of fp8."""
@@ -81,6 +86,7 @@ def _cdna(
         max_warps_per_unit=waves,
         max_kpack=max_kpack,
         transposes_bytes=generation >= 4,
+        rounds_bf16=generation >= 4,
         widened_fp8=widened_fp8,
         tiling_register_bits=tiling_register_bits,
     )
@@ -97,6 +103,7 @@ def _rdna(generation: int, name: str, simd_registers: int = 1536) -> Architectur
         registers_per_lane=256,
         registers_per_unit=2 * simd_registers * wmma.LANES,
         max_warps_per_unit=32,
+        rounds_bf16=False,
         widened_fp8=tuple(dtype for dtype in DType if dtype.is_fp8),
     )
 

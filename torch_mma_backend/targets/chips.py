@@ -57,7 +57,7 @@ def _chip(
 ) -> Target:
     """`teraflops` has the whole chip's dense rates: f16 (and bf16, unless given), fp8, i8, tf32, f32, f64."""
     teraflops.setdefault("bf16", teraflops["f16"])
-    keys = {i.a: "fp8" if i.a.is_fp8 else i.a.short for i in arch.intrinsics} | {DType.F64: "f64"}
+    keys = {i.a: "fp8" if i.a.is_float and i.a.bits <= 8 else i.a.short for i in arch.intrinsics} | {DType.F64: "f64"}
     return Target(
         name=name,
         arch=arch,

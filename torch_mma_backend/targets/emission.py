@@ -30,6 +30,13 @@ def emitted(
     return options[0] if options else None  # WMMA pads any tile
 
 
+def emits_scaled(intrinsic: Intrinsic, tile: Tile) -> bool:
+    """Whether a `tl.dot_scaled` of this tile becomes this instruction."""
+    if intrinsic.family is Family.TCGEN05:
+        return tile[:2] == intrinsic.shape[:2]
+    return all(side % size == 0 for side, size in zip(tile, intrinsic.shape, strict=True))
+
+
 def _widened(arch: Architecture, a: DType, b: DType) -> tuple[Intrinsic, ...]:
     widens = a in arch.widened_fp8 and b in arch.widened_fp8
     return arch.reachable(DType.F16, DType.F16) if widens else ()

@@ -84,7 +84,7 @@ def catalogue(arch: str) -> tuple[Intrinsic, ...]:
 
 
 def _records(op: _Operation, present: list[_Operation], arch: str) -> list[Intrinsic]:
-    """One record, or for f8f6f4, which takes its types as modifiers, one per pair and a scaled one."""
+    """One record, or for f8f6f4, which takes its types as modifiers, one per pair and the scaled ones."""
     accumulator = _ACCUMULATORS.get(op.inputs, "f32")
     c = DType[accumulator.upper()]
     shape = f"{op.size}x{op.size}x{op.k}"
@@ -117,7 +117,7 @@ def _records(op: _Operation, present: list[_Operation], arch: str) -> list[Intri
 
     records = [record(f"v_mfma_{name}", a, b, *_reach(op, present, arch)) for a, b in _types(op, arch)]
     if op.inputs == "f8f6f4":
-        records.append(record(f"v_mfma_scale_{name}", DType.E4M3, DType.E4M3, True, "tl.dot_scaled", True))
+        records += [record(f"v_mfma_scale_{name}", a, a, True, "tl.dot_scaled", True) for a in (DType.E4M3, DType.E2M1)]
     return records
 
 

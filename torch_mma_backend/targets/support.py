@@ -35,6 +35,7 @@ def _row(target: Target) -> dict[str, str]:
         "Chip": target.chip,
         "Shared KiB": str(arch.shared_bytes // KIB),
         **{heading: _family(arch, dtypes) for heading, dtypes in _COLUMNS.items()},
+        "MX": "native" if arch.block_scaled(DType.E4M3) else "widened",
         "f16 accumulator": "yes" if any(i.c is DType.F16 for i in arch.reachable(DType.F16, DType.F16)) else "upcast",
         "Siblings": " ".join(siblings) or "-",
     }

@@ -1,6 +1,7 @@
 """NVIDIA's mma.sync, wgmma and tcgen05 instructions."""
 
 import itertools
+from dataclasses import replace
 
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.targets.intrinsic import Family, Intrinsic
@@ -23,6 +24,9 @@ _FP8_SIGNATURES: tuple[Signature, ...] = tuple(
     (a, b, c) for c in (DType.F32, DType.F16) for a, b in itertools.product((DType.E4M3, DType.E5M2), repeat=2)
 )
 _KINDS = {DType.F16: "f16", DType.BF16: "f16", DType.TF32: "tf32", DType.I8: "i8"}
+_SCALED = "tl.dot_scaled"
+_SCALED_SYNC = {DType.E4M3: "mxf8f6f4.block_scale.scale_vec::1X", DType.E2M1: "mxf4nvf4.block_scale.scale_vec::2X"}
+_SCALED_TCGEN05 = {DType.E4M3: "mxf8f6f4.block_scale", DType.E2M1: "mxf4.block_scale"}
 
 
 def _ptx(*dtypes: DType) -> str:
@@ -49,7 +53,13 @@ def layouts(m: int, n: int, k: int, a: DType) -> Layouts:
 
 def mma_sync(capability: int) -> tuple[Intrinsic, ...]:
     signatures = (*_SIGNATURES, (DType.F64,) * 3, *(_FP8_SIGNATURES if capability >= 89 else ()))
-    return tuple(_mma_sync(capability, *signature) for signature in signatures)
+    plain = tuple(_mma_sync(capability, *signature) for signature in signatures)
+    return plain + tuple(_scaled_mma_sync(*each) for each in _SCALED_SYNC.items() if capability >= 120)
+
+
+def _scaled_mma_sync(a: DType, kind: str) -> Intrinsic:
+    plain = _mma_sync(120, a, a, DType.F32)
+    return replace(plain, name=f"mma.sync.aligned.m16n8k{plain.k}.row.col.kind::{kind}", scaled=True, reach=_SCALED)
 
 
 def _mma_sync(capability: int, a: DType, b: DType, c: DType) -> Intrinsic:
@@ -102,7 +112,7 @@ def wgmma() -> tuple[Intrinsic, ...]:
 
 def tcgen05(int8: bool = True) -> tuple[Intrinsic, ...]:
     """Its sizes and exact types are in a descriptor, so many records share one mnemonic."""
-    return tuple(
+    plain = tuple(
         Intrinsic(
             name=f"tcgen05.mma.cta_group::1.kind::{_KINDS.get(a, 'f8f6f4')}",
             family=Family.TCGEN05,
@@ -120,6 +130,15 @@ def tcgen05(int8: bool = True) -> tuple[Intrinsic, ...]:
         for m in (64, 128)
         for n in WIDTHS
     )
+    return plain + tuple(
+        replace(
+            like, name=f"tcgen05.mma.cta_group::1.kind::{kind}", a=a, b=a, k=K_BITS // a.bits, scaled=True,
+            reach=f"{_SCALED}, with 128 rows",
+        )
+        for a, kind in _SCALED_TCGEN05.items()
+        for like in plain
+        if like.types == (DType.E4M3, DType.E4M3, DType.F32) and like.m == 128 and like.n >= 32
+    )  # fmt: skip
 
 
 def _how(a: DType, c: DType) -> str:

@@ -67,9 +67,7 @@ def _counted(cls: Any, count: MatmulCount) -> AbstractContextManager[Any]:
 
 
 def _region_flops(region: Region, sizes: Mapping[str, int]) -> int:
-    # Groups along K are the batch, and share K out between them.
-    batch = 1 if region.groups and region.groups.axis == "k" else region.batch
-    flops = sympy.sympify(2 * batch * region.m * sum(s.n * p.k for s in region.sections for p in s.products))
+    flops = sympy.sympify(region.flops)
     return int(flops.xreplace({symbol: sizes[symbol.name] for symbol in flops.free_symbols}))
 
 

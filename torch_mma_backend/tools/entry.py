@@ -5,33 +5,37 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ..compat.compiler import MachineCode
 from ..ir.plan import Kind, Schedule, Variant
 from ..ir.program import Memory, loads
 from ..ir.region import Region
 from ..ir.sizes import Size, describe, normal
-from ..passes.finding import Finding
 from ..planning.narrow import narrow_dimension
 from ..planning.resources import resident_programs
 from ..planning.selection import accumulator_cast
+from ..runtime import history
 from ..runtime.assembly import Assembly
+from ..runtime.history import Choice, Finding
+from ..runtime.program import program_for
 from ..runtime.settle import settle
 from ..runtime.spec import Spec
 
 
-def describe_kernel(spec: Spec, variants: list[Variant]) -> dict[str, Any]:
+def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict[str, Any]:
     """Compiles the kernel that serves these size ranges. What it says of instructions is read from the assembly."""
-    settled, target = settle(spec, variants[0]), spec.target
-    schedule, program = settled.schedule, settled.program
-    (first, *second), (code, *_) = program.kernels(schedule), program.machine_code(schedule)
+    schedule, notes = choice.schedule, list(choice.notes)
+    program = program_for(spec, variants[0], schedule)
+    kernels, vendor = program.kernels(schedule), schedule.kind is Kind.VENDOR
+    # Around the vendor's GEMM we have kernels for operands and epilogues, or none.
+    code = MachineCode("", 0, 0, 0, 0) if vendor else kernels[0].machine_code()
     assembly = Assembly(code.assembly)
-    intrinsic = assembly.intrinsic(target)
-    notes = [f"passed over {why}" for why in settled.passed_over]
+    intrinsic = assembly.intrinsic(spec.target)
     if intrinsic != schedule.intrinsic:
         notes.append(f"Triton emitted {intrinsic or 'no matrix instruction'}, not {schedule.intrinsic} as planned")
     if schedule.kind is Kind.PERSISTENT:
         notes.append(f"a call whose tensors are unfit for TMA gets {variants[0].unaligned}")
     return {
-        "name": first.kernel.name,
+        "name": program.generated.launches[schedule].name.removeprefix("launch_"),
         "when": " or ".join(variant.condition for variant in variants) if variants[-1].limits else None,
         "kind": str(schedule.kind),
         "intrinsic": intrinsic,
@@ -40,11 +44,11 @@ def describe_kernel(spec: Spec, variants: list[Variant]) -> dict[str, Any]:
         "shared_bytes": code.shared_bytes,
         "registers": code.registers,
         "spills": code.spills,
-        "occupancy": resident_programs(target, schedule.warps, code.shared_bytes, code.registers),
+        "occupancy": resident_programs(spec.target, schedule.warps, code.shared_bytes, code.registers),
         "tma": assembly.uses_tma,
         "load_bytes": assembly.load_bytes,
         "shared_loads": assembly.shared_loads,
-        "second_pass": second[0].kernel.name if second else None,
+        "second_pass": kernels[1].kernel.name if schedule.split_k > 1 else None,
         "reason": variants[0].reason,
         "notes": notes,
         "source": program.generated.source,
@@ -75,6 +79,7 @@ def packed_memories(region: Region) -> dict[str, list[Memory]]:
 @dataclass(frozen=True)
 class Entry:
     finding: Finding
+    as_run: bool = False  # the kernels that have run in this process, in place of all the planned ones
 
     @property
     def spec(self) -> Spec | None:
@@ -85,21 +90,25 @@ class Entry:
         """The size ranges, grouped by the kernel that serves them."""
         groups: dict[Schedule, list[Variant]] = {}
         for variant in self.spec.plan.variants if self.spec else ():
-            groups.setdefault(variant.schedule, []).append(variant)
+            if not self.as_run:
+                groups.setdefault(variant.schedule, []).append(variant)
+            elif self.spec and (choice := history.choices.get((self.spec, variant))):
+                groups.setdefault(choice.schedule, []).append(variant)
         return list(groups.values())
 
     @cached_property
     def kernels(self) -> list[dict[str, Any]]:
-        return [describe_kernel(self.spec, variants) for variants in self.variants] if self.spec else []
+        if (spec := self.spec) is None:
+            return []
+        choices = (history.choices[spec, first] if self.as_run else settle(spec, first) for first, *_ in self.variants)
+        return [describe_kernel(spec, *each) for each in zip(self.variants, choices, strict=True)]
 
     @property
     def flops(self) -> Size:
         finding = self.finding
         if self.spec is None:
             return normal(2 * finding.batch * finding.m * finding.n * finding.k)
-        region = self.spec.region
-        batch = 1 if region.groups else region.batch
-        return normal(2 * batch * region.m * sum(s.n * each.k for s in region.sections for each in s.products))
+        return self.spec.region.flops
 
     def to_dict(self) -> dict[str, Any]:
         finding, spec = self.finding, self.spec

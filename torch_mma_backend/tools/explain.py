@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from ..backend import compile_with_passes, devices_of
 from ..compat import dynamo, inductor
 from ..errors import OptionError
 from ..options import KEYS, Options, split_options, with_target
-from ..passes.finding import Finding
+from ..runtime.history import Finding
 from ..targets import TARGETS, Target, from_device, lookup
 from .report import Report
 
@@ -48,11 +48,14 @@ def explain(
     findings: list[Finding] = []
     broken: list[bool] = []
 
+    def record(graph: Graph, found: list[Finding]) -> None:
+        findings.extend(found)
+
     def trace(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         broken.append(dynamo.ends_in_break(gm))
         targets = dict.fromkeys(devices_of(gm, inputs), chosen)
         patched = patches | (dynamo.as_on_a_device(gm) if torch.device("meta") in targets else {})
-        run = compile_with_passes(gm, inputs, ours, patched, targets, findings.append, inner_compile=dynamo.passes_only)
+        run = compile_with_passes(gm, inputs, ours, patched, targets, record, inner_compile=dynamo.passes_only)
         return run if any(broken) else _stop
 
     def entry(*args: Any, **kwargs: Any) -> Any:

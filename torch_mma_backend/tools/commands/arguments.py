@@ -21,7 +21,7 @@ def add_dtype(parser: ArgumentParser, default: str) -> None:
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--option", dest="options", action="append", default=[], type=_option, metavar="KEY=VALUE",
-        help="one of ours or Inductor's, such as mma.data_tiling=weights or freezing=true; may be repeated",
+        help="one of ours or Inductor's, such as mma.data_tiling=weights or max_autotune=true; may be repeated",
     )  # fmt: skip
 
 

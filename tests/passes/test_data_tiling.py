@@ -1,0 +1,109 @@
+"""Packed weights: right after every way of changing them, and packed once when frozen."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import torch_mma_backend as mma
+from tests.support import (
+    AMD,
+    DEVICE,
+    NVIDIA,
+    assert_same,
+    both_vendors,
+    check,
+    compiled,
+    entries,
+    launches,
+    rand,
+    runnable,
+    whole,
+)
+from torch_mma_backend.compat import lowering
+
+pytestmark = pytest.mark.numeric
+HALF = {"dtype": torch.float16}
+
+
+def packed(kernels):
+    return [memory for kernel in kernels for memory in kernel.context.region.memories() if memory.tiles]
+
+
+@pytest.fixture
+def frozen():
+    with torch._inductor.config.patch(freezing=True), torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("target", runnable("gfx942", "gfx1100", "sm_80", "sm_90"))
+def test_full_tiling_reads_and_writes_tiles(target):
+    args = whole(70, 50, **HALF), whole(50, 33, **HALF)
+    kernels = check(lambda a, b: (a @ b).sum(0), *args, target=target, data_tiling="full", exact=True)
+    assert len(packed(kernels)) == 3
+
+
+def test_unfrozen_weights_never_go_stale():
+    layer, x = nn.Linear(40, 24).to(DEVICE), rand(5, 40)
+    run, optimizer = compiled(layer, data_tiling="weights"), torch.optim.SGD(layer.parameters(), 0.1, fused=True)
+
+    def step():
+        layer(x).sum().backward()
+        optimizer.step()
+
+    for change in (
+        step,
+        lambda: layer.load_state_dict(nn.Linear(40, 24).state_dict()),
+        lambda: layer.weight.data.mul_(3),
+    ):
+        change()
+        with torch.no_grad(), launches() as kernels:
+            assert_same(run(x), layer(x))
+        assert packed(kernels)
+    assert packed(check(nn.Linear(40, 24).to(DEVICE), x, data_tiling="weights")), "a second instance"
+
+
+def test_auto_packs_nothing_that_is_not_frozen():
+    assert not packed(check(nn.Linear(40, 24).to(DEVICE), rand(5, 40), inductor={"freezing": True}))
+
+
+@pytest.mark.seam
+@pytest.mark.parametrize(("target", "n"), [(AMD, 24), (NVIDIA, 27), (NVIDIA, 24)])
+def test_frozen_weights_are_packed_once_where_it_pays(target, n, frozen):
+    first = nn.Linear(40, n, **HALF).to(DEVICE)
+    second, x = copy.deepcopy(first), whole(5, 40, **HALF)
+    second.weight.mul_(-2)
+    with mock.patch.object(lowering, "rearrange", side_effect=AssertionError("a pack is left in the graph")):
+        for layer in first, second:  # the second finds the first's graph in Inductor's cache
+            torch.compiler.reset()
+            assert bool(packed(check(layer, x, target=target))) == ("gfx" in target or n == 27)
+
+
+@both_vendors
+def test_tied_weights_keep_their_plain_copy_and_the_report_counts_the_packed_one(target, frozen):
+    model = nn.Sequential(nn.Embedding(35, 64, **HALF), nn.LayerNorm(64, **HALF), nn.Linear(64, 35, bias=False, **HALF))
+    model[2].weight = model[0].weight
+    model[0].weight.mul_(0.05)
+    tokens = torch.tensor([0, 34, 7], device=DEVICE)
+    assert packed(check(model.to(DEVICE), tokens, target=target))
+    (entry,) = entries(model, tokens, target=target)
+    assert entry["packed_bytes"] == 48 * 64 * 2
+
+
+def test_one_layout_serves_every_row_count():
+    layouts = [
+        mma.plan(m, 256, 256, torch.float16, "gfx942", {"mma.data_tiling": "weights"}).to_dict() for m in (2, 512)
+    ]
+    assert layouts[0]["encodings"] == layouts[1]["encodings"] != {}
+
+
+@both_vendors
+def test_an_operand_with_odd_rows_is_aligned_where_it_is_reused(target):
+    def gradients(grad, weight, x):
+        return grad @ weight, grad.T @ x
+
+    args = whole(256, 259, **HALF), whole(259, 512, **HALF), whole(256, 512, **HALF)
+    for kernel in check(gradients, *args, target=target, exact=True):
+        assert kernel.context.region.inputs[0].strides == (264, 1)

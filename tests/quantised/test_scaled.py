@@ -1,0 +1,119 @@
+"""`_scaled_mm` in each of its formats, against float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.quantised.formats import blocks, fp8, fp8_of, mx
+from tests.support import DEVICE, GPU, both_vendors, compiled, findings, launches, rand, regions, runnable
+from torch_mma_backend.targets import lookup
+
+pytestmark = pytest.mark.numeric
+ON_A_GPU_WITH_FP8 = GPU is None or GPU.arch.reachable(*[GPU.arch.widened_fp8[0]] * 2) or GPU.name == "gfx942"
+needs_fp8 = pytest.mark.skipif(not ON_A_GPU_WITH_FP8, reason="this GPU has no fp8 instruction")
+
+
+def assert_product(fn, args, want, target, dynamic=False):
+    with launches() as kernels:
+        got = compiled(fn, target, dynamic)(*args)
+    # Hopper's fp8 instruction keeps 14 bits of a sum.
+    tolerance = max(torch.finfo(got.dtype).eps, 2**-10 if GPU else 2**-20)
+    torch.testing.assert_close(got.double(), want, rtol=tolerance, atol=tolerance * want.abs().max().item())
+    (kernel,) = regions(kernels)
+    return kernel
+
+
+@needs_fp8
+@both_vendors
+@pytest.mark.parametrize(
+    ("rows", "rowwise", "out", "fast"),
+    [(1, False, torch.float32, False), (5, True, torch.bfloat16, True), (70, True, torch.float32, False)],
+)
+def test_tensor_and_row_scales(target, rows, rowwise, out, fast):
+    a, b = (fp8(size, 208, fp8_of(target)).to(DEVICE) for size in (rows, 48))
+    sa, sb = (rand(rows, 1), rand(1, 48)) if rowwise else (rand(), rand())
+    bias = rand(48, dtype=torch.bfloat16) if out is torch.bfloat16 else None
+
+    def fn(a, b, sa, sb, bias):
+        return torch._scaled_mm(a, b.T, sa, sb, bias, out_dtype=out, use_fast_accum=fast).relu()
+
+    want = a.double() @ b.double().T * sa * sb + (0 if bias is None else bias)
+    kernel = assert_product(fn, (a, b, sa, sb, bias), want.relu(), target)
+    if target == "sm_90" and rows > 1:
+        assert ("max_num_imprecise_acc" in kernel.source) != fast
+
+
+@needs_fp8
+@both_vendors
+@pytest.mark.parametrize(("rows", "heights"), [(7, (1, 128)), (140, (1, 1)), (256, (128, 1))])
+def test_block_scales(target, rows, heights):
+    (a, sa, left), (b, sb, right) = (
+        blocks(n, 512, fp8_of(target), h) for n, h in zip((rows, 256), heights, strict=True)
+    )
+    if heights[0] == 1:
+        sa = sa.T.contiguous().T
+
+    def fn(a, b, sa, sb):
+        return torch._scaled_mm(a, b.T, sa, sb.T.contiguous() if heights[1] == 1 else sb.T, out_dtype=torch.float32)
+
+    assert assert_product(fn, (a, b, sa, sb), left @ right.T, target).context.region.types.scaling == "block"
+
+
+@pytest.mark.seam
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(
+    ("target", "rows", "k"),
+    [
+        (*runnable("gfx950"), 5, 384),
+        (*runnable("sm_90"), 133, 256),
+        pytest.param(*runnable("sm_100"), 3, 1056, marks=pytest.mark.slow),
+    ],
+)
+def test_mx(bits, target, rows, k):
+    (a, sa, left), (b, sb, right) = mx(rows, k, bits, target), mx(144, k, bits, target)
+    swizzle = F.SwizzleType.SWIZZLE_32_4_4 if lookup(target).arch.vendor == "nvidia" else F.SwizzleType.NO_SWIZZLE
+
+    def fn(a, b, sa, sb):
+        recipe = F.ScalingType.BlockWise1x32
+        return F.scaled_mm(a, b.T, sa, recipe, sb, recipe, swizzle, swizzle, output_dtype=torch.float32) * 2
+
+    assert "tl.dot_scaled" in assert_product(fn, (a, b, sa, sb), 2 * left @ right.T, target).source
+
+
+def test_mx_through_the_first_version_of_the_operator():
+    (target,) = runnable("sm_120")
+    (a, sa, left), (b, sb, right) = mx(20, 256, 8, target), mx(32, 256, 8, target)
+    assert_product(
+        lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb, out_dtype=torch.float32),
+        (a, b, sa, sb),
+        left @ right.T,
+        target,
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [("gfx942", torch.float8_e4m3fn), ("sm_90", torch.float8_e4m3fnuz), ("sm_80", torch.float8_e4m3fn)],
+)
+def test_one_kind_of_fp8_is_never_read_as_another(target, dtype):
+    a, one = torch.empty(32, 64, dtype=dtype, device="meta"), torch.empty((), device="meta")
+    (found,) = findings(lambda a, s: torch._scaled_mm(a, a.T, s, s, out_dtype=torch.bfloat16), a, one, target=target)
+    assert not found.claimed
+    assert str(dtype).removeprefix("torch.") in found.reason
+
+
+def test_an_opaque_format_keeps_working_and_is_reported():
+    x, codes, scales = (
+        torch.randn(4, 64).bfloat16(),
+        torch.randint(-9, 9, (32, 64)).to(torch.int8),
+        torch.ones(32).bfloat16(),
+    )
+    x, codes, scales = (each.to(DEVICE) for each in (x, codes, scales))
+
+    def fn(x, codes, scales):
+        return torch.ops.aten._weight_int8pack_mm(x, codes, scales)
+
+    (found,) = findings(fn, x, codes, scales)
+    assert (found.op, found.claimed, found.m, found.n, found.k) == ("aten._weight_int8pack_mm", False, 4, 32, 64)
+    assert "opaque" in found.reason
+    assert torch.equal(compiled(fn)(x, codes, scales), fn(x, codes, scales))

@@ -1,0 +1,47 @@
+"""What is known of a program's values before it runs."""
+
+import torch
+
+from .dtype import DType
+from .program import Program, number
+
+Range = tuple[int, int]
+
+# Every whole number up to this size is exact. f32 may be multiplied as tf32, which has the bits of f16.
+EXACT = {DType.BF16: 2**8, DType.F16: 2**11, DType.F32: 2**11, DType.F64: 2**53}
+
+
+def whole_range(program: Program, value: int) -> Range | None:
+    """The least and the greatest that a value can be, if it is always a whole number, as quantised codes are."""
+    op = program[value]
+    found = _unwrapped(program, value)
+    if op.dtype.is_float:
+        return found if found and max(map(abs, found)) <= EXACT.get(op.dtype, 0) else None
+    limits = (0, 1) if op.dtype is DType.BOOL else (torch.iinfo(op.dtype.torch).min, torch.iinfo(op.dtype.torch).max)
+    return found if found and limits[0] <= found[0] and found[1] <= limits[1] else limits
+
+
+def _unwrapped(program: Program, value: int) -> Range | None:
+    """The range if the type were wide enough."""
+    op = program[value]
+    if op.kind == "constant":
+        return (int(number(op)),) * 2 if float(number(op)).is_integer() else None
+    if op.kind not in ("cast", "add", "sub", "and", "shr", "where"):
+        return None
+    left = whole_range(program, op.args[-2:][0])
+    if left is None or op.kind == "cast":
+        return left
+    right = whole_range(program, op.args[-1])
+    if right is None:
+        return None
+    match op.kind:
+        case "add":
+            return left[0] + right[0], left[1] + right[1]
+        case "sub":
+            return left[0] - right[1], left[1] - right[0]
+        case "where":
+            return min(left[0], right[0]), max(left[1], right[1])
+        case "shr":
+            return (left[0] >> right[0], left[1] >> right[0]) if right[0] == right[1] >= 0 else None
+    masks = [high for low, high in (left, right) if low >= 0]
+    return (0, min(masks)) if masks else None

@@ -1,0 +1,43 @@
+"""A matched contraction, and the refusal to match one."""
+
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from ..ir.indexing import Placement
+from ..ir.program import Memory
+from ..ir.region import Types
+from ..ir.sizes import Size
+from ..targets import Target
+
+
+class Refusal(Exception):
+    """A contraction that stays with Inductor. The message goes into the report."""
+
+
+@dataclass(frozen=True)
+class Placed:
+    node: Node
+    placement: Placement
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """`node = alpha * scales * (lhs @ rhs) + beta * bias`."""
+
+    node: Node
+    target: Target
+    types: Types
+    batch: Size
+    m: Size
+    n: Size
+    k: Size
+    lhs: Placed
+    rhs: Placed
+    result: Placement
+    bias: Placed | None = None
+    alpha: float = 1
+    beta: float = 1
+    scales: tuple[Placed, ...] = ()
+    block_scales: tuple[Memory, ...] = ()  # those that vary along K
+    groups: tuple[Node, int, str] | None = None  # their ends, their count and their axis

@@ -1,0 +1,58 @@
+"""What became of each matmul, and which kernels have run in this process."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from ..ir import codec
+from ..ir.plan import Schedule, Variant
+from ..ir.sizes import Size
+from .spec import Spec
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What the passes did with one launch's worth of matmuls, or why they left one alone."""
+
+    op: str
+    batch: Size
+    m: Size
+    n: Size
+    k: Size
+    dtype: str
+    claimed: bool
+    reason: str
+    modules: tuple[str, ...] = ()
+    fused: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    spec: Spec | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The schedule that serves a range of sizes, and how it came to, if it is not simply the planned one."""
+
+    schedule: Schedule
+    notes: tuple[str, ...] = ()
+
+
+choices: dict[tuple[Spec, Variant], Choice] = {}
+_graphs: dict[str, None] = {}
+note = _graphs.setdefault  # a compiled graph passes its `summary` on each call, so this has to be quick
+forget = _graphs.clear
+
+
+def summary(findings: Iterable[Finding]) -> str:
+    """A graph's findings, as text for its wrapper to carry into other processes. Equal layers share a spec."""
+    specs: dict[Spec | None, int] = {}
+    rows = [(codec.to_data(replace(each, spec=None)), specs.setdefault(each.spec, len(specs))) for each in findings]
+    return json.dumps([rows, list(map(codec.to_data, specs))], separators=(",", ":"))
+
+
+def findings() -> list[Finding]:
+    """Those of every graph that has run, in order."""
+    found = []
+    for rows, data in map(json.loads, list(_graphs)):
+        specs = [codec.from_data(Spec, each) for each in data]
+        found += [replace(codec.from_data(Finding, row), spec=specs[index]) for row, index in rows]
+    return found

@@ -1,0 +1,112 @@
+"""Times a range's schedules against each other on the user's own GPU, and against the vendor's GEMM."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from triton import TritonError
+from triton.testing import do_bench
+
+from ..errors import MmaError
+from ..ir.plan import VENDOR, Schedule, Variant
+from ..planning.candidates import refinements
+from ..planning.planner import rank
+from ..planning.vendor import vendor_can_run
+from . import tuning
+from .history import Choice
+from .program import Run, program_for
+from .scratch import Scratch
+from .settle import compilers, overflow
+from .spec import Spec
+from .tuning import Times
+
+log = logging.getLogger(__name__)
+
+Clock = Callable[[Callable[[], object]], float]  # the microseconds that a call takes on the device
+
+_CANDIDATES = 5
+_FAILURES = (RuntimeError, TritonError)
+
+
+def device_clock(call: Callable[[], object]) -> float:
+    """With a cold L2, as a model's weights meet it. Clearing it also hides the host's share of a launch."""
+    return 1000 * do_bench(call, warmup=2, rep=10, return_mode="median")
+
+
+def decide(spec: Spec, variant: Variant, planned: Choice, args: Sequence[Any], clock: Clock | None) -> Choice:
+    """The fastest schedule, by the tuning file or else by a race at the sizes of `args`. No clock, no race."""
+    if not spec.tuned:
+        return planned
+    key, field = tuning.key_of(spec, variant), contenders(spec, variant, planned.schedule)
+    times = _usable(tuning.store().get(key), spec, variant)
+    if clock and len(field) > 1 and any(schedule not in times for schedule in field):
+        try:
+            times = race(spec, variant, list(dict.fromkeys([*field, *times])), args, clock)
+        except torch.OutOfMemoryError:
+            return Choice(planned.schedule, (*planned.notes, "there was too little free memory for a race"))
+        tuning.store().put(key, times)
+    timed = sorted(((time, schedule) for schedule, time in times.items() if time is not None), key=lambda t: t[0])
+    if not timed:
+        return planned
+    results = "; ".join(f"{schedule} took {time:.1f} us" for time, schedule in timed)
+    log.info("%s: %s", key.problem, results)
+    return Choice(timed[0][1], (*planned.notes, f"raced: {results}"))
+
+
+def contenders(spec: Spec, variant: Variant, planned: Schedule) -> list[Schedule]:
+    """The first is the one whose numbers the others must match."""
+    field = [*[VENDOR] * _may_use_vendor(spec), planned]
+    if spec.race_candidates:
+        field += [*variant.alternatives[: _CANDIDATES - 1], *refinements(planned, spec.target)]
+    return list(dict.fromkeys(field))
+
+
+def _may_use_vendor(spec: Spec) -> bool:
+    return spec.race_vendor and vendor_can_run(spec.region)
+
+
+def _usable(stored: Times, spec: Spec, variant: Variant) -> Times:
+    """A file can rank the schedules that are valid for this region, and can't bring in others."""
+    if not stored:
+        return {}
+    ranked = [each.schedule for each in rank(spec.region, variant.sizes, spec.target)]
+    valid = {*ranked, *(other for each in ranked for other in refinements(each, spec.target))}
+    valid.update([VENDOR] * _may_use_vendor(spec))
+    return {schedule: time for schedule, time in stored.items() if schedule in valid}
+
+
+def race(spec: Spec, variant: Variant, field: list[Schedule], args: Sequence[Any], clock: Clock) -> Times:
+    """Check each schedule against the first that runs, then time it, all on tensors of the race's own."""
+    builds = [compilers().submit(_build, spec, variant, schedule) for schedule in field]
+    scratch, times = Scratch(spec.region, args), Times(dict.fromkeys(field))
+    launches: dict[Schedule, Run] = {}
+    name, expected = program_for(spec).generated.name, None
+    shown = spec.race_candidates and sys.stderr.isatty()
+    steps = track(field, f"Tuning {name}", console=Console(stderr=True), transient=True) if shown else field
+    scratch.fill(exact=True)
+    for schedule, build in zip(steps, builds, strict=True):
+        try:
+            results = scratch.results(build.result())
+            if expected is not None and not scratch.agree(results, expected):
+                raise MmaError(f"its numbers differ from those of {next(iter(launches))}")
+        except torch.OutOfMemoryError:
+            raise
+        except _FAILURES as error:
+            warnings.warn(f"{name}: dropped {schedule} from its race: {error}", stacklevel=2)
+        else:
+            launches[schedule], expected = build.result(), expected or results
+    scratch.fill(exact=False)
+    return times | {schedule: clock(partial(launch, *scratch.args)) for schedule, launch in launches.items()}
+
+
+def _build(spec: Spec, variant: Variant, schedule: Schedule) -> Run:
+    program = program_for(spec, variant, schedule)
+    if not spec.interpreted and (problem := overflow(program, schedule, spec.target)):
+        raise MmaError(problem)
+    return program.launch(schedule)

@@ -1,0 +1,148 @@
+"""The tuning file: the times that races measured, by chip, Triton version and problem."""
+
+import json
+import math
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from ..compat import require_triton
+from ..errors import MmaError
+from ..ir import codec
+from ..ir.plan import Schedule, Variant
+from ..ir.sizes import Size, is_static
+from ..planning.work import Operand, summarise
+from .spec import Spec
+
+FORMAT = 1
+VARIABLE = "TORCH_MMA_TUNING_FILE"
+_LOCK_SECONDS = 30
+
+
+@dataclass(frozen=True, order=True)
+class Key:
+    chip: str
+    triton: str
+    problem: str
+
+
+Times = dict[Schedule, float | None]  # microseconds; None for a schedule that was dropped from its race
+Records = dict[Key, Times]
+
+
+def key_of(spec: Spec, variant: Variant) -> Key:
+    """Names what speed depends on, and nothing of one graph, so that other programs find it too."""
+    region, work = spec.region, summarise(spec.region, variant.sizes)
+
+    def size(each: Size) -> str:
+        return str(each) if is_static(each) else "?"
+
+    def operand(each: Operand) -> str:
+        packed = "p" * each.swizzled + "c" * each.computed
+        return f"{each.bytes:.2g}{'k' if each.k_contiguous else 't'}{each.run}{packed}"
+
+    words = [f"{region.types.lhs}>{region.types.accumulator}", f"{size(region.batch)}x{size(region.m)}"]
+    words += [f"groups={region.groups.count}{region.groups.axis}"] if region.groups else []
+    for section, part in zip(region.sections, work.parts, strict=True):
+        words.append(f"n={size(section.n)}")
+        for (first, *_), loop in zip(section.loops(), part.loops, strict=True):
+            words.append(f"k={size(first.k)}:{operand(loop.lhs)}@{'+'.join(map(operand, loop.rhs))}")
+        words.append(f"epilogue={part.arithmetic}/{part.traffic:g}/{part.run}")
+    words += [f"{axis}<={limit}" for axis, limit in variant.limits]
+    return Key(f"{spec.chip.chip} ({spec.chip.name}, {spec.chip.units} units)", require_triton(), " ".join(words))
+
+
+def read(path: Path) -> Records:
+    """Raises MmaError for a damaged or a newer file."""
+    try:
+        data = json.loads(path.read_bytes())
+        if type(data["format"]) is int and data["format"] > FORMAT:
+            raise MmaError(
+                f"The tuning file {path} has format {data['format']}, and this release reads up to {FORMAT}. "
+                "Upgrade torch-mma-backend."
+            )
+        if data["format"] != FORMAT or not isinstance(data["records"], list):
+            raise ValueError(f"it needs format {FORMAT} and a list of records")
+        return dict(map(_record, data["records"]))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise MmaError(f"The tuning file {path} is damaged: {cause}. Repair it or move it away.") from error
+
+
+def _record(data: dict[str, Any]) -> tuple[Key, Times]:
+    key = Key(data["chip"], data["triton"], data["problem"])
+    times = {codec.from_data(Schedule, each["schedule"]): each["us"] for each in data["times"]}
+    if not all(isinstance(each, str) for each in asdict(key).values()) or None in times:
+        raise ValueError(f"a record is incomplete: {key}")
+    if not all(time is None or (type(time) in (int, float) and 0 <= time < math.inf) for time in times.values()):
+        raise ValueError(f"a time of {key.problem!r} is not a number of microseconds")
+    return key, times
+
+
+def merge_into(path: Path, records: Mapping[Key, Times]) -> None:
+    """Add to a file, or make it. A reader sees the old file or the new one, whenever this is interrupted."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock", timeout=_LOCK_SECONDS):
+        merged = read(path) if path.exists() else {}
+        for key, times in records.items():
+            merged[key] = merged.get(key, {}) | times
+        lines = (
+            json.dumps(asdict(key) | {"times": [{"schedule": codec.to_data(s), "us": t} for s, t in times.items()]})
+            for key, times in sorted(merged.items())
+        )
+        draft = Path(f"{path}.new")
+        draft.write_text(f'{{"format": {FORMAT}, "records": [\n' + ",\n".join(lines) + "\n]}\n", encoding="utf-8")
+        draft.replace(path)
+
+
+class Store:
+    """A process's view of its tuning file. Trouble with the file is one warning, and never stops a model."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._records, self._writable = path, Records(), True
+        self._seen: tuple[int, int] | None = None
+
+    def get(self, key: Key) -> Times:
+        """Also finds what another process has written since."""
+        try:
+            status = self.path.stat()
+            if self._seen != (seen := (status.st_mtime_ns, status.st_size)):
+                self._seen = seen
+                self._records |= read(self.path)
+        except FileNotFoundError:
+            pass
+        except (MmaError, OSError) as error:
+            self._give_up(error)
+        return self._records.get(key, {})
+
+    def put(self, key: Key, times: Times) -> None:
+        self._records[key] = self._records.get(key, {}) | times
+        try:
+            if self._writable:
+                merge_into(self.path, {key: times})
+        except (MmaError, OSError) as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        if self._writable:
+            self._writable = False
+            warnings.warn(f"{error} {self.path} stays as it is, and new timings last for this process.", stacklevel=2)
+
+
+def default_path() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get(VARIABLE) or folder / "torch-mma" / "tuning.json").expanduser()
+
+
+def store() -> Store:
+    return _store_at(default_path())
+
+
+_store_at = cache(Store)
