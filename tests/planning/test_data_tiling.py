@@ -25,7 +25,7 @@ OTHER_LAYOUT = "WMMAR3_F16_16x16x16_F16"
 SIGNATURES = [
     (target, *types)
     for target in TARGETS.values()
-    for types in dict.fromkeys(i.types for i in target.arch.intrinsics if i.reachable and i.a is i.b)
+    for types in dict.fromkeys(i.types for i in target.arch.intrinsics if i.reachable and i.a is i.b and not i.scaled)
 ]
 NARROWS = [None, *itertools.product("mn", (1, 32, 64, 1024))]
 tilings = st.builds(lambda s, narrow: full_tiling(*s, narrow), st.sampled_from(SIGNATURES), st.sampled_from(NARROWS))

@@ -114,7 +114,7 @@ class Tile:
         scaling = self.context.region.types.scaling
         orders = ("mk", "nk") if scaling is Scaling.MX else self._orders
         scales = {
-            program: self._operand(program, frame.pick(order), "scale")
+            program: self._scale(program, frame.pick(order))
             for program, order in dict.fromkeys(pair for p in products for pair in zip(p.scales, orders, strict=False))
         }
         with out.block(f"for {loop} in range(0, {show(length)}, {tile})"):
@@ -134,6 +134,16 @@ class Tile:
         )  # fmt: skip
         printer.hoist()
         return printer
+
+    def _scale(self, program: Program, frame: Frame) -> Printer:
+        """A scale that all the tile's rows or columns share is loaded once."""
+        (load,), (name,) = program, set(frame.axes) - {"k"}
+        assert load.memory
+        access, side = load.memory.access, frame.axes[name].tile
+        if self.context.region.types.scaling is Scaling.BLOCK and all(t.digit.step >= side for t in access.along(name)):
+            program = (replace(load, memory=replace(load.memory, access=access.coarse(name, side))),)
+            frame = frame.coarse(name, side)
+        return self._operand(program, frame, "scale")
 
     def _operand_tile(self, operand: Printer) -> str:
         program = operand.program

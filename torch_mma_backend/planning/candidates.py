@@ -9,7 +9,9 @@ from ..ir.plan import Kind, Schedule
 from ..ir.region import Scaling
 from ..ir.sizes import cdiv, next_power_of_two
 from ..targets import Family, Intrinsic, Target, emits_scaled, emitted, shared_load
+from ..targets.emission import WARP_GROUP
 from .cost import count_programs
+from .data_tiling import MIN_SIDE
 from .distribution import Budget, Shape, distribute
 from .selection import Selection, widest
 from .work import Work
@@ -34,8 +36,6 @@ _BUDGETS = (
 _SPLITS = (2, 4, 8, 16, 32)
 _MIN_SPLIT_STEPS = 4
 _MAX_SIDE = 256
-_MIN_SIDE = 16
-_WARP_GROUP = 4
 
 
 def budgets_for(work: Work, selection: Selection, target: Target) -> Budgets:
@@ -64,7 +64,7 @@ def _vector(work: Work, selection: Selection, target: Target) -> Iterator[Candid
         return
     long = next_power_of_two(work.n if work.m == 1 else work.m)
     widths = (2, 4, 8, 16, 32) if streamed.k_contiguous else (16, 32, 64, 128, 256)
-    lanes, length = _WARP_GROUP * target.arch.warp_size, min(next_power_of_two(work.k), 4096)
+    lanes, length = WARP_GROUP * target.arch.warp_size, min(next_power_of_two(work.k), 4096)
     most = 64 // next_power_of_two(max(part.accumulators for part in work.parts))
     for width, lane_elements in itertools.product(widths, (most // 8, most // 4, most // 2, most)):
         width = min(width, long)
@@ -72,7 +72,7 @@ def _vector(work: Work, selection: Selection, target: Target) -> Iterator[Candid
         # Unless the lanes all lie along K, the vector goes through shared memory in every round.
         if not streamed.k_contiguous or depth >= min(lanes * 16 // max(work.operand_bytes, 2), length):
             tile = (1, width, depth) if work.m == 1 else (width, 1, depth)
-            yield Schedule(Kind.VECTOR, tile, _WARP_GROUP, accumulator=widest(selection.lhs)), None
+            yield Schedule(Kind.VECTOR, tile, WARP_GROUP, accumulator=widest(selection.lhs)), None
 
 
 def _matrix(work: Work, selection: Selection, target: Target, tma: bool) -> Iterator[Candidate]:
@@ -108,9 +108,9 @@ def _same_inputs(actual: Intrinsic | None, selection: Selection) -> bool:
 
 def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DType) -> Iterator[tuple[Shape, int]]:
     """Tiles as the instruction sees them, with their warps. Ragged sizes are rounded up first."""
-    group = _WARP_GROUP if intrinsic and not intrinsic.family.in_registers else 1
+    group = WARP_GROUP if intrinsic and not intrinsic.family.in_registers else 1
     if intrinsic is None:
-        shape = _MIN_SIDE, _MIN_SIDE, _MIN_SIDE
+        shape = MIN_SIDE, MIN_SIDE, MIN_SIDE
     elif intrinsic.blocks > 1:
         # Triton uses 4x4 blocks for a tile of 4 by 64 or more.
         depth = max(intrinsic.k * intrinsic.blocks, min(next_power_of_two(work.k), 256 // dtype.bytes))
@@ -118,16 +118,16 @@ def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DTy
         return
     else:
         shape = (
-            max(intrinsic.m, _MIN_SIDE),
-            intrinsic.n if group > 1 else max(intrinsic.n, _MIN_SIDE),
+            max(intrinsic.m, MIN_SIDE),
+            intrinsic.n if group > 1 else max(intrinsic.n, MIN_SIDE),
             intrinsic.k,
         )
     rows = cdiv(work.m, work.groups)
     m, n, k = (
         max(next_power_of_two(s), least) for s, least in zip((rows, work.n, work.k), work.multiples, strict=True)
     )
-    unit = shape[0] * shape[1] // (group * _MIN_SIDE**2) or 1
-    least_k = max(32 // dtype.bytes, _MIN_SIDE, shape[2], work.multiples[2])
+    unit = shape[0] * shape[1] // (group * MIN_SIDE**2) or 1
+    least_k = max(32 // dtype.bytes, MIN_SIDE, shape[2], work.multiples[2])
     for warps, mn_tiles, k_bytes in itertools.product(budgets.warps, budgets.mn_tiles, budgets.k_bytes):
         if warps < group or mn_tiles < unit:
             continue
@@ -135,7 +135,7 @@ def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DTy
         for first, second in (m, n), (n, m):
             spread = distribute((first, second, max(k, least_k)), shape, budget)
             # Warps that get no accumulator of their own still share the loads.
-            tile, used = spread.tile(shape), max(spread.subgroups[0] * spread.subgroups[1] * group, _WARP_GROUP)
+            tile, used = spread.tile(shape), max(spread.subgroups[0] * spread.subgroups[1] * group, WARP_GROUP)
             yield tile, used
             if shape[0] == shape[1]:
                 yield (tile[1], tile[0], tile[2]), used
@@ -156,18 +156,6 @@ def _suits(work: Work, tile: Shape) -> bool:
         side <= max(next_power_of_two(size), 128 if work.scaling is Scaling.MX else 64, least)
         for side, size, least in zip(tile, sizes, work.multiples, strict=False)
     )
-
-
-def is_snug(work: Work, schedule: Schedule) -> bool:
-    """Whether the tile is no larger than the problem, or than the smallest tile."""
-    sizes = zip(schedule.tile, (cdiv(work.m, work.groups), work.n), work.multiples, strict=False)
-    return all(side <= max(next_power_of_two(size), _MIN_SIDE, least) for side, size, least in sizes)
-
-
-def reads_whole_lines(work: Work, schedule: Schedule) -> bool:
-    """False where few rows stream quantised weights in pieces of under 128 bytes, which Triton pipelines badly."""
-    codes = [rhs for loop in work.loops for rhs in loop.rhs if rhs.k_contiguous and 0 < rhs.bytes < work.operand_bytes]
-    return work.m > 32 or all(rhs.bytes * schedule.tile[2] >= 128 and schedule.warps <= _WARP_GROUP for rhs in codes)
 
 
 def refinements(schedule: Schedule, target: Target) -> Iterator[Schedule]:

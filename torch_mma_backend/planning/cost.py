@@ -3,6 +3,7 @@
 Its constants come from published figures, and its times only rank. They are not measurements.
 """
 
+import math
 from dataclasses import dataclass
 
 from ..ir.dtype import DType
@@ -45,7 +46,7 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
 
     # One average program.
     columns = [cdiv(part.n, n) for part in work.parts]
-    steps = flops = fetched = arithmetic = stage = 0.0
+    steps = flops = fetched = arithmetic = 0.0
     for part, count in zip(work.parts, columns, strict=True):
         weight = count / max(sum(columns), 1)
         arithmetic += weight * m * n * part.arithmetic * (schedule.split_k == 1)
@@ -58,7 +59,6 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
             fetched += length * step_bytes
             prologues = m * loop.lhs.arithmetic + n * sum(rhs.arithmetic for rhs in loop.rhs)
             arithmetic += length * k * prologues * _repeats(loop, schedule, intrinsic)
-            stage = max(stage, k * (rows * loop.lhs.bytes + wide * sum(rhs.bytes for rhs in loop.rhs)))
 
     # A SIMD with one warp idles whenever that warp waits.
     busy = 1 if resident * schedule.warps > _SIMDS else 0.8 * resident * schedule.warps / _SIMDS
@@ -72,11 +72,16 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
     waiting = steps * (_STEP + _LATENCY / 2 / max(schedule.stages - 1, 1))
     on_chip = max(rounds * each, waves * waiting) + rounds * steps * _STEP / resident
 
-    in_flight = min(programs, units * resident) * stage * min(max(schedule.stages - 1, 1), max(steps, 1))
-    # A last wave that is nearly empty can't keep the bus full, nor can too few programs.
-    filled = min(programs / units, 1) * (programs / (rounds * units)) ** 0.25
-    saturation = filled * in_flight / (in_flight + 0.25 * target.bandwidth * _LATENCY) if in_flight else 1
-    memory = work.bytes / (target.bandwidth * max(saturation, 1e-3))
+    def streaming(count: int) -> float:
+        """The time of a wave of `count` programs. By Little's law, too few loads in flight can't fill the bus."""
+        share = work.bytes * count / programs
+        in_flight = share * min(max(schedule.stages - 1, 1) / max(steps, 1), 1)
+        needed = target.bandwidth * _LATENCY
+        saturation = min(in_flight / math.hypot(in_flight, needed), _L2_SPEEDUP * count / units)
+        return share / (target.bandwidth * saturation) if share else 0
+
+    whole_waves, rest = divmod(programs, units * resident)
+    memory = whole_waves * streaming(units * resident) + streaming(rest)
 
     seconds = LAUNCH + max(on_chip, memory) + 0.15 * min(on_chip, memory)
     seconds += _LATENCY * (1 + 0.5 * (waves - 1) / resident * (schedule.kind is not Kind.PERSISTENT))

@@ -1,6 +1,5 @@
 """Region and target to plan."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -9,9 +8,10 @@ from ..ir.plan import Kind, Plan, Schedule, Sizes, Variant
 from ..ir.region import Region
 from ..targets import Family, Target, emitted
 from .addressing import tma_refusal
-from .candidates import Candidate, budgets_for, candidates, is_snug, loads_bytewise, reads_whole_lines
+from .candidates import budgets_for, candidates
 from .cost import Cost, predict
 from .narrow import narrow_dimension
+from .preferences import preferred
 from .ranges import LARGE, Limits, size_ranges, sizes_near
 from .resources import Resources, estimate
 from .selection import Selection, accumulator_cast, select
@@ -63,23 +63,11 @@ def _rank(region: Region, work: Work, selection: Selection, target: Target, *, p
     found = list(candidates(work, selection, target, tma=tma, may_split=may_split))
     resources = {schedule: estimate(work, schedule, intrinsic, target) for schedule, intrinsic in found}
 
-    def bytewise(candidate: Candidate) -> int:
-        return loads_bytewise(work, *candidate, target)
-
-    found = _prefer(found, lambda c: resources[c[0]].resident > 0)
-    found = _prefer(found, lambda c: c[0].kind is Kind.VECTOR)
-    found = _prefer(found, lambda c: is_snug(work, c[0]))
-    found = _prefer(found, lambda c: reads_whole_lines(work, c[0]))
-    fewest = min(map(bytewise, found))
-    found = _prefer(found, lambda c: bytewise(c) == fewest)
+    found = preferred(found, work, resources, target)
     ranked = [Ranked(s, predict(work, s, intrinsic, resources[s], target), resources[s]) for s, intrinsic in found]
     if not ranked[0].resources.resident:
         return sorted(ranked, key=lambda each: (each.resources.shared_bytes, each.resources.registers))
     return sorted(ranked, key=lambda each: (each.cost.seconds, each.schedule.swap, each.resources.shared_bytes))
-
-
-def _prefer(found: list[Candidate], wanted: Callable[[Candidate], bool]) -> list[Candidate]:
-    return list(filter(wanted, found)) or found
 
 
 def _variant(region: Region, limits: Limits, sizes: Sizes, selection: Selection, target: Target) -> Variant:

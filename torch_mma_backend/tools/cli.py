@@ -13,14 +13,14 @@ from importlib import import_module
 from ..errors import MmaError
 
 _COMMANDS = {
-    "demo": ("commands.demo", "compile and run a transformer block; needs no GPU and no download"),
-    "targets": ("commands.targets", "list the GPUs that we know, or one's matrix instructions"),
-    "plan": ("commands.plan", "show the kernel for one matmul"),
-    "explain": ("commands.explain", "show what happens to each matmul of a Hugging Face model; needs no weights"),
-    "run": ("commands.run", "compile and run a Hugging Face model, and compare it with eager"),
-    "bench": ("bench", "time our kernels against eager and Inductor on a GPU"),
-    "tuning": ("bench.tuning_command", "manage the results of autotuning"),
-    "gpu-check": ("gpu_check", "run the numeric tests and a short benchmark on a GPU"),
+    "demo": "compile and run a transformer block; needs no GPU and no download",
+    "targets": "list the GPUs that we know, or one's matrix instructions",
+    "plan": "show the kernel for one matmul",
+    "explain": "show what happens to each matmul of a Hugging Face model; needs no weights",
+    "run": "compile and run a Hugging Face model, and compare it with eager",
+    "bench": "time our kernels against eager and Inductor on a GPU",
+    "tuning": "manage the results of autotuning",
+    "gpu-check": "run the numeric tests and a short benchmark on a GPU",
 }
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
@@ -33,10 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     try:
-        for name, (home, summary) in _COMMANDS.items():
+        for name, summary in _COMMANDS.items():
             command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
             if words[:1] == [name]:
-                chosen = import_module(f"{__package__}.{home}")
+                chosen = import_module(f"{__package__}.commands.{name.replace('-', '_')}")
                 chosen.add_arguments(command)
         args = parser.parse_args(words)
         from ..backend import register

@@ -10,9 +10,11 @@ from ..ir.plan import Kind, Schedule, Variant
 from ..ir.program import Memory, loads
 from ..ir.region import Region
 from ..ir.sizes import Size, describe, normal
+from ..planning.cost import Cost, predict
 from ..planning.narrow import narrow_dimension
-from ..planning.resources import resident_programs
+from ..planning.resources import Resources, resident_programs
 from ..planning.selection import accumulator_cast
+from ..planning.work import summarise
 from ..runtime import history
 from ..runtime.assembly import Assembly
 from ..runtime.history import Choice, Finding
@@ -34,6 +36,9 @@ def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict
         notes.append(f"Triton emitted {intrinsic or 'no matrix instruction'}, not {schedule.intrinsic} as planned")
     if schedule.kind is Kind.PERSISTENT:
         notes.append(f"a call whose tensors are unfit for TMA gets {variants[0].unaligned}")
+    resident = resident_programs(spec.target, schedule.warps, code.shared_bytes, code.registers)
+    resources, work = Resources(code.shared_bytes, code.registers, resident), summarise(spec.region, variants[0].sizes)
+    cost = Cost(0, 0, 0, 0, "") if vendor else predict(work, schedule, None, resources, spec.target)
     return {
         "name": program.generated.launches[schedule].name.removeprefix("launch_"),
         "when": " or ".join(variant.condition for variant in variants) if variants[-1].limits else None,
@@ -44,7 +49,10 @@ def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict
         "shared_bytes": code.shared_bytes,
         "registers": code.registers,
         "spills": code.spills,
-        "occupancy": resident_programs(spec.target, schedule.warps, code.shared_bytes, code.registers),
+        "occupancy": resident,
+        "programs": cost.programs,
+        "waves": cost.waves,
+        "padding": cost.padding,
         "tma": assembly.uses_tma,
         "load_bytes": assembly.load_bytes,
         "shared_loads": assembly.shared_loads,

@@ -28,7 +28,7 @@ class Rival:
     """Another way to do a problem's work, which is timed beside it. `prepare` converts the problem's tensors."""
 
     function: Callable[..., Any]
-    prepare: Callable[..., tuple[Tensor, ...]]
+    prepare: Callable[..., tuple[Tensor, ...]] = lambda *tensors: tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ class Problem:
     weight_bytes: int  # those that one call reads
     traffic: int  # the operands, and one result
     epilogue: str = "none"
-    wide_function: Callable[..., Any] | None = None  # where `function` can't take float64
+    exact: Callable[..., Any] | None = None  # takes the tensors as they are, where `function` can't take float64
     rivals: Mapping[str, Rival] = field(default_factory=dict)
 
     @property
@@ -60,8 +60,11 @@ class Problem:
 
     def reference(self, *tensors: Tensor) -> Any:
         """The result, computed in float64."""
-        wide = (each.double() if each.is_floating_point() else each for each in tensors)
-        return (self.wide_function or self.function)(*wide)
+        return (self.exact or in_float64(self.function))(*tensors)
+
+
+def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *tensors: function(*(each.double() if each.is_floating_point() else each for each in tensors))
 
 
 @cache
@@ -103,7 +106,7 @@ def from_row(row: Mapping[str, Any]) -> Problem:
         weight_bytes={"A": lhs, "B": rhs, None: 0}[row["param"]] * dtype.itemsize,
         traffic=(lhs + rhs + rows * row["N"]) * dtype.itemsize,
         epilogue=row["epilogue"],
-        wide_function=function_with(_group_by_group) if grouped else None,
+        exact=in_float64(function_with(_group_by_group)) if grouped else None,
     )  # fmt: skip
 
 
@@ -179,8 +182,8 @@ def _epilogue(row: Mapping[str, Any], dtype: torch.dtype, widths: list[int]) -> 
         "head split": (lambda *ys: [y.view(1, m, -1, head).transpose(1, 2) for y in ys], []),
         "split": (lambda y: list(y.chunk(3, -1)), []),
         "split halves": (lambda y: list(y.chunk(2, -1)), []),
-        "rope": (_rope, angles),
-        "rope on q,k": (lambda q, k, v, cos, sin: [_rope(q, cos, sin), _rope(k, cos, sin), v], angles),
+        "rope": (rope, angles),
+        "rope on q,k": (lambda q, k, v, cos, sin: [rope(q, cos, sin), rope(k, cos, sin), v], angles),
         "swiglu": (lambda gate, up: F.silu(gate) * up, []),
         "gelu_erf": (F.gelu, []),
         "gelu_tanh": (lambda y: F.gelu(y, approximate="tanh"), []),
@@ -206,7 +209,7 @@ def _epilogue(row: Mapping[str, Any], dtype: torch.dtype, widths: list[int]) -> 
     return [steps[name] for name in names if name not in ("none", "bias")]
 
 
-def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat((-second, first), -1) * sin
 

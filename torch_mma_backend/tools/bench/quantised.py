@@ -36,7 +36,7 @@ def in_format(name: str, kind: str, m: int, n: int, k: int) -> Problem:
     wide: Callable[..., Tensor] | None = None
     if kind == "w_int8":
         makers = [x, _integers(torch.int8, n, k), _scales(_BF16, small / 64, n)]
-        function, own = _weight_only, Rival(aten._weight_int8pack_mm, lambda *tensors: tensors)
+        function, own = _weight_only, Rival(aten._weight_int8pack_mm)
     elif kind == "w_fp8":
         makers = [x, _fp8(n, k), _scales(_BF16, small, n)]
         function, own = _weight_only, Rival(_fp8_by_fp8, _for_scaled_mm)
@@ -50,7 +50,7 @@ def in_format(name: str, kind: str, m: int, n: int, k: int) -> Problem:
         function, wide, own = _int8_by_int8, _widened, Rival(_int8_by_int8, _padded)
     else:
         makers = [_fp8(m, k), _fp8(n, k), _scales(f32, 1, m, 1), _scales(f32, small, 1, n)]
-        function, wide, own = _fp8_by_fp8, _widened, Rival(_fp8_by_fp8, lambda *tensors: tensors)
+        function, wide, own = _fp8_by_fp8, _widened, Rival(_fp8_by_fp8)
     bf16 = Rival(F.linear, lambda first, *rest: (x(first.device), normal(_BF16, n, k, scale=small)(first.device)))
     weight, *activations = (each.nbytes for each in (makers[1]("meta"), makers[0]("meta")))
     weight += sum(make("meta").nbytes for make in makers[2:])

@@ -47,14 +47,19 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_outputs(parser: ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+def add_outputs(parser: ArgumentParser, *, as_json: bool = True) -> None:
+    if as_json:
+        parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a web page")
     parser.add_argument("--kernels", type=Path, metavar="FOLDER", help="also save each kernel as a Python file")
 
 
 def write_outputs(report: "Report", args: Namespace) -> None:
     print(json.dumps(report.to_dict(), indent=2) if args.json else report)
+    save_outputs(report, args)
+
+
+def save_outputs(report: "Report", args: Namespace) -> None:
     if args.html:
         report.save_html(args.html)
     if args.kernels:

@@ -16,8 +16,10 @@ def run(args: Namespace) -> int:
     from ..block import Block
     from ..trial import Trial
 
-    trial = Trial.choose(args.target)
+    trial = Trial.choose(args.target, capturable=True)
     width, tokens = (2048, 256) if trial.on_gpu else (256, 32)
     print(f"A transformer block of width {width} on {tokens} tokens, in {args.dtype}.\n{trial}\n", flush=True)
     torch.manual_seed(0)
-    return trial.run(Block(width), {"x": torch.randn(1, tokens, width)}, getattr(torch, args.dtype), {})
+    dtype = getattr(torch, args.dtype)
+    trial.run(Block(width).to(dtype), {"x": torch.randn(1, tokens, width, dtype=dtype)}, {})
+    return 0

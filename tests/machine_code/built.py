@@ -1,0 +1,37 @@
+"""A region's kernel, compiled for a target and read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch_mma_backend.runtime.assembly import Assembly
+from torch_mma_backend.runtime.program import program_for
+from torch_mma_backend.runtime.settle import settle
+from torch_mma_backend.runtime.spec import Chip, Spec
+from torch_mma_backend.targets import lookup
+
+
+@dataclass
+class Built:
+    schedule: Any
+    code: Any
+    assembly: Assembly
+    target: Any
+
+    def assert_sound(self):
+        assert self.assembly.intrinsic(self.target) == self.schedule.intrinsic, self.schedule
+        assert self.code.spills == 0, self.schedule
+        assert self.code.shared_bytes <= self.target.arch.shared_bytes, self.schedule
+        return self
+
+
+def spec_for(region, target, **flags):
+    return Spec(region, Chip.of(lookup(target)), **flags)
+
+
+def build(region, target, schedule=None):
+    """What a GPU would launch for the region's first range of sizes."""
+    spec = spec_for(region, target)
+    variant = spec.plan.variants[0]
+    schedule = schedule or settle(spec, variant).schedule
+    code = program_for(spec, variant, schedule).machine_code(schedule)[0]
+    return Built(schedule, code, Assembly(code.assembly), spec.target)

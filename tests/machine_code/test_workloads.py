@@ -1,0 +1,94 @@
+"""The benchmark's problems, traced and compiled."""
+
+import pytest
+import torch
+
+from tests.machine_code.built import build
+from tests.quantised.formats import blocks, fp8_of, mx
+from tests.support import findings
+from torch_mma_backend.ir.plan import Kind
+from torch_mma_backend.planning.cost import count_programs
+from torch_mma_backend.planning.ranges import sizes_near
+from torch_mma_backend.planning.work import summarise
+from torch_mma_backend.tools.bench.problems import workloads
+from torch_mma_backend.tools.bench.quantised import in_format
+
+QUICK = ("llama3-8b.qkv.decode.m16", "gpt2.lm_head_dgrad.train-bwd.m4096", "mixtral-8x7b.experts_down.prefill.m1024")
+
+
+def region_of(fn, tensors, target):
+    with torch.no_grad():
+        (found,) = findings(fn, *tensors, target=target, dynamic=False)
+    assert found.claimed, found.reason
+    return found.spec.region
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [pytest.param(each, id=each.name, marks=[pytest.mark.slow] * (each.name not in QUICK)) for each in workloads()],
+)
+def test_workload(problem):
+    for target in "sm_90", "gfx942", "gfx1100":
+        region = region_of(problem.function, problem.tensors("meta"), target)
+        built, work = build(region, target).assert_sound(), summarise(region, sizes_near(region, 1))
+        if all(operand.run == 16 for loop in work.loops for operand in (loop.lhs, *loop.rhs)) and work.k > 32:
+            assert built.assembly.load_bytes == 16, (target, built.schedule)
+        if problem.phase == "decode" and problem.weight_bytes >= 30e6:
+            assert count_programs(work, built.schedule) >= 0.95 * built.target.units, (target, built.schedule)
+        large = work.flops > 2**34 and min(work.m, work.n) >= 512 and work.k % 8 == 0 and work.operand_bytes == 2
+        if target == "sm_90" and large and not region.groups:
+            assert built.schedule.kind is Kind.PERSISTENT, built.schedule
+            assert built.assembly.uses_tma
+            assert built.schedule.intrinsic.startswith("wgmma")
+
+
+def cases(kinds, targets, quick):
+    return [
+        pytest.param(kind, target, rows, marks=[pytest.mark.slow] * ((kind, target, rows) not in quick))
+        for kind in kinds
+        for target in targets
+        for rows in (1, 16, 4096)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "target", "rows"),
+    cases(["w_int8", "w_int4", "int8"], ["sm_80", "sm_90", "gfx942", "gfx1201"], {("w_int4", "sm_90", 16)})
+    + cases(
+        ["w_fp8", "fp8"], ["sm_89", "sm_90", "sm_100", "sm_120", "gfx942", "gfx950", "gfx1201"], {("fp8", "sm_90", 16)}
+    ),
+)
+def test_quantised(kind, target, rows):
+    problem = in_format(kind, kind, rows, 4096, 4096)
+    tensors = [
+        each.to(fp8_of(target)) if each.dtype == torch.float8_e4m3fn else each for each in problem.tensors("meta")
+    ]
+    built = build(region_of(problem.function, tensors, target), target).assert_sound()
+    assert built.schedule.intrinsic or rows == 1
+    if kind == "fp8" and rows > 1:
+        assert any(word in built.schedule.intrinsic for word in ("e4m3", "fp8", "f8f6f4"))
+    if not built.schedule.swap or not kind.startswith("w_"):
+        assert built.assembly.load_bytes == 16
+
+
+@pytest.mark.parametrize(
+    ("bits", "target", "rows"),
+    cases([8, 4], ["gfx950", "sm_100", "sm_120", "sm_90", "gfx942"], {(8, "gfx950", 16), (4, "sm_100", 4096)}),
+)
+def test_mx(bits, target, rows):
+    (a, sa, _), (b, sb, _) = (mx(lines, 1024, bits, target) for lines in (rows, 4096))
+    region = region_of(
+        lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb, out_dtype=torch.bfloat16), (a, b, sa, sb), target
+    )
+    built = build(region, target).assert_sound()
+    assert ("scale" in built.schedule.intrinsic) == (target in ("gfx950", "sm_100", "sm_120"))
+
+
+@pytest.mark.parametrize(("height", "target", "rows"), cases([128], ["sm_90", "gfx942"], {(128, "sm_90", 4096)}))
+def test_block_scales(height, target, rows):
+    (a, sa, _), (b, sb, _) = blocks(rows, 1024, fp8_of(target), 1), blocks(4096, 1024, fp8_of(target), height)
+    tensors = a, b, sa.T.contiguous().T, sb
+    region = region_of(
+        lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb.T, out_dtype=torch.bfloat16), tensors, target
+    )
+    assert build(region, target).assert_sound().assembly.load_bytes == 16

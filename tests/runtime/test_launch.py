@@ -1,0 +1,119 @@
+"""The GPU's launch path, through a stand-in driver."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import triton.language as tl
+
+from tests.machine_code.built import spec_for
+from tests.planning.regions import ROWS, product
+from tests.stand_in import stand_in_driver
+from torch_mma_backend.ir import codec
+from torch_mma_backend.runtime import loader, settle
+from torch_mma_backend.runtime.program import program_for
+from torch_mma_backend.targets import TARGETS
+
+pytestmark = pytest.mark.seam
+
+
+@contextmanager
+def loaded(region, target, **flags):
+    for cached in (loader.load, program_for, settle.settle_soon):
+        cached.cache_clear()
+    with stand_in_driver(target, TARGETS[target].arch.shared_bytes) as driver:
+        yield loader.load(codec.dumps(spec_for(region, target, **flags))), driver
+
+
+def tensors(m, n, k, skew=0, device="cpu"):
+    a = torch.empty(m * k + skew, dtype=torch.bfloat16, device=device)[skew:].view(m, k)
+    return a, a.new_empty(n, k), a.new_empty(m, n)
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_a_launch_follows_the_device_and_stream_and_loads_once(target):
+    with loaded(product(16, 256, 256), target) as (run, driver):
+        args = tensors(16, 256, 256)
+        for driver.device, driver.stream in (0, 7), (1, 9), (0, 11):
+            run(*args)
+    assert [(launch.device, launch.stream) for launch in driver.launches] == [(0, 7), (1, 9), (0, 11)]
+    assert driver.launches[0].args == tuple(each.data_ptr() for each in args)
+    assert [device for _, device in driver.loads] == [0, 1]
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_a_misaligned_pointer_gets_code_that_does_not_trust_it(target):
+    with loaded(product(16, 256, 256), target) as (run, driver):
+        for skew in 0, 4, 0:
+            run(*tensors(16, 256, 256, skew))
+    assert ["tt.divisibility" in launch.attrs.get("in0", {}) for launch in driver.launches] == [True, False, True]
+
+
+def test_tma_gives_way_to_pointers_for_a_misaligned_call():
+    with loaded(product(2048, 2048, 1024), "sm_90") as (run, driver):
+        for skew in 0, 4:
+            run(*tensors(2048, 2048, 1024, skew))
+    first, second = driver.launches
+    assert "persistent" in first.name
+    assert first.grid[0] <= TARGETS["sm_90"].units
+    assert "tiled" in second.name
+
+
+def test_each_range_compiles_when_first_called():
+    with loaded(product(ROWS, 1024, 512), "gfx942") as (run, driver):
+        run(*tensors(0, 1024, 512), 0)
+        assert not driver.loads
+        for m in 2, 7, 16:
+            run(*tensors(m, 1024, 512), m)
+        assert len(driver.loads) == len({launch.name for launch in driver.launches}) <= 2
+        for m in 17, 129, 4096:
+            run(*tensors(m, 1024, 512), m)
+    assert len({launch.name for launch in driver.launches if not launch.name.endswith("_sum")}) >= 3
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_offsets_widen_for_a_call_past_2_to_the_31(target):
+    with loaded(product(ROWS, 512, 512), target) as (run, driver):
+        for m in 2**12, 2**22 + 1:
+            run(*tensors(m, 512, 512, device="meta"), m)
+    assert [launch.arguments["INDEX"] for launch in driver.launches] == [tl.int32, tl.int64]
+    assert "tt.pointer_range" not in driver.launches[1].attrs["in0"]
+
+
+def test_a_grid_past_amds_limit_is_launched_in_parts():
+    with loaded(product(16, 16, 16, batch=2**23 + 5), "gfx942") as (run, driver):
+        run(*torch.empty(3, 2**23 + 5, 16, 16, dtype=torch.bfloat16, device="meta"))
+    assert [(launch.grid[0], launch.arguments["first_program"]) for launch in driver.launches] == [
+        (2**23 - 1, 0),
+        (6, 2**23 - 1),
+    ]
+
+
+def test_a_graphs_regions_compile_side_by_side():
+    with loaded(product(16, 256, 256), "sm_80") as (run, _):
+        other = spec_for(product(16, 128, 256), "sm_80")
+        loader.load(codec.dumps(other))
+        with mock.patch.object(settle, "_settle", wraps=settle._settle) as compiling:
+            run(*tensors(16, 256, 256))
+            assert settle.settle_soon.cache_info().currsize == 2
+            settle.settle(other, other.plan.variants[0])
+    assert compiling.call_count == 2
+
+
+def test_the_first_call_races_and_a_capture_puts_that_off(monkeypatch):
+    clock = mock.Mock(side_effect=[9.0, 5.0])
+    monkeypatch.setattr("torch_mma_backend.runtime.race.device_clock", clock)
+    monkeypatch.setattr("torch_mma_backend.runtime.scratch.Scratch.agree", lambda *results: True)  # nothing is computed
+    with loaded(product(16, 256, 256), "sm_90", tuned=True, race_vendor=True) as (run, driver):
+        args = tensors(16, 256, 256)
+        with (
+            mock.patch.object(torch.Tensor, "is_cuda", True),
+            mock.patch("torch.cuda.is_current_stream_capturing", lambda: True),
+        ):
+            run(*args)
+        assert (clock.call_count, len(driver.launches)) == (0, 1)
+        run(*args)
+        run(*args)
+    assert clock.call_count == 2
+    assert [args[2].data_ptr() in launch.args for launch in driver.launches] == [True, False, True, True]

@@ -1,0 +1,123 @@
+"""The tuning file."""
+
+import codecs
+import json
+import multiprocessing
+import os
+import signal
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from tests.machine_code.built import spec_for
+from tests.planning.regions import ROWS, product
+from torch_mma_backend.errors import MmaError
+from torch_mma_backend.ir.plan import VENDOR, Kind, Schedule
+from torch_mma_backend.ir.sizes import Symbol
+from torch_mma_backend.runtime import race, tuning
+from torch_mma_backend.runtime.history import Choice
+from torch_mma_backend.tools.cli import main
+
+FORMAT_1 = Path(__file__).with_name("tuning_format_1.json")
+KEY, TIMES = tuning.Key("chip", "3.8.0", "problem"), {VENDOR: 2.5, Schedule(Kind.TILED, (16, 32, 64)): None}
+fork = multiprocessing.get_context("fork")
+
+
+def test_a_file_of_format_1_opens_whole():
+    """Users have such files. Never change this one: add a file for each new format."""
+    records = tuning.read(FORMAT_1)
+    spec = spec_for(product(16, 4096, 4096, epilogue=("residual",)), "sm_90")
+    ((key, times),) = records.items()
+    assert key.problem == tuning.key_of(spec, spec.plan.variants[0]).problem
+    assert times == {
+        VENDOR: 2.0,
+        Schedule(Kind.TILED, (16, 32, 256), 4, 5, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"): 1.0,
+        Schedule(Kind.TILED, (16, 64, 128), split_k=4, swap=True, dependent_launch=True): None,
+    }
+
+
+@pytest.mark.parametrize(
+    "save", [lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(), lambda text: text.encode("utf-16")]
+)
+def test_a_file_that_an_editor_saved_reads_the_same(save, tmp_path):
+    (tmp_path / "saved.json").write_bytes(save(FORMAT_1.read_text()))
+    assert tuning.read(tmp_path / "saved.json") == tuning.read(FORMAT_1)
+
+
+def test_keys_tell_problems_apart_and_ignore_the_names_of_symbols():
+    def key(*shape, target="sm_90", **details):
+        spec = spec_for(product(*shape, **details), target)
+        return tuning.key_of(spec, spec.plan.variants[0])
+
+    assert key(ROWS, 64, 64) == key(Symbol("s77"), 64, 64)
+    keys = [key(8, 64, 64), key(9, 64, 64), key(8, 64, 64, layout="nn"), key(8, 64, 64, epilogue=("gelu",))]
+    assert len({*keys, key(8, 64, 64, target="sm_80"), key(8, 64, 64, weights=2)}) == 6
+
+
+def test_a_stored_schedule_that_is_not_a_candidate_is_never_run():
+    spec = spec_for(product(16, 256, 256), "sm_90", tuned=True)
+    (variant,) = spec.plan.variants
+    tuning.store().put(tuning.key_of(spec, variant), {Schedule(Kind.VECTOR, (1, 4, 64)): 0.1})
+    assert race.decide(spec, variant, Choice(variant.schedule), (), None).schedule == variant.schedule
+
+
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [
+        ("", "damaged"),
+        (FORMAT_1.read_text()[:-30], "damaged"),
+        ("[1]", "damaged"),
+        (FORMAT_1.read_text().replace("2.0", '"fast"'), "not a number"),
+        (FORMAT_1.read_text().replace("tiled", "wavy"), "wavy"),
+        (json.dumps({"format": 2}), "Upgrade"),
+    ],
+)
+def test_a_damaged_or_newer_file_is_reported_and_left_in_place(text, why):
+    tuning.default_path().write_text(text)
+    with pytest.raises(MmaError, match=why):
+        tuning.read(tuning.default_path())
+    with pytest.warns(UserWarning, match=why) as warned:
+        assert tuning.store().get(KEY) == {}
+        tuning.store().put(KEY, TIMES)
+    assert len(warned) == 1
+    assert tuning.store().get(KEY) == TIMES
+    assert tuning.default_path().read_text() == text
+
+
+def test_a_file_that_cannot_be_written_is_a_warning(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.warns(UserWarning, match="last for this process"):
+        tuning.Store(tmp_path / "file" / "tuning.json").put(KEY, TIMES)
+
+
+def add(path, writer):
+    for i in range(10):
+        tuning.merge_into(path, {tuning.Key("chip", str(writer), str(i)): TIMES})
+
+
+def die_in_mid_write(path):
+    with mock.patch.object(Path, "replace", lambda *paths: os.kill(os.getpid(), signal.SIGKILL)):
+        add(path, "killed")
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_processes_lose_none_of_each_others_records_even_if_one_is_killed():
+    path = tuning.default_path()
+    writers = [
+        fork.Process(target=die_in_mid_write, args=(path,)),
+        *(fork.Process(target=add, args=(path, i)) for i in range(4)),
+    ]
+    for step in (fork.Process.start, fork.Process.join):
+        for writer in writers:
+            step(writer)
+    assert [writer.exitcode for writer in writers] == [-signal.SIGKILL, 0, 0, 0, 0]
+    assert len(tuning.read(path)) == 40
+
+
+def test_export_and_import(tmp_path, capsys):
+    assert main(["tuning", "export", str(tmp_path / "ship.json")]) == 1
+    assert main(["tuning", "import", str(FORMAT_1)]) == main(["tuning", "export", str(tmp_path / "ship.json")]) == 0
+    assert tuning.read(tmp_path / "ship.json") == tuning.read(FORMAT_1)
+    assert main(["tuning", "show"]) == 0
+    assert "16x32x256" in capsys.readouterr().out

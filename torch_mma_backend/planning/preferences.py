@@ -1,0 +1,59 @@
+"""What machine code has shown to be bad, whatever the cost model says. A rule that no candidate meets is skipped."""
+
+from collections.abc import Callable, Mapping
+
+from ..ir.plan import Kind, Schedule
+from ..ir.sizes import cdiv, next_power_of_two
+from ..targets import Target
+from ..targets.emission import WARP_GROUP
+from .candidates import Candidate, loads_bytewise
+from .cost import count_programs
+from .data_tiling import MIN_SIDE
+from .resources import Resources
+from .work import Work
+
+_LONG_STREAM = 2**23  # bytes, for which every unit should be loading
+
+
+def preferred(
+    found: list[Candidate], work: Work, resources: Mapping[Schedule, Resources], target: Target
+) -> list[Candidate]:
+    streams = min(work.m, work.n) <= 16 and work.bytes >= _LONG_STREAM
+    rules: tuple[Callable[[Schedule], bool], ...] = (
+        lambda schedule: resources[schedule].resident > 0,
+        lambda schedule: schedule.kind is Kind.VECTOR,
+        lambda schedule: _is_snug(work, schedule),
+        lambda schedule: _fills_lanes(work, schedule, target),
+        lambda schedule: _reads_whole_lines(work, schedule),
+        lambda schedule: _keeps_fragments_apart(work, schedule),
+        lambda schedule: not streams or count_programs(work, schedule) >= 0.95 * target.units,
+    )
+    for rule in rules:
+        found = [each for each in found if rule(each[0])] or found
+    bytewise = [loads_bytewise(work, *each, target) for each in found]
+    fewest = min(bytewise)
+    return [each for each, count in zip(found, bytewise, strict=True) if count == fewest]
+
+
+def _is_snug(work: Work, schedule: Schedule) -> bool:
+    """Whether the tile is no larger than the problem, or than the smallest tile."""
+    sizes = zip(schedule.tile, (cdiv(work.m, work.groups), work.n), work.multiples, strict=False)
+    return all(side <= max(next_power_of_two(size), MIN_SIDE, least) for side, size, least in sizes)
+
+
+def _reads_whole_lines(work: Work, schedule: Schedule) -> bool:
+    """False where few rows stream quantised weights in pieces of under 128 bytes, which Triton pipelines badly."""
+    codes = [rhs for loop in work.loops for rhs in loop.rhs if rhs.k_contiguous and 0 < rhs.bytes < work.operand_bytes]
+    return work.m > 32 or all(rhs.bytes * schedule.tile[2] >= 128 and schedule.warps <= WARP_GROUP for rhs in codes)
+
+
+def _fills_lanes(work: Work, schedule: Schedule, target: Target) -> bool:
+    """Whether the larger operand's tile has 16 bytes for every lane to load."""
+    m, n, k = schedule.tile
+    return max(m, n) * k * work.operand_bytes >= 16 * schedule.warps * target.arch.warp_size
+
+
+def _keeps_fragments_apart(work: Work, schedule: Schedule) -> bool:
+    """With few rows, packed weights go straight to registers only if no two warps need the same columns."""
+    packed = any(rhs.swizzled for loop in work.loops for rhs in loop.rhs)
+    return not packed or work.m > MIN_SIDE or schedule.tile[1] >= MIN_SIDE * schedule.warps

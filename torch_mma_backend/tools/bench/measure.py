@@ -1,0 +1,157 @@
+"""One problem's row of results: timed, swept, or only compiled."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from statistics import median, quantiles
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...compat.dispatch import named_tensors
+from ...ir.sizes import cdiv
+from ...planning.planner import rank
+from ...runtime import history, race
+from ...runtime.program import program_for
+from ...runtime.settle import settle
+from ...targets import Target
+from ..explain import explain
+from ..timing import Clock
+from .problems import Problem, Rival
+
+Row = dict[str, Any]
+
+_MOST_COPIES = 64
+_COPY_BYTES = 2**30
+_ERROR_FACTOR = 2  # times eager's own distance from float64
+_SHOWN = (
+    "intrinsic",
+    "kind",
+    "tile",
+    "split_k",
+    "tma",
+    "load_bytes",
+    "registers",
+    "spills",
+    "occupancy",
+    "waves",
+    "padding",
+)
+
+
+@dataclass(frozen=True)
+class Bench:
+    target: Target
+    clock: Clock | None  # None where nothing can be timed
+    options: Mapping[str, Any]
+    peers: tuple[str, ...]
+    sweep: bool = False
+    device: str = "cuda"
+
+    def row(self, problem: Problem) -> Row:
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        facts = {name: getattr(problem, name) for name in ("name", "phase", "flops", "traffic", "weight_bytes")}
+        with torch.no_grad():
+            if self.clock is None:
+                return facts | self._compiled_only(problem)
+            return facts | (self._swept if self.sweep else self._timed)(problem, self.clock)
+
+    def copy_bandwidth(self) -> float | None:
+        """Bytes read and written in a second, by a copy far larger than L2."""
+        if self.clock is None:
+            return None
+        source = torch.empty(min(_COPY_BYTES, 32 * self.target.l2_bytes), dtype=torch.uint8, device=self.device)
+        return 2e6 * source.nbytes / median(self.clock([partial(torch.empty_like(source).copy_, source)]))
+
+    def _ours(self, problem: Problem, **options: Any) -> Callable[..., Any]:
+        options = {"mma.target": self.target.name, **self.options, **options}
+        return torch.compile(problem.function, backend="mma", dynamic=False, options=options)
+
+    def _compiled_only(self, problem: Problem) -> Row:
+        options = {"mma.coverage": "all", **self.options, "mma.target": self.target.name}
+        entries = explain(problem.function, *problem.tensors("meta"), dynamic=False, options=options).to_dict()[
+            "matmuls"
+        ]
+        kernels = {k["source"]: {key: k[key] for key in _SHOWN} for entry in entries for k in entry["kernels"]}
+        return {
+            "times_us": {},
+            "kernels": list(kernels.values()),
+            "left": [e["reason"] for e in entries if not e["claimed"]],
+        }
+
+    def _timed(self, problem: Problem, clock: Clock) -> Row:
+        copies = min(cdiv(3 * self.target.l2_bytes, problem.traffic), _MOST_COPIES)
+        sets = [problem.tensors(self.device) for _ in range(copies)]
+        exact, function = problem.reference(*sets[0]), problem.function
+        peers = {
+            "eager": function,
+            "inductor": torch.compile(function, dynamic=False),
+            "max-autotune": torch.compile(function, dynamic=False, mode="max-autotune-no-cudagraphs"),
+        }
+        runners = {"mma": Rival(self._ours(problem)), **{name: Rival(peers[name]) for name in self.peers}}
+        row: Row = {key: {} for key in ("times_us", "spread", "first_call_s", "peak_bytes", "errors")}
+        for name, runner in {**runners, **problem.rivals}.items():
+            try:
+                calls = [partial(runner.function, *runner.prepare(*tensors)) for tensors in sets]
+                start = time.perf_counter()
+                result = calls[0]()
+                row["first_call_s"][name] = time.perf_counter() - start
+                if name in runners and (wrong := _inaccuracy(result, exact, problem, sets[0])):
+                    row["errors"][name] = wrong
+                    continue
+                del result
+                row["peak_bytes"][name], samples = _peak_bytes(calls[0], self.device), clock(calls)
+            except RuntimeError as error:  # such as a peer with no kernel for this format, or no memory
+                row["errors"][name] = str(error).strip().partition("\n")[0]
+                continue
+            low, middle, high = quantiles(samples)
+            row["times_us"][name], row["spread"][name] = middle, (high - low) / middle
+        ran = (history.choices[f.spec, f.spec.plan.variants[0]] for f in history.findings() if f.spec)
+        return row | {
+            "ran": list(dict.fromkeys(str(choice.schedule) for choice in ran)) if "mma" in row["times_us"] else []
+        }
+
+    def _swept(self, problem: Problem, clock: Clock) -> Row:
+        """Every candidate of the problem's first region, timed alone."""
+        self._ours(problem, **{"mma.coverage": "all"})(*problem.tensors(self.device))
+        spec = next((finding.spec for finding in history.findings() if finding.spec), None)
+        if spec is None or spec.region.groups:
+            return {"times_us": {}}  # made-up arguments have no groups to multiply
+        (variant,) = spec.plan.variants
+        field = [each.schedule for each in rank(spec.region, variant.sizes, spec.target)]
+        args = program_for(spec).namespace["example"](self.device)
+        times = race.race(spec, variant, field, args, lambda call: median(clock([call])))
+        timed = {schedule: time for schedule, time in times.items() if time is not None}
+        planned, best = settle(spec, variant).schedule, min(timed, key=timed.__getitem__)
+        return {
+            "times_us": {"mma": timed[planned], "exhaustive": timed[best]} if planned in timed else {},
+            "ran": [str(planned), f"best: {best}"],
+            "candidates_us": {str(schedule): time for schedule, time in timed.items()},
+        }
+
+
+def _peak_bytes(call: Callable[[], object], device: str) -> int | None:
+    if device == "cpu":
+        return None
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated()
+
+
+def _inaccuracy(result: Any, exact: Any, problem: Problem, tensors: tuple[Tensor, ...]) -> str | None:
+    """Says so if a result is further from float64 than both one rounding and eager's own error allow."""
+
+    def distances(values: Any) -> list[float]:
+        pairs = zip(named_tensors(values, "").values(), named_tensors(exact, "").values(), strict=True)
+        return [float((got.double() - want).norm() / want.norm()) for got, want in pairs if want.is_floating_point()]
+
+    errors, rounding = distances(result), torch.finfo(problem.dtype).eps
+    if all(error <= rounding for error in errors):
+        return None
+    for error, eager in zip(errors, distances(problem.function(*tensors)), strict=True):
+        if not error <= _ERROR_FACTOR * eager + rounding:
+            return f"wrong: its error against float64 is {error:.2g}, and eager's {eager:.2g}"
+    return None

@@ -1,0 +1,65 @@
+"""The benchmark's results as text."""
+
+from statistics import geometric_mean
+from typing import Any
+
+from ..table import plain_table
+from .measure import Row
+
+_LARGE_WEIGHTS = 30e6
+
+
+def speed_up(row: Row) -> float | None:
+    """Against the fastest other way to do the same work. The bf16 layer beside a quantised one is not that."""
+    times = row["times_us"]
+    others = [time for name, time in times.items() if name not in ("mma", "bf16")]
+    return min(others) / times["mma"] if others and "mma" in times else None
+
+
+def render(results: dict[str, Any]) -> str:
+    rows, versions = results["problems"], f"torch {results['torch']}, Triton {results['triton']}"
+    if not rows:
+        return "No problem was run."
+    if not results["measured"]:
+        title = f"Compiled for {results['target']}, not measured ({versions})"
+        left = [f"{row['name']} is left to Inductor: {why}" for row in rows for why in row["left"]]
+        cells = [_compiled(row["name"], kernel) for row in rows for kernel in row["kernels"]]
+        return "\n".join([plain_table(title, cells) if cells else title, *left])
+    names = list(dict.fromkeys(name for row in rows for name in row["times_us"]))
+    table = [_timed(row, names, results["copy_bandwidth"]) for row in rows]
+    lines = [plain_table(f"Microseconds on {results['chip']}: median and interquartile range ({versions})", table)]
+    lines += [f"{row['name']}, {name}: {error}" for row in rows for name, error in row.get("errors", {}).items()]
+    if ratios := {row["name"]: ratio for row in rows if (ratio := speed_up(row))}:
+        mean, worst = geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
+        if results["sweep"]:
+            lines.append(f"The cost model loses {1 / mean - 1:.1%} to exhaustive search, and most on {worst}.")
+        else:
+            lines.append(f"Geometric mean over {len(ratios)}: {mean:.3f}. Lowest: {ratios[worst]:.3f}, on {worst}.")
+    return "\n".join([*lines, f"A copy moves {results['copy_bandwidth'] / 1e12:.2f} TB/s."])
+
+
+def _timed(row: Row, names: list[str], bandwidth: float) -> dict[str, str]:
+    times, spreads, ratio = row["times_us"], row.get("spread", {}), speed_up(row)
+    cells = {
+        name: f"{time:.1f}" + (f" ({spreads[name]:.0%})" if name in spreads else "") for name, time in times.items()
+    }
+    streams = "mma" in times and row["phase"] == "decode" and row["weight_bytes"] >= _LARGE_WEIGHTS
+    return {
+        "Problem": row["name"],
+        **{name: cells.get(name, "-") for name in names},
+        "Speed-up": f"{ratio:.2f}" if ratio else "-",
+        "Of a copy": f"{1e6 * row['traffic'] / times['mma'] / bandwidth:.0%}" if streams else "",
+        "Ran": "; ".join(row.get("ran", ())[:2]) or "Inductor's",
+    }
+
+
+def _compiled(name: str, kernel: dict[str, Any]) -> dict[str, str]:
+    return {
+        "Problem": name,
+        "Instruction": (kernel["intrinsic"] or "none").replace(".mma_async", "").replace(".sync.aligned", ""),
+        "Tile": "x".join(map(str, kernel["tile"])) + f" /{kernel['split_k']}" * (kernel["split_k"] > 1),
+        "Loads": "TMA" if kernel["tma"] else f"{kernel['load_bytes']} B",
+        **{key.capitalize(): str(kernel[key]) for key in ("registers", "spills", "occupancy")},
+        "Waves": f"{kernel['waves']:.2f}",
+        "Padding": f"{kernel['padding']:.0%}",
+    }
