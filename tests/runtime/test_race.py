@@ -51,7 +51,7 @@ def test_the_faster_is_kept_and_raced_once(vendor_wins):
 def test_max_autotune_races_the_best_few_and_the_default_mode_reuses_the_result(target, capsys):
     spec, variant, planned, args = setting(target, race_candidates=True)
     field = race.contenders(spec, variant, planned.schedule)
-    with mock.patch("sys.stderr.isatty", lambda: True):
+    with mock.patch.dict("os.environ", FORCE_COLOR="1", TERM="xterm"):
         assert race.decide(spec, variant, planned, args, ticking(5, 5, 1)).schedule == field[2]
     assert "Tuning mma_bf16" in capsys.readouterr().err
     assert any(schedule.dependent_launch for schedule in field) == spec.target.arch.has_pdl

@@ -1,6 +1,6 @@
 """Prints one kernel: how its programs find their tiles."""
 
-import ast
+import re
 import textwrap
 from dataclasses import dataclass
 
@@ -174,7 +174,7 @@ def _options(context: Context) -> dict[str, object]:
 
 
 def _names(body: str) -> set[str]:
-    return {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
+    return set(re.findall(r"(?<![\w.])[A-Za-z_]\w*", body))
 
 
 def _used(parameters: list[Parameter], body: str) -> list[Parameter]:

@@ -1,6 +1,5 @@
 """Links a region's kernels, their helpers and their launches into one stand-alone file."""
 
-import ast
 import re
 import textwrap
 from dataclasses import dataclass
@@ -147,5 +146,5 @@ def _helpers(kernels: str) -> list[str]:
 @cache
 def _helper_sources() -> dict[str, str]:
     text = Path(__file__).with_name("helpers.py").read_text(encoding="utf-8")
-    functions = (node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef))
-    return {node.name: f"@triton.jit\n{ast.get_source_segment(text, node)}\n" for node in functions}
+    functions = text.split("@triton.jit\ndef ")[1:]
+    return {each.partition("(")[0]: f"@triton.jit\ndef {each.rstrip()}\n" for each in functions}

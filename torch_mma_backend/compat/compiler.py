@@ -6,7 +6,9 @@ import os
 import re
 import struct
 import subprocess
+import sys
 import tempfile
+import threading
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -46,6 +48,15 @@ _CHECKSUM = "mma.sha256"
 
 # The destructor reads this, and would print an error for a kernel that a damaged entry left half built.
 CompiledKernel.module = None
+
+
+def _parse_in_turn(function: JITFunction, parse: Any = JITFunction.parse, turn: Any = threading.RLock()) -> Any:  # noqa: B008
+    with turn:
+        return parse(function)
+
+
+if sys.version_info < (3, 11, 8) or (3, 12) <= sys.version_info < (3, 12, 2):
+    JITFunction.parse = _parse_in_turn  # there, two threads in `ast.parse` raise a SystemError
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ def _vector(work: Work, selection: Selection, target: Target) -> Iterator[Candid
         width = min(width, long)
         depth = max(min(lane_elements * lanes // width, length), 1)
         # Unless the lanes all lie along K, the vector goes through shared memory in every round.
-        if not streamed.k_contiguous or depth >= min(lanes * 16 // max(work.operand_bytes, 2), length):
+        if not streamed.k_contiguous or depth >= min(lanes * 16 // work.operand_bytes, length):
             tile = (1, width, depth) if work.m == 1 else (width, 1, depth)
             yield Schedule(Kind.VECTOR, tile, WARP_GROUP, accumulator=widest(selection.lhs)), None
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from ..ir.dtype import DType
 from ..ir.plan import Kind, Plan, Schedule, Sizes, Variant
 from ..ir.region import Region
+from ..ir.sizes import is_static
 from ..targets import Family, Target, emitted
 from .addressing import tma_refusal
 from .candidates import budgets_for, candidates
@@ -63,7 +64,7 @@ def _rank(region: Region, work: Work, selection: Selection, target: Target, *, p
     found = list(candidates(work, selection, target, tma=tma, may_split=may_split))
     resources = {schedule: estimate(work, schedule, intrinsic, target) for schedule, intrinsic in found}
 
-    found = preferred(found, work, resources, target)
+    found = preferred(found, work, resources, target, ranged=not is_static(region.m) and not region.groups)
     ranked = [Ranked(s, predict(work, s, intrinsic, resources[s], target), resources[s]) for s, intrinsic in found]
     if not ranked[0].resources.resident:
         return sorted(ranked, key=lambda each: (each.resources.shared_bytes, each.resources.registers))

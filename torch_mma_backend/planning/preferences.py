@@ -16,16 +16,22 @@ _LONG_STREAM = 2**23  # bytes, for which every unit should be loading
 
 
 def preferred(
-    found: list[Candidate], work: Work, resources: Mapping[Schedule, Resources], target: Target
+    found: list[Candidate], work: Work, resources: Mapping[Schedule, Resources], target: Target, *, ranged: bool
 ) -> list[Candidate]:
-    streams = min(work.m, work.n) <= 16 and work.bytes >= _LONG_STREAM
+    """`ranged` says that `work.m` only stands for a range of row counts. The last range has no end."""
+    least_rows = (128 if work.m > 1024 else 32 if work.m > 16 else 0) * ranged
+    streams = min(work.m, work.n) <= 64 and work.bytes >= _LONG_STREAM
+    large = min(work.m, work.n) >= 512 and work.flops > 2**34
+    has_tma = any(schedule.kind is Kind.PERSISTENT for schedule, _ in found)
     rules: tuple[Callable[[Schedule], bool], ...] = (
         lambda schedule: resources[schedule].resident > 0,
         lambda schedule: schedule.kind is Kind.VECTOR,
         lambda schedule: _is_snug(work, schedule),
+        lambda schedule: schedule.tile[0] >= least_rows,
         lambda schedule: _fills_lanes(work, schedule, target),
         lambda schedule: _reads_whole_lines(work, schedule),
         lambda schedule: _keeps_fragments_apart(work, schedule),
+        lambda schedule: not (large and has_tma) or schedule.kind is Kind.PERSISTENT or schedule.split_k > 1,
         lambda schedule: not streams or count_programs(work, schedule) >= 0.95 * target.units,
     )
     for rule in rules:

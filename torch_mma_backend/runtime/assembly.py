@@ -7,10 +7,11 @@ from functools import cached_property
 from ..targets import Target
 
 _MATRIX = re.compile(r"\b(?:v_mfma_\w+|v_wmma_\w+|mma\.sync\.[\w.:]+|wgmma\.mma_async\.[\w.:]+|tcgen05\.mma\.[\w.:]+)")
-_MULTIPLY = re.compile(r"\b(?:v_(?:pk_|dual_)?(?:fma|mad|dot)\w*|fma\.[\w.]+|mad\.lo\.[\w.]+)")
+_MULTIPLY = re.compile(r"\b(?:v_(?:pk_|dual_)?(?:fma|mad_i32|dot)\w*|fma\.[\w.]+|mad\.lo\.[\w.]+)")
 _SHARED_LOAD = re.compile(r"\b(?:ldmatrix\.[\w.:]+|ld\.shared[\w.:]*|ds_(?:read|load)\w+)")
+# Coherent loads on AMD belong to the code that prints a failed assertion.
 _GLOBAL_LOAD = re.compile(
-    r"\b(?:cp\.async\.(?:bulk\.tensor|c[ag])\.[^;]+|ld\.global[\w.:]+|(?:global|buffer)_load_\w+)"
+    r"\b(?:cp\.async\.(?:bulk\.tensor|c[ag])\.[^;]+|ld\.global[\w.:]+[^;[]*\[[^]]*\]|(?:global|buffer)_load_\w+\b(?!.*\b(?:glc|sc1)\b))"
 )
 _LABEL = re.compile(r"^([$.]L[\w$]+):", re.MULTILINE)
 _BRANCH = re.compile(r"\b(?:bra(?:\.uni)?|s_c?branch\w*)\s+([$.]L[\w$]+)")
@@ -49,7 +50,11 @@ class Assembly:
     def load_bytes(self) -> int:
         """The width of the loads that bring most of the main loop's bytes from global memory. TMA counts as 16."""
         carried: Counter[int] = Counter()
-        for load in _GLOBAL_LOAD.findall(self.main_loop) or _GLOBAL_LOAD.findall(self.text):
+        loads = _GLOBAL_LOAD.findall(self.main_loop) or _GLOBAL_LOAD.findall(self.text)
+        # PTX repeats the load of a value that a thread holds many times over, and ptxas merges those.
+        for load in {
+            each.partition("[")[2] if each.startswith("ld.") else i: each for i, each in enumerate(loads)
+        }.values():
             carried[_width(load)] += _width(load)
         return carried.most_common(1)[0][0] if carried else 0
 
@@ -64,7 +69,7 @@ def _width(load: str) -> int:
         return 16
     if load.startswith("cp.async"):
         return int(load.split(",")[2], 0)
-    lanes, bits = re.search(r"\.v(\d)", load), re.search(r"[._][bsufi](\d+)$", load)
+    lanes, bits = re.search(r"\.v(\d)", load), re.search(r"[._][bsufi](\d+)$", load.split()[0])
     if bits:
         return int(bits[1]) // 8 * (int(lanes[1]) if lanes else 1)
     return next((width for suffix, width in _AMD_BYTES.items() if suffix in load), 1)

@@ -1,6 +1,7 @@
 """The entry point of compiled graphs: `load(spec)` gives the function that their wrappers call."""
 
 import threading
+from concurrent.futures import wait
 from functools import lru_cache, partial
 from typing import Any
 
@@ -53,6 +54,5 @@ def _first_call(slots: dict[str, Any], slot: str, spec: Spec, variant: Variant, 
 
 def _compile_others(like: Variant) -> None:
     """The graph's other regions are about to be called too, most likely with sizes in the same range."""
-    for spec in list(_uncalled):
-        del _uncalled[spec]
-        settle_soon(spec, next(each for each in spec.plan.variants if each.covers(like.limits)))
+    specs = [_uncalled.popitem()[0] for _ in range(len(_uncalled))]
+    wait([settle_soon(spec, next(v for v in spec.plan.variants if v.covers(like.limits))) for spec in specs])

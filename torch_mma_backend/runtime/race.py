@@ -1,7 +1,6 @@
 """Times a range's schedules against each other on the user's own GPU, and against the vendor's GEMM."""
 
 import logging
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress
 from triton import TritonError
 from triton.testing import do_bench
 
@@ -83,26 +82,27 @@ def _usable(stored: Times, spec: Spec, variant: Variant) -> Times:
 
 def race(spec: Spec, variant: Variant, field: list[Schedule], args: Sequence[Any], clock: Clock) -> Times:
     """Check each schedule against the first that runs, then time it, all on tensors of the race's own."""
-    builds = [compilers().submit(_build, spec, variant, schedule) for schedule in field]
-    scratch, times = Scratch(spec.region, args), Times(dict.fromkeys(field))
+    name, scratch = program_for(spec).generated.name, Scratch(spec.region, args)
+    builds = {schedule: compilers().submit(_build, spec, variant, schedule) for schedule in field}
     launches: dict[Schedule, Run] = {}
-    name, expected = program_for(spec).generated.name, None
-    shown = spec.race_candidates and sys.stderr.isatty()
-    steps = track(field, f"Tuning {name}", console=Console(stderr=True), transient=True) if shown else field
-    scratch.fill(exact=True)
-    for schedule, build in zip(steps, builds, strict=True):
-        try:
-            results = scratch.results(build.result())
-            if expected is not None and not scratch.agree(results, expected):
-                raise MmaError(f"its numbers differ from those of {next(iter(launches))}")
-        except torch.OutOfMemoryError:
-            raise
-        except _FAILURES as error:
-            warnings.warn(f"{name}: dropped {schedule} from its race: {error}", stacklevel=2)
-        else:
-            launches[schedule], expected = build.result(), expected or results
+    expected, console = None, Console(stderr=True)
+    hidden = not (spec.race_candidates and console.is_terminal)
+    with Progress(console=console, transient=True, disable=hidden, redirect_stdout=False, redirect_stderr=False) as bar:
+        scratch.fill(exact=True)
+        for schedule in bar.track(field, description=f"Tuning {name}"):
+            try:
+                results = scratch.results(builds[schedule].result())
+                if expected is not None and not scratch.agree(results, expected):
+                    raise MmaError(f"its numbers differ from those of {next(iter(launches))}")
+            except torch.OutOfMemoryError:
+                raise
+            except _FAILURES as error:
+                warnings.warn(f"{name}: dropped {schedule} from its race: {error}", stacklevel=2)
+            else:
+                launches[schedule], expected = builds[schedule].result(), expected or results
     scratch.fill(exact=False)
-    return times | {schedule: clock(partial(launch, *scratch.args)) for schedule, launch in launches.items()}
+    timed = {schedule: clock(partial(launch, *scratch.args)) for schedule, launch in launches.items()}
+    return {schedule: timed.get(schedule) for schedule in field}
 
 
 def _build(spec: Spec, variant: Variant, schedule: Schedule) -> Run:
