@@ -44,7 +44,8 @@ def wrapper(build, device=H100, **compile_arguments):
         stack.enter_context(stand_in_driver("sm_90", H100.shared_memory_per_block_optin))
         stack.enter_context(mock.patch("torch._inductor.compile_fx._check_triton_bf16_support"))
         stack.enter_context(mock.patch.object(GraphLowering, "codegen", stop))
-        stack.enter_context(mock.patch("torch._inductor.scheduler.has_triton", lambda: True))
+        for home in "torch._inductor.scheduler", "torch.utils._triton":
+            stack.enter_context(mock.patch(f"{home}.has_triton", lambda: True))
         stack.enter_context(
             torch._inductor.config.patch(shape_padding=False, force_disable_caches=True, compile_threads=1)
         )
@@ -59,7 +60,11 @@ def wrapper(build, device=H100, **compile_arguments):
 
 
 def launch_count(text):
-    calls = text.partition("def call(")[2].partition("def benchmark_compiled_module")[0].partition("def get_args")[0]
+    calls = (
+        re.split(r"def (?:partition_0|call)\(", text, maxsplit=1)[1]
+        .partition("def benchmark_compiled_module")[0]
+        .partition("def get_args")[0]
+    )
     return len(
         re.findall(
             r"^\s+(?:\w+\.run\(|extern_kernels\.|mma_region_\d+\(|\w+ = (?:torch\.ops|extern_kernels)\.)", calls, re.M

@@ -100,7 +100,7 @@ def compile_with_passes(
     # Our kernels mask ragged sizes, where Inductor would copy the operands to pad them.
     patched = {"shape_padding": False, **patches, **chains}
     table = keep_matmuls(inductor.decompositions(patches), options.coverage == "all" or options.batch_invariant)
-    return inductor.compile_graph(gm, inputs, patched, decompositions=table, **kwargs)
+    return inductor.compile_graph(gm, inputs, patched, decompositions=inductor.Decompositions(table), **kwargs)
 
 
 def devices_of(gm: GraphModule, inputs: Sequence[Any]) -> list[torch.device]:

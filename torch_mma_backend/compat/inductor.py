@@ -83,6 +83,13 @@ def decompositions(patches: Mapping[str, Any]) -> dict[Any, Callable[..., Any]]:
         return dict(select_decomp_table())
 
 
+class Decompositions(dict[Any, Callable[..., Any]]):
+    """Inductor pickles a table into its cache key, and caches nothing if it can't. Our passes' key covers ours."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return select_decomp_table, ()
+
+
 def compile_graph(gm: GraphModule, inputs: Sequence[Any], patches: Mapping[str, Any], **kwargs: Any) -> Any:
     return fx_compiler.compile_fx(gm, inputs, config_patches=dict(patches), **kwargs)
 

@@ -78,8 +78,8 @@ def totals(entries: list[dict[str, Any]]) -> str:
     return text + (f". Packed tensors take {sum(packed) / 2**20:.1f} MiB." if sum(packed) else ".")
 
 
-def as_text(table: Table) -> str:
-    out, width = io.StringIO(), max(shutil.get_terminal_size((_WIDTH, 0)).columns, _NARROWEST)
+def as_text(table: Table, narrowest: int = _NARROWEST) -> str:
+    out, width = io.StringIO(), max(shutil.get_terminal_size((_WIDTH, 0)).columns, narrowest)
     Console(file=out, width=width, color_system=None, force_jupyter=False).print(table)
     return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
 
@@ -90,7 +90,7 @@ def plain_table(title: str, rows: list[dict[str, str]]) -> str:
         column.overflow = "fold"
     for row in rows:
         table.add_row(*map(Text, row.values()))
-    return as_text(table)
+    return as_text(table, _WIDTH)  # names and numbers must not fold
 
 
 def render(title: str, entries: list[dict[str, Any]]) -> str:

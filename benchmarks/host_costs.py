@@ -1,0 +1,71 @@
+"""What we cost on the host, which needs no GPU: a launch, and the passes.
+
+Run `python -m benchmarks.host_costs` in a checkout.
+"""
+
+import gc
+import time
+import timeit
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import triton.language as tl
+
+from tests.machine_code.built import spec_for
+from tests.planning.regions import ROWS, product
+from tests.stand_in import stand_in_driver
+from tests.support import findings
+from torch_mma_backend.ir import codec
+from torch_mma_backend.passes import pipeline
+from torch_mma_backend.runtime import loader
+from torch_mma_backend.runtime.program import program_for
+from torch_mma_backend.targets import TARGETS
+from torch_mma_backend.tools.block import Block
+
+_CALLS = 20_000
+
+
+def launch_microseconds(target: str, dynamic: bool) -> tuple[float, float]:
+    """From the line in Inductor's wrapper to the driver; and the same kernel through `JITFunction[grid]`."""
+    spec = spec_for(product(ROWS if dynamic else 16, 8192, 256, epilogue=("bias", "residual")), target)
+    shapes = (16, 256), (8192, 256), (8192,), (16, 8192), (16, 8192)
+    args: list[Any] = [*(torch.empty(shape, dtype=torch.bfloat16) for shape in shapes), *[16] * dynamic]
+    variant = next(each for each in spec.plan.variants if each.covers((("m", 16),)))
+    (kernel,) = program_for(spec).kernels(variant.schedule)
+    grid, passed, options = (1,), [*args, *[tl.int32] * dynamic], kernel.kernel.options
+    with stand_in_driver(target, TARGETS[target].arch.shared_bytes, record=False):
+        run = loader.load(codec.dumps(spec))
+        calls = (lambda: run(*args), lambda: kernel.function[grid](*passed, **options))
+        ours, theirs = (1e6 * min(timeit.repeat(call, number=_CALLS, repeat=7)) / _CALLS for call in calls)
+    return ours, theirs
+
+
+def pass_seconds(layers: int) -> float:
+    with torch.device("meta"):
+        model, x = torch.nn.Sequential(*(Block(512) for _ in range(layers))), torch.empty(1, 64, 512)
+    spent = []
+
+    def timed(original: Any, *args: Any, **kwargs: Any) -> None:
+        gc.disable()  # a collection's time follows the whole process's heap
+        start = time.process_time()
+        original(*args, **kwargs)
+        spent.append(time.process_time() - start)
+        gc.enable()
+
+    passes = {
+        name: partial(timed, getattr(pipeline, name)) for name in ("before_joint", "after_joint", "after_autograd")
+    }
+    with mock.patch.multiple(pipeline, **passes), torch.no_grad():
+        findings(model, x, target="sm_90")
+    return sum(spent)
+
+
+if __name__ == "__main__":
+    for target in "sm_90", "gfx942":
+        for dynamic in False, True:
+            ours, theirs = launch_microseconds(target, dynamic)
+            print(f"{target}, {dynamic=}: {ours:.2f} us against {theirs:.2f} us: {ours / theirs:.2f}")
+    few, many = (min(pass_seconds(layers) for _ in range(3)) for layers in (4, 40))
+    print(f"Passes: {few:.3f} s for 4 layers and {many:.3f} s for 40: {many / few:.1f} times")

@@ -1,0 +1,98 @@
+"""Extreme sizes, threads, processes and broken caches."""
+
+import gc
+import os
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import AMD, DEVICE, NVIDIA, assert_same, both_vendors, check, compiled, launches, whole
+
+pytestmark = pytest.mark.numeric
+PROGRAM = f"""
+import torch
+from torch._dynamo.utils import counters
+from tests.support import *
+from torch_mma_backend.backend import register
+
+register()
+(kernel,) = check(lambda a, b: (a @ b).relu(), whole(20, 32), whole(32, 24), target={AMD!r}, exact=True)
+assert mma.what_ran().to_dict()["matmuls"][0]["kernels"][0]["assembly"]
+print("hits", counters["inductor"]["fxgraph_cache_hit"])
+"""
+
+
+@both_vendors
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_offsets_past_2_to_the_31(target, dynamic):
+    """The pages between the rows are never touched, so they take no memory."""
+    rows = torch.empty(2**31 + 2**21, dtype=torch.int8, device=DEVICE).as_strided((17, 32), (2**27 + 16, 1))
+    rows.copy_(whole(17, 32, dtype=torch.int8))
+    columns = whole(32, 24, dtype=torch.int8)
+    with launches() as kernels:
+        got = compiled(torch._int_mm, target, dynamic)(rows, columns)
+    assert kernels
+    assert_same(got, (rows.double() @ columns.double()).int(), exact=True)
+
+
+@pytest.mark.slow
+def test_a_batch_above_65535():
+    assert check(torch.bmm, whole(65540, 1, 2), whole(65540, 2, 1), target=NVIDIA, exact=True)
+
+
+@pytest.mark.slow
+def test_a_thousand_sizes_through_one_graph_in_flat_memory():
+    run, x, w = compiled(lambda x, w: x @ w, dynamic=True), whole(1001, 16), whole(16, 8)
+
+    def growth(sizes):
+        before = tracemalloc.get_traced_memory()[0]
+        for m in sizes:
+            assert torch.equal(run(x[:m].clone(), w), x[:m] @ w)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0] - before
+
+    with launches() as kernels:
+        growth([1001, 2, 17, 65, 257])
+    assert kernels
+    with torch.compiler.set_stance("fail_on_recompile"):
+        growth(range(300, 1002))
+        tracemalloc.start()
+        try:
+            assert growth(range(2, 300)) < 100_000
+        finally:
+            tracemalloc.stop()
+
+
+def test_calls_from_several_threads():
+    run, w = compiled(lambda x, w: (x @ w).relu(), dynamic=True), whole(512, 24)
+    inputs = [whole(rows, 512) for rows in (3, 40, 300, 9) * 3]
+    with launches() as kernels, ThreadPoolExecutor(4) as pool:
+        results = [run(inputs[0], w), *pool.map(run, inputs[1:], [w] * 11)]
+    assert len(kernels) >= 12
+    assert_same(results, [(x @ w).relu() for x in inputs], exact=True)
+
+
+@pytest.mark.slow
+@pytest.mark.seam
+def test_processes_share_a_cache_whether_it_is_cold_warm_or_damaged(tmp_path):
+    def start(triton="triton"):
+        folders = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"), "TRITON_CACHE_DIR": str(tmp_path / triton)}
+        command, checkout = [sys.executable, "-c", PROGRAM], Path(__file__).parents[2]
+        return subprocess.Popen(
+            command, env=os.environ | folders, cwd=checkout, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    for process in [start() for _ in range(4)]:
+        assert "hits" in (output := process.communicate()[0]), output
+    # What a process leaves that is killed in mid-write, or a full disk.
+    for file in (tmp_path / "triton").rglob("mma_*"):
+        file.write_bytes(file.read_bytes()[:100])
+    (tmp_path / "a file").touch()
+    warm, unwritable = start(), start("a file/triton")
+    assert "hits 1" in warm.communicate()[0]
+    assert "Set TRITON_CACHE_DIR to a writable folder" in unwritable.communicate()[0]

@@ -1,0 +1,114 @@
+"""The benchmark from end to end, with an injected clock. Its kernels are interpreted where there is no GPU."""
+
+import itertools
+import json
+from contextlib import nullcontext
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.support import DEVICE, NVIDIA, launches
+from torch_mma_backend.errors import MmaError
+from torch_mma_backend.targets import lookup
+from torch_mma_backend.tools import timing
+from torch_mma_backend.tools.bench import models, suite
+from torch_mma_backend.tools.bench.measure import Bench
+from torch_mma_backend.tools.bench.problems import from_row, workloads
+from torch_mma_backend.tools.bench.quantised import FORMATS, in_format
+from torch_mma_backend.tools.cli import main
+
+pytestmark = pytest.mark.numeric
+TARGET = replace(lookup(NVIDIA), l2_bytes=8192)
+
+
+def problem(name="tiny", m=8):
+    layout = {"A": "row", "B": "col"}
+    row = {"name": name, "model": "", "phase": "decode", "batch": 1, "M": m, "N": 32, "K": 64, "dtype": "fp16"}
+    return from_row(row | {"layout": layout, "param": "B", "epilogue": "bias, relu"})
+
+
+def bench(*peers, sweep=False):
+    ticks = itertools.count(1)
+
+    def clock(calls):
+        for call in calls:
+            call()
+        return [float(next(ticks))] * 3
+
+    return Bench(TARGET, clock, {}, peers, sweep, DEVICE)
+
+
+def test_a_run_its_file_its_plots_and_its_resumption(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    file, problems = tmp_path / "results.json", [problem("first"), problem("second", 1)]
+    with launches() as kernels:
+        assert suite.run(bench("eager", "inductor"), problems[:1], file) == 0
+    assert len(kernels) > 2, "weights are rotated"
+    assert suite.run(bench("eager"), problems, file, resume=True, plot_folder=tmp_path) == 0
+    rows = json.loads(file.read_text())["problems"]
+    assert [row["times_us"] for row in rows] == [{"mma": 2, "eager": 3, "inductor": 4}, {"mma": 2, "eager": 3}]
+    assert "Geometric mean over 2: 1.500" in capsys.readouterr().out
+    assert {"ratios.png", "roofline.png"} <= {each.name for each in tmp_path.iterdir()}
+    with pytest.raises(MmaError, match="its sweep was False"):
+        suite.run(bench(sweep=True), problems, file, resume=True)
+
+
+def test_a_wrong_result_gets_no_time(capsys):
+    with mock.patch.object(Bench, "_ours", lambda self, each: lambda *tensors: [1.01 * each.function(*tensors)[0]]):
+        assert suite.run(bench("eager"), [problem()]) == 1
+    assert "tiny, mma: wrong" in capsys.readouterr().out
+
+
+def test_the_time_budget(capsys):
+    assert suite.run(bench(), [problem()], seconds=1e-9) == 0
+    assert "1 problems left" in capsys.readouterr().err
+
+
+def test_the_sweep_reports_the_cost_models_loss(capsys):
+    assert suite.run(bench(sweep=True), [problem()]) == 0
+    assert "The cost model loses 0.0%" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(lambda kind=kind: in_format(kind, kind, 4, 64, 256) for kind in FORMATS),
+        lambda: models.decoder("decoder", models.Config(64, 96, 4, 2, 1, 50), 2, 1, 8),
+        problem,
+    ],
+    ids=[*FORMATS, "decoder", "max-autotune"],
+)
+def test_every_kind_of_problem(make):
+    peers = ["eager", "max-autotune"][: 1 + (make is problem)]
+    row = bench(*peers).row(make())
+    assert {"mma", *peers} <= set(row["times_us"]), row["errors"]
+    assert row["ran"]
+
+
+def test_with_no_gpu_it_says_that_nothing_was_measured(capsys):
+    assert main(["bench", "--target", "gfx908", "--filter", "llama3-8b.o.decode.m16"]) == 0
+    out = capsys.readouterr().out
+    assert "not measured" in out
+    assert "v_mfma" in out
+
+
+def test_the_graph_clock_divides_by_what_it_captured():
+    call, event = mock.Mock(), mock.Mock(**{"elapsed_time.side_effect": itertools.chain([2.5], itertools.repeat(5.0))})
+    streams = dict.fromkeys(["Stream", "CUDAGraph", "current_stream"], mock.Mock())
+    with mock.patch.multiple(
+        torch.cuda, stream=nullcontext, graph=lambda *a, **k: nullcontext(), Event=lambda **k: event, **streams
+    ):
+        samples = timing.graph_clock([call] * 5)
+    assert call.call_count == 5 + 20
+    assert set(samples) == {2500 / 20}
+
+
+def test_there_are_79_problems_and_each_has_a_reference():
+    assert len(workloads()) == 79
+    for each in workloads():
+        if "experts" not in each.name:  # their groups have no sizes on the meta device
+            tensors = each.tensors("meta")
+            assert [t.shape for t in each.reference(*tensors)] == [t.shape for t in each.function(*tensors)]

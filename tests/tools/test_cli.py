@@ -1,0 +1,100 @@
+"""The `torch-mma` command."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import GPU
+from torch_mma_backend.tools.cli import main
+from torch_mma_backend.tools.commands import gpu_check
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def test_targets(capsys):
+    assert main(["targets"]) == main(["targets", "sm_120"]) == 0
+    out = capsys.readouterr().out
+    assert "gfx1201" in out
+    assert "ldmatrix.sync.aligned.m16n16" in out
+
+
+def test_plan(capsys, tmp_path):
+    arguments = ["--target", "GFX942", "--dtype", "bf16", "--json", "--html", str(tmp_path / "report.html")]
+    assert main(["plan", "16", "256", "512", *arguments, "--kernels", str(tmp_path / "kernels")]) == 0
+    assert json.loads(capsys.readouterr().out)["kernels"][0]["intrinsic"] == "v_mfma_f32_16x16x16_bf16"
+    assert len([*tmp_path.glob("*.html"), *tmp_path.glob("kernels/*.py")]) == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("plan 1 1 1 --target sm_91", "Did you mean 'sm_"),
+        ("plan 1 1 1 --target sm_90 --dtype halff", "Unknown dtype"),
+        ("bench --filter lama3-8b.o.decode.m2", "Did you mean 'llama3-8b.o.decode.m1'"),
+        ("bench --resume", "needs --json"),
+        ("tuning import missing.json", "missing.json"),
+    ],
+)
+def test_a_mistake_is_one_line(words, message, capsys):
+    assert main(words.split()) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_explain_needs_only_a_config(capsys, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "num_hidden_layers": 2}
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **sizes).save_pretrained(tmp_path)
+    assert main(["explain", str(tmp_path), "--target", "gfx942", "--length", "1"]) == 0
+    out = capsys.readouterr().out
+    assert "model.layers.0.mlp.gate_proj" in out
+    assert "15 of 15 matmuls are ours, in 9 launches" in out
+
+
+@pytest.mark.slow
+def test_run_a_model_from_a_folder(capsys, tmp_path):
+    from tests.models.zoo import small
+
+    small("t5").save_pretrained(tmp_path)
+    assert main(["run", str(tmp_path)]) == 0
+    assert "Largest error against eager in output['logits']" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(GPU), reason="a GPU's machine may have no network, to build with")
+def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(CHECKOUT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build"))
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
+    demo = subprocess.run(
+        [site / "bin" / "torch-mma", "demo"],
+        env=os.environ | {"PYTHONPATH": str(site)},
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert demo.returncode == 0, demo.stderr
+    assert "interpreter" in demo.stdout
+    assert "Matrix instructions in the assembly: v_mfma" in demo.stdout
+    assert (site / "torch_mma_backend" / "tools" / "bench" / "workloads.json").exists()
+
+
+def test_gpu_check_runs_tests_then_a_benchmark_that_both_exist(monkeypatch, tmp_path, capsys):
+    steps = []
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr(gpu_check, "step", lambda module, log, seconds: steps.append((module, seconds)) or 0)
+    assert main(["gpu-check", "--out", str(tmp_path)]) == 0
+    (tests, test_seconds), (bench, _) = steps
+    assert (tests[0], test_seconds) == ("pytest", 225)
+    assert main([*bench[1:], "--list"]) == 0
+    assert "llama3-8b.down.w_int4.m16" in capsys.readouterr().out
+
+
+def test_a_step_that_is_cut_short_keeps_its_log(tmp_path):
+    program = "print('so far'); import time; time.sleep(60)"
+    assert gpu_check.step(["timeit", "-n1", program], tmp_path / "log", 1) != 0
+    assert (tmp_path / "log").read_text().startswith("so far")

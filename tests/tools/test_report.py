@@ -1,0 +1,98 @@
+"""`explain`, `plan` and the report's forms."""
+
+import json
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from torch import nn
+
+import torch_mma_backend as mma
+from tests.support import AMD, DEVICE, check, launches, rand
+from torch_mma_backend.ir.dtype import DType
+from torch_mma_backend.planning.data_tiling import lane_run, weight_encoding
+from torch_mma_backend.targets import TARGETS
+from torch_mma_backend.tools.picture import holders
+
+NAME = 'a"""\'\n<script>[bold]\x1b\\'
+
+
+def oddly_named(**where):
+    model = nn.Sequential()
+    model.add_module(NAME, nn.Sequential(nn.Linear(64, 48, **where), nn.GELU()))
+    return model
+
+
+@pytest.mark.seam
+def test_explain_gives_the_documented_entry_and_runs_nothing():
+    model = nn.Sequential(nn.Linear(768, 3072, device="meta"), nn.GELU()).half()
+    with launches() as kernels, torch.no_grad():
+        report = mma.explain(model, torch.empty(2, 9, 768, device="meta").half(), target="gfx942", dynamic=True)
+    assert not kernels
+    (entry,) = json.loads(json.dumps(report.to_dict()))["matmuls"]
+    expected = {
+        "op": "aten.addmm",
+        "n": 3072,
+        "k": 768,
+        "claimed": True,
+        "narrow_dim": "n",
+        "accumulator_cast": "upcast",
+    }
+    assert entry | expected == entry
+    assert "*" in entry["m"]
+    assert "erf" in entry["fused"]
+    for kernel in entry["kernels"]:
+        assert kernel["intrinsic"] in kernel["assembly"]
+        assert kernel["name"] in kernel["source"]
+        assert kernel["intrinsic"] in str(report)
+
+
+def test_the_report_gives_the_truth_where_triton_differs_from_the_plan(monkeypatch):
+    monkeypatch.setattr("torch_mma_backend.runtime.assembly.Assembly.intrinsic", lambda self, target: None)
+    report = mma.plan(64, 64, 64, torch.float16, "sm_80")
+    assert report.to_dict()["kernels"][0]["intrinsic"] is None
+    assert "Triton emitted no matrix instruction" in report.to_dict()["kernels"][0]["notes"][0]
+
+
+def test_explain_follows_graph_breaks():
+    def fn(x):
+        y = x @ x
+        torch._dynamo.graph_break()
+        return y @ x.T
+
+    assert len(mma.explain(fn, torch.randn(16, 16), target="sm_80").to_dict()["matmuls"]) == 2
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        assert not {"src", "href"} & dict(attributes).keys()
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.numeric
+def test_a_modules_name_stays_text_everywhere(tmp_path):
+    check(oddly_named(device=DEVICE), rand(4, 64), target=AMD, data_tiling="weights")
+    report = mma.what_ran()
+    assert report.to_dict()["matmuls"][0]["modules"] == [f"{NAME}.0"]
+    shown = r"""a\"\"\"'\n<script>[bold]\x1b\.0""".replace('\\"', '"')
+    page = Page(report.to_html())
+    assert shown in str(report)
+    assert shown in page.text
+    assert "script" not in page.tags
+    assert {"svg", "pre"} <= set(page.tags)
+    (file,) = report.save_kernels(tmp_path)
+    assert "script" not in file.read_text()
+
+
+def test_the_picture_shows_the_lanes_of_the_instruction():
+    target, types = TARGETS["gfx942"], (DType.F16, DType.F16, DType.F32)
+    grid = holders(weight_encoding(target, *types), *lane_run(target, *types, "rhs", DType.F16))
+    assert all(grid[n][k] == n + 16 * (k % 16 // 4) for n in range(16) for k in range(32))
