@@ -24,11 +24,11 @@ class _Written(BaseException):
 
 
 def wrapper(build, device=H100, **compile_arguments):
-    """`build()` makes a function and its arguments, on "cuda". Returns the wrapper's text and Inductor's graph."""
+    """`build()` makes a function and its arguments, on "cuda". Returns the wrapper's text and the bytes it moves."""
     codegen = GraphLowering.codegen
 
     def stop(graph):
-        raise _Written(codegen(graph)[0].value, graph)
+        raise _Written(codegen(graph)[0].value, graph.count_bytes()[0])
 
     answers = {
         "get_device_properties": device, "_get_device_properties": device,

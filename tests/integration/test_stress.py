@@ -1,10 +1,10 @@
 """Extreme sizes, threads, processes and broken caches."""
 
 import gc
+import itertools
 import os
 import subprocess
 import sys
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -40,32 +40,29 @@ def test_offsets_past_2_to_the_31(target, dynamic):
     assert_same(got, (rows.double() @ columns.double()).int(), exact=True)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_batch_above_65535():
     assert check(torch.bmm, whole(65540, 1, 2), whole(65540, 2, 1), target=NVIDIA, exact=True)
 
 
 @pytest.mark.slow
 def test_a_thousand_sizes_through_one_graph_in_flat_memory():
-    run, x, w = compiled(lambda x, w: x @ w, dynamic=True), whole(1001, 16), whole(16, 8)
+    run, x, w = compiled(lambda x, w: x @ w, dynamic=True), whole(42, 27), whole(27, 8)
+    sizes = list(itertools.product(range(2, 42), range(2, 27)))[::-1]
 
-    def growth(sizes):
-        before = tracemalloc.get_traced_memory()[0]
-        for m in sizes:
-            assert torch.equal(run(x[:m].clone(), w), x[:m] @ w)
+    def objects_after(sizes):
+        for m, k in sizes:
+            a, b = x[:m, :k].contiguous().clone(), w[:k].clone()
+            assert torch.equal(run(a, b), a @ b)
         gc.collect()
-        return tracemalloc.get_traced_memory()[0] - before
+        return len(gc.get_objects())
 
     with launches() as kernels:
-        growth([1001, 2, 17, 65, 257])
-    assert kernels
+        objects_after(sizes[::99])
+    assert len(kernels) == 11
     with torch.compiler.set_stance("fail_on_recompile"):
-        growth(range(300, 1002))
-        tracemalloc.start()
-        try:
-            assert growth(range(2, 300)) < 100_000
-        finally:
-            tracemalloc.stop()
+        before = objects_after(sizes[:50])
+        assert objects_after(sizes[50:]) - before < 100
 
 
 def test_calls_from_several_threads():

@@ -1,10 +1,16 @@
 """Launches and bytes of one layer, counted from Inductor's CUDA wrapper. Run as a module, it prints the table."""
 
+import re
+from unittest import mock
+
 import torch
 
 from tests.fake_cuda import launch_count, wrapper
 from tests.models.zoo import transformers
 from torch_mma_backend.backend import register
+from torch_mma_backend.codegen.two_pass import split_k
+from torch_mma_backend.ir import codec
+from torch_mma_backend.runtime.spec import Spec
 
 _LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 # The model type, its config, and the batch and tokens of the input.
@@ -15,6 +21,11 @@ LAYERS = {
     "BERT base, 32 x 128 tokens": ("bert", {}, 32, 128),
     "ViT base, 8 images": ("vit", {}, 8, 197),
 }
+
+
+def flash_attention(query, key, value, is_causal=False, **unused):
+    """What an H100 would choose. With no GPU to ask, torch takes attention apart."""
+    return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, is_causal=is_causal)[0]
 
 
 def count(name, backend):
@@ -40,8 +51,16 @@ def count(name, backend):
             )
         return lambda x: layer(x), (x,)
 
-    text, graph = wrapper(build, backend=backend, dynamic=False)
-    return launch_count(text), graph.count_bytes()[0]
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", flash_attention):
+        text, moved = wrapper(build, backend=backend, dynamic=False)
+    # One line of the wrapper hides split-K's second launch, and the partial sums that it writes and reads.
+    specs = {
+        name: codec.loads(Spec, spec)
+        for name, spec in re.findall(r"(mma_region_\d+) = mma_loader.load\('(.*)'\)", text)
+    }
+    called = [specs[name] for name in re.findall(r"^ +(mma_region_\d+)\(", text, re.M)]
+    splits = [split_k(spec.region, ways)[2] for spec in called if (ways := spec.plan.variants[0].schedule.split_k) > 1]
+    return launch_count(text) + len(splits), moved + sum(2 * each.span * each.dtype.bytes for each in splits)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from .work import Work, summarise
 
 _ALTERNATIVES = 5
 _INVARIANT_ROWS = 256
+_SHORT_K = 1024
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ def rank(region: Region, sizes: Sizes, target: Target) -> list[Ranked]:
 def _rank(region: Region, work: Work, selection: Selection, target: Target, *, pointers: bool = False) -> list[Ranked]:
     tma = not pointers and tma_refusal(region, target) is None
     packed_result = any(store.memory.tiles for section in region.sections for store in section.stores)
-    may_split = not (region.groups or packed_result)
+    may_be_short = not is_static(region.k) and work.k <= _SHORT_K  # and then a second launch only costs
+    may_split = not (region.groups or packed_result or may_be_short)
     found = list(candidates(work, selection, target, tma=tma, may_split=may_split))
     resources = {schedule: estimate(work, schedule, intrinsic, target) for schedule, intrinsic in found}
 
