@@ -105,7 +105,7 @@ class Program:
 
     def mutate(self):
         """None of these makes a value larger, so the bounds of its views hold."""
-        x = self.pick(lambda value: value.fresh)
+        x = self.pick(lambda value: value.fresh and value.tensor.dim())
         self.lines.append(x.name + self.random.choice([".neg_()", ".relu_()", "[0].zero_()"]))
 
 

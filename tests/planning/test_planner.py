@@ -9,7 +9,7 @@ from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.plan import Kind
 from torch_mma_backend.ir.sizes import Symbol
 from torch_mma_backend.planning.narrow import narrow_dimension
-from torch_mma_backend.planning.planner import plan_region, rank
+from torch_mma_backend.planning.planner import plan_region
 from torch_mma_backend.planning.selection import select
 from torch_mma_backend.targets import SIBLINGS, TARGETS
 
@@ -44,18 +44,12 @@ def test_an_accumulator_is_never_narrower_than_requested(target):
         assert selection.intrinsics or "multiply-adds" in selection.reason
 
 
-def test_mfma_size_follows_the_shape():
-    sizes = {
-        shape: plan_region(product(*shape, F16), TARGETS["gfx942"]).variants[0].schedule.intrinsic
-        for shape in [(16, 4096, 4096), (4096, 4096, 4096)]
-    }
-    ranked = rank(
-        product(4, 4096, 512, F16),
-        plan_region(product(4, 4096, 512, F16), TARGETS["gfx942"]).variants[0].sizes,
-        TARGETS["gfx942"],
-    )
-    assert all("16x16x16" in name for name in sizes.values())
-    assert any("4x4x4" in each.schedule.intrinsic for each in ranked)
+@pytest.mark.parametrize(
+    ("target", "m", "size"),
+    [("gfx942", 3, "4x4x4"), ("gfx942", 16, "16x16x16"), ("gfx90a", 16, "16x16x16"), ("gfx90a", 4096, "32x32x8")],
+)
+def test_mfma_size_follows_the_shape(target, m, size):
+    assert size in plan_region(product(m, 131072, 4096, F16), TARGETS[target]).variants[0].schedule.intrinsic
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942", "gfx1100"])

@@ -8,10 +8,11 @@ from dataclasses import replace
 import torch
 from torch.fx import Graph, Node
 
+from ..compat import graph as ops
 from ..ir.indexing import Term
 from ..ir.program import Memory
 from .match import operands
-from .scope import aten_name, call_beside, value
+from .scope import aten_name, call_beside, value, viewed
 from .settings import Settings
 
 aten = torch.ops.aten
@@ -22,12 +23,15 @@ _MIN_SIDE = 256
 
 
 def align(graph: Graph, settings: Settings) -> None:
-    for node in [each for each in graph.nodes if aten_name(each) in ("mm", "addmm", "_int_mm")]:
-        if settings.target(value(node).device):
+    copies: dict[tuple[Node, int], Node] = {}  # both gradients of a layer read one matrix, one of them transposed
+    for node in list(graph.nodes):
+        if ops.writes_memory(node):
+            copies.clear()
+        elif aten_name(node) in ("mm", "addmm", "_int_mm") and settings.target(value(node).device):
             for operand, reuse in zip(operands(node)[:2], value(node).shape[::-1], strict=True):
                 if operand and _at_least(reuse, _MIN_REUSE) and (inner := _odd_dimension(operand)) is not None:
                     with graph.inserting_before(node):
-                        node.replace_input_with(operand, _aligned(operand, inner, node))
+                        node.replace_input_with(operand, _aligned(operand, inner, node, copies))
 
 
 def _at_least(size: int | torch.SymInt, least: int) -> bool:
@@ -45,12 +49,15 @@ def _odd_dimension(operand: Node) -> int | None:
     return None
 
 
-def _aligned(operand: Node, inner: int, user: Node) -> Node:
+def _aligned(operand: Node, inner: int, user: Node, copies: dict[tuple[Node, int], Node]) -> Node:
     size, order = value(operand).shape[inner], [1 - inner, inner]
-    rows = call_beside(user, aten.permute.default, operand, order)
-    padded = call_beside(user, aten.constant_pad_nd.default, rows, [0, -size % (16 // value(operand).itemsize)])
-    padded.meta[_MARK] = True
-    return call_beside(user, aten.permute.default, call_beside(user, aten.slice.Tensor, padded, 1, 0, size), order)
+    turned = viewed(operand) if aten_name(operand) == "permute" and operand.args[1] == [1, 0] else None
+    key = (turned, 1 - inner) if turned else (operand, inner)
+    if key not in copies:
+        rows, extra = call_beside(user, aten.permute.default, operand, order), -size % (16 // value(operand).itemsize)
+        copies[key] = call_beside(user, aten.constant_pad_nd.default, rows, [0, extra])
+        copies[key].meta[_MARK] = True
+    return call_beside(user, aten.permute.default, call_beside(user, aten.slice.Tensor, copies[key], 1, 0, size), order)
 
 
 def with_padding(memory: Memory, tensor: Node) -> Memory:

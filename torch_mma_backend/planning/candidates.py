@@ -36,6 +36,7 @@ _BUDGETS = (
 _SPLITS = (2, 4, 8, 16, 32)
 _MIN_SPLIT_STEPS = 4
 _MAX_SIDE = 256
+_TMA_FLOPS = 2**31  # a smaller kernel is over before the host has made its descriptors
 
 
 def budgets_for(work: Work, selection: Selection, target: Target) -> Budgets:
@@ -180,7 +181,7 @@ def _pipelines(
     for stages in (3, 4, 5) if steps > 2 else (2,):
         if stages <= max(steps, 2):
             yield replace(base, stages=stages)
-            if tma and min(base.tile[:2]) >= 64 and intrinsic and work.m >= 128:
+            if tma and min(base.tile[:2]) >= 64 and intrinsic and work.m >= 128 and work.flops >= _TMA_FLOPS:
                 yield replace(base, stages=stages, kind=Kind.PERSISTENT)
 
 

@@ -125,8 +125,8 @@ def _rate(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: T
     if any(not other.family.in_registers for other in target.arch.reachable(intrinsic.a, intrinsic.b)):
         rate *= 0.6
     if intrinsic.family is Family.MFMA:
-        # 32x32 draws more power for the same work, and 4x4 runs at a fraction of the rate.
-        rate *= {4: 0.25, 32: 0.95}.get(intrinsic.m, 1)
+        # 32x32 reads half as many registers as 16x16, but on the chips of several dies it is limited by power.
+        rate *= {4: 0.25, 32 if target.dies > 1 else 16: 0.95}.get(intrinsic.m, 1)
     # A small tile for each warp spends its time reading fragments.
     return (
         rate

@@ -23,10 +23,12 @@ def preferred(
     streams = min(work.m, work.n) <= 64 and work.bytes >= _LONG_STREAM
     large = min(work.m, work.n) >= 512 and work.flops > 2**34
     has_tma = any(schedule.kind is Kind.PERSISTENT for schedule, _ in found)
+    four_by_four = {s for s, intrinsic in found if intrinsic and intrinsic.blocks > 1 and _suits_4x4(work, s, target)}
     rules: tuple[Callable[[Schedule], bool], ...] = (
         lambda schedule: resources[schedule].resident > 0,
         lambda schedule: schedule.kind is Kind.VECTOR,
         lambda schedule: _is_snug(work, schedule),
+        lambda schedule: schedule in four_by_four,
         lambda schedule: schedule.tile[0] >= least_rows,
         lambda schedule: _fills_lanes(work, schedule, target),
         lambda schedule: _reads_whole_lines(work, schedule),
@@ -63,3 +65,10 @@ def _keeps_fragments_apart(work: Work, schedule: Schedule) -> bool:
     """With few rows, packed weights go straight to registers only if no two warps need the same columns."""
     packed = any(rhs.swizzled for loop in work.loops for rhs in loop.rhs)
     return not packed or work.m > MIN_SIDE or schedule.tile[1] >= MIN_SIDE * schedule.warps
+
+
+def _suits_4x4(work: Work, schedule: Schedule, target: Target) -> bool:
+    """AMD's 4x4 instruction multiplies no padding. Its programs are single waves, so it takes many of them."""
+    plain = work.operand_bytes == 2 and not any(o.computed for loop in work.loops for o in (loop.lhs, *loop.rhs))
+    enough = schedule.split_k == 1 and count_programs(work, schedule) >= 4 * target.units
+    return plain and enough and not target.arch.loads_into_lds  # those copies are 4 bytes wide in its layout

@@ -56,8 +56,8 @@ def _shared(work: Work, part: Part, schedule: Schedule, intrinsic: Intrinsic | N
         return 1024
     reads_shared = intrinsic is not None and not intrinsic.family.in_registers
     buffers = max(schedule.stages - (not reads_shared and schedule.kind is not Kind.PERSISTENT), 1)
-    if target.arch.vendor == "amd" and target.arch.shared_bytes > 2**16:
-        buffers = schedule.stages  # CDNA4 copies straight into LDS, one more buffer ahead
+    if target.arch.loads_into_lds:
+        buffers = schedule.stages  # one more buffer ahead
 
     def staged(operand: Operand, elements: int) -> float:
         converted = operand.computed or operand.swizzled or (work.operand_bytes != 2 and not operand.k_contiguous)
@@ -110,7 +110,7 @@ def _loading(work: Work, loop: Loop, schedule: Schedule, intrinsic: Intrinsic | 
     side = (m * n / schedule.warps) ** 0.5
     rows = min(side, m, n)
     columns = m * n / schedule.warps / rows
-    depth = min(k * work.operand_bytes, 64 if arch.vendor == "nvidia" else 128)
+    depth = min(k * work.operand_bytes, 128 if arch.vendor == "amd" and not arch.loads_into_lds else 64)
     copies = (
         intrinsic.layouts.a.per_lane * arch.warp_size / (intrinsic.m * intrinsic.k * intrinsic.blocks)
         if intrinsic.layouts

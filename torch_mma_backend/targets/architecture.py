@@ -30,6 +30,7 @@ class Architecture:
     tensor_memory_columns: int = 0
     max_kpack: int = 1
     transposes_bytes: bool = False  # AMD: has an LDS read that transposes 8-bit values
+    loads_into_lds: bool = False  # AMD: copies from global memory without passing through registers
     rounds_bf16: bool = True  # in one instruction; elsewhere it takes about seven
     ldmatrix: tuple[Ldmatrix, ...] = field(default=(), repr=False)
     widened_fp8: tuple[DType, ...] = (DType.E4M3, DType.E5M2)  # run as f16 where no instruction takes them
@@ -86,6 +87,7 @@ def _cdna(
         max_warps_per_unit=waves,
         max_kpack=max_kpack,
         transposes_bytes=generation >= 4,
+        loads_into_lds=generation >= 4,
         rounds_bf16=generation >= 4,
         widened_fp8=widened_fp8,
         tiling_register_bits=tiling_register_bits,
