@@ -23,15 +23,16 @@ SMALL_SHAPES = {"square": (128, 128, 256), "skinny": (8, 256, 256), "ragged": (1
 
 
 def grid():
-    """The quick set has each target once, and each type and shape at least once."""
+    """The quick set has each target once, each type and shape at least once, and all for a GPU at hand."""
     for i, target in enumerate(TARGETS.values()):
         types = list(supported_types(target))
         quick = types[i % len(types)], list(SHAPES)[i % len(SHAPES)]
         for name, shape in itertools.product(types, SHAPES):
-            yield pytest.param(target.name, name, shape, marks=[pytest.mark.slow] * ((name, shape) != quick))
+            slow = (name, shape) != quick and not (GPU and GPU.name == target.name)
+            yield pytest.param(target.name, name, shape, marks=[pytest.mark.slow] * slow)
 
 
-@pytest.mark.parametrize(("target", "name", "shape"), grid())
+@pytest.mark.parametrize(("target", "name", "shape"), list(grid()))
 def test_machine_code(target, name, shape):
     types = supported_types(TARGETS[target])[name]
     built = build(product(*SHAPES[shape], types), target).assert_sound()
@@ -41,7 +42,7 @@ def test_machine_code(target, name, shape):
 
 
 @pytest.mark.numeric
-@pytest.mark.parametrize(("target", "name", "shape"), grid())
+@pytest.mark.parametrize(("target", "name", "shape"), list(grid()))
 def test_numbers(target, name, shape):
     """The schedule that the large problem gets, on a smaller one."""
     if GPU and GPU.name != target:
@@ -99,8 +100,9 @@ def test_refinements_reach_the_assembly(target, words):
 
 
 @pytest.mark.parametrize("layout", ["nn", "tt"])
-def test_blackwell_loads_no_8_bit_operand_bytewise(layout):
-    loads = build(product(2048, 2048, 2048, I8, layout=layout), "sm_120").assert_sound().assembly.shared_loads
+@pytest.mark.parametrize("shape", [(2048, 2048, 2048), (128, 128, 128), (16, 4096, 4096)])
+def test_blackwell_loads_no_8_bit_operand_bytewise(layout, shape):
+    loads = build(product(*shape, I8, layout=layout), "sm_120").assert_sound().assembly.shared_loads
     assert any("m16n16" in load and "trans" in load for load in loads)
     assert not any(load.startswith("ld.shared") and load.endswith("8") for load in loads)
 

@@ -107,3 +107,9 @@ def test_an_operand_with_odd_rows_is_aligned_where_it_is_reused(target):
     args = whole(256, 259, **HALF), whole(259, 512, **HALF), whole(256, 512, **HALF)
     for kernel in check(gradients, *args, target=target, exact=True):
         assert kernel.context.region.inputs[0].strides == (264, 1)
+
+
+def test_an_8_bit_operand_that_is_reused_is_made_k_contiguous():
+    a, b = whole(512, 256, dtype=torch.int8), whole(256, 272, dtype=torch.int8)
+    (kernel,) = check(lambda a, b: torch._int_mm(a, b) + 1, a, b, target=NVIDIA, exact=True)
+    assert kernel.context.region.products[0].rhs[0].memory.access.contiguous_axis() == "k"

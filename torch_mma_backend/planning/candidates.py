@@ -178,11 +178,14 @@ def _pipelines(
         swizzled = any(operand.swizzled for loop in work.loops for operand in (loop.lhs, *loop.rhs))
         yield replace(base, stages=2, kpack=target.arch.max_kpack if wider and not swizzled else 1)
         return
+    persistent = replace(base, kind=Kind.PERSISTENT)
+    large = min(base.tile[:2]) >= 64 and work.m >= 128 and work.flops >= _TMA_FLOPS
+    transposes = loads_bytewise(work, persistent, intrinsic, target) < loads_bytewise(work, base, intrinsic, target)
     for stages in (3, 4, 5) if steps > 2 else (2,):
         if stages <= max(steps, 2):
             yield replace(base, stages=stages)
-            if tma and min(base.tile[:2]) >= 64 and intrinsic and work.m >= 128 and work.flops >= _TMA_FLOPS:
-                yield replace(base, stages=stages, kind=Kind.PERSISTENT)
+            if tma and intrinsic and (large or transposes) and base.tile[2] <= _MAX_SIDE:
+                yield replace(persistent, stages=stages)
 
 
 def loads_bytewise(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> int:

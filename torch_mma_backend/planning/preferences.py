@@ -24,9 +24,12 @@ def preferred(
     large = min(work.m, work.n) >= 512 and work.flops > 2**34
     has_tma = any(schedule.kind is Kind.PERSISTENT for schedule, _ in found)
     four_by_four = {s for s, intrinsic in found if intrinsic and intrinsic.blocks > 1 and _suits_4x4(work, s, target)}
+    bytewise = {schedule: loads_bytewise(work, schedule, intrinsic, target) for schedule, intrinsic in found}
+    fewest = min(bytewise.values())
     rules: tuple[Callable[[Schedule], bool], ...] = (
         lambda schedule: resources[schedule].resident > 0,
         lambda schedule: schedule.kind is Kind.VECTOR,
+        lambda schedule: bytewise[schedule] == fewest,
         lambda schedule: _is_snug(work, schedule),
         lambda schedule: schedule in four_by_four,
         lambda schedule: schedule.tile[0] >= least_rows,
@@ -38,9 +41,7 @@ def preferred(
     )
     for rule in rules:
         found = [each for each in found if rule(each[0])] or found
-    bytewise = [loads_bytewise(work, *each, target) for each in found]
-    fewest = min(bytewise)
-    return [each for each, count in zip(found, bytewise, strict=True) if count == fewest]
+    return found
 
 
 def _is_snug(work: Work, schedule: Schedule) -> bool:
