@@ -46,7 +46,7 @@ def runs():
             yield pytest.param(name, second, "weights")
 
 
-@pytest.mark.parametrize(("name", "target", "data_tiling"), runs())
+@pytest.mark.parametrize(("name", "target", "data_tiling"), list(runs()))
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, fail_on_recompile_limit_hit=True)
 def test_case(name, target, data_tiling):
     case = CASES[name]
