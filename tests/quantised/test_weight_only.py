@@ -137,3 +137,14 @@ def test_int8_by_int8_is_exact_and_rescaled_in_the_kernel(target):
     exact = (a.double() @ b.double().T).int()
     assert_same(got, (exact, (exact * row * column).bfloat16()), exact=True)
     assert len(regions(kernels)) == 1
+
+
+@pytest.mark.skipif(DEVICE != "cpu" or torch.__version__ < "2.12", reason="only a CPU takes uint8, from torch 2.12")
+@both_vendors
+def test_uint8_by_int8_is_exact(target):
+    a, b = whole(21, 136, dtype=torch.uint8, low=0, high=255), whole(136, 40, dtype=torch.int8, low=-128, high=127)
+    a[0], a[1], b[:, 0] = 255, 0, -128
+    with launches() as kernels:
+        got = compiled(torch._int_mm, target)(a, b)
+    assert_same(got, (a.double() @ b.double()).int(), exact=True)
+    assert len(regions(kernels)) == 1

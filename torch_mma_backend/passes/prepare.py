@@ -33,7 +33,7 @@ def keep_matmuls(table: dict[Any, Callable[..., Any]], everything: bool) -> dict
     ours: dict[Any, Any] = {aten.mv: _mv, aten.addmv: _addmv, aten.dot: _dot, aten.vdot: _dot, aten.addbmm: _addbmm}
     for op, rule in ours.items():
         kept[op.default] = _for_floats(rule, table.get(op.default))
-    return kept
+    return kept | {aten._int_mm.default: _signed_int_mm}
 
 
 def _for_floats(ours: Callable[..., Tensor], theirs: Callable[..., Any] | None) -> Callable[..., Any]:
@@ -65,6 +65,13 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 def _addbmm(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
     """The batch is part of K."""
     return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
+
+
+def _signed_int_mm(a: Tensor, b: Tensor) -> Any:
+    """A CPU also takes uint8 rows, which torchao passes it on some processors. Triton's dot is signed."""
+    if (a.dtype, b.dtype) != (torch.uint8, torch.int8):
+        return NotImplemented
+    return torch._int_mm((a.int() - 128).to(torch.int8), b) + 128 * b.sum(0, dtype=torch.int32)
 
 
 def reject_mixed_types(graph: Graph) -> None:
