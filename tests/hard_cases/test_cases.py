@@ -56,8 +56,9 @@ def test_case(name, target, data_tiling):
 
     if case.raises:
         for each in (lambda fn: fn, wrap):
-            with pytest.raises(RuntimeError):
+            with launches() as kernels, pytest.raises(RuntimeError):
                 observe(case, each)
+            assert not kernels
         return
     with launches() as kernels:
         results = observe(case, wrap)

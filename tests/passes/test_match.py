@@ -162,3 +162,19 @@ def test_auto_takes_what_it_expects_to_win(fn, shape, claimed, why):
     (found,) = findings(fn, meta(m, k), meta(n, k), meta(n), target="sm_90", coverage="auto")
     assert found.claimed == claimed
     assert why in found.reason
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (torch.addmm, [(8, 16), (1, 32), (32, 16)]),
+        (torch.addmm, [(8, 16), (8, 32), (32, 1)]),
+        (torch.addmm, [(2, 8, 16), (8, 32), (32, 16)]),
+        (torch.addmv, [(8,), (1, 32), (32,)]),
+    ],
+)
+def test_a_bias_larger_than_the_product_raises_before_any_launch(fn, shapes, dynamic):
+    with launches() as kernels, pytest.raises(RuntimeError, match=r"expand|broadcast"):
+        compiled(lambda *args: fn(*args), dynamic=dynamic)(*(rand(*shape) for shape in shapes))
+    assert not kernels

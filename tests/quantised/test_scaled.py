@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.quantised.formats import blocks, fp8, fp8_of, mx
-from tests.support import DEVICE, GPU, both_vendors, compiled, findings, launches, rand, regions, runnable
+from tests.support import AMD, DEVICE, GPU, both_vendors, compiled, findings, launches, rand, regions, runnable
 from torch_mma_backend.targets import lookup
 
 pytestmark = pytest.mark.numeric
@@ -73,9 +73,15 @@ def test_mx(bits, target, rows, k):
     (a, sa, left), (b, sb, right) = mx(rows, k, bits, target), mx(144, k, bits, target)
     swizzle = F.SwizzleType.SWIZZLE_32_4_4 if lookup(target).arch.vendor == "nvidia" else F.SwizzleType.NO_SWIZZLE
 
-    def fn(a, b, sa, sb):
+    def scaled(a, b, sa, sb):
         recipe = F.ScalingType.BlockWise1x32
-        return F.scaled_mm(a, b.T, sa, recipe, sb, recipe, swizzle, swizzle, output_dtype=torch.float32) * 2
+        return F.scaled_mm(a, b.T, sa, recipe, sb, recipe, swizzle, swizzle, output_dtype=torch.float32)
+
+    if torch.__version__ < "2.12":
+        torch.compiler.allow_in_graph(scaled)
+
+    def fn(*args):
+        return scaled(*args) * 2
 
     assert "tl.dot_scaled" in assert_product(fn, (a, b, sa, sb), 2 * left @ right.T, target).source
 
@@ -100,6 +106,21 @@ def test_one_kind_of_fp8_is_never_read_as_another(target, dtype):
     (found,) = findings(lambda a, s: torch._scaled_mm(a, a.T, s, s, out_dtype=torch.bfloat16), a, one, target=target)
     assert not found.claimed
     assert str(dtype).removeprefix("torch.") in found.reason
+
+
+@needs_fp8
+@pytest.mark.seam
+def test_operands_that_disagree_about_a_dynamic_k_raise():
+    a, b, longer = (fp8(rows, k, fp8_of(AMD)).to(DEVICE) for rows, k in ((16, 32), (48, 32), (48, 64)))
+    fn = compiled(lambda a, b, s: torch._scaled_mm(a, b.T, s, s, out_dtype=torch.float32), AMD, None)
+    one = torch.ones((), device=DEVICE)
+    for each in (a, b, longer):
+        torch._dynamo.maybe_mark_dynamic(each, 1)
+    with launches() as kernels:
+        torch.testing.assert_close(fn(a, b, one), a.float() @ b.float().T, rtol=2**-10, atol=2**-6)
+        with pytest.raises(RuntimeError, match=r"disagree about K|mismatch|cannot be multiplied"):
+            fn(a, longer, one)
+    assert len(regions(kernels)) == 1
 
 
 def test_an_opaque_format_keeps_working_and_is_reported():

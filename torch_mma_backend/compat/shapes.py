@@ -19,6 +19,11 @@ def expression(size: torch.SymInt) -> sympy.Expr:
     return size.node.expr
 
 
+def require(condition: bool | torch.SymBool, message: str) -> None:
+    """Raises RuntimeError now, or else makes the condition one of the graph's own."""
+    torch._check(condition, lambda: message)
+
+
 def _environment(size: torch.SymInt) -> Any:
     return size.node.shape_env
 

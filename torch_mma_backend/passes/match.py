@@ -70,7 +70,7 @@ def match(node: Node, scope: Scope) -> Contraction:
     if alpha == 0:
         raise Refusal("alpha is 0, so eager doesn't multiply at all")
     if bias is not None and found.bias is None:
-        shape, whole = scope.shape(bias), scope.shape(node)
+        shape, whole = scope.shape(bias), (*scope.shape(lhs)[:-1], scope.shape(rhs)[-1])
         if len(shape) > len(whole) or any(a not in (1, b) for a, b in zip(shape[::-1], whole[::-1], strict=False)):
             raise Refusal("the bias does not provably broadcast to the product")
         found = replace(found, bias=Placed(bias, broadcast_from(found.result, shape)))

@@ -28,7 +28,7 @@ Record = Callable[[Graph, list[Finding]], None]
 
 
 def before_joint(graph: Graph) -> None:
-    prepare.reject_mixed_types(graph)
+    prepare.reject_invalid(graph)
     prepare.guard_casts(graph)
 
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ..compat.shapes import statically_known_true
+from ..compat.shapes import require, statically_known_true
 from ..errors import MmaError
 from .encodings import HOLD
 from .match import operands
+from .scales import SCALED
 from .scope import aten_name, dtype_of, value
 
 aten = torch.ops.aten
@@ -74,12 +75,20 @@ def _signed_int_mm(a: Tensor, b: Tensor) -> Any:
     return torch._int_mm((a.int() - 128).to(torch.int8), b) + 128 * b.sum(0, dtype=torch.int32)
 
 
-def reject_mixed_types(graph: Graph) -> None:
-    """Eager refuses these. Older fake tensors don't, and Inductor then computes something."""
+def reject_invalid(graph: Graph) -> None:
+    """Eager refuses these. Fake tensors may not, and Inductor then computes something."""
     for node in filter(lambda node: aten_name(node) in ("mm", "bmm", "addmm", "baddbmm"), graph.nodes):
-        lhs, rhs = (value(each).dtype for each in operands(node)[:2])
-        if lhs != rhs:
-            raise MmaError(f"Expected both operands of {aten_name(node)} to have the same dtype, not {lhs} and {rhs}.")
+        name, (lhs, rhs) = aten_name(node), map(value, operands(node)[:2])
+        if lhs.dtype != rhs.dtype:
+            raise MmaError(f"Expected both operands of {name} to have the same dtype, not {lhs.dtype} and {rhs.dtype}.")
+        product, result = [*lhs.shape[:-1], rhs.shape[-1]], list(value(node).shape)
+        if len(product) != len(result) or any(
+            statically_known_true(a != b) for a, b in zip(product, result, strict=True)
+        ):
+            raise MmaError(f"The bias of {name} must expand to the product's size, {product}, but needs {result}.")
+    for node in filter(lambda node: aten_name(node) in SCALED, graph.nodes):
+        lhs, rhs = map(value, operands(node)[:2])
+        require(lhs.shape[-1] == rhs.shape[-2], f"The operands of {aten_name(node)} disagree about K.")
 
 
 def guard_casts(graph: Graph) -> None:
