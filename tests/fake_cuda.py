@@ -45,7 +45,7 @@ def wrapper(build, device=H100, **compile_arguments):
         stack.enter_context(mock.patch("torch._inductor.compile_fx._check_triton_bf16_support"))
         stack.enter_context(mock.patch.object(GraphLowering, "codegen", stop))
         for home in "torch._inductor.scheduler", "torch.utils._triton":
-            stack.enter_context(mock.patch(f"{home}.has_triton", lambda: True))
+            stack.enter_context(mock.patch(f"{home}.has_triton", return_value=True))
         stack.enter_context(
             torch._inductor.config.patch(shape_padding=False, force_disable_caches=True, compile_threads=1)
         )

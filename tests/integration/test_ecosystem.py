@@ -80,10 +80,11 @@ def test_regional_compilation():
 
 
 def test_matmuls_inside_control_flow():
-    def fn(x, w):
-        return torch.cond(x.sum() > 0, lambda: (x @ w).relu(), lambda: x @ w.T)
+    def fn(x, w, v):
+        return torch.cond(x.sum() > 0, lambda: (x @ w).relu(), lambda: x @ v)
 
-    assert len(check(fn, rand(4, 16), rand(16, 16))) == 1
+    x, w, v = rand(4, 16).abs(), rand(16, 16), rand(16, 16)
+    assert ["maximum" in kernel.source for each in (x, -x) for kernel in check(fn, each, w, v)] == [True, False]
 
 
 def test_a_users_own_pass_runs_before_ours():
