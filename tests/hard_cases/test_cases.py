@@ -35,13 +35,13 @@ def observe(case, wrap):
 
 
 def runs():
-    """The quick set takes each case on one vendor; CI takes the other too, and data tiling."""
+    """The quick set takes each case on one vendor; the slow set takes the other too, and full tiling."""
     for i, name in enumerate(CASES):
         first, second = (AMD, NVIDIA) if i % 2 else (NVIDIA, AMD)
         yield pytest.param(name, first, "auto", marks=[pytest.mark.seam] * (name in SEAM))
         if second != first:
             yield pytest.param(name, second, "auto", marks=pytest.mark.slow)
-        yield pytest.param(name, first, "full", marks=pytest.mark.slow)
+        yield pytest.param(name, first, "full", marks=[pytest.mark.slow] + [pytest.mark.full] * (name not in PACKED))
         if name in PACKED:
             yield pytest.param(name, second, "weights")
 

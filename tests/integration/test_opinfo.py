@@ -49,8 +49,9 @@ def test_error_inputs(record_property):
     for i, (op, error) in enumerate(errors):
         sample = error.sample_input
         torch.compiler.reset()
-        with pytest.raises((error.error_type, RuntimeError)):
+        with launches() as kernels, pytest.raises((error.error_type, RuntimeError)):
             compiled(lambda op, first, args, kwargs: op(first, *args, **kwargs), (AMD, NVIDIA)[i % 2])(
                 op, sample.input, sample.args, sample.kwargs
             )
+        assert not kernels
     record_property("errors", len(errors))

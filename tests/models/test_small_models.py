@@ -28,7 +28,7 @@ def assert_all_ours(name, matmuls):
     [
         case("llama", bfloat16, "gfx942", "static", QUICK),
         case("gpt2", float16, "sm_90", "dynamic", QUICK),
-        case("qwen2", float16, "sm_80", "dynamic", SLOW),
+        case("qwen2", float16, "sm_80", "dynamic", FULL),
         case("resnet", float32, "gfx90a", "static", SLOW),
         case("vit", bfloat16, "gfx1201", "static", SLOW),
         case("llama", float32, "sm_100", "dynamic", FULL),
