@@ -98,9 +98,13 @@ def compile_with_passes(
         name: inductor.Chain(inductor.setting(patches, name), each, settings.key) for name, each in passes.items()
     }
     # Our kernels mask ragged sizes, where Inductor would copy the operands to pad them.
-    patched = {"shape_padding": False, **patches, **chains}
+    defaults = {"shape_padding": False}
+    if options.data_tiling == "full":
+        # An epilogue then follows an unpack, so it is Inductor's, which would skip its casts.
+        defaults["emulate_precision_casts"] = True
+    patches = {**defaults, **patches}
     table = keep_matmuls(inductor.decompositions(patches), options.coverage == "all" or options.batch_invariant)
-    return inductor.compile_graph(gm, inputs, patched, decompositions=inductor.Decompositions(table), **kwargs)
+    return inductor.compile_graph(gm, inputs, patches | chains, decompositions=inductor.Decompositions(table), **kwargs)
 
 
 def devices_of(gm: GraphModule, inputs: Sequence[Any]) -> list[torch.device]:

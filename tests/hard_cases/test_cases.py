@@ -41,7 +41,9 @@ def runs():
         yield pytest.param(name, first, "auto", marks=[pytest.mark.seam] * (name in SEAM))
         if second != first:
             yield pytest.param(name, second, "auto", marks=pytest.mark.slow)
-        yield pytest.param(name, first, "full", marks=[pytest.mark.slow] + [pytest.mark.full] * (name not in PACKED))
+        for target in dict.fromkeys((first, second)):
+            in_ci = name in PACKED and target == first
+            yield pytest.param(name, target, "full", marks=[pytest.mark.slow] + [pytest.mark.full] * (not in_ci))
         if name in PACKED:
             yield pytest.param(name, second, "weights")
 

@@ -45,6 +45,17 @@ def test_full_tiling_reads_and_writes_tiles(target):
     assert len(packed(kernels)) == 3
 
 
+@both_vendors
+def test_full_tiling_keeps_the_casts_of_an_epilogue(target):
+    def fn(a, b):
+        y = (a @ b).float() * 37
+        return y.bfloat16().float() - y, y.half().float() - y
+
+    args = whole(19, 37, **HALF, low=-5, high=5), whole(37, 23, **HALF, low=-5, high=5)
+    assert all(error.any() for error in fn(*args))
+    assert len(packed(check(fn, *args, target=target, data_tiling="full", exact=True))) == 3
+
+
 def test_unfrozen_weights_never_go_stale():
     layer, x = nn.Linear(40, 24).to(DEVICE), rand(5, 40)
     run, optimizer = compiled(layer, data_tiling="weights"), torch.optim.SGD(layer.parameters(), 0.1, fused=True)
