@@ -45,6 +45,13 @@ def test_a_file_that_an_editor_saved_reads_the_same(save, tmp_path):
     assert tuning.read(tmp_path / "saved.json") == tuning.read(FORMAT_1)
 
 
+def test_whole_numbers_written_with_a_point_are_read_as_integers(tmp_path):
+    (tmp_path / "saved.json").write_text(json.dumps(json.loads(FORMAT_1.read_text(), parse_int=float)))
+    (saved,), (clean,) = (tuning.read(path).values() for path in (tmp_path / "saved.json", FORMAT_1))
+    assert saved == clean
+    assert list(map(repr, saved)) == list(map(repr, clean))  # 16.0 equals 16, but is no tile size in Triton
+
+
 def test_keys_tell_problems_apart_and_ignore_the_names_of_symbols():
     def key(*shape, target="sm_90", **details):
         spec = spec_for(product(*shape, **details), target)

@@ -61,7 +61,7 @@ def key_of(spec: Spec, variant: Variant) -> Key:
 def read(path: Path) -> Records:
     """Raises MmaError for a damaged or a newer file."""
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(path.read_bytes(), parse_float=_number)
         if type(data["format"]) is int and data["format"] > FORMAT:
             raise MmaError(
                 f"The tuning file {path} has format {data['format']}, and this release reads up to {FORMAT}. "
@@ -73,6 +73,12 @@ def read(path: Path) -> Records:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise MmaError(f"The tuning file {path} is damaged: {cause}. Repair it or move it away.") from error
+
+
+def _number(text: str) -> float:
+    """Some JSON tools write 16 as 16.0, which must not reach a kernel's source."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
 
 
 def _record(data: dict[str, Any]) -> tuple[Key, Times]:
