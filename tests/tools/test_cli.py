@@ -1,5 +1,6 @@
 """The `torch-mma` command."""
 
+import io
 import json
 import os
 import shutil
@@ -21,6 +22,12 @@ def test_targets(capsys):
     out = capsys.readouterr().out
     assert "gfx1201" in out
     assert "ldmatrix.sync.aligned.m16n16" in out
+
+
+def test_tables_print_on_an_ascii_terminal(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert main(["targets"]) == 0
+    assert b"gfx1201" in terminal.buffer.getvalue()
 
 
 def test_plan(capsys, tmp_path):

@@ -5,6 +5,7 @@ imported, since torch takes seconds to load.
 """
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     parser = argparse.ArgumentParser(
         prog="torch-mma",
         description='Look inside torch.compile(backend="mma"), which fuses matmuls into Triton kernels.',
