@@ -1,5 +1,6 @@
 """The `mma.` options of `torch.compile`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ class Options:
     coverage: str = "auto"
     data_tiling: str = "auto"
     batch_invariant: bool = False
+    candidate: str | int = "auto"  # or "vendor", or a rank
 
 
 KEYS = tuple(PREFIX + name for name in Options.__dataclass_fields__)
@@ -35,7 +37,10 @@ def split_options(options: Mapping[str, Any] | None) -> tuple[Options, dict[str,
             ours[name] = _value(name, value)
         else:
             raise unknown("option", key, KEYS)
-    return Options(**ours), theirs
+    checked = Options(**ours)
+    if checked.batch_invariant and checked.candidate == "vendor":
+        raise OptionError('mma.candidate="vendor" contradicts mma.batch_invariant: the vendor picks its own order of summation.')
+    return checked, theirs
 
 
 def with_target(options: Mapping[str, Any] | None, target: str | None) -> dict[str, Any]:
@@ -53,7 +58,18 @@ def _value(name: str, value: object) -> Any:
     if name == "target":
         return None if value is None else lookup(str(value)).name
     text = str(value).lower()
+    if name == "candidate":
+        return _candidate(text, value)
     valid = _CHOICES.get(name) or _FLAGS
     if text not in valid:
         raise unknown(f"value of {PREFIX}{name}:", value, _CHOICES.get(name, ("False", "True")))
     return text if name in _CHOICES else _FLAGS[text]
+
+
+def _candidate(text: str, value: object) -> str | int:
+    if re.fullmatch(r"[0-9]{1,9}", text):
+        return int(text)
+    if text not in ("auto", "vendor"):
+        error = unknown(f"value of {PREFIX}candidate:", value, ("auto", "vendor"), listed=False)
+        raise OptionError(f"{error} Valid: auto, vendor, or a rank of 0 or more.")
+    return text

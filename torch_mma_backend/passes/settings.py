@@ -54,7 +54,7 @@ class Settings:
 
     def spec(self, region: Region, target: Target, device: torch.device) -> Spec:
         options = self.options
-        may_race = not (options.batch_invariant or self.deterministic)
+        may_race = options.candidate == "auto" and not (options.batch_invariant or self.deterministic)
         # A convolution may have to keep all of f32 where torch's `mm` would use tf32.
         vendor_rounds = self.precision.tf32 and region.types.lhs is DType.F32
         return Spec(
@@ -65,6 +65,7 @@ class Settings:
             tuned=may_race,
             race_vendor=may_race and options.coverage == "auto" and not vendor_rounds,
             race_candidates=may_race and self.max_autotune,
+            candidate=options.candidate,
         )
 
     @property
