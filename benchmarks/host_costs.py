@@ -34,7 +34,9 @@ def launch_microseconds(target: str, dynamic: bool) -> tuple[float, float]:
     args: list[Any] = [*(torch.empty(shape, dtype=torch.bfloat16) for shape in shapes), *[16] * dynamic]
     variant = next(each for each in spec.plan.variants if each.covers((("m", 16),)))
     (kernel,) = program_for(spec).kernels(variant.schedule)
-    grid, passed, options = (1,), [*args, *[tl.int32] * dynamic], kernel.kernel.options
+    rest = {"first_program": 0, "INDEX": tl.int32}
+    passed = [*args, *(rest[each.name] for each in kernel.kernel.parameters if each.name in rest)]
+    grid, options = (1,), kernel.kernel.options
     with stand_in_driver(target, TARGETS[target].arch.shared_bytes, record=False):
         run = loader.load(codec.dumps(spec))
         calls = (lambda: run(*args), lambda: kernel.function[grid](*passed, **options))

@@ -14,7 +14,7 @@ from .options import KEYS, Options, split_options
 from .passes import pipeline
 from .passes.prepare import keep_matmuls
 from .passes.settings import Precision, Settings
-from .runtime import history
+from .runtime import history, loader
 from .targets import Target, from_device, lookup
 
 _HOW_TO_INTERPRET = 'To run kernels in Triton\'s interpreter, pass CPU tensors and options={"mma.target": ...}'
@@ -51,6 +51,7 @@ class Backend:
         """Called by `torch.compiler.reset`."""
         self._noticed.clear()
         history.forget()
+        loader.forget_warnings()
         if self._used_cuda_graphs:
             inductor.reset_cuda_graphs()
 

@@ -12,6 +12,10 @@ class OptionError(MmaError, ValueError):
     """An option, target or argument that we don't know or can't honour."""
 
 
+class CompileError(MmaError):
+    """Triton failed on a kernel, or made code that the chip can't load. Another candidate then steps in."""
+
+
 def unknown(kind: str, given: object, valid: Iterable[str], *, listed: bool = True) -> OptionError:
     """An error that names the valid choice nearest to `given`, and lists the others."""
     choices = list(valid)

@@ -39,7 +39,9 @@ def split_options(options: Mapping[str, Any] | None) -> tuple[Options, dict[str,
             raise unknown("option", key, KEYS)
     checked = Options(**ours)
     if checked.batch_invariant and checked.candidate == "vendor":
-        raise OptionError('mma.candidate="vendor" contradicts mma.batch_invariant: the vendor picks its own order of summation.')
+        raise OptionError(
+            'mma.candidate="vendor" contradicts mma.batch_invariant: the vendor picks its own order of summation.'
+        )
     return checked, theirs
 
 

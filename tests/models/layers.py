@@ -8,8 +8,8 @@ import torch
 from tests.fake_cuda import launch_count, wrapper
 from tests.models.zoo import transformers
 from torch_mma_backend.backend import register
-from torch_mma_backend.codegen.two_pass import split_k
 from torch_mma_backend.ir import codec
+from torch_mma_backend.planning.fission import split_k
 from torch_mma_backend.runtime.spec import Spec
 
 _LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}

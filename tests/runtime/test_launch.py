@@ -10,9 +10,9 @@ import triton.language as tl
 from tests.machine_code.built import spec_for
 from tests.planning.regions import ROWS, product
 from tests.stand_in import stand_in_driver
+from tests.support import forget_kernels
 from torch_mma_backend.ir import codec
 from torch_mma_backend.runtime import loader, settle
-from torch_mma_backend.runtime.program import program_for
 from torch_mma_backend.targets import TARGETS
 
 pytestmark = pytest.mark.seam
@@ -20,8 +20,7 @@ pytestmark = pytest.mark.seam
 
 @contextmanager
 def loaded(region, target, **flags):
-    for cached in (loader.load, program_for, settle.settle_soon):
-        cached.cache_clear()
+    forget_kernels()
     with stand_in_driver(target, TARGETS[target].arch.shared_bytes) as driver:
         yield loader.load(codec.dumps(spec_for(region, target, **flags))), driver
 
@@ -90,6 +89,14 @@ def test_a_grid_past_amds_limit_is_launched_in_parts():
     ]
 
 
+@pytest.mark.parametrize("rows", [2**28, ROWS])
+def test_so_is_that_of_one_long_product(rows):
+    with loaded(product(rows, 1, 8), "gfx942") as (run, driver):
+        run(*tensors(2**33 if rows is ROWS else rows, 1, 8, device="meta"), *([2**33] if rows is ROWS else []))
+    assert sum(launch.grid[0] for launch in driver.launches) >= 2**23
+    assert len(driver.launches) > 1
+
+
 def test_a_graphs_regions_compile_side_by_side():
     with loaded(product(16, 256, 256), "sm_80") as (run, _):
         other = spec_for(product(16, 128, 256), "sm_80")
@@ -104,7 +111,7 @@ def test_a_graphs_regions_compile_side_by_side():
 def test_the_first_call_races_and_a_capture_puts_that_off(monkeypatch):
     clock = mock.Mock(side_effect=[9.0, 5.0])
     monkeypatch.setattr("torch_mma_backend.runtime.race.device_clock", clock)
-    monkeypatch.setattr("torch_mma_backend.runtime.scratch.Scratch.agree", lambda *results: True)  # nothing is computed
+    monkeypatch.setattr("torch_mma_backend.runtime.scratch.Scratch.agrees", lambda self: True)  # nothing is computed
     with loaded(product(16, 256, 256), "sm_90", tuned=True, race_vendor=True) as (run, driver):
         args = tensors(16, 256, 256)
         with (

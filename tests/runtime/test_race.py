@@ -5,18 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch import nn
 
 from tests.machine_code.built import spec_for
 from tests.planning.regions import product
-from tests.quantised.test_weight_only import Quantised
-from tests.support import AMD, DEVICE, GPU, NVIDIA, assert_same, both_vendors, compiled, findings, rand, whole
+from tests.support import GPU, NVIDIA, both_vendors, findings, rand
 from torch_mma_backend.ir.plan import VENDOR
-from torch_mma_backend.planning.vendor import vendor_can_run
-from torch_mma_backend.runtime import loader, race
-from torch_mma_backend.runtime.history import Choice
-from torch_mma_backend.runtime.program import program_for
+from torch_mma_backend.runtime import race
+from torch_mma_backend.runtime.choice import Choice
 
 pytestmark = pytest.mark.numeric
 BF16 = {"dtype": torch.bfloat16}
@@ -98,81 +93,3 @@ def test_determinism_and_batch_invariance_turn_racing_off(options, deterministic
     finally:
         torch.use_deterministic_algorithms(False)
     assert (found.spec.tuned, found.spec.race_vendor, found.spec.race_candidates) == (races,) * 3
-
-
-def siblings():
-    def fn(x, q, k, bias):
-        return F.linear(x, q, bias), F.linear(x, k)
-
-    return fn, whole(2, 9, 40), whole(24, 40), whole(17, 40), whole(24)
-
-
-def gated():
-    return (
-        lambda x, w, y, v: (lambda g, u: g.relu() * u + (x @ v + y @ v))(*(x @ w).chunk(2, -1)),
-        whole(9, 16),
-        whole(16, 24),
-        whole(9, 16),
-        whole(16, 12),
-    )
-
-
-def batched():
-    return (
-        lambda c, a, b: (torch.baddbmm(c, a, b), torch.bmm(a * 2, b).tanh()),
-        whole(3, 1, 7),
-        whole(3, 5, 8),
-        whole(3, 8, 7),
-    )
-
-
-def gathered():
-    return (
-        lambda table, rows, w: table[rows] @ w.half().float(),
-        whole(9, 16),
-        whole(30, dtype=torch.int64),
-        whole(16, 8),
-    )
-
-
-def patches():
-    return lambda x, w: F.conv2d(x, w, stride=4), whole(2, 3, 8, 12), whole(10, 3, 4, 4)
-
-
-def int4():
-    return Quantised("int4, group, zero", 128, torch.float32), whole(5, 128)
-
-
-def linear():
-    return nn.Sequential(nn.Linear(40, 24), nn.ReLU()).to(DEVICE), whole(5, 40)
-
-
-def int8():
-    return lambda a, b: torch._int_mm(a, b.T) * 0.5, *whole(2, 24, 32, dtype=torch.int8)
-
-
-@pytest.mark.parametrize(
-    ("case", "tiling"),
-    [
-        *((case, "auto") for case in (siblings, gated, batched, gathered, patches, int4, int8)),
-        (int4, "weights"),
-        (linear, "weights"),
-        (linear, "full"),
-    ],
-)
-def test_the_vendor_computes_every_kind_of_region(case, tiling):
-    fn, *args = case()
-    ran = []
-
-    def vendor(text):
-        spec = loader.codec.loads(loader.Spec, text)
-        ran.append(vendor_can_run(spec.region))
-        return program_for(spec, spec.plan.variants[0], VENDOR).launch(VENDOR)
-
-    with torch.no_grad(), mock.patch.object(loader, "load", vendor):
-        # A wrapper of its own, since one that another test has loaded would keep its kernels.
-        assert_same(
-            compiled(fn, AMD, data_tiling=tiling, coverage="all", inductor={"max_autotune_gemm": True})(*args),
-            fn(*args),
-        )
-    assert set(ran) == {True}

@@ -16,7 +16,7 @@ from torch_mma_backend.errors import MmaError
 from torch_mma_backend.ir.plan import VENDOR, Kind, Schedule
 from torch_mma_backend.ir.sizes import Symbol
 from torch_mma_backend.runtime import race, tuning
-from torch_mma_backend.runtime.history import Choice
+from torch_mma_backend.runtime.choice import Choice
 from torch_mma_backend.tools.cli import main
 
 FORMAT_1 = Path(__file__).with_name("tuning_format_1.json")

@@ -106,7 +106,7 @@ class Context:
         ]
         found += [Parameter(name, Role.SCALAR, "i64", show(size)) for size, name in self.scalars.items()]
         if self.chunked:
-            found.append(Parameter("first_program", Role.SCALAR, "i32", "first"))
+            found.append(Parameter("first_program", Role.SIZE, "", "first"))
         if self.index_type == "INDEX":
             found.append(Parameter("INDEX", Role.INDEX, "constexpr", f"tl.int64 if {self.is_wide} else tl.int32"))
         return found

@@ -53,12 +53,18 @@ def group_range(ends: tl.tensor, group: tl.tensor, size: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def checked_index(index: tl.tensor, size: tl.tensor, WRAPS: tl.constexpr) -> tl.tensor:
-    """An index as eager reads it: an error if out of range, and if it WRAPS, negative from the end."""
+def checked_index(index: tl.tensor, size: tl.tensor, WRAPS: tl.constexpr) -> tl.tuple:
+    """An index that is safe to read through, and whether it was out of range. If it WRAPS, -1 is the last."""
     index = tl.where((index < 0) & WRAPS, index + size, index)
-    valid = (index >= 0) & (index < size)
-    tl.device_assert(valid, "index out of bounds in a gathered operand")
-    return tl.where(valid, index, 0)
+    outside = (index < 0) | (index >= size)
+    return tl.where(outside, 0, index), outside
+
+
+@triton.jit
+def trap_if_any(outside: tl.tensor, TRAP: tl.constexpr) -> None:
+    """Stop, as eager does. `tl.device_assert` calls a function, which makes ptxas wait after every wgmma."""
+    if tl.max(outside.to(tl.int32) + tl.zeros((1, 1), tl.int32)) != 0:
+        tl.inline_asm_elementwise(TRAP, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -99,7 +105,7 @@ def split_columns(x: tl.tensor) -> tl.tuple:
 def sum_partials(pointers: tl.tensor, mask: tl.tensor, stride: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
     """Add the splits of K, always in the same order."""
     total = tl.load(pointers, mask=mask)
-    for _ in tl.static_range(1, SPLITS):
-        pointers += stride
-        total += tl.load(pointers, mask=mask)
+    for split in tl.static_range(1, SPLITS):
+        # Not `pointers += stride`: on AMD, Triton's compile time doubles with each link of such a chain.
+        total += tl.load(pointers + split * stride, mask=mask)
     return total

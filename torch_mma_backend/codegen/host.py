@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from ..ir.dtype import DType
 from ..ir.plan import Kind, Schedule
-from ..ir.program import Program
-from ..ir.region import Buffer, Region, plain
-from ..ir.sizes import Size, bounds, typical
-from ..planning.vendor import library_call
+from ..ir.region import Buffer, Region
+from ..ir.sizes import bounds, typical
+from ..planning.fission import pointwise_schedule, split_k
+from ..planning.vendor import LibraryCall, VendorPath, View, vendor_path
 from ..targets import Target
-from . import two_pass
 from .kernel import MAX_PROGRAMS, Kernel, print_kernel
 from .text import Lines, atom, sequence, show
 
@@ -42,17 +42,22 @@ def print_launch(
 
     with out.block(f"def launch_{name}({arguments(region)})"):
         if schedule.kind is Kind.VENDOR:
-            operands, products = two_pass.before_vendor(region)
-            for i, part in enumerate(operands):
+            path = vendor_path(region, target)
+            assert isinstance(path, VendorPath), path
+            for i, part in enumerate(path.copies):
                 _allocate(out, part.outputs[0], region)
-                call(f"_operand{i}", part, two_pass.epilogue_schedule(part, typical(part.m, rows), schedule))
-            if rest := _vendor(out, products):
-                call("", rest, two_pass.epilogue_schedule(rest, rows, schedule))
+                call(f"_operand{i}", part, pointwise_schedule(part, typical(part.m, rows), schedule))
+            for buffer in path.products if not path.calls[0].allocates else ():
+                _allocate(out, buffer, region)
+            for each in path.calls:
+                out(_library_call(each, region))
+            if path.epilogue:
+                call("", path.epilogue, pointwise_schedule(path.epilogue, rows, schedule))
         elif schedule.split_k > 1:
-            products, rest, workspace = two_pass.split_k(region, schedule.split_k)
+            products, rest, workspace = split_k(region, schedule.split_k)
             _allocate(out, workspace, region)
             call("", products, schedule)
-            call("_sum", rest, two_pass.epilogue_schedule(rest, rows, schedule))
+            call("_sum", rest, pointwise_schedule(rest, rows, schedule))
         else:
             call("", region, schedule)
     return Launch(f"launch_{name}", str(out), tuple(kernels), fallback)
@@ -91,44 +96,17 @@ def _unfit_for_tma(kernel: Kernel) -> str:
     return " or ".join(tests)
 
 
-def _view(operand: Program, extents: dict[str, Size]) -> str:
-    memory = plain(operand)
-    assert memory
-    return _strided(memory.tensor, extents, [memory.access.stride(axis) for axis in extents], memory.access.offset)
+def _library_call(call: LibraryCall, region: Region) -> str:
+    def argument(value: View | DType | float | None) -> str:
+        if value is None:
+            return f"{region.outputs[0].name}.new_ones((), dtype=torch.float32)"
+        if not isinstance(value, View):
+            return f"torch.{value}" if isinstance(value, DType) else repr(value)
+        start = f", {value.tensor}.storage_offset() + {show(value.offset)}" if value.offset != 0 else ""
+        view = f"{value.tensor}.as_strided([{sequence(value.shape)}], [{sequence(value.strides)}]{start})"
+        return f"{view}.view(torch.{value.dtype})" if value.dtype else view
 
-
-def _strided(tensor: str, extents: dict[str, Size], strides: list[Size], offset: Size) -> str:
-    start = f", {tensor}.storage_offset() + {show(offset)}" if offset != 0 else ""
-    return f"{tensor}.as_strided([{sequence(extents.values())}], [{sequence(strides)}]{start})"
-
-
-def _vendor(out: Lines, region: Region) -> Region | None:
-    """Print the library's calls. Returns what is left for a kernel of ours, if anything is."""
-    batch = {"b": region.batch} if region.batch != 1 else {}
-    plain_name, adding_name = ("bmm", "baddbmm") if batch else ("mm", "addmm")
-    plain_name = plain_name if region.types.lhs.is_float else "_int_mm"
-
-    def operands(i: int, j: int) -> str:
-        section = region.sections[i]
-        each = section.products[j]
-        lhs = _view(each.lhs, batch | {"m": region.m, "k": each.k})
-        return f"{lhs}, {_view(each.rhs, batch | {'k': each.k, 'n': section.n})}"
-
-    calls = [library_call(region, section) for section in region.sections]
-    if all(calls):
-        for i, (section, call) in enumerate(zip(region.sections, calls, strict=True)):
-            assert call
-            extents = batch | {"m": region.m, "n": section.n}
-            name = f"{adding_name}({_view(call.bias, extents)}, " if call.bias else f"{plain_name}("
-            out(f"torch.{name}{operands(i, 0)}, out={_view(call.result, extents)})")
-        return None
-
-    rest, buffers = two_pass.after_vendor(region)
-    for (i, accumulator), buffer in buffers.items():
-        _allocate(out, buffer, region)
-        result = buffer.name if batch else f"{buffer.name}[0]"
-        first, *others = (j for j, each in enumerate(region.sections[i].products) if each.accumulator == accumulator)
-        out(f"torch.{plain_name}({operands(i, first)}, out={result})")
-        for j in others:
-            out(f"{result}.{adding_name}_({operands(i, j)})")
-    return rest
+    passed = [*map(argument, call.arguments), *(f"{name}={argument(value)}" for name, value in call.options)]
+    if call.allocates:
+        return f"{call.result.tensor} = torch.{call.function}({', '.join(passed)})"
+    return f"torch.{call.function}({', '.join(passed)}, out={argument(call.result)})"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ..ir.plan import Kind, Schedule
 from ..ir.region import Region, Section
 from ..ir.sizes import Size, next_power_of_two
+from ..planning.selection import promotion_interval
 from ..targets import Target
 from .context import Context, Parameter, Role
 from .text import Lines, atom, count_tiles, plus, show, times
@@ -37,7 +38,7 @@ def print_kernel(name: str, region: Region, schedule: Schedule, target: Target) 
     context = Context(region, schedule, target, narrow=persistent)
     tiles = times(times(region.batch, schedule.split_k), times(_tiles_m(context), _tiles_n(context, *region.sections)))
     fits = isinstance(tiles, int) and tiles <= MAX_PROGRAMS[target.arch.vendor]
-    context.chunked = target.arch.vendor == "amd" and region.batch != 1 and not fits
+    context.chunked = target.arch.vendor == "amd" and not fits
 
     out, helpers = _lines(context), []
     if schedule.dependent_launch:
@@ -143,9 +144,10 @@ def _persistent(out: Lines, context: Context) -> None:
         if i:
             done = atom(times(per_column, _tiles_n(context, *region.sections[:i])))
             first = f"({first} + tl.num_programs(0) - {done} % tl.num_programs(0)) % tl.num_programs(0)"
-        hints = (
-            ", flatten=True" * (len(section.loops()) == 1) + ", warp_specialize=True" * context.schedule.warp_specialize
-        )
+        # Flattened with two accumulators, ptxas waits after every wgmma.
+        promotes = promotion_interval(region.types, context.target) > context.schedule.tile[2]
+        hints = ", flatten=True" if len(section.products) == 1 and not promotes else ""
+        hints += ", warp_specialize=True" if context.schedule.warp_specialize else ""
         tiles = show(times(per_column, _tiles_n(context, section)))
         with out.block(f"for tile in tl.range({first}, {tiles}, tl.num_programs(0){hints})"):
             tile_m, tile_n = _locate(out, context, _tiles_n(context, section))
@@ -168,8 +170,6 @@ def _options(context: Context) -> dict[str, object]:
         options["kpack"] = schedule.kpack
     if schedule.dependent_launch:
         options["launch_pdl"] = True
-    if any(memory.gather for memory in context.region.memories()):
-        options |= {"debug": True, "sanitize_overflow": False}  # keeps the assertion on indices, and no other
     return options
 
 

@@ -54,6 +54,9 @@ class Printer:
         self.axes = axes_of(self.program)
         self._uses = Counter([*(arg for op in self.program for arg in op.args), *self.results])
         self._text: dict[int, str] = {}
+        self.outside: list[str] = []  # for each gather, the variable that says where an index was out of range
+        self._indices: dict[int, str] = {}
+        self._carried: dict[int, str] = {}
         self._moving: dict[int, tuple[str, Size]] = {}
 
     def hoist(self) -> None:
@@ -61,7 +64,11 @@ class Printer:
         for value, op in enumerate(self.program):
             if "k" not in self.axes[value] and not self._is_whole(value):
                 self.text(value)
-            elif op.kind == "load" and not any("k" in self.axes[arg] for arg in op.args):
+            elif op.kind == "load" and any("k" in self.axes[arg] for arg in op.args):
+                spans = self.frame.coarse("k", self.grain(value)).axes.items()
+                shape = tuple(axis.tile if name in self.axes[op.args[0]] else 1 for name, axis in spans)
+                self._carried[value] = self.out.assign("outside", f"tl.zeros({shape}, tl.int1)")
+            elif op.kind == "load":
                 block = self._block(value)
                 if (step := block.step) is not None:
                     self._moving[value] = (
@@ -123,9 +130,15 @@ class Printer:
         block = Block.of(op.memory, self.frame, whole=self._is_whole(value))
         if op.memory.gather:
             (index,) = op.args
-            checked = f"checked_index({self._at(index, block.grain)}, {show(op.memory.gather[0])}, {bool(op.value)})"
-            checked += self.frame.cast or ".to(tl.int32)"
-            block = block.gathering(checked, self.axes[index])
+            if value not in self._indices:
+                row, outside = self.out.fresh("row"), self.out.fresh("outside")
+                arguments = f"{self._at(index, block.grain)}, {show(op.memory.gather[0])}, {bool(op.value)}"
+                self.out(f"{row}, {outside} = checked_index({arguments})")
+                if value in self._carried:
+                    self.out(f"{self._carried[value]} |= {outside}")
+                self.outside.append(self._carried.get(value, outside))
+                self._indices[value] = row + (self.frame.cast or ".to(tl.int32)")
+            block = block.gathering(self._indices[value], self.axes[index])
         return block
 
     def _compute(self, value: int, op: Op) -> str:

@@ -1,14 +1,16 @@
 """Prints the work on one output tile: its K loops, its epilogue and its stores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from ..ir.dtype import DType
 from ..ir.plan import Kind
-from ..ir.program import Memory, Program
+from ..ir.program import Memory, Program, needed
 from ..ir.region import Product, Scaling, Section, plain
-from ..ir.sizes import Size, divides, is_static
+from ..ir.sizes import Size, bounds, cdiv, divides, is_static
 from ..planning.addressing import Matrix, as_matrix
+from ..planning.selection import promotion_interval
 from .context import Context
 from .frame import Axis, Frame
 from .memory import Block
@@ -32,24 +34,52 @@ class Tile:
             index: self.out.assign("acc", f"tl.zeros({self._accumulator_shape}, tl.{schedule.accumulator.triton})")
             for index in dict.fromkeys(product.accumulator for product in self.section.products)
         }
-        for products in self.section.loops():
-            if frame:
-                self._pointer_loop(frame, products, accumulators)
-            else:
-                self._descriptor_loop(products, accumulators)
+        outside, groups = [], self.context.region.groups
+        # Rows after the last group belong to no expert, and read nothing.
+        has_expert = groups and groups.axis == "m" and accumulators
+        with self.out.block(f"if group < {groups.count}") if groups and has_expert else nullcontext():
+            for products in self._loops():
+                if frame:
+                    outside += self._pointer_loop(frame, products, accumulators)
+                else:
+                    self._descriptor_loop(products, accumulators)
+            if has_expert:
+                self._trap(outside)
+                outside = []
         if schedule.dependent_launch:
             self.out("tl.extra.cuda.gdc_launch_dependents()")
         if accumulators:
             self.out("")
-        if schedule.subtiles == 1:
-            self._epilogue(frame, {index: self._finished(name) for index, name in accumulators.items()})
-            return
-        halves = {index: (self.out.fresh("left"), self.out.fresh("right")) for index in accumulators}
-        for index, name in accumulators.items():
-            self.out(f"{', '.join(halves[index])} = split_columns({self._finished(name)})")
-        for i in range(2):
-            half = replace(self, n_start=plus(self.n_start, i * schedule.tile[1] // 2), share=2)
-            half._epilogue(frame, {index: pair[i] for index, pair in halves.items()})
+        if not self._in_halves:
+            outside += self._epilogue(frame, {index: self._finished(name) for index, name in accumulators.items()})
+        else:
+            halves = {index: (self.out.fresh("left"), self.out.fresh("right")) for index in accumulators}
+            for index, name in accumulators.items():
+                self.out(f"{', '.join(halves[index])} = split_columns({self._finished(name)})")
+            for i in range(2):
+                half = replace(self, n_start=plus(self.n_start, i * schedule.tile[1] // 2), share=2)
+                outside += half._epilogue(None, {index: pair[i] for index, pair in halves.items()})
+        self._trap(outside)
+
+    def _trap(self, outside: list[str]) -> None:
+        trap = "s_trap 2" if self.context.target.arch.vendor == "amd" else "trap;"
+        for each in outside:
+            self.out(f'trap_if_any({each}, "{trap}")')
+
+    def _loops(self) -> list[list[Product]]:
+        """Triton miscompiles two dots into one accumulator in tensor memory, if they share a loop."""
+        if not self.context.target.arch.tensor_memory_columns:
+            return self.section.loops()
+        loops: list[list[Product]] = []
+        for products in self.section.loops():
+            shared = len({each.accumulator for each in products}) < len(products)
+            loops += [[each] for each in products] if shared else [products]
+        return loops
+
+    @property
+    def _in_halves(self) -> bool:
+        schedule = self.context.schedule
+        return schedule.subtiles == 2
 
     @property
     def _persistent(self) -> bool:
@@ -92,8 +122,6 @@ class Tile:
         splits = self.context.schedule.split_k
         if groups and groups.axis == "k":
             return "group_start", "group_end", "group_end - group_start", False
-        if groups:
-            return 0, k, f"tl.where(group < {groups.count}, {show(k)}, 0)", divides(tile, k)
         if splits == 1:
             return 0, k, k, divides(tile, k)
         share = times(count_tiles(k, tile * splits), tile)
@@ -103,7 +131,7 @@ class Tile:
             return start, k, share, True
         return start, k, f"tl.minimum({share}, {show(k)} - {start})", divides(tile, k)
 
-    def _pointer_loop(self, frame: Frame, products: list[Product], accumulators: dict[int, str]) -> None:
+    def _pointer_loop(self, frame: Frame, products: list[Product], accumulators: dict[int, str]) -> list[str]:
         out, tile = self.out, self._sizes["k"]
         start, end, length, whole = self._k_range(products[0].k)
         index, loop = out.assign("k", show(plus(start, frame.arange(tile)))), out.fresh("k0")
@@ -117,15 +145,39 @@ class Tile:
             program: self._scale(program, frame.pick(order))
             for program, order in dict.fromkeys(pair for p in products for pair in zip(p.scales, orders, strict=False))
         }
-        with out.block(f"for {loop} in range(0, {show(length)}, {tile})"):
+        if not is_static(length) and not isinstance(length, str) and bounds(length)[0] > 0:
+            out(f"tl.assume({show(length)} > 0)")
+        with self._k_loop(loop, length, products, accumulators) as sums:
             if mask:
                 out(f"{mask} = {index} < {atom(end)} - {loop}")
             left, *rights = (self._operand_tile(operand) for operand in (lhs, *rhs))
             for product, right in zip(products, rights, strict=True):
                 factors = [scales[each].filled(0, scaling.run) for each in product.scales if scaling]
-                self._multiply(accumulators[product.accumulator], left, right, factors)
+                self._multiply(sums[product.accumulator], left, right, factors)
             for operand in (lhs, *rhs, *scales.values()):
                 operand.advance()
+        return [each for operand in (lhs, *rhs) for each in operand.outside]
+
+    @contextmanager
+    def _k_loop(
+        self, loop: str, length: Size | str, products: list[Product], accumulators: dict[int, str]
+    ) -> Iterator[dict[int, str]]:
+        """Yields what to multiply into: the accumulators, or partial sums that are added to them every so often."""
+        out, tile = self.out, self._sizes["k"]
+        interval = promotion_interval(self.context.region.types, self.context.target)
+        zeros = f"tl.zeros({self._accumulator_shape}, tl.float32)"
+        promoted = dict.fromkeys(each.accumulator for each in products) if interval > tile else {}
+        partial = {index: out.assign("partial", zeros) for index in promoted}
+        with out.block(f"for {loop} in range(0, {show(length)}, {tile})"):
+            yield accumulators | partial
+            if partial:
+                with out.block(f"if {loop} % {interval} == {interval - tile}"):
+                    for index, name in partial.items():
+                        out(f"{accumulators[index]} += {name}")
+                        out(f"{name} = {zeros}")
+        if not is_static(length) or cdiv(length, tile) * tile % (interval or 1):
+            for index, name in partial.items():
+                out(f"{accumulators[index]} += {name}")
 
     def _operand(self, program: Program, frame: Frame, label: str) -> Printer:
         printer = Printer(
@@ -166,11 +218,13 @@ class Tile:
             text = text if matrix.axes[-1] == order[1] else f"tl.trans({text})"
             return self.out.assign(f"{memory.tensor}_tile", text)
 
-        with self.out.block(f"for {loop} in range(0, {show(k)}, {self._sizes['k']})"):
+        if not is_static(k):
+            self.out(f"tl.assume({show(k)} > 0)")  # the launcher has checked it
+        with self._k_loop(loop, k, products, accumulators) as sums:
             left = load(products[0].lhs, self._orders[0])
             rights = [load(product.rhs, self._orders[1]) for product in products]
             for product, right in zip(products, rights, strict=True):
-                self._multiply(accumulators[product.accumulator], left, right)
+                self._multiply(sums[product.accumulator], left, right)
 
     def _described_load(self, memory: Memory, matrix: Matrix, k: Size = 0, loop: str = "") -> str:
         descriptor, starts = self._describe(memory, matrix, k, loop)
@@ -207,9 +261,10 @@ class Tile:
         if scales:
             self.out(f"{accumulator} += tl.dot({operands}, {options}) * ({' * '.join(scales)})")
             return
-        if types.lhs.is_fp8 and not types.fast_accumulation and self.context.target.name == "sm_90":
-            # Hopper's fp8 instruction keeps fewer bits than f32 has, until partial sums are promoted.
-            options += f", max_num_imprecise_acc={schedule.tile[2]}"
+        if 0 < promotion_interval(types, self.context.target) <= schedule.tile[2]:
+            # At 0, Triton would fold the addition back into the dot. Above the K tile, it adds nothing itself.
+            self.out(f"{accumulator} += tl.dot({operands}, {options}, max_num_imprecise_acc={2**30})")
+            return
         self.out(f"{accumulator} = tl.dot({operands}, {accumulator}, {options})")
 
     def _finished(self, accumulator: str) -> str:
@@ -221,21 +276,22 @@ class Tile:
             accumulator = f"tl.trans({accumulator})"
         return accumulator + (".to(tl.float32)" if self.context.schedule.accumulator is DType.F16 else "")
 
-    def _epilogue(self, frame: Frame | None, products: dict[int, str]) -> None:
+    def _epilogue(self, frame: Frame | None, products: dict[int, str]) -> list[str]:
         program, stores = self.section.epilogue, self.section.stores
         loaded = {
             value: self._described_load(op.memory, matrix)
             for value, op in enumerate(program)
             if op.kind == "load" and op.memory and (matrix := self._rows(op.memory, op.dtype))
         }
-        matrices = {store: self._rows(store.memory, program[store.value].dtype) for store in stores}
+        matrices = {store: self._stored_rows(store.memory, program[store.value].dtype) for store in stores}
         if frame is None:
             indexed = any(op.memory and op.kind != "scalar" and i not in loaded for i, op in enumerate(program))
             frame = self._indices() if indexed or not all(matrices.values()) else Frame({})
         results = [store.value for store in stores]
         printer = Printer(self.out, program, frame, results, products, self.context.scalars, loaded=loaded)
         for store, matrix in matrices.items():
-            value = printer.text(store.value)
+            for each in needed(program, [store.value]):
+                value = printer.text(each)
             if matrix:
                 descriptor, starts = self._describe(store.memory, matrix)
                 if len(matrix.axes) > 2:
@@ -243,6 +299,14 @@ class Tile:
                 self.out(f"{descriptor}.store([{starts}], {value})")
             else:
                 self.out(Block.of(store.memory, frame, whole=True).store(value))
+        return printer.outside
+
+    def _stored_rows(self, memory: Memory, dtype: DType) -> Matrix | None:
+        """TMA writes on to the next multiple of 16 bytes, so a row must end there."""
+        matrix, n = self._rows(memory, dtype), self.section.n
+        if matrix is None or divides(16 // dtype.bytes, n):
+            return matrix
+        return None if is_static(n) else replace(matrix, unproven=(*matrix.unproven, n))
 
     def _rows(self, memory: Memory, dtype: DType) -> Matrix | None:
         """An epilogue's tile that TMA can move: row-major, with rows of 16 bytes or more."""

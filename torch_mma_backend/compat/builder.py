@@ -1,5 +1,6 @@
 """The operations of Triton's interpreter, corrected to give a GPU's results."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partialmethod
@@ -188,6 +189,24 @@ class Builder(InterpreterBuilder):
         pointer, mask = descriptor.materialize_pointers(indices)
         padding = _rounded(np.full(pointer.data.shape, np.nan, np.float32), pointer.dtype.element_ty)
         return self.create_masked_load(pointer, mask, padding)
+
+    def create_descriptor_store(self, descriptor: Any, value: TensorHandle, indices: list[TensorHandle]) -> None:
+        """TMA clips a row at the next multiple of 16 bytes, not at its last element."""
+        *outer, columns = descriptor.shape
+        run = 16 // value.data.itemsize
+        written = copy.copy(descriptor)
+        written.shape = [*outer, TensorHandle(-(-columns.data // run) * run, columns.dtype)]
+        super().create_descriptor_store(written, value, indices)
+
+    def create_inline_asm(self, text: str, *_: object) -> None:
+        """The only assembly in our kernels stops them."""
+        if "trap" not in text:
+            raise NotImplementedError(f"The interpreter can't run the assembly {text!r}.")
+        raise MmaError("A kernel trapped: index out of bounds.")
+
+    def create_assume(self, condition: TensorHandle) -> None:
+        if not condition.data.all():
+            raise MmaError("A kernel's tl.assume is false, which would give wrong results on a GPU.")
 
     def create_atomic_rmw(
         self, operation: object, pointer: TensorHandle, value: TensorHandle, mask: TensorHandle, *rest: object

@@ -8,25 +8,27 @@ import struct
 import subprocess
 import sys
 import tempfile
+import textwrap
 import threading
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import triton
-from triton import knobs
+from triton import TritonError, knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler.compiler import ASTSource, CompiledKernel, make_backend
-from triton.runtime.cache import _base32, get_cache_key
+from triton.runtime.cache import _base32, get_cache_key, get_cache_manager
 from triton.runtime.driver import driver
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
 from torch_mma_backend.compat.gate import compiling
-from torch_mma_backend.errors import MmaError, OptionError
+from torch_mma_backend.errors import CompileError, MmaError, OptionError
 
 __all__ = [
     "Launcher",
@@ -38,12 +40,19 @@ __all__ = [
     "direct_launcher",
     "gpu_target",
     "inspect_kernel",
+    "on_chip_memory",
 ]
 
 Launcher = Callable[[tuple[int, int, int], int, tuple[Any, ...]], None]
 
 # What Triton raises when the files of a cache entry are not what it wrote.
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, StopIteration)
+# What Triton, MLIR, LLVM and the assemblers raise for a kernel that they can't build.
+_FAILURES = (
+    *_DAMAGE, TritonError, RuntimeError, AssertionError, ArithmeticError, LookupError, MemoryError, OSError,
+    subprocess.SubprocessError,
+)  # fmt: skip
+_NOTES = "mma.ptxas"
 _CHECKSUM = "mma.sha256"
 
 # The destructor reads this, and would print an error for a kernel that a damaged entry left half built.
@@ -68,6 +77,11 @@ class MachineCode:
     registers: int  # per lane, accumulation registers included
     spills: int  # 32-bit vector registers; on NVIDIA, all of a thread's local memory in words
     tensor_memory_columns: int
+    assembler_notes: tuple[str, ...] = ()  # where ptxas had to wait for a wgmma, such as "(C7515) ... serialized ..."
+
+    @property
+    def serialises_wgmma(self) -> bool:
+        return any("serialized" in note for note in self.assembler_notes)
 
 
 def gpu_target(target: str) -> GPUTarget:
@@ -92,6 +106,7 @@ def compile_kernel(
 
     `divisible` names the integers and pointers that are multiples of 16, and `small` the pointers whose
     accesses stay within 2 GB. A parameter in `constants` is a constexpr, whatever `signature` says.
+    Raises CompileError, whatever went wrong.
     """
     gpu = gpu_target(target)
     types = {name: "constexpr" if name in constants else signature[name] for name in kernel.arg_names}
@@ -108,17 +123,32 @@ def compile_kernel(
     options = {"sanitize_overflow": False, **options}
     cache = knobs.cache.dir
     if not cache:
-        raise MmaError("Triton has no cache folder. Set TRITON_CACHE_DIR to a writable folder.")
-    with compiling():
-        try:
-            return _compile_or_repair(ASTSource(kernel, types, dict(constants), attributes), gpu, options)
-        except OSError as error:
-            path, folder = Path(os.path.abspath(error.filename or cache)), Path(os.path.abspath(cache))
-            if not (path.is_relative_to(folder) or folder.is_relative_to(path)):
-                raise
-            raise MmaError(
-                f"Triton can't use its cache folder {cache} ({error}). Set TRITON_CACHE_DIR to a writable folder."
+        raise CompileError("Triton has no cache folder. Set TRITON_CACHE_DIR to a writable folder.")
+    with compiling(), _as_compile_error(kernel.__name__):
+        return _compile_or_repair(ASTSource(kernel, types, dict(constants), attributes), gpu, options)
+
+
+@contextmanager
+def _as_compile_error(name: str) -> Iterator[None]:
+    try:
+        yield
+    except CompileError:
+        raise
+    except _FAILURES as error:
+        if isinstance(error, OSError) and _concerns_cache(error):
+            raise CompileError(
+                f"Triton can't use its cache folder {knobs.cache.dir} ({error}). "
+                "Set TRITON_CACHE_DIR to a writable folder."
             ) from error
+        # The front end quotes the kernel first, and says what is wrong with it last.
+        cause = getattr(error, "error_message", None) or str(error)
+        summary = textwrap.shorten(f"{type(error).__name__}: {cause}", 300)
+        raise CompileError(f"Triton failed on {name} with {summary}") from error
+
+
+def _concerns_cache(error: OSError) -> bool:
+    path, folder = (Path(os.path.abspath(each)) for each in (error.filename or knobs.cache.dir, knobs.cache.dir))
+    return path.is_relative_to(folder) or folder.is_relative_to(path)
 
 
 def _compile_or_repair(source: ASTSource, gpu: GPUTarget, options: dict[str, object]) -> CompiledKernel:
@@ -142,7 +172,7 @@ def _compile_or_repair(source: ASTSource, gpu: GPUTarget, options: dict[str, obj
         except OSError as error:
             cause = error
             break
-    raise MmaError(
+    raise CompileError(
         f"Triton's cache entry for {source.name} is damaged. Delete {entry}, or set TRITON_CACHE_DIR to another folder."
     ) from cause
 
@@ -181,8 +211,11 @@ def _assembly(compiled: CompiledKernel) -> str:
 def inspect_kernel(compiled: CompiledKernel) -> MachineCode:
     """The assembly of a kernel and the resources it takes, found without a driver."""
     assembly = _assembly(compiled)
+    notes: tuple[str, ...] = ()
     if compiled.metadata.target.backend == "cuda":
-        usage = _resource_usage(compiled)
+        with _as_compile_error(compiled.name):
+            usage = _resource_usage(compiled)
+            notes = _ptxas_notes(compiled) if "wgmma.mma_async" in assembly else ()
         registers = _number("REG", usage)
         spills = (_number("STACK", usage) + _number("LOCAL", usage)) // 4
     elif assembly:
@@ -192,8 +225,30 @@ def inspect_kernel(compiled: CompiledKernel) -> MachineCode:
         spills = _number(".vgpr_spill_count", assembly)
     else:
         raise MmaError(f"Triton kept no assembly for {compiled.name}. Unset TRITON_STORE_BINARY_ONLY.")
-    columns = getattr(compiled.metadata, "tmem_size", None) or 0
-    return MachineCode(assembly, compiled.metadata.shared, registers, spills, columns)
+    shared_bytes, columns = on_chip_memory(compiled)
+    return MachineCode(assembly, shared_bytes, registers, spills, columns, notes)
+
+
+def on_chip_memory(compiled: CompiledKernel) -> tuple[int, int]:
+    """The bytes of shared memory, and the columns of tensor memory, that one program takes."""
+    return compiled.metadata.shared, getattr(compiled.metadata, "tmem_size", None) or 0
+
+
+def _ptxas_notes(compiled: CompiledKernel) -> tuple[str, ...]:
+    """Triton throws ptxas's log away, so ptxas runs once more, and its notes join the kernel's cache entry."""
+    cache = get_cache_manager(compiled.hash)
+    if path := cache.get_file(_NOTES):
+        return tuple(Path(path).read_text(encoding="utf-8", errors="replace").splitlines())
+    with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
+        file.write(_assembly(compiled))
+        file.flush()
+        contraction = f"--fmad={str(compiled.metadata.enable_fp_fusion).lower()}"
+        command = [get_ptxas(90).path, "-v", contraction, "--gpu-name=sm_90a", file.name, "-o", os.devnull]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    notes = tuple(re.findall(r"\(C75\d\d\).*?(?= in (?:the )?function '|$)", log, re.MULTILINE))
+    with suppress(OSError):
+        cache.put("\n".join(notes), _NOTES, binary=False)
+    return notes
 
 
 def _resource_usage(compiled: CompiledKernel) -> str:

@@ -76,6 +76,11 @@ class Section:
         return len({product.accumulator for product in self.products})
 
     @property
+    def accumulator_values(self) -> dict[int, int]:
+        """For each accumulator that the epilogue uses, the value that stands for it."""
+        return {int(str(op.value)): i for i, op in enumerate(self.epilogue) if op.kind == "product"}
+
+    @property
     def programs(self) -> list[Program]:
         return [*(program for product in self.products for program in product.programs), self.epilogue]
 

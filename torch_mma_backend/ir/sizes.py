@@ -4,7 +4,7 @@ Nothing here looks at a hint, so nothing here can add a guard.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import sympy
@@ -118,6 +118,13 @@ def typical(size: Size, guess: int) -> int:
     """A value to rank by: `guess`, moved into the proven range."""
     low, high = bounds(size)
     return max(low, min(guess, high), 1)
+
+
+def evaluate(size: Size, values: Mapping[str, int]) -> int:
+    """The size at one launch, whose symbols have these values."""
+    if is_static(size):
+        return size
+    return sum(c * math.prod(values[symbol.name] for symbol in factors) for c, factors in monomials(size))
 
 
 def describe(size: Size) -> int | str:

@@ -1,9 +1,11 @@
 """What is known of a program's values before it runs."""
 
+from functools import lru_cache
+
 import torch
 
 from .dtype import DType
-from .program import Program, number
+from .program import Op, Program, number
 
 Range = tuple[int, int]
 
@@ -13,26 +15,34 @@ EXACT = {DType.BF16: 2**8, DType.F16: 2**11, DType.F32: 2**11, DType.F64: 2**53}
 
 def whole_range(program: Program, value: int) -> Range | None:
     """The least and the greatest that a value can be, if it is always a whole number, as quantised codes are."""
-    op = program[value]
-    found = _unwrapped(program, value)
-    if op.dtype.is_float:
-        return found if found and max(map(abs, found)) <= EXACT.get(op.dtype, 0) else None
-    limits = (0, 1) if op.dtype is DType.BOOL else (torch.iinfo(op.dtype.torch).min, torch.iinfo(op.dtype.torch).max)
+    return _whole_ranges(program)[value]
+
+
+@lru_cache(maxsize=256)
+def _whole_ranges(program: Program) -> list[Range | None]:
+    ranges: list[Range | None] = []
+    for op in program:
+        ranges.append(_within_type(op.dtype, _unwrapped(op, [ranges[arg] for arg in op.args])))
+    return ranges
+
+
+def _within_type(dtype: DType, found: Range | None) -> Range | None:
+    if dtype.is_float:
+        return found if found and max(map(abs, found)) <= EXACT.get(dtype, 0) else None
+    limits = (0, 1) if dtype is DType.BOOL else (torch.iinfo(dtype.torch).min, torch.iinfo(dtype.torch).max)
     return found if found and limits[0] <= found[0] and found[1] <= limits[1] else limits
 
 
-def _unwrapped(program: Program, value: int) -> Range | None:
+def _unwrapped(op: Op, arguments: list[Range | None]) -> Range | None:
     """The range if the type were wide enough."""
-    op = program[value]
     if op.kind == "constant":
         return (int(number(op)),) * 2 if float(number(op)).is_integer() else None
     if op.kind not in ("cast", "add", "sub", "and", "shr", "where"):
         return None
-    left = whole_range(program, op.args[-2:][0])
-    if left is None or op.kind == "cast":
-        return left
-    right = whole_range(program, op.args[-1])
-    if right is None:
+    if op.kind == "cast":
+        return arguments[0]
+    left, right = arguments[-2:]
+    if left is None or right is None:
         return None
     match op.kind:
         case "add":

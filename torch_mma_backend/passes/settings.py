@@ -65,7 +65,7 @@ class Settings:
             tuned=may_race,
             race_vendor=may_race and options.coverage == "auto" and not vendor_rounds,
             race_candidates=may_race and self.max_autotune,
-            candidate=options.candidate,
+            candidate=0 if vendor_rounds and options.candidate == "vendor" else options.candidate,
         )
 
     @property

@@ -93,6 +93,8 @@ def _matrix(work: Work, selection: Selection, target: Target, tma: bool) -> Iter
                     actual = emitted(target, *types, selection.accumulator, tile, warps, size)
                 if (actual and actual.shape) != (intrinsic and intrinsic.shape) or not _same_inputs(actual, selection):
                     continue
+                if actual and actual.family is Family.TCGEN05 and _has_short_rows(work, tile, swap):
+                    continue
                 base = Schedule(
                     Kind.TILED, held, warps, 1, actual.name if actual else None, selection.accumulator,
                     tf32=selection.lhs is DType.TF32, swap=swap, mfma_size=size,
@@ -100,6 +102,12 @@ def _matrix(work: Work, selection: Selection, target: Target, tma: bool) -> Iter
                 for schedule in _pipelines(work, base, actual, target, tma):
                     if not swap or _worth_swapping(work, schedule, actual, target):
                         yield schedule, actual
+
+
+def _has_short_rows(work: Work, tile: Shape, swap: bool) -> bool:
+    """Triton has no tcgen05 layout for a right operand whose rows in shared memory are under 16 bytes."""
+    on_the_right = [operand for loop in work.loops for operand in ((loop.lhs,) if swap else loop.rhs)]
+    return tile[1] * work.operand_bytes < 16 and any(not each.k_contiguous or each.computed for each in on_the_right)
 
 
 def _same_inputs(actual: Intrinsic | None, selection: Selection) -> bool:
@@ -175,6 +183,7 @@ def _pipelines(
         # Two instructions' worth of K in a lane makes 16-byte reads of LDS.
         lane_bits = intrinsic.layouts.a.per_lane * intrinsic.a.bits if intrinsic and intrinsic.layouts else 128
         wider = intrinsic and base.mfma_size and lane_bits == 64 and base.tile[2] >= 2 * intrinsic.k
+        wider = wider and not (base.tf32 and base.tile[2] <= 16)  # which Triton fails to compile
         swizzled = any(operand.swizzled for loop in work.loops for operand in (loop.lhs, *loop.rhs))
         yield replace(base, stages=2, kpack=target.arch.max_kpack if wider and not swizzled else 1)
         return

@@ -121,6 +121,8 @@ def _rate(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: T
     if not intrinsic.family.in_registers:
         # Both operands come from shared memory for each instruction, so a narrow one waits for them.
         rate *= intrinsic.n / (intrinsic.n + 16) * (intrinsic.m / 128 if intrinsic.family is Family.TCGEN05 else 1)
+        if work.promotes and target.arch.truncates_fp8_sums and schedule.tile[2] >= 256:
+            rate *= 0.9  # it promotes its partial sum at every step, so no wgmma overlaps the next
         return rate * (1 if schedule.kind is Kind.PERSISTENT else 0.88)
     if any(not other.family.in_registers for other in target.arch.reachable(intrinsic.a, intrinsic.b)):
         rate *= 0.6

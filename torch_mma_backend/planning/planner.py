@@ -19,6 +19,7 @@ from .selection import Selection, accumulator_cast, select
 from .work import Work, summarise
 
 _ALTERNATIVES = 5
+_FEWEST_ALTERNATIVES = 2  # so that something can step in, even where the preferences leave one candidate
 _INVARIANT_ROWS = 256
 _SHORT_K = 1024
 
@@ -53,12 +54,24 @@ def plan_region(region: Region, target: Target, batch_invariant: bool = False) -
     return Plan(narrow.axis, accumulator, tuple(variants), tuple(reasons.items()))
 
 
-def rank(region: Region, sizes: Sizes, target: Target) -> list[Ranked]:
-    """Every candidate that should fit, the best first."""
-    return _rank(region, summarise(region, sizes), select(region.types, target), target)
+def rank(region: Region, sizes: Sizes, target: Target, *, filtered: bool = True) -> list[Ranked]:
+    """The candidates, the best first. Unless `filtered`, those that the planner's preferences remove are there too."""
+    return _rank(region, summarise(region, sizes), select(region.types, target), target, filtered=filtered)
 
 
-def _rank(region: Region, work: Work, selection: Selection, target: Target, *, pointers: bool = False) -> list[Ranked]:
+def predicted(
+    region: Region, sizes: Sizes, target: Target, schedule: Schedule, resources: Resources | None = None
+) -> Ranked:
+    """One schedule's cost, with the estimate of its resources unless the real ones are given."""
+    work, selection = summarise(region, sizes), select(region.types, target)
+    intrinsic = next((each for each in selection.intrinsics if each.name == schedule.intrinsic), None)
+    resources = resources or estimate(work, schedule, intrinsic, target)
+    return Ranked(schedule, predict(work, schedule, intrinsic, resources, target), resources)
+
+
+def _rank(
+    region: Region, work: Work, selection: Selection, target: Target, *, pointers: bool = False, filtered: bool = True
+) -> list[Ranked]:
     tma = not pointers and tma_refusal(region, target) is None
     packed_result = any(store.memory.tiles for section in region.sections for store in section.stores)
     may_be_short = not is_static(region.k) and work.k <= _SHORT_K  # and then a second launch only costs
@@ -66,9 +79,10 @@ def _rank(region: Region, work: Work, selection: Selection, target: Target, *, p
     found = list(candidates(work, selection, target, tma=tma, may_split=may_split))
     resources = {schedule: estimate(work, schedule, intrinsic, target) for schedule, intrinsic in found}
 
-    found = preferred(found, work, resources, target, ranged=not is_static(region.m) and not region.groups)
+    if filtered:
+        found = preferred(found, work, resources, target, ranged=not is_static(region.m) and not region.groups)
     ranked = [Ranked(s, predict(work, s, intrinsic, resources[s], target), resources[s]) for s, intrinsic in found]
-    if not ranked[0].resources.resident:
+    if not any(each.resources.resident for each in ranked):
         return sorted(ranked, key=lambda each: (each.resources.shared_bytes, each.resources.registers))
     return sorted(ranked, key=lambda each: (each.cost.seconds, each.schedule.swap, each.resources.shared_bytes))
 
@@ -83,13 +97,15 @@ def _variant(region: Region, limits: Limits, sizes: Sizes, selection: Selection,
     )
     if best.kind is Kind.VECTOR:
         reason = f"one {'row' if sizes.m == 1 else 'column'} needs no matrix instruction; {reason}"
+    alternatives = _alternatives(ranked)
+    if len(alternatives) < _FEWEST_ALTERNATIVES:
+        others = (each for each in _rank(region, work, selection, target, filtered=False) if each.resources.resident)
+        every = dict.fromkeys([best, *alternatives, *(each.schedule for each in (*ranked, *others))])
+        alternatives = tuple(every)[1 : 1 + _FEWEST_ALTERNATIVES]
+    has_tma = any(each.kind is Kind.PERSISTENT for each in (best, *alternatives, *(r.schedule for r in ranked)))
     # A call that TMA can't take is misaligned, so its loads are narrow and each needs a register.
-    unaligned = _rank(region, work.misaligned(), selection, target, pointers=True)[0] if _has_tma(ranked) else None
-    return Variant(limits, sizes, best, _alternatives(ranked), unaligned.schedule if unaligned else None, reason)
-
-
-def _has_tma(ranked: list[Ranked]) -> bool:
-    return any(each.schedule.kind is Kind.PERSISTENT for each in ranked)
+    unaligned = _rank(region, work.misaligned(), selection, target, pointers=True)[0] if has_tma else None
+    return Variant(limits, sizes, best, alternatives, unaligned.schedule if unaligned else None, reason)
 
 
 def _alternatives(ranked: list[Ranked]) -> tuple[Schedule, ...]:

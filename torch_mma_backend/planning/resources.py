@@ -76,7 +76,7 @@ def _registers(work: Work, part: Part, schedule: Schedule, intrinsic: Intrinsic 
     tile = m * n * (k if schedule.kind is Kind.VECTOR else 1) / lanes
     accumulators = part.accumulators * tile * words
     in_loop = max(_loading(work, loop, schedule, intrinsic, target) for loop in part.loops)
-    if work.scaling is Scaling.BLOCK or (work.promotes and intrinsic and intrinsic.family is Family.WGMMA):
+    if work.scaling is Scaling.BLOCK or (work.promotes and target.arch.truncates_fp8_sums):
         in_loop += tile  # a step's own sum
     in_tensor_memory = intrinsic is not None and intrinsic.family is Family.TCGEN05
     if schedule.split_k > 1 or schedule.kind is Kind.VECTOR:

@@ -58,5 +58,15 @@ def unsupported(types: Types, target: Target) -> str | None:
     return None
 
 
+def promotion_interval(types: Types, target: Target) -> int:
+    """After how much of K an fp8 partial sum is added to an f32 one, where the instruction truncates; else 0.
+
+    cuBLAS promotes every 128. Twice that lets one wgmma overlap the next, and its error is lost in bf16's rounding.
+    """
+    if not (types.lhs.is_fp8 and target.arch.truncates_fp8_sums) or types.fast_accumulation or types.scaling:
+        return 0
+    return 256 if types.result is DType.BF16 else 128
+
+
 def accumulator_cast(accumulator: DType, result: DType) -> str:
     return "upcast" if accumulator.bits > result.bits else "none"

@@ -1,53 +1,306 @@
-"""What cuBLAS and hipBLASLt can do for a region."""
+"""The vendor's path: a region as calls of cuBLAS or hipBLASLt, with kernels of ours before and after them.
 
-from dataclasses import dataclass
+It must give eager's results. So each call either is the one that eager makes, bias and scales included, or leaves
+its product in the accumulator's type, unrounded, for our epilogue.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, reduce
+from typing import Any
 
 from ..ir.dtype import DType
-from ..ir.program import Memory, Op, Program
-from ..ir.region import Region, Section
-from ..ir.sizes import bounds, divides
-from .selection import stored
+from ..ir.indexing import Access, Digit, Term, spread
+from ..ir.program import Builder, Memory, Op, Program, map_memory
+from ..ir.region import Buffer, Product, Region, Scaling, Section, Store, plain
+from ..ir.sizes import Size, bounds, cdiv, divides, is_static, normal
+from ..targets import Target
+from .fission import StandIn, epilogue_alone
+from .library_epilogue import LibraryEpilogue, is_strided, library_epilogue
+from .selection import stored, widest
+
+_MAX_GROUPS = 1023  # of torch's grouped GEMM
+_ONE_LINE = Term(Digit("m", 1, 1), 1)
+
+
+class _NoPath(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class View:
+    """`tensor.as_strided(shape, strides, offset)`, whose bytes are read as `dtype` if that is given."""
+
+    tensor: str
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size = 0
+    dtype: str | None = None
 
 
 @dataclass(frozen=True)
 class LibraryCall:
-    """A section that is one `mm` or `addmm`. Both fields are written as operands: one load each."""
+    """`torch.<function>(*arguments, **options, out=result)`. An argument that is None is a scale of 1."""
 
-    result: Program
-    bias: Program | None
-
-
-def is_strided(memory: Memory | None) -> bool:
-    if memory is None or memory.tiles or memory.gather:
-        return False
-    return all(memory.access.stride(axis) is not None for axis in memory.access.axes)
+    function: str
+    arguments: tuple[View | None, ...]
+    options: tuple[tuple[str, View | DType | float | bool], ...]
+    result: View
+    allocates: bool = False  # the function has no `out`, and returns the result's tensor
 
 
-def vendor_can_run(region: Region) -> bool:
-    """Whether the products can be library GEMMs, with kernels of ours for whatever comes before and after."""
-    types = region.types
-    if types.lhs is DType.I8:
-        sizes = [*(section.n for section in region.sections), *(each.k for each in region.products)]
-        alone = all(len(section.products) == section.accumulators for section in region.sections)
-        return alone and bounds(region.m)[0] > 16 and all(divides(8, size) for size in sizes)  # cuBLAS's limits
-    return types.result is stored(types.lhs) and not region.groups
+@dataclass(frozen=True)
+class VendorPath:
+    copies: tuple[Region, ...]  # each writes an operand that the library can't read as it is
+    calls: tuple[LibraryCall, ...]
+    products: tuple[Buffer, ...]  # the workspaces that the calls fill
+    epilogue: Region | None
 
 
-def library_call(region: Region, section: Section) -> LibraryCall | None:
-    """The one call that does all of a section's work, if there is one."""
-    if len(section.products) > 1 or len(section.stores) > 1:
-        return None
-    memory, result = section.stores[0].memory, region.types.result
-    arithmetic = [op.kind for op in section.epilogue if op.kind != "cast"]
-    casts = [op.dtype for op in section.epilogue if op.kind == "cast"]
-    rounds_once = casts.count(result) <= 1 and section.epilogue[-1].dtype is result and len(casts) <= 2
-    if not rounds_once or not is_strided(memory):
-        return None
-    written = (Op("load", result, memory=memory),)
-    if arithmetic == ["product"] and len(casts) <= 1:
-        return LibraryCall(written, None)
-    if sorted(arithmetic) == ["add", "load", "product"]:
-        bias = next(op for op in section.epilogue if op.kind == "load")
-        if result.is_float and bias.dtype is result and is_strided(bias.memory):
-            return LibraryCall(written, (bias,))
-    return None
+# A call with no result yet, the type of that result, and whether the call does its part of the epilogue.
+_Step = tuple[LibraryCall, DType, bool]
+
+
+@lru_cache(maxsize=1024)
+def vendor_path(region: Region, target: Target) -> VendorPath | str:
+    """The path, or else why the vendor can't stand in."""
+    try:
+        return _Planner(region, target).plan()
+    except _NoPath as refusal:
+        return str(refusal)
+
+
+def waits_for_host(region: Region, target: Target) -> bool:
+    """Whether the vendor's path reads the groups' sizes back, which stalls the GPU and can't be captured."""
+    return bool(region.groups) and not (target.arch.has_grouped_gemm and region.types.lhs is DType.BF16)
+
+
+class _Planner:
+    def __init__(self, region: Region, target: Target) -> None:
+        self.region, self.types, self.target = region, region.types, target
+        self.batch = {"b": region.batch} if region.batch != 1 or (region.groups and region.groups.axis == "k") else {}
+        self.copies: dict[Program, Region] = {}
+        self.calls: list[LibraryCall] = []
+        self.products: list[Buffer] = []
+
+    def plan(self) -> VendorPath:
+        rest = [each for each in map(self._section, self.region.sections) if each]
+        inputs = (*self.region.inputs, *self.products)
+        epilogue = replace(self.region, sections=tuple(rest), inputs=inputs, groups=None) if rest else None
+        return VendorPath(tuple(self.copies.values()), tuple(self.calls), tuple(self.products), epilogue)
+
+    def _section(self, section: Section) -> Section | None:
+        """Plans the section's calls, and returns what they leave to do."""
+        stand_ins: dict[int, StandIn] = {}
+        for accumulator, value in section.accumulator_values.items():
+            products = [each for each in section.products if each.accumulator == accumulator]
+            # Products share an accumulator only where eager rounds each one and adds them.
+            fused = library_epilogue(section, value, self.types) if len(products) == 1 else LibraryEpilogue(value)
+            calls = [self._call(section, each, fused) for each in products]
+            call, dtype, took = calls[0]
+            value = fused.value if fused and took else value
+            if len(section.products) == 1 and (result := self._stored_directly(section, value, dtype)):
+                self.calls.append(replace(call, result=result))
+                return None
+            memories = [self._into_workspace(section, call, dtype) for call, dtype, _ in calls]
+            stand_ins[value] = self._reader(memories, dtype, section.epilogue[value].dtype)
+        return epilogue_alone(section, stand_ins)
+
+    def _stored_directly(self, section: Section, value: int, dtype: DType) -> View | None:
+        (first, *others), extents = section.stores, self._result_extents(section)
+        is_all = not others and first.value == value and section.epilogue[value].dtype is dtype
+        if not is_all or self.region.groups or not is_strided(first.memory):
+            return None
+        view = _view(first.memory, extents)
+        return view if self.types.lhs.bits > 8 or view.strides == (section.n, 1) else None
+
+    def _result_extents(self, section: Section) -> dict[str, Size]:
+        return self.batch | {"m": self.region.m, "n": section.n}
+
+    def _into_workspace(self, section: Section, call: LibraryCall, dtype: DType) -> Memory:
+        extents = self._result_extents(section)
+        buffer = Buffer.dense(f"product{len(self.products)}", dtype, *extents.values())
+        self.products.append(buffer)
+        self.calls.append(replace(call, result=View(buffer.name, buffer.shape, buffer.strides)))
+        return _whole(buffer, extents)
+
+    def _reader(self, memories: list[Memory], dtype: DType, wanted: DType) -> StandIn:
+        def read(builder: Builder) -> int:
+            terms = (builder.cast(builder.add(Op("load", dtype, memory=memory)), wanted) for memory in memories)
+            total = reduce(lambda left, right: builder.apply("add", left, right), terms)
+            if (groups := self.region.groups) is None or groups.axis != "m":
+                return total
+            # The library leaves the rows after the last group unwritten, and our kernels take them as zeros.
+            rows = Access.of(spread("m", self.region.m), (1,))
+            row = builder.add(Op("position", DType.I32, memory=Memory("", rows))) if rows.terms else None
+            end = builder.add(Op("load", DType.I32, memory=Memory(groups.ends, Access(offset=groups.count - 1))))
+            row = builder.constant(0, DType.I32) if row is None else row
+            inside = builder.apply("lt", row, end, dtype=DType.BOOL)
+            return builder.apply("where", inside, total, builder.constant(0, wanted))
+
+        return read
+
+    def _call(self, section: Section, each: Product, fused: LibraryEpilogue | None) -> _Step:
+        if self.region.groups:
+            return self._grouped(section, each, fused)
+        if self.types.lhs is DType.I8:
+            return self._int8(section, each)
+        return self._fp8(section, each, fused) if self.types.lhs.bits <= 8 else self._dense(section, each, fused)
+
+    def _dense(self, section: Section, each: Product, fused: LibraryEpilogue | None) -> _Step:
+        operand = stored(self.types.lhs) if self.types.lhs.bits > 8 else DType.BF16  # which holds every fp8 value
+        lhs, rhs = self._operands(section, each, operand)
+        if fused and not fused.bias and fused.alpha != 1:
+            fused = None  # only a GEMM with a bias takes an alpha
+        dtype = self.types.result if fused or self.types.accumulator is DType.F16 else widest(operand)
+        options: dict[str, DType | float] = {} if dtype is operand else {"out_dtype": dtype}
+        if not fused or not fused.bias:
+            return _pending("bmm" if self.batch else "mm", [lhs, rhs], options), dtype, fused is not None
+        # cuBLASLt adds a vector itself. Any other bias is first copied over the result.
+        is_vector = fused.bias.access.axes <= {"n"} and not options
+        bias = _view(fused.bias, {"n": section.n} if is_vector else self._result_extents(section))
+        options |= {name: factor for name, factor in (("beta", fused.beta), ("alpha", fused.alpha)) if factor != 1}
+        return _pending("baddbmm" if self.batch else "addmm", [bias, lhs, rhs], options), dtype, True
+
+    def _int8(self, section: Section, each: Product) -> _Step:
+        if bounds(self.region.m)[0] <= 16 or not divides(8, section.n) or not divides(8, each.k):
+            raise _NoPath("its int8 GEMM needs provably more than 16 rows, and N and K that are multiples of 8")
+        return _pending("_int_mm", self._operands(section, each, DType.I8, inner="k"), {}), DType.I32, False
+
+    def _fp8(self, section: Section, each: Product, fused: LibraryEpilogue | None) -> _Step:
+        types, m, n = self.types, self.region.m, section.n
+        if not (divides(16, n) and divides(16, each.k)) or types.lhs is types.rhs is DType.E5M2:
+            if types.scaling:
+                raise _NoPath("its block-scaled GEMM needs N and K that are multiples of 16, and not e5m2 by e5m2")
+            return self._dense(section, each, None)
+        bias = _view(fused.bias, {"n": n}) if fused and fused.bias and fused.bias.access.axes == {"n"} else None
+        if fused and fused.bias and not (bias and bias.strides == (1,) and types.result.bits == 16):
+            fused = None
+        scales: list[View | None] | None = None
+        if types.scaling:
+            if fused is None:
+                raise _NoPath("its block-scaled GEMM can't add this bias")
+            scales = [self._block_scale(*side, each.k) for side in zip(each.scales, "mn", (m, n), strict=True)]
+        elif fused and [scale.access.axes for scale in fused.scales] == [set(), set()]:
+            scales = [_view(scale, {}) for scale in fused.scales]
+        elif fused and len(fused.scales) == 2 and types.result is DType.BF16:
+            rows, columns = _view(fused.scales[0], {"m": m, "n": 1}), _view(fused.scales[1], {"m": 1, "n": n})
+            is_rowwise = fused.scales[0].access.axes <= {"m"} and fused.scales[1].access.axes == {"n"}
+            scales = [rows, columns] if is_rowwise and rows.strides[0] == columns.strides[1] == 1 else None
+        dtype = types.result if scales else DType.F32
+        options: dict[str, View | DType | bool] = {"bias": bias} if scales and bias else {}
+        options |= {"out_dtype": dtype, "use_fast_accum": types.fast_accumulation}
+        operands = self._fp4(section, each) if types.lhs is DType.E2M1 else self._operands(section, each, inner="k")
+        return _pending("_scaled_mm", [*operands, *(scales or (None, None))], options), dtype, scales is not None
+
+    def _fp4(self, section: Section, each: Product) -> list[View]:
+        views = []
+        for operand, axes, lines in (each.lhs, "mk", self.region.m), (each.rhs, "kn", section.n):
+            memory = plain(operand)
+            assert memory
+            extents = {axis: each.k // 2 if axis == "k" else lines for axis in axes}
+            views.append(_view(replace(memory, access=memory.access.coarse("k", 2)), extents))
+            if self.target.arch.vendor != "amd" or not _is_aligned(views[-1], DType.U8, axes.index("k")):
+                raise _NoPath("torch's MXFP4 GEMM is for ROCm, and for operands that are contiguous along K")
+        return [replace(view, dtype=str(DType.E2M1)) for view in views]
+
+    def _block_scale(self, scale: Program, axis: str, lines: Size, k: int) -> View:
+        """The scales as `torch._scaled_mm` wants them, which is how the program will have passed them."""
+        memory, arch = plain(scale), self.target.arch
+        assert memory
+        if self.types.scaling is Scaling.MX:
+            buffer, is_swizzled = self.region.buffer(memory.tensor), len(memory.access.along("k")) > 1
+            if not arch.block_scaled(self.types.lhs) or is_swizzled != (arch.vendor == "nvidia"):
+                raise _NoPath(f"it has no MX GEMM for {self.target.name} and this layout of scales")
+            if is_static(lines):
+                count = cdiv(lines, 128) * 128 * cdiv(k, 128) * 4
+                if is_static(buffer.span) and memory.access.offset + count <= buffer.span:
+                    return View(memory.tensor, (count,), (1,), memory.access.offset, "float8_e8m0fnu")
+            elif memory.access.offset == 0:
+                return View(memory.tensor, (buffer.span,), (1,), 0, "float8_e8m0fnu")
+            raise _NoPath("its MX GEMM needs scales that are padded to 128 lines")
+        (step,), (line,) = memory.access.along("k"), memory.access.along(axis) or (_ONE_LINE,)
+        shape, strides = (line.digit.extent, step.digit.extent), (line.stride, step.stride)
+        wanted = (1, lines) if line.digit.step == 1 else (cdiv(shape[1], 4) * 4, 1)
+        fits = all(size == 1 or got == want for size, got, want in zip(shape, strides, wanted, strict=True))
+        if not arch.has_block_scaled_gemm or not fits:
+            raise _NoPath(f"it has no GEMM for {self.target.name} and this layout of 128-block scales")
+        order = 1 if axis == "m" else -1
+        return View(memory.tensor, shape[::order], strides[::order], memory.access.offset)
+
+    def _grouped(self, section: Section, each: Product, fused: LibraryEpilogue | None) -> _Step:
+        groups, dtype = self.region.groups, self.types.result
+        assert groups
+        if fused is None or dtype is not stored(self.types.lhs) or dtype is DType.F64:
+            raise _NoPath("its grouped GEMM would round the product before it is scaled, or lacks these types")
+        if not divides(16 // dtype.bytes, section.n) or groups.count > _MAX_GROUPS:
+            raise _NoPath(f"its grouped GEMM needs rows of whole 16 bytes, and at most {_MAX_GROUPS} groups")
+        operands = self._operands(section, each, dtype, inner="any")
+        call = _pending("_grouped_mm", operands, {"offs": View(groups.ends, (groups.count,), (1,))})
+        return replace(call, allocates=True), dtype, fused == LibraryEpilogue(fused.value)
+
+    def _operands(self, section: Section, each: Product, dtype: DType | None = None, inner: str = "") -> list[View]:
+        """With `inner`, rows are 16-byte aligned and contiguous along "k", or along "any" axis."""
+        groups, views = self.region.groups, []
+        for operand, side, lines in (each.lhs, "m", self.region.m), (each.rhs, "n", section.n):
+            batch = {} if groups else self.batch
+            if groups and groups.axis == "m" and side == "n":
+                batch = {"g": groups.count}
+            extents = batch | ({"m": lines, "k": each.k} if side == "m" else {"k": each.k, "n": lines})
+            memory, wanted = plain(operand), dtype or operand[-1].dtype
+            view = _view(memory, extents) if memory and is_strided(memory) and operand[0].dtype is wanted else None
+            dims = [list(extents).index(axis) for axis in (("k", side) if inner == "any" else ("k",))]
+            if view is None or (inner and not any(_is_aligned(view, wanted, dim) for dim in dims)):
+                # A group along K may start anywhere, so K can't be the aligned axis.
+                along = side if groups and groups.axis == "k" else "k"
+                view = _view(self._copy(operand, wanted, extents, along, aligned=bool(inner)), extents)
+            views.append(view)
+        return views
+
+    def _copy(self, operand: Program, dtype: DType, extents: dict[str, Size], along: str, *, aligned: bool) -> Memory:
+        """Plans a kernel that writes the operand out, contiguous `along` one axis."""
+        *batch, _, _ = extents
+        (across,) = set(extents) - {*batch, along}
+        order = {axis: extents[axis] for axis in (*batch, across, along)}
+        if operand not in self.copies:
+            run, width = 16 // dtype.bytes if aligned else 1, extents[along]
+            if not divides(run, width) and not is_static(width):
+                raise _NoPath("it needs rows of whole 16 bytes, and their length is dynamic")
+            width = width if divides(run, width) else cdiv(width, run) * run
+            buffer = Buffer.dense(f"operand{len(self.copies)}", dtype, *list(order.values())[:-1], width)
+            # The copy's kernel has axes of its own: rows are m, and the contiguous axis is n.
+            names = {across: "m", along: "n", **dict.fromkeys(batch, "b")}
+            builder = Builder()
+            last = builder.splice(map_memory(operand, lambda memory: memory.renamed(names)))[-1]
+            program, (result,) = builder.finish([builder.cast(last, dtype)])
+            section = Section(extents[along], (), program, (Store(result, _whole(buffer, order).renamed(names)),))
+            count = extents[batch[0]] if batch else 1
+            self.copies[operand] = replace(
+                self.region, batch=count, m=extents[across], sections=(section,), outputs=(buffer,), groups=None
+            )
+        return _whole(self.copies[operand].outputs[0], order)
+
+
+def _pending(function: str, arguments: Sequence[View | None], options: Mapping[str, Any]) -> LibraryCall:
+    return LibraryCall(function, tuple(arguments), tuple(options.items()), View("", (), ()))
+
+
+def _whole(buffer: Buffer, extents: dict[str, Size]) -> Memory:
+    placement = tuple(spread(axis, extent)[0] for axis, extent in extents.items())
+    return Memory(buffer.name, Access.of(placement, buffer.strides))
+
+
+def _view(memory: Memory, extents: dict[str, Size]) -> View:
+    """A dimension of size 1 has no stride in an access. It gets the one that it would have in a dense tensor."""
+    strides = {axis: memory.access.stride(axis) for axis, size in extents.items() if size != 1}
+    for axis in reversed([axis for axis in extents if axis not in strides]):
+        spans = [normal(stride * extents[other]) for other, stride in strides.items() if stride != 0]
+        strides[axis] = max(spans, key=lambda span: bounds(span)[::-1]) if 1 in strides.values() else 1
+    return View(memory.tensor, tuple(extents.values()), tuple(map(strides.get, extents)), memory.access.offset)
+
+
+def _is_aligned(view: View, dtype: DType, inner: int) -> bool:
+    """Whether the view is contiguous along dimension `inner`, and each of its rows starts at a multiple of 16 bytes."""
+    others = [stride for dim, stride in enumerate(view.strides) if dim != inner]
+    aligned = all(divides(16 // dtype.bytes, size) for size in (*others, view.offset))
+    return view.strides[inner] == 1 and aligned and 0 not in others

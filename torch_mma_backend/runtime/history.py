@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ..ir import codec
-from ..ir.plan import Schedule, Variant
 from ..ir.sizes import Size
 from .spec import Spec
 
@@ -28,15 +27,6 @@ class Finding:
     spec: Spec | None = None
 
 
-@dataclass(frozen=True)
-class Choice:
-    """The schedule that serves a range of sizes, and how it came to, if it is not simply the planned one."""
-
-    schedule: Schedule
-    notes: tuple[str, ...] = ()
-
-
-choices: dict[tuple[Spec, Variant], Choice] = {}
 _graphs: dict[str, None] = {}
 note = _graphs.setdefault  # a compiled graph passes its `summary` on each call, so this has to be quick
 forget = _graphs.clear

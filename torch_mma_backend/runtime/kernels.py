@@ -11,9 +11,13 @@ from ..codegen.kernel import MAX_PROGRAMS, Kernel
 from ..compat import compiler
 from ..compat.compiler import MachineCode, current_device, current_stream
 from ..compat.interpreter import interpret
-from ..errors import MmaError
+from ..errors import CompileError, MmaError
 
 _ALIGNED = (Role.POINTER, Role.STRIDE)
+
+
+class TooLarge(CompileError):
+    """The kernel was built, and doesn't fit the chip. Estimates are rough, so that is no cause for a warning."""
 
 
 class LoadedKernel:
@@ -31,7 +35,7 @@ class LoadedKernel:
         """Machine code that trusts every pointer and stride to be aligned but those named."""
         kernel, parameters = self.kernel, self.kernel.parameters
         wide = wide or kernel.context.index_type == "tl.int64"
-        return compiler.compile_kernel(
+        compiled = compiler.compile_kernel(
             self.function,
             kernel.context.target.name,
             self.signature(wide),
@@ -40,6 +44,12 @@ class LoadedKernel:
             () if wide else {p.name for p in parameters if p.role is Role.POINTER},
             kernel.options,
         )
+        arch, (shared_bytes, columns) = kernel.context.target.arch, compiler.on_chip_memory(compiled)
+        if shared_bytes > arch.shared_bytes:
+            raise TooLarge(f"it needs {shared_bytes} bytes of shared memory, of {arch.shared_bytes}")
+        if columns > arch.tensor_memory_columns:
+            raise TooLarge(f"it needs {columns} columns of tensor memory, of {arch.tensor_memory_columns}")
+        return compiled
 
     def machine_code(self) -> MachineCode:
         """For the usual call: aligned, with 32-bit offsets where they can do."""
@@ -49,11 +59,26 @@ class LoadedKernel:
 
 
 class InterpretedKernel(LoadedKernel):
-    def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
-        def run(*args: object, **options: object) -> None:
-            interpret(self.function, grid, args, self.signature(any(arg is tl.int64 for arg in args)))
+    """Compiles the machine code that a GPU would launch for each call, and then interprets the source."""
 
-        return run
+    def __init__(self, kernel: Kernel, function: Any) -> None:
+        super().__init__(kernel, function)
+        self._compiled: set[tuple[frozenset[str], bool]] = set()
+
+    def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
+        return partial(self._launch, grid)
+
+    def _launch(self, grid: tuple[int], *args: Any, **options: object) -> None:
+        misaligned = frozenset(
+            parameter.name
+            for parameter, arg in zip(self.kernel.parameters, args, strict=True)
+            if parameter.role in _ALIGNED and (arg.data_ptr() if parameter.role is Role.POINTER else arg) % 16
+        )
+        wide = any(arg is tl.int64 for arg in args)
+        if (misaligned, wide) not in self._compiled:
+            self.compile(misaligned, wide)
+            self._compiled.add((misaligned, wide))
+        interpret(self.function, grid, args, self.signature(wide))
 
 
 class GpuKernel(LoadedKernel):
@@ -88,5 +113,8 @@ class GpuKernel(LoadedKernel):
 
     def _load(self, device: int, misaligned: int, wide: bool) -> compiler.Launcher:
         names = frozenset(p.name for i, p in enumerate(self.kernel.parameters) if misaligned >> i & 1)
-        launcher = self._launchers[device, misaligned, wide] = compiler.direct_launcher(self.compile(names, wide))
+        try:
+            launcher = self._launchers[device, misaligned, wide] = compiler.direct_launcher(self.compile(names, wide))
+        except compiler.OutOfResources as error:
+            raise TooLarge(str(error)) from error
         return launcher

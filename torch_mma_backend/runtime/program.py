@@ -13,6 +13,7 @@ from ..codegen.module import generate
 from ..compat.compiler import MachineCode
 from ..compat.gate import compiling
 from ..ir.plan import Plan, Schedule, Variant
+from .cpu_library import CpuLibrary
 from .kernels import GpuKernel, InterpretedKernel, LoadedKernel
 from .spec import Spec
 
@@ -25,6 +26,8 @@ class Program:
     def __init__(self, spec: Spec, plan: Plan) -> None:
         self.generated = generate(spec.region, plan, spec.target)
         self.namespace = _execute(self.generated.name, self.generated.source)
+        if spec.interpreted:
+            self.namespace["torch"] = CpuLibrary(swizzled_scales=spec.target.arch.vendor == "nvidia")
         stand_in = InterpretedKernel if spec.interpreted else GpuKernel
         for kernel in (kernel for launch in self.generated.launches.values() for kernel in launch.kernels):
             self.namespace[kernel.name] = stand_in(kernel, self.namespace[kernel.name])

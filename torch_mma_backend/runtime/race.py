@@ -1,8 +1,12 @@
 """Times a range's schedules against each other on the user's own GPU, and against the vendor's GEMM."""
 
 import logging
+import threading
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,15 +17,15 @@ from triton import TritonError
 from triton.testing import do_bench
 
 from ..errors import MmaError
-from ..ir.plan import VENDOR, Schedule, Variant
+from ..ir.plan import VENDOR, Kind, Schedule, Variant
 from ..planning.candidates import refinements
 from ..planning.planner import rank
-from ..planning.vendor import vendor_can_run
+from ..planning.vendor import vendor_path, waits_for_host
 from . import tuning
-from .history import Choice
+from .choice import Choice
 from .program import Run, program_for
 from .scratch import Scratch
-from .settle import compilers, overflow
+from .settle import compilers
 from .spec import Spec
 from .tuning import Times
 
@@ -30,6 +34,7 @@ log = logging.getLogger(__name__)
 Clock = Callable[[Callable[[], object]], float]  # the microseconds that a call takes on the device
 
 _CANDIDATES = 5
+_THREAD = "mma-timing"
 _FAILURES = (RuntimeError, TritonError)
 
 
@@ -40,22 +45,23 @@ def device_clock(call: Callable[[], object]) -> float:
 
 def decide(spec: Spec, variant: Variant, planned: Choice, args: Sequence[Any], clock: Clock | None) -> Choice:
     """The fastest schedule, by the tuning file or else by a race at the sizes of `args`. No clock, no race."""
-    if not spec.tuned:
+    if not spec.tuned or planned.schedule == VENDOR:
         return planned
-    key, field = tuning.key_of(spec, variant), contenders(spec, variant, planned.schedule)
-    times = _usable(tuning.store().get(key), spec, variant)
+    key, failed = tuning.key_of(spec, variant), dict(planned.failures)
+    field = [schedule for schedule in contenders(spec, variant, planned.schedule) if schedule not in failed]
+    times = {s: time for s, time in _usable(tuning.store().get(key), spec, variant).items() if s not in failed}
     if clock and len(field) > 1 and any(schedule not in times for schedule in field):
         try:
             times = race(spec, variant, list(dict.fromkeys([*field, *times])), args, clock)
         except torch.OutOfMemoryError:
-            return Choice(planned.schedule, (*planned.notes, "there was too little free memory for a race"))
+            return replace(planned, notes=(*planned.notes, "there was too little free memory for a race"))
         tuning.store().put(key, times)
     timed = sorted(((time, schedule) for schedule, time in times.items() if time is not None), key=lambda t: t[0])
     if not timed:
         return planned
     results = "; ".join(f"{schedule} took {time:.1f} us" for time, schedule in timed)
     log.info("%s: %s", key.problem, results)
-    return Choice(timed[0][1], (*planned.notes, f"raced: {results}"))
+    return replace(planned, schedule=timed[0][1], notes=(*planned.notes, f"raced: {results}"))
 
 
 def contenders(spec: Spec, variant: Variant, planned: Schedule) -> list[Schedule]:
@@ -67,39 +73,65 @@ def contenders(spec: Spec, variant: Variant, planned: Schedule) -> list[Schedule
 
 
 def _may_use_vendor(spec: Spec) -> bool:
-    return spec.race_vendor and vendor_can_run(spec.region)
+    region, target = spec.region, spec.target
+    return spec.race_vendor and not isinstance(vendor_path(region, target), str) and not waits_for_host(region, target)
 
 
 def _usable(stored: Times, spec: Spec, variant: Variant) -> Times:
     """A file can rank the schedules that are valid for this region, and can't bring in others."""
     if not stored:
         return {}
-    ranked = [each.schedule for each in rank(spec.region, variant.sizes, spec.target)]
+    ranked = [each.schedule for each in rank(spec.region, variant.sizes, spec.target, filtered=False)]
+    if variant.unaligned is None:
+        ranked = [each for each in ranked if each.kind is not Kind.PERSISTENT]
     valid = {*ranked, *(other for each in ranked for other in refinements(each, spec.target))}
     valid.update([VENDOR] * _may_use_vendor(spec))
     return {schedule: time for schedule, time in stored.items() if schedule in valid}
 
 
 def race(spec: Spec, variant: Variant, field: list[Schedule], args: Sequence[Any], clock: Clock) -> Times:
-    """Check each schedule against the first that runs, then time it, all on tensors of the race's own."""
+    """Check each schedule against the first that runs, then time it, all on tensors of the race's own.
+
+    It runs on a thread of its own. Inductor sends what the calling thread allocates to a CUDA graph's private pool,
+    which would keep the race's memory for good.
+    """
+    out = args[len(spec.region.inputs)]
+    stream = torch.cuda.current_stream(out.device) if out.device.type == "cuda" else None
+
+    def on_the_same_stream() -> Times:
+        with torch.no_grad(), torch.cuda.stream(stream) if stream else nullcontext():
+            return _race(spec, variant, field, args, clock)
+
+    with ThreadPoolExecutor(1, _THREAD) as pool:
+        return pool.submit(on_the_same_stream).result()
+
+
+def is_racing() -> bool:
+    """Whether this thread's launches are a race's, and so no part of the model's work."""
+    return threading.current_thread().name.startswith(_THREAD)
+
+
+def _race(spec: Spec, variant: Variant, field: list[Schedule], args: Sequence[Any], clock: Clock) -> Times:
     name, scratch = program_for(spec).generated.name, Scratch(spec.region, args)
     builds = {schedule: compilers().submit(_build, spec, variant, schedule) for schedule in field}
     launches: dict[Schedule, Run] = {}
-    expected, console = None, Console(stderr=True)
+    console = Console(stderr=True)
     hidden = not (spec.race_candidates and console.is_terminal)
     with Progress(console=console, transient=True, disable=hidden, redirect_stdout=False, redirect_stderr=False) as bar:
         scratch.fill(exact=True)
         for schedule in bar.track(field, description=f"Tuning {name}"):
             try:
-                results = scratch.results(builds[schedule].result())
-                if expected is not None and not scratch.agree(results, expected):
+                scratch.run(builds[schedule].result())
+                if launches and not scratch.agrees():
                     raise MmaError(f"its numbers differ from those of {next(iter(launches))}")
             except torch.OutOfMemoryError:
                 raise
             except _FAILURES as error:
                 warnings.warn(f"{name}: dropped {schedule} from its race: {error}", stacklevel=2)
             else:
-                launches[schedule], expected = builds[schedule].result(), expected or results
+                if not launches:
+                    scratch.keep_as_expected()
+                launches[schedule] = builds[schedule].result()
     scratch.fill(exact=False)
     timed = {schedule: clock(partial(launch, *scratch.args)) for schedule, launch in launches.items()}
     return {schedule: timed.get(schedule) for schedule in field}
@@ -107,6 +139,5 @@ def race(spec: Spec, variant: Variant, field: list[Schedule], args: Sequence[Any
 
 def _build(spec: Spec, variant: Variant, schedule: Schedule) -> Run:
     program = program_for(spec, variant, schedule)
-    if not spec.interpreted and (problem := overflow(program, schedule, spec.target)):
-        raise MmaError(problem)
+    program.machine_code(schedule)
     return program.launch(schedule)

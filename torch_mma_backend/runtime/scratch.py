@@ -11,7 +11,7 @@ from ..ir.sizes import typical
 from .program import Run
 
 _SUM_SPREAD = 16  # the standard deviation of a sum over K, when it has to be exact in bf16
-_CHUNK = 2**24
+_CHUNK = 2**22
 
 
 def _span(tensor: Tensor) -> int:
@@ -25,6 +25,7 @@ class Scratch:
         self.args = list(args)
         self._inputs: list[Tensor] = []
         self._outputs: list[Tensor] = []
+        self._expected: list[Tensor] = []
         self._depth = max(typical(each.k, 4096) for each in region.products)
         for i, (buffer, theirs) in enumerate(zip(region.buffers, args, strict=False)):
             is_input = i < len(region.inputs)
@@ -53,18 +54,20 @@ class Scratch:
                 else:
                     chunk.copy_(values.normal_(generator=generator))
 
-    def results(self, launch: Run) -> list[Tensor]:
+    def run(self, launch: Run) -> None:
         for flat in self._outputs:
             flat.zero_()
         launch(*self.args)
-        return [flat.clone() for flat in self._outputs]
 
-    @staticmethod
-    def agree(results: list[Tensor], expected: list[Tensor]) -> bool:
-        """To a few roundings of the coarsest float: the vendor's product is rounded before its epilogue."""
-        for ours, theirs in zip(results, expected, strict=True):
+    def keep_as_expected(self) -> None:
+        """On the host, so that the device never holds a second copy of the outputs."""
+        self._expected = [flat.to("cpu", copy=True) for flat in self._outputs]
+
+    def agrees(self) -> bool:
+        """To a few roundings of the coarsest float, since not every schedule rounds as often as eager."""
+        for ours, theirs in zip(self._outputs, self._expected, strict=True):
             for got, want in zip(ours.split(_CHUNK), theirs.split(_CHUNK), strict=True):
-                got, want = got.float(), want.float()
+                got, want = got.float(), want.to(got.device).float()
                 size = want.nan_to_num(0, 0, 0).abs().mean().item() if ours.is_floating_point() else 0
                 if not torch.allclose(got, want, rtol=2**-5, atol=2**-5 * size, equal_nan=True):
                     return False

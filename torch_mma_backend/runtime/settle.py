@@ -1,30 +1,27 @@
-"""Checks a planned schedule against its machine code, and moves on to the next if it doesn't fit."""
+"""Compiles a range's candidates in order, checks each against its machine code, and stops at the first good one."""
 
 import logging
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
-from ..errors import MmaError
-from ..ir.plan import Schedule, Variant
-from ..targets import Target
-from .history import Choice
-from .program import Program, program_for
+from ..compat.compiler import MachineCode
+from ..errors import CompileError
+from ..ir.plan import VENDOR, Kind, Schedule, Variant
+from ..planning.candidates import refinements
+from ..planning.planner import predicted
+from ..planning.resources import resident_programs
+from ..planning.vendor import vendor_path
+from .choice import Choice, Failures
+from .kernels import TooLarge
+from .program import program_for
 from .spec import Spec
 
 log = logging.getLogger(__name__)
 
 _MAX_THREADS = 16
-
-
-def overflow(program: Program, schedule: Schedule, target: Target) -> str | None:
-    """Why the machine code can't be launched, if it can't."""
-    for code in program.machine_code(schedule):
-        if code.shared_bytes > target.arch.shared_bytes:
-            return f"it needs {code.shared_bytes} bytes of shared memory, of {target.arch.shared_bytes}"
-        if code.tensor_memory_columns > target.arch.tensor_memory_columns:
-            return f"it needs {code.tensor_memory_columns} columns of tensor memory"
-    return None
+_NOISE = 1.02  # a predicted gain below this is not worth another compile
 
 
 @cache
@@ -36,42 +33,110 @@ def compilers() -> ThreadPoolExecutor:
 @lru_cache(maxsize=4096)
 def settle_soon(spec: Spec, variant: Variant) -> Future[Choice]:
     """Start compiling, beside whatever else is being compiled."""
-    return compilers().submit(_settle, spec, variant)
+    return compilers().submit(_settle, spec, variant, ())
 
 
-def settle(spec: Spec, variant: Variant) -> Choice:
-    """The best-ranked schedule that fits and doesn't spill; failing that, the one that spills least."""
-    future = settle_soon(spec, variant)
-    if future.exception():
+def settle(spec: Spec, variant: Variant, failures: Failures = ()) -> Choice:
+    """The schedule that serves the range unless a timing overrules it. `failures` are known not to compile."""
+    if failures:
+        return _settle(spec, variant, failures)
+    choice = settle_soon(spec, variant).result()
+    if choice.failures:
         settle_soon.cache_clear()  # the cause, such as a full disk, may be gone next time
-    return future.result()
+    return choice
 
 
 os.register_at_fork(after_in_child=compilers.cache_clear)
 os.register_at_fork(after_in_child=settle_soon.cache_clear)
 
 
-def _settle(spec: Spec, variant: Variant) -> Choice:
-    passed_over: list[str] = []
-    spilling: dict[int, Choice] = {}
-    for schedule in (variant.schedule, *variant.alternatives):
-        program = program_for(spec, variant, schedule)
-        problem = overflow(program, schedule, spec.target)
-        if problem is None:
-            spills = sum(code.spills for code in program.machine_code(schedule))
-            if not spills:
-                return Choice(schedule, tuple(passed_over))
-            if spills in spilling and _uses_stack(spec):
-                break
-            spilling.setdefault(spills, Choice(schedule, tuple(passed_over)))
-            problem = f"it spills {spills} registers"
-        log.info("%s: passed over %s, as %s", program.generated.name, schedule, problem)
-        passed_over.append(f"passed over {schedule}: {problem}")
-    if not spilling:
-        raise MmaError(f"No kernel for this matmul fits {spec.target.name}. " + "; ".join(passed_over))
-    return spilling[min(spilling)]
+def ranked_schedules(spec: Spec, variant: Variant) -> list[Schedule]:
+    """What `mma.candidate` counts through: all that a GPU might choose, the best first."""
+    return [variant.schedule, *variant.alternatives, *refinements(variant.schedule, spec.target)]
 
 
-def _uses_stack(spec: Spec) -> bool:
-    """NVIDIA's trigonometry keeps a table on the stack, which no other tile would be rid of."""
-    return any(op.kind in ("sin", "cos", "tan") for op in spec.region.ops())
+@dataclass(frozen=True, order=True)
+class _Score:
+    """What the machine code says of a candidate. Less is better, and the first field counts most."""
+
+    spills: int
+    serialised: bool
+    seconds: float  # predicted again, with the occupancy that it really has
+
+
+def _settle(spec: Spec, variant: Variant, failures: Failures) -> Choice:
+    failed, notes = dict(failures), list[str]()
+    scores: dict[Schedule, _Score] = {}
+    flaws: dict[Schedule, str] = {}
+    if spec.candidate == "vendor" and isinstance(path := vendor_path(spec.region, spec.target), str):
+        notes.append(f"the vendor can't stand in: {path}")
+    for schedule in _in_order(spec, variant):
+        if scores and (schedule.kind is Kind.VENDOR or _is_good_enough(spec, variant, scores, schedule)):
+            break
+        if schedule in failed:
+            continue
+        try:
+            codes = program_for(spec, variant, schedule).machine_code(schedule)
+        except TooLarge as error:
+            flaws[schedule] = str(error)
+            continue
+        except CompileError as error:
+            failed[schedule] = str(error)
+            continue
+        if spec.candidate != "auto" or schedule.kind is Kind.VENDOR:
+            scores = {schedule: _Score(0, False, 0)}
+            break
+        scores[schedule], flaws[schedule] = _score(spec, variant, schedule, codes)
+    best = min(scores, key=scores.__getitem__, default=None)
+    notes += [f"passed over {each}: {why}" for each, why in (failed | flaws).items() if why and each != best]
+    if best is None:
+        notes.append("no kernel could be built, so torch's own operators run this region one at a time")
+    elif flaws.get(best):
+        notes.append(f"{flaws[best]}, and no other candidate does better")
+    for note in notes:
+        log.info("%s: %s", spec.target.name, note)
+    return Choice(best or VENDOR, tuple(notes), tuple(failed.items()), by_reference=best is None)
+
+
+def _in_order(spec: Spec, variant: Variant) -> list[Schedule]:
+    """The candidate that was asked for, then those that step in for it, then the vendor."""
+    has_vendor = not isinstance(vendor_path(spec.region, spec.target), str)
+    schedules = [variant.schedule, *variant.alternatives]
+    if isinstance(spec.candidate, int):
+        ranked = ranked_schedules(spec, variant)
+        first = min(spec.candidate, len(ranked) - 1)
+        schedules = [ranked[first], *schedules[first + 1 :], *schedules[:first]]
+    if has_vendor:
+        schedules.insert(0 if spec.candidate == "vendor" else len(schedules), VENDOR)
+    return schedules
+
+
+def _score(spec: Spec, variant: Variant, schedule: Schedule, codes: list[MachineCode]) -> tuple[_Score, str]:
+    """Also says what is wrong with the machine code, if anything is."""
+    code, spills = codes[0], sum(each.spills for each in codes)
+    planned = predicted(spec.region, variant.sizes, spec.target, schedule)
+    resident = resident_programs(spec.target, schedule.warps, code.shared_bytes, code.registers)
+    resources = replace(planned.resources, resident=min(resident, planned.resources.resident))
+    seconds = max(
+        predicted(spec.region, variant.sizes, spec.target, schedule, resources).cost.seconds, planned.cost.seconds
+    )
+    flaw = ""
+    if spills:
+        flaw = f"it spills {spills} registers"
+    elif code.serialises_wgmma:
+        flaw = f"ptxas serialises its wgmma {code.assembler_notes[0].split()[0]}"
+    elif seconds > planned.cost.seconds * _NOISE:
+        flaw = f"its occupancy is {resident}, where {planned.resources.resident} was planned"
+    return _Score(spills, code.serialises_wgmma, seconds), flaw
+
+
+def _is_good_enough(spec: Spec, variant: Variant, scores: dict[Schedule, _Score], upcoming: Schedule) -> bool:
+    """Whether the best so far is sound, and at least as fast as the next candidate is planned to be."""
+    schedule = min(scores, key=scores.__getitem__)
+    best = scores[schedule]
+    if best.spills:
+        # NVIDIA's trigonometry keeps a table on the stack, which no other tile would be rid of.
+        repeats = sum(score.spills == best.spills for score in scores.values()) > 1
+        return repeats and any(op.kind in ("sin", "cos", "tan") for op in spec.region.ops())
+    planned, rival = (predicted(spec.region, variant.sizes, spec.target, each).cost for each in (schedule, upcoming))
+    return not best.serialised and best.seconds <= max(planned.seconds, rival.seconds) * _NOISE

@@ -83,7 +83,7 @@ def assert_accurate(
         _, exact = _run(model, inputs, backward, in_float64=True)
         with count_matmuls() as matmuls:
             output, got = _run(model, inputs, backward, compile_)
-    if not matmuls.flops:
+    if not matmuls.flops and not matmuls.delegated_flops:
         raise AssertionError(
             'No matmul ran in our kernels. mma.explain says why, and options={"mma.coverage": "all"} takes all we can.'
         )

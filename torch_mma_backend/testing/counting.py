@@ -2,18 +2,19 @@
 
 import inspect
 import math
+import traceback
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
-import sympy
-
 from ..compat.dispatch import Watch
-from ..ir.region import Region
+from ..ir.sizes import evaluate
+from ..runtime import loader
 from ..runtime.kernels import GpuKernel, InterpretedKernel
+from ..runtime.race import is_racing
 
 # Where each operator has its left operand.
 _LEFT_OPERAND = {
@@ -30,6 +31,7 @@ class MatmulCount:
     launches: int = 0  # of our kernels, split-K's second passes included
     flops: int = 0  # in those launches
     vendor_flops: Counter[str] = field(default_factory=Counter)  # in torch's operators, by their names
+    delegated_flops: int = 0  # the part of those that belongs to regions of ours, which chose the vendor's path
 
     @property
     def share(self) -> float:
@@ -45,6 +47,8 @@ def count_matmuls() -> Iterator[MatmulCount]:
     def observe(name: str, args: Sequence[Any], result: Any) -> None:
         if flops := _operator_flops(name.removesuffix("_"), args, result):
             count.vendor_flops[name] += flops
+            if any(frame.f_globals is vars(loader) for frame, _ in traceback.walk_stack(None)):
+                count.delegated_flops += flops
 
     with _counted(InterpretedKernel, count), _counted(GpuKernel, count), Watch(observe):
         yield count
@@ -55,20 +59,17 @@ def _counted(cls: Any, count: MatmulCount) -> AbstractContextManager[Any]:
     original = cls.__getitem__
 
     def launch(self: Any, grid: tuple[int]) -> Any:
+        if is_racing():
+            return original(self, grid)
         # A kernel is given only the sizes that it reads. The generated function that launches it has them all.
         frame = inspect.currentframe()
         while frame and frame.f_globals.get(self.kernel.name) is not self:
             frame = frame.f_back
         count.launches += 1
-        count.flops += _region_flops(self.kernel.context.region, frame.f_locals if frame else {})
+        count.flops += evaluate(self.kernel.context.region.flops, frame.f_locals if frame else {})
         return original(self, grid)
 
     return mock.patch.object(cls, "__getitem__", launch)
-
-
-def _region_flops(region: Region, sizes: Mapping[str, int]) -> int:
-    flops = sympy.sympify(region.flops)
-    return int(flops.xreplace({symbol: sizes[symbol.name] for symbol in flops.free_symbols}))
 
 
 def _operator_flops(name: str, args: Sequence[Any], result: Any) -> int:

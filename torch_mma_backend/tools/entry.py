@@ -15,9 +15,9 @@ from ..planning.narrow import narrow_dimension
 from ..planning.resources import Resources, resident_programs
 from ..planning.selection import accumulator_cast
 from ..planning.work import summarise
-from ..runtime import history
 from ..runtime.assembly import Assembly
-from ..runtime.history import Choice, Finding
+from ..runtime.choice import Choice, choices
+from ..runtime.history import Finding
 from ..runtime.program import program_for
 from ..runtime.settle import settle
 from ..runtime.spec import Spec
@@ -26,8 +26,8 @@ from ..runtime.spec import Spec
 def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict[str, Any]:
     """Compiles the kernel that serves these size ranges. What it says of instructions is read from the assembly."""
     schedule, notes = choice.schedule, list(choice.notes)
-    program = program_for(spec, variants[0], schedule)
-    kernels, vendor = program.kernels(schedule), schedule.kind is Kind.VENDOR
+    program = None if choice.by_reference else program_for(spec, variants[0], schedule)
+    kernels, vendor = program.kernels(schedule) if program else [], schedule.kind is Kind.VENDOR
     # Around the vendor's GEMM we have kernels for operands and epilogues, or none.
     code = MachineCode("", 0, 0, 0, 0) if vendor else kernels[0].machine_code()
     assembly = Assembly(code.assembly)
@@ -40,7 +40,7 @@ def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict
     resources, work = Resources(code.shared_bytes, code.registers, resident), summarise(spec.region, variants[0].sizes)
     cost = Cost(0, 0, 0, 0, "") if vendor else predict(work, schedule, None, resources, spec.target)
     return {
-        "name": program.generated.launches[schedule].name.removeprefix("launch_"),
+        "name": program.generated.launches[schedule].name.removeprefix("launch_") if program else "torch",
         "when": " or ".join(variant.condition for variant in variants) if variants[-1].limits else None,
         "kind": str(schedule.kind),
         "intrinsic": intrinsic,
@@ -59,7 +59,7 @@ def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict
         "second_pass": kernels[1].kernel.name if schedule.split_k > 1 else None,
         "reason": variants[0].reason,
         "notes": notes,
-        "source": program.generated.source,
+        "source": program.generated.source if program else "",
         "assembly": code.assembly,
     }
 
@@ -93,23 +93,16 @@ class Entry:
     def spec(self) -> Spec | None:
         return self.finding.spec if self.finding.claimed else None
 
-    @property
-    def variants(self) -> list[list[Variant]]:
-        """The size ranges, grouped by the kernel that serves them."""
-        groups: dict[Schedule, list[Variant]] = {}
-        for variant in self.spec.plan.variants if self.spec else ():
-            if not self.as_run:
-                groups.setdefault(variant.schedule, []).append(variant)
-            elif self.spec and (choice := history.choices.get((self.spec, variant))):
-                groups.setdefault(choice.schedule, []).append(variant)
-        return list(groups.values())
-
     @cached_property
     def kernels(self) -> list[dict[str, Any]]:
+        """One for each schedule, with all the size ranges that it serves."""
         if (spec := self.spec) is None:
             return []
-        choices = (history.choices[spec, first] if self.as_run else settle(spec, first) for first, *_ in self.variants)
-        return [describe_kernel(spec, *each) for each in zip(self.variants, choices, strict=True)]
+        served: dict[Schedule, tuple[list[Variant], Choice]] = {}
+        for variant in spec.plan.variants:
+            if choice := choices.get((spec, variant)) if self.as_run else settle(spec, variant):
+                served.setdefault(choice.schedule, ([], choice))[0].append(variant)
+        return [describe_kernel(spec, *each) for each in served.values()]
 
     @property
     def flops(self) -> Size:

@@ -20,8 +20,8 @@ class Report:
         self.target = target
         self._entries = [Entry(finding, as_run) for finding in findings]
         for entry in self._entries:
-            for first, *_ in entry.variants if entry.spec and not as_run else ():
-                settle_soon(entry.spec, first)
+            for variant in entry.spec.plan.variants if entry.spec and not as_run else ():
+                settle_soon(entry.spec, variant)
         self._rows = [entry.to_dict() for entry in self._entries]
 
     def to_dict(self) -> dict[str, Any]:
@@ -39,7 +39,7 @@ class Report:
         Path(folder).mkdir(parents=True, exist_ok=True)
         paths: dict[str, Path] = {}
         for kernel in (kernel for row in self._rows for kernel in row["kernels"]):
-            if (source := kernel["source"]) not in paths:
+            if (source := kernel["source"]) and source not in paths:
                 paths[source] = Path(folder, f"{kernel['name']}_{hashlib.sha256(source.encode()).hexdigest()[:8]}.py")
                 paths[source].write_text(source, encoding="utf-8")
         return list(paths.values())

@@ -14,6 +14,7 @@ from ...compat.dispatch import named_tensors
 from ...ir.sizes import cdiv
 from ...planning.planner import rank
 from ...runtime import history, race
+from ...runtime.choice import choices
 from ...runtime.program import program_for
 from ...runtime.settle import settle
 from ...targets import Target
@@ -109,7 +110,7 @@ class Bench:
                 continue
             low, middle, high = quantiles(samples)
             row["times_us"][name], row["spread"][name] = middle, (high - low) / middle
-        ran = (history.choices[f.spec, f.spec.plan.variants[0]] for f in history.findings() if f.spec)
+        ran = (choices[f.spec, f.spec.plan.variants[0]] for f in history.findings() if f.spec)
         return row | {
             "ran": list(dict.fromkeys(str(choice.schedule) for choice in ran)) if "mma" in row["times_us"] else []
         }

@@ -1,0 +1,269 @@
+"""Random regions, sizes, layouts, types, options and targets, each compiled within 30 s and 2 GB.
+
+`python -m tests.machine_code.fuzz FIRST KERNELS` starts at seed FIRST, and stops after so many kernels.
+"""
+
+import random
+import sys
+import time
+from collections import Counter
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from tests.machine_code.built import build
+from tests.machine_code.capped import capped
+from tests.planning.regions import product
+from tests.support import findings
+from torch_mma_backend.codegen.context import Role
+from torch_mma_backend.errors import CompileError
+from torch_mma_backend.ir.plan import VENDOR
+from torch_mma_backend.planning.vendor import vendor_path
+from torch_mma_backend.runtime.kernels import TooLarge
+from torch_mma_backend.runtime.program import program_for
+from torch_mma_backend.runtime.settle import ranked_schedules
+from torch_mma_backend.targets import SIBLINGS, TARGETS
+
+SIZES = (1, 2, 3, 8, 13, 16, 17, 32, 40, 64, 100, 128, 256, 520, 768, 1024, 1364, 2048, 4096, 8192, 14336, 50257)
+FLOATS = (*[torch.bfloat16, torch.float16] * 3, torch.float32, torch.float32, torch.float64)
+EPILOGUES = (
+    "y", "y + bias", "F.gelu(y + bias)", "y.relu() + like", "(y, F.silu(y))", "y.float().tanh()", "y * like.sigmoid()",
+    "torch.where(like > 0, y, -y)", "y.mT.contiguous()", "(y > 0, y.sin())", "y.to(torch.int32) + 1", "y.double()",
+)  # fmt: skip
+SCHEDULES_OF_A_REGION = 4
+
+
+class Problem:
+    """One random program on meta tensors: `source` defines `fn`, and `args` are its arguments."""
+
+    def __init__(self, seed):
+        self.random = pick = random.Random(seed)
+        self.target = pick.choice([*TARGETS, *TARGETS, *["sm_90", "gfx942"] * 4, *SIBLINGS])
+        self.dtype, self.args, self.lines = pick.choice(FLOATS), {}, []
+        self.m, self.n, self.k = (pick.choice(SIZES) for _ in "mnk")
+        self.dynamic = pick.choice(["", "", "", "m", "m", "m", "n", "k", "mk", "mnk"])
+        self.options = {
+            "data_tiling": pick.choice(["auto"] * 6 + ["weights", "full"]),
+            "batch_invariant": pick.random() < 0.08,
+        }
+        self.tf32, self.f16_accumulation = pick.random() < 0.5, pick.random() < 0.1
+        kinds = [self.dense] * 3 + [self.gated, self.siblings, self.batched, self.prologue, self.gathered]
+        result = pick.choice([*kinds, self.weight_only, self.int8, self.fp8, self.grouped, self.convolution])()
+        if result:
+            self.tensor("bias", "n", dtype=result)
+            self.tensor("like", "mn", dtype=result)
+            self.lines.append(f"return {pick.choice(EPILOGUES)}")
+        self.source = "\n    ".join([f"def fn({', '.join(self.args)}):", *self.lines])
+
+    def __str__(self):
+        tensors = {name: (t.dtype, tuple(t.shape), t.stride()) for name, t in self.args.items()}
+        return f"{self.target} dynamic={self.dynamic!r} tf32={self.tf32} {self.options}\n{self.source}\n{tensors}"
+
+    def tensor(self, name, axes, dtype=None, layout=None, weight=False):
+        """`axes` holds letters, or sizes. A matrix may be transposed, or have gaps between its rows."""
+        shape = [getattr(self, axis) if isinstance(axis, str) else axis for axis in axes]
+        layout = layout or self.random.choice(["rows", "rows", "columns", "gaps"] if len(shape) > 1 else ["rows"])
+        empty = partial(torch.empty, dtype=dtype or self.dtype, device="meta")
+        if layout == "columns":
+            tensor = empty([*shape[:-2], shape[-1], shape[-2]]).mT
+        else:
+            tensor = empty([*shape[:-1], shape[-1] + (3 if layout == "gaps" else 0)])[..., : shape[-1]].detach()
+        tensor = torch.nn.Parameter(tensor, requires_grad=False) if weight else tensor
+        for dim, axis in enumerate(axes):
+            if isinstance(axis, str) and axis in self.dynamic and not weight:
+                torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        self.args[name] = tensor
+
+    def operands(self, *weights):
+        self.tensor("x", "mk")
+        for name in weights:
+            self.tensor(name, "nk", weight=self.options["data_tiling"] == "weights")
+
+    def dense(self):
+        self.operands("w")
+        self.lines.append("y = F.linear(x, w)")
+        return self.dtype
+
+    def gated(self):
+        self.operands("w", "v")
+        form = self.random.choice(["F.silu(F.linear(x, w)) * F.linear(x, v)", "F.linear(x, w) + F.linear(x, v)"])
+        self.lines.append(f"y = {form}")
+        return self.dtype
+
+    def siblings(self):
+        self.operands("w", "v")
+        self.tensor("u", [self.random.choice(SIZES), "k"])
+        self.lines.append("return F.linear(x, w), F.linear(x, v).relu(), F.linear(x, u)")
+
+    def batched(self):
+        batch = self.random.choice([2, 12, 4096])
+        self.tensor("x", [batch, "m", "k"])
+        self.tensor("w", [batch, "k", "n"])
+        self.lines.append("y = torch.bmm(x, w)")
+        return self.dtype
+
+    def prologue(self):
+        self.tensor("x", "mk", dtype=self.random.choice([*FLOATS, torch.int8, torch.bool]))
+        self.tensor("w", "nk", dtype=self.random.choice(FLOATS))
+        self.tensor("keep", "mk", dtype=torch.bool)
+        left = self.random.choice(["x.to({0})", "x.to({0}) * keep", "x.to({0}).relu()"])
+        self.lines.append(f"y = F.linear({left}, w.to({{0}}))".format(self.dtype))
+        return self.dtype
+
+    def gathered(self):
+        along = self.random.choice("mmk")
+        self.tensor("table", [300, "k" if along == "m" else "m"])
+        self.tensor("rows", along, dtype=self.random.choice([torch.int32, torch.int64]))
+        self.tensor("w", "nk")
+        self.lines.append(f"y = F.linear(table[rows]{'.T' if along == 'k' else ''}, w)")
+        return self.dtype
+
+    def weight_only(self):
+        self.k, self.dynamic = -(-self.k // 128) * 128, self.dynamic.replace("k", "").replace("n", "")
+        self.tensor("x", "mk")
+        kind, frozen = self.random.choice(["int8", "fp8", "int4", "int4"]), self.options["data_tiling"] == "weights"
+        if kind == "int4":
+            self.tensor("codes", ["n", self.k // 2], torch.uint8, "rows", frozen)
+            self.tensor("scales", ["n", self.k // 128, 1], layout="rows", weight=frozen)
+            self.lines.append(f"w = torch.stack((codes & 15, codes >> 4), -1).view({self.n}, -1, 128).to(x.dtype)")
+            self.lines.append("y = F.linear(x, ((w - 8) * scales).flatten(1))")
+        else:
+            self.tensor("codes", "nk", torch.int8 if kind == "int8" else self.fp8_type, weight=frozen)
+            self.tensor("scales", ["n", 1], layout="rows", weight=frozen)
+            self.lines.append("y = F.linear(x, codes.to(x.dtype) * scales)")
+        return self.dtype
+
+    def int8(self):
+        self.tensor("x", "mk", torch.int8)
+        self.tensor("w", "kn", torch.int8)
+        self.lines.append("y = (torch._int_mm(x, w) * 0.5).bfloat16()")
+        return torch.bfloat16
+
+    @property
+    def fp8_type(self):
+        return torch.float8_e4m3fnuz if self.target == "gfx942" else torch.float8_e4m3fn
+
+    def fp8(self):
+        scaling = self.random.choice(["tensor", "row", "row", "block", "mx"])
+        multiple = 128 if scaling in ("block", "mx") else 16
+        self.n, self.k = (-(-size // multiple) * multiple for size in (self.n, self.k))
+        self.dynamic = "m" if "m" in self.dynamic and scaling != "mx" else ""
+        dtype = torch.float8_e4m3fn if scaling == "mx" else self.fp8_type
+        self.tensor("x", "mk", dtype, "rows")
+        self.tensor("w", "kn", dtype, "columns")
+        shapes = {
+            "tensor": ([1, 1], [1, 1]),
+            "row": (["m", 1], [1, "n"]),
+            "block": (["m", self.k // 128], [self.k // 128, self.n // 128]),
+            "mx": ([-(-self.m // 128) * 128 * self.k // 32], [self.n * self.k // 32]),
+        }
+        for name, shape in zip(("sa", "sb"), shapes[scaling], strict=True):
+            layout = "columns" if scaling == "block" else "rows"
+            self.tensor(name, shape, torch.float8_e8m0fnu if scaling == "mx" else torch.float32, layout)
+        fast = self.random.random() < 0.3
+        self.lines.append(f"y = torch._scaled_mm(x, w, sa, sb, out_dtype=torch.bfloat16, use_fast_accum={fast})")
+        return torch.bfloat16
+
+    def grouped(self):
+        self.dtype, count = torch.bfloat16, self.random.choice([1, 3, 8, 128])
+        self.m, self.n, self.k = (-(-size // 16) * 16 for size in (self.m, self.n, self.k))
+        self.dynamic = "m" if "m" in self.dynamic else ""
+        self.tensor("ends", [count], torch.int32)
+        self.tensor("x", "mk", layout="rows")
+        if self.random.random() < 0.25:
+            self.tensor("grad", "mn", layout="rows")
+            self.lines.append("return torch._grouped_mm(x.T, grad, ends)")
+            return None
+        self.tensor("w", [count, "k", "n"], layout=self.random.choice(["rows", "columns"]))
+        self.lines.append("y = torch._grouped_mm(x, w, ends)")
+        if self.random.random() < 0.5:
+            self.lines += ["gate, up = y.chunk(2, -1)", "return F.silu(gate) * up"]
+            return None
+        return self.dtype
+
+    def convolution(self):
+        window, channels = self.random.choice([(1, 64), (1, 3), (4, 3), (16, 3), (2, 96)])
+        self.tensor("x", [self.random.choice([1, 8]), channels, 14 * window, 14 * window], layout="rows")
+        self.tensor("w", ["n", channels, window, window], layout="rows")
+        self.lines.append(f"return F.conv2d(x, w, stride={window}).relu()")
+
+    @contextmanager
+    def precision(self):
+        matmul = torch.backends.cuda.matmul
+        before = matmul.fp32_precision, matmul.allow_fp16_accumulation
+        matmul.fp32_precision, matmul.allow_fp16_accumulation = "tf32" if self.tf32 else "ieee", self.f16_accumulation
+        try:
+            yield
+        finally:
+            matmul.fp32_precision, matmul.allow_fp16_accumulation = before
+
+    def specs(self):
+        torch.compiler.reset()
+        exec(self.source, space := {"torch": torch, "F": F, "__name__": __name__})
+        with self.precision(), torch.no_grad():
+            found = findings(space["fn"], *self.args.values(), target=self.target, **self.options)
+        return [each.spec for each in found if each.spec]
+
+    def kernels(self):
+        """Some of all that a GPU might compile: (a kernel, its misaligned arguments, whether offsets are wide)."""
+        for spec in self.specs():
+            choices = [(v, schedule) for v in spec.plan.variants for schedule in ranked_schedules(spec, v)]
+            planned = self.random.choice(spec.plan.variants)
+            chosen = [(planned, planned.schedule), *self.random.choices(choices, k=SCHEDULES_OF_A_REGION - 1)]
+            if self.random.random() < 0.3 and not isinstance(vendor_path(spec.region, spec.target), str):
+                chosen.append((planned, VENDOR))
+            if planned.unaligned and self.random.random() < 0.3:
+                chosen.append((planned, planned.unaligned))
+            for variant, schedule in dict.fromkeys(chosen):
+                for kernel in program_for(spec, variant, schedule).kernels(schedule):
+                    aligned = [p.name for p in kernel.kernel.parameters if p.role in (Role.POINTER, Role.STRIDE)]
+                    misaligned = self.random.sample(aligned, 1) if aligned and self.random.random() < 0.15 else []
+                    may_widen = any(p.role is Role.INDEX for p in kernel.kernel.parameters)
+                    yield schedule, kernel, frozenset(misaligned), may_widen and self.random.random() < 0.15
+
+
+def _compile(kernel, misaligned, wide):
+    try:
+        if misaligned or wide:
+            kernel.compile(misaligned, wide)
+            return "compiled"
+        code = kernel.machine_code()
+    except TooLarge:
+        return "too large"  # which the runtime finds out too, and then steps on
+    except CompileError as error:
+        return f"FAILED: {error}"
+    return "spills" if code.spills else "serialised" if code.serialises_wgmma else "compiled"
+
+
+def outcomes(seed):
+    """What became of each of one problem's kernels, and a description of it."""
+    build(product(16, 16, 16), "sm_80")  # Triton's start-up, once for all the children
+    problem = Problem(seed)
+    for schedule, kernel, misaligned, wide in problem.kernels():
+        start = time.monotonic()
+        try:
+            outcome = capped(partial(_compile, kernel, misaligned, wide))
+        except ChildProcessError as error:
+            outcome = f"FAILED: {error}"
+        seconds = time.monotonic() - start
+        yield (
+            outcome,
+            f"seed {seed}, {seconds:.0f} s, {kernel.kernel.name}, {schedule}, {set(misaligned)}, {wide=}: {problem}",
+        )
+
+
+if __name__ == "__main__":
+    seed, wanted = map(int, sys.argv[1:])
+    counts = Counter()
+    while counts.total() < wanted:
+        for outcome, what in outcomes(seed):
+            counts[outcome.partition(":")[0]] += 1
+            if outcome.startswith(("FAILED", "serialised")):
+                print(f"{outcome}\n{what}\n", flush=True)
+        seed += 1
+        if seed % 20 == 0:
+            print(f"before seed {seed}: {dict(counts)}", flush=True)
+    print(f"before seed {seed}: {dict(counts)}")
+    sys.exit(bool(counts["FAILED"]))

@@ -1,0 +1,93 @@
+"""The pointwise operators of programs. Each is one row of one table."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+
+import torch
+
+from .dtype import DType
+
+
+class Takes(StrEnum):
+    """The types of an operator's arguments, which are all alike."""
+
+    ANY = "any type"
+    NUMBERS = "numbers"
+    FLOATS = "floats"
+    BITS = "integers or booleans"
+
+    def includes(self, dtype: DType) -> bool:
+        if self is Takes.NUMBERS:
+            return dtype is not DType.BOOL
+        return self is Takes.ANY or dtype.is_float == (self is Takes.FLOATS)
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`triton` is a function's name, or a Python operator's sign. `reference` is the same in torch."""
+
+    name: str
+    arity: int
+    takes: Takes
+    cost: int  # instructions for each element, roughly
+    triton: str
+    reference: Callable[..., torch.Tensor]
+    is_test: bool = False  # its result is a boolean
+
+
+def _function(name: str, cost: int, home: str = "libdevice", arity: int = 1) -> Operator:
+    """A function of floats that ATen, torch and Triton all know by this name."""
+    return Operator(name, arity, Takes.FLOATS, cost, f"{home}.{name}", getattr(torch, name))
+
+
+def _test(name: str, sign: str) -> Operator:
+    return Operator(name, 2, Takes.ANY, 1, sign, getattr(torch, name), is_test=True)
+
+
+_ROWS = (
+    Operator("add", 2, Takes.NUMBERS, 1, "+", torch.add),
+    Operator("sub", 2, Takes.NUMBERS, 1, "-", torch.sub),
+    Operator("mul", 2, Takes.NUMBERS, 1, "*", torch.mul),
+    Operator("div", 2, Takes.FLOATS, 4, "/", torch.div),
+    Operator("abs", 1, Takes.NUMBERS, 1, "tl.abs", torch.abs),
+    Operator("maximum", 2, Takes.ANY, 1, "tl.maximum", torch.maximum),
+    Operator("minimum", 2, Takes.ANY, 1, "tl.minimum", torch.minimum),
+    Operator("where", 3, Takes.ANY, 1, "tl.where", torch.where),  # its first argument is a boolean
+    Operator("and", 2, Takes.BITS, 1, "&", torch.bitwise_and),
+    Operator("or", 2, Takes.BITS, 1, "|", torch.bitwise_or),
+    Operator("xor", 2, Takes.BITS, 1, "^", torch.bitwise_xor),
+    Operator("not", 1, Takes.BITS, 1, "~", torch.bitwise_not),
+    Operator("shl", 2, Takes.BITS, 1, "<<", torch.bitwise_left_shift),
+    Operator("shr", 2, Takes.BITS, 1, ">>", torch.bitwise_right_shift),
+    _test("eq", "=="),
+    _test("ne", "!="),
+    _test("lt", "<"),
+    _test("le", "<="),
+    _test("gt", ">"),
+    _test("ge", ">="),
+    _function("atan", 20),
+    _function("ceil", 1, "tl"),
+    _function("cos", 20),
+    _function("cosh", 20),
+    _function("erf", 20, "tl"),
+    _function("erfc", 20),
+    _function("exp", 3, "tl"),
+    _function("exp2", 2, "tl"),
+    _function("expm1", 20),
+    _function("floor", 1, "tl"),
+    _function("fmod", 20, arity=2),
+    _function("log", 16, "tl"),
+    _function("log10", 20),
+    _function("log1p", 20),
+    _function("log2", 16, "tl"),
+    _function("pow", 20, arity=2),
+    _function("rsqrt", 2),
+    _function("sin", 20),
+    _function("sinh", 20),
+    _function("sqrt", 8),
+    _function("tan", 20),
+    _function("tanh", 20),
+    _function("trunc", 1),
+)
+OPERATORS = {row.name: row for row in _ROWS}
