@@ -124,3 +124,30 @@ def test_an_8_bit_operand_that_is_reused_is_made_k_contiguous():
     a, b = whole(512, 256, dtype=torch.int8), whole(256, 272, dtype=torch.int8)
     (kernel,) = check(lambda a, b: torch._int_mm(a, b) + 1, a, b, target=NVIDIA, exact=True)
     assert kernel.context.region.products[0].rhs[0].memory.access.contiguous_axis() == "k"
+
+
+@pytest.mark.parametrize("freezing", [False, True])
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda model: model.codes.add_(1),
+        lambda model: model.codes[3].neg_(),
+        lambda model: model.scales.mul_(2),
+        lambda model: model.codes.as_strided((4, 4), (3, 1), 2) + 1,
+    ],
+)
+def test_only_reads_of_values_go_to_packed_codes(then, freezing):
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.codes, self.scales = nn.Buffer(whole(16, 32, dtype=torch.int8)), nn.Buffer(whole(16, 1, low=1))
+
+        def forward(self, x):
+            return x @ (self.codes * self.scales).T, then(self)
+
+    ours, x = Layer(), whole(6, 32)
+    eager, run = copy.deepcopy(ours), compiled(ours, data_tiling="weights")
+    for _ in range(2):
+        with torch._inductor.config.patch(freezing=freezing), torch.no_grad(), launches() as kernels:
+            assert_same((run(x), ours.state_dict()), (eager(x), eager.state_dict()), exact=True)
+        assert packed(kernels) or (freezing and kernels)

@@ -3,7 +3,8 @@
 import torch
 from torch._inductor import lowering
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.fx import Node
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = ["OpOverload"]
 
@@ -36,6 +37,15 @@ def argument(node: Node, name: str) -> object:
     return None
 
 
+def set_argument(node: Node, name: str, new: int) -> None:
+    assert isinstance(node.target, OpOverload)
+    position = [declared.name for declared in node.target._schema.arguments].index(name)
+    if position < len(node.args):
+        node.update_arg(position, new)
+    else:
+        node.update_kwarg(name, new)
+
+
 def is_opaque(node: Node) -> bool:
     """Whether Inductor leaves the node to a call of its own, which reads and writes whole tensors."""
     target = node.target
@@ -65,3 +75,31 @@ def input_index(placeholder: Node) -> int | None:
     return (
         None if type(description).__name__ in ("ParamAOTInput", "BufferAOTInput") else getattr(description, "idx", -1)
     )
+
+
+def checkpoint_of(node: Node) -> int | None:
+    """The number of the checkpointed block that the node is in."""
+    return node.meta.get("ac_graph_id")
+
+
+def is_checkpointed(node: Node) -> bool:
+    return "recompute" in node.meta
+
+
+def never_save(node: Node) -> None:
+    """The backward pass computes the node again, if it needs it."""
+    node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def share_between_checkpoints(node: Node) -> None:
+    """The partitioner saves what passes from one block to a later one, but not what belongs to neither."""
+    node.meta.pop("ac_graph_id", None)
+
+
+def nested_region(node: Node) -> GraphModule | None:
+    """The body that the node calls, if that is a `nested_compile_region`."""
+    if not any(each is torch.ops.higher_order.invoke_subgraph for each in (node.target, *node.args[:2])):
+        return None
+    owner = node.graph.owning_module
+    found = (getattr(owner, str(each.target), None) for each in node.all_input_nodes if each.op == "get_attr")
+    return next((each for each in found if isinstance(each, GraphModule)), None)

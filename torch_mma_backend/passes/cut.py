@@ -59,6 +59,33 @@ def escaping(kept: list[Node]) -> list[Node]:
     return [node for node in kept if any(user not in inside for user in consumers(node))]
 
 
+def epilogue_saves(growth: Growth, kept: list[Node]) -> bool:
+    """Whether fewer bytes cross memory than if the products were written, and Inductor's loops read them back."""
+    members, inside = growth.members, set(kept)
+    if not any(members[node].parents for node in kept):
+        return False
+    saved = 2 * sum(value(node).element_size() for node in kept if not members[node].parents)
+    tiles = any(access.axes >= {"m", "n"} for side, access in growth.loaded() if _is_side(side, growth, kept))
+    for node in escaping(kept):
+        outside = sorted(user for user in consumers(node) if user not in inside)
+        loops = [user for user in outside if not needs_memory(user)]
+        if tiles and loops and _library_call_between(loops[0], loops[-1]):
+            return True  # each of Inductor's kernels would read all the terms again, as of a residual
+        written_anyway = members[node].parents and len(loops) < len(outside)
+        saved -= value(node).element_size() * ((not written_anyway) + bool(loops))
+    return saved > 0
+
+
+def _is_side(side: Node, growth: Growth, kept: list[Node]) -> bool:
+    return any(side in growth.members[node].sides for node in kept)
+
+
+def _library_call_between(first: Node, last: Node) -> bool:
+    while first is not last and not needs_memory(first):
+        first = first.next
+    return first is not last
+
+
 def section_of(growth: Growth, kept: list[Node]) -> Section:
     stores = [store for node in escaping(kept) for store in growth.members[node].stores]
     program, results = growth.builder.finish([result for result, _ in stores])

@@ -19,7 +19,7 @@ from .contraction import Contraction, Refusal
 from .encodings import HOLD, SET, UNSET, Tag
 from .match import is_contraction, match
 from .products import head_of
-from .scope import Scope, aten_name, call_beside, dtype_of, value, viewed
+from .scope import Scope, aten_name, call_beside, consumers, dtype_of, needs_memory, value, viewed
 from .settings import Settings
 from .translate import SOURCES
 
@@ -106,14 +106,26 @@ class _Editor:
         op, codes = max(loads(rhs), key=lambda load: share(load[1], "kn"))
         packs = packable and op.dtype.bits == 8 and settings.options.data_tiling != "off"
         for name in dict.fromkeys(memory.tensor for _, memory in loads(rhs)):
-            leaf, users = scope.tensors[name], list(scope.tensors[name].users)
-            if leaf.op == "placeholder":
+            leaf = scope.tensors[name]
+            users = [user for user in leaf.users if self._may_read_copy(user, leaf)]
+            if leaf.op == "placeholder" and users:
                 with scope.graph.inserting_before(inputs[-1].next):
                     packed = self._packed_codes(leaf, codes, after) if packs and name == codes.tensor else None
                     result = packed or (self._call(HOLD, leaf, after) if after else leaf)
                 for user in users:
                     user.replace_input_with(leaf, result)
+                while result is not leaf and any(map(ops.is_checkpointed, users)):
+                    ops.never_save(result)
+                    result = result.all_input_nodes[0]
         return True
+
+    def _may_read_copy(self, user: Node, leaf: Node) -> bool:
+        """Not what writes the tensor, follows a write, returns a view of it, or depends on where it lies."""
+        epoch = self.scope.epoch
+        return not any(
+            needs_memory(each) or aten_name(each).startswith("as_strided") or epoch[each] != epoch[leaf]
+            for each in (consumers(user) if viewed(user) is leaf else [user])
+        )
 
     def _packed_codes(self, leaf: Node, memory: Memory, after: Node | None) -> Node | None:
         """None unless the codes are a whole matrix of bytes, each with one or two neighbours along K."""
@@ -170,7 +182,9 @@ class _Editor:
             # The same for every use, so that uses of one weight share one packed copy.
             request = Request(role, request.types, (0, columns, rows), bits)
         tag = codec.dumps(Tag(request, self.found.target.name))
-        return self._call(UNSET, self._call(SET, node, tag), tag, rows, columns, after)
+        # The two ends of the matmul mark the bounds of its checkpointed block.
+        packed = self._call(SET, node, tag, shared=False)
+        return self._call(UNSET, packed, tag, rows, columns, after, shared=role != "acc")
 
     def _sides(self, node: Node) -> tuple[int | Node, int | Node]:
         rank = value(node).dim()
@@ -180,7 +194,9 @@ class _Editor:
         size = value(node).shape[dim]
         return size if isinstance(size, int) else self._call(aten.sym_size.int, node, dim)
 
-    def _call(self, op: Any, *args: Any) -> Node:
+    def _call(self, op: Any, *args: Any, shared: bool = True) -> Node:
         node = call_beside(self.found.node, op, *args)
+        if shared:
+            ops.share_between_checkpoints(node)
         self.scope.epoch[node] = self.scope.epoch[self.found.node]
         return node

@@ -11,7 +11,7 @@ from ..ir.indexing import Access
 from ..ir.program import Memory, needed
 from ..ir.region import Groups, Region, Section
 from .contraction import Contraction, Refusal
-from .cut import escaping, kept_members, section_of
+from .cut import epilogue_saves, escaping, kept_members, section_of
 from .growth import Growth
 from .match import is_contraction, match, operands
 from .products import Head, head_of
@@ -43,6 +43,7 @@ class Fused:
     hoisted: list[Node]
     fused: tuple[str, ...]
     notes: tuple[str, ...]
+    saves: bool  # whether what it fused spares any traffic
 
 
 class Fuser:
@@ -69,7 +70,8 @@ class Fuser:
                 joined = [*parts, self._part(head, node, taken)]
                 parts = joined if self._hoisted(joined, node) is not None else parts
         hoisted = self._hoisted(parts, node)
-        assert hoisted is not None
+        if hoisted is None:
+            raise Refusal("what its kernel would read can't be computed before it")
         return self._seal(parts, first.contraction, hoisted)
 
     def _head(self, node: Node) -> Head:
@@ -78,7 +80,10 @@ class Fuser:
     def _joinable(self, node: Node, first: Head, taken: set[Node]) -> Head | None:
         """Another contraction that the same launch can run."""
         ours, scope = first.contraction, self.scope
-        if node in taken or node not in self.pending or node < ours.node or scope.epoch[node] != scope.epoch[ours.node]:
+        # A node that has been erased has no epoch.
+        if node in taken or node not in self.pending or scope.epoch.get(node) != scope.epoch[ours.node]:
+            return None
+        if node < ours.node:
             return None
         try:
             head = self._head(node)
@@ -143,7 +148,7 @@ class Fuser:
         name("scale", [op.memory.tensor for s in sections for p in s.products for (op,) in p.scales if op.memory])
         name("c", [tensor for section in sections for tensor in _loaded(section)])
         name("ends", [scope.name(first.groups[0])] if first.groups else [])
-        inputs = [scope.tensors[tensor] for tensor in names]
+        inputs = {tensor: scope.tensors[tensor] for tensor in names}
         outputs = [node for part in parts for node in escaping(part.kept)]
         name("out", [node.name for node in outputs])
         on_host = {
@@ -158,22 +163,24 @@ class Fuser:
             first.m,
             first.types,
             tuple(section.map_memory(rename) for section in sections),
-            tuple(scope.buffer(names[node.name], node, node.name in on_host) for node in inputs),
+            tuple(scope.buffer(names[tensor], node, tensor in on_host) for tensor, node in inputs.items()),
             tuple(scope.buffer(names[node.name], node) for node in outputs),
             first.groups and Groups(names[first.groups[0].name], *first.groups[1:]),
         )
         fused = (each for part in parts for node in part.kept for each in part.growth.members[node].fused)
         notes = (note for part in parts for head in part.growth.heads for note in head.notes)
         roots = [root for part in parts for root in part.roots]
+        prologue = any(head.fused for part in parts for head in part.growth.heads)
         return Fused(
             region,
             first,
             roots,
-            inputs,
+            list(inputs.values()),
             outputs,
             hoisted,
             tuple(dict.fromkeys(fused)),
             tuple(dict.fromkeys(notes)),
+            prologue or any(epilogue_saves(part.growth, part.kept) for part in parts),
         )
 
 

@@ -48,6 +48,7 @@ class Growth:
         self.heads: list[Head] = []
         self.members: dict[Node, Member] = {}
         self.held: dict[Node, Held] = {}
+        self._needs: list[Node] = []  # all of which must be able to move before the anchor together
 
     def start(self, head: Head) -> None:
         node, placement = head.contraction.node, head.contraction.result
@@ -152,7 +153,7 @@ class Growth:
         ):
             return False  # a broadcast product would be computed many times over
         outside = [each for each in tensor_arguments(node) if each not in self.held]
-        if self.scope.to_hoist(outside, self.anchor, self.forbidden) is None:
+        if self.scope.to_hoist([*self._needs, *outside], self.anchor, self.forbidden) is None:
             return False
 
         before, read = set(self.reader.computed), []
@@ -175,6 +176,7 @@ class Growth:
         names = tuple(ops.op_name(each) for each in (*computed, node))
         self.members[node] = Member(((result, self._own(node, placement)),), parents, sides, names)
         self.held[node] = Held(node, result, placement)
+        self._needs += outside
         return True
 
     def _tile_loads(self, result: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ..compat import graph as ops
 from ..compat import lowering, shapes
 from ..ir import codec
 from ..ir.sizes import Size
@@ -66,7 +67,7 @@ torch.library.register_fake(REGION, _fake, lib=LIBRARY)
 lowering.register(REGION, _lower)
 
 
-def replace_with_region(fused: Fused, spec: Spec, scope: Scope) -> None:
+def replace_with_region(fused: Fused, spec: Spec, scope: Scope) -> Node:
     """Put one node where the first contraction stood, and remove what it makes unnecessary."""
     graph, anchor = scope.graph, fused.first.node
     for node in fused.hoisted:
@@ -83,6 +84,7 @@ def replace_with_region(fused: Fused, spec: Spec, scope: Scope) -> None:
         new.meta = {key: item for key, item in old.meta.items() if key != "eager_input_vals"}
         old.replace_all_uses_with(new)
     scope.erase_unused([*fused.outputs, *fused.roots])
+    return call
 
 
 def _readable(node: Node) -> Node:
@@ -92,8 +94,8 @@ def _readable(node: Node) -> Node:
 
 
 def attach_findings(graph: Graph, summary: str) -> bool:
-    """False if the graph has no region to carry them."""
-    regions = graph.find_nodes(op="call_function", target=REGION)
-    if regions:
-        regions[0].args += (summary,)
-    return bool(regions)
+    """False if neither the graph nor a nested one has a region to carry them."""
+    for region in graph.find_nodes(op="call_function", target=REGION):
+        region.args = (*region.args[:2], "\n".join([*region.args[2:], summary]))
+        return True
+    return any(attach_findings(body.graph, summary) for body in map(ops.nested_region, graph.nodes) if body)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+import torch
 from torch.fx import Graph, Node
 
 from ..compat import graph as ops
@@ -11,7 +12,7 @@ from ..planning.coverage import claim
 from ..planning.selection import stored
 from ..runtime import history
 from ..runtime.history import Finding
-from . import prepare
+from . import nested, prepare
 from .align import align
 from .contraction import Refusal
 from .encode import encode
@@ -29,6 +30,7 @@ Record = Callable[[Graph, list[Finding]], None]
 
 def before_joint(graph: Graph) -> None:
     prepare.reject_invalid(graph)
+    prepare.fit_scalars(graph)
     prepare.guard_casts(graph)
 
 
@@ -42,12 +44,21 @@ def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
     prepare.release_weights(graph)
     align(graph, settings)
     scope = Scope(graph, settings)
-    fuser, findings = Fuser(scope), []
+    fuser = Fuser(scope)
+    found: list[tuple[Node, Finding]] = []
     for node in list(graph.nodes):
+        if node not in scope.epoch:
+            continue  # a region has replaced it, or its only use
         if node in fuser.pending:
-            findings.append(_take(node, fuser))
-        elif node in scope.epoch and is_foreign_matmul(node):
-            findings.append(_foreign(node, scope))
+            found.append(_take(node, fuser))
+        elif is_foreign_matmul(node):
+            found.append((node, _foreign(node, scope)))
+        else:
+            found += ((node, each) for each in nested.findings_of_call(node))
+    alive = [(node, each) for node, each in found if node in scope.epoch]
+    nested.keep(graph, [each for _, each in alive])
+    findings = [each for node, each in alive if not nested.is_first_call(node)]
+    prepare.spell_out_dtype(graph)
     for each in findings:
         log.info("%s %s %sx%sx%s: %s", "took" if each.claimed else "left", each.op, each.m, each.n, each.k, each.reason)
     record(graph, findings)
@@ -55,22 +66,28 @@ def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
 
 def remember(graph: Graph, findings: list[Finding]) -> None:
     """For `what_ran`. In the graph's own code, the findings survive in Inductor's caches."""
-    if findings and not attach_findings(graph, text := history.summary(findings)):
+    calls = (node.name for node in graph.nodes if ops.nested_region(node))
+    if findings and not attach_findings(graph, text := history.summary(findings, calls)):
         history.note(text)
 
 
-def _take(node: Node, fuser: Fuser) -> Finding:
+def _take(node: Node, fuser: Fuser) -> tuple[Node, Finding]:
+    """Also returns the node that now does the work."""
     scope, options = fuser.scope, fuser.scope.settings.options
     try:
         fused = fuser.fuse(node)
     except Refusal as refusal:
         fuser.done(node)
-        return _refused(node, scope, str(refusal))
+        return node, _refused(node, scope, str(refusal))
     region, target = fused.region, fused.first.target
-    verdict = claim(region, target, options, fused=bool(fused.fused))
+    wide_bias = any(root.target is torch.ops.aten.addmm.dtype for root in fused.roots)
+    verdict = claim(region, target, options, fused=fused.saves, wide_bias=wide_bias)
     if not verdict.taken:
         fuser.done(node)
-        return _refused(node, scope, verdict.reason, fused.notes)
+        notes = fused.notes
+        if fused.fused and not fused.saves:
+            notes += (f"fusing {', '.join(fused.fused)} would save neither bytes nor a launch",)
+        return node, _refused(node, scope, verdict.reason, notes)
     spec = scope.settings.spec(region, target, value(node).device)
     finding = Finding(
         f"aten.{ops.op_name(node)}", region.batch, region.m, region.n, region.k, str(stored(region.types.lhs)),
@@ -78,8 +95,7 @@ def _take(node: Node, fuser: Fuser) -> Finding:
     )  # fmt: skip
     for root in fused.roots:
         fuser.done(root)
-    replace_with_region(fused, spec, scope)
-    return finding
+    return replace_with_region(fused, spec, scope), finding
 
 
 def _refused(node: Node, scope: Scope, reason: str, notes: tuple[str, ...] = ()) -> Finding:

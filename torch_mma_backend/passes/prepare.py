@@ -1,22 +1,34 @@
 """Keeps Inductor from rewriting, before we see them, the matmuls and casts that we care about."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from ..compat import graph as ops
 from ..compat.shapes import require, statically_known_true
 from ..errors import MmaError
+from ..ir.dtype import DType
 from .encodings import HOLD
 from .match import operands
 from .scales import SCALED
-from .scope import aten_name, dtype_of, value
+from .scope import aten_name, call_beside, dtype_of, value
 
 aten = torch.ops.aten
 _CONVERT = torch.ops.prims.convert_element_type.default
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_CHECKED = {
+    "clamp": ("min", "max"),
+    "clamp_min": ("min",),
+    "clamp_max": ("max",),
+    "add": ("alpha",),
+    "sub": ("alpha",),
+    "full": ("fill_value",),
+    "scalar_tensor": ("s",),
+}
 
 
 def keep_matmuls(table: dict[Any, Callable[..., Any]], everything: bool) -> dict[Any, Callable[..., Any]]:
@@ -56,6 +68,8 @@ def _mv(matrix: Tensor, vector: Tensor) -> Tensor:
 
 
 def _addmv(bias: Tensor, matrix: Tensor, vector: Tensor, **scales: Any) -> Tensor:
+    if statically_known_true(matrix.shape[0] == 0) and scales.get("beta", 1) != 0:
+        return bias * scales.get("beta", 1)  # as in eager, the bias keeps its shape
     return torch.addmm(bias.unsqueeze(-1), matrix, vector.unsqueeze(1), **scales).squeeze(1)
 
 
@@ -91,6 +105,23 @@ def reject_invalid(graph: Graph) -> None:
         require(lhs.shape[-1] == rhs.shape[-2], f"The operands of {aten_name(node)} disagree about K.")
 
 
+def fit_scalars(graph: Graph) -> None:
+    """Where eager checks that a number fits an integer type, Inductor would let it wrap."""
+    for node in graph.nodes:
+        name, dtype = aten_name(node), dtype_of(node)
+        if name not in _CHECKED or dtype is None or dtype.is_float or dtype is DType.BOOL:
+            continue
+        limits = torch.iinfo(dtype.torch)
+        least = limits.min or -limits.max  # eager wraps a negative number into an unsigned type
+        for parameter in _CHECKED[name]:
+            number = ops.argument(node, parameter)
+            if not isinstance(number, int | float) or least <= number <= limits.max:
+                continue
+            if parameter != ("min" if number < 0 else "max"):
+                raise MmaError(f"The value {number} in {name} cannot be converted to {dtype} without overflow.")
+            ops.set_argument(node, parameter, getattr(limits, parameter))  # this bound can't bind
+
+
 def guard_casts(graph: Graph) -> None:
     """Inductor takes `x.bfloat16().float()` for `x`. It doesn't know the first cast under another name."""
     for node in graph.find_nodes(op="call_function", target=_CONVERT):
@@ -117,3 +148,34 @@ def release_weights(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=HOLD):
         node.replace_all_uses_with(node.args[0])
         graph.erase_node(node)
+
+
+def spell_out_dtype(graph: Graph) -> None:
+    """For the products that we left. Inductor lowers `out_dtype` only without a bias, and only on a GPU."""
+    for op in aten.addmm.dtype, aten.mm.dtype, aten.bmm.dtype:
+        for node in graph.find_nodes(op="call_function", target=op):
+            if op is aten.addmm.dtype or value(node).device.type == "cpu":
+                with graph.inserting_before(node):
+                    node.replace_all_uses_with(_in_steps(node))
+                graph.erase_node(node)
+
+
+def _in_steps(node: Node) -> Node:
+    (lhs, rhs, bias), dtype, call = operands(node), value(node).dtype, partial(call_beside, node)
+    alpha, beta = ops.argument(node, "alpha"), ops.argument(node, "beta")
+    multiply = aten.bmm if aten_name(node) == "bmm" else aten.mm
+
+    def converted(each: Node) -> Node:
+        return each if value(each).dtype == dtype else call(_CONVERT, each, dtype)
+
+    if alpha == 0:  # eager reads neither operand
+        lhs, rhs = call(aten.slice.Tensor, lhs, 1, 0, 0), call(aten.slice.Tensor, rhs, 0, 0, 0)
+    if value(node).device.type == "cpu":
+        result = call(multiply.default, converted(lhs), converted(rhs))
+    else:
+        result = call(multiply.dtype, lhs, rhs, dtype)
+    if alpha not in (None, 0, 1):
+        result = call(aten.mul.Tensor, result, alpha)
+    if bias and beta != 0:
+        result = call(aten.add.Tensor, result, call(aten.mul.Tensor, converted(bias), beta))
+    return result

@@ -108,9 +108,9 @@ def _hoist_scale(operand: Program) -> tuple[Program, Program]:
     """Split `codes * scale` where the scale is the same all along K and the operand's type holds the codes."""
     dtype, axes = operand[-1].dtype, axes_of(operand)
     last = operand[-1]
-    while last.kind == "cast" and last.dtype.is_float:
+    if last.kind == "cast":  # the rounding to the operand's own type is the only one that may be skipped
         last = operand[last.args[0]]
-    if last.kind == "mul" and last.dtype.is_float and dtype.bits >= 16:
+    if last.kind == "mul" and last.dtype.is_float and dtype.is_float and last.dtype.bits >= dtype.bits >= 16:
         for codes, scale in last.args, last.args[::-1]:
             if not axes[scale] & {"k", "g"} and _holds_exactly(dtype, operand, codes):
                 builder = Builder()

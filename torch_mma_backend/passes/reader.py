@@ -19,6 +19,7 @@ from .scope import (
     dtype_of,
     is_born_in_memory,
     needs_memory,
+    our_name,
     value,
     viewed,
 )
@@ -79,7 +80,7 @@ class Reader:
         if tensor.dim() == 0 and tensor.device.type == "cpu" and dtype.bits >= 32:
             if scope.settings.cuda_graphs and device.type != "cpu":
                 raise Unreadable("a CUDA graph would freeze the value of a scalar on the host")
-            return self.builder.add(Op("scalar", dtype, memory=Memory(scope.name(node), Access())))
+            return self.builder.add(Op("scalar", dtype, memory=Memory(scope.name(node, by_value=True), Access())))
         if tensor.device != device:
             raise Unreadable(f"it is on {tensor.device}")
         return self.builder.add(
@@ -118,7 +119,7 @@ class Reader:
             node = source
         if self.scope.epoch[node] != self.scope.epoch[self.anchor] and aten_name(node) not in SOURCES:
             return False
-        if ops.op_name(node) == "unset_encoding":
+        if our_name(node) == "unset_encoding":
             return True  # so that its views are followed
         if not is_pointwise(node) and not (self.in_prologue and (_is_gather(node) or self._has_equal_pieces(node))):
             return False

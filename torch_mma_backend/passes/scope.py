@@ -40,6 +40,10 @@ def aten_name(node: Node) -> str:
     return ops.op_name(node) if ops.namespace(node) in ("aten", "prims") else ""
 
 
+def our_name(node: Node) -> str:
+    return ops.op_name(node) if ops.namespace(node) == "mma" else ""
+
+
 def viewed(node: Node) -> Node | None:
     """The node of which this one is a view."""
     source = node.args[0] if node.args else None
@@ -61,7 +65,7 @@ def consumers(node: Node) -> Iterator[Node]:
 
 def needs_memory(user: Node) -> bool:
     """Whether the node takes its arguments from memory. Inductor can fuse into all the others."""
-    return user.op == "output" or (ops.is_opaque(user) and "encoding" not in ops.op_name(user))
+    return user.op == "output" or (ops.is_opaque(user) and our_name(user) not in ("set_encoding", "unset_encoding"))
 
 
 def is_born_in_memory(node: Node) -> bool:
@@ -75,6 +79,8 @@ def call_beside(source: Node, op: Any, *args: Any) -> Node:
     """A new node at the graph's insertion point, which belongs to the same module and pass as `source`."""
     node = source.graph.call_function(op, args)
     node.meta = {key: source.meta[key] for key in _INHERITED if key in source.meta}
+    if ops.is_checkpointed(source):
+        ops.never_save(node)  # even where a selective policy saves `source`
     with shapes.faking(value(source)):
         node.meta["val"] = op(*torch.fx.map_arg(args, value))
     return node
@@ -102,9 +108,11 @@ class Scope:
         assert dtype
         return Buffer(name, dtype, self.shape(node), self.strides(node), on_host)
 
-    def name(self, node: Node) -> str:
-        self.tensors[node.name] = node
-        return node.name
+    def name(self, node: Node, *, by_value: bool = False) -> str:
+        """A kernel may take one tensor both by value and by address, as two arguments."""
+        name = f"{node.name}.value" if by_value else node.name
+        self.tensors[name] = node
+        return name
 
     def memory(self, node: Node, placement: Placement) -> Memory:
         """A view is read through the tensor beneath it, so that views of one tensor are one argument."""
@@ -142,7 +150,9 @@ class Scope:
                 return None
             found.add(node)
             pending += node.all_input_nodes
-        return sorted(found)
+        # Checkpointed blocks save memory only while they run one after another.
+        blocks = {ops.checkpoint_of(node) for node in found if ops.is_opaque(node)}
+        return sorted(found) if len(blocks - {None, ops.checkpoint_of(anchor)}) <= 1 else None
 
     def _movable(self, node: Node, anchor: Node) -> bool:
         if node.op == "get_attr":
@@ -159,6 +169,7 @@ class Scope:
         while pending:
             node = pending.pop()
             unused = node in self.epoch and not node.users and node.op == "call_function"
+            unused = unused and not ops.writes_memory(node)
             if unused and isinstance(value(node), torch.Tensor | list | tuple) and "unbacked_bindings" not in node.meta:
                 pending += node.all_input_nodes
                 self.graph.erase_node(node)

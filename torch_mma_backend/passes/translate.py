@@ -107,7 +107,18 @@ class Translation:
             found = builder.add(Op("size", DType.I64, value=self.scope.symbols.size(value(argument))))
         else:
             found = self.read(argument)
-        return builder.cast(builder.cast(found, via), compute_type(dtype))
+        found = builder.cast(builder.cast(found, via), compute_type(dtype))
+        if builder.ops[found].kind == "constant" and builder.ops[found].value == "-0.0":
+            return self.apply("mul", self._like(0, found), self._like(-1, found))  # Triton reads the literal as 0
+        return found
+
+    def _bounded(self, kind: str, x: int, limit: Any) -> int:
+        """A size that lies beyond an integer type, on the side where it can't bind, must not wrap into it."""
+        is_size = isinstance(limit, Node) and isinstance(value(limit), torch.SymInt)
+        if not is_size or self.dtype.is_float or (self.dtype, kind) == (DType.U8, "maximum"):
+            return self.apply(kind, x, self._operand(limit))
+        wide = self.apply(kind, self.builder.cast(x, DType.I64), self._operand(limit, DType.I64))
+        return self.builder.cast(wide, self.dtype)
 
     def _compute(self, name: str, placement: Placement) -> int:
         args, apply, operand = self.node.args, self.apply, self._operand
@@ -136,9 +147,13 @@ class Translation:
                 ("maximum", ops.argument(self.node, "min")),
                 ("minimum", ops.argument(self.node, "max")),
             ):
-                x = x if limit is None else apply(kind, x, operand(limit))
+                x = x if limit is None else self._bounded(kind, x, limit)
             return x
+        if name in ("clamp_min", "clamp_max") and self.dtype is not DType.BOOL:
+            return self._bounded(_EXTREMES[name], operand(args[0]), args[1])
         if self.dtype is DType.BOOL:
+            if (alpha := ops.argument(self.node, "alpha")) not in (None, 1):
+                return apply("or", operand(args[0]), apply("and", operand(args[1]), operand(alpha)))
             return apply("or" if _EXTREMES.get(name, name) in ("add", "maximum") else "and", *map(operand, args))
         if name == "pow" and isinstance(args[1], int | float):
             return self._power(operand(args[0]), args[1])
@@ -167,7 +182,8 @@ class Translation:
                 # Adding a number whose last bit is worth 1 rounds to even. Not every libdevice has rint.
                 big, size = like(2.0 ** (52 if self.dtype is DType.F64 else 23), x), apply("abs", x)
                 whole = apply("where", test("lt", size, big), apply("sub", apply("add", size, big), big), size)
-                return apply("where", test("lt", x, like(0, x)), apply("mul", whole, like(-1, x)), whole)
+                otherwise = apply("where", test("gt", x, like(0, x)), whole, x)  # a zero keeps its sign
+                return apply("where", test("lt", x, like(0, x)), apply("mul", whole, like(-1, x)), otherwise)
             case "fma":
                 return apply("add", apply("mul", x, rest[0]), rest[1])
             case "remainder":

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..ir.program import Program
+from ..ir.dtype import DType
+from ..ir.program import Program, loads
 from ..ir.region import Region, Scaling, plain
 from ..ir.sizes import Size, bounds, is_static, typical
 from ..options import Options
@@ -27,8 +28,8 @@ class Verdict:
     reason: str
 
 
-def claim(region: Region, target: Target, options: Options, *, fused: bool = False) -> Verdict:
-    """`fused` says whether the region took in any operator but its contractions."""
+def claim(region: Region, target: Target, options: Options, *, fused: bool = False, wide_bias: bool = False) -> Verdict:
+    """`fused` says that the operators which it took in save traffic, and `wide_bias` that it is `addmm(out_dtype=)`."""
     if refusal := unsupported(region.types, target):
         return Verdict(False, refusal)
     if any(bounds(size)[1] == 0 for size in region.extents):
@@ -43,6 +44,8 @@ def claim(region: Region, target: Target, options: Options, *, fused: bool = Fal
         return Verdict(True, "it reads packed tiles")
     if region.types.scaling is Scaling.MX and not target.arch.block_scaled(region.types.lhs):
         return Verdict(True, f"the vendor has no MX kernel for {target.name}")
+    if wide_bias:
+        return Verdict(True, "Inductor has no addmm with out_dtype, so the bias would take a pass of its own")
     work = summarise(region, sizes_near(region, LARGE))
     narrow = min(bounds(region.m)[0], bounds(region.n)[0]) <= _FEW_ROWS
     if not narrow and work.flops > _LARGE_FLOPS:
@@ -78,6 +81,8 @@ def _gain(region: Region, work: Work, target: Target, fused: bool, narrow: bool)
 def prologue_pays(program: Program, axes: str, extents: tuple[Size, Size, Size], target: Target) -> Verdict:
     """`extents` are the operand's two sizes, and the other operand's, along which it is recomputed."""
     dtype = program[-1].dtype
+    if dtype is DType.F64 and target.arch.vendor == "nvidia" and any(op.dtype.bits <= 16 for op, _ in loads(program)):
+        return Verdict(False, "on NVIDIA, Triton can't compile an f64 operand that comes from 16 bits or fewer")
     read = bytes_read(program, axes)
     if read < dtype.bytes:
         return Verdict(True, "the operand is narrower in memory than in the product")

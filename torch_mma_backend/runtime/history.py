@@ -32,17 +32,20 @@ note = _graphs.setdefault  # a compiled graph passes its `summary` on each call,
 forget = _graphs.clear
 
 
-def summary(findings: Iterable[Finding]) -> str:
-    """A graph's findings, as text for its wrapper to carry into other processes. Equal layers share a spec."""
+def summary(findings: Iterable[Finding], calls: Iterable[str] = ()) -> str:
+    """A graph's findings, as a line for its wrapper to carry into other processes. Equal layers share a spec.
+
+    The names of its `calls` of nested graphs tell it from one of those that has the same findings.
+    """
     specs: dict[Spec | None, int] = {}
     rows = [(codec.to_data(replace(each, spec=None)), specs.setdefault(each.spec, len(specs))) for each in findings]
-    return json.dumps([rows, list(map(codec.to_data, specs))], separators=(",", ":"))
+    return json.dumps([rows, list(map(codec.to_data, specs)), list(calls)], separators=(",", ":"))
 
 
 def findings() -> list[Finding]:
     """Those of every graph that has run, in order."""
     found = []
-    for rows, data in map(json.loads, list(_graphs)):
+    for rows, data, _ in (json.loads(line) for text in list(_graphs) for line in text.splitlines()):
         specs = [codec.from_data(Spec, each) for each in data]
         found += [replace(codec.from_data(Finding, row), spec=specs[index]) for row, index in rows]
     return found
