@@ -132,7 +132,9 @@ def test_products_with_out_dtype_that_we_leave_still_run():
 
 def test_the_name_of_a_users_operator_changes_nothing():
     def fused_before(name):
-        operator = torch.library.custom_op(f"edges::{name}", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor")
+        operator = torch.library.custom_op(
+            f"edges::{name}", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor"
+        )
         operator.register_fake(torch.empty_like)
         (found,) = findings(lambda x, w: operator((x @ w).float() + 1), meta(8, 16), meta(16, 8))
         return found.fused

@@ -1,37 +1,47 @@
+import operator
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import reference
 from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.planning.distribution import Budget, Distribution, distribute, fitting, schedule
-from torch_mma_backend.targets import intrinsics
+from torch_mma_backend.ir.region import Types
+from torch_mma_backend.planning.distribution import Budget, Distribution, distribute, fitting
+from torch_mma_backend.planning.selection import select
+from torch_mma_backend.targets import intrinsics, lookup
 
 F16, F32, F64 = DType.F16, DType.F32, DType.F64
 IREE = Budget(subgroups=4, mn_tiles=8, k_tiles=2)
-MFMA = [i for i in intrinsics("gfx942") if i.a is F16 and i.blocks == 1]
+
+
+def offered(accumulator):
+    """The planner's instructions for f16 on gfx942, less the 4x4 blocks, which IREE's table lacks."""
+    selection = select(Types(F16, F16, accumulator, F16), lookup("gfx942"))
+    return {f"F16_{i.m}x{i.n}x{i.k}_{i.c.name}": i.shape for i in selection.intrinsics if i.blocks == 1}
 
 
 def test_the_worked_example():
-    intrinsic, distribution = schedule((256, 256, 256), MFMA, F16, F16, F32, IREE)
+    distribution = distribute((256, 256, 256), (16, 16, 16), IREE)
     assert distribution == Distribution((2, 2), (2, 4, 2))
-    assert distribution.tile(intrinsic.shape) == (64, 128, 32)
+    assert distribution.tile((16, 16, 16)) == (64, 128, 32)
 
 
 def test_every_schedule_of_iree():
+    """IREE takes the first instruction that divides the problem, where our planner ranks them all."""
     table = reference.load("schedules.json")
     assert len(table["rows"]) == 183
-    for sizes, accumulator, *expected in table["rows"]:
-        found = schedule(sizes, MFMA, F16, F16, reference.IREE_TYPES[accumulator], Budget(*table["seeds"]))
-        actual = [None] * 3
-        if found:
-            i, distribution = found
-            actual = [f"F16_{i.m}x{i.n}x{i.k}_F32", list(distribution.subgroups), list(distribution.tiles)]
-        assert actual == expected, sizes
+    for sizes, accumulator, instruction, subgroups, tiles in table["rows"]:
+        shapes = offered(reference.IREE_TYPES[accumulator])
+        dividing = [name for name, shape in shapes.items() if not any(map(operator.mod, sizes, shape))]
+        assert next(iter(dividing), None) == instruction, sizes
+        if instruction:
+            found = distribute(sizes, shapes[instruction], Budget(*table["seeds"]))
+            assert found == Distribution(tuple(subgroups), tuple(tiles)), sizes
 
 
 def test_an_exact_accumulator_comes_before_a_wider_one():
     assert [i.c for i in fitting(intrinsics("sm_80"), F16, F16, F16)] == [F16, F32]
-    assert schedule((96, 64, 16), MFMA, F16, F16, F16, IREE)[0].c is F32
+    assert select(Types(F16, F16, F16, F16), lookup("gfx942")).accumulator is F32
 
 
 def test_an_accumulator_is_never_narrowed_nor_an_integer_widened():
@@ -40,8 +50,7 @@ def test_an_accumulator_is_never_narrowed_nor_an_integer_widened():
     assert fitting(intrinsics("gfx942"), DType.I8, DType.I8, DType.I16) == []
 
 
-def test_a_ragged_size_has_no_schedule_but_can_be_distributed():
-    assert schedule((95, 64, 16), MFMA, F16, F16, F32, IREE) is None
+def test_a_ragged_size_is_rounded_up():
     assert distribute((95, 64, 16), (16, 16, 16), IREE) == distribute((96, 64, 16), (16, 16, 16), IREE)
 
 

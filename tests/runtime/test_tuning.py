@@ -5,6 +5,8 @@ import json
 import multiprocessing
 import os
 import signal
+import stat
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -15,8 +17,10 @@ from tests.planning.regions import ROWS, product
 from torch_mma_backend.errors import MmaError
 from torch_mma_backend.ir.plan import VENDOR, Kind, Schedule
 from torch_mma_backend.ir.sizes import Symbol
-from torch_mma_backend.runtime import race, tuning
+from torch_mma_backend.planning.planner import rank
+from torch_mma_backend.runtime import files, race, tuning
 from torch_mma_backend.runtime.choice import Choice
+from torch_mma_backend.runtime.history import Choice
 from torch_mma_backend.tools.cli import main
 
 FORMAT_1 = Path(__file__).with_name("tuning_format_1.json")
@@ -77,9 +81,21 @@ def test_a_stored_schedule_that_is_not_a_candidate_is_never_run():
         ("[1]", "damaged"),
         (FORMAT_1.read_text().replace("2.0", '"fast"'), "not a number"),
         (FORMAT_1.read_text().replace("tiled", "wavy"), "wavy"),
+        (FORMAT_1.read_text().replace("2.0", "9" * 400), "not a number"),
+        (FORMAT_1.read_text().replace("2.0", "9" * 5000), "damaged"),
+        *(
+            (FORMAT_1.read_text().replace('"stages": 5', f'"stages": 5, "{field}": {value}'), f"damaged.*{field}")
+            for field, value in [
+                ("warps", '"x"'), ("warps", "true"), ("warps", "4.5"), ("warps", "null"), ("warps", "-4"),
+                ("kpack", "9" * 400), ("split_k", '{"sum": []}'), ("swap", "1"), ("intrinsic", "3"), ("kind", "null"),
+                ("tile", '"abc"'), ("tile", "[16, 16]"), ("tile", '[16, 16, "16"]'), ("accumulator", "[]"),
+                ("colour", "1"),
+            ]
+        ),
         (json.dumps({"format": 2}), "Upgrade"),
     ],
-)
+    ids=lambda text: text[-24:],
+)  # fmt: skip
 def test_a_damaged_or_newer_file_is_reported_and_left_in_place(text, why):
     tuning.default_path().write_text(text)
     with pytest.raises(MmaError, match=why):
@@ -128,3 +144,54 @@ def test_export_and_import(tmp_path, capsys):
     assert tuning.read(tmp_path / "ship.json") == tuning.read(FORMAT_1)
     assert main(["tuning", "show"]) == 0
     assert "16x32x256" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_100", "gfx942"])
+def test_every_schedule_that_is_written_can_be_read(target):
+    times = {}
+    for shape in (1, 512, 4096), (16, 512, 4096), (2048, 2048, 2048):
+        spec = spec_for(product(*shape), target)
+        times |= {each.schedule: 1.5 for each in rank(spec.region, spec.plan.variants[0].sizes, spec.target)}
+    tuning.merge_into(tuning.default_path(), {KEY: times})
+    assert tuning.read(tuning.default_path()) == {KEY: times}
+
+
+def test_a_file_may_have_64_mb_and_no_more():
+    path = tuning.default_path()
+    path.write_bytes(FORMAT_1.read_bytes().ljust(64 << 20))
+    assert tuning.read(path) == tuning.read(FORMAT_1)
+    for size in (64 << 20) + 1, 8 << 30:
+        os.truncate(path, size)
+        with pytest.warns(UserWarning, match="limit of 64 MB"):
+            assert tuning.Store(path).get(KEY) == {}
+
+
+def test_a_file_never_grows_past_what_can_be_read(monkeypatch):
+    tuning.merge_into(path := tuning.default_path(), {KEY: TIMES})
+    monkeypatch.setattr(files, "MAX_BYTES", path.stat().st_size)
+    with pytest.raises(MmaError, match="would grow larger"):
+        tuning.merge_into(path, tuning.read(path) | {tuning.Key("another", "", ""): TIMES})
+    assert tuning.read(path) == {KEY: TIMES}
+
+
+def test_pipes_and_devices(tmp_path, monkeypatch):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_bytes, args=(FORMAT_1.read_bytes(),), daemon=True).start()
+    assert tuning.read(pipe) == tuning.read(FORMAT_1)
+    monkeypatch.setattr(files, "_PIPE_SECONDS", 0.05)
+    with pytest.raises(MmaError, match="sent nothing"):
+        tuning.read(pipe)
+    with pytest.raises(MmaError, match="limit of 64 MB"):
+        tuning.read(Path("/dev/zero"))
+    with pytest.warns(UserWarning, match="must be a regular file"):
+        assert tuning.Store(pipe).get(KEY) == {}
+    with pytest.raises(MmaError, match="must be a regular file"):
+        tuning.merge_into(pipe, {KEY: TIMES})
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_writing_keeps_the_permissions(mode):
+    tuning.merge_into(path := tuning.default_path(), {KEY: TIMES})
+    path.chmod(mode)
+    tuning.merge_into(path, tuning.read(FORMAT_1))
+    assert (stat.S_IMODE(path.stat().st_mode), len(tuning.read(path))) == (mode, 2)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
@@ -67,8 +68,43 @@ def test_the_time_budget(capsys):
 
 
 def test_the_sweep_reports_the_cost_models_loss(capsys):
-    assert suite.run(bench(sweep=True), [problem()]) == 0
-    assert "The cost model loses 0.0%" in capsys.readouterr().out
+    """The planned kernel is timed first, and takes a quarter longer than the others."""
+    ticks = itertools.chain([1.0, 5.0], itertools.repeat(4.0))  # a copy comes before it
+    assert suite.run(replace(bench(sweep=True), clock=lambda calls: [next(ticks)] * 3), [problem()]) == 0
+    assert "The cost model loses 25.0%" in capsys.readouterr().out
+
+
+ROW = {"name": "tiny", "phase": "decode", "flops": 8, "traffic": 8, "weight_bytes": 8, "times_us": {"mma": 2.0}}
+
+
+def resume(file, row):
+    suite.run(bench(), [], file)
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"problems": [row]}))
+    return suite.run(bench(), [problem()], file, resume=True)
+
+
+def test_the_speed_up_is_against_the_fastest_peer(tmp_path, capsys):
+    assert resume(tmp_path / "file", ROW | {"times_us": {"mma": 2, "eager": 7, "inductor": 5, "bf16": 1}}) == 0
+    assert "Geometric mean over 1: 2.500" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"times_us": {"mma": each}} for each in ("x", 0, 10**400, None)]
+    + [{"times_us": 1}, {"ran": [1]}, {"phase": None}],
+)
+def test_a_damaged_file_is_not_resumed(damage, tmp_path):
+    with pytest.raises(MmaError, match="results are damaged"):
+        resume(tmp_path / "file", ROW | damage)
+
+
+def test_a_deep_or_a_large_file_is_not_resumed(tmp_path):
+    (file := tmp_path / "file").write_text("[" * 1_000_000)
+    with pytest.raises(MmaError, match="can't be resumed"):
+        suite.run(bench(), [], file, resume=True)
+    os.truncate(file, 8 << 30)
+    with pytest.raises(MmaError, match="limit of 64 MB"):
+        suite.run(bench(), [], file, resume=True)
 
 
 @pytest.mark.slow
@@ -88,8 +124,9 @@ def test_every_kind_of_problem(make):
     assert row["ran"]
 
 
-def test_with_no_gpu_it_says_that_nothing_was_measured(capsys):
-    assert main(["bench", "--target", "gfx908", "--filter", "llama3-8b.o.decode.m16"]) == 0
+def test_with_no_gpu_it_says_that_nothing_was_measured(capsys, tmp_path):
+    words = ["bench", "--target", "gfx908", "--filter", "llama3-8b.o.decode.m16", "--json", str(tmp_path / "file")]
+    assert main(words) == main([*words, "--resume"]) == 0
     out = capsys.readouterr().out
     assert "not measured" in out
     assert "v_mfma" in out

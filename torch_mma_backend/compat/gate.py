@@ -1,26 +1,31 @@
-"""Keeps compilation away from the interpreter, which patches `triton.language` while it runs."""
+"""Keeps compilation and `fork` away from the interpreter, which patches `triton.language` while it runs."""
 
+# These two take a lock before a fork. Hooks run last to first, so ours waits for compilers before they do.
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _lock = threading.RLock()
 _idle = threading.Condition()
-_compilations = 0
+_compilers: set[int] = set()  # by thread
+_forking = threading.local()
 
 
 @contextmanager
 def compiling() -> Iterator[None]:
     """Held by any number of threads at once, while none is interpreting."""
-    global _compilations
+    if threading.get_ident() in _compilers:
+        yield
+        return
     with _lock, _idle:
-        _compilations += 1
+        _compilers.add(threading.get_ident())
     try:
         yield
     finally:
-        with _idle:
-            _compilations -= 1
-            _idle.notify_all()
+        _stop_compiling()
 
 
 @contextmanager
@@ -28,5 +33,30 @@ def interpreting() -> Iterator[None]:
     """Held by one thread. It waits for running compilations, and new ones wait for it."""
     with _lock:
         with _idle:
-            _idle.wait_for(lambda: not _compilations)
+            _idle.wait_for(lambda: not _compilers)
         yield
+
+
+def _stop_compiling() -> None:
+    with _idle:
+        _compilers.discard(threading.get_ident())
+        _idle.notify_all()
+
+
+def _before_fork() -> None:
+    """A child has no other thread to undo the patches or free the compiler's locks, so wait until they have."""
+    _forking.compiles = threading.get_ident() in _compilers
+    _stop_compiling()  # or this thread would wait for itself
+    _lock.acquire()
+    _idle.acquire()
+    _idle.wait_for(lambda: not _compilers)
+
+
+def _after_fork() -> None:
+    if _forking.compiles:
+        _compilers.add(threading.get_ident())
+    _idle.release()
+    _lock.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -66,13 +66,3 @@ def fitting(intrinsics: Iterable[Intrinsic], a: DType, b: DType, c: DType) -> li
     matching = [i for i in intrinsics if (i.a, i.b) == (a, b) and not i.scaled]
     wider = [i for i in matching if c.is_float and i.c.is_float and i.c.bits > c.bits]
     return [i for i in matching if i.c is c] + wider
-
-
-def schedule(
-    sizes: Shape, intrinsics: Iterable[Intrinsic], a: DType, b: DType, c: DType, budget: Budget
-) -> tuple[Intrinsic, Distribution] | None:
-    """The first fitting instruction whose shape divides `sizes`, and its distribution."""
-    for intrinsic in fitting(intrinsics, a, b, c):
-        if all(size % step == 0 for size, step in zip(sizes, intrinsic.shape, strict=True)):
-            return intrinsic, distribute(sizes, intrinsic.shape, budget)
-    return None

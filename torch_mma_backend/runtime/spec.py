@@ -1,8 +1,9 @@
 """What a compiled graph carries for each region. It is complete: on a cache hit no pass runs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
+from ..ir.dtype import DType
 from ..ir.plan import Plan
 from ..ir.region import Region
 from ..planning.planner import plan_region
@@ -18,10 +19,14 @@ class Chip:
     units: int
     dies: int
     l2_bytes: int
+    bandwidth: float
+    megahertz: float
+    unit_rates: tuple[tuple[DType, float], ...]
+    unit_vector_rate: float
 
     @staticmethod
     def of(target: Target) -> "Chip":
-        return Chip(target.name, target.chip, target.units, target.dies, target.l2_bytes)
+        return Chip(*(getattr(target, field.name) for field in fields(Chip)))
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
 """The tuning file: the times that races measured, by chip, Triton version and problem."""
 
 import json
-import math
 import os
+import reprlib
+import stat
+import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin, get_type_hints
 
 from filelock import FileLock
 
@@ -18,11 +20,14 @@ from ..ir import codec
 from ..ir.plan import Schedule, Variant
 from ..ir.sizes import Size, is_static
 from ..planning.work import Operand, summarise
+from .files import LIMIT, read_limited, replace_whole
 from .spec import Spec
 
 FORMAT = 1
 VARIABLE = "TORCH_MMA_TUNING_FILE"
 _LOCK_SECONDS = 30
+_WHAT = "The tuning file"
+_FIELDS = get_type_hints(Schedule)
 
 
 @dataclass(frozen=True, order=True)
@@ -59,9 +64,9 @@ def key_of(spec: Spec, variant: Variant) -> Key:
 
 
 def read(path: Path) -> Records:
-    """Raises MmaError for a damaged or a newer file."""
+    """Raises MmaError for a file that is damaged, newer or too large."""
     try:
-        data = json.loads(path.read_bytes(), parse_float=_number)
+        data = json.loads(read_limited(path, _WHAT), parse_float=_number)
         if type(data["format"]) is int and data["format"] > FORMAT:
             raise MmaError(
                 f"The tuning file {path} has format {data['format']}, and this release reads up to {FORMAT}. "
@@ -83,17 +88,50 @@ def _number(text: str) -> float:
 
 def _record(data: dict[str, Any]) -> tuple[Key, Times]:
     key = Key(data["chip"], data["triton"], data["problem"])
-    times = {codec.from_data(Schedule, each["schedule"]): each["us"] for each in data["times"]}
-    if not all(isinstance(each, str) for each in asdict(key).values()) or None in times:
-        raise ValueError(f"a record is incomplete: {key}")
-    if not all(time is None or (type(time) in (int, float) and 0 <= time < math.inf) for time in times.values()):
+    times = {_schedule(each["schedule"]): each["us"] for each in data["times"]}
+    if not all(isinstance(each, str) for each in vars(key).values()) or not isinstance(data["times"], list):
+        raise ValueError("a record needs a chip, a Triton version and a problem as text, and a list of times")
+    if not all(time is None or is_measurement(time) for time in times.values()):
         raise ValueError(f"a time of {key.problem!r} is not a number of microseconds")
     return key, times
 
 
+def is_measurement(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value <= sys.float_info.max
+
+
+def _schedule(data: dict[str, Any]) -> Schedule:
+    for name, value in data.items():
+        if name not in _FIELDS or not _has_type(value, _FIELDS[name]):
+            raise ValueError(f"a schedule can't have {reprlib.repr(name)}: {reprlib.repr(value)}")
+    return codec.from_data(Schedule, data)
+
+
+def _has_type(value: Any, hint: Any) -> bool:
+    """Whether JSON's `value` can stand for a field of this type. An enum checks its own spelling later."""
+    parts = get_args(hint)
+    if get_origin(hint) is tuple:
+        return type(value) is list and len(value) == len(parts) and all(map(_has_type, value, parts))
+    if parts:
+        return any(_has_type(value, part) for part in parts)
+    if hint is int:
+        return type(value) is int and 0 <= value < 2**31
+    return type(value) is (str if issubclass(hint, str) else hint)
+
+
+def _require_regular(path: Path) -> os.stat_result:
+    """What a pipe or a device gives can't be read again, nor added to."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise MmaError(f"{_WHAT} {path} must be a regular file, of at most {LIMIT}.")
+    return status
+
+
 def merge_into(path: Path, records: Mapping[Key, Times]) -> None:
-    """Add to a file, or make it. A reader sees the old file or the new one, whenever this is interrupted."""
+    """Add to a file, or make it."""
     path = path.resolve()
+    if path.exists():
+        _require_regular(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock", timeout=_LOCK_SECONDS):
         merged = read(path) if path.exists() else {}
@@ -103,9 +141,7 @@ def merge_into(path: Path, records: Mapping[Key, Times]) -> None:
             json.dumps(asdict(key) | {"times": [{"schedule": codec.to_data(s), "us": t} for s, t in times.items()]})
             for key, times in sorted(merged.items())
         )
-        draft = Path(f"{path}.new")
-        draft.write_text(f'{{"format": {FORMAT}, "records": [\n' + ",\n".join(lines) + "\n]}\n", encoding="utf-8")
-        draft.replace(path)
+        replace_whole(path, f'{{"format": {FORMAT}, "records": [\n' + ",\n".join(lines) + "\n]}\n", _WHAT)
 
 
 class Store:
@@ -118,7 +154,7 @@ class Store:
     def get(self, key: Key) -> Times:
         """Also finds what another process has written since."""
         try:
-            status = self.path.stat()
+            status = _require_regular(self.path)
             if self._seen != (seen := (status.st_mtime_ns, status.st_size)):
                 self._seen = seen
                 self._records |= read(self.path)

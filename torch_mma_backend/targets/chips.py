@@ -1,6 +1,6 @@
 """Chips: an architecture, and how much of it there is.
 
-The figures are nominal, and only rank plans. On a real device, the sizes that it reports replace them.
+The figures are nominal, and only rank plans. On a real device, the sizes and clocks that it reports replace them.
 """
 
 from dataclasses import dataclass, field
@@ -22,6 +22,7 @@ class Target:
     dies: int = 1  # XCDs, each with its own L2
     l2_bytes: int  # of all dies together
     bandwidth: float  # bytes per second
+    megahertz: float  # the clock that the device reports at these rates
     # FLOP/s of one unit, so that peaks follow the number of units.
     unit_rates: tuple[tuple[DType, float], ...] = field(repr=False, hash=False)
     unit_vector_rate: float = field(repr=False, hash=False)
@@ -44,6 +45,11 @@ class Target:
         return self.peak(DType.F32) if dtype is DType.TF32 else self.vector_peak
 
 
+def rate_name(dtype: DType) -> str:
+    """Floats of 8 bits or fewer share one rate."""
+    return "fp8" if dtype.is_float and dtype.bits <= 8 else dtype.short
+
+
 def _chip(
     name: str,
     arch: Architecture,
@@ -52,12 +58,13 @@ def _chip(
     l2_mib: float,
     terabytes: float,
     vector: float,
+    megahertz: float,
     dies: int = 1,
     **teraflops: float,
 ) -> Target:
     """`teraflops` has the whole chip's dense rates: f16 (and bf16, unless given), fp8, i8, tf32, f32, f64."""
     teraflops.setdefault("bf16", teraflops["f16"])
-    keys = {i.a: "fp8" if i.a.is_float and i.a.bits <= 8 else i.a.short for i in arch.intrinsics} | {DType.F64: "f64"}
+    dtypes = dict.fromkeys([*(intrinsic.a for intrinsic in arch.intrinsics), DType.F64])
     return Target(
         name=name,
         arch=arch,
@@ -66,58 +73,83 @@ def _chip(
         dies=dies,
         l2_bytes=int(l2_mib * MIB),
         bandwidth=terabytes * TERA,
-        unit_rates=tuple((dtype, teraflops[key] * TERA / units) for dtype, key in keys.items()),
+        megahertz=megahertz,
+        unit_rates=tuple((dtype, teraflops[rate_name(dtype)] * TERA / units) for dtype in dtypes),
         unit_vector_rate=vector * TERA / units,
     )
 
 
 # fmt: off
 _MAIN = (
-    # name, architecture, chip, units, L2 MiB, TB/s, vector TFLOP/s
-    _chip("gfx908", archs.CDNA1, "MI100", 120, 8, 1.23, 23.1,
+    # name, architecture, chip, units, L2 MiB, TB/s, vector TFLOP/s, MHz
+    _chip("gfx908", archs.CDNA1, "MI100", 120, 8, 1.23, 23.1, 1502,
           f16=184.6, bf16=92.3, i8=184.6, f32=46.1, f64=11.5),
-    _chip("gfx90a", archs.CDNA2, "MI250X (one die)", 110, 8, 1.6, 23.9,
+    _chip("gfx90a", archs.CDNA2, "MI250X (one die)", 110, 8, 1.6, 23.9, 1700,
           f16=191.5, i8=191.5, f32=47.9, f64=47.9),
-    _chip("gfx942", archs.CDNA3, "MI300X", 304, 32, 5.3, 163.4, dies=8,
+    _chip("gfx942", archs.CDNA3, "MI300X", 304, 32, 5.3, 163.4, 2100, dies=8,
           f16=1307, fp8=2615, i8=2615, tf32=653.7, f32=163.4, f64=163.4),
-    _chip("gfx950", archs.CDNA4, "MI355X", 256, 32, 8.0, 157.3, dies=8,
+    _chip("gfx950", archs.CDNA4, "MI355X", 256, 32, 8.0, 157.3, 2400, dies=8,
           f16=2500, fp8=5000, i8=5000, f32=157.3, f64=78.6),
-    _chip("gfx1100", archs.RDNA3, "RX 7900 XTX", 96, 6, 0.96, 61.4,
+    _chip("gfx1100", archs.RDNA3, "RX 7900 XTX", 96, 6, 0.96, 61.4, 2500,
           f16=123, i8=123, f64=0.96),
-    _chip("gfx1201", archs.RDNA4, "RX 9070 XT", 64, 8, 0.64, 48.7,
+    _chip("gfx1201", archs.RDNA4, "RX 9070 XT", 64, 8, 0.64, 48.7, 2970,
           f16=195, fp8=389, i8=389, f64=0.76),
-    _chip("sm_80", archs.AMPERE, "A100 80GB", 108, 40, 2.04, 19.5,
+    _chip("sm_80", archs.AMPERE, "A100 80GB", 108, 40, 2.04, 19.5, 1410,
           f16=312, i8=624, tf32=156, f64=19.5),
-    _chip("sm_86", archs.AMPERE_RTX, "RTX 3090", 82, 6, 0.936, 35.6,
+    _chip("sm_86", archs.AMPERE_RTX, "RTX 3090", 82, 6, 0.936, 35.6, 1695,
           f16=71, i8=284, tf32=35.6, f64=0.56),
-    _chip("sm_89", archs.ADA, "RTX 4090", 128, 72, 1.01, 82.6,
+    _chip("sm_89", archs.ADA, "RTX 4090", 128, 72, 1.01, 82.6, 2520,
           f16=165, fp8=330, i8=661, tf32=82.6, f64=1.29),
-    _chip("sm_90", archs.HOPPER, "H100 SXM", 132, 50, 3.35, 67,
+    _chip("sm_90", archs.HOPPER, "H100 SXM", 132, 50, 3.35, 67, 1980,
           f16=989, fp8=1979, i8=1979, tf32=495, f64=67),
-    _chip("sm_100", archs.BLACKWELL, "B200", 148, 126, 7.7, 75,
+    _chip("sm_100", archs.BLACKWELL, "B200", 148, 126, 7.7, 75, 1965,
           f16=2250, fp8=4500, i8=4500, tf32=1125, f64=37),
-    _chip("sm_120", archs.BLACKWELL_RTX, "RTX 5090", 170, 96, 1.79, 104.8,
+    _chip("sm_120", archs.BLACKWELL_RTX, "RTX 5090", 170, 96, 1.79, 104.8, 2407,
           f16=209.5, fp8=419, i8=838, tf32=104.8, f64=1.64),
 )
 _SIBLINGS = (
-    _chip("gfx1101", archs.RDNA3, "RX 7800 XT", 60, 4, 0.624, 37.3,
+    _chip("gfx1101", archs.RDNA3, "RX 7800 XT", 60, 4, 0.624, 37.3, 2430,
           f16=74.6, i8=74.6, f64=0.58),
-    _chip("gfx1102", archs.RDNA3_SMALL, "RX 7600", 32, 2, 0.288, 21.7,
+    _chip("gfx1102", archs.RDNA3_SMALL, "RX 7600", 32, 2, 0.288, 21.7, 2655,
           f16=43.5, i8=43.5, f64=0.34),
-    _chip("gfx1103", archs.RDNA3_SMALL, "Radeon 780M", 12, 2, 0.09, 8.3,
+    _chip("gfx1103", archs.RDNA3_SMALL, "Radeon 780M", 12, 2, 0.09, 8.3, 2700,
           f16=16.6, i8=16.6, f64=0.13),
-    _chip("gfx1150", archs.RDNA3_SMALL, "Radeon 890M", 16, 2, 0.12, 11.9,
+    _chip("gfx1150", archs.RDNA3_SMALL, "Radeon 890M", 16, 2, 0.12, 11.9, 2900,
           f16=23.8, i8=23.8, f64=0.19),
-    _chip("gfx1151", archs.RDNA3, "Radeon 8060S", 40, 2, 0.256, 29.7,
+    _chip("gfx1151", archs.RDNA3, "Radeon 8060S", 40, 2, 0.256, 29.7, 2900,
           f16=59.4, i8=59.4, f64=0.46),
-    _chip("gfx1200", archs.RDNA4, "RX 9060 XT", 32, 4, 0.32, 25.6,
+    _chip("gfx1200", archs.RDNA4, "RX 9060 XT", 32, 4, 0.32, 25.6, 3130,
           f16=103, fp8=205, i8=205, f64=0.4),
-    _chip("sm_103", archs.BLACKWELL_ULTRA, "B300", 148, 126, 7.7, 75,
+    _chip("sm_103", archs.BLACKWELL_ULTRA, "B300", 148, 126, 7.7, 75, 2032,
           f16=2250, fp8=4500, i8=150, tf32=1125, f64=1.2),
-    _chip("sm_121", archs.BLACKWELL_RTX, "GB10", 48, 24, 0.273, 31,
+    _chip("sm_121", archs.BLACKWELL_RTX, "GB10", 48, 24, 0.273, 31, 2520,
           f16=125, fp8=250, i8=250, tf32=62, f64=0.48),
 )
 # fmt: on
 
 TARGETS: dict[str, Target] = {target.name: target for target in _MAIN}
 SIBLINGS: dict[str, Target] = {target.name: target for target in _SIBLINGS}
+
+# Products whose matrix cores differ from their target's: a pattern for the device's name, and factors on the rates.
+_FULL_RATE = {"f16": 2, "bf16": 2, "fp8": 2, "tf32": 2}  # GeForce cards sum in f32 at half rate, and these don't
+RATE_FACTORS: tuple[tuple[str, dict[str, float]], ...] = (
+    (r"\bH20\b", dict.fromkeys(("f16", "bf16", "fp8", "i8", "tf32"), 148 / (989 * 78 / 132)) | {"f64": 1 / 40}),
+    (r"\bH800\b", {"f64": 1 / 64}),
+    (r"\b(A2|A10|A16|A40|L4|L40S|RTX A\d+|RTX \d+ .*Ada|RTX PRO \d+)\b", _FULL_RATE),
+    (r"\b(L40|L20)\b", {"i8": 0.5}),
+)
+
+# Products that are built of XCDs: a part of the name, the CUs and the XCDs. The commonest comes first.
+PACKAGES = {
+    "gfx942": (("MI300X", 304, 8), ("MI300A", 228, 6), ("MI308X", 80, 4), ("MI308X", 64, 4)),
+    "gfx950": (("MI355X", 256, 8),),
+}
+
+# Transfers on a pin in each cycle of the reported memory clock. CUDA reports half the data rate. HIP reports the
+# controller's clock: a half for HBM2, a quarter for HBM3, a sixteenth for GDDR6. An APU's clock says too little.
+TRANSFERS = {
+    **{name: 2 for name in TARGETS | SIBLINGS if name.startswith("sm_") and name != "sm_121"},
+    **dict.fromkeys(("gfx908", "gfx90a"), 2),
+    **dict.fromkeys(("gfx942", "gfx950"), 4),
+    **dict.fromkeys(("gfx1100", "gfx1101", "gfx1102", "gfx1200", "gfx1201"), 16),
+}

@@ -1,15 +1,18 @@
 """From a name or a device to its target."""
 
 import dataclasses
+import math
 import re
 from typing import Any
 
 from torch_mma_backend import errors
-from torch_mma_backend.targets.chips import SIBLINGS, TARGETS, Target
+from torch_mma_backend.targets.chips import PACKAGES, RATE_FACTORS, SIBLINGS, TARGETS, TRANSFERS, Target, rate_name
 from torch_mma_backend.targets.intrinsic import Family, Intrinsic
 
 _KNOWN = TARGETS | SIBLINGS
-_MOST_UNITS_IN_A_DIE = 40
+_MIG_EIGHTHS = {1: 1, 2: 2, 3: 4, 4: 4}  # of the memory, by compute slices
+_HBM_BUS_BITS = {"nvidia": 5120, "amd": 8192}  # the narrowest of the HBM packages that split eight ways
+_MOST_OVER_NOMINAL = 1.75  # beyond this, the driver's memory clock is not the one that we take it for
 
 
 def lookup(name: str) -> Target:
@@ -35,17 +38,56 @@ def from_device(properties: Any) -> Target | None:
     units = properties.multi_processor_count
     if target.arch.intrinsics[0].family is Family.WMMA:
         units *= 2  # HIP counts RDNA's workgroup processors, which are pairs of CUs
-    # A partitioned MI300 shows only some of its dies, and HIP reports the L2 of one.
-    dies = min(target.dies, -(-units // _MOST_UNITS_IN_A_DIE))
+    name = properties.name or target.chip
+    dies, all_dies = _dies(target, name, units)
+    # HIP reports the L2 of one XCD.
     die_l2 = target.l2_bytes // target.dies
     reported = getattr(properties, "L2_cache_size", 0) or die_l2
+    megahertz = (getattr(properties, "clock_rate", 0) or 0) / 1000 or target.megahertz  # reported in kHz
+    speed = megahertz / target.megahertz
+    factors = next((factors for pattern, factors in RATE_FACTORS if re.search(pattern, name)), {})
     return dataclasses.replace(
         target,
-        chip=properties.name or target.chip,
+        chip=name,
         units=units,
         dies=dies,
         l2_bytes=reported * dies if reported <= die_l2 else reported,
+        bandwidth=_bandwidth(target, properties, _mig_share(name) * dies / all_dies),
+        megahertz=megahertz,
+        unit_rates=tuple((each, rate * speed * factors.get(rate_name(each), 1)) for each, rate in target.unit_rates),
+        unit_vector_rate=target.unit_vector_rate * speed,
     )
+
+
+def _dies(target: Target, name: str, units: int) -> tuple[int, int]:
+    """The XCDs of this device, and of the package that it may be a partition of. Some drivers give no product name."""
+    packages = PACKAGES.get(target.name)
+    if packages is None:
+        return 1, 1
+
+    def likeness(package: tuple[str, int, int]) -> tuple[bool, ...]:
+        product, all_units, all_dies = package
+        return units == all_units, units < all_units and units % (all_units // all_dies) == 0, product in name
+
+    _, all_units, all_dies = max(packages, key=likeness)
+    return min(math.ceil(units * all_dies / all_units), all_dies), all_dies
+
+
+def _mig_share(name: str) -> float:
+    """The share of the memory that an instance such as "MIG 3g.40gb" has."""
+    profile = re.search(r"\bMIG (?:\d+c\.)?(\d)g\.", name)
+    return _MIG_EIGHTHS.get(int(profile[1]), 8) / 8 if profile else 1
+
+
+def _bandwidth(target: Target, properties: Any, share: float) -> float:
+    """Bytes per second, for a device that has this share of its package's memory."""
+    kilohertz, bits = (getattr(properties, field, 0) or 0 for field in ("memory_clock_rate", "memory_bus_width"))
+    reported = TRANSFERS.get(target.name, 0) * kilohertz * 1000 * bits / 8
+    if not 0 < reported < _MOST_OVER_NOMINAL * target.bandwidth:
+        return target.bandwidth * share
+    # A partition reports either its own part of the bus, or all of it.
+    whole_bus = bits >= _HBM_BUS_BITS[target.arch.vendor]
+    return reported * share if whole_bus else reported
 
 
 def _find(name: str) -> Target | None:

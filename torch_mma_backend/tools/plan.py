@@ -14,7 +14,7 @@ from ..ir.dtype import DType
 from ..ir.indexing import Access, spread
 from ..ir.program import Builder, Memory, Op
 from ..ir.region import Buffer, Product, Region, Section, Store, Types
-from ..ir.sizes import Size, Symbol, cdiv, is_static
+from ..ir.sizes import UNBOUNDED, Size, Symbol, cdiv, is_static
 from ..options import KEYS, split_options, with_target
 from ..passes.settings import Precision
 from ..planning.coverage import claim
@@ -40,18 +40,20 @@ def plan(
 ) -> PlanReport:
     """Plan and compile `A[m, k] @ B[k, n]`, whether or not `mma.coverage="auto"` would take it.
 
-    None is a dynamic size. int8 gives int32, and fp8 gives bfloat16.
+    None is a dynamic size. int8 gives int32, and fp8 gives bfloat16. A matrix has fewer than 2**63
+    elements.
     """
     require_triton()
     ours, theirs = split_options(with_target(options, target))
     inductor.patches_for(None, theirs, KEYS)
     chosen, element = resolve_target(ours), _input_type(dtype)
     sizes = {axis: _size(axis, size, i) for i, (axis, size) in enumerate(zip("mnk", (m, n, k), strict=True))}
+    _check_offsets(sizes)
     types = Precision.current().types(element, element, _RESULTS[element])
     region = _region(sizes, element, types, ours.data_tiling, chosen)
     verdict = claim(region, chosen, replace(ours, coverage="all"))
     op = "aten._scaled_mm" if element.is_fp8 else "aten.mm" if element.is_float else "aten._int_mm"
-    spec = Spec(region, Chip.of(chosen), batch_invariant=ours.batch_invariant)
+    spec = Spec(region, Chip.of(chosen), batch_invariant=ours.batch_invariant, candidate=ours.candidate)
     finding = Finding(op, 1, sizes["m"], sizes["n"], sizes["k"], str(element), verdict.taken, verdict.reason, spec=spec)
     return PlanReport(chosen.name, [finding])
 
@@ -67,9 +69,22 @@ def _input_type(dtype: torch.dtype | str) -> DType:
 def _size(axis: str, size: int | None, index: int) -> Size:
     if size is None:
         return Symbol(f"s{index}")
-    if isinstance(size, bool) or not hasattr(size, "__index__") or size < 0:
-        raise OptionError(f"{axis} must be a whole number, 0 or more, or None for a dynamic size; not {size!r}.")
+    whole = not isinstance(size, bool) and hasattr(size, "__index__")
+    if whole and abs(operator.index(size)) > UNBOUNDED:  # it may have too many digits to print
+        raise OptionError(f"{axis} is out of range: a size is 0 or more, and less than 2**63.")
+    if not whole or size < 0:
+        raise OptionError(f"{axis} must be a whole number, 0 or more, or None for a dynamic size; not {size!r:.40}.")
     return operator.index(size)
+
+
+def _check_offsets(sizes: dict[str, Size]) -> None:
+    static = {axis: size for axis, size in sizes.items() if is_static(size)}
+    for (first, rows), (second, columns) in itertools.combinations(static.items(), 2):
+        if rows * columns > UNBOUNDED:
+            raise OptionError(
+                f"{first} x {second} is too large: 64-bit offsets reach fewer than 2**63 elements, "
+                f"and this matrix has {rows} x {columns}."
+            )
 
 
 def _region(sizes: dict[str, Size], element: DType, types: Types, data_tiling: str, target: Target) -> Region:

@@ -12,6 +12,8 @@ import torch
 
 from ...compat import require_triton
 from ...errors import MmaError, unknown
+from ...runtime.files import read_limited, replace_whole
+from ...runtime.tuning import is_measurement
 from . import plots, summary
 from .measure import Bench
 from .models import models
@@ -21,6 +23,14 @@ from .quantised import quantised
 __all__ = ["Bench", "run", "select"]
 
 _SUITES = {"matmuls": workloads, "quantised": quantised, "models": models}
+_WHAT = "The benchmark's file"
+# What the table and the plots read of a row. `float` is any measurement, and a key of `str` stands for every key.
+_ROW = {"name": str, "phase": str, "flops": float, "traffic": float, "weight_bytes": float, "times_us": {str: float}}
+_TIMED = {"spread": {str: float}, "errors": {str: str}, "ran": [str]}
+_KERNEL = {"intrinsic": str | None, "tile": [float], "tma": bool} | dict.fromkeys(
+    ("split_k", "load_bytes", "registers", "spills", "occupancy", "waves", "padding"), float
+)
+_COMPILED = {"kernels": [_KERNEL], "left": [str]}
 
 
 def select(suites: Sequence[str], patterns: Sequence[str]) -> list[Problem]:
@@ -80,18 +90,38 @@ def run(
 
 def _earlier(file: Path, setting: dict[str, Any]) -> list[dict[str, Any]]:
     try:
-        earlier = json.loads(file.read_bytes())
-        rows = [row for row in earlier["problems"] if isinstance(row["name"], str) and "times_us" in row]
+        earlier = json.loads(read_limited(file, _WHAT))
         changed = [name for name, value in setting.items() if earlier[name] != value]
-    except (ValueError, KeyError, TypeError) as error:
-        raise MmaError(f"{file} is not a result of this benchmark ({error!r}), so it can't be resumed.") from error
+        rows = earlier["problems"]
+        if not (isinstance(rows, list) and all(_is_row(row, earlier["measured"]) for row in rows)):
+            raise ValueError("a problem's results are damaged")
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise MmaError(
+            f"{file} is not a result of this benchmark ({type(error).__name__}: {error}), so it can't be resumed."
+        ) from error
     if changed:
         raise MmaError(f"{file} can't be resumed, since its {changed[0]} was {earlier[changed[0]]!r}.")
     return rows
 
 
+def _is_row(row: Any, measured: bool) -> bool:
+    if not _matches(row, _ROW if measured else _ROW | _COMPILED):
+        return False
+    present = {key: shape for key, shape in _TIMED.items() if key in row}
+    return _matches(row, present) and all(row["times_us"].values())
+
+
+def _matches(value: Any, shape: Any) -> bool:
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_matches(each, shape[0]) for each in value)
+    if isinstance(shape, dict):
+        if not isinstance(value, dict):
+            return False
+        shapes = dict.fromkeys(value, shape[str]) if str in shape else shape
+        return all(key in value and _matches(value[key], each) for key, each in shapes.items())
+    return is_measurement(value) if shape is float else isinstance(value, shape)
+
+
 def _save(results: dict[str, Any], file: Path | None) -> None:
     if file:
-        draft = Path(f"{file}.new")
-        draft.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
-        draft.replace(file)
+        replace_whole(file, json.dumps(results, indent=1) + "\n", _WHAT)

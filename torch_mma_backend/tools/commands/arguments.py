@@ -1,12 +1,18 @@
 """Arguments that several subcommands take."""
 
 import json
+import reprlib
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...errors import OptionError
+
 if TYPE_CHECKING:
     from ..report import Report
+
+_MOST_TOKENS = 2**24  # with these, attention's scores still have 64-bit offsets
 
 
 def add_target(parser: ArgumentParser, default: str = "the GPU's own") -> None:
@@ -33,6 +39,8 @@ def _option(text: str) -> tuple[str, Any]:
         return key, json.loads({"True": "true", "False": "false"}.get(value, value))
     except json.JSONDecodeError:
         return key, value
+    except (ValueError, RecursionError) as error:
+        raise ArgumentTypeError(f"the value of {key} has too many digits or brackets") from error
 
 
 def add_model(parser: ArgumentParser, length: int) -> None:
@@ -41,10 +49,22 @@ def add_model(parser: ArgumentParser, length: int) -> None:
     parser.add_argument("--length", type=positive, default=length, help="tokens in a sequence (default: %(default)s)")
 
 
+def check_tokens(args: Namespace) -> None:
+    if args.batch * args.length > _MOST_TOKENS:
+        raise OptionError(f"--batch times --length is too large: the limit is {_MOST_TOKENS} tokens.")
+
+
 def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
+    if not text.isdecimal() or (number := below_power_of_two(text, 31)) == 0:
+        raise ArgumentTypeError(f"{reprlib.repr(text)} is not a whole number above 0")
+    return number
+
+
+def below_power_of_two(digits: str, bits: int) -> int:
+    number = Decimal(digits)  # `int` refuses a long text
+    if number >= 2**bits:
+        raise ArgumentTypeError(f"{reprlib.repr(digits)} is too large: it must be less than 2**{bits}")
+    return int(number)
 
 
 def add_outputs(parser: ArgumentParser, *, as_json: bool = True) -> None:

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from .arguments import add_dtype, add_model, add_options, add_outputs, add_target, write_outputs
+from .arguments import add_dtype, add_model, add_options, add_outputs, add_target, check_tokens, write_outputs
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,6 +21,7 @@ def run(args: Namespace) -> int:
     from .. import hub
     from ..explain import explain, resolve_target
 
+    check_tokens(args)
     options = with_target(dict(args.options), args.target)
     resolve_target(split_options(options)[0])  # a mistake shows before any download
     model = hub.load(args.model, getattr(torch, args.dtype), weights=False)

@@ -1,8 +1,9 @@
 """`torch-mma plan M N K`."""
 
+import reprlib
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
-from .arguments import add_options, add_outputs, add_target, write_outputs
+from .arguments import add_options, add_outputs, add_target, below_power_of_two, write_outputs
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,8 +17,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def _size(text: str) -> int | None:
     if text != "dynamic" and not text.isdecimal():
-        raise ArgumentTypeError(f'{text!r} is neither a whole number nor "dynamic"')
-    return None if text == "dynamic" else int(text)
+        raise ArgumentTypeError(f'{reprlib.repr(text)} is neither a whole number nor "dynamic"')
+    return None if text == "dynamic" else below_power_of_two(text, 63)
 
 
 def run(args: Namespace) -> int:

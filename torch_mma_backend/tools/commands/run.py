@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from .arguments import add_dtype, add_model, add_options, add_outputs, add_target, save_outputs
+from .arguments import add_dtype, add_model, add_options, add_outputs, add_target, check_tokens, save_outputs
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,6 +20,7 @@ def run(args: Namespace) -> int:
     from .. import hub
     from ..trial import Trial
 
+    check_tokens(args)
     options = with_target(dict(args.options), args.target)
     trial = Trial.choose(split_options(options)[0].target)
     model = hub.load(args.model, getattr(torch, args.dtype), weights=True)
