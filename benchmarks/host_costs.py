@@ -20,7 +20,7 @@ from tests.support import findings
 from torch_mma_backend.ir import codec
 from torch_mma_backend.passes import pipeline
 from torch_mma_backend.runtime import loader
-from torch_mma_backend.runtime.program import program_for
+from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import TARGETS
 from torch_mma_backend.tools.block import Block
 
@@ -33,7 +33,7 @@ def launch_microseconds(target: str, dynamic: bool) -> tuple[float, float]:
     shapes = (16, 256), (8192, 256), (8192,), (16, 8192), (16, 8192)
     args: list[Any] = [*(torch.empty(shape, dtype=torch.bfloat16) for shape in shapes), *[16] * dynamic]
     variant = next(each for each in spec.plan.variants if each.covers((("m", 16),)))
-    (kernel,) = program_for(spec).kernels(variant.schedule)
+    (kernel,) = module_for(spec).kernels(variant.schedule)
     rest = {"first_program": 0, "INDEX": tl.int32}
     passed = [*args, *(rest[each.name] for each in kernel.kernel.parameters if each.name in rest)]
     grid, options = (1,), kernel.kernel.options

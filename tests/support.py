@@ -9,9 +9,10 @@ from torch._inductor.codecache import PyCodeCache
 from torch.utils._pytree import tree_leaves
 
 import torch_mma_backend as mma
-from torch_mma_backend.runtime import loader, settle
+from torch_mma_backend.runtime import loader
+from torch_mma_backend.runtime.check import compile_soon
 from torch_mma_backend.runtime.kernels import GpuKernel, InterpretedKernel
-from torch_mma_backend.runtime.program import program_for
+from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import from_device
 
 GPU = from_device(torch.cuda.get_device_properties()) if torch.cuda.is_available() else None
@@ -70,7 +71,7 @@ def launches():
 
 def forget_kernels():
     """Make the next call choose and compile again. Loaded wrappers hold on to their kernels, so those go too."""
-    for cached in (loader.load, program_for, settle.settle_soon, PyCodeCache):
+    for cached in (loader.load, module_for, compile_soon, PyCodeCache):
         cached.cache_clear()
 
 

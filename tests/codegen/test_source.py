@@ -24,7 +24,7 @@ CASES = {
         Schedule(Kind.PERSISTENT, (128, 256, 64), 8, 3),
     ),
     "ragged_dynamic": (product(ROWS, 50257, 100), "gfx942", replace(TILED, stages=2, mfma_size=16)),
-    "vector": (product(1, 4096, 4096, weights=2), "sm_90", Schedule(Kind.VECTOR, (1, 4, 1024))),
+    "vector": (product(1, 4096, 4096, weights=2), "sm_90", Schedule(Kind.GEMV, (1, 4, 1024))),
     "split_k": (
         product(16, 256, 8192, epilogue=("bias",)),
         "sm_80",

@@ -10,7 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
-from torch_mma_backend.compat import gate, interpreter
+from torch_mma_backend.compat import gate
+from torch_mma_backend.compat.interpreter import launch as interpreter
 
 pytestmark = [pytest.mark.seam, pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")]
 

@@ -22,9 +22,9 @@ factors = st.lists(st.integers(1, 4), min_size=1, max_size=3)
 def test_an_access_finds_each_element_through_any_views(rows, columns, data):
     m, n = math.prod(rows), math.prod(columns)
     order = data.draw(st.permutations(range(len(rows) + len(columns))))
-    placement = reshape(spread("m", m) + spread("n", n), rows + columns)
+    index_map = reshape(spread("m", m) + spread("n", n), rows + columns)
     viewed = torch.arange(m * n).view(rows + columns).permute(order).contiguous()
-    access = Access.of(tuple(placement[dim] for dim in order), viewed.stride())
+    access = Access.of(tuple(index_map[dim] for dim in order), viewed.stride())
     for i, j in itertools.product(range(m), range(n)):
         assert viewed.flatten()[access.at({"m": i, "n": j})] == i * n + j
     assert access.span == m * n

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_mma_backend.runtime.assembly import Assembly
-from torch_mma_backend.runtime.program import program_for
-from torch_mma_backend.runtime.settle import settle
+from torch_mma_backend.runtime.check import compile_and_check
+from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.spec import Chip, Spec
 from torch_mma_backend.targets import lookup
 
@@ -32,6 +32,6 @@ def build(region, target, schedule=None):
     """What a GPU would launch for the region's first range of sizes."""
     spec = spec_for(region, target)
     variant = spec.plan.variants[0]
-    schedule = schedule or settle(spec, variant).schedule
-    code = program_for(spec, variant, schedule).machine_code(schedule)[0]
+    schedule = schedule or compile_and_check(spec, variant).schedule
+    code = module_for(spec, variant, schedule).machine_code(schedule)[0]
     return Built(schedule, code, Assembly(code.assembly), spec.target)

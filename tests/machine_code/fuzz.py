@@ -21,9 +21,9 @@ from torch_mma_backend.codegen.context import Role
 from torch_mma_backend.errors import CompileError
 from torch_mma_backend.ir.plan import VENDOR
 from torch_mma_backend.planning.vendor import vendor_path
+from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.kernels import TooLarge
-from torch_mma_backend.runtime.program import program_for
-from torch_mma_backend.runtime.settle import ranked_schedules
+from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import SIBLINGS, TARGETS
 
 SIZES = (1, 2, 3, 8, 13, 16, 17, 32, 40, 64, 100, 128, 256, 520, 768, 1024, 1364, 2048, 4096, 8192, 14336, 50257)
@@ -217,7 +217,7 @@ class Problem:
             if planned.unaligned and self.random.random() < 0.3:
                 chosen.append((planned, planned.unaligned))
             for variant, schedule in dict.fromkeys(chosen):
-                for kernel in program_for(spec, variant, schedule).kernels(schedule):
+                for kernel in module_for(spec, variant, schedule).kernels(schedule):
                     aligned = [p.name for p in kernel.kernel.parameters if p.role in (Role.POINTER, Role.STRIDE)]
                     misaligned = self.random.sample(aligned, 1) if aligned and self.random.random() < 0.15 else []
                     may_widen = any(p.role is Role.INDEX for p in kernel.kernel.parameters)

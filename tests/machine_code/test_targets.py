@@ -14,8 +14,8 @@ from tests.planning.test_data_tiling import NOT_CHOSEN
 from tests.support import DEVICE, GPU, whole
 from torch_mma_backend.ir.plan import Kind
 from torch_mma_backend.planning.candidates import refinements
-from torch_mma_backend.planning.selection import widest
-from torch_mma_backend.runtime.program import program_for
+from torch_mma_backend.planning.selection import accumulator_dtype
+from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import TARGETS
 
 SHAPES = {"square": (1024, 1024, 1024), "skinny": (8, 4096, 1024), "ragged": (333, 777, 555)}
@@ -53,7 +53,7 @@ def test_numbers(target, name, shape):
     a, b = whole(m, k, dtype=types.lhs.torch), whole(n, k, dtype=types.lhs.torch)
     out = torch.empty(m, n, dtype=types.result.torch, device=DEVICE)
     own = replace(spec.plan.variants[0], unaligned=variant.unaligned)
-    program_for(spec, own, variant.schedule).launch(variant.schedule)(a, b, out)
+    module_for(spec, own, variant.schedule).launch(variant.schedule)(a, b, out)
     assert torch.equal(out, (a.double() @ b.double().T).to(out.dtype))
 
 
@@ -132,7 +132,12 @@ def test_full_tiling_gives_the_reference_encodings(target):
     for row in table["rows"]:
         a, b, c = (reference.IREE_TYPES[name] for name in row["types"])
         # `plan` takes one type, and gives it torch's accumulator.
-        if row["target"] == target and (target, row["intrinsic"]) not in NOT_CHOSEN and a is b and c is widest(a):
+        if (
+            row["target"] == target
+            and (target, row["intrinsic"]) not in NOT_CHOSEN
+            and a is b
+            and c is accumulator_dtype(a)
+        ):
             entry = mma.plan(*row["mnk"], a.torch, target, {"mma.data_tiling": "full"}).to_dict()
             assert {role: list(each.values()) for role, each in entry["encodings"].items()} == {
                 role: row[role] for role in ("lhs", "rhs", "acc")

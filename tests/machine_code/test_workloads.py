@@ -31,7 +31,7 @@ def test_workload(problem):
     for target in "sm_90", "gfx942", "gfx1100":
         region = region_of(problem.function, problem.tensors("meta"), target)
         built, work = build(region, target).assert_sound(), summarise(region, sizes_near(region, 1))
-        if all(operand.run == 16 for loop in work.loops for operand in (loop.lhs, *loop.rhs)) and work.k > 32:
+        if all(operand.load_bytes == 16 for loop in work.loops for operand in (loop.lhs, *loop.rhs)) and work.k > 32:
             assert built.assembly.load_bytes == 16, (target, built.schedule)
         if problem.phase == "decode" and problem.weight_bytes >= 30e6:
             assert count_programs(work, built.schedule) >= 0.95 * built.target.units, (target, built.schedule)

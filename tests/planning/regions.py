@@ -8,7 +8,7 @@ from torch_mma_backend.ir.program import Builder, Memory, Op
 from torch_mma_backend.ir.region import Buffer, Groups, Product, Region, Section, Store, Types
 from torch_mma_backend.ir.sizes import Symbol, cdiv, is_static
 from torch_mma_backend.planning.packing import Request, materialise
-from torch_mma_backend.planning.selection import stored, widest
+from torch_mma_backend.planning.selection import accumulator_dtype, storage_dtype
 
 F16, BF16, F32, I8 = DType.F16, DType.BF16, DType.F32, DType.I8
 ROWS = Symbol("s0")
@@ -16,8 +16,8 @@ _ROLES = {"off": ("", "", ""), "weights": ("", "weight", ""), "full": ("lhs", "r
 
 
 def types_of(dtype, accumulator=None):
-    result = BF16 if dtype.is_fp8 else stored(dtype) if dtype.is_float else DType.I32
-    return Types(dtype, dtype, accumulator or widest(dtype), result)
+    result = BF16 if dtype.is_fp8 else storage_dtype(dtype) if dtype.is_float else DType.I32
+    return Types(dtype, dtype, accumulator or accumulator_dtype(dtype), result)
 
 
 def supported_types(target):
@@ -34,7 +34,11 @@ def product(m, n, k, dtype=BF16, *, layout="nt", epilogue=(), weights=1, batch=1
     `epilogue` lists "bias", "residual", "gelu" and "output", which stores the value so far as well.
     """
     types = dtype if isinstance(dtype, Types) else types_of(dtype)
-    sizes, element, counter = {"b": batch, "g": groups, "m": m, "n": n, "k": k}, stored(types.lhs), itertools.count()
+    sizes, element, counter = (
+        {"b": batch, "g": groups, "m": m, "n": n, "k": k},
+        storage_dtype(types.lhs),
+        itertools.count(),
+    )
     inputs, outputs, batched = [], [], "b" * (batch != 1)
 
     def tensor(buffers, dtype, axes, role=""):
@@ -47,19 +51,19 @@ def product(m, n, k, dtype=BF16, *, layout="nt", epilogue=(), weights=1, batch=1
         along = zip((sizes[axes[dim]] for dim in encoding.inner_dims), encoding.inner_tiles, strict=True)
         counts = [cdiv(size, tile) if is_static(size) else Symbol(f"d{next(counter)}") for size, tile in along]
         buffers.append(Buffer.dense(name, dtype, *(sizes[axis] for axis in lead), *counts, *encoding.memory_shape))
-        placement = tuple(spread(axis, sizes[axis])[0] for axis in lead)
-        return Memory.tiled(name, encoding, axes, buffers[-1].shape, buffers[-1].strides, placement)
+        index_map = tuple(spread(axis, sizes[axis])[0] for axis in lead)
+        return Memory.tiled(name, encoding, axes, buffers[-1].shape, buffers[-1].strides, index_map)
 
     def load(dtype, axes, role=""):
         return Op("load", dtype, memory=tensor(inputs, dtype, axes, role))
 
-    roles, builder, wide, stores = _ROLES[tiling], Builder(), widest(element), []
+    roles, builder, wide, stores = _ROLES[tiling], Builder(), accumulator_dtype(element), []
     lhs = load(element, batched + {"n": "mk", "t": "km"}[layout[0]], roles[0])
     rhs_axes = batched + "g" * bool(groups) + {"n": "kn", "t": "nk"}[layout[1]]
     products = tuple(Product((lhs,), (load(element, rhs_axes, roles[1]),), k, i) for i in range(weights))
-    value = builder.add(Op("product", wide, value=0))
+    value = builder.add(Op("product", wide, index=0))
     for i in range(1, weights):
-        value = builder.apply("mul", value, builder.add(Op("product", wide, value=i)))
+        value = builder.apply("mul", value, builder.add(Op("product", wide, index=i)))
     for step in (*epilogue, "output"):
         if step == "output":
             stores.append(

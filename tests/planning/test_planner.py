@@ -55,7 +55,7 @@ def test_mfma_size_follows_the_shape(target, m, size):
 @pytest.mark.parametrize("target", ["sm_90", "gfx942", "gfx1100"])
 def test_a_dynamic_size_gets_a_kernel_for_each_range(target):
     variants = plan_region(product(ROWS, 4096, 4096), TARGETS[target]).variants
-    assert variants[0].schedule.kind is Kind.VECTOR
+    assert variants[0].schedule.kind is Kind.GEMV
     assert variants[-1].limits == ()
     assert len({variant.schedule.tile for variant in variants}) >= 4
 

@@ -15,7 +15,7 @@ from tests.machine_code.built import spec_for
 from tests.planning.regions import product
 from tests.support import AMD, NVIDIA, assert_same, both_vendors, check, compiled, forget_kernels, launches, whole
 from torch_mma_backend.compat import compiler
-from torch_mma_backend.runtime.settle import ranked_schedules, settle
+from torch_mma_backend.runtime.check import compile_and_check, ranked_schedules
 
 pytestmark = pytest.mark.numeric
 
@@ -127,7 +127,7 @@ def test_poor_machine_code_counts_against_a_candidate(flaw, words):
         return replace(original(kernel), **flaw) if len(calls) == 1 else original(kernel)
 
     with mock.patch.object(compiler, "inspect_kernel", inspect):
-        choice = settle(spec, variant)
+        choice = compile_and_check(spec, variant)
     assert choice.schedule in ranked_schedules(spec, variant)[1:]
     assert words in choice.notes[0]
     assert not choice.failures

@@ -12,7 +12,7 @@ from tests.planning.regions import ROWS, product
 from tests.stand_in import stand_in_driver
 from tests.support import forget_kernels
 from torch_mma_backend.ir import codec
-from torch_mma_backend.runtime import loader, settle
+from torch_mma_backend.runtime import check, loader
 from torch_mma_backend.targets import TARGETS
 
 pytestmark = pytest.mark.seam
@@ -101,16 +101,16 @@ def test_a_graphs_regions_compile_side_by_side():
     with loaded(product(16, 256, 256), "sm_80") as (run, _):
         other = spec_for(product(16, 128, 256), "sm_80")
         loader.load(codec.dumps(other))
-        with mock.patch.object(settle, "_settle", wraps=settle._settle) as compiling:
+        with mock.patch.object(check, "_settle", wraps=check._settle) as compiling:
             run(*tensors(16, 256, 256))
-            assert settle.settle_soon.cache_info().currsize == 2
-            settle.settle(other, other.plan.variants[0])
+            assert check.compile_soon.cache_info().currsize == 2
+            check.compile_and_check(other, other.plan.variants[0])
     assert compiling.call_count == 2
 
 
 def test_the_first_call_races_and_a_capture_puts_that_off(monkeypatch):
     clock = mock.Mock(side_effect=[9.0, 5.0])
-    monkeypatch.setattr("torch_mma_backend.runtime.race.device_clock", clock)
+    monkeypatch.setattr("torch_mma_backend.runtime.autotune.device_clock", clock)
     monkeypatch.setattr("torch_mma_backend.runtime.scratch.Scratch.agrees", lambda self: True)  # nothing is computed
     with loaded(product(16, 256, 256), "sm_90", tuned=True, race_vendor=True) as (run, driver):
         args = tensors(16, 256, 256)

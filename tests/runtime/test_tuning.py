@@ -18,9 +18,8 @@ from torch_mma_backend.errors import MmaError
 from torch_mma_backend.ir.plan import VENDOR, Kind, Schedule
 from torch_mma_backend.ir.sizes import Symbol
 from torch_mma_backend.planning.planner import rank
-from torch_mma_backend.runtime import files, race, tuning
+from torch_mma_backend.runtime import autotune, files, tuning
 from torch_mma_backend.runtime.choice import Choice
-from torch_mma_backend.runtime.history import Choice
 from torch_mma_backend.tools.cli import main
 
 FORMAT_1 = Path(__file__).with_name("tuning_format_1.json")
@@ -69,8 +68,8 @@ def test_keys_tell_problems_apart_and_ignore_the_names_of_symbols():
 def test_a_stored_schedule_that_is_not_a_candidate_is_never_run():
     spec = spec_for(product(16, 256, 256), "sm_90", tuned=True)
     (variant,) = spec.plan.variants
-    tuning.store().put(tuning.key_of(spec, variant), {Schedule(Kind.VECTOR, (1, 4, 64)): 0.1})
-    assert race.decide(spec, variant, Choice(variant.schedule), (), None).schedule == variant.schedule
+    tuning.store().put(tuning.key_of(spec, variant), {Schedule(Kind.GEMV, (1, 4, 64)): 0.1})
+    assert autotune.decide(spec, variant, Choice(variant.schedule), (), None).schedule == variant.schedule
 
 
 @pytest.mark.parametrize(
@@ -111,7 +110,7 @@ def test_a_damaged_or_newer_file_is_reported_and_left_in_place(text, why):
 def test_a_file_that_cannot_be_written_is_a_warning(tmp_path):
     (tmp_path / "file").touch()
     with pytest.warns(UserWarning, match="last for this process"):
-        tuning.Store(tmp_path / "file" / "tuning.json").put(KEY, TIMES)
+        tuning.TuningFile(tmp_path / "file" / "tuning.json").put(KEY, TIMES)
 
 
 def add(path, writer):
@@ -163,7 +162,7 @@ def test_a_file_may_have_64_mb_and_no_more():
     for size in (64 << 20) + 1, 8 << 30:
         os.truncate(path, size)
         with pytest.warns(UserWarning, match="limit of 64 MB"):
-            assert tuning.Store(path).get(KEY) == {}
+            assert tuning.TuningFile(path).get(KEY) == {}
 
 
 def test_a_file_never_grows_past_what_can_be_read(monkeypatch):
@@ -184,7 +183,7 @@ def test_pipes_and_devices(tmp_path, monkeypatch):
     with pytest.raises(MmaError, match="limit of 64 MB"):
         tuning.read(Path("/dev/zero"))
     with pytest.warns(UserWarning, match="must be a regular file"):
-        assert tuning.Store(pipe).get(KEY) == {}
+        assert tuning.TuningFile(pipe).get(KEY) == {}
     with pytest.raises(MmaError, match="must be a regular file"):
         tuning.merge_into(pipe, {KEY: TIMES})
 

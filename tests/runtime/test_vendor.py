@@ -17,7 +17,7 @@ from tests.quantised.test_weight_only import Quantised
 from tests.support import AMD, DEVICE, NVIDIA, assert_same, both_vendors, compiled, findings, rand, runnable, whole
 from torch_mma_backend.ir.plan import VENDOR
 from torch_mma_backend.runtime.kernels import InterpretedKernel
-from torch_mma_backend.runtime.program import program_for
+from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.testing import assert_accurate, count_matmuls
 
 pytestmark = pytest.mark.numeric
@@ -250,7 +250,7 @@ def test_torch_accepts_each_call_for_cuda_tensors(name):
     make, target, _ = FORMS[name]
     fn, args, _ = make(target)
     (found,) = findings(fn, *args, target=target, dynamic=False)
-    program = program_for(found.spec, found.spec.plan.variants[0], VENDOR)
+    program = module_for(found.spec, found.spec.plan.variants[0], VENDOR)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(program.namespace, torch=torch))
         stack.enter_context(mock.patch.object(InterpretedKernel, "_launch"))

@@ -53,7 +53,7 @@ def test_an_unknown_name_is_an_error(name):
 
 def test_a_cuda_device_is_known_by_its_capability():
     target = from_device(device("NVIDIA H100 PCIe", "NVIDIA H100 PCIe", 90, 114, 50 * MIB))
-    assert (target.name, target.chip, target.units, target.dies) == ("sm_90", "NVIDIA H100 PCIe", 114, 1)
+    assert (target.name, target.chip, target.units, target.xcds) == ("sm_90", "NVIDIA H100 PCIe", 114, 1)
     assert target.peak(DType.F16) == pytest.approx(989e12 * 114 / 132)
 
 
@@ -63,10 +63,10 @@ def test_a_rocm_device_is_known_by_its_isa_and_not_its_capability():
     assert from_device(device("Tesla T4", "Tesla T4", 75, 40, 4 * MIB)) is None
 
 
-@pytest.mark.parametrize(("units", "dies"), [(304, 8), (228, 6), (38, 1)])
-def test_the_dies_of_an_mi300(units, dies):
+@pytest.mark.parametrize(("units", "xcds"), [(304, 8), (228, 6), (38, 1)])
+def test_the_xcds_of_an_mi300(units, xcds):
     target = from_device(device("MI300", "gfx942:sramecc+:xnack-", 94, units, 4 * MIB))
-    assert (target.units, target.dies, target.l2_bytes) == (units, dies, dies * 4 * MIB)
+    assert (target.units, target.xcds, target.l2_bytes) == (units, xcds, xcds * 4 * MIB)
 
 
 def test_rdna_reports_pairs_of_compute_units():
@@ -75,7 +75,7 @@ def test_rdna_reports_pairs_of_compute_units():
 
 def test_a_detected_target_can_be_rebuilt_from_its_sizes():
     target = from_device(device("NVIDIA GB10", "NVIDIA GB10", 121, 40, 20 * MIB))
-    sizes = {key: getattr(target, key) for key in ("units", "dies", "l2_bytes", "chip")}
+    sizes = {key: getattr(target, key) for key in ("units", "xcds", "l2_bytes", "chip")}
     assert {dataclasses.replace(lookup(target.name), **sizes)} == {target}
 
 
@@ -88,7 +88,7 @@ def test_peaks():
 
 
 @pytest.mark.parametrize(
-    ("name", "isa", "units", "dies", "share"),
+    ("name", "isa", "units", "xcds", "share"),
     [
         ("AMD Instinct MI355X", "gfx950", 256, 8, 1),
         ("AMD Instinct MI350X", "gfx950", 128, 4, 1 / 2),
@@ -103,9 +103,9 @@ def test_peaks():
         ("AMD Instinct MI325X", "gfx942", 38, 1, 1 / 8),
     ],
 )
-def test_xcds_and_their_share_of_the_bandwidth(name, isa, units, dies, share):
+def test_xcds_and_their_share_of_the_bandwidth(name, isa, units, xcds, share):
     target = from_device(device(name, isa, 94, units, 4 * MIB))
-    assert (target.dies, target.l2_bytes) == (dies, dies * 4 * MIB)
+    assert (target.xcds, target.l2_bytes) == (xcds, xcds * 4 * MIB)
     assert target.bandwidth == pytest.approx(TARGETS[isa].bandwidth * share)
 
 

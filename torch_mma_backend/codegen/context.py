@@ -120,9 +120,9 @@ class Context:
                 sizes = [
                     access.offset,
                     *(t.stride for t in access.terms),
-                    *(t.digit.extent for t in access.along(inner)),
+                    *(t.subaxis.extent for t in access.along(inner)),
                 ]
-                sizes += memory.gather[1:] if memory.gather else []
+                sizes += [memory.gather.stride] if memory.gather else []
                 run = 16 // self.region.buffer(memory.tensor).dtype.bytes
                 doubtful += [size for size in sizes if not is_static(size) and not _shows_multiple(size, run)]
         return doubtful

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..ir.indexing import Access, Digit, Term
+from ..ir.indexing import Access, SubAxis, Term
 from ..ir.sizes import Size
 from .text import atom, count_tiles, plus, show, times
 
@@ -59,10 +59,10 @@ class Frame:
         mask = None if whole or not axis.mask else f"{index} < {atom(end)}" + (f" - {loop}" if loop else "")
         return self.with_axis(name, Axis(index, axis.tile // grain, first, end, mask, loop))
 
-    def is_overrun_by(self, digit: Digit) -> bool:
+    def is_overrun_by(self, subaxis: SubAxis) -> bool:
         """Whether a tensor goes on past the end of this axis, as one that is padded with zeros does."""
-        end = self.axes[digit.axis].end if digit.axis in self.axes else None
-        return isinstance(end, int) and isinstance(digit.extent, int) and digit.extent > end
+        end = self.axes[subaxis.axis].end if subaxis.axis in self.axes else None
+        return isinstance(end, int) and isinstance(subaxis.extent, int) and subaxis.extent > end
 
     def padded(self, name: str, multiple: int) -> "Frame":
         """The same tile over a tensor that is padded with zeros, so that masks change only per `multiple`."""
@@ -78,7 +78,7 @@ class Frame:
         scalars: list[Size | str] = []
         vectors: list[Size | str] = []
         for term in access.terms:
-            name = term.digit.axis
+            name = term.subaxis.axis
             if name in _SCALAR_AXES:
                 scalars.append(_term(_SCALAR_AXES[name], term))
                 continue
@@ -93,9 +93,9 @@ class Frame:
 
 
 def _term(index: str, term: Term) -> Size | str:
-    digit = term.digit
-    if digit.step != 1:
-        index = f"{atom(index)} // {atom(digit.step)}"
-    if not digit.leading:
-        index = f"{index} % {atom(digit.extent)}"
+    subaxis = term.subaxis
+    if subaxis.step != 1:
+        index = f"{atom(index)} // {atom(subaxis.step)}"
+    if not subaxis.leading:
+        index = f"{index} % {atom(subaxis.extent)}"
     return times(index, term.stride)

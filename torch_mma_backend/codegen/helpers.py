@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def remap_over_dies(program: tl.tensor, programs: tl.tensor, DIES: tl.constexpr) -> tl.tensor:
+def remap_over_xcds(program: tl.tensor, programs: tl.tensor, DIES: tl.constexpr) -> tl.tensor:
     """The hardware deals programs to dies in turn. Give each die, with its own L2, a run of tiles."""
     die = program % DIES
     return die * (programs // DIES) + tl.minimum(die, programs % DIES) + program // DIES

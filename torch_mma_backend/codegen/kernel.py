@@ -96,9 +96,9 @@ def _locate(out: Lines, context: Context, tiles_n: Size | str) -> tuple[Size | s
 
 def _one_tile(out: Lines, context: Context, name: str) -> list[str]:
     """A program per tile. Each section becomes a function, which is returned."""
-    region, (rows, columns, _), dies = context.region, context.schedule.tile, context.target.dies
+    region, (rows, columns, _), dies = context.region, context.schedule.tile, context.target.xcds
     program = "tl.program_id(0)"
-    program = f"remap_over_dies({program}, tl.num_programs(0), {dies})" if dies > 1 else program
+    program = f"remap_over_xcds({program}, tl.num_programs(0), {dies})" if dies > 1 else program
     out(f"tile = {program}{context.cast}{' + first_program' * context.chunked}")
     tile_m, tile_n = _locate(out, context, _tiles_n(context, *region.sections))
     m_start = times(tile_m, rows)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from ..ir.indexing import Access, Digit, Term
+from ..ir.indexing import Access, SubAxis, Term
 from ..ir.program import Memory, Tiles
 from ..ir.sizes import Size, divisor
 from .frame import Axis, Frame
@@ -39,10 +39,10 @@ class Block:
             for name in tiles.axes:
                 frame = frame.padded(name, tiles.extent(name))
             access = _unswizzled(access, tiles)
-        elif padded := [t.digit for t in access.terms if t.is_linear and tile.is_overrun_by(t.digit)]:
+        elif padded := [t.subaxis for t in access.terms if t.is_linear and tile.is_overrun_by(t.subaxis)]:
             frame = frame.padded(padded[0].axis, padded[0].extent)
         elif (terms := access.along("k")) and not memory.gather:
-            grain = math.gcd(tile.axes["k"].tile, *(divisor(term.digit.step) for term in terms))
+            grain = math.gcd(tile.axes["k"].tile, *(divisor(term.subaxis.step) for term in terms))
             grain = grain if tile.axes["k"].aligned else 1
             frame, access = tile.coarse("k", grain), access.coarse("k", grain)
         varies = frozenset(frame.axes) if whole or tiles else access.axes & set(frame.axes)
@@ -59,7 +59,7 @@ class Block:
     def pointers(self, *, moving: bool = False) -> str:
         scalars, vectors = self.frame.offsets(self.access, moving=moving)
         if self.index and self.memory.gather:
-            vectors.append(times(self.index, self.memory.gather[1]))
+            vectors.append(times(self.index, self.memory.gather.stride))
         if missing := self.varies - self.access.axes - self.index_axes:
             shape = (axis.tile if name in missing else 1 for name, axis in self.frame.axes.items())
             vectors.append(f"tl.zeros(({sequence(shape)}), tl.int32)")
@@ -109,13 +109,13 @@ def _packed(tile: Frame, access: Access, tiles: Tiles) -> tuple[Frame, Access]:
         frame, access = frame.coarse(name, tiles.extent(name)), access.coarse(name, tiles.extent(name))
     size = math.prod(tiles.encoding.inner_tiles)
     frame = frame.with_axis(_WITHIN, Axis(frame.arange(size), size, 0, size, None))
-    return frame, Access((*access.terms, Term(Digit(_WITHIN, 1, size), 1)), access.offset)
+    return frame, Access((*access.terms, Term(SubAxis(_WITHIN, 1, size), 1)), access.offset)
 
 
 def _unswizzled(access: Access, tiles: Tiles) -> Access:
     rows, columns = tiles.encoding.inner_tiles
     within = (
-        Term(Digit(tiles.axes[0], 1, rows, False), columns),
-        Term(Digit(tiles.axes[1], 1, columns, False), 1),
+        Term(SubAxis(tiles.axes[0], 1, rows, False), columns),
+        Term(SubAxis(tiles.axes[1], 1, columns, False), 1),
     )
     return Access(access.terms + within, access.offset)

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..ir.plan import Kind, Plan, Schedule, Variant
 from ..ir.region import Region
 from ..ir.sizes import Size, bounds, describe, typical
+from ..ir.verify import verify_region
 from ..targets import Target
 from .host import Launch, arguments, print_launch
 from .text import Lines, sequence, show
@@ -34,7 +35,7 @@ class Module:
 
 
 def generate(region: Region, plan: Plan, target: Target) -> Module:
-    name = _name(region, plan)
+    name = _name(verify_region(region), plan)
     launches: dict[Schedule, Launch] = {}
 
     def launch(schedule: Schedule, variant: Variant) -> Launch:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ..ir.dtype import DType
-from ..ir.indexing import Access, Digit, Term
+from ..ir.indexing import Access, SubAxis, Term
 from ..ir.program import Memory, Op, Program, axes_of, number
 from ..ir.sizes import Size
 from ..ir.values import whole_range
@@ -23,7 +23,7 @@ _LIBDEVICE = (
     "atan", "cos", "cosh", "erfc", "expm1", "fmod", "log10", "log1p", "pow", "rsqrt", "sin", "sinh",
     "sqrt", "tan", "tanh", "trunc",
 )  # fmt: skip
-_PARITY = Memory("", Access((Term(Digit("k", 1, 2, leading=False), 1),)))
+_PARITY = Memory("", Access((Term(SubAxis("k", 1, 2, leading=False), 1),)))
 _UNIT_BIT = {DType.BF16: (128, 0x4300), DType.F16: (1024, 0x6400)}  # the number whose last bit is worth 1, and its bits
 _F32_NORMAL = (2.0**-126, 3.4e38)
 
@@ -132,7 +132,7 @@ class Printer:
             (index,) = op.args
             if value not in self._indices:
                 row, outside = self.out.fresh("row"), self.out.fresh("outside")
-                arguments = f"{self._at(index, block.grain)}, {show(op.memory.gather[0])}, {bool(op.value)}"
+                arguments = f"{self._at(index, block.grain)}, {show(op.memory.gather.size)}, {op.memory.gather.wraps}"
                 self.out(f"{row}, {outside} = checked_index({arguments})")
                 if value in self._carried:
                     self.out(f"{self._carried[value]} |= {outside}")
@@ -153,7 +153,7 @@ class Printer:
                 assert op.memory
                 (split,) = op.memory.access.along("s")
                 block = Block.of(op.memory.without("s"), self.frame, whole=True)
-                return f"sum_partials({block.pointers()}, {block.mask}, {show(split.stride)}, {split.digit.extent})"
+                return f"sum_partials({block.pointers()}, {block.mask}, {show(split.stride)}, {split.subaxis.extent})"
             case "position":
                 assert op.memory
                 scalars, vectors = self.frame.offsets(op.memory.access, moving=True)
@@ -162,10 +162,10 @@ class Printer:
                 assert op.memory
                 return f"tl.full((), {op.memory.tensor}, {dtype})"
             case "size":
-                return f"tl.full((), {self.scalars[op.value]}, {dtype})"
+                return f"tl.full((), {self.scalars[op.size]}, {dtype})"
             case "product":
-                assert isinstance(op.value, int)
-                return self.products[op.value]
+                assert isinstance(op.index, int)
+                return self.products[op.index]
             case "constant":
                 return f"tl.full((), {_literal(op)}, {dtype})"
             case "cast" if op.dtype is DType.BOOL:

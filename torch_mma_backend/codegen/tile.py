@@ -94,7 +94,7 @@ class Tile:
     def _orders(self) -> tuple[str, str, str]:
         """The axes of the left operand, the right operand and the accumulator, as the kernel holds them."""
         schedule = self.context.schedule
-        if schedule.kind is Kind.VECTOR:
+        if schedule.kind is Kind.GEMV:
             return ("km", "kn", "kn") if schedule.tile[0] == 1 else ("mk", "nk", "mk")
         return ("km", "nk", "nm") if schedule.swap else ("mk", "kn", "mn")
 
@@ -152,7 +152,7 @@ class Tile:
                 out(f"{mask} = {index} < {atom(end)} - {loop}")
             left, *rights = (self._operand_tile(operand) for operand in (lhs, *rhs))
             for product, right in zip(products, rights, strict=True):
-                factors = [scales[each].filled(0, scaling.run) for each in product.scales if scaling]
+                factors = [scales[each].filled(0, scaling.block_size) for each in product.scales if scaling]
                 self._multiply(sums[product.accumulator], left, right, factors)
             for operand in (lhs, *rhs, *scales.values()):
                 operand.advance()
@@ -192,7 +192,9 @@ class Tile:
         (load,), (name,) = program, set(frame.axes) - {"k"}
         assert load.memory
         access, side = load.memory.access, frame.axes[name].tile
-        if self.context.region.types.scaling is Scaling.BLOCK and all(t.digit.step >= side for t in access.along(name)):
+        if self.context.region.types.scaling is Scaling.BLOCK and all(
+            t.subaxis.step >= side for t in access.along(name)
+        ):
             program = (replace(load, memory=replace(load.memory, access=access.coarse(name, side))),)
             frame = frame.coarse(name, side)
         return self._operand(program, frame, "scale")
@@ -241,7 +243,7 @@ class Tile:
     def _multiply(self, accumulator: str, left: str, right: str, scales: Sequence[str] = ()) -> None:
         schedule, types = self.context.schedule, self.context.region.types
         dtype = f"tl.{schedule.accumulator.triton}"
-        if schedule.kind is Kind.VECTOR:
+        if schedule.kind is Kind.GEMV:
             if types.lhs.bits != schedule.accumulator.bits:
                 left, right = f"{left}.to({dtype})", f"{right}.to({dtype})"
             total = (
@@ -263,7 +265,7 @@ class Tile:
             return
         if 0 < promotion_interval(types, self.context.target) <= schedule.tile[2]:
             # At 0, Triton would fold the addition back into the dot. Above the K tile, it adds nothing itself.
-            self.out(f"{accumulator} += tl.dot({operands}, {options}, max_num_imprecise_acc={2**30})")
+            self.out(f"{accumulator} += tl.dot({operands}, {options}, max_num_imprecise_acc={schedule.tile[2]})")
             return
         self.out(f"{accumulator} = tl.dot({operands}, {accumulator}, {options})")
 

@@ -1,9 +1,8 @@
-"""Where a tensor's elements lie in a matmul's iteration space.
+"""Index maps: where a tensor's elements lie in a matmul's iteration space.
 
-The axes are b (batch), m, n and k; g is the group of a grouped matmul and s the split of K. A digit of
-the axis _ is always 0, and only leaves a gap.
-A view never moves data, so it only regroups *digits* of those axes. For `y = x @ w` with m = 18 and
-n = 24, `y.view(2, 9, 4, 6).permute(0, 2, 1, 3)` has the placement
+The axes are b (batch), m, n and k; g is the group of a grouped matmul and s the split of K. A view never moves data,
+so it only regroups sub-axes, which are pieces `axis // step % extent`. A sub-axis of _ is always 0, and leaves a gap.
+For `y = x @ w` with m = 18 and n = 24, `y.view(2, 9, 4, 6).permute(0, 2, 1, 3)` has the index map
 
     (m // 9,  n // 6,  m % 9,  n % 6)
 
@@ -15,129 +14,129 @@ and a tensor of that shape with strides (216, 54, 6, 1) has the access
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from .sizes import Size, divides, is_static, normal, product, quotient
+from .sizes import Size, divides, is_static, normal, prod, quotient
 
 
 @dataclass(frozen=True)
-class Digit:
-    """`axis // step % extent`. The leading digit of an axis needs no `%`."""
+class SubAxis:
+    """`axis // step % extent`. The leading subaxis of an axis needs no `%`."""
 
     axis: str
     step: Size
     extent: Size
     leading: bool = True
 
-    def joined(self, minor: "Digit") -> "Digit | None":
-        """One digit for this one and the next smaller of the same axis."""
+    def joined(self, minor: "SubAxis") -> "SubAxis | None":
+        """One subaxis for this one and the next smaller of the same axis."""
         if self.axis != minor.axis or self.step != normal(minor.step * minor.extent):
             return None
-        return Digit(self.axis, minor.step, normal(self.extent * minor.extent), self.leading)
+        return SubAxis(self.axis, minor.step, normal(self.extent * minor.extent), self.leading)
 
-    def split(self, minor: Size) -> "tuple[Digit, Digit] | None":
+    def split(self, minor: Size) -> "tuple[SubAxis, SubAxis] | None":
         major = quotient(self.extent, minor)
         if major is None:
             return None
         return (
-            Digit(self.axis, normal(self.step * minor), major, self.leading),
-            Digit(self.axis, self.step, minor, False),
+            SubAxis(self.axis, normal(self.step * minor), major, self.leading),
+            SubAxis(self.axis, self.step, minor, False),
         )
 
 
-Dimension = tuple[Digit, ...]  # slowest first; empty where the index is always 0
-Placement = tuple[Dimension, ...]
+Dimension = tuple[SubAxis, ...]  # slowest first; empty where the index is always 0
+IndexMap = tuple[Dimension, ...]
 
 
-def spread(axis: str, *extents: Size) -> Placement:
+def spread(axis: str, *extents: Size) -> IndexMap:
     """Dimensions of these sizes that together, in row-major order, count through `axis`."""
     return tuple(
-        () if extent == 1 else (Digit(axis, product(extents[i + 1 :]), extent, all(e == 1 for e in extents[:i])),)
+        () if extent == 1 else (SubAxis(axis, prod(extents[i + 1 :]), extent, all(e == 1 for e in extents[:i])),)
         for i, extent in enumerate(extents)
     )
 
 
-def _join(digits: Iterable[Digit]) -> list[Digit]:
-    joined: list[Digit] = []
-    for digit in digits:
-        if joined and (both := joined[-1].joined(digit)):
+def _join(subaxes: Iterable[SubAxis]) -> list[SubAxis]:
+    joined: list[SubAxis] = []
+    for subaxis in subaxes:
+        if joined and (both := joined[-1].joined(subaxis)):
             joined[-1] = both
         else:
-            joined.append(digit)
+            joined.append(subaxis)
     return joined
 
 
-def reshape(placement: Placement, shape: Sequence[Size]) -> Placement | None:
-    """The placement after a reshape, or None if the new shape cuts across a digit."""
-    digits = _join(digit for dimension in placement for digit in dimension)
+def reshape(index_map: IndexMap, shape: Sequence[Size]) -> IndexMap | None:
+    """The index map after a reshape, or None if the new shape cuts across a subaxis."""
+    subaxes = _join(subaxis for dimension in index_map for subaxis in dimension)
     result: list[Dimension] = []
     for size in reversed(shape):
-        taken: list[Digit] = []
+        taken: list[SubAxis] = []
         while size != 1:
-            if not digits:
+            if not subaxes:
                 return None
-            digit = digits.pop()
-            if (rest := quotient(size, digit.extent)) is not None:
+            subaxis = subaxes.pop()
+            if (rest := quotient(size, subaxis.extent)) is not None:
                 size = rest
-            elif halves := digit.split(size):
-                digits.append(halves[0])
-                digit, size = halves[1], 1
+            elif halves := subaxis.split(size):
+                subaxes.append(halves[0])
+                subaxis, size = halves[1], 1
             else:
                 return None
-            taken.append(digit)
+            taken.append(subaxis)
         result.append(tuple(reversed(taken)))
-    return None if digits else tuple(reversed(result))
+    return None if subaxes else tuple(reversed(result))
 
 
-def broadcast_from(placement: Placement, shape: Sequence[Size]) -> Placement:
-    """The placement of a tensor of `shape` that is broadcast to `placement`."""
-    trailing = placement[len(placement) - len(shape) :]
+def broadcast_from(index_map: IndexMap, shape: Sequence[Size]) -> IndexMap:
+    """The index map of a tensor of `shape` that is broadcast to `index_map`."""
+    trailing = index_map[len(index_map) - len(shape) :]
     return tuple(() if size == 1 else dimension for size, dimension in zip(shape, trailing, strict=True))
 
 
 @dataclass(frozen=True)
 class Term:
-    digit: Digit
+    subaxis: SubAxis
     stride: Size
 
     @property
     def is_linear(self) -> bool:
-        return self.digit.leading and self.digit.step == 1
+        return self.subaxis.leading and self.subaxis.step == 1
 
 
 @dataclass(frozen=True)
 class Access:
-    """An element's offset: `offset` plus each digit times its stride."""
+    """An element's offset: `offset` plus each subaxis times its stride."""
 
     terms: tuple[Term, ...] = ()
     offset: Size = 0
 
     @staticmethod
-    def of(placement: Placement, strides: Sequence[Size], offset: Size = 0) -> "Access":
+    def of(index_map: IndexMap, strides: Sequence[Size], offset: Size = 0) -> "Access":
         terms = []
-        for dimension, stride in zip(placement, strides, strict=True):
-            for digit in reversed(dimension):
-                if stride != 0 and digit.axis != "_":
-                    terms.append(Term(digit, stride))
-                stride = normal(stride * digit.extent)
+        for dimension, stride in zip(index_map, strides, strict=True):
+            for subaxis in reversed(dimension):
+                if stride != 0 and subaxis.axis != "_":
+                    terms.append(Term(subaxis, stride))
+                stride = normal(stride * subaxis.extent)
         return Access(_merge(terms), offset)
 
     @property
     def axes(self) -> frozenset[str]:
-        return frozenset(term.digit.axis for term in self.terms)
+        return frozenset(term.subaxis.axis for term in self.terms)
 
     @property
     def sizes(self) -> list[Size]:
-        return [self.offset, *(s for t in self.terms for s in (t.stride, t.digit.step, t.digit.extent))]
+        return [self.offset, *(s for t in self.terms for s in (t.stride, t.subaxis.step, t.subaxis.extent))]
 
     @property
     def span(self) -> Size:
         """One more than the largest offset."""
-        return normal(1 + self.offset + sum((t.digit.extent - 1) * t.stride for t in self.terms))
+        return normal(1 + self.offset + sum((t.subaxis.extent - 1) * t.stride for t in self.terms))
 
     def along(self, axis: str) -> tuple[Term, ...]:
-        return tuple(term for term in self.terms if term.digit.axis == axis)
+        return tuple(term for term in self.terms if term.subaxis.axis == axis)
 
     def stride(self, axis: str) -> Size | None:
-        """The axis's one stride; None where it takes several digits."""
+        """The axis's one stride; None where it takes several subaxes."""
         terms = self.along(axis)
         if not terms:
             return 0
@@ -147,11 +146,11 @@ class Access:
         """How far the offset moves when `axis` grows by `by`, if that is the same everywhere."""
         moved = 0
         for term in self.along(axis):
-            digit = term.digit
-            period = digit.step if digit.leading else normal(digit.step * digit.extent)
+            subaxis = term.subaxis
+            period = subaxis.step if subaxis.leading else normal(subaxis.step * subaxis.extent)
             if not is_static(period) or by % period:
                 return None
-            moved += by // period * term.stride if digit.leading else 0
+            moved += by // period * term.stride if subaxis.leading else 0
         return normal(moved)
 
     def window(self, axis: str, start: int, size: int) -> "Access | None":
@@ -160,8 +159,8 @@ class Access:
         if moved is None or self.advance(axis, size) is None:
             return None
         terms = tuple(
-            Term(replace(t.digit, extent=size // t.digit.step), t.stride)
-            if t.digit.axis == axis and t.digit.leading
+            Term(replace(t.subaxis, extent=size // t.subaxis.step), t.stride)
+            if t.subaxis.axis == axis and t.subaxis.leading
             else t
             for t in self.terms
         )
@@ -170,39 +169,41 @@ class Access:
     def coarse(self, axis: str, grain: int) -> "Access":
         """The same access, where `axis` counts runs of `grain` positions. That must divide its steps."""
         terms = (
-            Term(replace(t.digit, step=t.digit.step // grain), t.stride) if t.digit.axis == axis and grain > 1 else t
+            Term(replace(t.subaxis, step=t.subaxis.step // grain), t.stride)
+            if t.subaxis.axis == axis and grain > 1
+            else t
             for t in self.terms
         )
         return Access(tuple(terms), self.offset)
 
     def contiguous_axis(self) -> str | None:
-        return next((t.digit.axis for t in self.terms if t.stride == 1 and t.digit.step == 1), None)
+        return next((t.subaxis.axis for t in self.terms if t.stride == 1 and t.subaxis.step == 1), None)
 
-    def run(self, limit: int) -> int:
+    def vector_width(self, limit: int) -> int:
         """The most elements, up to `limit`, that one aligned load can take.
 
         A symbol counts as aligned: the launcher checks it, and has a slower kernel where it isn't.
         """
-        first = next((t for t in self.terms if t.stride == 1 and t.digit.step == 1), None)
+        first = next((t for t in self.terms if t.stride == 1 and t.subaxis.step == 1), None)
         if first is None:
             return 1
-        sizes = [self.offset, first.digit.extent, *(t.stride for t in self.terms if t is not first)]
+        sizes = [self.offset, first.subaxis.extent, *(t.stride for t in self.terms if t is not first)]
         while not all(divides(limit, size) for size in sizes if is_static(size)):
             limit //= 2
         return limit
 
     def at(self, point: Mapping[str, int]) -> Size:
         """The offset at one point of the iteration space."""
-        digits = (point[t.digit.axis] // t.digit.step % t.digit.extent * t.stride for t in self.terms)
-        return self.offset + sum(digits)
+        subaxes = (point[t.subaxis.axis] // t.subaxis.step % t.subaxis.extent * t.stride for t in self.terms)
+        return self.offset + sum(subaxes)
 
 
 def _merge(terms: list[Term]) -> tuple[Term, ...]:
-    """Join the digits that lie next to each other in memory too."""
+    """Join the subaxes that lie next to each other in memory too."""
     for major in terms:
         for minor in terms:
-            both = major is not minor and major.digit.joined(minor.digit)
-            if both and major.stride == normal(minor.stride * minor.digit.extent):
+            both = major is not minor and major.subaxis.joined(minor.subaxis)
+            if both and major.stride == normal(minor.stride * minor.subaxis.extent):
                 others = [term for term in terms if term is not major and term is not minor]
                 return _merge([*others, Term(both, minor.stride)])
-    return tuple(sorted(terms, key=lambda term: "sgbmkn".index(term.digit.axis)))
+    return tuple(sorted(terms, key=lambda term: "sgbmkn".index(term.subaxis.axis)))

@@ -1,4 +1,4 @@
-"""The pointwise operators of programs. Each is one row of one table."""
+"""The operators of programs. Each is one row of one table: its types, its cost, its Triton and its reference."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,6 +34,17 @@ class Operator:
     triton: str
     reference: Callable[..., torch.Tensor]
     is_test: bool = False  # its result is a boolean
+
+
+@dataclass(frozen=True)
+class Structural:
+    """An op that is no arithmetic: it brings a value into a program, or changes its type or its shape."""
+
+    name: str
+    field: str | None  # of `Op`, which says which value
+    arities: tuple[int, ...]
+    cost: int
+    meaning: str
 
 
 def _function(name: str, cost: int, home: str = "libdevice", arity: int = 1) -> Operator:
@@ -91,3 +102,21 @@ _ROWS = (
     _function("trunc", 1),
 )
 OPERATORS = {row.name: row for row in _ROWS}
+
+_STRUCTURAL_ROWS = (
+    Structural("load", "memory", (0, 1), 0, "reads a tensor; a gather takes its index as the argument"),
+    Structural("partials", "memory", (0,), 1, "sums a workspace over the splits of K"),
+    Structural("scalar", "memory", (0,), 0, "the value of a 0-d tensor on the host"),
+    Structural("position", "memory", (0,), 1, "the offset that an access gives, as an arange holds it"),
+    Structural("constant", "literal", (0,), 0, "a number"),
+    Structural("size", "size", (0,), 0, "a symbolic size"),
+    Structural("product", "index", (0,), 0, "an accumulator, after its K loops"),
+    Structural("statistic", "index", (0,), 0, "one of the region's row statistics"),
+    Structural("reduce", "reduction", (1,), 2, "combines runs of its argument along m or n"),
+    Structural("cast", None, (1,), 1, "converts its argument"),
+)
+STRUCTURAL = {row.name: row for row in _STRUCTURAL_ROWS}
+
+
+def cost_of(kind: str) -> int:
+    return OPERATORS[kind].cost if kind in OPERATORS else STRUCTURAL[kind].cost

@@ -9,7 +9,7 @@ from .dtype import DType
 class Kind(StrEnum):
     TILED = "tiled"  # one program per tile, loading through pointers
     PERSISTENT = "persistent"  # one program per SM, loading through TMA
-    VECTOR = "vector"  # multiply and sum, for one row or one column
+    GEMV = "vector"  # multiply and sum, for one row or one column
     VENDOR = "vendor"  # cuBLAS or hipBLASLt, then our epilogue
 
 
@@ -30,6 +30,8 @@ class Schedule:
     kpack: int = 1
     dependent_launch: bool = False
     warp_specialize: bool = False
+    waves_per_eu: int = 0  # AMD: the occupancy that the register allocator aims for; 0 leaves it free
+    streams_weights: bool = False  # the right operand is read once, so its loads bypass L1 (`.cg`)
 
     @property
     def subtiles(self) -> int:

@@ -6,12 +6,13 @@ explicit, so an operation's arguments already have the type that it computes in.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 
 import torch
 
 from .dtype import DType
 from .encoding import Encoding
-from .indexing import Access, Digit, Placement, Term
+from .indexing import Access, IndexMap, SubAxis, Term
 from .sizes import Size, normal
 
 
@@ -33,14 +34,22 @@ class Tiles:
 
 
 @dataclass(frozen=True)
+class IndexedDim:
+    """A dimension whose position is a value of the program, as in `table[rows]` or `cache[:, positions] = keys`."""
+
+    size: Size
+    stride: Size
+    wraps: bool = False  # -1 is the last position; any other index out of range is an error
+
+
+@dataclass(frozen=True)
 class Memory:
     """The elements of one tensor that a load or store touches."""
 
     tensor: str
     access: Access
     tiles: Tiles | None = None
-    # For a gather, whose operation takes the index as its argument: the dimension's size and stride.
-    gather: tuple[Size, Size] | None = None
+    gather: IndexedDim | None = None  # the index is a load's argument, or a store's `index`
 
     @staticmethod
     def tiled(
@@ -49,58 +58,77 @@ class Memory:
         axes: str,
         shape: Sequence[Size],
         strides: Sequence[Size],
-        batch: Placement = (),
+        batch: IndexMap = (),
         grain: int = 1,
     ) -> "Memory":
         """A packed tensor of this shape, whose matrix runs along `axes`."""
         first, second = (axes[dim] for dim in encoding.inner_dims)
         tiles = Tiles(encoding, (first, second), grain)
         grid = zip(tiles.axes, shape[len(batch) :], strides[len(batch) :], strict=False)
-        terms = tuple(Term(Digit(axis, tiles.extent(axis), count), stride) for axis, count, stride in grid)
+        terms = tuple(Term(SubAxis(axis, tiles.extent(axis), count), stride) for axis, count, stride in grid)
         return Memory(tensor, Access(Access.of(batch, strides[: len(batch)]).terms + terms), tiles)
 
     def without(self, axis: str) -> "Memory":
         """The elements at position 0 of `axis`."""
-        terms = tuple(term for term in self.access.terms if term.digit.axis != axis)
+        terms = tuple(term for term in self.access.terms if term.subaxis.axis != axis)
         return replace(self, access=Access(terms, self.access.offset))
 
     def renamed(self, axes: Mapping[str, str]) -> "Memory":
-        terms = (Term(replace(t.digit, axis=axes.get(t.digit.axis, t.digit.axis)), t.stride) for t in self.access.terms)
+        terms = (
+            Term(replace(t.subaxis, axis=axes.get(t.subaxis.axis, t.subaxis.axis)), t.stride) for t in self.access.terms
+        )
         tiles = self.tiles and replace(self.tiles, axes=(axes[self.tiles.axes[0]], axes[self.tiles.axes[1]]))
         return replace(self, access=Access(tuple(terms), self.access.offset), tiles=tiles)
 
     @property
     def sizes(self) -> list[Size]:
-        return [*self.access.sizes, *(self.gather or ())]
+        return [*self.access.sizes, *((self.gather.size, self.gather.stride) if self.gather else ())]
 
     @property
     def span(self) -> Size:
-        rows, stride = self.gather or (1, 0)
+        farthest = (self.gather.size - 1) * self.gather.stride if self.gather else 0
         tile = self.tiles.encoding.inner_tiles if self.tiles else (1, 1)
-        return normal(self.access.span + (rows - 1) * stride + tile[0] * tile[1] - 1)
+        return normal(self.access.span + farthest + tile[0] * tile[1] - 1)
+
+
+class Combine(StrEnum):
+    """How a reduction combines values. The maximum or minimum of anything with a NaN is NaN."""
+
+    SUM = "sum"
+    MAX = "max"
+    MIN = "min"
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Combines each run of `extent` positions along m or n, a power of two that a tile holds whole.
+
+    Every position then has its run's result. With heads of 128, `Reduction(SUM, "n", 128)` sums over each head.
+    Positions past the end of the axis don't count.
+    """
+
+    combine: Combine
+    axis: str
+    extent: int
 
 
 @dataclass(frozen=True)
 class Op:
-    """One value. Apart from arithmetic, `kind` is one of:
-
-    load      reads `memory`; in a gather, `value` says whether negative indices count from the end
-    partials  sums `memory` over the splits of K
-    scalar    is the value of the host tensor that `memory` names
-    position  is the offset that `memory.access` gives, such as an `arange` has
-    constant  is the number `value`, kept as its `repr` so that NaN equals itself
-    size      is the symbolic size `value`
-    product   is accumulator number `value`
-    """
+    """One value. `kind` names a row of `operators.OPERATORS`, or of `operators.STRUCTURAL`, which use these fields."""
 
     kind: str
     dtype: DType
     args: tuple[int, ...] = ()
     memory: Memory | None = None
-    value: Size | str | None = None
+    literal: str | None = None  # a constant's `repr`, so that NaN equals itself
+    size: Size | None = None
+    index: int | None = None  # which accumulator, or which statistic
+    reduction: Reduction | None = None
 
 
 Program = tuple[Op, ...]
+
+_OWN_AXES = {"product": "bmn", "statistic": "bm"}
 
 
 def loads(program: Program) -> list[tuple[Op, Memory]]:
@@ -111,7 +139,7 @@ def axes_of(program: Program) -> list[frozenset[str]]:
     """The axes along which each value varies."""
     axes: list[frozenset[str]] = []
     for op in program:
-        own = frozenset("bmn") if op.kind == "product" else op.memory.access.axes if op.memory else frozenset()
+        own = op.memory.access.axes if op.memory else frozenset(_OWN_AXES.get(op.kind, ""))
         axes.append(own.union(*(axes[arg] for arg in op.args)))
     return axes
 
@@ -121,8 +149,10 @@ def map_memory(program: Program, change: Callable[[Memory], Memory]) -> Program:
 
 
 def number(op: Op) -> bool | int | float:
-    assert isinstance(op.value, str)
-    return op.value == "True" if op.dtype is DType.BOOL else float(op.value) if op.dtype.is_float else int(op.value)
+    assert op.literal is not None
+    if op.dtype is DType.BOOL:
+        return op.literal == "True"
+    return float(op.literal) if op.dtype.is_float else int(op.literal)
 
 
 def _holds(wide: DType, narrow: DType) -> bool:
@@ -160,7 +190,7 @@ class Builder:
     def constant(self, value: bool | int | float, dtype: DType) -> int:
         exact = torch.float64 if isinstance(value, float) else torch.int64
         rounded = value if dtype is DType.F64 else _round(value, exact, dtype)
-        return self.add(Op("constant", dtype, value=repr(float(rounded) if dtype.is_float else rounded)))
+        return self.add(Op("constant", dtype, literal=repr(float(rounded) if dtype.is_float else rounded)))
 
     def cast(self, value: int, dtype: DType) -> int:
         op = self.ops[value]

@@ -1,13 +1,13 @@
 """A fused region: everything that one launch computes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
 from .dtype import DType
-from .program import Memory, Op, Program, loads, map_memory
-from .sizes import Size, Symbol, normal, product, symbols_of
+from .program import Combine, Memory, Op, Program, loads, map_memory
+from .sizes import Size, Symbol, normal, prod, symbols_of
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,11 @@ class Buffer:
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
     on_host: bool = False  # a 0-d CPU tensor, passed by value
+    mutated: bool = False  # an output that the caller owns, as a KV cache: it may be read, and is written in part
 
     @staticmethod
     def dense(name: str, dtype: DType, *shape: Size) -> "Buffer":
-        return Buffer(name, dtype, shape, tuple(product(shape[i + 1 :]) for i in range(len(shape))))
+        return Buffer(name, dtype, shape, tuple(prod(shape[i + 1 :]) for i in range(len(shape))))
 
     @property
     def span(self) -> Size:
@@ -60,6 +61,26 @@ def plain(operand: Program) -> Memory | None:
 class Store:
     value: int
     memory: Memory
+    index: int | None = None  # the value that says where along `memory.gather`
+
+    @property
+    def values(self) -> tuple[int, ...]:
+        return (self.value,) if self.index is None else (self.value, self.index)
+
+    def renumbered(self, values: Sequence[int] | Mapping[int, int]) -> "Store":
+        return Store(values[self.value], self.memory, None if self.index is None else values[self.index])
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """One number for each row: the last value of `program`, combined over all of k.
+
+    RMSNorm has one, the sum of squares. The op "statistic" reads it, in an operand, an epilogue or a later statistic.
+    """
+
+    combine: Combine
+    program: Program
+    k: Size
 
 
 @dataclass(frozen=True)
@@ -78,7 +99,7 @@ class Section:
     @property
     def accumulator_values(self) -> dict[int, int]:
         """For each accumulator that the epilogue uses, the value that stands for it."""
-        return {int(str(op.value)): i for i, op in enumerate(self.epilogue) if op.kind == "product"}
+        return {op.index or 0: i for i, op in enumerate(self.epilogue) if op.kind == "product"}
 
     @property
     def programs(self) -> list[Program]:
@@ -93,7 +114,7 @@ class Section:
 
     def map_memory(self, change: Callable[[Memory], Memory]) -> "Section":
         products = (product.map_memory(change) for product in self.products)
-        stores = (Store(store.value, change(store.memory)) for store in self.stores)
+        stores = (replace(store, memory=change(store.memory)) for store in self.stores)
         return Section(self.n, tuple(products), map_memory(self.epilogue, change), tuple(stores))
 
 
@@ -111,7 +132,7 @@ class Scaling(StrEnum):
     MX = "mx"  # a power of two, as one byte, for each 32
 
     @property
-    def run(self) -> int:
+    def block_size(self) -> int:
         return 128 if self is Scaling.BLOCK else 32
 
 
@@ -127,6 +148,8 @@ class Types:
 
 @dataclass(frozen=True)
 class Region:
+    """`printing.format_region` shows one, and `verify.verify_region` says what makes one well formed."""
+
     batch: Size
     m: Size
     types: Types
@@ -134,6 +157,7 @@ class Region:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     groups: Groups | None = None
+    statistics: tuple[Statistic, ...] = ()
 
     @property
     def products(self) -> list[Product]:
@@ -159,13 +183,21 @@ class Region:
     def buffer(self, name: str) -> Buffer:
         return next(buffer for buffer in self.buffers if buffer.name == name)
 
+    @property
+    def programs(self) -> list[Program]:
+        return [*(each.program for each in self.statistics), *(p for s in self.sections for p in s.programs)]
+
     def ops(self) -> Iterator[Op]:
-        return (op for section in self.sections for program in section.programs for op in program)
+        return (op for program in self.programs for op in program)
 
     def memories(self) -> Iterator[Memory]:
-        for section in self.sections:
-            yield from (memory for program in section.programs for _, memory in loads(program))
-            yield from (store.memory for store in section.stores)
+        yield from (memory for program in self.programs for _, memory in loads(program))
+        yield from (store.memory for section in self.sections for store in section.stores)
+
+    def tile_multiple(self, axis: str) -> int:
+        """What a tile's side must be a multiple of, to hold whole packed tiles and whole runs of each reduction."""
+        runs = (op.reduction.extent for op in self.ops() if op.reduction and op.reduction.axis == axis)
+        return max([self.packed_extent(axis), *runs])
 
     def packed_extent(self, axis: str) -> int:
         """What a tile's side must be a multiple of, to be whole packed tiles."""
@@ -173,7 +205,13 @@ class Region:
 
     @property
     def extents(self) -> list[Size]:
-        return [self.batch, self.m, *(s.n for s in self.sections), *(p.k for p in self.products)]
+        return [
+            self.batch,
+            self.m,
+            *(s.n for s in self.sections),
+            *(p.k for p in self.products),
+            *(s.k for s in self.statistics),
+        ]
 
     @cached_property
     def index_symbols(self) -> tuple[Symbol, ...]:
@@ -184,7 +222,7 @@ class Region:
     @property
     def scalars(self) -> list[Size]:
         """The symbolic sizes that programs compute with."""
-        return list(dict.fromkeys(op.value for op in self.ops() if op.kind == "size"))
+        return list(dict.fromkeys(op.size for op in self.ops() if op.kind == "size"))
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:

@@ -56,7 +56,7 @@ def normal(size: Size) -> Size:
     return int(size) if size.is_Integer else size
 
 
-def product(sizes: Iterable[Size]) -> Size:
+def prod(sizes: Iterable[Size]) -> Size:
     return normal(math.prod(sizes))
 
 

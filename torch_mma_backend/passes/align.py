@@ -74,6 +74,7 @@ def with_padding(memory: Memory, tensor: Node) -> Memory:
         return memory
     run, access = 16 // value(tensor).itemsize, memory.access
     terms = (
-        Term(replace(t.digit, extent=cdiv(t.digit.extent, run) * run), 1) if t.stride == 1 else t for t in access.terms
+        Term(replace(t.subaxis, extent=cdiv(t.subaxis.extent, run) * run), 1) if t.stride == 1 else t
+        for t in access.terms
     )
     return replace(memory, access=replace(access, terms=tuple(terms)))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from ..ir.indexing import Placement
+from ..ir.indexing import IndexMap
 from ..ir.program import Memory
 from ..ir.region import Types
 from ..ir.sizes import Size
@@ -18,7 +18,7 @@ class Refusal(Exception):
 @dataclass(frozen=True)
 class Placed:
     node: Node
-    placement: Placement
+    index_map: IndexMap
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Contraction:
     k: Size
     lhs: Placed
     rhs: Placed
-    result: Placement
+    result: IndexMap
     bias: Placed | None = None
     alpha: float = 1
     beta: float = 1

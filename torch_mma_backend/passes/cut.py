@@ -108,7 +108,7 @@ def _fold_sums(program: Program, results: list[int], growth: Growth) -> tuple[Pr
             source = bare[op.args[0]]
         if op.kind == "add" and all(arg in bare for arg in op.args) and op.dtype is bare[op.args[0]].dtype:
             source, other = (bare[arg] for arg in op.args)
-            merged = [source.value if each == other.value else each for each in merged]
+            merged = [source.index if each == other.index else each for each in merged]
             values.append(builder.add(source))
         else:
             values.append(builder.add(replace(op, args=tuple(values[arg] for arg in op.args))))

@@ -132,7 +132,7 @@ class _Editor:
         tensor, along_k = value(leaf), memory.access.along("k")
         if tensor.dim() != 2 or not all(isinstance(size, int) for size in tensor.shape) or len(along_k) != 1:
             return None
-        grain, order = along_k[0].digit.step, [1, 0] if along_k[0].stride == 1 else [0, 1]
+        grain, order = along_k[0].subaxis.step, [1, 0] if along_k[0].stride == 1 else [0, 1]
         rows, columns = (tensor.shape[dim] for dim in order)
         if not tensor.is_contiguous() or grain not in (1, 2) or (rows * grain, columns) != (self.found.k, self.found.n):
             return None

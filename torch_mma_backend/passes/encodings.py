@@ -17,7 +17,7 @@ from ..compat import lowering
 from ..compat.lowering import FloorDiv, Index, ModularIndexing
 from ..ir import codec
 from ..ir.encoding import Encoding, pack, unpack
-from ..ir.indexing import Placement
+from ..ir.indexing import IndexMap
 from ..ir.program import Memory
 from ..planning.packing import Request, materialise
 from ..targets import lookup
@@ -117,32 +117,32 @@ lowering.register(SET, _lower_set)
 lowering.register(UNSET, _lower_unset)
 
 
-def packed_load(node: Node, placement: Placement, scope: Scope) -> Memory | None:
+def packed_load(node: Node, index_map: IndexMap, scope: Scope) -> Memory | None:
     """The tiles behind an `unset_encoding`, if a kernel can read an operand from them."""
     if node.target is not UNSET or _request(node).role == "acc":
         return None
     assert isinstance(node.args[0], Node)
-    return _tiles(node.args[0], node, placement, scope)
+    return _tiles(node.args[0], node, index_map, scope)
 
 
-def packed_store(node: Node, placement: Placement, scope: Scope) -> Memory | None:
+def packed_store(node: Node, index_map: IndexMap, scope: Scope) -> Memory | None:
     """The tiles of a `set_encoding`, if a kernel can write its result as them."""
-    return _tiles(node, node, placement, scope) if node.target is SET and _request(node).role == "acc" else None
+    return _tiles(node, node, index_map, scope) if node.target is SET and _request(node).role == "acc" else None
 
 
 def _request(node: Node) -> Request:
     return codec.loads(Tag, str(node.args[1])).request
 
 
-def _tiles(packed: Node, tagged: Node, placement: Placement, scope: Scope) -> Memory | None:
-    encoding, role, batch = encoding_of(str(tagged.args[1])), _request(tagged).role, len(placement) - 2
+def _tiles(packed: Node, tagged: Node, index_map: IndexMap, scope: Scope) -> Memory | None:
+    encoding, role, batch = encoding_of(str(tagged.args[1])), _request(tagged).role, len(index_map) - 2
     axes = {"lhs": "mk", "acc": "mn"}.get(role, "kn")
     grain = max(8 // (_request(tagged).bits or 8), 1)
-    for dimension in placement[batch:]:
+    for dimension in index_map[batch:]:
         if len(dimension) > 1 or not all(d.leading and d.step == (grain if d.axis == "k" else 1) for d in dimension):
             return None
-    named = [dimension[0].axis if dimension else axis for dimension, axis in zip(placement[batch:], axes, strict=True)]
+    named = [dimension[0].axis if dimension else axis for dimension, axis in zip(index_map[batch:], axes, strict=True)]
     if "".join(named) not in (axes, "km" if role == "weight" else axes):
         return None
     shape, strides = scope.shape(packed), scope.strides(packed)
-    return Memory.tiled(scope.name(packed), encoding, "".join(named), shape, strides, placement[:batch], grain)
+    return Memory.tiled(scope.name(packed), encoding, "".join(named), shape, strides, index_map[:batch], grain)

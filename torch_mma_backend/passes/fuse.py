@@ -198,7 +198,7 @@ def _combines(part: Part) -> bool:
         return True
     for store in section.stores:
         used = {
-            op.value for i in needed(section.epilogue, [store.value]) if (op := section.epilogue[i]).kind == "product"
+            op.index for i in needed(section.epilogue, [store.value]) if (op := section.epilogue[i]).kind == "product"
         }
         if last in used and len(used) > 1:
             return True

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from ..compat import graph as ops
-from ..ir.indexing import Access, Placement, broadcast_from, reshape, spread
+from ..ir.indexing import Access, IndexMap, broadcast_from, reshape, spread
 from ..ir.program import Builder, Memory, Op, needed
 from ..ir.sizes import is_static
 from .encodings import packed_store
@@ -35,7 +35,7 @@ class Held:
 
     member: Node
     value: int
-    placement: Placement
+    index_map: IndexMap
 
 
 class Growth:
@@ -51,10 +51,10 @@ class Growth:
         self._needs: list[Node] = []  # all of which must be able to move before the anchor together
 
     def start(self, head: Head) -> None:
-        node, placement = head.contraction.node, head.contraction.result
+        node, index_map = head.contraction.node, head.contraction.result
         result = self._accumulate(head)
-        self.members[node] = Member(((result, self._own(node, placement)),), fused=head.fused)
-        self.held[node] = Held(node, result, placement)
+        self.members[node] = Member(((result, self._own(node, index_map)),), fused=head.fused)
+        self.held[node] = Held(node, result, index_map)
 
     def start_halves(self, head: Head) -> bool:
         """Start from the two halves of a product's columns, if it is cut so, as if they were two products."""
@@ -72,7 +72,7 @@ class Growth:
             (result, Memory(whole.tensor, access)) for result, access in zip(results, accesses, strict=True) if access
         )
         self.members[node] = Member(stores, fused=head.fused)
-        self.held |= {cut: Held(node, results[half], placement) for cut, half, placement in cuts}
+        self.held |= {cut: Held(node, results[half], index_map) for cut, half, index_map in cuts}
         return True
 
     def grow(self) -> None:
@@ -96,37 +96,37 @@ class Growth:
         self.heads.append(replace(head, product=replace(head.product, accumulator=index)))
 
         def renumber(op: Op) -> int | None:
-            return self.builder.add(replace(op, value=index)) if op.kind == "product" else None
+            return self.builder.add(replace(op, index=index)) if op.kind == "product" else None
 
         return self.builder.splice(head.program, renumber)[-1]
 
-    def _own(self, node: Node, placement: Placement) -> Memory:
-        return Memory(self.scope.name(node), Access.of(placement, self.scope.strides(node)))
+    def _own(self, node: Node, index_map: IndexMap) -> Memory:
+        return Memory(self.scope.name(node), Access.of(index_map, self.scope.strides(node)))
 
-    def _through(self, view: Node, placement: Placement) -> Placement | None:
+    def _through(self, view: Node, index_map: IndexMap) -> IndexMap | None:
         name = aten_name(view)
         if name == "permute":
-            return tuple(placement[dim] for dim in permutation(view))
-        return reshape(placement, self.scope.shape(view)) if name in (*RESHAPES, "expand") else None
+            return tuple(index_map[dim] for dim in permutation(view))
+        return reshape(index_map, self.scope.shape(view)) if name in (*RESHAPES, "expand") else None
 
     def _follow(self, node: Node) -> bool:
         source = viewed(node)
         if source is None or source not in self.held or "unbacked_bindings" in node.meta:
             return False
-        if (placement := self._through(node, self.held[source].placement)) is not None:
-            self.held[node] = replace(self.held[source], placement=placement)
-        return placement is not None
+        if (index_map := self._through(node, self.held[source].index_map)) is not None:
+            self.held[node] = replace(self.held[source], index_map=index_map)
+        return index_map is not None
 
-    def _halves(self, node: Node, placement: Placement, n: int) -> list[tuple[Node, int, Placement]]:
+    def _halves(self, node: Node, index_map: IndexMap, n: int) -> list[tuple[Node, int, IndexMap]]:
         cuts = []
         for user in node.users:
             if viewed(user) is not node:
                 continue
-            if (beyond := self._through(user, placement)) is not None:
+            if (beyond := self._through(user, index_map)) is not None:
                 cuts += self._halves(user, beyond, n)
-            elif aten_name(user) in ("slice", "split", "split_with_sizes") and spread("n", n)[0] in placement:
-                dim = placement.index(spread("n", n)[0])
-                narrowed = (*placement[:dim], *spread("n", n // 2), *placement[dim + 1 :])
+            elif aten_name(user) in ("slice", "split", "split_with_sizes") and spread("n", n)[0] in index_map:
+                dim = index_map.index(spread("n", n)[0])
+                narrowed = (*index_map[:dim], *spread("n", n // 2), *index_map[dim + 1 :])
                 shape = tuple(n // 2 if i == dim else size for i, size in enumerate(self.scope.shape(node)))
                 starts = {0: 0, self.scope.strides(node)[dim] * (n // 2): 1}
                 for cut in [user] if aten_name(user) == "slice" else user.users:
@@ -140,10 +140,10 @@ class Growth:
 
     def _absorb(self, node: Node) -> bool:
         inside = [self.held[each] for each in tensor_arguments(node) if each in self.held]
-        if not inside or any(held.placement != inside[0].placement for held in inside):
+        if not inside or any(held.index_map != inside[0].index_map for held in inside):
             return False
-        placement, parents = inside[0].placement, tuple(held.member for held in inside)
-        if memory := packed_store(node, placement, self.scope):
+        index_map, parents = inside[0].index_map, tuple(held.member for held in inside)
+        if memory := packed_store(node, index_map, self.scope):
             self.members[node] = Member(((inside[0].value, memory),), parents)
             return False  # nothing computes on packed tiles
         if not is_pointwise(node) or value(node).device != value(self.anchor).device:
@@ -161,11 +161,11 @@ class Growth:
         def argument(each: Node) -> int:
             if each in self.held:
                 return self.held[each].value
-            read.append(self.reader.read(each, broadcast_from(placement, self.scope.shape(each))))
+            read.append(self.reader.read(each, broadcast_from(index_map, self.scope.shape(each))))
             return read[-1]
 
         try:
-            result = Translation(node, self.scope, self.builder, argument).result(placement)
+            result = Translation(node, self.scope, self.builder, argument).result(index_map)
         except Unreadable:
             return False
         if self._tile_loads(result) > _MAX_LOADS:
@@ -174,8 +174,8 @@ class Growth:
         loaded = (self.builder.ops[i].memory for i in needed(self.builder.ops, read))
         sides = tuple(self.scope.tensors[memory.tensor] for memory in loaded if memory and memory.tensor)
         names = tuple(ops.op_name(each) for each in (*computed, node))
-        self.members[node] = Member(((result, self._own(node, placement)),), parents, sides, names)
-        self.held[node] = Held(node, result, placement)
+        self.members[node] = Member(((result, self._own(node, index_map)),), parents, sides, names)
+        self.held[node] = Held(node, result, index_map)
         self._needs += outside
         return True
 

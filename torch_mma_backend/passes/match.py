@@ -9,9 +9,9 @@ from torch.fx import Node
 
 from ..compat import graph as ops
 from ..ir.dtype import DType
-from ..ir.indexing import Placement, broadcast_from, spread
+from ..ir.indexing import IndexMap, broadcast_from, spread
 from ..ir.region import Types
-from ..ir.sizes import Size, is_static, normal, product
+from ..ir.sizes import Size, is_static, normal, prod
 from .contraction import Contraction, Placed, Refusal
 from .scales import SCALED, with_scales
 from .scope import Scope, aten_name, dtype_of, value
@@ -99,7 +99,7 @@ def _types(node: Node, scope: Scope) -> Types:
     raise Refusal(f"no matrix instruction takes these types to {value(node).dtype}: {given}")
 
 
-def _placed(blank: Contraction, lhs: Placement, rhs: Placement, result: Placement, **rest: Any) -> Contraction:
+def _placed(blank: Contraction, lhs: IndexMap, rhs: IndexMap, result: IndexMap, **rest: Any) -> Contraction:
     return replace(blank, lhs=Placed(blank.lhs.node, lhs), rhs=Placed(blank.rhs.node, rhs), result=result, **rest)
 
 
@@ -185,5 +185,5 @@ def _convolution(blank: Contraction, scope: Scope) -> Contraction:
     (column,), bias = spread("n", n), operands(blank.node)[2]
     return _placed(
         blank, (image, channel, *pixels), (column, channel, *offsets), (image, column, *positions),
-        m=product([images, *places]), n=n, k=product([channels, *kernel]), bias=bias and Placed(bias, (column,)),
+        m=prod([images, *places]), n=n, k=prod([channels, *kernel]), bias=bias and Placed(bias, (column,)),
     )  # fmt: skip

@@ -7,9 +7,9 @@ import torch
 from torch.fx import Graph, Node
 
 from ..compat import graph as ops
-from ..ir.sizes import product
+from ..ir.sizes import prod
 from ..planning.coverage import claim
-from ..planning.selection import stored
+from ..planning.selection import storage_dtype
 from ..runtime import history
 from ..runtime.history import Finding
 from . import nested, prepare
@@ -90,7 +90,7 @@ def _take(node: Node, fuser: Fuser) -> tuple[Node, Finding]:
         return node, _refused(node, scope, verdict.reason, notes)
     spec = scope.settings.spec(region, target, value(node).device)
     finding = Finding(
-        f"aten.{ops.op_name(node)}", region.batch, region.m, region.n, region.k, str(stored(region.types.lhs)),
+        f"aten.{ops.op_name(node)}", region.batch, region.m, region.n, region.k, str(storage_dtype(region.types.lhs)),
         True, verdict.reason, _modules(*fused.roots), fused.fused, fused.notes, spec,
     )  # fmt: skip
     for root in fused.roots:
@@ -104,16 +104,16 @@ def _refused(node: Node, scope: Scope, reason: str, notes: tuple[str, ...] = ())
     k = scope.shape(lhs)[-1]
     if aten_name(node) == "convolution":
         images, n, *places = scope.shape(node)
-        batch, m, k = [], product([images, *places]), product(scope.shape(rhs)[1:])
+        batch, m, k = [], prod([images, *places]), prod(scope.shape(rhs)[1:])
     name = f"aten.{ops.op_name(node)}"
-    return Finding(name, product(batch), m, n, k, _dtype(lhs), False, reason, _modules(node), notes=notes)
+    return Finding(name, prod(batch), m, n, k, _dtype(lhs), False, reason, _modules(node), notes=notes)
 
 
 def _foreign(node: Node, scope: Scope) -> Finding:
     *rows, n = scope.shape(node)
     first, name = node.all_input_nodes[0], f"{ops.namespace(node)}.{ops.op_name(node)}"
     reason = "it is an opaque operator with a kernel of its own, which runs as it is"
-    return Finding(name, 1, product(rows), n, scope.shape(first)[-1], _dtype(first), False, reason, _modules(node))
+    return Finding(name, 1, prod(rows), n, scope.shape(first)[-1], _dtype(first), False, reason, _modules(node))
 
 
 def _dtype(node: Node) -> str:

@@ -11,7 +11,7 @@ from ..ir.region import Product, Scaling, plain
 from ..ir.sizes import Size
 from ..ir.values import EXACT, whole_range
 from ..planning.coverage import prologue_pays
-from ..planning.selection import widest
+from ..planning.selection import accumulator_dtype
 from .align import with_padding
 from .contraction import Contraction, Placed, Refusal
 from .reader import Reader, Unreadable
@@ -60,15 +60,15 @@ def head_of(found: Contraction, scope: Scope, spared: Callable[[Node], bool]) ->
 
     def operand(placed: Placed, axes: str, extents: tuple[Size, Size, Size]) -> Program:
         if found.types.lhs is DType.E2M1:
-            return (Op("load", DType.U8, memory=scope.memory(placed.node, placed.placement)),)
+            return (Op("load", DType.U8, memory=scope.memory(placed.node, placed.index_map)),)
         reader = Reader(scope, Builder(), found.node, spared, in_prologue=True)
-        program, _ = reader.builder.finish([reader.read(placed.node, placed.placement)])
+        program, _ = reader.builder.finish([reader.read(placed.node, placed.index_map)])
         names = [aten_name(node) for node, _ in sorted(reader.computed, key=lambda key: key[0])]
         if names and (verdict := prologue_pays(program, axes, extents, found.target)).taken and loads(program):
             fused.extend(names)
         elif names:
             notes.append(f"the prologue {', '.join(dict.fromkeys(names))} is left to Inductor: {verdict.reason}")
-            program, _ = reader.builder.finish([reader.load(placed.node, placed.placement)])
+            program, _ = reader.builder.finish([reader.load(placed.node, placed.index_map)])
         return map_memory(program, lambda m: with_padding(m, scope.tensors[m.tensor])) if plain(program) else program
 
     try:
@@ -85,19 +85,19 @@ def head_of(found: Contraction, scope: Scope, spared: Callable[[Node], bool]) ->
 
 
 def _finish(found: Contraction, scope: Scope, scales: list[Program]) -> Program:
-    builder, dtype = Builder(), widest(found.types.lhs)
+    builder, dtype = Builder(), accumulator_dtype(found.types.lhs)
     reader = Reader(scope, builder, found.node, lambda user: user is found.node)
 
     def scaled(value: int, by: float) -> int:
         return value if by == 1 else builder.apply("mul", value, builder.constant(by, dtype))
 
-    result = builder.add(Op("product", dtype, value=0))
+    result = builder.add(Op("product", dtype, index=0))
     factors = [builder.splice(scale)[-1] for scale in scales]
-    for factor in factors + [reader.read(scale.node, scale.placement) for scale in found.scales]:
+    for factor in factors + [reader.read(scale.node, scale.index_map) for scale in found.scales]:
         result = builder.apply("mul", result, builder.cast(factor, dtype))
     result = scaled(result, found.alpha)
     if found.bias:
-        bias = builder.cast(reader.read(found.bias.node, found.bias.placement), dtype)
+        bias = builder.cast(reader.read(found.bias.node, found.bias.index_map), dtype)
         result = builder.apply("add", result, scaled(bias, found.beta))
     program, (last,) = builder.finish([builder.cast(result, found.types.result)])
     assert last == len(program) - 1

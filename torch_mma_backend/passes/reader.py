@@ -7,9 +7,9 @@ from torch.fx import Node
 
 from ..compat import graph as ops
 from ..ir.dtype import DType
-from ..ir.indexing import Access, Placement, broadcast_from, reshape
-from ..ir.program import Builder, Memory, Op
-from ..ir.sizes import product
+from ..ir.indexing import Access, IndexMap, broadcast_from, reshape
+from ..ir.program import Builder, IndexedDim, Memory, Op
+from ..ir.sizes import prod
 from .encodings import packed_load
 from .scope import (
     RESHAPES,
@@ -60,17 +60,17 @@ class Reader:
     ) -> None:
         self.scope, self.builder, self.anchor = scope, builder, anchor
         self.spared, self.in_prologue = spared, in_prologue
-        self.computed: dict[tuple[Node, Placement], int] = {}
+        self.computed: dict[tuple[Node, IndexMap], int] = {}
 
-    def read(self, node: Node, placement: Placement) -> int:
+    def read(self, node: Node, index_map: IndexMap) -> int:
         before = dict(self.computed)
         try:
-            return self._read(node, placement, len(before) + _MAX_NODES)
+            return self._read(node, index_map, len(before) + _MAX_NODES)
         except _NotInMemory:
             self.computed = before
-            return self.load(node, placement)
+            return self.load(node, index_map)
 
-    def load(self, node: Node, placement: Placement) -> int:
+    def load(self, node: Node, index_map: IndexMap) -> int:
         scope, tensor, dtype = self.scope, value(node), dtype_of(node)
         device = value(self.anchor).device
         target = scope.settings.target(device)
@@ -84,34 +84,34 @@ class Reader:
         if tensor.device != device:
             raise Unreadable(f"it is on {tensor.device}")
         return self.builder.add(
-            Op("load", dtype, memory=packed_load(node, placement, scope) or scope.memory(node, placement))
+            Op("load", dtype, memory=packed_load(node, index_map, scope) or scope.memory(node, index_map))
         )
 
-    def _read(self, node: Node, placement: Placement, limit: int) -> int:
-        if (node, placement) in self.computed:
-            return self.computed[node, placement]
-        if packed_load(node, placement, self.scope) or not self._may_compute(node):
-            return self._leaf(node, placement)
+    def _read(self, node: Node, index_map: IndexMap, limit: int) -> int:
+        if (node, index_map) in self.computed:
+            return self.computed[node, index_map]
+        if packed_load(node, index_map, self.scope) or not self._may_compute(node):
+            return self._leaf(node, index_map)
         if len(self.computed) >= limit:
             raise _NotInMemory
         source, name = viewed(node), aten_name(node)
         if source is None and not name:
-            return self._leaf(node, placement)
+            return self._leaf(node, index_map)
         if source is not None:
-            beneath = self._beneath(node, source, placement)
-            return self._leaf(node, placement) if beneath is None else self._read(source, beneath, limit)
-        self.computed[node, placement] = -1  # counts towards the limit from now on
+            beneath = self._beneath(node, source, index_map)
+            return self._leaf(node, index_map) if beneath is None else self._read(source, beneath, limit)
+        self.computed[node, index_map] = -1  # counts towards the limit from now on
         if name == "cat":
-            result = self._concatenation(node, placement, limit)
+            result = self._concatenation(node, index_map, limit)
         elif name in ("index", "embedding"):
-            result = self._gather(node, placement)
+            result = self._gather(node, index_map)
         else:
 
             def argument(each: Node) -> int:
-                return self._read(each, broadcast_from(placement, self.scope.shape(each)), limit)
+                return self._read(each, broadcast_from(index_map, self.scope.shape(each)), limit)
 
-            result = Translation(node, self.scope, self.builder, argument).result(placement)
-        self.computed[node, placement] = result
+            result = Translation(node, self.scope, self.builder, argument).result(index_map)
+        self.computed[node, index_map] = result
         return result
 
     def _may_compute(self, node: Node) -> bool:
@@ -128,7 +128,7 @@ class Reader:
     def _is_written(self, node: Node) -> bool:
         return any(needs_memory(user) and not self.spared(user) for user in consumers(node))
 
-    def _leaf(self, node: Node, placement: Placement) -> int:
+    def _leaf(self, node: Node, index_map: IndexMap) -> int:
         """A prologue starts only from what Inductor doesn't compute: it would fuse the rest in for free."""
         base = node
         while source := viewed(base):
@@ -136,41 +136,41 @@ class Reader:
         if not is_born_in_memory(base) and (self.in_prologue or not self._is_written(base)):
             raise _NotInMemory
         try:
-            return self.load(node, placement)
+            return self.load(node, index_map)
         except Unreadable as error:
             raise _NotInMemory from error
 
-    def _beneath(self, view: Node, source: Node, placement: Placement) -> Placement | None:
+    def _beneath(self, view: Node, source: Node, index_map: IndexMap) -> IndexMap | None:
         name = aten_name(view)
         if name == "permute":
             order = permutation(view)
-            return tuple(placement[order.index(dim)] for dim in range(len(order)))
+            return tuple(index_map[order.index(dim)] for dim in range(len(order)))
         if name == "expand" or (name in RESHAPES and self.scope.shape(view) == self.scope.shape(source)):
-            return broadcast_from(placement, self.scope.shape(source))
-        if name in RESHAPES and self._covers(placement, view):
-            return reshape(placement, self.scope.shape(source))
+            return broadcast_from(index_map, self.scope.shape(source))
+        if name in RESHAPES and self._covers(index_map, view):
+            return reshape(index_map, self.scope.shape(source))
         return None
 
-    def _covers(self, placement: Placement, node: Node) -> bool:
-        extents = (product(digit.extent for digit in dimension) for dimension in placement)
+    def _covers(self, index_map: IndexMap, node: Node) -> bool:
+        extents = (prod(subaxis.extent for subaxis in dimension) for dimension in index_map)
         return tuple(extents) == self.scope.shape(node)
 
     def _has_equal_pieces(self, node: Node) -> bool:
         pieces = tensor_arguments(node) if aten_name(node) == "cat" else []
         return 1 < len(pieces) <= _MAX_PIECES and len({(self.scope.shape(p), dtype_of(p)) for p in pieces}) == 1
 
-    def _concatenation(self, node: Node, placement: Placement, limit: int) -> int:
+    def _concatenation(self, node: Node, index_map: IndexMap, limit: int) -> int:
         """Computes every piece and selects by position: this is how the halves of a byte come together."""
         pieces, dim, builder = node.args[0], ops.argument(node, "dim"), self.builder
         assert isinstance(pieces, list | tuple) and isinstance(dim, int)
         nodes = [piece for piece in pieces if isinstance(piece, Node)]
-        dim %= len(placement)
-        parts = reshape((placement[dim],), (len(nodes), self.scope.shape(nodes[0])[dim]))
+        dim %= len(index_map)
+        parts = reshape((index_map[dim],), (len(nodes), self.scope.shape(nodes[0])[dim]))
         if parts is None:
             raise _NotInMemory
         which, within = (
             position(builder, parts[:1], DType.I32),
-            (*placement[:dim], parts[1], *placement[dim + 1 :]),
+            (*index_map[:dim], parts[1], *index_map[dim + 1 :]),
         )
         result = self._read(nodes[0], within, limit)
         for i, piece in enumerate(nodes[1:], 1):
@@ -178,23 +178,22 @@ class Reader:
             result = builder.apply("where", chosen, self._read(piece, within, limit), result)
         return result
 
-    def _gather(self, node: Node, placement: Placement) -> int:
+    def _gather(self, node: Node, index_map: IndexMap) -> int:
         table, indices = tensor_arguments(node)
         count, scope, dtype = value(indices).dim(), self.scope, dtype_of(node)
         assert dtype
-        if not self._covers(placement, node) or dtype.is_fp8 or value(indices).device != value(node).device:
+        if not self._covers(index_map, node) or dtype.is_fp8 or value(indices).device != value(node).device:
             raise _NotInMemory
         if not is_born_in_memory(table) and not self._is_written(table):
             raise _NotInMemory
         memory = replace(
-            scope.memory(table, ((), *placement[count:])),
-            gather=(scope.shape(table)[0], scope.strides(table)[0]),
+            scope.memory(table, ((), *index_map[count:])),
+            gather=IndexedDim(scope.shape(table)[0], scope.strides(table)[0], wraps=aten_name(node) == "index"),
         )
-        index = self.load(indices, placement[:count])
-        if not any(placement[:count]):
+        index = self.load(indices, index_map[:count])
+        if not any(index_map[:count]):
             raise _NotInMemory
-        wraps = aten_name(node) == "index"  # an embedding has no negative indices
-        return self.builder.add(Op("load", dtype, (index,), memory, value=int(wraps)))
+        return self.builder.add(Op("load", dtype, (index,), memory))
 
 
 def _is_gather(node: Node) -> bool:

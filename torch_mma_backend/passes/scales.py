@@ -8,10 +8,10 @@ from torch.fx import Node
 
 from ..compat import graph as ops
 from ..ir.dtype import DType
-from ..ir.indexing import Access, Digit, Dimension, Placement, broadcast_from, spread
+from ..ir.indexing import Access, Dimension, IndexMap, SubAxis, broadcast_from, spread
 from ..ir.program import Memory
 from ..ir.region import Scaling
-from ..ir.sizes import Size, cdiv, is_static, normal, product, quotient
+from ..ir.sizes import Size, cdiv, is_static, normal, prod, quotient
 from .contraction import Contraction, Placed, Refusal
 from .scope import Scope, aten_name, value
 
@@ -19,7 +19,7 @@ SCALED = ("_scaled_mm", "_scaled_mm_v2")
 
 # torch.nn.functional.ScalingType
 _TENSOR, _LINE, _MX, _BLOCK_1X128, _BLOCK_128X128 = 0, 1, 3, 4, 5
-_BLOCK = Scaling.BLOCK.run
+_BLOCK = Scaling.BLOCK.block_size
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,10 @@ def _along_k(found: Contraction, scaling: Scaling, memories: list[Memory]) -> Co
 
 def _is_outside_k(side: _Side, scope: Scope) -> bool:
     shape = scope.shape(side.node)
-    return product(shape) == 1 or shape == ((side.size, 1) if side.axis == "m" else (1, side.size))
+    return prod(shape) == 1 or shape == ((side.size, 1) if side.axis == "m" else (1, side.size))
 
 
-def _outside_k(side: _Side, result: Placement, scope: Scope) -> Placed:
+def _outside_k(side: _Side, result: IndexMap, scope: Scope) -> Placed:
     shape = scope.shape(side.node)
     return Placed(side.node, broadcast_from(result, shape) if len(shape) <= 2 else ((),) * len(shape))
 
@@ -90,37 +90,37 @@ def _block(side: _Side, k: int, scope: Scope) -> Memory:
         each_line = lines == side.size and side.recipe != _BLOCK_128X128
         blocked = is_static(side.size) and lines == cdiv(side.size, _BLOCK) and side.recipe != _BLOCK_1X128
         if (each_line or blocked) and depth in (steps, steps + -steps % 4 * (side.recipe == _BLOCK_128X128)):
-            placement = (Digit("k", _BLOCK, steps),), (Digit(side.axis, 1 if each_line else _BLOCK, lines),)
-            return scope.memory(side.node, placement if k_first else placement[::-1])
+            index_map = (SubAxis("k", _BLOCK, steps),), (SubAxis(side.axis, 1 if each_line else _BLOCK, lines),)
+            return scope.memory(side.node, index_map if k_first else index_map[::-1])
     raise Refusal(f"the shape of its scales, {list(shape)}, is not provably that of a tensor's, a line's or blocks'")
 
 
 def _mx(side: _Side, k: int, scope: Scope) -> Memory:
     """Whatever their shape, the scales are one run of bytes. NVIDIA's is cut into tiles of 128 lines by 4 scales."""
-    axis, count, run = side.axis, product(scope.shape(side.node)), Scaling.MX.run
+    axis, count, run = side.axis, prod(scope.shape(side.node)), Scaling.MX.block_size
     width = cdiv(k, 4 * run) * 4
     if k % run or not (side.swizzled or width * run == k):
         raise Refusal(f"K={k} is not whole rows of MX scales")
     # For a dynamic size the scales' own count stands in. Eager raises where the two disagree.
     tiles = cdiv(side.size, 128) if is_static(side.size) else quotient(count, 128 * width) or count
     counts = [tiles * 128 * width, *[side.size * width] * (not side.swizzled)] if is_static(side.size) else [count]
-    dense = tuple(product(scope.shape(side.node)[i + 1 :]) for i in range(value(side.node).dim()))
+    dense = tuple(prod(scope.shape(side.node)[i + 1 :]) for i in range(value(side.node).dim()))
     placed = zip(scope.shape(side.node), scope.strides(side.node), dense, strict=True)
     if any(size != 1 and stride != wanted for size, stride, wanted in placed) or count not in counts:
         raise Refusal(f"its MX scales are not provably one contiguous run of {width} for each padded line")
     if side.swizzled:
-        digits: Dimension = (
-            Digit(axis, 128, tiles), Digit("k", 4 * run, width // 4),
-            Digit(axis, 1, 32, False), Digit(axis, 32, 4, False), Digit("k", run, 4, False),
+        subaxes: Dimension = (
+            SubAxis(axis, 128, tiles), SubAxis("k", 4 * run, width // 4),
+            SubAxis(axis, 1, 32, False), SubAxis(axis, 32, 4, False), SubAxis("k", run, 4, False),
         )  # fmt: skip
     else:
-        digits = (Digit(axis, 1, side.size), Digit("k", run, width))
+        subaxes = (SubAxis(axis, 1, side.size), SubAxis("k", run, width))
     start = scope.memory(side.node, ((),) * value(side.node).dim())
-    return replace(start, access=Access.of((digits,), (1,), start.access.offset))
+    return replace(start, access=Access.of((subaxes,), (1,), start.access.offset))
 
 
 def _unpacked(found: Contraction) -> Contraction:
     """A byte of fp4 holds two positions of K."""
-    pairs = (Digit("k", 2, found.k),)
+    pairs = (SubAxis("k", 2, found.k),)
     lhs, rhs = (*spread("m", found.m), pairs), (pairs, *spread("n", found.n))
     return replace(found, k=normal(2 * found.k), lhs=Placed(found.lhs.node, lhs), rhs=Placed(found.rhs.node, rhs))

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from ..compat import graph as ops
 from ..compat import shapes
 from ..ir.dtype import DType
-from ..ir.indexing import Access, Placement
+from ..ir.indexing import Access, IndexMap
 from ..ir.program import Memory
 from ..ir.region import Buffer
 from ..ir.sizes import Size, normal
@@ -114,11 +114,11 @@ class Scope:
         self.tensors[name] = node
         return name
 
-    def memory(self, node: Node, placement: Placement) -> Memory:
+    def memory(self, node: Node, index_map: IndexMap) -> Memory:
         """A view is read through the tensor beneath it, so that views of one tensor are one argument."""
         base = self._base(node)
         offset = self.symbols.size(value(node).storage_offset()) - self.symbols.size(value(base).storage_offset())
-        return Memory(self.name(base), Access.of(placement, self.strides(node), normal(offset)))
+        return Memory(self.name(base), Access.of(index_map, self.strides(node), normal(offset)))
 
     def _base(self, node: Node) -> Node:
         tensor, base, source = value(node), node, viewed(node)

@@ -11,7 +11,7 @@ from ..compat import require_triton
 from ..ir.dtype import DType
 from ..ir.region import Region, Types
 from ..options import Options
-from ..planning.selection import widest
+from ..planning.selection import accumulator_dtype
 from ..runtime.spec import Chip, Spec
 from ..targets import Target
 
@@ -35,7 +35,7 @@ class Precision:
         if lhs is DType.F32 and self.tf32:
             lhs = rhs = DType.TF32
         narrow = self.f16_accumulation and lhs is result is DType.F16
-        return Types(lhs, rhs, DType.F16 if narrow else widest(lhs), result)
+        return Types(lhs, rhs, DType.F16 if narrow else accumulator_dtype(lhs), result)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch.fx import Node
 from ..compat import graph as ops
 from ..compat import shapes
 from ..ir.dtype import DType
-from ..ir.indexing import Access, Placement
+from ..ir.indexing import Access, IndexMap
 from ..ir.program import Builder, Memory, Op
 from .scope import Scope, aten_name, dtype_of, value
 
@@ -91,8 +91,8 @@ class Translation:
         self.node, self.scope, self.builder, self.read = node, scope, builder, read
         self.dtype, self.apply = dtype, builder.apply
 
-    def result(self, placement: Placement) -> int:
-        return self.builder.cast(self._compute(aten_name(self.node), placement), self.dtype)
+    def result(self, index_map: IndexMap) -> int:
+        return self.builder.cast(self._compute(aten_name(self.node), index_map), self.dtype)
 
     def _operand(self, argument: Any, dtype: DType | None = None, *, rounded: bool = False) -> int:
         """An argument, promoted to `dtype`. Arithmetic takes a scalar at full precision; the rest round it."""
@@ -104,11 +104,11 @@ class Translation:
         if not isinstance(argument, Node):
             found = builder.constant(argument, via)
         elif isinstance(value(argument), torch.SymInt):
-            found = builder.add(Op("size", DType.I64, value=self.scope.symbols.size(value(argument))))
+            found = builder.add(Op("size", DType.I64, size=self.scope.symbols.size(value(argument))))
         else:
             found = self.read(argument)
         found = builder.cast(builder.cast(found, via), compute_type(dtype))
-        if builder.ops[found].kind == "constant" and builder.ops[found].value == "-0.0":
+        if builder.ops[found].kind == "constant" and builder.ops[found].literal == "-0.0":
             return self.apply("mul", self._like(0, found), self._like(-1, found))  # Triton reads the literal as 0
         return found
 
@@ -120,13 +120,13 @@ class Translation:
         wide = self.apply(kind, self.builder.cast(x, DType.I64), self._operand(limit, DType.I64))
         return self.builder.cast(wide, self.dtype)
 
-    def _compute(self, name: str, placement: Placement) -> int:
+    def _compute(self, name: str, index_map: IndexMap) -> int:
         args, apply, operand = self.node.args, self.apply, self._operand
         if name in ("clone", "convert_element_type"):
             assert isinstance(args[0], Node)
             return self.read(args[0])
         if name in SOURCES:
-            return self._iota(placement) if name == "iota" else operand(args[name == "full"], rounded=True)
+            return self._iota(index_map) if name == "iota" else operand(args[name == "full"], rounded=True)
         if name in _COMPARISONS:
             common = self._promoted(args)
             return self._test(name, *(operand(arg, common, rounded=True) for arg in args))
@@ -201,7 +201,7 @@ class Translation:
     def _shift(self, kind: str, x: int, by: int) -> int:
         """In eager, a shift past the width leaves 0, or the sign."""
         apply, width, amount = self.apply, self.dtype.bits, self.builder.ops[by]
-        if amount.kind == "constant" and 0 <= int(str(amount.value)) < width:
+        if amount.kind == "constant" and 0 <= int(str(amount.literal)) < width:
             return apply(kind, x, by)
         valid = apply("and", self._test("ge", by, self._like(0, x)), self._test("lt", by, self._like(width, x)))
         shifted = apply(kind, x, apply("where", valid, by, self._like(width - 1, x)))
@@ -223,10 +223,10 @@ class Translation:
             power = apply("mul", power, x)
         return power if exponent > 0 else apply("div", self._like(1, x), power)
 
-    def _iota(self, placement: Placement) -> int:
+    def _iota(self, index_map: IndexMap) -> int:
         start, step = (ops.argument(self.node, name) for name in ("start", "step"))
         assert isinstance(start, int) and isinstance(step, int)
-        index = position(self.builder, placement, DType.I64)
+        index = position(self.builder, index_map, DType.I64)
         index = index if step == 1 else self.apply("mul", index, self._like(step, index))
         return index if start == 0 else self.apply("add", index, self._like(start, index))
 
@@ -244,7 +244,7 @@ class Translation:
         return DType.I8 if dtype is DType.BOOL else dtype
 
 
-def position(builder: Builder, placement: Placement, dtype: DType) -> int:
-    """The index along a placement's one dimension."""
-    access = Access.of(placement, (1,))
+def position(builder: Builder, index_map: IndexMap, dtype: DType) -> int:
+    """The index along a index_map's one dimension."""
+    access = Access.of(index_map, (1,))
     return builder.add(Op("position", dtype, memory=Memory("", access))) if access.terms else builder.constant(0, dtype)

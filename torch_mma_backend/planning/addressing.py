@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..ir.dtype import DType
 from ..ir.program import Memory
 from ..ir.region import Region, plain
-from ..ir.sizes import Size, bounds, divides, is_static, monomials, normal, product
+from ..ir.sizes import Size, bounds, divides, is_static, monomials, normal, prod
 from ..targets import Target
 
 INT32_LIMIT = 2**31
@@ -77,7 +77,7 @@ def _envelope(sizes: list[Size]) -> list[Size]:
     """Fewer polynomials with the same maximum, or a slightly larger one, since each launch evaluates them."""
     merged: dict[frozenset[Size], dict[Size, int]] = {}
     for size in sizes:
-        terms = {product(factors): c for c, factors in monomials(size) if c > 0}
+        terms = {prod(factors): c for c, factors in monomials(size) if c > 0}
         largest = merged.setdefault(frozenset(terms) - {1}, {})
         largest.update({term: max(c, largest.get(term, 0)) for term, c in terms.items()})
     return [normal(sum(c * term for term, c in terms.items())) for terms in merged.values()]

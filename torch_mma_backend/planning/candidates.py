@@ -13,7 +13,7 @@ from ..targets.emission import WARP_GROUP
 from .cost import count_programs
 from .data_tiling import MIN_SIDE
 from .distribution import Budget, Shape, distribute
-from .selection import Selection, widest
+from .selection import Selection, accumulator_dtype
 from .work import Work
 
 Candidate = tuple[Schedule, Intrinsic | None]
@@ -66,14 +66,14 @@ def _vector(work: Work, selection: Selection, target: Target) -> Iterator[Candid
     long = next_power_of_two(work.n if work.m == 1 else work.m)
     widths = (2, 4, 8, 16, 32) if streamed.k_contiguous else (16, 32, 64, 128, 256)
     lanes, length = WARP_GROUP * target.arch.warp_size, min(next_power_of_two(work.k), 4096)
-    most = 64 // next_power_of_two(max(part.accumulators for part in work.parts))
+    most = 64 // next_power_of_two(max(part.accumulators for part in work.sections))
     for width, lane_elements in itertools.product(widths, (most // 8, most // 4, most // 2, most)):
         width = min(width, long)
         depth = max(min(lane_elements * lanes // width, length), 1)
         # Unless the lanes all lie along K, the vector goes through shared memory in every round.
         if not streamed.k_contiguous or depth >= min(lanes * 16 // work.operand_bytes, length):
             tile = (1, width, depth) if work.m == 1 else (width, 1, depth)
-            yield Schedule(Kind.VECTOR, tile, WARP_GROUP, accumulator=widest(selection.lhs)), None
+            yield Schedule(Kind.GEMV, tile, WARP_GROUP, accumulator=accumulator_dtype(selection.lhs)), None
 
 
 def _matrix(work: Work, selection: Selection, target: Target, tma: bool) -> Iterator[Candidate]:
@@ -157,7 +157,7 @@ def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DTy
 def _suits(work: Work, tile: Shape) -> bool:
     if max(tile[:2]) > _MAX_SIDE or any(side % multiple for side, multiple in zip(tile, work.multiples, strict=True)):
         return False
-    if work.scaling is Scaling.BLOCK and tile[2] != work.scaling.run:
+    if work.scaling is Scaling.BLOCK and tile[2] != work.scaling.block_size:
         return False
     # Padding one side past 64 never pays, and past its own size only to reach an instruction.
     sizes = cdiv(work.m, work.groups), work.n

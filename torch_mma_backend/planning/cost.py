@@ -34,7 +34,7 @@ def count_programs(work: Work, schedule: Schedule) -> int:
     rows = cdiv(work.m, schedule.tile[0])
     if work.groups > 1:
         rows = min(work.m, work.groups) * cdiv(cdiv(work.m, work.groups), schedule.tile[0])
-    return work.batch * rows * schedule.split_k * sum(cdiv(part.n, schedule.tile[1]) for part in work.parts)
+    return work.batch * rows * schedule.split_k * sum(cdiv(part.n, schedule.tile[1]) for part in work.sections)
 
 
 def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resources: Resources, target: Target) -> Cost:
@@ -45,9 +45,9 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
     waves = cdiv(rounds, resident)
 
     # One average program.
-    columns = [cdiv(part.n, n) for part in work.parts]
+    columns = [cdiv(part.n, n) for part in work.sections]
     steps = flops = fetched = arithmetic = 0.0
-    for part, count in zip(work.parts, columns, strict=True):
+    for part, count in zip(work.sections, columns, strict=True):
         weight = count / max(sum(columns), 1)
         arithmetic += weight * m * n * part.arithmetic * (schedule.split_k == 1)
         for loop in part.loops:
@@ -86,7 +86,7 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
     seconds = LAUNCH + max(on_chip, memory) + 0.15 * min(on_chip, memory)
     seconds += _LATENCY * (1 + 0.5 * (waves - 1) / resident * (schedule.kind is not Kind.PERSISTENT))
     if schedule.split_k > 1:
-        partials = 2 * schedule.split_k * work.batch * work.m * sum(p.n * p.accumulators for p in work.parts) * 4
+        partials = 2 * schedule.split_k * work.batch * work.m * sum(p.n * p.accumulators for p in work.sections) * 4
         seconds += LAUNCH + partials / target.bandwidth
     padding = 1 - work.flops / (flops * programs) if flops * programs else 0
     bound = "memory" if memory > on_chip else "compute" if multiplying > fetching else "L2"
@@ -105,12 +105,12 @@ def _repeats(loop: Loop, schedule: Schedule, intrinsic: Intrinsic | None) -> flo
 def _effort(operand: Operand, side: int, depth: int) -> float:
     """Bytes, weighted by how many load instructions they take, and by the cache lines that they leave half read."""
     row = _LINE if operand.swizzled or side == 1 else operand.bytes * (depth if operand.k_contiguous else side)
-    return operand.bytes * max(8 / operand.run, 1) * (0.75 + 0.25 * _LINE / min(max(row, 16), _LINE))
+    return operand.bytes * max(8 / operand.load_bytes, 1) * (0.75 + 0.25 * _LINE / min(max(row, 16), _LINE))
 
 
 def _rate(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> float:
     """The FLOP/s that the whole chip reaches in this schedule's K loop."""
-    if schedule.kind is Kind.VECTOR:
+    if schedule.kind is Kind.GEMV:
         # Each product needs its operands converted first.
         return target.peak(DType.F64) if work.operand_bytes == 8 else target.vector_peak / 2
     m, n, _ = schedule.tile
@@ -127,8 +127,8 @@ def _rate(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: T
     if any(not other.family.in_registers for other in target.arch.reachable(intrinsic.a, intrinsic.b)):
         rate *= 0.6
     if intrinsic.family is Family.MFMA:
-        # 32x32 reads half as many registers as 16x16, but on the chips of several dies it is limited by power.
-        rate *= {4: 0.25, 32 if target.dies > 1 else 16: 0.95}.get(intrinsic.m, 1)
+        # 32x32 reads half as many registers as 16x16, but on the chips of several XCDs it is limited by power.
+        rate *= {4: 0.25, 32 if target.xcds > 1 else 16: 0.95}.get(intrinsic.m, 1)
     # A small tile for each warp spends its time reading fragments.
     return (
         rate

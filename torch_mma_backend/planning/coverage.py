@@ -70,7 +70,7 @@ def _gain(region: Region, work: Work, target: Target, fused: bool, narrow: bool)
         return "a narrow dimension gets tiles of its own"
     if narrow:
         return "each range of a dynamic size gets its own tile"
-    runs = work.parts[0].run, work.loops[0].lhs.run, work.loops[0].rhs[0].run
+    runs = work.sections[0].load_bytes, work.loops[0].lhs.load_bytes, work.loops[0].rhs[0].load_bytes
     if min(runs) < 16 or (is_static(region.k) and region.k * work.operand_bytes % 16):
         return "its rows are not 16-byte aligned, which sends the vendor to a slow kernel"
     if work.batch * work.m * work.n < target.units * _TILE**2:

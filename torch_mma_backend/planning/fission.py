@@ -31,8 +31,8 @@ def split_k(region: Region, splits: int) -> tuple[Region, Region, Buffer]:
 
     def memory(i: int, accumulator: int) -> Memory:
         extents = splits, region.batch, region.m, region.sections[i].n
-        placement = tuple(spread(axis, extent)[0] for axis, extent in zip("sbmn", extents, strict=True))
-        return Memory(workspace.name, Access.of(placement, workspace.strides, columns[i, accumulator]))
+        index_map = tuple(spread(axis, extent)[0] for axis, extent in zip("sbmn", extents, strict=True))
+        return Memory(workspace.name, Access.of(index_map, workspace.strides, columns[i, accumulator]))
 
     def summing(partials: Memory) -> StandIn:
         return lambda builder: builder.add(Op("partials", dtype, memory=partials))
@@ -40,7 +40,7 @@ def split_k(region: Region, splits: int) -> tuple[Region, Region, Buffer]:
     writing, reading = [], []
     for i, section in enumerate(region.sections):
         own = [accumulator for j, accumulator in columns if j == i]
-        sums = tuple(Op("product", dtype, value=accumulator) for accumulator in own)
+        sums = tuple(Op("product", dtype, index=accumulator) for accumulator in own)
         stores = tuple(Store(value, memory(i, accumulator)) for value, accumulator in enumerate(own))
         writing.append(replace(section, epilogue=sums, stores=stores))
         stand_ins = {value: summing(memory(i, each)) for each, value in section.accumulator_values.items()}
@@ -60,8 +60,9 @@ def epilogue_alone(section: Section, stand_ins: Mapping[int, StandIn]) -> Sectio
             values.append(builder.cast(values[op.args[0]], op.dtype))
         else:
             values.append(builder.add(replace(op, args=tuple(values[arg] for arg in op.args))))
-    program, results = builder.finish([values[store.value] for store in section.stores])
-    stores = (Store(value, store.memory) for value, store in zip(results, section.stores, strict=True))
+    used = [value for store in section.stores for value in store.values]
+    program, results = builder.finish([values[value] for value in used])
+    stores = (store.renumbered(dict(zip(used, results, strict=True))) for store in section.stores)
     return Section(section.n, (), program, tuple(stores))
 
 
@@ -70,5 +71,5 @@ def pointwise_schedule(region: Region, rows: int, beside: Schedule) -> Schedule:
     elements = _FINISH_ELEMENTS * (4 if beside.kind is Kind.VENDOR else 1)
     columns = min(next_power_of_two(max(typical(section.n, 4096) for section in region.sections)), elements // 4)
     rows = min(next_power_of_two(rows), elements // columns)
-    tile = max(rows, region.packed_extent("m")), max(columns, region.packed_extent("n")), 1
+    tile = max(rows, region.tile_multiple("m")), max(columns, region.tile_multiple("n")), 1
     return Schedule(Kind.TILED, tile, dependent_launch=beside.dependent_launch)

@@ -95,7 +95,7 @@ def _variant(region: Region, limits: Limits, sizes: Sizes, selection: Selection,
         f"the best of {len(ranked)} candidates under the {budgets_for(work, selection, target).name} budgets: "
         f"{cost.programs} tiles for {target.units} units, {cost.padding:.0%} padding, bound by {cost.bound}"
     )
-    if best.kind is Kind.VECTOR:
+    if best.kind is Kind.GEMV:
         reason = f"one {'row' if sizes.m == 1 else 'column'} needs no matrix instruction; {reason}"
     alternatives = _alternatives(ranked)
     if len(alternatives) < _FEWEST_ALTERNATIVES:

@@ -28,7 +28,7 @@ def preferred(
     fewest = min(bytewise.values())
     rules: tuple[Callable[[Schedule], bool], ...] = (
         lambda schedule: resources[schedule].resident > 0,
-        lambda schedule: schedule.kind is Kind.VECTOR,
+        lambda schedule: schedule.kind is Kind.GEMV,
         lambda schedule: bytewise[schedule] == fewest,
         lambda schedule: _is_snug(work, schedule),
         lambda schedule: schedule in four_by_four,

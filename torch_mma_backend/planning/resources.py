@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..ir.plan import Kind, Schedule
 from ..ir.region import Scaling
 from ..targets import Family, Intrinsic, Target
-from .work import Loop, Operand, Part, Work
+from .work import Loop, Operand, SectionWork, Work
 
 _BASE_REGISTERS = 24
 _BARRIERS = 128
@@ -35,11 +35,11 @@ def resident_programs(target: Target, warps: int, shared_bytes: int, registers: 
 
 
 def estimate(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> Resources:
-    shared = max(_shared(work, part, schedule, intrinsic, target) for part in work.parts)
-    registers = max(_registers(work, part, schedule, intrinsic, target) for part in work.parts)
+    shared = max(_shared(work, part, schedule, intrinsic, target) for part in work.sections)
+    registers = max(_registers(work, part, schedule, intrinsic, target) for part in work.sections)
     resident = resident_programs(target, schedule.warps, shared, registers)
     if intrinsic and intrinsic.family is Family.TCGEN05:
-        columns = max(part.accumulators for part in work.parts) * schedule.tile[0 if schedule.swap else 1]
+        columns = max(part.accumulators for part in work.sections) * schedule.tile[0 if schedule.swap else 1]
         columns *= max(schedule.tile[1 if schedule.swap else 0] // 128, 1) * (1 + (schedule.kind is Kind.PERSISTENT))
         resident = min(resident, target.arch.tensor_memory_columns // columns)
     return Resources(shared, registers, resident)
@@ -51,8 +51,8 @@ def _operands(loop: Loop, schedule: Schedule) -> list[tuple[Operand, int]]:
     return [(loop.lhs, m * k), *((rhs, n * k) for rhs in loop.rhs)]
 
 
-def _shared(work: Work, part: Part, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> int:
-    if schedule.kind is Kind.VECTOR:
+def _shared(work: Work, part: SectionWork, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> int:
+    if schedule.kind is Kind.GEMV:
         return 1024
     reads_shared = intrinsic is not None and not intrinsic.family.in_registers
     buffers = max(schedule.stages - (not reads_shared and schedule.kind is not Kind.PERSISTENT), 1)
@@ -69,22 +69,24 @@ def _shared(work: Work, part: Part, schedule: Schedule, intrinsic: Intrinsic | N
     return int(loops) + _BARRIERS * (target.arch.vendor == "nvidia")
 
 
-def _registers(work: Work, part: Part, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> int:
+def _registers(work: Work, part: SectionWork, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> int:
     m, n, k = schedule.tile
     lanes = schedule.warps * target.arch.warp_size
     words = max(schedule.accumulator.bytes / 4, 0.5)
-    tile = m * n * (k if schedule.kind is Kind.VECTOR else 1) / lanes
+    tile = m * n * (k if schedule.kind is Kind.GEMV else 1) / lanes
     accumulators = part.accumulators * tile * words
     in_loop = max(_loading(work, loop, schedule, intrinsic, target) for loop in part.loops)
     if work.scaling is Scaling.BLOCK or (work.promotes and target.arch.truncates_fp8_sums):
         in_loop += tile  # a step's own sum
     in_tensor_memory = intrinsic is not None and intrinsic.family is Family.TCGEN05
-    if schedule.split_k > 1 or schedule.kind is Kind.VECTOR:
+    if schedule.split_k > 1 or schedule.kind is Kind.GEMV:
         after = 0.0
     else:
         # Loaded tiles arrive all at once, and elements stored one by one each need an address.
         loaded = (part.traffic - part.stored_bytes) / 4
-        after = tile * (0.25 + loaded + 0.25 * (part.tiles > 2) + 1.5 * (part.run < 8) + 0.25 * (part.arithmetic > 16))
+        after = tile * (
+            0.25 + loaded + 0.25 * (part.tiles > 2) + 1.5 * (part.load_bytes < 8) + 0.25 * (part.arithmetic > 16)
+        )
         after /= schedule.subtiles
     return int(_BASE_REGISTERS + max(in_loop + accumulators * (not in_tensor_memory), accumulators + after))
 
@@ -97,12 +99,14 @@ def _loading(work: Work, loop: Loop, schedule: Schedule, intrinsic: Intrinsic | 
     for operand, elements in _operands(loop, schedule):
         lane_bytes = elements * operand.bytes / lanes
         if schedule.kind is not Kind.PERSISTENT:
-            total += lane_bytes / operand.run * (2 if arch.vendor == "nvidia" else 1.5)
+            total += lane_bytes / operand.load_bytes * (2 if arch.vendor == "nvidia" else 1.5)
         # Only NVIDIA copies from global to shared memory without registers, and only 4 bytes or more.
-        if arch.vendor == "amd" or operand.run < 4 or schedule.kind is Kind.VECTOR:
-            total += lane_bytes / min(operand.run, 4) * max(schedule.stages - 1 if arch.vendor == "amd" else 1, 1)
+        if arch.vendor == "amd" or operand.load_bytes < 4 or schedule.kind is Kind.GEMV:
+            total += (
+                lane_bytes / min(operand.load_bytes, 4) * max(schedule.stages - 1 if arch.vendor == "amd" else 1, 1)
+            )
         total += elements / lanes * (operand.computed + 0.5 * operand.swizzled * (arch.vendor == "nvidia"))
-    if schedule.kind is Kind.VECTOR or (intrinsic and not intrinsic.family.in_registers):
+    if schedule.kind is Kind.GEMV or (intrinsic and not intrinsic.family.in_registers):
         return total
     if intrinsic is None:
         return total + 3 * (m * n / lanes) ** 0.5 * min(k, 16) * work.operand_bytes / 4

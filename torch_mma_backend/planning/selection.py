@@ -17,11 +17,11 @@ class Selection:
     reason: str
 
 
-def stored(dtype: DType) -> DType:
+def storage_dtype(dtype: DType) -> DType:
     return DType.F32 if dtype is DType.TF32 else dtype
 
 
-def widest(dtype: DType) -> DType:
+def accumulator_dtype(dtype: DType) -> DType:
     """The type in which eager sums products of `dtype`."""
     return DType.F64 if dtype is DType.F64 else DType.F32 if dtype.is_float else DType.I32
 
@@ -45,7 +45,7 @@ def select(types: Types, target: Target) -> Selection:
             why += f"; Triton reaches no instruction there that accumulates in {wanted}"
         return Selection(tuple(i for i in options if i.c is accumulator), lhs, rhs, accumulator, note + why)
     why = f"Triton reaches no matrix instruction for {lhs} with a {wanted} accumulator on {target.name}"
-    return Selection((), lhs, rhs, widest(lhs), f"{note}{why}, so the kernel uses plain multiply-adds")
+    return Selection((), lhs, rhs, accumulator_dtype(lhs), f"{note}{why}, so the kernel uses plain multiply-adds")
 
 
 def unsupported(types: Types, target: Target) -> str | None:

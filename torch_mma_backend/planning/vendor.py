@@ -10,17 +10,17 @@ from functools import lru_cache, reduce
 from typing import Any
 
 from ..ir.dtype import DType
-from ..ir.indexing import Access, Digit, Term, spread
+from ..ir.indexing import Access, SubAxis, Term, spread
 from ..ir.program import Builder, Memory, Op, Program, map_memory
 from ..ir.region import Buffer, Product, Region, Scaling, Section, Store, plain
 from ..ir.sizes import Size, bounds, cdiv, divides, is_static, normal
 from ..targets import Target
 from .fission import StandIn, epilogue_alone
 from .library_epilogue import LibraryEpilogue, is_strided, library_epilogue
-from .selection import stored, widest
+from .selection import accumulator_dtype, storage_dtype
 
 _MAX_GROUPS = 1023  # of torch's grouped GEMM
-_ONE_LINE = Term(Digit("m", 1, 1), 1)
+_ONE_LINE = Term(SubAxis("m", 1, 1), 1)
 
 
 class _NoPath(Exception):
@@ -148,11 +148,13 @@ class _Planner:
         return self._fp8(section, each, fused) if self.types.lhs.bits <= 8 else self._dense(section, each, fused)
 
     def _dense(self, section: Section, each: Product, fused: LibraryEpilogue | None) -> _Step:
-        operand = stored(self.types.lhs) if self.types.lhs.bits > 8 else DType.BF16  # which holds every fp8 value
+        operand = (
+            storage_dtype(self.types.lhs) if self.types.lhs.bits > 8 else DType.BF16
+        )  # which holds every fp8 value
         lhs, rhs = self._operands(section, each, operand)
         if fused and not fused.bias and fused.alpha != 1:
             fused = None  # only a GEMM with a bias takes an alpha
-        dtype = self.types.result if fused or self.types.accumulator is DType.F16 else widest(operand)
+        dtype = self.types.result if fused or self.types.accumulator is DType.F16 else accumulator_dtype(operand)
         options: dict[str, DType | float] = {} if dtype is operand else {"out_dtype": dtype}
         if not fused or not fused.bias:
             return _pending("bmm" if self.batch else "mm", [lhs, rhs], options), dtype, fused is not None
@@ -220,8 +222,8 @@ class _Planner:
                 return View(memory.tensor, (buffer.span,), (1,), 0, "float8_e8m0fnu")
             raise _NoPath("its MX GEMM needs scales that are padded to 128 lines")
         (step,), (line,) = memory.access.along("k"), memory.access.along(axis) or (_ONE_LINE,)
-        shape, strides = (line.digit.extent, step.digit.extent), (line.stride, step.stride)
-        wanted = (1, lines) if line.digit.step == 1 else (cdiv(shape[1], 4) * 4, 1)
+        shape, strides = (line.subaxis.extent, step.subaxis.extent), (line.stride, step.stride)
+        wanted = (1, lines) if line.subaxis.step == 1 else (cdiv(shape[1], 4) * 4, 1)
         fits = all(size == 1 or got == want for size, got, want in zip(shape, strides, wanted, strict=True))
         if not arch.has_block_scaled_gemm or not fits:
             raise _NoPath(f"it has no GEMM for {self.target.name} and this layout of 128-block scales")
@@ -231,7 +233,7 @@ class _Planner:
     def _grouped(self, section: Section, each: Product, fused: LibraryEpilogue | None) -> _Step:
         groups, dtype = self.region.groups, self.types.result
         assert groups
-        if fused is None or dtype is not stored(self.types.lhs) or dtype is DType.F64:
+        if fused is None or dtype is not storage_dtype(self.types.lhs) or dtype is DType.F64:
             raise _NoPath("its grouped GEMM would round the product before it is scaled, or lacks these types")
         if not divides(16 // dtype.bytes, section.n) or groups.count > _MAX_GROUPS:
             raise _NoPath(f"its grouped GEMM needs rows of whole 16 bytes, and at most {_MAX_GROUPS} groups")
@@ -286,8 +288,8 @@ def _pending(function: str, arguments: Sequence[View | None], options: Mapping[s
 
 
 def _whole(buffer: Buffer, extents: dict[str, Size]) -> Memory:
-    placement = tuple(spread(axis, extent)[0] for axis, extent in extents.items())
-    return Memory(buffer.name, Access.of(placement, buffer.strides))
+    index_map = tuple(spread(axis, extent)[0] for axis, extent in extents.items())
+    return Memory(buffer.name, Access.of(index_map, buffer.strides))
 
 
 def _view(memory: Memory, extents: dict[str, Size]) -> View:

@@ -4,36 +4,17 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ..ir.operators import cost_of
 from ..ir.plan import Sizes
 from ..ir.program import Memory, Program, axes_of, loads
 from ..ir.region import Region, Scaling, Section, plain
 from ..ir.sizes import Size, is_static, typical
 
-# Instructions per element, roughly. The rest take one.
-_EXPENSIVE = {"div": 4, "exp": 3, "exp2": 2, "log": 16, "log2": 16, "sqrt": 8, "rsqrt": 2}
-_TRANSCENDENTAL = (
-    "atan",
-    "cos",
-    "cosh",
-    "erf",
-    "erfc",
-    "expm1",
-    "fmod",
-    "log10",
-    "log1p",
-    "pow",
-    "sin",
-    "sinh",
-    "tan",
-    "tanh",
-)
-_FREE = ("load", "constant", "product", "scalar", "size")
-
 
 @dataclass(frozen=True)
 class Operand:
     bytes: float  # read from memory for each element
-    run: int  # bytes that one load can take
+    load_bytes: int  # bytes that one load can take
     k_contiguous: bool
     arithmetic: int  # instructions for each element, in a prologue
     computed: bool
@@ -48,7 +29,7 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Part:
+class SectionWork:
     """A section."""
 
     n: int
@@ -57,7 +38,7 @@ class Part:
     arithmetic: int  # instructions for each element of the epilogue
     traffic: float  # the epilogue's bytes for each element
     tiles: int  # whole tiles that the epilogue loads and stores
-    run: int  # the fewest bytes that one of those loads or stores can take
+    load_bytes: int  # the fewest bytes that one of those loads or stores can take
     stored_bytes: int
 
 
@@ -65,7 +46,7 @@ class Part:
 class Work:
     batch: int
     m: int
-    parts: tuple[Part, ...]
+    sections: tuple[SectionWork, ...]
     operand_bytes: int  # of an element, as the instruction takes it
     groups: int  # of rows, each with its own right operand
     multiples: tuple[int, int, int]  # a tile must be whole packed tiles, and whole rows of scales
@@ -76,20 +57,20 @@ class Work:
         """The same work, where no load can take more than one element."""
 
         def slow(operand: Operand) -> Operand:
-            return replace(operand, run=self.operand_bytes)
+            return replace(operand, load_bytes=self.operand_bytes)
 
-        def loops(part: Part) -> tuple[Loop, ...]:
+        def loops(part: SectionWork) -> tuple[Loop, ...]:
             return tuple(Loop(loop.k, slow(loop.lhs), tuple(map(slow, loop.rhs))) for loop in part.loops)
 
-        return replace(self, parts=tuple(replace(part, loops=loops(part)) for part in self.parts))
+        return replace(self, sections=tuple(replace(part, loops=loops(part)) for part in self.sections))
 
     @cached_property
     def n(self) -> int:
-        return max(part.n for part in self.parts)
+        return max(part.n for part in self.sections)
 
     @cached_property
     def loops(self) -> list[Loop]:
-        return [loop for part in self.parts for loop in part.loops]
+        return [loop for part in self.sections for loop in part.loops]
 
     @cached_property
     def k(self) -> int:
@@ -97,28 +78,28 @@ class Work:
 
     @cached_property
     def flops(self) -> int:
-        return 2 * self.batch * self.m * sum(p.n * loop.k * len(loop.rhs) for p in self.parts for loop in p.loops)
+        return 2 * self.batch * self.m * sum(p.n * loop.k * len(loop.rhs) for p in self.sections for loop in p.loops)
 
     @cached_property
     def bytes(self) -> float:
         """The least that must cross the memory bus."""
-        rows = max(sum(self.m * loop.k * loop.lhs.bytes for loop in part.loops) for part in self.parts)
-        columns = sum(p.n * loop.k * rhs.bytes for p in self.parts for loop in p.loops for rhs in loop.rhs)
-        results = sum(self.m * part.n * part.traffic for part in self.parts)
+        rows = max(sum(self.m * loop.k * loop.lhs.bytes for loop in part.loops) for part in self.sections)
+        columns = sum(p.n * loop.k * rhs.bytes for p in self.sections for loop in p.loops for rhs in loop.rhs)
+        results = sum(self.m * part.n * part.traffic for part in self.sections)
         return self.batch * (rows + columns * min(self.groups, self.m) + results)
 
 
 def arithmetic(program: Program, axes: str) -> int:
     """Instructions for each element of a tile over `axes`. Values along one axis cost next to nothing."""
     varying = (op for op, own in zip(program, axes_of(program), strict=True) if own >= set(axes))
-    return sum(20 if op.kind in _TRANSCENDENTAL else _EXPENSIVE.get(op.kind, op.kind not in _FREE) for op in varying)
+    return sum(cost_of(op.kind) for op in varying)
 
 
 def share(memory: Memory, axes: str) -> float:
     """How many elements are read for each element of a tile: less than one if broadcast or repeated."""
     if memory.tiles or memory.gather:
         return 1
-    steps = [[t.digit.step for t in memory.access.along(axis)] for axis in axes]
+    steps = [[t.subaxis.step for t in memory.access.along(axis)] for axis in axes]
     return math.prod(1 / min(typical(step, 1) for step in each) if each else 0 for each in steps)
 
 
@@ -127,7 +108,7 @@ def bytes_read(program: Program, axes: str) -> float:
 
 
 def _run(memory: Memory, element_bytes: int) -> int:
-    return 16 if memory.tiles else memory.access.run(16 // element_bytes) * element_bytes
+    return 16 if memory.tiles else memory.access.vector_width(16 // element_bytes) * element_bytes
 
 
 def _operand(program: Program, axes: str) -> Operand:
@@ -137,10 +118,10 @@ def _operand(program: Program, axes: str) -> Operand:
     op, memory = max(found, key=lambda each: share(each[1], axes) * each[0].dtype.bytes)
     access = memory.access
     if terms := access.along("k"):
-        access = access.coarse("k", min(typical(term.digit.step, 1) for term in terms))
+        access = access.coarse("k", min(typical(term.subaxis.step, 1) for term in terms))
     return Operand(
         bytes_read(program, axes),
-        16 if memory.tiles else access.run(16 // op.dtype.bytes) * op.dtype.bytes,
+        16 if memory.tiles else access.vector_width(16 // op.dtype.bytes) * op.dtype.bytes,
         bool(memory.tiles) or access.contiguous_axis() == "k",
         arithmetic(program, axes),
         plain(program) is None and not (program[-1].memory and memory.gather),
@@ -148,7 +129,7 @@ def _operand(program: Program, axes: str) -> Operand:
     )
 
 
-def _part(section: Section, n: int, k: int) -> Part:
+def _part(section: Section, n: int, k: int) -> SectionWork:
     loops = tuple(
         Loop(
             _concrete(products[0].k, k),
@@ -159,7 +140,7 @@ def _part(section: Section, n: int, k: int) -> Part:
     )
     stored = [(section.epilogue[store.value], store.memory) for store in section.stores]
     whole = stored + [(op, memory) for op, memory in loads(section.epilogue) if share(memory, "mn") > 0]
-    return Part(
+    return SectionWork(
         _concrete(section.n, n),
         loops,
         section.accumulators,
@@ -176,7 +157,7 @@ def _concrete(size: Size, guess: int) -> int:
 
 
 def summarise(region: Region, sizes: Sizes) -> Work:
-    m, n, k = map(region.packed_extent, "mnk")
+    m, n, k = map(region.tile_multiple, "mnk")
     groups = region.groups
     depth = max(sizes.k // groups.count, 1) if groups and groups.axis == "k" else sizes.k
     parts = tuple(_part(section, sizes.n, depth) for section in region.sections)

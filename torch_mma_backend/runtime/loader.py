@@ -12,12 +12,12 @@ from ..codegen.module import dispatcher
 from ..errors import CompileError
 from ..ir import codec
 from ..ir.plan import Variant
-from . import race
+from . import autotune
+from .check import compile_and_check, compile_soon
 from .choice import Choice, Failures, choices
 from .history import note
-from .program import Run, program_for
+from .module import Run, module_for
 from .reference import run_reference
-from .settle import settle, settle_soon
 from .spec import Spec
 
 __all__ = ["load", "note"]
@@ -45,15 +45,17 @@ def _first_call(slots: dict[str, Any], slot: str, spec: Spec, variant: Variant, 
         # Nothing can be timed during a capture, so the choice stays open.
         provisional = args[len(spec.region.inputs)].is_cuda and torch.cuda.is_current_stream_capturing()
         _uncalled.pop(spec, None)
-        settle_soon(spec, variant)
+        compile_soon(spec, variant)
         _compile_others(variant)
-        clock = None if provisional or spec.interpreted else race.device_clock
-        choice = choices[spec, variant] = race.decide(spec, variant, settle(spec, variant, failures), args, clock)
+        clock = None if provisional or spec.interpreted else autotune.device_clock
+        choice = choices[spec, variant] = autotune.decide(
+            spec, variant, compile_and_check(spec, variant, failures), args, clock
+        )
         _warn(spec, choice)
         if choice.by_reference:
             launch: Run = partial(run_reference, spec.region)
         else:
-            launch = program_for(spec, variant, choice.schedule).launch(choice.schedule)
+            launch = module_for(spec, variant, choice.schedule).launch(choice.schedule)
 
         def guarded(*args: Any) -> None:
             """A misaligned or a very large call gets machine code of its own, whose compile may fail in its turn."""
@@ -70,7 +72,7 @@ def _first_call(slots: dict[str, Any], slot: str, spec: Spec, variant: Variant, 
 def _compile_others(like: Variant) -> None:
     """The graph's other regions are about to be called too, most likely with sizes in the same range."""
     specs = [_uncalled.popitem()[0] for _ in range(len(_uncalled))]
-    wait([settle_soon(spec, next(v for v in spec.plan.variants if v.covers(like.limits))) for spec in specs])
+    wait([compile_soon(spec, next(v for v in spec.plan.variants if v.covers(like.limits))) for spec in specs])
 
 
 def _warn(spec: Spec, choice: Choice) -> None:

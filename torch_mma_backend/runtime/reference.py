@@ -13,10 +13,10 @@ from torch import Tensor
 from ..ir.dtype import DType
 from ..ir.encoding import unpack
 from ..ir.operators import OPERATORS
-from ..ir.program import Memory, Op, Program, number
+from ..ir.program import Combine, Memory, Op, Program, Reduction, number
 from ..ir.region import Product, Region, Scaling, Section
 from ..ir.sizes import Size, evaluate
-from ..planning.selection import widest
+from ..planning.selection import accumulator_dtype
 
 E2M1_VALUES = [sign * value for sign in (1.0, -1.0) for value in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
@@ -26,15 +26,34 @@ Positions = Mapping[str, Tensor]  # for each axis, its positions, shaped so that
 def run_reference(region: Region, *args: Any) -> None:
     """Takes what a generated file's `run` takes."""
     with torch.no_grad():
+        evaluator = _Evaluator(region, args)
         for section in region.sections:
-            _Evaluator(region, args).run(section)
+            evaluator.run(section)
+
+
+def _combined(values: Tensor, combine: Combine) -> Tensor:
+    """Over the last dimension."""
+    function: Any = {Combine.SUM: torch.sum, Combine.MAX: torch.amax, Combine.MIN: torch.amin}[combine]
+    return function(values, -1, keepdim=True).to(values.dtype)
+
+
+def _reduced(value: Tensor, reduction: Reduction, at: Positions) -> Tensor:
+    dim = list(at).index(reduction.axis)
+    value = torch.broadcast_tensors(value, at[reduction.axis])[0].movedim(dim, -1)
+    runs = [_combined(run, reduction.combine).expand_as(run) for run in value.split(reduction.extent, -1)]
+    return torch.cat(runs, -1).movedim(-1, dim)
 
 
 class _Evaluator:
     def __init__(self, region: Region, args: tuple[Any, ...]) -> None:
-        names = [each.name for each in (*region.buffers, *region.symbols)]
+        names = [buffer.name for buffer in region.buffers] + [symbol.name for symbol in region.symbols]
         self.region, self.args = region, dict(zip(names, args, strict=True))
         self.device = self.args[region.outputs[0].name].device
+        self.statistics: dict[int | None, Tensor] = {}
+        for i, each in enumerate(region.statistics):
+            at = self._positions(b=region.batch, m=region.m, k=each.k)
+            values = torch.broadcast_tensors(self._values(each.program, at)[-1], at["k"])[0]
+            self.statistics[i] = _combined(values, each.combine)
 
     def run(self, section: Section) -> None:
         sums: dict[int, Tensor] = {}
@@ -43,7 +62,8 @@ class _Evaluator:
         at = self._positions(b=self.region.batch, m=self.region.m, n=section.n)
         values = self._values(section.epilogue, at, sums)
         for store in section.stores:
-            offsets, value = torch.broadcast_tensors(self._offsets(store.memory, at), values[store.value])
+            value, *index = (values[each] for each in store.values)
+            offsets, value = torch.broadcast_tensors(self._offsets(store.memory, at, *index), value)
             self._flat(store.memory.tensor)[offsets] = value
 
     def _product(self, section: Section, each: Product) -> Tensor:
@@ -62,7 +82,7 @@ class _Evaluator:
                 total = lhs.new_zeros(1, len(lhs), rhs.shape[-1])
                 for span, weight in zip(spans, rhs, strict=True):
                     total[0, span] = lhs[span] @ weight
-        return (total if region.types.lhs.is_float else total.long()).to(widest(region.types.lhs).torch)
+        return (total if region.types.lhs.is_float else total.long()).to(accumulator_dtype(region.types.lhs).torch)
 
     def _operand(self, each: Product, side: int, **extents: Size) -> Tensor:
         """In a type whose products and sums are exact enough: a GPU has no integer matmul for every shape."""
@@ -88,18 +108,17 @@ class _Evaluator:
         if op.kind == "cast":
             return args[0]
         if op.kind == "product":
-            return sums[op.value]
+            return sums[op.index]
+        if op.kind == "statistic":
+            return self.statistics[op.index]
+        if op.reduction:
+            return _reduced(args[0], op.reduction, at)
         if op.memory is None:
-            value = number(op) if op.kind == "constant" else self._size(op.value)
+            value = number(op) if op.kind == "constant" else self._size(op.size)
             return torch.full((), value, dtype=op.dtype.torch, device=self.device)
         if op.kind == "scalar":
             return self.args[op.memory.tensor].to(self.device)
-        offsets = self._offsets(op.memory, at)
-        if op.memory.gather:
-            rows, stride = map(self._size, op.memory.gather)
-            every, (index,) = torch.arange(rows, device=self.device), args
-            picked = every[index] if op.value else every.index_select(0, index.flatten()).view(index.shape)
-            offsets = offsets + picked * stride
+        offsets = self._offsets(op.memory, at, *args)
         return offsets if op.kind == "position" else self._flat(op.memory.tensor)[offsets]
 
     def _positions(self, **extents: Size) -> Positions:
@@ -107,12 +126,16 @@ class _Evaluator:
         shapes = [-1, 1, 1], [1, -1, 1], [1, 1, -1]
         return {axis: each.view(shape) for axis, each, shape in zip(extents, ranges, shapes, strict=True)}
 
-    def _offsets(self, memory: Memory, at: Positions) -> Tensor:
+    def _offsets(self, memory: Memory, at: Positions, *index: Tensor) -> Tensor:
         offsets = torch.full((1, 1, 1), self._size(memory.access.offset), device=self.device)
+        if dim := memory.gather:
+            every, rows = torch.arange(self._size(dim.size), device=self.device), index[0].long()
+            picked = every[rows] if dim.wraps else every.index_select(0, rows.flatten()).view(rows.shape)
+            offsets = offsets + picked * self._size(dim.stride)
         for term in memory.access.terms:
-            digit = at[term.digit.axis] // self._size(term.digit.step)
-            digit = digit if term.digit.leading else digit % self._size(term.digit.extent)
-            offsets = offsets + digit * self._size(term.stride)
+            subaxis = at[term.subaxis.axis] // self._size(term.subaxis.step)
+            subaxis = subaxis if term.subaxis.leading else subaxis % self._size(term.subaxis.extent)
+            offsets = offsets + subaxis * self._size(term.stride)
         if tiles := memory.tiles:
             encoding, (first, second) = tiles.encoding, tiles.encoding.inner_tiles
             order = torch.arange(first * second, device=self.device).view(1, 1, *encoding.memory_shape)

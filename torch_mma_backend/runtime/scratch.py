@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..ir.region import Region
 from ..ir.sizes import typical
-from .program import Run
+from .module import Run
 
 _SUM_SPREAD = 16  # the standard deviation of a sum over K, when it has to be exact in bf16
 _CHUNK = 2**22
@@ -79,5 +79,5 @@ def _is_padded(region: Region, tensor: str) -> bool:
     depths = {each.k for each in region.products}
     memories = (memory for memory in region.memories() if memory.tensor == tensor)
     return any(
-        m.tiles or any(t.is_linear and t.digit.extent not in depths for t in m.access.along("k")) for m in memories
+        m.tiles or any(t.is_linear and t.subaxis.extent not in depths for t in m.access.along("k")) for m in memories
     )

@@ -17,7 +17,7 @@ class Chip:
     name: str
     chip: str
     units: int
-    dies: int
+    xcds: int
     l2_bytes: int
     bandwidth: float
     megahertz: float

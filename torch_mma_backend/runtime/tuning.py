@@ -50,15 +50,15 @@ def key_of(spec: Spec, variant: Variant) -> Key:
 
     def operand(each: Operand) -> str:
         packed = "p" * each.swizzled + "c" * each.computed
-        return f"{each.bytes:.2g}{'k' if each.k_contiguous else 't'}{each.run}{packed}"
+        return f"{each.bytes:.2g}{'k' if each.k_contiguous else 't'}{each.load_bytes}{packed}"
 
     words = [f"{region.types.lhs}>{region.types.accumulator}", f"{size(region.batch)}x{size(region.m)}"]
     words += [f"groups={region.groups.count}{region.groups.axis}"] if region.groups else []
-    for section, part in zip(region.sections, work.parts, strict=True):
+    for section, part in zip(region.sections, work.sections, strict=True):
         words.append(f"n={size(section.n)}")
         for (first, *_), loop in zip(section.loops(), part.loops, strict=True):
             words.append(f"k={size(first.k)}:{operand(loop.lhs)}@{'+'.join(map(operand, loop.rhs))}")
-        words.append(f"epilogue={part.arithmetic}/{part.traffic:g}/{part.run}")
+        words.append(f"epilogue={part.arithmetic}/{part.traffic:g}/{part.load_bytes}")
     words += [f"{axis}<={limit}" for axis, limit in variant.limits]
     return Key(f"{spec.chip.chip} ({spec.chip.name}, {spec.chip.units} units)", require_triton(), " ".join(words))
 
@@ -144,7 +144,7 @@ def merge_into(path: Path, records: Mapping[Key, Times]) -> None:
         replace_whole(path, f'{{"format": {FORMAT}, "records": [\n' + ",\n".join(lines) + "\n]}\n", _WHAT)
 
 
-class Store:
+class TuningFile:
     """A process's view of its tuning file. Trouble with the file is one warning, and never stops a model."""
 
     def __init__(self, path: Path) -> None:
@@ -183,8 +183,8 @@ def default_path() -> Path:
     return Path(os.environ.get(VARIABLE) or folder / "torch-mma" / "tuning.json").expanduser()
 
 
-def store() -> Store:
+def store() -> TuningFile:
     return _store_at(default_path())
 
 
-_store_at = cache(Store)
+_store_at = cache(TuningFile)

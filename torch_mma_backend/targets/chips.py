@@ -19,8 +19,8 @@ class Target:
     arch: Architecture = field(repr=False)
     chip: str
     units: int  # SMs or CUs
-    dies: int = 1  # XCDs, each with its own L2
-    l2_bytes: int  # of all dies together
+    xcds: int = 1  # XCDs, each with its own L2
+    l2_bytes: int  # of all XCDs together
     bandwidth: float  # bytes per second
     megahertz: float  # the clock that the device reports at these rates
     # FLOP/s of one unit, so that peaks follow the number of units.
@@ -59,7 +59,7 @@ def _chip(
     terabytes: float,
     vector: float,
     megahertz: float,
-    dies: int = 1,
+    xcds: int = 1,
     **teraflops: float,
 ) -> Target:
     """`teraflops` has the whole chip's dense rates: f16 (and bf16, unless given), fp8, i8, tf32, f32, f64."""
@@ -70,7 +70,7 @@ def _chip(
         arch=arch,
         chip=chip,
         units=units,
-        dies=dies,
+        xcds=xcds,
         l2_bytes=int(l2_mib * MIB),
         bandwidth=terabytes * TERA,
         megahertz=megahertz,
@@ -86,9 +86,9 @@ _MAIN = (
           f16=184.6, bf16=92.3, i8=184.6, f32=46.1, f64=11.5),
     _chip("gfx90a", archs.CDNA2, "MI250X (one die)", 110, 8, 1.6, 23.9, 1700,
           f16=191.5, i8=191.5, f32=47.9, f64=47.9),
-    _chip("gfx942", archs.CDNA3, "MI300X", 304, 32, 5.3, 163.4, 2100, dies=8,
+    _chip("gfx942", archs.CDNA3, "MI300X", 304, 32, 5.3, 163.4, 2100, xcds=8,
           f16=1307, fp8=2615, i8=2615, tf32=653.7, f32=163.4, f64=163.4),
-    _chip("gfx950", archs.CDNA4, "MI355X", 256, 32, 8.0, 157.3, 2400, dies=8,
+    _chip("gfx950", archs.CDNA4, "MI355X", 256, 32, 8.0, 157.3, 2400, xcds=8,
           f16=2500, fp8=5000, i8=5000, f32=157.3, f64=78.6),
     _chip("gfx1100", archs.RDNA3, "RX 7900 XTX", 96, 6, 0.96, 61.4, 2500,
           f16=123, i8=123, f64=0.96),

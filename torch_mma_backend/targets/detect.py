@@ -39,10 +39,10 @@ def from_device(properties: Any) -> Target | None:
     if target.arch.intrinsics[0].family is Family.WMMA:
         units *= 2  # HIP counts RDNA's workgroup processors, which are pairs of CUs
     name = properties.name or target.chip
-    dies, all_dies = _dies(target, name, units)
+    xcds, all_xcds = _xcds(target, name, units)
     # HIP reports the L2 of one XCD.
-    die_l2 = target.l2_bytes // target.dies
-    reported = getattr(properties, "L2_cache_size", 0) or die_l2
+    xcd_l2 = target.l2_bytes // target.xcds
+    reported = getattr(properties, "L2_cache_size", 0) or xcd_l2
     megahertz = (getattr(properties, "clock_rate", 0) or 0) / 1000 or target.megahertz  # reported in kHz
     speed = megahertz / target.megahertz
     factors = next((factors for pattern, factors in RATE_FACTORS if re.search(pattern, name)), {})
@@ -50,27 +50,27 @@ def from_device(properties: Any) -> Target | None:
         target,
         chip=name,
         units=units,
-        dies=dies,
-        l2_bytes=reported * dies if reported <= die_l2 else reported,
-        bandwidth=_bandwidth(target, properties, _mig_share(name) * dies / all_dies),
+        xcds=xcds,
+        l2_bytes=reported * xcds if reported <= xcd_l2 else reported,
+        bandwidth=_bandwidth(target, properties, _mig_share(name) * xcds / all_xcds),
         megahertz=megahertz,
         unit_rates=tuple((each, rate * speed * factors.get(rate_name(each), 1)) for each, rate in target.unit_rates),
         unit_vector_rate=target.unit_vector_rate * speed,
     )
 
 
-def _dies(target: Target, name: str, units: int) -> tuple[int, int]:
+def _xcds(target: Target, name: str, units: int) -> tuple[int, int]:
     """The XCDs of this device, and of the package that it may be a partition of. Some drivers give no product name."""
     packages = PACKAGES.get(target.name)
     if packages is None:
         return 1, 1
 
     def likeness(package: tuple[str, int, int]) -> tuple[bool, ...]:
-        product, all_units, all_dies = package
-        return units == all_units, units < all_units and units % (all_units // all_dies) == 0, product in name
+        product, all_units, all_xcds = package
+        return units == all_units, units < all_units and units % (all_units // all_xcds) == 0, product in name
 
-    _, all_units, all_dies = max(packages, key=likeness)
-    return min(math.ceil(units * all_dies / all_units), all_dies), all_dies
+    _, all_units, all_xcds = max(packages, key=likeness)
+    return min(math.ceil(units * all_xcds / all_units), all_xcds), all_xcds
 
 
 def _mig_share(name: str) -> float:

@@ -13,8 +13,8 @@ from unittest import mock
 from ..compat.dispatch import Watch
 from ..ir.sizes import evaluate
 from ..runtime import loader
+from ..runtime.autotune import is_racing
 from ..runtime.kernels import GpuKernel, InterpretedKernel
-from ..runtime.race import is_racing
 
 # Where each operator has its left operand.
 _LEFT_OPERAND = {

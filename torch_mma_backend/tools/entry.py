@@ -16,17 +16,17 @@ from ..planning.resources import Resources, resident_programs
 from ..planning.selection import accumulator_cast
 from ..planning.work import summarise
 from ..runtime.assembly import Assembly
+from ..runtime.check import compile_and_check
 from ..runtime.choice import Choice, choices
 from ..runtime.history import Finding
-from ..runtime.program import program_for
-from ..runtime.settle import settle
+from ..runtime.module import module_for
 from ..runtime.spec import Spec
 
 
 def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict[str, Any]:
     """Compiles the kernel that serves these size ranges. What it says of instructions is read from the assembly."""
     schedule, notes = choice.schedule, list(choice.notes)
-    program = None if choice.by_reference else program_for(spec, variants[0], schedule)
+    program = None if choice.by_reference else module_for(spec, variants[0], schedule)
     kernels, vendor = program.kernels(schedule) if program else [], schedule.kind is Kind.VENDOR
     # Around the vendor's GEMM we have kernels for operands and epilogues, or none.
     code = MachineCode("", 0, 0, 0, 0) if vendor else kernels[0].machine_code()
@@ -100,7 +100,7 @@ class Entry:
             return []
         served: dict[Schedule, tuple[list[Variant], Choice]] = {}
         for variant in spec.plan.variants:
-            if choice := choices.get((spec, variant)) if self.as_run else settle(spec, variant):
+            if choice := choices.get((spec, variant)) if self.as_run else compile_and_check(spec, variant):
                 served.setdefault(choice.schedule, ([], choice))[0].append(variant)
         return [describe_kernel(spec, *each) for each in served.values()]
 

@@ -19,7 +19,7 @@ from ..options import KEYS, split_options, with_target
 from ..passes.settings import Precision
 from ..planning.coverage import claim
 from ..planning.packing import Request, materialise
-from ..planning.selection import widest
+from ..planning.selection import accumulator_dtype
 from ..runtime.history import Finding
 from ..runtime.spec import Chip, Spec
 from ..targets import Target
@@ -107,7 +107,7 @@ def _region(sizes: dict[str, Size], element: DType, types: Types, data_tiling: s
     tensors = zip(("a", "b", "out"), (element, element, types.result), ("mk", "kn", "mn"), roles, strict=True)
     (a, lhs), (b, rhs), (out, stored) = (tensor(*each) for each in tensors)
     builder = Builder()
-    result = builder.cast(builder.add(Op("product", widest(element), value=0)), types.result)
+    result = builder.cast(builder.add(Op("product", accumulator_dtype(element), index=0)), types.result)
     product = Product((Op("load", element, memory=lhs),), (Op("load", element, memory=rhs),), sizes["k"])
     section = Section(sizes["n"], (product,), tuple(builder.ops), (Store(result, stored),))
     return Region(1, sizes["m"], types, (section,), (a, b), (out,))

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..runtime import history
+from ..runtime.check import compile_soon
 from ..runtime.history import Finding
-from ..runtime.settle import settle_soon
 from . import page, table
 from .entry import Entry
 
@@ -21,7 +21,7 @@ class Report:
         self._entries = [Entry(finding, as_run) for finding in findings]
         for entry in self._entries:
             for variant in entry.spec.plan.variants if entry.spec and not as_run else ():
-                settle_soon(entry.spec, variant)
+                compile_soon(entry.spec, variant)
         self._rows = [entry.to_dict() for entry in self._entries]
 
     def to_dict(self) -> dict[str, Any]:

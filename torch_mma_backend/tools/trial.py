@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..compat.dispatch import map_tensors, named_tensors
-from ..runtime.race import device_clock
+from ..runtime.autotune import device_clock
 from ..targets import Target, from_device, lookup
 from .report import Report, what_ran
 from .timing import Call, graph_clock

@@ -13,10 +13,10 @@ from torch import Tensor
 from ...compat.dispatch import named_tensors
 from ...ir.sizes import cdiv
 from ...planning.planner import rank
-from ...runtime import history, race
+from ...runtime import autotune, history
+from ...runtime.check import compile_and_check
 from ...runtime.choice import choices
-from ...runtime.program import program_for
-from ...runtime.settle import settle
+from ...runtime.module import module_for
 from ...targets import Target
 from ..explain import explain
 from ..timing import Clock
@@ -123,10 +123,10 @@ class Bench:
             return {"times_us": {}}  # made-up arguments have no groups to multiply
         (variant,) = spec.plan.variants
         field = [each.schedule for each in rank(spec.region, variant.sizes, spec.target)]
-        args = program_for(spec).namespace["example"](self.device)
-        times = race.race(spec, variant, field, args, lambda call: median(clock([call])))
+        args = module_for(spec).namespace["example"](self.device)
+        times = autotune.time_candidates(spec, variant, field, args, lambda call: median(clock([call])))
         timed = {schedule: time for schedule, time in times.items() if time is not None}
-        planned, best = settle(spec, variant).schedule, min(timed, key=timed.__getitem__)
+        planned, best = compile_and_check(spec, variant).schedule, min(timed, key=timed.__getitem__)
         return {
             "times_us": {"mma": timed[planned], "exhaustive": timed[best]} if planned in timed else {},
             "ran": [str(planned), f"best: {best}"],

@@ -1,8 +1,4 @@
-"""Run an ordinary `@triton.jit` kernel on CPU tensors, in a process that also compiles kernels.
-
-Triton's interpreter walks the grid. `language` supplies the language, `builder` the operations, `numerics`
-the number formats and `memory` the loads and stores.
-"""
+"""One interpreted launch: Triton is patched for as long as it lasts."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,10 +14,10 @@ from triton.runtime.errors import InterpreterError
 from triton.runtime.jit import JITFunction, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from torch_mma_backend.compat.builder import BUILDER
 from torch_mma_backend.compat.gate import interpreting
-from torch_mma_backend.compat.language import as_python, patches, scalar
-from torch_mma_backend.compat.memory import Memory
+from torch_mma_backend.compat.interpreter.builder import BUILDER
+from torch_mma_backend.compat.interpreter.language import as_python, patches, scalar
+from torch_mma_backend.compat.interpreter.memory import CheckedMemory
 from torch_mma_backend.errors import MmaError
 
 _ABSENT = object()
@@ -42,7 +38,7 @@ def interpret(
     if len(args) > len(kernel.params):
         raise TypeError(f"{kernel.__name__} takes {len(kernel.params)} arguments, not {len(args)}.")
     with interpreting(), _patched(), np.errstate(all="ignore"):
-        BUILDER.memory = Memory()
+        BUILDER.memory = CheckedMemory()
         try:
             _Executor(kernel, tuple(grid), signature or {})(*args)
         except InterpreterError as error:

@@ -12,9 +12,9 @@ from triton._C.libtriton import ir
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from torch_mma_backend.compat import numerics
-from torch_mma_backend.compat.memory import Memory
-from torch_mma_backend.compat.numerics import STORAGE, decode, encode, to_float64
+from torch_mma_backend.compat.interpreter import numerics
+from torch_mma_backend.compat.interpreter.memory import CheckedMemory
+from torch_mma_backend.compat.interpreter.numerics import STORAGE, decode, encode, to_float64
 from torch_mma_backend.errors import MmaError
 
 Operation = Callable[..., np.ndarray]
@@ -48,7 +48,7 @@ def _sizes(shape: Sequence[Any]) -> tuple[int, ...]:
     return tuple([getattr(size, "value", size) for size in shape])
 
 
-class Builder(InterpreterBuilder):
+class Operations(InterpreterBuilder):
     """Trailing arguments that we ignore are cache hints, which differ between Triton's versions."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class Builder(InterpreterBuilder):
         self.options: Any = replace(
             self.options, sanitize_overflow=False, debug=True, allowed_dot_input_precisions=precisions
         )
-        self.memory = Memory()
+        self.memory = CheckedMemory()
 
     def get_bf16(self, value: float) -> TensorHandle:
         return _rounded(np.array([value], np.float32), tl.bfloat16)
@@ -237,7 +237,7 @@ def _expanded(x: tl.tensor, shape: tuple[int, ...], kind: tl.dtype) -> tl.tensor
 class Semantic(TritonSemantic):
     """Triton's typing rules, with a short way through the commonest cases."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Operations) -> None:
         super().__init__(builder)
         self._broadcasts: dict[tuple[Any, ...], tuple[tuple[int, ...], tl.dtype, tl.dtype]] = {}
 
@@ -263,5 +263,5 @@ class Semantic(TritonSemantic):
         super().device_assert(self.to_tensor(condition), message, mask)
 
 
-BUILDER = Builder()
+BUILDER = Operations()
 SEMANTIC = Semantic(BUILDER)

@@ -20,7 +20,7 @@ from .spec import Spec
 Run = Callable[..., None]
 
 
-class Program:
+class LoadedModule:
     """Runs the file as it was generated, but for the objects behind its kernels' names."""
 
     def __init__(self, spec: Spec, plan: Plan) -> None:
@@ -44,14 +44,14 @@ class Program:
 
 
 @lru_cache(maxsize=1024)
-def program_for(spec: Spec, variant: Variant | None = None, schedule: Schedule | None = None) -> Program:
+def module_for(spec: Spec, variant: Variant | None = None, schedule: Schedule | None = None) -> LoadedModule:
     """The region's file; or, for a schedule other than a variant's planned one, a file with just that."""
     if variant is None or schedule is None:
-        return Program(spec, spec.plan)
+        return LoadedModule(spec, spec.plan)
     if schedule == variant.schedule:
-        return program_for(spec)
+        return module_for(spec)
     alone = replace(variant, limits=(), schedule=schedule, reason=f"in place of {variant.schedule}")
-    return Program(spec, replace(spec.plan, variants=(alone,)))
+    return LoadedModule(spec, replace(spec.plan, variants=(alone,)))
 
 
 def _execute(name: str, source: str) -> dict[str, Any]:

@@ -113,6 +113,8 @@ erf = _from_torch(torch.erf)
 
 _IN_NUMPY = "tanh exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh rint trunc floor ceil fmod sqrt"
 LIBDEVICE: dict[str, Callable[..., np.ndarray]] = {
+    **{name: _from_torch(getattr(torch.special, name)) for name in ("erfcx", "erfinv")},
+    "lgamma": _from_torch(torch.lgamma),
     **{name: getattr(np, name) for name in _IN_NUMPY.split()},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     "atan2": np.arctan2,

@@ -9,7 +9,7 @@ import torch
 from torch_mma_backend.errors import MmaError
 
 
-class Memory:
+class CheckedMemory:
     """The storages that one launch may touch."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from tests.machine_code.built import spec_for
 from tests.planning.regions import product
 from tests.support import GPU, NVIDIA, both_vendors, findings, rand
 from torch_mma_backend.ir.plan import VENDOR
-from torch_mma_backend.runtime import race
+from torch_mma_backend.runtime import autotune
 from torch_mma_backend.runtime.choice import Choice
 
 pytestmark = pytest.mark.numeric
@@ -34,7 +34,7 @@ def ticking(*times):
 def test_the_faster_is_kept_and_raced_once(vendor_wins):
     spec, variant, planned, args = setting()
     before, state, clock = [each.clone() for each in args], torch.get_rng_state(), ticking(4 if vendor_wins else 6, 5)
-    choices = [race.decide(spec, variant, planned, args, clock) for _ in range(2)]
+    choices = [autotune.decide(spec, variant, planned, args, clock) for _ in range(2)]
     assert [choice.schedule for choice in choices] == [VENDOR if vendor_wins else variant.schedule] * 2
     assert clock.call_count == 2
     assert "took 5.0 us" in choices[0].notes[-1]
@@ -45,37 +45,37 @@ def test_the_faster_is_kept_and_raced_once(vendor_wins):
 @both_vendors
 def test_max_autotune_races_the_best_few_and_the_default_mode_reuses_the_result(target, capsys):
     spec, variant, planned, args = setting(target, race_candidates=True)
-    field = race.contenders(spec, variant, planned.schedule)
+    field = autotune.contenders(spec, variant, planned.schedule)
     with mock.patch.dict("os.environ", FORCE_COLOR="1", TERM="xterm"):
-        assert race.decide(spec, variant, planned, args, ticking(5, 5, 1)).schedule == field[2]
+        assert autotune.decide(spec, variant, planned, args, ticking(5, 5, 1)).schedule == field[2]
     assert "Tuning mma_bf16" in capsys.readouterr().err
     assert any(schedule.dependent_launch for schedule in field) == spec.target.arch.has_pdl
-    assert race.decide(*setting(target), clock=None).schedule == field[2]
+    assert autotune.decide(*setting(target), clock=None).schedule == field[2]
 
 
 def test_stored_timings_never_bring_in_the_vendor_where_it_is_ruled_out():
-    assert race.decide(*setting(), ticking(1, 5)).schedule == VENDOR
+    assert autotune.decide(*setting(), ticking(1, 5)).schedule == VENDOR
     for flags in {"race_vendor": False}, {"tuned": False}:
         spec, variant, planned, args = setting(**flags)
         assert (
-            race.decide(spec, variant, planned, args, mock.Mock(side_effect=AssertionError)).schedule
+            autotune.decide(spec, variant, planned, args, mock.Mock(side_effect=AssertionError)).schedule
             == planned.schedule
         )
 
 
 @pytest.mark.parametrize("broken", [lambda a, b, c, out: out.fill_(3), mock.Mock(side_effect=RuntimeError("no"))])
 def test_a_candidate_that_disagrees_or_fails_is_dropped_with_a_warning(broken):
-    build = race._build
+    build = autotune._build
     with (
-        mock.patch.object(race, "_build", lambda *args: build(*args) if args[2] == VENDOR else broken),
+        mock.patch.object(autotune, "_build", lambda *args: build(*args) if args[2] == VENDOR else broken),
         pytest.warns(UserWarning, match="dropped tiled"),
     ):
-        assert race.decide(*setting(), ticking(9, 1)).schedule == VENDOR
+        assert autotune.decide(*setting(), ticking(9, 1)).schedule == VENDOR
 
 
 def test_with_no_memory_for_a_race_the_plan_stands():
     spec, variant, planned, args = setting()
-    choice = race.decide(spec, variant, planned, args, mock.Mock(side_effect=torch.OutOfMemoryError))
+    choice = autotune.decide(spec, variant, planned, args, mock.Mock(side_effect=torch.OutOfMemoryError))
     assert choice.schedule == planned.schedule
     assert "memory" in choice.notes[-1]
 

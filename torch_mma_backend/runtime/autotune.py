@@ -22,10 +22,10 @@ from ..planning.candidates import refinements
 from ..planning.planner import rank
 from ..planning.vendor import vendor_path, waits_for_host
 from . import tuning
+from .check import compilers
 from .choice import Choice
-from .program import Run, program_for
+from .module import Run, module_for
 from .scratch import Scratch
-from .settle import compilers
 from .spec import Spec
 from .tuning import Times
 
@@ -52,7 +52,7 @@ def decide(spec: Spec, variant: Variant, planned: Choice, args: Sequence[Any], c
     times = {s: time for s, time in _usable(tuning.store().get(key), spec, variant).items() if s not in failed}
     if clock and len(field) > 1 and any(schedule not in times for schedule in field):
         try:
-            times = race(spec, variant, list(dict.fromkeys([*field, *times])), args, clock)
+            times = time_candidates(spec, variant, list(dict.fromkeys([*field, *times])), args, clock)
         except torch.OutOfMemoryError:
             return replace(planned, notes=(*planned.notes, "there was too little free memory for a race"))
         tuning.store().put(key, times)
@@ -89,7 +89,7 @@ def _usable(stored: Times, spec: Spec, variant: Variant) -> Times:
     return {schedule: time for schedule, time in stored.items() if schedule in valid}
 
 
-def race(spec: Spec, variant: Variant, field: list[Schedule], args: Sequence[Any], clock: Clock) -> Times:
+def time_candidates(spec: Spec, variant: Variant, field: list[Schedule], args: Sequence[Any], clock: Clock) -> Times:
     """Check each schedule against the first that runs, then time it, all on tensors of the race's own.
 
     It runs on a thread of its own. Inductor sends what the calling thread allocates to a CUDA graph's private pool,
@@ -100,7 +100,7 @@ def race(spec: Spec, variant: Variant, field: list[Schedule], args: Sequence[Any
 
     def on_the_same_stream() -> Times:
         with torch.no_grad(), torch.cuda.stream(stream) if stream else nullcontext():
-            return _race(spec, variant, field, args, clock)
+            return _time_candidates(spec, variant, field, args, clock)
 
     with ThreadPoolExecutor(1, _THREAD) as pool:
         return pool.submit(on_the_same_stream).result()
@@ -111,8 +111,8 @@ def is_racing() -> bool:
     return threading.current_thread().name.startswith(_THREAD)
 
 
-def _race(spec: Spec, variant: Variant, field: list[Schedule], args: Sequence[Any], clock: Clock) -> Times:
-    name, scratch = program_for(spec).generated.name, Scratch(spec.region, args)
+def _time_candidates(spec: Spec, variant: Variant, field: list[Schedule], args: Sequence[Any], clock: Clock) -> Times:
+    name, scratch = module_for(spec).generated.name, Scratch(spec.region, args)
     builds = {schedule: compilers().submit(_build, spec, variant, schedule) for schedule in field}
     launches: dict[Schedule, Run] = {}
     console = Console(stderr=True)
@@ -138,6 +138,6 @@ def _race(spec: Spec, variant: Variant, field: list[Schedule], args: Sequence[An
 
 
 def _build(spec: Spec, variant: Variant, schedule: Schedule) -> Run:
-    program = program_for(spec, variant, schedule)
+    program = module_for(spec, variant, schedule)
     program.machine_code(schedule)
     return program.launch(schedule)

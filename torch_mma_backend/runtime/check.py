@@ -15,7 +15,7 @@ from ..planning.resources import resident_programs
 from ..planning.vendor import vendor_path
 from .choice import Choice, Failures
 from .kernels import TooLarge
-from .program import program_for
+from .module import module_for
 from .spec import Spec
 
 log = logging.getLogger(__name__)
@@ -31,23 +31,23 @@ def compilers() -> ThreadPoolExecutor:
 
 
 @lru_cache(maxsize=4096)
-def settle_soon(spec: Spec, variant: Variant) -> Future[Choice]:
+def compile_soon(spec: Spec, variant: Variant) -> Future[Choice]:
     """Start compiling, beside whatever else is being compiled."""
-    return compilers().submit(_settle, spec, variant, ())
+    return compilers().submit(_compile_and_check, spec, variant, ())
 
 
-def settle(spec: Spec, variant: Variant, failures: Failures = ()) -> Choice:
+def compile_and_check(spec: Spec, variant: Variant, failures: Failures = ()) -> Choice:
     """The schedule that serves the range unless a timing overrules it. `failures` are known not to compile."""
     if failures:
-        return _settle(spec, variant, failures)
-    choice = settle_soon(spec, variant).result()
+        return _compile_and_check(spec, variant, failures)
+    choice = compile_soon(spec, variant).result()
     if choice.failures:
-        settle_soon.cache_clear()  # the cause, such as a full disk, may be gone next time
+        compile_soon.cache_clear()  # the cause, such as a full disk, may be gone next time
     return choice
 
 
 os.register_at_fork(after_in_child=compilers.cache_clear)
-os.register_at_fork(after_in_child=settle_soon.cache_clear)
+os.register_at_fork(after_in_child=compile_soon.cache_clear)
 
 
 def ranked_schedules(spec: Spec, variant: Variant) -> list[Schedule]:
@@ -64,7 +64,7 @@ class _Score:
     seconds: float  # predicted again, with the occupancy that it really has
 
 
-def _settle(spec: Spec, variant: Variant, failures: Failures) -> Choice:
+def _compile_and_check(spec: Spec, variant: Variant, failures: Failures) -> Choice:
     failed, notes = dict(failures), list[str]()
     scores: dict[Schedule, _Score] = {}
     flaws: dict[Schedule, str] = {}
@@ -76,7 +76,7 @@ def _settle(spec: Spec, variant: Variant, failures: Failures) -> Choice:
         if schedule in failed:
             continue
         try:
-            codes = program_for(spec, variant, schedule).machine_code(schedule)
+            codes = module_for(spec, variant, schedule).machine_code(schedule)
         except TooLarge as error:
             flaws[schedule] = str(error)
             continue

@@ -13,8 +13,8 @@ from triton.language.extra import cuda, libdevice
 from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction
 
-from torch_mma_backend.compat.builder import SEMANTIC
-from torch_mma_backend.compat.numerics import AS_BITS, LIBDEVICE, STORAGE, encode
+from torch_mma_backend.compat.interpreter.builder import SEMANTIC
+from torch_mma_backend.compat.interpreter.numerics import AS_BITS, LIBDEVICE, STORAGE, encode
 from torch_mma_backend.errors import MmaError
 
 Function = Callable[..., Any]

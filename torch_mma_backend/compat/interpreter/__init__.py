@@ -1,0 +1,9 @@
+"""Runs an ordinary `@triton.jit` kernel on CPU tensors, in a process that also compiles kernels.
+
+Triton's interpreter walks the grid. `launch` sets it up, `language` supplies the language, `builder` the operations,
+`numerics` the number formats and `memory` the loads and stores.
+"""
+
+from .launch import interpret
+
+__all__ = ["interpret"]
