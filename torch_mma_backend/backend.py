@@ -12,7 +12,7 @@ from .compat import dynamo, inductor, require_triton
 from .errors import OptionError
 from .options import KEYS, Options, split_options
 from .passes import pipeline
-from .passes.prepare import keep_matmuls
+from .passes.prepare.decompositions import keep_matmuls
 from .passes.settings import Precision, Settings
 from .runtime import history, loader
 from .targets import Target, from_device, lookup

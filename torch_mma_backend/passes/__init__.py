@@ -1,1 +1,1 @@
-"""FX passes: match, fuse, encode and lower."""
+"""The FX passes. Start at `pipeline.py`, which runs the stages: prepare, match, fuse and lower."""

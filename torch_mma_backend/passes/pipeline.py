@@ -12,15 +12,18 @@ from ..planning.coverage import claim
 from ..planning.selection import storage_dtype
 from ..runtime import history
 from ..runtime.history import Finding
-from . import nested, prepare
-from .align import align
-from .contraction import Refusal
-from .encode import encode
-from .fuse import Fuser
-from .lower import attach_findings, replace_with_region
-from .match import is_foreign_matmul, operands
-from .origin import module_of
-from .scope import Scope, aten_name, value
+from .fuse.regions import Fuser
+from .graph.nodes import aten_name, fake
+from .graph.scope import Scope
+from .lower.out_dtype import spell_out_dtype
+from .lower.rewrite import attach_findings, replace_with_region
+from .match.contraction import Refusal
+from .match.matmuls import is_foreign_matmul, operands
+from .prepare import casts, checks
+from .prepare.align import align
+from .prepare.insert_packs import insert_packs, release_weights
+from .report import nested
+from .report.origin import module_of
 from .settings import Settings
 
 log = logging.getLogger(__name__)
@@ -29,19 +32,19 @@ Record = Callable[[Graph, list[Finding]], None]
 
 
 def before_joint(graph: Graph) -> None:
-    prepare.reject_invalid(graph)
-    prepare.fit_scalars(graph)
-    prepare.guard_casts(graph)
+    checks.reject_invalid(graph)
+    checks.fit_scalars(graph)
+    casts.guard_casts(graph)
 
 
 def after_joint(graph: Graph, settings: Settings) -> None:
-    prepare.release_casts(graph)
-    encode(graph, settings)
+    casts.release_casts(graph)
+    insert_packs(graph, settings)
 
 
 def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
     """Match, fuse, claim and lower, on a forward or a backward graph."""
-    prepare.release_weights(graph)
+    release_weights(graph)
     align(graph, settings)
     scope = Scope(graph, settings)
     fuser = Fuser(scope)
@@ -58,7 +61,7 @@ def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
     alive = [(node, each) for node, each in found if node in scope.epoch]
     nested.keep(graph, [each for _, each in alive])
     findings = [each for node, each in alive if not nested.is_first_call(node)]
-    prepare.spell_out_dtype(graph)
+    spell_out_dtype(graph)
     for each in findings:
         log.info("%s %s %sx%sx%s: %s", "took" if each.claimed else "left", each.op, each.m, each.n, each.k, each.reason)
     record(graph, findings)
@@ -88,7 +91,7 @@ def _take(node: Node, fuser: Fuser) -> tuple[Node, Finding]:
         if fused.fused and not fused.saves:
             notes += (f"fusing {', '.join(fused.fused)} would save neither bytes nor a launch",)
         return node, _refused(node, scope, verdict.reason, notes)
-    spec = scope.settings.spec(region, target, value(node).device)
+    spec = scope.settings.spec(region, target, fake(node).device)
     finding = Finding(
         f"aten.{ops.op_name(node)}", region.batch, region.m, region.n, region.k, str(storage_dtype(region.types.lhs)),
         True, verdict.reason, _modules(*fused.roots), fused.fused, fused.notes, spec,
@@ -117,7 +120,7 @@ def _foreign(node: Node, scope: Scope) -> Finding:
 
 
 def _dtype(node: Node) -> str:
-    return str(value(node).dtype).removeprefix("torch.")
+    return str(fake(node).dtype).removeprefix("torch.")
 
 
 def _modules(*nodes: Node) -> tuple[str, ...]:

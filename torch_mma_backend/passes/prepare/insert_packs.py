@@ -9,24 +9,25 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ..compat import graph as ops
-from ..ir import codec
-from ..ir.program import Memory, loads
-from ..planning.packing import Request, materialise, packing_pays
-from ..planning.selection import unsupported
-from ..planning.work import bytes_read, share
-from .contraction import Contraction, Refusal
-from .encodings import HOLD, SET, UNSET, Tag
-from .match import is_contraction, match
-from .products import head_of
-from .scope import Scope, aten_name, call_beside, consumers, dtype_of, needs_memory, value, viewed
-from .settings import Settings
-from .translate import SOURCES
+from ...compat import graph as ops
+from ...ir import codec
+from ...ir.program import Memory, loads
+from ...planning.packing import Request, materialise, packing_pays
+from ...planning.selection import unsupported
+from ...planning.work import bytes_read, share
+from ..custom_ops.packs import HOLD, SET, UNSET, Tag
+from ..fuse.seeds import seed_of
+from ..fuse.translate import SOURCES
+from ..graph.nodes import aten_name, call_beside, consumers, dtype_of, fake, needs_memory, viewed
+from ..graph.scope import Scope
+from ..match.contraction import Contraction, Refusal
+from ..match.matmuls import is_contraction, match
+from ..settings import Settings
 
 aten = torch.ops.aten
 
 
-def encode(graph: Graph, settings: Settings) -> None:
+def insert_packs(graph: Graph, settings: Settings) -> None:
     mode = settings.options.data_tiling
     if mode in ("auto", "off") and not settings.freezing:
         return
@@ -37,19 +38,25 @@ def encode(graph: Graph, settings: Settings) -> None:
             found = match(node, scope)
         except Refusal:
             continue
-        editor = _Editor(found, scope)
+        packer = _Packer(found, scope)
         packable = aten_name(node) != "convolution" and not unsupported(found.types, found.target)
         packable = packable and 0 not in (found.m, found.n, found.k, found.batch)
         packable = packable and not found.types.scaling
-        if mode != "full" and found.rhs.node in derived and editor.treat_codes(weights, packable):
+        if mode != "full" and found.rhs.node in derived and packer.treat_codes(weights, packable):
             continue
         with graph.inserting_before(node):
-            if mode == "full" and packable and not found.groups and editor.tile_everything():
+            if mode == "full" and packable and not found.groups and packer.tile_everything():
                 continue
             for side, other in (found.rhs.node, found.lhs.node), (found.lhs.node, found.rhs.node):
                 if side in weights and other not in weights:
-                    editor.treat_weight(side, other, packable)
+                    packer.treat_weight(side, other, packable)
                     break
+
+
+def release_weights(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=HOLD):
+        node.replace_all_uses_with(node.args[0])
+        graph.erase_node(node)
 
 
 def _weights(graph: Graph, settings: Settings, *, everything: bool) -> set[Node]:
@@ -60,14 +67,14 @@ def _weights(graph: Graph, settings: Settings, *, everything: bool) -> set[Node]
         node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default) if settings.freezing
     }
     for node in graph.nodes:
-        tensors = [each for each in node.all_input_nodes if not isinstance(value(each), torch.SymInt)]
+        tensors = [each for each in node.all_input_nodes if not isinstance(fake(each), torch.SymInt)]
         follows = everything or viewed(node) or aten_name(node) in ("convert_element_type", "clone")
         if (tensors or aten_name(node) in SOURCES) and follows and all(each in found for each in tensors):
             found.add(node)
     return found
 
 
-class _Editor:
+class _Packer:
     def __init__(self, found: Contraction, scope: Scope) -> None:
         self.found, self.scope, self.settings = found, scope, scope.settings
 
@@ -76,7 +83,7 @@ class _Editor:
         lhs, rhs = found.lhs.node, found.rhs.node
         if not materialise(self._request("acc"), found.target):
             return False
-        (rows, depth), (_, columns) = self._sides(lhs), self._sides(rhs)
+        (rows, depth), (_, columns) = self._matrix_shape(lhs), self._matrix_shape(rhs)
         after = lhs if self.settings.freezing else None
         packed = [
             self._round_trip(lhs, "lhs", rows, depth, rhs if after else None),
@@ -94,14 +101,14 @@ class _Editor:
         """If the weight is dequantised, pack its codes, and keep freezing from folding them into a wide weight."""
         found, scope, settings = self.found, self.scope, self.settings
         try:
-            head = head_of(found, scope, lambda user: True)
+            seed = seed_of(found, scope, lambda user: True)
         except Refusal:
             return False
-        rhs = head.product.rhs
+        rhs = seed.product.rhs
         if not loads(rhs) or bytes_read(rhs, "kn") >= rhs[-1].dtype.bytes:
             return False
         inputs = scope.graph.find_nodes(op="placeholder")
-        varying = [each for each in inputs if each not in weights and isinstance(value(each), torch.Tensor)]
+        varying = [each for each in inputs if each not in weights and isinstance(fake(each), torch.Tensor)]
         after = varying[0] if varying and settings.freezing else None
         op, codes = max(loads(rhs), key=lambda load: share(load[1], "kn"))
         packs = packable and op.dtype.bits == 8 and settings.options.data_tiling != "off"
@@ -129,7 +136,7 @@ class _Editor:
 
     def _packed_codes(self, leaf: Node, memory: Memory, after: Node | None) -> Node | None:
         """None unless the codes are a whole matrix of bytes, each with one or two neighbours along K."""
-        tensor, along_k = value(leaf), memory.access.along("k")
+        tensor, along_k = fake(leaf), memory.access.along("k")
         if tensor.dim() != 2 or not all(isinstance(size, int) for size in tensor.shape) or len(along_k) != 1:
             return None
         grain, order = along_k[0].subaxis.step, [1, 0] if along_k[0].stride == 1 else [0, 1]
@@ -146,11 +153,11 @@ class _Editor:
         dtype, is_right = dtype_of(weight), weight is found.rhs.node
         assert dtype
         pays = mode == "auto" and packing_pays(dtype, found.n if is_right else found.m, found.k, found.target)
-        static = all(isinstance(size, int) for size in value(weight).shape[-2:])
+        static = all(isinstance(size, int) for size in fake(weight).shape[-2:])
         ragged_k = found.groups is not None and found.groups[2] == "k"
         if packable and static and not ragged_k and (pays or mode in ("weights", "full")):
             result = self._packed_weight(weight, is_right, other if settings.freezing else None)
-        elif settings.freezing and value(weight).device.type == "cpu":
+        elif settings.freezing and fake(weight).device.type == "cpu":
             # On the CPU, freezing would turn the matmul into a call of MKL.
             result = self._call(HOLD, weight, other)
         else:
@@ -158,11 +165,11 @@ class _Editor:
         self._replace(*((other, result) if is_right else (result, other)))
 
     def _packed_weight(self, weight: Node, is_right: bool, after: Node | None) -> Node:
-        shared = value(weight).dim() == 3 and self.scope.strides(weight)[0] == 0
+        shared = fake(weight).dim() == 3 and self.scope.strides(weight)[0] == 0
         matrix = self._call(aten.select.int, weight, 0, 0) if shared else weight
-        turn = [*range(value(matrix).dim() - 2), -1, -2]
+        turn = [*range(fake(matrix).dim() - 2), -1, -2]
         matrix = matrix if is_right else self._call(aten.permute.default, matrix, turn)
-        *_, rows, columns = value(matrix).shape
+        *_, rows, columns = fake(matrix).shape
         matrix = self._round_trip(matrix, "weight", rows, columns, after)
         matrix = matrix if is_right else self._call(aten.permute.default, matrix, turn)
         return self._call(aten.expand.default, matrix, [self._size(weight, 0), -1, -1]) if shared else matrix
@@ -186,12 +193,12 @@ class _Editor:
         packed = self._call(SET, node, tag, shared=False)
         return self._call(UNSET, packed, tag, rows, columns, after, shared=role != "acc")
 
-    def _sides(self, node: Node) -> tuple[int | Node, int | Node]:
-        rank = value(node).dim()
+    def _matrix_shape(self, node: Node) -> tuple[int | Node, int | Node]:
+        rank = fake(node).dim()
         return self._size(node, rank - 2), self._size(node, rank - 1)
 
     def _size(self, node: Node, dim: int) -> int | Node:
-        size = value(node).shape[dim]
+        size = fake(node).shape[dim]
         return size if isinstance(size, int) else self._call(aten.sym_size.int, node, dim)
 
     def _call(self, op: Any, *args: Any, shared: bool = True) -> Node:

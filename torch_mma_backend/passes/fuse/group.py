@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from ..compat import graph as ops
-from ..ir.indexing import Access, IndexMap, broadcast_from, reshape, spread
-from ..ir.program import Builder, Memory, Op, needed
-from ..ir.sizes import is_static
-from .encodings import packed_store
-from .products import Head
+from ...compat import graph as ops
+from ...ir.indexing import Access, IndexMap, broadcast_from, reshape, spread
+from ...ir.program import Builder, Memory, Op, needed
+from ...ir.sizes import is_static
+from ..custom_ops.packs import packed_store
+from ..graph.nodes import RESHAPES, aten_name, fake, viewed
+from ..graph.scope import Scope
 from .reader import Reader, Unreadable, permutation
-from .scope import RESHAPES, Scope, aten_name, value, viewed
+from .seeds import Seed
 from .translate import Translation, is_pointwise, tensor_arguments
 
 _MAX_NODES = 96
@@ -25,12 +26,12 @@ class Member:
 
     stores: tuple[tuple[int, Memory], ...]  # how to write it, should something else need it
     parents: tuple[Node, ...] = ()
-    sides: tuple[Node, ...] = ()  # the tensors that computing it loads
+    side_inputs: tuple[Node, ...] = ()  # the tensors that computing it loads
     fused: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Held:
+class Value:
     """A member, or a view of one."""
 
     member: Node
@@ -38,32 +39,32 @@ class Held:
     index_map: IndexMap
 
 
-class Growth:
+class FusionGroup:
     """`forbidden` are the contractions of this launch, on which nothing that it loads may depend."""
 
     def __init__(self, scope: Scope, anchor: Node, forbidden: set[Node]) -> None:
         self.scope, self.anchor, self.forbidden = scope, anchor, forbidden
         self.builder = Builder()
         self.reader = Reader(scope, self.builder, anchor)
-        self.heads: list[Head] = []
+        self.seeds: list[Seed] = []
         self.members: dict[Node, Member] = {}
-        self.held: dict[Node, Held] = {}
+        self.values: dict[Node, Value] = {}
         self._needs: list[Node] = []  # all of which must be able to move before the anchor together
 
-    def start(self, head: Head) -> None:
-        node, index_map = head.contraction.node, head.contraction.result
-        result = self._accumulate(head)
-        self.members[node] = Member(((result, self._own(node, index_map)),), fused=head.fused)
-        self.held[node] = Held(node, result, index_map)
+    def start(self, seed: Seed) -> None:
+        node, index_map = seed.contraction.node, seed.contraction.result
+        result = self._accumulate(seed)
+        self.members[node] = Member(((result, self._own(node, index_map)),), fused=seed.fused)
+        self.values[node] = Value(node, result, index_map)
 
-    def start_halves(self, head: Head) -> bool:
+    def start_halves(self, seed: Seed) -> bool:
         """Start from the two halves of a product's columns, if it is cut so, as if they were two products."""
-        node, n = head.contraction.node, head.n
+        node, n = seed.contraction.node, seed.n
         if not is_static(n) or n % 2 or n < 4:
             return False
-        cuts = self._halves(node, head.contraction.result, n)
-        windows = [head.window(start, n // 2) for start in (0, n // 2)]
-        whole = self._own(node, head.contraction.result)
+        cuts = self._halves(node, seed.contraction.result, n)
+        windows = [seed.window(start, n // 2) for start in (0, n // 2)]
+        whole = self._own(node, seed.contraction.result)
         accesses = [whole.access.window("n", start, n // 2) for start in (0, n // 2)]
         if {half for _, half, _ in cuts} != {0, 1} or not all(windows) or not all(accesses):
             return False
@@ -71,12 +72,12 @@ class Growth:
         stores = tuple(
             (result, Memory(whole.tensor, access)) for result, access in zip(results, accesses, strict=True) if access
         )
-        self.members[node] = Member(stores, fused=head.fused)
-        self.held |= {cut: Held(node, results[half], index_map) for cut, half, index_map in cuts}
+        self.members[node] = Member(stores, fused=seed.fused)
+        self.values |= {cut: Value(node, results[half], index_map) for cut, half, index_map in cuts}
         return True
 
     def grow(self) -> None:
-        pending = sorted({user for node in self.held for user in node.users})
+        pending = sorted({user for node in self.values for user in node.users})
         seen = set(pending)
         while pending and len(self.members) < _MAX_NODES:
             node = heapq.heappop(pending)
@@ -87,18 +88,20 @@ class Growth:
 
     def loaded(self) -> list[tuple[Node, Access]]:
         """What the members load, and how."""
-        sides = {side.name for member in self.members.values() for side in member.sides}
+        side_inputs = {side.name for member in self.members.values() for side in member.side_inputs}
         memories = (op.memory for op in self.builder.ops if op.kind == "load" and op.memory)
-        return [(self.scope.tensors[memory.tensor], memory.access) for memory in memories if memory.tensor in sides]
+        return [
+            (self.scope.tensors[memory.tensor], memory.access) for memory in memories if memory.tensor in side_inputs
+        ]
 
-    def _accumulate(self, head: Head) -> int:
-        index = len(self.heads)
-        self.heads.append(replace(head, product=replace(head.product, accumulator=index)))
+    def _accumulate(self, seed: Seed) -> int:
+        index = len(self.seeds)
+        self.seeds.append(replace(seed, product=replace(seed.product, accumulator=index)))
 
         def renumber(op: Op) -> int | None:
             return self.builder.add(replace(op, index=index)) if op.kind == "product" else None
 
-        return self.builder.splice(head.program, renumber)[-1]
+        return self.builder.splice(seed.program, renumber)[-1]
 
     def _own(self, node: Node, index_map: IndexMap) -> Memory:
         return Memory(self.scope.name(node), Access.of(index_map, self.scope.strides(node)))
@@ -111,10 +114,10 @@ class Growth:
 
     def _follow(self, node: Node) -> bool:
         source = viewed(node)
-        if source is None or source not in self.held or "unbacked_bindings" in node.meta:
+        if source is None or source not in self.values or "unbacked_bindings" in node.meta:
             return False
-        if (index_map := self._through(node, self.held[source].index_map)) is not None:
-            self.held[node] = replace(self.held[source], index_map=index_map)
+        if (index_map := self._through(node, self.values[source].index_map)) is not None:
+            self.values[node] = replace(self.values[source], index_map=index_map)
         return index_map is not None
 
     def _halves(self, node: Node, index_map: IndexMap, n: int) -> list[tuple[Node, int, IndexMap]]:
@@ -130,7 +133,7 @@ class Growth:
                 shape = tuple(n // 2 if i == dim else size for i, size in enumerate(self.scope.shape(node)))
                 starts = {0: 0, self.scope.strides(node)[dim] * (n // 2): 1}
                 for cut in [user] if aten_name(user) == "slice" else user.users:
-                    offset = self.scope.symbols.size(value(cut).storage_offset() - value(node).storage_offset())
+                    offset = self.scope.symbols.size(fake(cut).storage_offset() - fake(node).storage_offset())
                     if (self.scope.shape(cut), self.scope.strides(cut)) == (
                         shape,
                         self.scope.strides(node),
@@ -139,28 +142,28 @@ class Growth:
         return cuts
 
     def _absorb(self, node: Node) -> bool:
-        inside = [self.held[each] for each in tensor_arguments(node) if each in self.held]
-        if not inside or any(held.index_map != inside[0].index_map for held in inside):
+        inside = [self.values[each] for each in tensor_arguments(node) if each in self.values]
+        if not inside or any(value.index_map != inside[0].index_map for value in inside):
             return False
-        index_map, parents = inside[0].index_map, tuple(held.member for held in inside)
+        index_map, parents = inside[0].index_map, tuple(value.member for value in inside)
         if memory := packed_store(node, index_map, self.scope):
             self.members[node] = Member(((inside[0].value, memory),), parents)
             return False  # nothing computes on packed tiles
-        if not is_pointwise(node) or value(node).device != value(self.anchor).device:
+        if not is_pointwise(node) or fake(node).device != fake(self.anchor).device:
             return False
         if any(
-            self.scope.shape(each) != self.scope.shape(node) for each in tensor_arguments(node) if each in self.held
+            self.scope.shape(each) != self.scope.shape(node) for each in tensor_arguments(node) if each in self.values
         ):
             return False  # a broadcast product would be computed many times over
-        outside = [each for each in tensor_arguments(node) if each not in self.held]
+        outside = [each for each in tensor_arguments(node) if each not in self.values]
         if self.scope.to_hoist([*self._needs, *outside], self.anchor, self.forbidden) is None:
             return False
 
         before, read = set(self.reader.computed), []
 
         def argument(each: Node) -> int:
-            if each in self.held:
-                return self.held[each].value
+            if each in self.values:
+                return self.values[each].value
             read.append(self.reader.read(each, broadcast_from(index_map, self.scope.shape(each))))
             return read[-1]
 
@@ -172,14 +175,14 @@ class Growth:
             return False
         computed = sorted(each for each, _ in set(self.reader.computed) - before)
         loaded = (self.builder.ops[i].memory for i in needed(self.builder.ops, read))
-        sides = tuple(self.scope.tensors[memory.tensor] for memory in loaded if memory and memory.tensor)
+        side_inputs = tuple(self.scope.tensors[memory.tensor] for memory in loaded if memory and memory.tensor)
         names = tuple(ops.op_name(each) for each in (*computed, node))
-        self.members[node] = Member(((result, self._own(node, index_map)),), parents, sides, names)
-        self.held[node] = Held(node, result, index_map)
+        self.members[node] = Member(((result, self._own(node, index_map)),), parents, side_inputs, names)
+        self.values[node] = Value(node, result, index_map)
         self._needs += outside
         return True
 
     def _tile_loads(self, result: int) -> int:
-        live = needed(self.builder.ops, [result, *(held.value for held in self.held.values())])
+        live = needed(self.builder.ops, [result, *(value.value for value in self.values.values())])
         memories = (self.builder.ops[i].memory for i in live if self.builder.ops[i].kind == "load")
         return sum(memory.access.axes >= {"m", "n"} for memory in memories if memory)

@@ -4,22 +4,16 @@ Rows that are not 16-byte aligned, as in the gradient of a vocabulary of 50,257,
 is not K-contiguous is transposed. Inductor fuses the copy into whatever produces it.
 """
 
-from dataclasses import replace
-
 import torch
 from torch.fx import Graph, Node
 
-from ..compat import graph as ops
-from ..ir.indexing import Term
-from ..ir.program import Memory
-from ..ir.sizes import cdiv
-from .match import operands
-from .scope import aten_name, call_beside, value, viewed
-from .settings import Settings
+from ...compat import graph as ops
+from ..graph.nodes import ZERO_PADDED, aten_name, call_beside, fake, viewed
+from ..match.matmuls import operands
+from ..settings import Settings
 
 aten = torch.ops.aten
 
-_MARK = "mma_aligned"
 _MIN_REUSE = 512
 _MIN_SIDE = 256
 _LINE = 128  # bytes
@@ -30,8 +24,8 @@ def align(graph: Graph, settings: Settings) -> None:
     for node in list(graph.nodes):
         if ops.writes_memory(node):
             copies.clear()
-        elif aten_name(node) in ("mm", "addmm", "_int_mm") and settings.target(value(node).device):
-            for operand, k, reuse in zip(operands(node)[:2], (1, 0), value(node).shape[::-1], strict=True):
+        elif aten_name(node) in ("mm", "addmm", "_int_mm") and settings.target(fake(node).device):
+            for operand, k, reuse in zip(operands(node)[:2], (1, 0), fake(node).shape[::-1], strict=True):
                 if operand and _at_least(reuse, _MIN_REUSE) and (inner := _inner_of_copy(operand, k)) is not None:
                     with graph.inserting_before(node):
                         node.replace_input_with(operand, _copy(operand, inner, node, copies))
@@ -43,7 +37,7 @@ def _at_least(size: int | torch.SymInt, least: int) -> bool:
 
 def _inner_of_copy(operand: Node, k: int) -> int | None:
     """The dimension along which a copy should be contiguous, if the operand needs one. `k` is its K dimension."""
-    tensor, base = value(operand), operand
+    tensor, base = fake(operand), operand
     while source := viewed(base):
         base = source
     if ops.namespace(base) == "mma" or any(isinstance(size, int) and size < _MIN_SIDE for size in tensor.shape):
@@ -57,24 +51,12 @@ def _inner_of_copy(operand: Node, k: int) -> int | None:
 
 
 def _copy(operand: Node, inner: int, user: Node, copies: dict[tuple[Node, int], Node]) -> Node:
-    size, order, run = value(operand).shape[inner], [1 - inner, inner], 16 // value(operand).itemsize
+    size, order, vector = fake(operand).shape[inner], [1 - inner, inner], 16 // fake(operand).itemsize
     turned = viewed(operand) if aten_name(operand) == "permute" and operand.args[1] == [1, 0] else None
     key = (turned, 1 - inner) if turned else (operand, inner)
     if key not in copies:
         # With nothing to add, a pad would keep its input's strides.
-        rows, extra = call_beside(user, aten.permute.default, operand, order), -size % run or _LINE
+        rows, extra = call_beside(user, aten.permute.default, operand, order), -size % vector or _LINE
         copies[key] = call_beside(user, aten.constant_pad_nd.default, rows, [0, extra])
-        copies[key].meta[_MARK] = True
+        copies[key].meta[ZERO_PADDED] = True
     return call_beside(user, aten.permute.default, call_beside(user, aten.slice.Tensor, copies[key], 1, 0, size), order)
-
-
-def with_padding(memory: Memory, tensor: Node) -> Memory:
-    """An access to one of our copies runs on into its zeros, so that masks don't cut its loads short."""
-    if _MARK not in tensor.meta:
-        return memory
-    run, access = 16 // value(tensor).itemsize, memory.access
-    terms = (
-        Term(replace(t.subaxis, extent=cdiv(t.subaxis.extent, run) * run), 1) if t.stride == 1 else t
-        for t in access.terms
-    )
-    return replace(memory, access=replace(access, terms=tuple(terms)))

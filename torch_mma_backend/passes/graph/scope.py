@@ -1,89 +1,23 @@
 """One graph, as the passes see it: sizes, views, and what may move where."""
 
-import operator
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch.fx import Graph, Node
 
-from ..compat import graph as ops
-from ..compat import shapes
-from ..ir.dtype import DType
-from ..ir.indexing import Access, IndexMap
-from ..ir.program import Memory
-from ..ir.region import Buffer
-from ..ir.sizes import Size, normal
-from .settings import Settings
+from ...compat import graph as ops
+from ...compat import shapes
+from ...ir.dtype import DType
+from ...ir.indexing import Access, IndexMap
+from ...ir.program import Memory
+from ...ir.region import Buffer
+from ...ir.sizes import Size, normal
+from ..settings import Settings
+from .nodes import READ_AS_BYTES, dtype_of, fake, viewed
 from .symbols import Symbols
 
-RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "alias", "detach")
-READ_AS_BYTES = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)  # Triton and Inductor have no such types
-_SPLITS = ("split", "split_with_sizes", "unbind")
-_VIEWS = (*RESHAPES, *_SPLITS, "permute", "expand", "slice", "select", "unfold", "diagonal")
 # A search for what a node depends on gives up after this many, which keeps the passes linear.
 _SEARCH_LIMIT = 256
-_INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "partitioner_tag", "ac_graph_id")
-
-
-def value(node: Node) -> Any:
-    return node.meta.get("val")
-
-
-def dtype_of(node: object) -> DType | None:
-    """None for anything but a plain tensor of a type that kernels handle."""
-    tensor = value(node) if isinstance(node, Node) else None
-    return DType.of(tensor.dtype) if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided else None
-
-
-def aten_name(node: Node) -> str:
-    return ops.op_name(node) if ops.namespace(node) in ("aten", "prims") else ""
-
-
-def our_name(node: Node) -> str:
-    return ops.op_name(node) if ops.namespace(node) == "mma" else ""
-
-
-def viewed(node: Node) -> Node | None:
-    """The node of which this one is a view."""
-    source = node.args[0] if node.args else None
-    if not isinstance(source, Node):
-        return None
-    if node.target is operator.getitem:
-        return source if aten_name(source) in _SPLITS else None
-    return source if aten_name(node) in _VIEWS and node.target is not torch.ops.aten.view.dtype else None
-
-
-def consumers(node: Node) -> Iterator[Node]:
-    """The nodes that use this one's values, directly or through views."""
-    for user in node.users:
-        if viewed(user) is node:
-            yield from consumers(user)
-        else:
-            yield user
-
-
-def needs_memory(user: Node) -> bool:
-    """Whether the node takes its arguments from memory. Inductor can fuse into all the others."""
-    return user.op == "output" or (ops.is_opaque(user) and our_name(user) not in ("set_encoding", "unset_encoding"))
-
-
-def is_born_in_memory(node: Node) -> bool:
-    while source := viewed(node) or (node.args[0] if node.target is operator.getitem else None):
-        assert isinstance(source, Node)
-        node = source
-    return node.op in ("placeholder", "get_attr") or ops.is_opaque(node)
-
-
-def call_beside(source: Node, op: Any, *args: Any) -> Node:
-    """A new node at the graph's insertion point, which belongs to the same module and pass as `source`."""
-    node = source.graph.call_function(op, args)
-    node.meta = {key: source.meta[key] for key in _INHERITED if key in source.meta}
-    if ops.is_checkpointed(source):
-        ops.never_save(node)  # even where a selective policy saves `source`
-    with shapes.faking(value(source)):
-        node.meta["val"] = op(*torch.fx.map_arg(args, value))
-    return node
 
 
 class Scope:
@@ -98,13 +32,13 @@ class Scope:
             self.epoch[node] = count
 
     def shape(self, node: Node) -> tuple[Size, ...]:
-        return self.symbols.sizes(value(node).shape)
+        return self.symbols.sizes(fake(node).shape)
 
     def strides(self, node: Node) -> tuple[Size, ...]:
-        return self.symbols.sizes(value(node).stride())
+        return self.symbols.sizes(fake(node).stride())
 
     def buffer(self, name: str, node: Node, on_host: bool = False) -> Buffer:
-        dtype = DType.U8 if value(node).dtype in READ_AS_BYTES else dtype_of(node)
+        dtype = DType.U8 if fake(node).dtype in READ_AS_BYTES else dtype_of(node)
         assert dtype
         return Buffer(name, dtype, self.shape(node), self.strides(node), on_host)
 
@@ -117,14 +51,14 @@ class Scope:
     def memory(self, node: Node, index_map: IndexMap) -> Memory:
         """A view is read through the tensor beneath it, so that views of one tensor are one argument."""
         base = self._base(node)
-        offset = self.symbols.size(value(node).storage_offset()) - self.symbols.size(value(base).storage_offset())
+        offset = self.symbols.size(fake(node).storage_offset()) - self.symbols.size(fake(base).storage_offset())
         return Memory(self.name(base), Access.of(index_map, self.strides(node), normal(offset)))
 
     def _base(self, node: Node) -> Node:
-        tensor, base, source = value(node), node, viewed(node)
+        tensor, base, source = fake(node), node, viewed(node)
         unbacked = shapes.unbacked_symbols(tensor)
         while source is not None:
-            under = value(source)
+            under = fake(source)
             if isinstance(under, torch.Tensor):
                 # A data-dependent size must reach us with the tensor that has it.
                 if not shapes.share_storage(tensor, under) or not unbacked <= shapes.unbacked_symbols(under):
@@ -170,7 +104,7 @@ class Scope:
             node = pending.pop()
             unused = node in self.epoch and not node.users and node.op == "call_function"
             unused = unused and not ops.writes_memory(node)
-            if unused and isinstance(value(node), torch.Tensor | list | tuple) and "unbacked_bindings" not in node.meta:
+            if unused and isinstance(fake(node), torch.Tensor | list | tuple) and "unbacked_bindings" not in node.meta:
                 pending += node.all_input_nodes
                 self.graph.erase_node(node)
                 del self.epoch[node]

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..compat import graph as ops
-from ..ir.dtype import DType
-from ..ir.indexing import IndexMap, broadcast_from, spread
-from ..ir.region import Types
-from ..ir.sizes import Size, is_static, normal, prod
+from ...compat import graph as ops
+from ...ir.dtype import DType
+from ...ir.indexing import IndexMap, broadcast_from, spread
+from ...ir.region import Types
+from ...ir.sizes import Size, is_static, normal, prod
+from ..graph.nodes import aten_name, dtype_of, fake
+from ..graph.scope import Scope
 from .contraction import Contraction, Placed, Refusal
 from .scales import SCALED, with_scales
-from .scope import Scope, aten_name, dtype_of, value
 
 # Each operator's names for its left operand, right operand and bias.
 OPERANDS = {
@@ -41,7 +42,7 @@ def is_foreign_matmul(node: Node) -> bool:
     """An operator that is named like a matmul and that we can't look into, as quantised formats have."""
     if not ops.namespace(node) or not _MATMUL_WORDS & set(ops.op_name(node).split("_")):
         return False
-    tensors = [value(each) for each in (node, *node.all_input_nodes[:1])]
+    tensors = [fake(each) for each in (node, *node.all_input_nodes[:1])]
     return len(tensors) == 2 and all(isinstance(each, torch.Tensor) and each.dim() for each in tensors)
 
 
@@ -53,11 +54,11 @@ def operands(node: Node) -> tuple[Node, Node, Node | None]:
 
 def match(node: Node, scope: Scope) -> Contraction:
     lhs, rhs, bias = operands(node)
-    device = value(node).device
+    device = fake(node).device
     target = scope.settings.target(device)
     if target is None:
         raise Refusal(f"it runs on {device}, for which there is no target")
-    if any(value(each).device != device for each in (lhs, rhs, bias) if each):
+    if any(fake(each).device != device for each in (lhs, rhs, bias) if each):
         raise Refusal("its operands are on different devices")
     blank = Contraction(node, target, _types(node, scope), 1, 1, 1, 1, Placed(lhs, ()), Placed(rhs, ()), ())
     place = {"convolution": _convolution, "_grouped_mm": _grouped}.get(aten_name(node), _matmul)
@@ -81,7 +82,7 @@ def match(node: Node, scope: Scope) -> Contraction:
 def _types(node: Node, scope: Scope) -> Types:
     left, right, bias = operands(node)
     lhs, rhs, result, name = dtype_of(left), dtype_of(right), dtype_of(node), aten_name(node)
-    if value(left).dtype == value(right).dtype == DType.E2M1.torch and name in SCALED:
+    if fake(left).dtype == fake(right).dtype == DType.E2M1.torch and name in SCALED:
         lhs = rhs = DType.E2M1
     if lhs and rhs and result:
         if name in SCALED:
@@ -95,8 +96,8 @@ def _types(node: Node, scope: Scope) -> Types:
             if name == "convolution" and lhs is DType.F32 and not scope.settings.precision.tf32_convolutions:
                 return replace(types, lhs=lhs, rhs=rhs)
             return replace(types, fast_accumulation=bool(ops.argument(node, "use_fast_accum")))
-    given = ", ".join(str(value(each).dtype) for each in (left, right, bias) if each)
-    raise Refusal(f"no matrix instruction takes these types to {value(node).dtype}: {given}")
+    given = ", ".join(str(fake(each).dtype) for each in (left, right, bias) if each)
+    raise Refusal(f"no matrix instruction takes these types to {fake(node).dtype}: {given}")
 
 
 def _placed(blank: Contraction, lhs: IndexMap, rhs: IndexMap, result: IndexMap, **rest: Any) -> Contraction:
@@ -157,12 +158,12 @@ def _grouped(blank: Contraction, scope: Scope) -> Contraction:
 def _window(node: Node, name: str) -> list[int]:
     sizes = ops.argument(node, name)
     assert isinstance(sizes, list | tuple)
-    return list(sizes) * (value(node).dim() - 2 if len(sizes) == 1 else 1)
+    return list(sizes) * (fake(node).dim() - 2 if len(sizes) == 1 else 1)
 
 
 def _is_matmul(node: Node) -> bool:
     """A convolution whose windows don't overlap: 1x1, or a patch embedding."""
-    kernel = list(value(operands(node)[1]).shape[2:])
+    kernel = list(fake(operands(node)[1]).shape[2:])
     window = [_window(node, name) for name in ("stride", "padding", "dilation")]
     if not all(isinstance(size, int) for sizes in (kernel, *window) for size in sizes):
         return False
@@ -175,7 +176,7 @@ def _convolution(blank: Contraction, scope: Scope) -> Contraction:
     images, n, *places = scope.shape(blank.node)
     _, channels, *kernel = scope.shape(blank.rhs.node)
     image, *positions = spread("m", images, *places)
-    if value(blank.rhs.node).stride(1) == 1 and math.prod(kernel) > 1:
+    if fake(blank.rhs.node).stride(1) == 1 and math.prod(kernel) > 1:
         *offsets, channel = spread("k", *kernel, channels)  # channels last
     else:
         channel, *offsets = spread("k", channels, *kernel)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from torch.fx import Graph, Node
 
-from ..compat import graph as ops
-from ..runtime.history import Finding
+from ...compat import graph as ops
+from ...runtime.history import Finding
 from .origin import module_of
 
 _FINDINGS, _FIRST_CALL = "mma_findings", "mma_first_call"

@@ -5,23 +5,24 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from ..ir.dtype import DType
-from ..ir.program import Builder, Memory, Op, Program, axes_of, loads, map_memory
-from ..ir.region import Product, Scaling, plain
-from ..ir.sizes import Size
-from ..ir.values import EXACT, whole_range
-from ..planning.coverage import prologue_pays
-from ..planning.selection import accumulator_dtype
-from .align import with_padding
-from .contraction import Contraction, Placed, Refusal
+from ...ir.dtype import DType
+from ...ir.indexing import Term
+from ...ir.program import Builder, Memory, Op, Program, axes_of, loads, map_memory
+from ...ir.region import Product, Scaling, plain
+from ...ir.sizes import Size, cdiv
+from ...ir.values import EXACT, whole_range
+from ...planning.coverage import prologue_pays
+from ...planning.selection import accumulator_dtype
+from ..graph.nodes import ZERO_PADDED, aten_name, fake
+from ..graph.scope import Scope
+from ..match.contraction import Contraction, Placed, Refusal
 from .reader import Reader, Unreadable
-from .scope import Scope, aten_name
 
 _ROWS_WHEN_INVARIANT = 256
 
 
 @dataclass(frozen=True)
-class Head:
+class Seed:
     """`program` takes the accumulator to the value of the contraction's node."""
 
     contraction: Contraction
@@ -36,7 +37,7 @@ class Head:
         programs = (*self.product.programs, self.program)
         return {op.memory.tensor for program in programs for op in program if op.memory and op.memory.tensor}
 
-    def window(self, start: int, n: int) -> "Head | None":
+    def window(self, start: int, n: int) -> "Seed | None":
         """The same for `n` columns from `start`."""
         if self.product.scales:
             return None
@@ -52,8 +53,8 @@ class Head:
         return replace(self, product=replace(self.product, rhs=rhs), program=program, n=n)
 
 
-def head_of(found: Contraction, scope: Scope, spared: Callable[[Node], bool]) -> Head:
-    """`spared` tells the other contractions that may yet fuse the same prologue."""
+def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], bool]) -> Seed:
+    """`rematerialises` tells the other contractions that may yet fuse the same prologue."""
     m = _ROWS_WHEN_INVARIANT if scope.settings.options.batch_invariant else found.m
     fused: list[str] = []
     notes: list[str] = []
@@ -61,7 +62,7 @@ def head_of(found: Contraction, scope: Scope, spared: Callable[[Node], bool]) ->
     def operand(placed: Placed, axes: str, extents: tuple[Size, Size, Size]) -> Program:
         if found.types.lhs is DType.E2M1:
             return (Op("load", DType.U8, memory=scope.memory(placed.node, placed.index_map)),)
-        reader = Reader(scope, Builder(), found.node, spared, in_prologue=True)
+        reader = Reader(scope, Builder(), found.node, rematerialises, in_prologue=True)
         program, _ = reader.builder.finish([reader.read(placed.node, placed.index_map)])
         names = [aten_name(node) for node, _ in sorted(reader.computed, key=lambda key: key[0])]
         if names and (verdict := prologue_pays(program, axes, extents, found.target)).taken and loads(program):
@@ -69,7 +70,7 @@ def head_of(found: Contraction, scope: Scope, spared: Callable[[Node], bool]) ->
         elif names:
             notes.append(f"the prologue {', '.join(dict.fromkeys(names))} is left to Inductor: {verdict.reason}")
             program, _ = reader.builder.finish([reader.load(placed.node, placed.index_map)])
-        return map_memory(program, lambda m: with_padding(m, scope.tensors[m.tensor])) if plain(program) else program
+        return map_memory(program, lambda m: _with_padding(m, scope.tensors[m.tensor])) if plain(program) else program
 
     try:
         lhs = operand(found.lhs, "mk", (m * found.batch, found.k, found.n))
@@ -81,7 +82,7 @@ def head_of(found: Contraction, scope: Scope, spared: Callable[[Node], bool]) ->
         raise Refusal(f"an operand can't be read: {error}") from error
     dtype = DType.U8 if found.types.scaling is Scaling.MX else DType.F32
     scales = tuple((Op("load", dtype, memory=memory),) for memory in found.block_scales)
-    return Head(found, Product(lhs, rhs, found.k, scales=scales), program, found.n, tuple(fused), tuple(notes))
+    return Seed(found, Product(lhs, rhs, found.k, scales=scales), program, found.n, tuple(fused), tuple(notes))
 
 
 def _finish(found: Contraction, scope: Scope, scales: list[Program]) -> Program:
@@ -125,3 +126,15 @@ def _holds_exactly(dtype: DType, program: Program, value: int) -> bool:
         return op.dtype.bits >= 16 and _holds_exactly(dtype, program, op.args[0])
     codes = whole_range(program, value)
     return op.dtype.is_fp8 or (codes is not None and max(map(abs, codes)) <= EXACT[dtype])
+
+
+def _with_padding(memory: Memory, tensor: Node) -> Memory:
+    """An access to one of our copies runs on into its zeros, so that masks don't cut its loads short."""
+    if ZERO_PADDED not in tensor.meta:
+        return memory
+    vector, access = 16 // fake(tensor).itemsize, memory.access
+    terms = (
+        Term(replace(t.subaxis, extent=cdiv(t.subaxis.extent, vector) * vector), 1) if t.stride == 1 else t
+        for t in access.terms
+    )
+    return replace(memory, access=replace(access, terms=tuple(terms)))

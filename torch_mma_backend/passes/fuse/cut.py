@@ -11,34 +11,34 @@ from typing import Any
 import networkx
 from torch.fx import Node
 
-from ..ir.program import Builder, Op, Program
-from ..ir.region import Section, Store
-from .growth import Growth
-from .scope import consumers, is_born_in_memory, needs_memory, value
+from ...ir.program import Builder, Op, Program
+from ...ir.region import Section, Store
+from ..graph.nodes import consumers, fake, is_born_in_memory, needs_memory
+from .group import FusionGroup
 
 _MAX_STORES = 6
 
 
-def kept_members(growth: Growth) -> list[Node]:
+def kept_members(group: FusionGroup) -> list[Node]:
     """The members that the kernel computes, in the graph's order."""
-    members = growth.members
+    members = group.members
     if all(not member.parents for member in members.values()):
         return list(members)
-    kept = _minimum_cut(growth)
+    kept = _minimum_cut(group)
     while len(escaping(kept)) > _MAX_STORES and members[kept[-1]].parents:
         kept.pop()
     return kept
 
 
-def _minimum_cut(growth: Growth) -> list[Node]:
+def _minimum_cut(group: FusionGroup) -> list[Node]:
     # An edge with no capacity can't be cut. A member is kept if its name ends up on the kernel's side.
     network = networkx.DiGraph()
     network.add_node("inductor")
-    for node, member in growth.members.items():
-        outside = [user for user in consumers(node) if user not in growth.members]
+    for node, member in group.members.items():
+        outside = [user for user in consumers(node) if user not in group.members]
         if not member.parents or any(map(needs_memory, outside)) or any(memory.tiles for _, memory in member.stores):
             network.add_edge("kernel", node.name + "!")
-        network.add_edge(node.name + "!", node.name, capacity=value(node).element_size())
+        network.add_edge(node.name + "!", node.name, capacity=fake(node).element_size())
         if outside:
             network.add_edge(node.name, "inductor")
         for parent in member.parents:
@@ -46,12 +46,14 @@ def _minimum_cut(growth: Growth) -> list[Node]:
             network.add_edge(node.name + "!", parent.name + "!")
         # A tensor that Inductor would never have written costs as much as one that we write.
         forced = [
-            side for side in member.sides if not is_born_in_memory(side) and not any(map(needs_memory, consumers(side)))
+            side
+            for side in member.side_inputs
+            if not is_born_in_memory(side) and not any(map(needs_memory, consumers(side)))
         ]
         if forced:
-            network.add_edge(node.name + "!", "inductor", capacity=sum(value(side).element_size() for side in forced))
+            network.add_edge(node.name + "!", "inductor", capacity=sum(fake(side).element_size() for side in forced))
     _, (inside, _) = networkx.minimum_cut(network, "kernel", "inductor")
-    return sorted(node for node in growth.members if node.name + "!" in inside)
+    return sorted(node for node in group.members if node.name + "!" in inside)
 
 
 def escaping(kept: list[Node]) -> list[Node]:
@@ -59,25 +61,25 @@ def escaping(kept: list[Node]) -> list[Node]:
     return [node for node in kept if any(user not in inside for user in consumers(node))]
 
 
-def epilogue_saves(growth: Growth, kept: list[Node]) -> bool:
+def epilogue_saves(group: FusionGroup, kept: list[Node]) -> bool:
     """Whether fewer bytes cross memory than if the products were written, and Inductor's loops read them back."""
-    members, inside = growth.members, set(kept)
+    members, inside = group.members, set(kept)
     if not any(members[node].parents for node in kept):
         return False
-    saved = 2 * sum(value(node).element_size() for node in kept if not members[node].parents)
-    tiles = any(access.axes >= {"m", "n"} for side, access in growth.loaded() if _is_side(side, growth, kept))
+    saved = 2 * sum(fake(node).element_size() for node in kept if not members[node].parents)
+    tiles = any(access.axes >= {"m", "n"} for side, access in group.loaded() if _is_side(side, group, kept))
     for node in escaping(kept):
         outside = sorted(user for user in consumers(node) if user not in inside)
         loops = [user for user in outside if not needs_memory(user)]
         if tiles and loops and _library_call_between(loops[0], loops[-1]):
             return True  # each of Inductor's kernels would read all the terms again, as of a residual
         written_anyway = members[node].parents and len(loops) < len(outside)
-        saved -= value(node).element_size() * ((not written_anyway) + bool(loops))
+        saved -= fake(node).element_size() * ((not written_anyway) + bool(loops))
     return saved > 0
 
 
-def _is_side(side: Node, growth: Growth, kept: list[Node]) -> bool:
-    return any(side in growth.members[node].sides for node in kept)
+def _is_side(side: Node, group: FusionGroup, kept: list[Node]) -> bool:
+    return any(side in group.members[node].side_inputs for node in kept)
 
 
 def _library_call_between(first: Node, last: Node) -> bool:
@@ -86,20 +88,20 @@ def _library_call_between(first: Node, last: Node) -> bool:
     return first is not last
 
 
-def section_of(growth: Growth, kept: list[Node]) -> Section:
-    stores = [store for node in escaping(kept) for store in growth.members[node].stores]
-    program, results = growth.builder.finish([result for result, _ in stores])
-    program, results, merged = _fold_sums(program, results, growth)
-    products = tuple(replace(head.product, accumulator=merged[head.product.accumulator]) for head in growth.heads)
+def section_of(group: FusionGroup, kept: list[Node]) -> Section:
+    stores = [store for node in escaping(kept) for store in group.members[node].stores]
+    program, results = group.builder.finish([result for result, _ in stores])
+    program, results, merged = _fold_sums(program, results, group)
+    products = tuple(replace(seed.product, accumulator=merged[seed.product.accumulator]) for seed in group.seeds)
     written = tuple(Store(result, memory) for result, (_, memory) in zip(results, stores, strict=True))
-    return Section(growth.heads[0].n, products, program, written)
+    return Section(group.seeds[0].n, products, program, written)
 
 
-def _fold_sums(program: Program, results: list[int], growth: Growth) -> tuple[Program, list[int], list[int]]:
+def _fold_sums(program: Program, results: list[int], group: FusionGroup) -> tuple[Program, list[int], list[int]]:
     """Let products that are only added share an accumulator. Also returns each product's accumulator."""
     uses = Counter([*(arg for op in program for arg in op.args), *results])
-    rounding = growth.heads[0].contraction.types.result
-    merged: list[Any] = list(range(len(growth.heads)))
+    rounding = group.seeds[0].contraction.types.result
+    merged: list[Any] = list(range(len(group.seeds)))
     builder, values = Builder(), []
     bare: dict[int, Op] = {}  # a value with one use that is just a product, perhaps rounded
     for i, op in enumerate(program):

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from ..ir.indexing import IndexMap
-from ..ir.program import Memory
-from ..ir.region import Types
-from ..ir.sizes import Size
-from ..targets import Target
+from ...ir.indexing import IndexMap
+from ...ir.program import Memory
+from ...ir.region import Types
+from ...ir.sizes import Size
+from ...targets import Target
 
 
 class Refusal(Exception):

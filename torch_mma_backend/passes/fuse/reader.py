@@ -5,24 +5,24 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from ..compat import graph as ops
-from ..ir.dtype import DType
-from ..ir.indexing import Access, IndexMap, broadcast_from, reshape
-from ..ir.program import Builder, IndexedDim, Memory, Op
-from ..ir.sizes import prod
-from .encodings import packed_load
-from .scope import (
+from ...compat import graph as ops
+from ...ir.dtype import DType
+from ...ir.indexing import Access, IndexMap, broadcast_from, reshape
+from ...ir.program import Builder, IndexedDim, Memory, Op
+from ...ir.sizes import prod
+from ..custom_ops.packs import packed_load
+from ..graph.nodes import (
     RESHAPES,
-    Scope,
     aten_name,
     consumers,
     dtype_of,
+    fake,
     is_born_in_memory,
     needs_memory,
     our_name,
-    value,
     viewed,
 )
+from ..graph.scope import Scope
 from .translate import SOURCES, Translation, is_pointwise, position, tensor_arguments
 
 _MAX_NODES = 48  # computed for one read
@@ -46,7 +46,7 @@ def permutation(node: Node) -> list[int]:
 class Reader:
     """Reads for a kernel that will stand at `anchor`.
 
-    `spared` says of a node that needs its arguments in memory that it will compute them itself instead.
+    `rematerialises` says of a node that needs its arguments in memory that it will compute them itself instead.
     """
 
     def __init__(
@@ -54,12 +54,12 @@ class Reader:
         scope: Scope,
         builder: Builder,
         anchor: Node,
-        spared: Callable[[Node], bool] = lambda node: False,
+        rematerialises: Callable[[Node], bool] = lambda node: False,
         *,
         in_prologue: bool = False,
     ) -> None:
         self.scope, self.builder, self.anchor = scope, builder, anchor
-        self.spared, self.in_prologue = spared, in_prologue
+        self.rematerialises, self.in_prologue = rematerialises, in_prologue
         self.computed: dict[tuple[Node, IndexMap], int] = {}
 
     def read(self, node: Node, index_map: IndexMap) -> int:
@@ -71,8 +71,8 @@ class Reader:
             return self.load(node, index_map)
 
     def load(self, node: Node, index_map: IndexMap) -> int:
-        scope, tensor, dtype = self.scope, value(node), dtype_of(node)
-        device = value(self.anchor).device
+        scope, tensor, dtype = self.scope, fake(node), dtype_of(node)
+        device = fake(self.anchor).device
         target = scope.settings.target(device)
         assert target
         if dtype is None or (dtype.is_fp8 and not target.arch.converts(dtype)):
@@ -126,7 +126,7 @@ class Reader:
         return not tensor_arguments(node) or not self._is_written(node)
 
     def _is_written(self, node: Node) -> bool:
-        return any(needs_memory(user) and not self.spared(user) for user in consumers(node))
+        return any(needs_memory(user) and not self.rematerialises(user) for user in consumers(node))
 
     def _leaf(self, node: Node, index_map: IndexMap) -> int:
         """A prologue starts only from what Inductor doesn't compute: it would fuse the rest in for free."""
@@ -180,9 +180,9 @@ class Reader:
 
     def _gather(self, node: Node, index_map: IndexMap) -> int:
         table, indices = tensor_arguments(node)
-        count, scope, dtype = value(indices).dim(), self.scope, dtype_of(node)
+        count, scope, dtype = fake(indices).dim(), self.scope, dtype_of(node)
         assert dtype
-        if not self._covers(index_map, node) or dtype.is_fp8 or value(indices).device != value(node).device:
+        if not self._covers(index_map, node) or dtype.is_fp8 or fake(indices).device != fake(node).device:
             raise _NotInMemory
         if not is_born_in_memory(table) and not self._is_written(table):
             raise _NotInMemory

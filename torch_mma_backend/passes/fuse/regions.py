@@ -7,15 +7,16 @@ from itertools import islice
 
 from torch.fx import Node
 
-from ..ir.indexing import Access
-from ..ir.program import Memory, needed
-from ..ir.region import Groups, Region, Section
-from .contraction import Contraction, Refusal
+from ...ir.indexing import Access
+from ...ir.program import Memory, needed
+from ...ir.region import Groups, Region, Section
+from ..graph.nodes import aten_name, viewed
+from ..graph.scope import Scope
+from ..match.contraction import Contraction, Refusal
+from ..match.matmuls import is_contraction, match, operands
 from .cut import epilogue_saves, escaping, kept_members, section_of
-from .growth import Growth
-from .match import is_contraction, match, operands
-from .products import Head, head_of
-from .scope import Scope, aten_name, viewed
+from .group import FusionGroup
+from .seeds import Seed, seed_of
 
 _MAX_PRODUCTS = 4  # in a section
 _MAX_SECTIONS = 4
@@ -23,18 +24,18 @@ _MAX_SIBLINGS_TRIED = 8
 
 
 @dataclass(frozen=True)
-class Part:
-    growth: Growth
+class SectionDraft:
+    group: FusionGroup
     kept: list[Node]
     section: Section
 
     @property
     def roots(self) -> list[Node]:
-        return list(dict.fromkeys(head.contraction.node for head in self.growth.heads))
+        return list(dict.fromkeys(seed.contraction.node for seed in self.group.seeds))
 
 
 @dataclass(frozen=True)
-class Fused:
+class FusedRegion:
     region: Region
     first: Contraction
     roots: list[Node]
@@ -59,25 +60,25 @@ class Fuser:
     def done(self, node: Node) -> None:
         del self.pending[node], self._family[node][node]
 
-    def fuse(self, node: Node) -> Fused:
+    def fuse(self, node: Node) -> FusedRegion:
         """Raises Refusal if the contraction can't be ours."""
-        first = self._head(node)
-        parts = [self._part(first, node, set())]
+        first = self._seed(node)
+        drafts = [self._draft(first, node, set())]
         for sibling in islice(self._family[node], _MAX_SIBLINGS_TRIED):
-            taken = {root for part in parts for root in part.roots}
-            head = self._joinable(sibling, first, taken) if len(parts) < _MAX_SECTIONS else None
-            if head and (head.product.lhs, head.product.k) == (first.product.lhs, first.product.k):
-                joined = [*parts, self._part(head, node, taken)]
-                parts = joined if self._hoisted(joined, node) is not None else parts
-        hoisted = self._hoisted(parts, node)
+            taken = {root for draft in drafts for root in draft.roots}
+            seed = self._joinable(sibling, first, taken) if len(drafts) < _MAX_SECTIONS else None
+            if seed and (seed.product.lhs, seed.product.k) == (first.product.lhs, first.product.k):
+                joined = [*drafts, self._draft(seed, node, taken)]
+                drafts = joined if self._hoisted(joined, node) is not None else drafts
+        hoisted = self._hoisted(drafts, node)
         if hoisted is None:
             raise Refusal("what its kernel would read can't be computed before it")
-        return self._seal(parts, first.contraction, hoisted)
+        return self._seal(drafts, first.contraction, hoisted)
 
-    def _head(self, node: Node) -> Head:
-        return head_of(match(node, self.scope), self.scope, self.pending.__contains__)
+    def _seed(self, node: Node) -> Seed:
+        return seed_of(match(node, self.scope), self.scope, self.pending.__contains__)
 
-    def _joinable(self, node: Node, first: Head, taken: set[Node]) -> Head | None:
+    def _joinable(self, node: Node, first: Seed, taken: set[Node]) -> Seed | None:
         """Another contraction that the same launch can run."""
         ours, scope = first.contraction, self.scope
         # A node that has been erased has no epoch.
@@ -86,54 +87,54 @@ class Fuser:
         if node < ours.node:
             return None
         try:
-            head = self._head(node)
+            seed = self._seed(node)
         except Refusal:
             return None
-        theirs = head.contraction
+        theirs = seed.contraction
         if any(getattr(ours, name) != getattr(theirs, name) for name in ("batch", "m", "types", "groups", "target")):
             return None
         if 0 in (theirs.n, theirs.k) or (ours.groups and ours.k != theirs.k):
             return None
-        needs = [scope.tensors[name] for name in head.tensors]
-        return head if scope.to_hoist(needs, ours.node, {*taken, node}) is not None else None
+        needs = [scope.tensors[name] for name in seed.tensors]
+        return seed if scope.to_hoist(needs, ours.node, {*taken, node}) is not None else None
 
-    def _part(self, head: Head, anchor: Node, taken: set[Node]) -> Part:
-        halves = Growth(self.scope, anchor, {*taken, head.contraction.node})
-        if halves.start_halves(head) and _combines(part := _finish(halves)):
-            return part
-        heads, part = [head], self._grown([head], anchor, taken)
+    def _draft(self, seed: Seed, anchor: Node, taken: set[Node]) -> SectionDraft:
+        halves = FusionGroup(self.scope, anchor, {*taken, seed.contraction.node})
+        if halves.start_halves(seed) and _combines(draft := _finish(halves)):
+            return draft
+        seeds, draft = [seed], self._grown([seed], anchor, taken)
         tried: set[Node] = set()
-        while len(heads) < _MAX_PRODUCTS and (partner := self._partner(part, taken, tried)):
-            larger = self._grown([*heads, partner], anchor, taken)
+        while len(seeds) < _MAX_PRODUCTS and (partner := self._partner(draft, taken, tried)):
+            larger = self._grown([*seeds, partner], anchor, taken)
             if _combines(larger) and self._hoisted([larger], anchor, taken) is not None:
-                heads, part = [*heads, partner], larger
-        return part
+                seeds, draft = [*seeds, partner], larger
+        return draft
 
-    def _grown(self, heads: list[Head], anchor: Node, taken: set[Node]) -> Part:
-        growth = Growth(self.scope, anchor, taken | {head.contraction.node for head in heads})
-        for head in heads:
-            growth.start(head)
-        return _finish(growth)
+    def _grown(self, seeds: list[Seed], anchor: Node, taken: set[Node]) -> SectionDraft:
+        group = FusionGroup(self.scope, anchor, taken | {seed.contraction.node for seed in seeds})
+        for seed in seeds:
+            group.start(seed)
+        return _finish(group)
 
-    def _partner(self, part: Part, taken: set[Node], tried: set[Node]) -> Head | None:
-        first = part.growth.heads[0]
-        for node, access in part.growth.loaded():
-            if node not in tried and (head := self._joinable(node, first, {*taken, *part.roots})):
+    def _partner(self, draft: SectionDraft, taken: set[Node], tried: set[Node]) -> Seed | None:
+        first = draft.group.seeds[0]
+        for node, access in draft.group.loaded():
+            if node not in tried and (seed := self._joinable(node, first, {*taken, *draft.roots})):
                 tried.add(node)
-                in_step = access == Access.of(head.contraction.result, self.scope.strides(node))
-                if in_step and head.n == first.n:
-                    return head
+                in_step = access == Access.of(seed.contraction.result, self.scope.strides(node))
+                if in_step and seed.n == first.n:
+                    return seed
         return None
 
-    def _hoisted(self, parts: list[Part], anchor: Node, taken: Set[Node] = frozenset()) -> list[Node] | None:
-        roots = {root for part in parts for root in part.roots}
-        needs = [self.scope.tensors[name] for part in parts for name in _loaded(part.section)]
-        groups = parts[0].growth.heads[0].contraction.groups
+    def _hoisted(self, drafts: list[SectionDraft], anchor: Node, taken: Set[Node] = frozenset()) -> list[Node] | None:
+        roots = {root for draft in drafts for root in draft.roots}
+        needs = [self.scope.tensors[name] for draft in drafts for name in _loaded(draft.section)]
+        groups = drafts[0].group.seeds[0].contraction.groups
         return self.scope.to_hoist([*needs, *(groups[:1] if groups else ())], anchor, roots | taken)
 
-    def _seal(self, parts: list[Part], first: Contraction, hoisted: list[Node]) -> Fused:
+    def _seal(self, drafts: list[SectionDraft], first: Contraction, hoisted: list[Node]) -> FusedRegion:
         """Give the tensors names that say what they are for, so that equal layers get equal regions."""
-        scope, sections = self.scope, [part.section for part in parts]
+        scope, sections = self.scope, [draft.section for draft in drafts]
         names: dict[str, str] = {}
 
         def name(stem: str, tensors: list[str]) -> None:
@@ -149,7 +150,7 @@ class Fuser:
         name("c", [tensor for section in sections for tensor in _loaded(section)])
         name("ends", [scope.name(first.groups[0])] if first.groups else [])
         inputs = {tensor: scope.tensors[tensor] for tensor in names}
-        outputs = [node for part in parts for node in escaping(part.kept)]
+        outputs = [node for draft in drafts for node in escaping(draft.kept)]
         name("out", [node.name for node in outputs])
         on_host = {
             op.memory.tensor for s in sections for p in s.programs for op in p if op.kind == "scalar" and op.memory
@@ -167,11 +168,11 @@ class Fuser:
             tuple(scope.buffer(names[node.name], node) for node in outputs),
             first.groups and Groups(names[first.groups[0].name], *first.groups[1:]),
         )
-        fused = (each for part in parts for node in part.kept for each in part.growth.members[node].fused)
-        notes = (note for part in parts for head in part.growth.heads for note in head.notes)
-        roots = [root for part in parts for root in part.roots]
-        prologue = any(head.fused for part in parts for head in part.growth.heads)
-        return Fused(
+        fused = (each for draft in drafts for node in draft.kept for each in draft.group.members[node].fused)
+        notes = (note for draft in drafts for seed in draft.group.seeds for note in seed.notes)
+        roots = [root for draft in drafts for root in draft.roots]
+        prologue = any(seed.fused for draft in drafts for seed in draft.group.seeds)
+        return FusedRegion(
             region,
             first,
             roots,
@@ -180,19 +181,19 @@ class Fuser:
             hoisted,
             tuple(dict.fromkeys(fused)),
             tuple(dict.fromkeys(notes)),
-            prologue or any(epilogue_saves(part.growth, part.kept) for part in parts),
+            prologue or any(epilogue_saves(draft.group, draft.kept) for draft in drafts),
         )
 
 
-def _finish(growth: Growth) -> Part:
-    growth.grow()
-    kept = kept_members(growth)
-    return Part(growth, kept, section_of(growth, kept))
+def _finish(group: FusionGroup) -> SectionDraft:
+    group.grow()
+    kept = kept_members(group)
+    return SectionDraft(group, kept, section_of(group, kept))
 
 
-def _combines(part: Part) -> bool:
+def _combines(draft: SectionDraft) -> bool:
     """Whether the last product meets another before it is written. If not, sharing a tile gains nothing."""
-    section = part.section
+    section = draft.section
     last = section.products[-1].accumulator
     if any(product.accumulator == last for product in section.products[:-1]):
         return True

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..compat import graph as ops
-from ..compat import shapes
-from ..ir.dtype import DType
-from ..ir.indexing import Access, IndexMap
-from ..ir.program import Builder, Memory, Op
-from .scope import Scope, aten_name, dtype_of, value
+from ...compat import graph as ops
+from ...compat import shapes
+from ...ir.dtype import DType
+from ...ir.indexing import Access, IndexMap
+from ...ir.program import Builder, Memory, Op
+from ..graph.nodes import aten_name, dtype_of, fake
+from ..graph.scope import Scope
 
 _FLOAT_FUNCTIONS = (
     "atan", "cos", "cosh", "erf", "erfc", "exp", "exp2", "expm1", "log", "log10", "log1p", "log2", "rsqrt", "sin",
@@ -53,7 +54,7 @@ def compute_type(dtype: DType) -> DType:
 
 
 def tensor_arguments(node: Node) -> list[Node]:
-    return [each for each in node.all_input_nodes if isinstance(value(each), torch.Tensor)]
+    return [each for each in node.all_input_nodes if isinstance(fake(each), torch.Tensor)]
 
 
 def is_pointwise(node: Node) -> bool:
@@ -77,8 +78,8 @@ def is_pointwise(node: Node) -> bool:
 def _is_operand(argument: object) -> bool:
     if not isinstance(argument, Node):
         return not isinstance(argument, complex) and not (isinstance(argument, int) and abs(argument) >= 2**63)
-    if isinstance(value(argument), torch.SymInt):
-        return not shapes.unbacked_symbols(value(argument))
+    if isinstance(fake(argument), torch.SymInt):
+        return not shapes.unbacked_symbols(fake(argument))
     return dtype_of(argument) is not None
 
 
@@ -98,13 +99,13 @@ class Translation:
         """An argument, promoted to `dtype`. Arithmetic takes a scalar at full precision; the rest round it."""
         builder, dtype = self.builder, dtype or self.dtype
         is_scalar = (
-            not isinstance(argument, Node) or isinstance(value(argument), torch.SymInt) or value(argument).dim() == 0
+            not isinstance(argument, Node) or isinstance(fake(argument), torch.SymInt) or fake(argument).dim() == 0
         )
         via = compute_type(dtype) if is_scalar and not rounded else dtype
         if not isinstance(argument, Node):
             found = builder.constant(argument, via)
-        elif isinstance(value(argument), torch.SymInt):
-            found = builder.add(Op("size", DType.I64, size=self.scope.symbols.size(value(argument))))
+        elif isinstance(fake(argument), torch.SymInt):
+            found = builder.add(Op("size", DType.I64, size=self.scope.symbols.size(fake(argument))))
         else:
             found = self.read(argument)
         found = builder.cast(builder.cast(found, via), compute_type(dtype))
@@ -114,7 +115,7 @@ class Translation:
 
     def _bounded(self, kind: str, x: int, limit: Any) -> int:
         """A size that lies beyond an integer type, on the side where it can't bind, must not wrap into it."""
-        is_size = isinstance(limit, Node) and isinstance(value(limit), torch.SymInt)
+        is_size = isinstance(limit, Node) and isinstance(fake(limit), torch.SymInt)
         if not is_size or self.dtype.is_float or (self.dtype, kind) == (DType.U8, "maximum"):
             return self.apply(kind, x, self._operand(limit))
         wide = self.apply(kind, self.builder.cast(x, DType.I64), self._operand(limit, DType.I64))
@@ -238,7 +239,7 @@ class Translation:
 
     @staticmethod
     def _promoted(args: tuple[Any, ...]) -> DType:
-        values = (value(arg) if isinstance(arg, Node) else arg for arg in args)
+        values = (fake(arg) if isinstance(arg, Node) else arg for arg in args)
         dtype = DType.of(torch.result_type(*(1 if isinstance(each, torch.SymInt) else each for each in values)))
         assert dtype
         return DType.I8 if dtype is DType.BOOL else dtype

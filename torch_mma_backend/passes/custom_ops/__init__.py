@@ -1,0 +1,1 @@
+"""The operators that the passes put into a graph, `torch.ops.mma`."""

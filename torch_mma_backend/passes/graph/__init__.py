@@ -1,0 +1,1 @@
+"""How the passes see an FX graph: its nodes, its dataflow and its sizes."""

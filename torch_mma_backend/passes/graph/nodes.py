@@ -1,0 +1,81 @@
+"""What one FX node is: its fake tensor, its operator, and whether it is a view."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ...compat import graph as ops
+from ...compat import shapes
+from ...ir.dtype import DType
+
+RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "alias", "detach")
+READ_AS_BYTES = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)  # Triton and Inductor have no such types
+ZERO_PADDED = "mma_aligned"  # in the meta of a copy whose rows end in zeros, up to a multiple of 16 bytes
+_SPLITS = ("split", "split_with_sizes", "unbind")
+_VIEWS = (*RESHAPES, *_SPLITS, "permute", "expand", "slice", "select", "unfold", "diagonal")
+
+
+_INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "partitioner_tag", "ac_graph_id")
+
+
+def fake(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def dtype_of(node: object) -> DType | None:
+    """None for anything but a plain tensor of a type that kernels handle."""
+    tensor = fake(node) if isinstance(node, Node) else None
+    return DType.of(tensor.dtype) if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided else None
+
+
+def aten_name(node: Node) -> str:
+    return ops.op_name(node) if ops.namespace(node) in ("aten", "prims") else ""
+
+
+def our_name(node: Node) -> str:
+    return ops.op_name(node) if ops.namespace(node) == "mma" else ""
+
+
+def viewed(node: Node) -> Node | None:
+    """The node of which this one is a view."""
+    source = node.args[0] if node.args else None
+    if not isinstance(source, Node):
+        return None
+    if node.target is operator.getitem:
+        return source if aten_name(source) in _SPLITS else None
+    return source if aten_name(node) in _VIEWS and node.target is not torch.ops.aten.view.dtype else None
+
+
+def consumers(node: Node) -> Iterator[Node]:
+    """The nodes that use this one's values, directly or through views."""
+    for user in node.users:
+        if viewed(user) is node:
+            yield from consumers(user)
+        else:
+            yield user
+
+
+def needs_memory(user: Node) -> bool:
+    """Whether the node takes its arguments from memory. Inductor can fuse into all the others."""
+    return user.op == "output" or (ops.is_opaque(user) and our_name(user) not in ("set_encoding", "unset_encoding"))
+
+
+def is_born_in_memory(node: Node) -> bool:
+    while source := viewed(node) or (node.args[0] if node.target is operator.getitem else None):
+        assert isinstance(source, Node)
+        node = source
+    return node.op in ("placeholder", "get_attr") or ops.is_opaque(node)
+
+
+def call_beside(source: Node, op: Any, *args: Any) -> Node:
+    """A new node at the graph's insertion point, which belongs to the same module and pass as `source`."""
+    node = source.graph.call_function(op, args)
+    node.meta = {key: source.meta[key] for key in _INHERITED if key in source.meta}
+    if ops.is_checkpointed(source):
+        ops.never_save(node)  # even where a selective policy saves `source`
+    with shapes.faking(fake(source)):
+        node.meta["val"] = op(*torch.fx.map_arg(args, fake))
+    return node

@@ -1,0 +1,129 @@
+"""The scales of `_scaled_mm`: for a tensor, a row or a column, for blocks of 128, or MX."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ...compat import graph as ops
+from ...ir.dtype import DType
+from ...ir.indexing import Access, Dimension, IndexMap, SubAxis, broadcast_from, spread
+from ...ir.program import Memory
+from ...ir.region import Scaling
+from ...ir.sizes import Size, cdiv, is_static, normal, prod, quotient
+from ..graph.nodes import aten_name, fake
+from ..graph.scope import Scope
+from .contraction import Contraction, Placed, Refusal
+
+SCALED = ("_scaled_mm", "_scaled_mm_v2")
+
+# torch.nn.functional.ScalingType
+_TENSOR, _LINE, _MX, _BLOCK_1X128, _BLOCK_128X128 = 0, 1, 3, 4, 5
+_BLOCK = Scaling.BLOCK.block_size
+
+
+@dataclass(frozen=True)
+class _Scales:
+    """One operand's scales. `axis` is the one of m and n that it runs along."""
+
+    node: Node
+    axis: str
+    size: Size
+    recipe: int | None  # the first version of the operator leaves it to the shape
+    swizzled: bool
+
+
+def with_scales(found: Contraction, scope: Scope) -> Contraction:
+    node = found.node
+    if ops.argument(node, "scale_result") is not None or ops.argument(node, "contraction_dim"):
+        raise Refusal("it scales its result, or names the dimensions to contract")
+    both = [_scales_of(found, "a", "m", found.m), _scales_of(found, "b", "n", found.n)]
+    dtypes = {fake(scales.node).dtype for scales in both}
+    if any(fake(scales.node).device != fake(node).device for scales in both):
+        raise Refusal("its scales are on another device")
+    if dtypes == {torch.float8_e8m0fnu} and all(scales.recipe in (None, _MX) for scales in both):
+        found = _unpacked(found) if found.types.lhs is DType.E2M1 else found
+        return _along_k(found, Scaling.MX, [_mx(scales, _static_k(found), scope) for scales in both])
+    if dtypes != {torch.float32} or found.types.lhs is DType.E2M1:
+        raise Refusal(f"its scales are {' and '.join(sorted(map(str, dtypes)))}, and we take float32 with fp8, or MX")
+    if all(scales.recipe in (None, _TENSOR, _LINE) and _is_outside_k(scales, scope) for scales in both):
+        return replace(found, scales=tuple(_outside_k(scales, found.result, scope) for scales in both))
+    return _along_k(found, Scaling.BLOCK, [_block(scales, _static_k(found), scope) for scales in both])
+
+
+def _scales_of(found: Contraction, letter: str, axis: str, size: Size) -> _Scales:
+    scale, recipe, swizzle = (ops.argument(found.node, f"{name}_{letter}") for name in ("scale", "recipe", "swizzle"))
+    if aten_name(found.node) == "_scaled_mm":
+        assert isinstance(scale, Node)
+        return _Scales(scale, axis, size, None, swizzled=found.target.arch.vendor == "nvidia")
+    lists: Any = scale, recipe, swizzle
+    if len(lists[0]) != 1 or len(lists[1]) != 1:
+        raise Refusal("it has two levels of scales, as NVFP4 has, and we take one")
+    return _Scales(lists[0][0], axis, size, lists[1][0], any(lists[2]))
+
+
+def _static_k(found: Contraction) -> int:
+    if not is_static(found.k):
+        raise Refusal("its scales are for blocks of a dynamic K")
+    return found.k
+
+
+def _along_k(found: Contraction, scaling: Scaling, memories: list[Memory]) -> Contraction:
+    return replace(found, types=replace(found.types, scaling=scaling), block_scales=tuple(memories))
+
+
+def _is_outside_k(scales: _Scales, scope: Scope) -> bool:
+    shape = scope.shape(scales.node)
+    return prod(shape) == 1 or shape == ((scales.size, 1) if scales.axis == "m" else (1, scales.size))
+
+
+def _outside_k(scales: _Scales, result: IndexMap, scope: Scope) -> Placed:
+    shape = scope.shape(scales.node)
+    return Placed(scales.node, broadcast_from(result, shape) if len(shape) <= 2 else ((),) * len(shape))
+
+
+def _block(scales: _Scales, k: int, scope: Scope) -> Memory:
+    shape, steps = scope.shape(scales.node), cdiv(k, _BLOCK)
+    k_first = scales.recipe == _BLOCK_128X128 or (scales.recipe is None and scales.axis == "n")
+    if len(shape) == 2 and scales.recipe in (None, _BLOCK_1X128, _BLOCK_128X128):
+        depth, lines = shape if k_first else shape[::-1]
+        each_line = lines == scales.size and scales.recipe != _BLOCK_128X128
+        blocked = is_static(scales.size) and lines == cdiv(scales.size, _BLOCK) and scales.recipe != _BLOCK_1X128
+        if (each_line or blocked) and depth in (steps, steps + -steps % 4 * (scales.recipe == _BLOCK_128X128)):
+            index_map = (SubAxis("k", _BLOCK, steps),), (SubAxis(scales.axis, 1 if each_line else _BLOCK, lines),)
+            return scope.memory(scales.node, index_map if k_first else index_map[::-1])
+    raise Refusal(f"the shape of its scales, {list(shape)}, is not provably that of a tensor's, a line's or blocks'")
+
+
+def _mx(scales: _Scales, k: int, scope: Scope) -> Memory:
+    """Whatever their shape, the scales are one run of bytes. NVIDIA's is cut into tiles of 128 lines by 4 scales."""
+    axis, count, block = scales.axis, prod(scope.shape(scales.node)), Scaling.MX.block_size
+    width = cdiv(k, 4 * block) * 4
+    if k % block or not (scales.swizzled or width * block == k):
+        raise Refusal(f"K={k} is not whole rows of MX scales")
+    # For a dynamic size the scales' own count stands in. Eager raises where the two disagree.
+    tiles = cdiv(scales.size, 128) if is_static(scales.size) else quotient(count, 128 * width) or count
+    counts = (
+        [tiles * 128 * width, *[scales.size * width] * (not scales.swizzled)] if is_static(scales.size) else [count]
+    )
+    dense = tuple(prod(scope.shape(scales.node)[i + 1 :]) for i in range(fake(scales.node).dim()))
+    placed = zip(scope.shape(scales.node), scope.strides(scales.node), dense, strict=True)
+    if any(size != 1 and stride != wanted for size, stride, wanted in placed) or count not in counts:
+        raise Refusal(f"its MX scales are not provably one contiguous run of {width} for each padded line")
+    if scales.swizzled:
+        subaxes: Dimension = (
+            SubAxis(axis, 128, tiles), SubAxis("k", 4 * block, width // 4),
+            SubAxis(axis, 1, 32, False), SubAxis(axis, 32, 4, False), SubAxis("k", block, 4, False),
+        )  # fmt: skip
+    else:
+        subaxes = (SubAxis(axis, 1, scales.size), SubAxis("k", block, width))
+    start = scope.memory(scales.node, ((),) * fake(scales.node).dim())
+    return replace(start, access=Access.of((subaxes,), (1,), start.access.offset))
+
+
+def _unpacked(found: Contraction) -> Contraction:
+    """A byte of fp4 holds two positions of K."""
+    pairs = (SubAxis("k", 2, found.k),)
+    lhs, rhs = (*spread("m", found.m), pairs), (pairs, *spread("n", found.n))
+    return replace(found, k=normal(2 * found.k), lhs=Placed(found.lhs.node, lhs), rhs=Placed(found.rhs.node, rhs))

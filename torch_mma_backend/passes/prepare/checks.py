@@ -1,0 +1,55 @@
+"""Eager's checks of arguments, where Inductor would compute something instead."""
+
+import torch
+from torch.fx import Graph
+
+from ...compat import graph as ops
+from ...compat.shapes import require, statically_known_true
+from ...errors import MmaError
+from ...ir.dtype import DType
+from ..graph.nodes import aten_name, dtype_of, fake
+from ..match.matmuls import operands
+from ..match.scales import SCALED
+
+_CHECKED = {
+    "clamp": ("min", "max"),
+    "clamp_min": ("min",),
+    "clamp_max": ("max",),
+    "add": ("alpha",),
+    "sub": ("alpha",),
+    "full": ("fill_value",),
+    "scalar_tensor": ("s",),
+}
+
+
+def reject_invalid(graph: Graph) -> None:
+    """Eager refuses these. Fake tensors may not, and Inductor then computes something."""
+    for node in filter(lambda node: aten_name(node) in ("mm", "bmm", "addmm", "baddbmm"), graph.nodes):
+        name, (lhs, rhs) = aten_name(node), map(fake, operands(node)[:2])
+        if lhs.dtype != rhs.dtype:
+            raise MmaError(f"Expected both operands of {name} to have the same dtype, not {lhs.dtype} and {rhs.dtype}.")
+        product, result = [*lhs.shape[:-1], rhs.shape[-1]], list(fake(node).shape)
+        if len(product) != len(result) or any(
+            statically_known_true(a != b) for a, b in zip(product, result, strict=True)
+        ):
+            raise MmaError(f"The bias of {name} must expand to the product's size, {product}, but needs {result}.")
+    for node in filter(lambda node: aten_name(node) in SCALED, graph.nodes):
+        lhs, rhs = map(fake, operands(node)[:2])
+        require(lhs.shape[-1] == rhs.shape[-2], f"The operands of {aten_name(node)} disagree about K.")
+
+
+def fit_scalars(graph: Graph) -> None:
+    """Where eager checks that a number fits an integer type, Inductor would let it wrap."""
+    for node in graph.nodes:
+        name, dtype = aten_name(node), dtype_of(node)
+        if name not in _CHECKED or dtype is None or dtype.is_float or dtype is DType.BOOL:
+            continue
+        limits = torch.iinfo(dtype.torch)
+        least = limits.min or -limits.max  # eager wraps a negative number into an unsigned type
+        for parameter in _CHECKED[name]:
+            number = ops.argument(node, parameter)
+            if not isinstance(number, int | float) or least <= number <= limits.max:
+                continue
+            if parameter != ("min" if number < 0 else "max"):
+                raise MmaError(f"The value {number} in {name} cannot be converted to {dtype} without overflow.")
+            ops.set_argument(node, parameter, getattr(limits, parameter))  # this bound can't bind

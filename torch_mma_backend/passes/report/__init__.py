@@ -1,0 +1,1 @@
+"""What the passes tell `explain` and `what_ran`."""
