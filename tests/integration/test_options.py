@@ -67,7 +67,7 @@ def test_the_cuda_wrapper_calls_our_launcher_directly(mode):
     assert "extern_kernels.mm" not in text
     assert "torch.ops.mma.region.default(" not in text
     assert '"name":"sm_90"' in text
-    assert ('"race_candidates":true' in text) == (mode == "max-autotune")
+    assert ('"max_autotune":true' in text) == (mode == "max-autotune")
     if mode:
         assert "mma_region_0(" in text.partition("def partition_0")[2].partition("class Runner")[0]
 

@@ -1,5 +1,7 @@
 """The narrow dimension, selection, size ranges and schedules: pure functions, with no compiler."""
 
+from collections import Counter
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,8 +10,10 @@ from tests.planning.regions import BF16, F16, F32, I8, ROWS, product, supported_
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.plan import Kind
 from torch_mma_backend.ir.sizes import Symbol
-from torch_mma_backend.planning.narrow import narrow_dimension
-from torch_mma_backend.planning.planner import plan_region
+from torch_mma_backend.planning.narrow import narrow_dimension, narrow_in_range
+from torch_mma_backend.planning.planner import plan_region, rank
+from torch_mma_backend.planning.preferences import FILTERS
+from torch_mma_backend.planning.ranges import size_ranges
 from torch_mma_backend.planning.selection import select
 from torch_mma_backend.targets import SIBLINGS, TARGETS
 
@@ -105,3 +109,28 @@ def test_batch_invariance_plans_alike_for_every_row_count(target, rows, other_ro
     first, second = (plan_region(product(m, 512, 8192), target, True).variants for m in (rows, other_rows))
     assert [variant.schedule for variant in first] == [variant.schedule for variant in second]
     assert first[0].schedule.split_k == 1
+
+
+@pytest.mark.parametrize("tiling", ["off", "weights"])
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_each_range_has_its_own_narrow_dimension_which_bounds_its_tile(target, tiling):
+    region = product(ROWS, 200, 512, tiling=tiling, target=TARGETS[target])
+    narrow = [narrow_in_range(region, limits).pair for limits, _ in size_ranges(region)]
+    assert narrow == [("m", 1), ("m", 16), ("m", 64), ("n", 256), ("n", 256), ("n", 256)]
+    plan = plan_region(region, TARGETS[target])
+    assert plan.narrow_dim == "n"
+    for variant in plan.variants:
+        axis, size = narrow_in_range(region, variant.limits).pair
+        assert variant.narrow_dim == axis
+        assert variant.schedule.tile["mn".index(axis)] <= max(size, 16)
+
+
+@settings(max_examples=25)
+@given(st.sampled_from(list(TARGETS.values())), st.tuples(sizes, sizes, sizes), st.sampled_from([F16, I8]))
+def test_every_candidate_is_either_ranked_or_removed_by_one_named_filter(target, shape, dtype):
+    region = product(*shape, dtype)
+    (variant,) = plan_region(region, target).variants
+    kept, every = ([r.schedule for r in rank(region, variant.sizes, target, filtered=each)] for each in (True, False))
+    removed = [schedule for removal in variant.removals for schedule in removal.schedules]
+    assert Counter(kept + removed) == Counter(every)
+    assert {(each.name, each.reason) for each in variant.removals} <= {(each.name, each.reason) for each in FILTERS}

@@ -1,4 +1,4 @@
-"""The race, with an injected clock. Its kernels are interpreted where there is no GPU."""
+"""Autotuning, with an injected clock. Its kernels are interpreted where there is no GPU."""
 
 import itertools
 from unittest import mock
@@ -19,7 +19,7 @@ BF16 = {"dtype": torch.bfloat16}
 
 def setting(target=NVIDIA, **flags):
     region = product(24, 64, 256, epilogue=("bias", "gelu"))
-    spec = spec_for(region, target, interpreted=not GPU, **{"tuned": True, "race_vendor": True} | flags)
+    spec = spec_for(region, target, interpreted=not GPU, **{"tuned": True, "autotune_vendor": True} | flags)
     (variant,) = spec.plan.variants
     args = rand(24, 256, **BF16), rand(64, 256, **BF16), rand(64, **BF16), rand(24, 64, **BF16)
     return spec, variant, Choice(variant.schedule), args
@@ -31,7 +31,7 @@ def ticking(*times):
 
 
 @pytest.mark.parametrize("vendor_wins", [True, False])
-def test_the_faster_is_kept_and_raced_once(vendor_wins):
+def test_the_faster_is_kept_and_timed_once(vendor_wins):
     spec, variant, planned, args = setting()
     before, state, clock = [each.clone() for each in args], torch.get_rng_state(), ticking(4 if vendor_wins else 6, 5)
     choices = [autotune.decide(spec, variant, planned, args, clock) for _ in range(2)]
@@ -43,19 +43,19 @@ def test_the_faster_is_kept_and_raced_once(vendor_wins):
 
 
 @both_vendors
-def test_max_autotune_races_the_best_few_and_the_default_mode_reuses_the_result(target, capsys):
-    spec, variant, planned, args = setting(target, race_candidates=True)
-    field = autotune.contenders(spec, variant, planned.schedule)
+def test_max_autotune_times_the_best_few_and_the_default_mode_reuses_the_result(target, capsys):
+    spec, variant, planned, args = setting(target, max_autotune=True)
+    candidates = autotune.candidates(spec, variant, planned.schedule)
     with mock.patch.dict("os.environ", FORCE_COLOR="1", TERM="xterm"):
-        assert autotune.decide(spec, variant, planned, args, ticking(5, 5, 1)).schedule == field[2]
+        assert autotune.decide(spec, variant, planned, args, ticking(5, 5, 1)).schedule == candidates[2]
     assert "Tuning mma_bf16" in capsys.readouterr().err
-    assert any(schedule.dependent_launch for schedule in field) == spec.target.arch.has_pdl
-    assert autotune.decide(*setting(target), clock=None).schedule == field[2]
+    assert any(schedule.dependent_launch for schedule in candidates) == spec.target.arch.has_pdl
+    assert autotune.decide(*setting(target), clock=None).schedule == candidates[2]
 
 
 def test_stored_timings_never_bring_in_the_vendor_where_it_is_ruled_out():
     assert autotune.decide(*setting(), ticking(1, 5)).schedule == VENDOR
-    for flags in {"race_vendor": False}, {"tuned": False}:
+    for flags in {"autotune_vendor": False}, {"tuned": False}:
         spec, variant, planned, args = setting(**flags)
         assert (
             autotune.decide(spec, variant, planned, args, mock.Mock(side_effect=AssertionError)).schedule
@@ -73,7 +73,7 @@ def test_a_candidate_that_disagrees_or_fails_is_dropped_with_a_warning(broken):
         assert autotune.decide(*setting(), ticking(9, 1)).schedule == VENDOR
 
 
-def test_with_no_memory_for_a_race_the_plan_stands():
+def test_with_no_memory_for_autotuning_the_plan_stands():
     spec, variant, planned, args = setting()
     choice = autotune.decide(spec, variant, planned, args, mock.Mock(side_effect=torch.OutOfMemoryError))
     assert choice.schedule == planned.schedule
@@ -81,10 +81,10 @@ def test_with_no_memory_for_a_race_the_plan_stands():
 
 
 @pytest.mark.parametrize(
-    ("options", "deterministic", "races"),
+    ("options", "deterministic", "tuned"),
     [({}, False, True), ({}, True, False), ({"batch_invariant": True}, False, False)],
 )
-def test_determinism_and_batch_invariance_turn_racing_off(options, deterministic, races):
+def test_determinism_and_batch_invariance_turn_autotuning_off(options, deterministic, tuned):
     torch.use_deterministic_algorithms(deterministic)
     try:
         (found,) = findings(
@@ -92,4 +92,4 @@ def test_determinism_and_batch_invariance_turn_racing_off(options, deterministic
         )
     finally:
         torch.use_deterministic_algorithms(False)
-    assert (found.spec.tuned, found.spec.race_vendor, found.spec.race_candidates) == (races,) * 3
+    assert (found.spec.tuned, found.spec.autotune_vendor, found.spec.max_autotune) == (tuned,) * 3

@@ -108,11 +108,11 @@ def test_a_graphs_regions_compile_side_by_side():
     assert compiling.call_count == 2
 
 
-def test_the_first_call_races_and_a_capture_puts_that_off(monkeypatch):
+def test_the_first_call_autotunes_and_a_capture_puts_that_off(monkeypatch):
     clock = mock.Mock(side_effect=[9.0, 5.0])
     monkeypatch.setattr("torch_mma_backend.runtime.autotune.device_clock", clock)
     monkeypatch.setattr("torch_mma_backend.runtime.scratch.Scratch.agrees", lambda self: True)  # nothing is computed
-    with loaded(product(16, 256, 256), "sm_90", tuned=True, race_vendor=True) as (run, driver):
+    with loaded(product(16, 256, 256), "sm_90", tuned=True, autotune_vendor=True) as (run, driver):
         args = tensors(16, 256, 256)
         with (
             mock.patch.object(torch.Tensor, "is_cuda", True),

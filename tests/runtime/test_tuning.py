@@ -83,7 +83,7 @@ def test_a_stored_schedule_that_is_not_a_candidate_is_never_run():
         (FORMAT_1.read_text().replace("2.0", "9" * 400), "not a number"),
         (FORMAT_1.read_text().replace("2.0", "9" * 5000), "damaged"),
         *(
-            (FORMAT_1.read_text().replace('"stages": 5', f'"stages": 5, "{field}": {value}'), f"damaged.*{field}")
+            (FORMAT_1.read_text().replace('bf16.f32"', f'bf16.f32", "{field}": {value}'), f"damaged.*{field}")
             for field, value in [
                 ("warps", '"x"'), ("warps", "true"), ("warps", "4.5"), ("warps", "null"), ("warps", "-4"),
                 ("kpack", "9" * 400), ("split_k", '{"sum": []}'), ("swap", "1"), ("intrinsic", "3"), ("kind", "null"),

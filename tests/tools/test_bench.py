@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
@@ -12,6 +11,8 @@ import torch
 
 from tests.support import DEVICE, NVIDIA, launches
 from torch_mma_backend.errors import MmaError
+from torch_mma_backend.runtime import autotune
+from torch_mma_backend.runtime.autotune import time_candidates
 from torch_mma_backend.targets import lookup
 from torch_mma_backend.tools import timing
 from torch_mma_backend.tools.bench import models, suite
@@ -70,8 +71,18 @@ def test_the_time_budget(capsys):
 def test_the_sweep_reports_the_cost_models_loss(capsys):
     """The planned kernel is timed first, and takes a quarter longer than the others."""
     ticks = itertools.chain([1.0, 5.0], itertools.repeat(4.0))  # a copy comes before it
-    assert suite.run(replace(bench(sweep=True), clock=lambda calls: [next(ticks)] * 3), [problem()]) == 0
+    timed = []
+
+    def the_first_few(spec, variant, schedules, *rest):
+        timed.extend(schedules)
+        assert {s for removal in variant.removals for s in removal.schedules} <= set(schedules)
+        assert variant.removals
+        return time_candidates(spec, variant, schedules[:3], *rest)
+
+    with mock.patch.object(autotune, "time_candidates", the_first_few):
+        assert suite.run(replace(bench(sweep=True), clock=lambda calls: [next(ticks)] * 3), [problem()]) == 0
     assert "The cost model loses 25.0%" in capsys.readouterr().out
+    assert len(timed) == len(set(timed)) > 3
 
 
 ROW = {"name": "tiny", "phase": "decode", "flops": 8, "traffic": 8, "weight_bytes": 8, "times_us": {"mma": 2.0}}
@@ -133,13 +144,13 @@ def test_with_no_gpu_it_says_that_nothing_was_measured(capsys, tmp_path):
 
 
 def test_the_graph_clock_divides_by_what_it_captured():
-    call, event = mock.Mock(), mock.Mock(**{"elapsed_time.side_effect": itertools.chain([2.5], itertools.repeat(5.0))})
-    streams = dict.fromkeys(["Stream", "CUDAGraph", "current_stream"], mock.Mock())
-    with mock.patch.multiple(
-        torch.cuda, stream=nullcontext, graph=lambda *a, **k: nullcontext(), Event=lambda **k: event, **streams
+    call = mock.Mock()
+    with (
+        mock.patch.object(torch.cuda, "synchronize"),
+        mock.patch.object(timing, "do_bench_cudagraph", lambda one_round, **_: one_round() or [0.625] * 10),
     ):
         samples = timing.graph_clock([call] * 5)
-    assert call.call_count == 5 + 20
+    assert call.call_count == 5
     assert set(samples) == {2500 / 20}
 
 

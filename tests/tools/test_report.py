@@ -96,3 +96,13 @@ def test_the_picture_shows_the_lanes_of_the_instruction():
     target, types = TARGETS["gfx942"], (DType.F16, DType.F16, DType.F32)
     grid = holders(weight_encoding(target, *types), *lane_run(target, *types, "rhs", DType.F16))
     assert all(grid[n][k] == n + 16 * (k % 16 // 4) for n in range(16) for k in range(32))
+
+
+def test_the_report_says_which_filter_removed_what():
+    report = mma.plan(1, 256, 256, torch.float16, "gfx942")
+    entry = report.to_dict()
+    (gemv,) = (each for each in entry["kernels"][0]["filters"] if each["name"] == "GEMV")
+    assert gemv["removed"] >= len(gemv["tiles"]) > 0
+    assert not any(tile.startswith("1x") for tile in gemv["tiles"])
+    assert f"'GEMV' removed {gemv['removed']} ({gemv['reason']})" in entry["decisions"]["filters"]
+    assert "'GEMV' removed" in str(report)

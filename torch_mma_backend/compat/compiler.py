@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import struct
 import subprocess
 import sys
 import tempfile
@@ -162,7 +161,7 @@ def _compile_or_repair(source: ASTSource, gpu: GPUTarget, options: dict[str, obj
                 raise
         else:
             entry = Path(knobs.cache.dir, _base32(compiled.hash))
-            if _is_whole_elf(compiled.kernel) and _matches_checksum(compiled, entry):
+            if _matches_checksum(compiled, entry):
                 return compiled
         # Without its index the entry is a miss, and Triton replaces each file atomically. Removing the
         # whole folder could break another process that is writing to it.
@@ -182,14 +181,6 @@ def _cache_entry(source: ASTSource, gpu: GPUTarget, options: dict[str, object]) 
     parsed = backend.parse_options(dict(options))
     key = get_cache_key(source, backend, parsed, env_vars=get_cache_invalidating_env_vars())
     return Path(knobs.cache.dir, _base32(hashlib.sha256(key.encode()).hexdigest()))
-
-
-def _is_whole_elf(binary: bytes) -> bool:
-    """Whether both header tables, one of which ends a cubin or an hsaco, lie inside the file."""
-    if len(binary) < 64 or not binary.startswith(b"\x7fELF"):
-        return False
-    programs, sections, program_size, n_programs, section_size, n_sections = struct.unpack_from("<QQ6x4H", binary, 32)
-    return max(programs + program_size * n_programs, sections + section_size * n_sections) <= len(binary)
 
 
 def _matches_checksum(compiled: CompiledKernel, entry: Path) -> bool:

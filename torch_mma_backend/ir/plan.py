@@ -1,6 +1,6 @@
 """What planning decides for a region."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from .dtype import DType
@@ -47,6 +47,8 @@ class Schedule:
             "operands swapped": self.swap,
             "dependent launch": self.dependent_launch,
             "warps specialised": self.warp_specialize,
+            f"{self.waves_per_eu} waves per EU": self.waves_per_eu > 0,
+            "weights streamed past L1": self.streams_weights,
         }
         shape = f"{self.kind} {'x'.join(map(str, self.tile))}, {self.warps} warps, {self.stages} stages"
         return ", ".join([shape, *(trait for trait, present in traits.items() if present)])
@@ -66,17 +68,28 @@ class Sizes:
 
 
 @dataclass(frozen=True)
+class Removal:
+    """The candidates that one of the planner's filters removed."""
+
+    name: str
+    reason: str
+    schedules: tuple[Schedule, ...]
+
+
+@dataclass(frozen=True)
 class Variant:
     """The schedule for calls whose sizes are within `limits`. A launch takes the first that fits."""
 
     limits: tuple[tuple[str, int], ...]  # such as (("m", 16),) for m <= 16
     sizes: Sizes
     schedule: Schedule
-    # Next best, in order. They step in if the machine code spills, and they run in a race.
+    # Next best, in order. They step in if the machine code spills, and autotuning times the first few.
     alternatives: tuple[Schedule, ...] = ()
     # For a persistent schedule: what runs when a call's pointers or strides are unfit for TMA.
     unaligned: Schedule | None = None
     reason: str = ""
+    narrow_dim: str | None = None  # within these limits, where it may differ from the whole region's
+    removals: tuple[Removal, ...] = field(default=(), compare=False, repr=False)
 
     def covers(self, limits: tuple[tuple[str, int], ...]) -> bool:
         """Whether every call within `limits` is within this variant's too."""

@@ -54,7 +54,7 @@ class Settings:
 
     def spec(self, region: Region, target: Target, device: torch.device) -> Spec:
         options = self.options
-        may_race = options.candidate == "auto" and not (options.batch_invariant or self.deterministic)
+        may_tune = options.candidate == "auto" and not (options.batch_invariant or self.deterministic)
         # A convolution may have to keep all of f32 where torch's `mm` would use tf32.
         vendor_rounds = self.precision.tf32 and region.types.lhs is DType.F32
         return Spec(
@@ -62,9 +62,9 @@ class Settings:
             Chip.of(target),
             interpreted=device.type != "cuda",
             batch_invariant=options.batch_invariant,
-            tuned=may_race,
-            race_vendor=may_race and options.coverage == "auto" and not vendor_rounds,
-            race_candidates=may_race and self.max_autotune,
+            tuned=may_tune,
+            autotune_vendor=may_tune and options.coverage == "auto" and not vendor_rounds,
+            max_autotune=may_tune and self.max_autotune,
             candidate=0 if vendor_rounds and options.candidate == "vendor" else options.candidate,
         )
 

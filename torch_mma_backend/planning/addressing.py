@@ -61,7 +61,7 @@ def large_offsets(region: Region, target: Target) -> list[Size]:
 
     AMD's buffer instructions count in bytes; everything else counts in elements.
     """
-    in_bytes = target.arch.vendor == "amd"
+    in_bytes = target.arch.platform.offsets_in_bytes
     spans = [
         normal(memory.span * (region.buffer(memory.tensor).dtype.bytes if in_bytes else 1) - 1)
         for memory in region.memories()

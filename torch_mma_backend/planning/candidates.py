@@ -46,7 +46,7 @@ def budgets_for(work: Work, selection: Selection, target: Target) -> Budgets:
 
 
 def candidates(work: Work, selection: Selection, target: Target, *, tma: bool, may_split: bool) -> Iterator[Candidate]:
-    found = itertools.chain(_vector(work, selection, target), _matrix(work, selection, target, tma))
+    found = itertools.chain(_gemv(work, selection, target), _matrix(work, selection, target, tma))
     for schedule, intrinsic in dict(found).items():
         yield schedule, intrinsic
         programs = count_programs(work, schedule)
@@ -57,7 +57,7 @@ def candidates(work: Work, selection: Selection, target: Target, *, tma: bool, m
             yield replace(schedule, split_k=splits), intrinsic
 
 
-def _vector(work: Work, selection: Selection, target: Target) -> Iterator[Candidate]:
+def _gemv(work: Work, selection: Selection, target: Target) -> Iterator[Candidate]:
     """Multiply and sum: with one row or column, a matrix instruction would be nearly all padding."""
     streamed = work.loops[0].rhs[0] if work.m == 1 else work.loops[0].lhs
     # Below a byte for each weight, converting to f32 and multiplying would take longer than loading.
@@ -131,10 +131,7 @@ def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DTy
             intrinsic.n if group > 1 else max(intrinsic.n, MIN_SIDE),
             intrinsic.k,
         )
-    rows = cdiv(work.m, work.groups)
-    m, n, k = (
-        max(next_power_of_two(s), least) for s, least in zip((rows, work.n, work.k), work.multiples, strict=True)
-    )
+    m, n, k = map(max, (work.side("m"), work.side("n"), next_power_of_two(work.k)), work.multiples)
     unit = shape[0] * shape[1] // (group * MIN_SIDE**2) or 1
     least_k = max(32 // dtype.bytes, MIN_SIDE, shape[2], work.multiples[2])
     for warps, mn_tiles, k_bytes in itertools.product(budgets.warps, budgets.mn_tiles, budgets.k_bytes):
@@ -160,15 +157,13 @@ def _suits(work: Work, tile: Shape) -> bool:
     if work.scaling is Scaling.BLOCK and tile[2] != work.scaling.block_size:
         return False
     # Padding one side past 64 never pays, and past its own size only to reach an instruction.
-    sizes = cdiv(work.m, work.groups), work.n
-    return all(
-        side <= max(next_power_of_two(size), 128 if work.scaling is Scaling.MX else 64, least)
-        for side, size, least in zip(tile, sizes, work.multiples, strict=False)
-    )
+    reach = 128 if work.scaling is Scaling.MX else 64
+    sides = zip("mn", tile, work.multiples, strict=False)
+    return all(side <= max(work.side(axis), reach, least) for axis, side, least in sides)
 
 
 def refinements(schedule: Schedule, target: Target) -> Iterator[Schedule]:
-    """What the cost model can't judge, and only a race can."""
+    """What the cost model can't judge, and only autotuning can."""
     if schedule.kind is Kind.PERSISTENT and target.arch.tensor_memory_columns:
         yield replace(schedule, warp_specialize=True)
     if target.arch.has_pdl:
@@ -179,7 +174,7 @@ def _pipelines(
     work: Work, base: Schedule, intrinsic: Intrinsic | None, target: Target, tma: bool
 ) -> Iterator[Schedule]:
     steps = cdiv(work.k, base.tile[2])
-    if target.arch.vendor == "amd":
+    if not target.arch.platform.has_cp_async:
         # Two instructions' worth of K in a lane makes 16-byte reads of LDS.
         lane_bits = intrinsic.layouts.a.per_lane * intrinsic.a.bits if intrinsic and intrinsic.layouts else 128
         wider = intrinsic and base.mfma_size and lane_bits == 64 and base.tile[2] >= 2 * intrinsic.k
@@ -198,7 +193,7 @@ def _pipelines(
 
 
 def loads_bytewise(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> int:
-    """How many elements of a tile's operands would go from shared memory to registers a byte at a time."""
+    """How many of a tile's operands would go from shared memory to registers a byte at a time."""
     if intrinsic is None or work.operand_bytes > 1:
         return 0
     descriptor, count = schedule.kind is Kind.PERSISTENT, 0

@@ -38,6 +38,7 @@ def count_programs(work: Work, schedule: Schedule) -> int:
 
 
 def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resources: Resources, target: Target) -> Cost:
+    """The longer of a unit's own work and the memory's, plus the launch."""
     m, n, k = schedule.tile
     programs, units = count_programs(work, schedule), target.units
     rounds = cdiv(programs, units)
@@ -49,7 +50,8 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
     steps = flops = fetched = arithmetic = 0.0
     for part, count in zip(work.sections, columns, strict=True):
         weight = count / max(sum(columns), 1)
-        arithmetic += weight * m * n * part.arithmetic * (schedule.split_k == 1)
+        if schedule.split_k == 1:
+            arithmetic += weight * m * n * part.arithmetic
         for loop in part.loops:
             length = weight * cdiv(loop.k, k * schedule.split_k)
             rows, wide = min(m, work.m), min(n, part.n)
@@ -84,7 +86,9 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
     memory = whole_waves * streaming(units * resident) + streaming(rest)
 
     seconds = LAUNCH + max(on_chip, memory) + 0.15 * min(on_chip, memory)
-    seconds += _LATENCY * (1 + 0.5 * (waves - 1) / resident * (schedule.kind is not Kind.PERSISTENT))
+    seconds += _LATENCY
+    if schedule.kind is not Kind.PERSISTENT:
+        seconds += _LATENCY * 0.5 * (waves - 1) / resident
     if schedule.split_k > 1:
         partials = 2 * schedule.split_k * work.batch * work.m * sum(p.n * p.accumulators for p in work.sections) * 4
         seconds += LAUNCH + partials / target.bandwidth
@@ -99,7 +103,7 @@ def _repeats(loop: Loop, schedule: Schedule, intrinsic: Intrinsic | None) -> flo
         return 1
     if intrinsic.family.in_registers:
         return max(schedule.warps * intrinsic.m * intrinsic.n / (schedule.tile[0] * schedule.tile[1]), 1)
-    return 1 + 3 * (loop.lhs if schedule.swap else loop.rhs[0]).computed
+    return 4 if (loop.lhs if schedule.swap else loop.rhs[0]).computed else 1
 
 
 def _effort(operand: Operand, side: int, depth: int) -> float:

@@ -81,7 +81,8 @@ def _gain(region: Region, work: Work, target: Target, fused: bool, narrow: bool)
 def prologue_pays(program: Program, axes: str, extents: tuple[Size, Size, Size], target: Target) -> Verdict:
     """`extents` are the operand's two sizes, and the other operand's, along which it is recomputed."""
     dtype = program[-1].dtype
-    if dtype is DType.F64 and target.arch.vendor == "nvidia" and any(op.dtype.bits <= 16 for op, _ in loads(program)):
+    from_16_bits = any(op.dtype.bits <= 16 for op, _ in loads(program))
+    if dtype is DType.F64 and from_16_bits and not target.arch.platform.widens_16_bits_to_f64:
         return Verdict(False, "on NVIDIA, Triton can't compile an f64 operand that comes from 16 bits or fewer")
     read = bytes_read(program, axes)
     if read < dtype.bytes:

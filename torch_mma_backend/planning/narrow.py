@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ..ir.region import Region
 from ..ir.sizes import UNBOUNDED, Size, bounds, describe, is_static, next_power_of_two
+from .ranges import Bounds, Limits, bounds_within
 
 
 @dataclass(frozen=True)
@@ -19,8 +21,27 @@ class Narrow:
 
 def narrow_dimension(m: Size, n: Size) -> Narrow:
     """A dynamic size is narrow only where its range proves it the smaller, or it alone has a bound."""
-    (m_low, m_high), (n_low, n_high) = bounds(m), bounds(n)
-    text = f"M={describe(m)}, N={describe(n)}"
+    return _narrow(m, n, bounds(m), bounds(n), f"M={describe(m)}, N={describe(n)}")
+
+
+def narrow_in_range(region: Region, limits: Limits) -> Narrow:
+    """The same rule, for the calls that one size range serves.
+
+    With a dynamic M and N=4096, the region's narrow dimension is N. In the range m <= 16 it is M, of size 16.
+    """
+    m, n = bounds_within(region, limits, "m"), bounds_within(region, limits, "n")
+    return _narrow(region.m, region.n, m, n, f"{_describe('M', m)}, {_describe('N', n)}")
+
+
+def _describe(name: str, size: Bounds) -> str:
+    low, high = size
+    if low == high:
+        return f"{name}={low}"
+    return f"{name}>={low}" if high == UNBOUNDED else f"{name}<={high}"
+
+
+def _narrow(m: Size, n: Size, m_bounds: Bounds, n_bounds: Bounds, text: str) -> Narrow:
+    (m_low, m_high), (n_low, n_high) = m_bounds, n_bounds
 
     def narrow(axis: Literal["m", "n"], why: str) -> Narrow:
         return Narrow(axis, next_power_of_two(m_high if axis == "m" else n_high), f"{text}: {axis.upper()} {why}")

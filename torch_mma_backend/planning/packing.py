@@ -35,7 +35,7 @@ def materialise(request: Request, target: Target) -> Encoding | None:
 
 def packing_pays(dtype: DType, n: Size, k: Size, target: Target) -> str | None:
     """Why `auto` packs a frozen weight of this type and size, if it does."""
-    if target.arch.vendor == "amd":
+    if target.arch.platform.packed_weights_coalesce:
         return "on AMD each wave then loads one contiguous run"
     if dtype.bits <= 8:
         return "8-bit weights need K contiguous"

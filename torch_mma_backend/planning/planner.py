@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ..ir.dtype import DType
-from ..ir.plan import Kind, Plan, Schedule, Sizes, Variant
+from ..ir.plan import Kind, Plan, Removal, Schedule, Sizes, Variant
 from ..ir.region import Region
 from ..ir.sizes import is_static
 from ..targets import Family, Target, emitted
 from .addressing import tma_refusal
 from .candidates import budgets_for, candidates
 from .cost import Cost, predict
-from .narrow import narrow_dimension
-from .preferences import preferred
+from .narrow import narrow_dimension, narrow_in_range
+from .preferences import Setting, preferred
 from .ranges import LARGE, Limits, size_ranges, sizes_near
 from .resources import Resources, estimate
 from .selection import Selection, accumulator_cast, select
@@ -54,9 +54,10 @@ def plan_region(region: Region, target: Target, batch_invariant: bool = False) -
     return Plan(narrow.axis, accumulator, tuple(variants), tuple(reasons.items()))
 
 
-def rank(region: Region, sizes: Sizes, target: Target, *, filtered: bool = True) -> list[Ranked]:
-    """The candidates, the best first. Unless `filtered`, those that the planner's preferences remove are there too."""
-    return _rank(region, summarise(region, sizes), select(region.types, target), target, filtered=filtered)
+def rank(region: Region, sizes: Sizes, target: Target, limits: Limits = (), *, filtered: bool = True) -> list[Ranked]:
+    """A size range's candidates, the best first. Unless `filtered`, those that the filters remove are there too."""
+    work = summarise(region, sizes, narrow_in_range(region, limits))
+    return _rank(region, work, select(region.types, target), target, filtered=filtered)[0]
 
 
 def predicted(
@@ -71,25 +72,29 @@ def predicted(
 
 def _rank(
     region: Region, work: Work, selection: Selection, target: Target, *, pointers: bool = False, filtered: bool = True
-) -> list[Ranked]:
+) -> tuple[list[Ranked], tuple[Removal, ...]]:
     tma = not pointers and tma_refusal(region, target) is None
     packed_result = any(store.memory.tiles for section in region.sections for store in section.stores)
     may_be_short = not is_static(region.k) and work.k <= _SHORT_K  # and then a second launch only costs
     may_split = not (region.groups or packed_result or may_be_short)
     found = list(candidates(work, selection, target, tma=tma, may_split=may_split))
     resources = {schedule: estimate(work, schedule, intrinsic, target) for schedule, intrinsic in found}
-
+    removals: tuple[Removal, ...] = ()
     if filtered:
-        found = preferred(found, work, resources, target, ranged=not is_static(region.m) and not region.groups)
+        ranged = not is_static(region.m) and not region.groups
+        found, removals = preferred(Setting(work, target, found, resources, ranged))
     ranked = [Ranked(s, predict(work, s, intrinsic, resources[s], target), resources[s]) for s, intrinsic in found]
-    if not any(each.resources.resident for each in ranked):
-        return sorted(ranked, key=lambda each: (each.resources.shared_bytes, each.resources.registers))
-    return sorted(ranked, key=lambda each: (each.cost.seconds, each.schedule.swap, each.resources.shared_bytes))
+    if any(each.resources.resident for each in ranked):
+        ranked.sort(key=lambda each: (each.cost.seconds, each.schedule.swap, each.resources.shared_bytes))
+    else:
+        ranked.sort(key=lambda each: (each.resources.shared_bytes, each.resources.registers))
+    return ranked, removals
 
 
 def _variant(region: Region, limits: Limits, sizes: Sizes, selection: Selection, target: Target) -> Variant:
-    work = summarise(region, sizes)
-    ranked = _rank(region, work, selection, target)
+    narrow = narrow_in_range(region, limits)
+    work = summarise(region, sizes, narrow)
+    ranked, removals = _rank(region, work, selection, target)
     best, cost = ranked[0].schedule, ranked[0].cost
     reason = (
         f"the best of {len(ranked)} candidates under the {budgets_for(work, selection, target).name} budgets: "
@@ -99,13 +104,16 @@ def _variant(region: Region, limits: Limits, sizes: Sizes, selection: Selection,
         reason = f"one {'row' if sizes.m == 1 else 'column'} needs no matrix instruction; {reason}"
     alternatives = _alternatives(ranked)
     if len(alternatives) < _FEWEST_ALTERNATIVES:
-        others = (each for each in _rank(region, work, selection, target, filtered=False) if each.resources.resident)
+        others = (each for each in _rank(region, work, selection, target, filtered=False)[0] if each.resources.resident)
         every = dict.fromkeys([best, *alternatives, *(each.schedule for each in (*ranked, *others))])
         alternatives = tuple(every)[1 : 1 + _FEWEST_ALTERNATIVES]
-    has_tma = any(each.kind is Kind.PERSISTENT for each in (best, *alternatives, *(r.schedule for r in ranked)))
-    # A call that TMA can't take is misaligned, so its loads are narrow and each needs a register.
-    unaligned = _rank(region, work.misaligned(), selection, target, pointers=True)[0] if has_tma else None
-    return Variant(limits, sizes, best, alternatives, unaligned.schedule if unaligned else None, reason)
+    considered = [*(each.schedule for each in ranked), *(s for each in removals for s in each.schedules)]
+    unaligned = None
+    if any(schedule.kind is Kind.PERSISTENT for schedule in considered):
+        # A call that TMA can't take is misaligned, so its loads are narrow and each needs a register.
+        by_pointers, _ = _rank(region, work.misaligned(), selection, target, pointers=True)
+        unaligned = by_pointers[0].schedule
+    return Variant(limits, sizes, best, alternatives, unaligned, reason, narrow.axis, removals)
 
 
 def _alternatives(ranked: list[Ranked]) -> tuple[Schedule, ...]:
@@ -129,10 +137,10 @@ def _invariant(region: Region, selection: Selection, target: Target) -> Variant:
     # depth of a tile, which together fix the order of summation.
     depth = min(128 // work.operand_bytes, 64) if selection.intrinsics else 16
     m, n, k = (max(pair) for pair in zip((64, 64, depth), work.multiples, strict=True))
-    size = 16 * any(intrinsic.family is Family.MFMA for intrinsic in selection.intrinsics)
+    size = 16 if any(intrinsic.family is Family.MFMA for intrinsic in selection.intrinsics) else 0
     intrinsic = emitted(target, selection.lhs, selection.rhs, selection.accumulator, (m, n, k), 4, size)
     schedule = Schedule(
-        Kind.TILED, (m, n, k), 4, 2 if target.arch.vendor == "amd" else 3, intrinsic.name if intrinsic else None,
+        Kind.TILED, (m, n, k), 4, target.arch.platform.default_stages, intrinsic.name if intrinsic else None,
         selection.accumulator, tf32=selection.lhs is DType.TF32, mfma_size=size,
     )  # fmt: skip
     return Variant((), sizes, schedule, reason="mma.batch_invariant asks for one order of summation at every row count")

@@ -1,10 +1,14 @@
-"""What machine code has shown to be bad, whatever the cost model says. A rule that no candidate meets is skipped."""
+"""Filters for what machine code has shown to be bad, whatever the cost model says.
+
+They run in order, each on what the last one left. One that would remove every candidate is skipped.
+"""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
-from ..ir.plan import Kind, Schedule
-from ..ir.sizes import cdiv, next_power_of_two
-from ..targets import Target
+from ..ir.plan import Kind, Removal, Schedule
+from ..targets import Intrinsic, Target
 from ..targets.emission import WARP_GROUP
 from .candidates import Candidate, loads_bytewise
 from .cost import count_programs
@@ -15,61 +19,132 @@ from .work import Work
 _LONG_STREAM = 2**23  # bytes, for which every unit should be loading
 
 
-def preferred(
-    found: list[Candidate], work: Work, resources: Mapping[Schedule, Resources], target: Target, *, ranged: bool
-) -> list[Candidate]:
-    """`ranged` says that `work.m` only stands for a range of row counts. The last range has no end."""
-    least_rows = (128 if work.m > 1024 else 32 if work.m > 16 else 0) * ranged
-    streams = min(work.m, work.n) <= 64 and work.bytes >= _LONG_STREAM
-    large = min(work.m, work.n) >= 512 and work.flops > 2**34
-    has_tma = any(schedule.kind is Kind.PERSISTENT for schedule, _ in found)
-    four_by_four = {s for s, intrinsic in found if intrinsic and intrinsic.blocks > 1 and _suits_4x4(work, s, target)}
-    bytewise = {schedule: loads_bytewise(work, schedule, intrinsic, target) for schedule, intrinsic in found}
-    fewest = min(bytewise.values())
-    rules: tuple[Callable[[Schedule], bool], ...] = (
-        lambda schedule: resources[schedule].resident > 0,
-        lambda schedule: schedule.kind is Kind.GEMV,
-        lambda schedule: bytewise[schedule] == fewest,
-        lambda schedule: _is_snug(work, schedule),
-        lambda schedule: schedule in four_by_four,
-        lambda schedule: schedule.tile[0] >= least_rows,
-        lambda schedule: _fills_lanes(work, schedule, target),
-        lambda schedule: _reads_whole_lines(work, schedule),
-        lambda schedule: _keeps_fragments_apart(work, schedule),
-        lambda schedule: not (large and has_tma) or schedule.kind is Kind.PERSISTENT or schedule.split_k > 1,
-        lambda schedule: not streams or count_programs(work, schedule) >= 0.95 * target.units,
-    )
-    for rule in rules:
-        found = [each for each in found if rule(each[0])] or found
-    return found
+@dataclass(frozen=True)
+class Setting:
+    """What a filter knows beside the candidate."""
+
+    work: Work
+    target: Target
+    candidates: list[Candidate]
+    resources: Mapping[Schedule, Resources]
+    ranged: bool  # `work.m` only stands for a range of row counts, and the last range has no end
+
+    @cached_property
+    def fewest_bytewise(self) -> int:
+        return min(loads_bytewise(self.work, *each, self.target) for each in self.candidates)
+
+    @cached_property
+    def has_tma(self) -> bool:
+        return any(schedule.kind is Kind.PERSISTENT for schedule, _ in self.candidates)
 
 
-def _is_snug(work: Work, schedule: Schedule) -> bool:
-    """Whether the tile is no larger than the problem, or than the smallest tile."""
-    sizes = zip(schedule.tile, (cdiv(work.m, work.groups), work.n), work.multiples, strict=False)
-    return all(side <= max(next_power_of_two(size), MIN_SIDE, least) for side, size, least in sizes)
+@dataclass(frozen=True)
+class Filter:
+    name: str
+    reason: str
+    keeps: Callable[[Setting, Schedule, Intrinsic | None], bool]
 
 
-def _reads_whole_lines(work: Work, schedule: Schedule) -> bool:
-    """False where few rows stream quantised weights in pieces of under 128 bytes, which Triton pipelines badly."""
+def _fits(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
+    return setting.resources[schedule].resident > 0
+
+
+def _is_gemv(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
+    return schedule.kind is Kind.GEMV
+
+
+def _loads_words(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
+    return loads_bytewise(setting.work, schedule, intrinsic, setting.target) == setting.fewest_bytewise
+
+
+def _follows_narrow_dimension(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
+    work = setting.work
+    sides = zip("mn", schedule.tile, work.multiples, strict=False)
+    return all(side <= max(work.side(axis), MIN_SIDE, least) for axis, side, least in sides)
+
+
+def _suits_4x4(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
+    """Its programs are single waves, so it takes many of them."""
+    work, target = setting.work, setting.target
+    if intrinsic is None or intrinsic.blocks == 1:
+        return False
+    plain = work.operand_bytes == 2 and not any(o.computed for loop in work.loops for o in (loop.lhs, *loop.rhs))
+    enough = schedule.split_k == 1 and count_programs(work, schedule) >= 4 * target.units
+    return plain and enough and not target.arch.loads_into_lds  # those copies are 4 bytes wide in its layout
+
+
+def _serves_whole_range(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
+    if not setting.ranged or setting.work.m <= 16:
+        return True
+    return schedule.tile[0] >= (128 if setting.work.m > 1024 else 32)
+
+
+def _fills_lanes(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
+    m, n, k = schedule.tile
+    return max(m, n) * k * setting.work.operand_bytes >= 16 * schedule.warps * setting.target.arch.warp_size
+
+
+def _reads_whole_lines(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
+    work = setting.work
     codes = [rhs for loop in work.loops for rhs in loop.rhs if rhs.k_contiguous and 0 < rhs.bytes < work.operand_bytes]
     return work.m > 32 or all(rhs.bytes * schedule.tile[2] >= 128 and schedule.warps <= WARP_GROUP for rhs in codes)
 
 
-def _fills_lanes(work: Work, schedule: Schedule, target: Target) -> bool:
-    """Whether the larger operand's tile has 16 bytes for every lane to load."""
-    m, n, k = schedule.tile
-    return max(m, n) * k * work.operand_bytes >= 16 * schedule.warps * target.arch.warp_size
+def _keeps_fragments_apart(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
+    packed = any(rhs.swizzled for loop in setting.work.loops for rhs in loop.rhs)
+    return not packed or setting.work.m > MIN_SIDE or schedule.tile[1] >= MIN_SIDE * schedule.warps
 
 
-def _keeps_fragments_apart(work: Work, schedule: Schedule) -> bool:
-    """With few rows, packed weights go straight to registers only if no two warps need the same columns."""
-    packed = any(rhs.swizzled for loop in work.loops for rhs in loop.rhs)
-    return not packed or work.m > MIN_SIDE or schedule.tile[1] >= MIN_SIDE * schedule.warps
+def _uses_tma_if_large(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
+    work = setting.work
+    large = min(work.m, work.n) >= 512 and work.flops > 2**34
+    return not (large and setting.has_tma) or schedule.kind is Kind.PERSISTENT or schedule.split_k > 1
 
 
-def _suits_4x4(work: Work, schedule: Schedule, target: Target) -> bool:
-    """AMD's 4x4 instruction multiplies no padding. Its programs are single waves, so it takes many of them."""
-    plain = work.operand_bytes == 2 and not any(o.computed for loop in work.loops for o in (loop.lhs, *loop.rhs))
-    enough = schedule.split_k == 1 and count_programs(work, schedule) >= 4 * target.units
-    return plain and enough and not target.arch.loads_into_lds  # those copies are 4 bytes wide in its layout
+def _occupies_every_unit(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
+    work = setting.work
+    streams = min(work.m, work.n) <= 64 and work.bytes >= _LONG_STREAM
+    return not streams or count_programs(work, schedule) >= 0.95 * setting.target.units
+
+
+FILTERS = (
+    Filter("fits", "by estimate it needs more registers or shared memory than one SM or CU has", _fits),
+    Filter("GEMV", "with one row or column, a matrix instruction is nearly all padding", _is_gemv),
+    Filter("word loads", "an 8-bit operand would leave shared memory a byte at a time", _loads_words),
+    Filter(
+        "narrow dimension",
+        "a side of its tile is longer than the problem's, so it multiplies padding",
+        _follows_narrow_dimension,
+    ),
+    Filter("4x4 MFMA", "for 4 rows or fewer, AMD's 4x4 instruction multiplies no padding", _suits_4x4),
+    Filter("whole range", "its tile has too few rows for the larger calls of this size range", _serves_whole_range),
+    Filter("full lanes", "its larger operand's tile has under 16 bytes for each lane to load", _fills_lanes),
+    Filter(
+        "whole lines",
+        "a warp would read quantised weights in pieces under a cache line, which Triton pipelines badly",
+        _reads_whole_lines,
+    ),
+    Filter(
+        "own fragments",
+        "two warps would need the same packed columns, which then go through shared memory",
+        _keeps_fragments_apart,
+    ),
+    Filter("TMA", "a large product is faster as a persistent kernel that loads through TMA", _uses_tma_if_large),
+    Filter("every unit", "a long stream of weights needs every SM or CU to be loading", _occupies_every_unit),
+)
+
+
+def preferred(setting: Setting) -> tuple[list[Candidate], tuple[Removal, ...]]:
+    """The candidates that pass the filters, and what each filter removed."""
+    found, removals = setting.candidates, []
+    for each in FILTERS:
+        kept, removed = [], []
+        for schedule, intrinsic in found:
+            if each.keeps(setting, schedule, intrinsic):
+                kept.append((schedule, intrinsic))
+            else:
+                removed.append(schedule)
+        if kept and removed:
+            found = kept
+            removals.append(Removal(each.name, each.reason, tuple(removed)))
+    return found, tuple(removals)

@@ -12,7 +12,6 @@ from ..targets import Family, Intrinsic, Target
 from .work import Loop, Operand, SectionWork, Work
 
 _BASE_REGISTERS = 24
-_BARRIERS = 128
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ def resident_programs(target: Target, warps: int, shared_bytes: int, registers: 
     return min(
         by_registers,
         arch.max_warps_per_unit // warps,
-        arch.shared_per_unit // (shared_bytes + 1 + 1023 * (arch.vendor == "nvidia")) or 1,
+        arch.shared_per_unit // max(shared_bytes + arch.platform.reserved_shared_bytes, 1) or 1,
     )
 
 
@@ -39,8 +38,10 @@ def estimate(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target
     registers = max(_registers(work, part, schedule, intrinsic, target) for part in work.sections)
     resident = resident_programs(target, schedule.warps, shared, registers)
     if intrinsic and intrinsic.family is Family.TCGEN05:
-        columns = max(part.accumulators for part in work.sections) * schedule.tile[0 if schedule.swap else 1]
-        columns *= max(schedule.tile[1 if schedule.swap else 0] // 128, 1) * (1 + (schedule.kind is Kind.PERSISTENT))
+        rows, columns = schedule.tile[1::-1] if schedule.swap else schedule.tile[:2]
+        columns *= max(part.accumulators for part in work.sections) * max(rows // 128, 1)
+        if schedule.kind is Kind.PERSISTENT:
+            columns *= 2  # the next tile's sums begin during this tile's epilogue
         resident = min(resident, target.arch.tensor_memory_columns // columns)
     return Resources(shared, registers, resident)
 
@@ -54,19 +55,23 @@ def _operands(loop: Loop, schedule: Schedule) -> list[tuple[Operand, int]]:
 def _shared(work: Work, part: SectionWork, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> int:
     if schedule.kind is Kind.GEMV:
         return 1024
+    # The stage that is being multiplied needs no buffer if its fragments are in registers.
     reads_shared = intrinsic is not None and not intrinsic.family.in_registers
-    buffers = max(schedule.stages - (not reads_shared and schedule.kind is not Kind.PERSISTENT), 1)
-    if target.arch.loads_into_lds:
-        buffers = schedule.stages  # one more buffer ahead
+    if reads_shared or schedule.kind is Kind.PERSISTENT or target.arch.loads_into_lds:
+        buffers = schedule.stages
+    else:
+        buffers = max(schedule.stages - 1, 1)
 
     def staged(operand: Operand, elements: int) -> float:
-        converted = operand.computed or operand.swizzled or (work.operand_bytes != 2 and not operand.k_contiguous)
-        return elements * (max(operand.bytes, 0.5) * buffers + work.operand_bytes * converted)
+        size = elements * max(operand.bytes, 0.5) * buffers
+        if operand.computed or operand.swizzled or (work.operand_bytes != 2 and not operand.k_contiguous):
+            size += elements * work.operand_bytes  # it is stored again, as the instruction takes it
+        return size
 
-    loops = max(sum(staged(*each) for each in _operands(loop, schedule)) for loop in part.loops)
+    total = max(sum(staged(*each) for each in _operands(loop, schedule)) for loop in part.loops)
     if schedule.kind is Kind.PERSISTENT:
-        return int(loops + schedule.tile[0] * schedule.tile[1] // schedule.subtiles * part.traffic) + _BARRIERS
-    return int(loops) + _BARRIERS * (target.arch.vendor == "nvidia")
+        total += schedule.tile[0] * schedule.tile[1] // schedule.subtiles * part.traffic
+    return int(total) + target.arch.platform.barrier_bytes
 
 
 def _registers(work: Work, part: SectionWork, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> int:
@@ -78,34 +83,44 @@ def _registers(work: Work, part: SectionWork, schedule: Schedule, intrinsic: Int
     in_loop = max(_loading(work, loop, schedule, intrinsic, target) for loop in part.loops)
     if work.scaling is Scaling.BLOCK or (work.promotes and target.arch.truncates_fp8_sums):
         in_loop += tile  # a step's own sum
-    in_tensor_memory = intrinsic is not None and intrinsic.family is Family.TCGEN05
-    if schedule.split_k > 1 or schedule.kind is Kind.GEMV:
-        after = 0.0
-    else:
-        # Loaded tiles arrive all at once, and elements stored one by one each need an address.
-        loaded = (part.traffic - part.stored_bytes) / 4
-        after = tile * (
-            0.25 + loaded + 0.25 * (part.tiles > 2) + 1.5 * (part.load_bytes < 8) + 0.25 * (part.arithmetic > 16)
-        )
-        after /= schedule.subtiles
-    return int(_BASE_REGISTERS + max(in_loop + accumulators * (not in_tensor_memory), accumulators + after))
+    if intrinsic is None or intrinsic.family is not Family.TCGEN05:  # whose sums are in tensor memory
+        in_loop += accumulators
+    in_epilogue = accumulators
+    if schedule.split_k == 1 and schedule.kind is not Kind.GEMV:
+        in_epilogue += tile * _epilogue_registers(part) / schedule.subtiles
+    return int(_BASE_REGISTERS + max(in_loop, in_epilogue))
+
+
+def _epilogue_registers(part: SectionWork) -> float:
+    """For each element of the tile, beside its sum. Loaded tiles arrive all at once."""
+    registers = 0.25 + (part.traffic - part.stored_bytes) / 4
+    if part.tiles > 2:
+        registers += 0.25
+    if part.load_bytes < 8:
+        registers += 1.5  # elements that are stored one by one each need an address
+    if part.arithmetic > 16:
+        registers += 0.25
+    return registers
 
 
 def _loading(work: Work, loop: Loop, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> float:
     """The registers that a K loop needs beside its accumulators."""
     m, n, k = schedule.tile
-    arch, total = target.arch, 0.0
+    arch, platform, total = target.arch, target.arch.platform, 0.0
     lanes = schedule.warps * arch.warp_size
     for operand, elements in _operands(loop, schedule):
         lane_bytes = elements * operand.bytes / lanes
         if schedule.kind is not Kind.PERSISTENT:
-            total += lane_bytes / operand.load_bytes * (2 if arch.vendor == "nvidia" else 1.5)
-        # Only NVIDIA copies from global to shared memory without registers, and only 4 bytes or more.
-        if arch.vendor == "amd" or operand.load_bytes < 4 or schedule.kind is Kind.GEMV:
-            total += (
-                lane_bytes / min(operand.load_bytes, 4) * max(schedule.stages - 1 if arch.vendor == "amd" else 1, 1)
-            )
-        total += elements / lanes * (operand.computed + 0.5 * operand.swizzled * (arch.vendor == "nvidia"))
+            total += lane_bytes / operand.load_bytes * platform.address_registers
+        in_flight = lane_bytes / min(operand.load_bytes, 4)
+        if not platform.has_cp_async:
+            total += in_flight * max(schedule.stages - 1, 1)
+        elif operand.load_bytes < 4 or schedule.kind is Kind.GEMV:
+            total += in_flight
+        if operand.computed:
+            total += elements / lanes
+        if operand.swizzled and platform.has_cp_async:
+            total += elements / lanes / 2  # it comes back from shared memory to be reordered
     if schedule.kind is Kind.GEMV or (intrinsic and not intrinsic.family.in_registers):
         return total
     if intrinsic is None:
@@ -114,7 +129,7 @@ def _loading(work: Work, loop: Loop, schedule: Schedule, intrinsic: Intrinsic | 
     side = (m * n / schedule.warps) ** 0.5
     rows = min(side, m, n)
     columns = m * n / schedule.warps / rows
-    depth = min(k * work.operand_bytes, 128 if arch.vendor == "amd" and not arch.loads_into_lds else 64)
+    depth = min(k * work.operand_bytes, 64 if platform.has_cp_async or arch.loads_into_lds else 128)
     copies = (
         intrinsic.layouts.a.per_lane * arch.warp_size / (intrinsic.m * intrinsic.k * intrinsic.blocks)
         if intrinsic.layouts

@@ -202,7 +202,7 @@ class _Planner:
             assert memory
             extents = {axis: each.k // 2 if axis == "k" else lines for axis in axes}
             views.append(_view(replace(memory, access=memory.access.coarse("k", 2)), extents))
-            if self.target.arch.vendor != "amd" or not _is_aligned(views[-1], DType.U8, axes.index("k")):
+            if not self.target.arch.platform.has_mxfp4_gemm or not _is_aligned(views[-1], DType.U8, axes.index("k")):
                 raise _NoPath("torch's MXFP4 GEMM is for ROCm, and for operands that are contiguous along K")
         return [replace(view, dtype=str(DType.E2M1)) for view in views]
 
@@ -212,7 +212,7 @@ class _Planner:
         assert memory
         if self.types.scaling is Scaling.MX:
             buffer, is_swizzled = self.region.buffer(memory.tensor), len(memory.access.along("k")) > 1
-            if not arch.block_scaled(self.types.lhs) or is_swizzled != (arch.vendor == "nvidia"):
+            if not arch.block_scaled(self.types.lhs) or is_swizzled != arch.platform.swizzles_mx_scales:
                 raise _NoPath(f"it has no MX GEMM for {self.target.name} and this layout of scales")
             if is_static(lines):
                 count = cdiv(lines, 128) * 128 * cdiv(k, 128) * 4

@@ -8,7 +8,8 @@ from ..ir.operators import cost_of
 from ..ir.plan import Sizes
 from ..ir.program import Memory, Program, axes_of, loads
 from ..ir.region import Region, Scaling, Section, plain
-from ..ir.sizes import Size, is_static, typical
+from ..ir.sizes import Size, cdiv, is_static, next_power_of_two, typical
+from .narrow import Narrow
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Loop:
 
 @dataclass(frozen=True)
 class SectionWork:
-    """A section."""
+    """One section of the region: its K loops, and the epilogue that follows them."""
 
     n: int
     loops: tuple[Loop, ...]
@@ -52,6 +53,14 @@ class Work:
     multiples: tuple[int, int, int]  # a tile must be whole packed tiles, and whole rows of scales
     scaling: Scaling | None = None
     promotes: bool = False  # fp8 partial sums must be added up in f32
+    narrow: Narrow | None = None  # of the size range that is being planned
+
+    def side(self, axis: str) -> int:
+        """The longest side that a tile needs along M or N: the narrow dimension's size, if this axis is that."""
+        size = next_power_of_two(cdiv(self.m, self.groups) if axis == "m" else self.n)
+        if self.narrow and self.narrow.axis == axis:
+            return min(self.narrow.size, size)  # less only for one group of many, or one section
+        return size
 
     def misaligned(self) -> "Work":
         """The same work, where no load can take more than one element."""
@@ -107,7 +116,7 @@ def bytes_read(program: Program, axes: str) -> float:
     return sum(op.dtype.bytes * share(memory, axes) for op, memory in loads(program))
 
 
-def _run(memory: Memory, element_bytes: int) -> int:
+def _load_bytes(memory: Memory, element_bytes: int) -> int:
     return 16 if memory.tiles else memory.access.vector_width(16 // element_bytes) * element_bytes
 
 
@@ -129,7 +138,7 @@ def _operand(program: Program, axes: str) -> Operand:
     )
 
 
-def _part(section: Section, n: int, k: int) -> SectionWork:
+def _section(section: Section, n: int, k: int) -> SectionWork:
     loops = tuple(
         Loop(
             _concrete(products[0].k, k),
@@ -147,7 +156,7 @@ def _part(section: Section, n: int, k: int) -> SectionWork:
         arithmetic(section.epilogue, "mn"),
         sum(op.dtype.bytes for op, _ in whole),
         len(whole),
-        min(_run(memory, op.dtype.bytes) for op, memory in whole),
+        min(_load_bytes(memory, op.dtype.bytes) for op, memory in whole),
         sum(op.dtype.bytes for op, _ in stored),
     )
 
@@ -156,12 +165,12 @@ def _concrete(size: Size, guess: int) -> int:
     return size if is_static(size) else guess
 
 
-def summarise(region: Region, sizes: Sizes) -> Work:
+def summarise(region: Region, sizes: Sizes, narrow: Narrow | None = None) -> Work:
     m, n, k = map(region.tile_multiple, "mnk")
     groups = region.groups
     depth = max(sizes.k // groups.count, 1) if groups and groups.axis == "k" else sizes.k
-    parts = tuple(_part(section, sizes.n, depth) for section in region.sections)
+    parts = tuple(_section(section, sizes.n, depth) for section in region.sections)
     rows = groups.count if groups and groups.axis == "m" else 1
     types = region.types
     multiples, promotes = (m, n, max(k, 128) if types.scaling else k), types.lhs.is_fp8 and not types.fast_accumulation
-    return Work(sizes.batch, sizes.m, parts, types.lhs.bytes, rows, multiples, types.scaling, promotes)
+    return Work(sizes.batch, sizes.m, parts, types.lhs.bytes, rows, multiples, types.scaling, promotes, narrow)

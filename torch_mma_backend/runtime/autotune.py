@@ -44,15 +44,15 @@ def device_clock(call: Callable[[], object]) -> float:
 
 
 def decide(spec: Spec, variant: Variant, planned: Choice, args: Sequence[Any], clock: Clock | None) -> Choice:
-    """The fastest schedule, by the tuning file or else by a race at the sizes of `args`. No clock, no race."""
+    """The fastest schedule, by the tuning file or else by timing at the sizes of `args`, if there is a clock."""
     if not spec.tuned or planned.schedule == VENDOR:
         return planned
     key, failed = tuning.key_of(spec, variant), dict(planned.failures)
-    field = [schedule for schedule in contenders(spec, variant, planned.schedule) if schedule not in failed]
+    schedules = [schedule for schedule in candidates(spec, variant, planned.schedule) if schedule not in failed]
     times = {s: time for s, time in _usable(tuning.store().get(key), spec, variant).items() if s not in failed}
-    if clock and len(field) > 1 and any(schedule not in times for schedule in field):
+    if clock and len(schedules) > 1 and any(schedule not in times for schedule in schedules):
         try:
-            times = time_candidates(spec, variant, list(dict.fromkeys([*field, *times])), args, clock)
+            times = time_candidates(spec, variant, list(dict.fromkeys([*schedules, *times])), args, clock)
         except torch.OutOfMemoryError:
             return replace(planned, notes=(*planned.notes, "there was too little free memory for a race"))
         tuning.store().put(key, times)
@@ -64,17 +64,19 @@ def decide(spec: Spec, variant: Variant, planned: Choice, args: Sequence[Any], c
     return replace(planned, schedule=timed[0][1], notes=(*planned.notes, f"raced: {results}"))
 
 
-def contenders(spec: Spec, variant: Variant, planned: Schedule) -> list[Schedule]:
+def candidates(spec: Spec, variant: Variant, planned: Schedule) -> list[Schedule]:
     """The first is the one whose numbers the others must match."""
-    field = [*[VENDOR] * _may_use_vendor(spec), planned]
-    if spec.race_candidates:
-        field += [*variant.alternatives[: _CANDIDATES - 1], *refinements(planned, spec.target)]
-    return list(dict.fromkeys(field))
+    schedules = [VENDOR, planned] if _may_use_vendor(spec) else [planned]
+    if spec.max_autotune:
+        schedules += [*variant.alternatives[: _CANDIDATES - 1], *refinements(planned, spec.target)]
+    return list(dict.fromkeys(schedules))
 
 
 def _may_use_vendor(spec: Spec) -> bool:
     region, target = spec.region, spec.target
-    return spec.race_vendor and not isinstance(vendor_path(region, target), str) and not waits_for_host(region, target)
+    return (
+        spec.autotune_vendor and not isinstance(vendor_path(region, target), str) and not waits_for_host(region, target)
+    )
 
 
 def _usable(stored: Times, spec: Spec, variant: Variant) -> Times:
@@ -85,41 +87,46 @@ def _usable(stored: Times, spec: Spec, variant: Variant) -> Times:
     if variant.unaligned is None:
         ranked = [each for each in ranked if each.kind is not Kind.PERSISTENT]
     valid = {*ranked, *(other for each in ranked for other in refinements(each, spec.target))}
-    valid.update([VENDOR] * _may_use_vendor(spec))
+    if _may_use_vendor(spec):
+        valid.add(VENDOR)
     return {schedule: time for schedule, time in stored.items() if schedule in valid}
 
 
-def time_candidates(spec: Spec, variant: Variant, field: list[Schedule], args: Sequence[Any], clock: Clock) -> Times:
-    """Check each schedule against the first that runs, then time it, all on tensors of the race's own.
+def time_candidates(
+    spec: Spec, variant: Variant, schedules: list[Schedule], args: Sequence[Any], clock: Clock
+) -> Times:
+    """Check each schedule against the first that runs, then time it, all on scratch tensors.
 
     It runs on a thread of its own. Inductor sends what the calling thread allocates to a CUDA graph's private pool,
-    which would keep the race's memory for good.
+    which would keep the scratch tensors for good.
     """
     out = args[len(spec.region.inputs)]
     stream = torch.cuda.current_stream(out.device) if out.device.type == "cuda" else None
 
     def on_the_same_stream() -> Times:
         with torch.no_grad(), torch.cuda.stream(stream) if stream else nullcontext():
-            return _time_candidates(spec, variant, field, args, clock)
+            return _time_candidates(spec, variant, schedules, args, clock)
 
     with ThreadPoolExecutor(1, _THREAD) as pool:
         return pool.submit(on_the_same_stream).result()
 
 
-def is_racing() -> bool:
-    """Whether this thread's launches are a race's, and so no part of the model's work."""
+def is_autotuning() -> bool:
+    """Whether this thread's launches are autotuning's, and so no part of the model's work."""
     return threading.current_thread().name.startswith(_THREAD)
 
 
-def _time_candidates(spec: Spec, variant: Variant, field: list[Schedule], args: Sequence[Any], clock: Clock) -> Times:
+def _time_candidates(
+    spec: Spec, variant: Variant, schedules: list[Schedule], args: Sequence[Any], clock: Clock
+) -> Times:
     name, scratch = module_for(spec).generated.name, Scratch(spec.region, args)
-    builds = {schedule: compilers().submit(_build, spec, variant, schedule) for schedule in field}
+    builds = {schedule: compilers().submit(_build, spec, variant, schedule) for schedule in schedules}
     launches: dict[Schedule, Run] = {}
     console = Console(stderr=True)
-    hidden = not (spec.race_candidates and console.is_terminal)
+    hidden = not (spec.max_autotune and console.is_terminal)
     with Progress(console=console, transient=True, disable=hidden, redirect_stdout=False, redirect_stderr=False) as bar:
         scratch.fill(exact=True)
-        for schedule in bar.track(field, description=f"Tuning {name}"):
+        for schedule in bar.track(schedules, description=f"Tuning {name}"):
             try:
                 scratch.run(builds[schedule].result())
                 if launches and not scratch.agrees():
@@ -127,14 +134,14 @@ def _time_candidates(spec: Spec, variant: Variant, field: list[Schedule], args: 
             except torch.OutOfMemoryError:
                 raise
             except _FAILURES as error:
-                warnings.warn(f"{name}: dropped {schedule} from its race: {error}", stacklevel=2)
+                warnings.warn(f"{name}: dropped {schedule} from autotuning: {error}", stacklevel=2)
             else:
                 if not launches:
                     scratch.keep_as_expected()
                 launches[schedule] = builds[schedule].result()
     scratch.fill(exact=False)
     timed = {schedule: clock(partial(launch, *scratch.args)) for schedule, launch in launches.items()}
-    return {schedule: timed.get(schedule) for schedule in field}
+    return {schedule: timed.get(schedule) for schedule in schedules}
 
 
 def _build(spec: Spec, variant: Variant, schedule: Schedule) -> Run:

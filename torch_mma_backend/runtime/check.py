@@ -57,7 +57,7 @@ def ranked_schedules(spec: Spec, variant: Variant) -> list[Schedule]:
 
 @dataclass(frozen=True, order=True)
 class _Score:
-    """What the machine code says of a candidate. Less is better, and the first field counts most."""
+    """What the machine code says of a candidate. Less is better, and the first figure counts most."""
 
     spills: int
     serialised: bool

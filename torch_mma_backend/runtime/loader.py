@@ -22,7 +22,7 @@ from .spec import Spec
 
 __all__ = ["load", "note"]
 
-_choosing = threading.RLock()  # two races at once would time each other
+_choosing = threading.RLock()  # two ranges that are autotuned at once would time each other
 _uncalled: dict[Spec, None] = {}
 _warned: set[str] = set()  # the targets for which a failed compile has been reported
 forget_warnings = _warned.clear

@@ -27,7 +27,7 @@ class LoadedModule:
         self.generated = generate(spec.region, plan, spec.target)
         self.namespace = _execute(self.generated.name, self.generated.source)
         if spec.interpreted:
-            self.namespace["torch"] = CpuLibrary(swizzled_scales=spec.target.arch.vendor == "nvidia")
+            self.namespace["torch"] = CpuLibrary(swizzled_scales=spec.target.arch.platform.swizzles_mx_scales)
         stand_in = InterpretedKernel if spec.interpreted else GpuKernel
         for kernel in (kernel for launch in self.generated.launches.values() for kernel in launch.kernels):
             self.namespace[kernel.name] = stand_in(kernel, self.namespace[kernel.name])

@@ -1,4 +1,4 @@
-"""Stand-ins for a launch's tensors, so that a race touches neither the user's nor torch's random state."""
+"""Stand-ins for a launch's tensors, so that autotuning touches neither the user's nor torch's random state."""
 
 from collections.abc import Sequence
 from typing import Any

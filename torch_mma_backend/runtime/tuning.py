@@ -1,9 +1,8 @@
-"""The tuning file: the times that races measured, by chip, Triton version and problem."""
+"""The tuning file: the times that autotuning measured, by chip, Triton version and problem."""
 
 import json
 import os
 import reprlib
-import stat
 import sys
 import warnings
 from collections.abc import Mapping
@@ -20,7 +19,7 @@ from ..ir import codec
 from ..ir.plan import Schedule, Variant
 from ..ir.sizes import Size, is_static
 from ..planning.work import Operand, summarise
-from .files import LIMIT, read_limited, replace_whole
+from .files import read_limited, replace_whole, require_regular
 from .spec import Spec
 
 FORMAT = 1
@@ -37,7 +36,7 @@ class Key:
     problem: str
 
 
-Times = dict[Schedule, float | None]  # microseconds; None for a schedule that was dropped from its race
+Times = dict[Schedule, float | None]  # microseconds; None for a schedule that failed, or gave other numbers
 Records = dict[Key, Times]
 
 
@@ -49,7 +48,7 @@ def key_of(spec: Spec, variant: Variant) -> Key:
         return str(each) if is_static(each) else "?"
 
     def operand(each: Operand) -> str:
-        packed = "p" * each.swizzled + "c" * each.computed
+        packed = ("p" if each.swizzled else "") + ("c" if each.computed else "")
         return f"{each.bytes:.2g}{'k' if each.k_contiguous else 't'}{each.load_bytes}{packed}"
 
     words = [f"{region.types.lhs}>{region.types.accumulator}", f"{size(region.batch)}x{size(region.m)}"]
@@ -119,19 +118,10 @@ def _has_type(value: Any, hint: Any) -> bool:
     return type(value) is (str if issubclass(hint, str) else hint)
 
 
-def _require_regular(path: Path) -> os.stat_result:
-    """What a pipe or a device gives can't be read again, nor added to."""
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise MmaError(f"{_WHAT} {path} must be a regular file, of at most {LIMIT}.")
-    return status
-
-
 def merge_into(path: Path, records: Mapping[Key, Times]) -> None:
     """Add to a file, or make it."""
     path = path.resolve()
-    if path.exists():
-        _require_regular(path)
+    require_regular(path, _WHAT)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock", timeout=_LOCK_SECONDS):
         merged = read(path) if path.exists() else {}
@@ -154,7 +144,8 @@ class TuningFile:
     def get(self, key: Key) -> Times:
         """Also finds what another process has written since."""
         try:
-            status = _require_regular(self.path)
+            require_regular(self.path, _WHAT)
+            status = self.path.stat()
             if self._seen != (seen := (status.st_mtime_ns, status.st_size)):
                 self._seen = seen
                 self._records |= read(self.path)

@@ -8,6 +8,7 @@ from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.targets import ldmatrix, mfma, tensor_cores, wmma
 from torch_mma_backend.targets.intrinsic import Intrinsic
 from torch_mma_backend.targets.ldmatrix import Ldmatrix
+from torch_mma_backend.targets.platform import CUDA, ROCM, Platform
 
 KIB = 1024
 
@@ -49,6 +50,10 @@ class Architecture:
 
     def __hash__(self) -> int:
         return hash(self.name)
+
+    @cached_property
+    def platform(self) -> Platform:
+        return {"amd": ROCM, "nvidia": CUDA}[self.vendor]
 
     def reachable(self, a: DType, b: DType) -> tuple[Intrinsic, ...]:
         """The instructions that `tl.dot` can become for these inputs, without converting them."""

@@ -13,7 +13,7 @@ from unittest import mock
 from ..compat.dispatch import Watch
 from ..ir.sizes import evaluate
 from ..runtime import loader
-from ..runtime.autotune import is_racing
+from ..runtime.autotune import is_autotuning
 from ..runtime.kernels import GpuKernel, InterpretedKernel
 
 # Where each operator has its left operand.
@@ -59,7 +59,7 @@ def _counted(cls: Any, count: MatmulCount) -> AbstractContextManager[Any]:
     original = cls.__getitem__
 
     def launch(self: Any, grid: tuple[int]) -> Any:
-        if is_racing():
+        if is_autotuning():
             return original(self, grid)
         # A kernel is given only the sizes that it reads. The generated function that launches it has them all.
         frame = inspect.currentframe()

@@ -1,12 +1,13 @@
 """One entry of a report: a launch's matmuls, our decisions, and the machine code that bears them out."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ..compat.compiler import MachineCode
-from ..ir.plan import Kind, Schedule, Variant
+from ..ir.plan import Kind, Plan, Removal, Schedule, Variant
 from ..ir.program import Memory, loads
 from ..ir.region import Region
 from ..ir.sizes import Size, describe, normal
@@ -58,6 +59,8 @@ def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict
         "shared_loads": assembly.shared_loads,
         "second_pass": kernels[1].kernel.name if schedule.split_k > 1 else None,
         "reason": variants[0].reason,
+        "narrow_dim": variants[0].narrow_dim,
+        "filters": [_removal(each) for each in variants[0].removals],
         "notes": notes,
         "source": program.generated.source if program else "",
         "assembly": code.assembly,
@@ -72,6 +75,25 @@ def _shape(schedule: Schedule) -> dict[str, Any]:
         "split_k": schedule.split_k,
         "swapped": schedule.swap,
     }
+
+
+def _removal(removal: Removal) -> dict[str, Any]:
+    tiles = sorted({schedule.tile for schedule in removal.schedules})
+    return {
+        "name": removal.name,
+        "reason": removal.reason,
+        "removed": len(removal.schedules),
+        "tiles": ["x".join(map(str, tile)) for tile in tiles],
+    }
+
+
+def _filters(plan: Plan) -> dict[str, str]:
+    """What each filter removed, over all the size ranges."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for variant in plan.variants:
+        counts.update({(each.name, each.reason): len(each.schedules) for each in variant.removals})
+    lines = [f"'{name}' removed {count} ({reason})" for (name, reason), count in counts.items()]
+    return {"filters": "; ".join(lines)} if lines else {}
 
 
 def packed_memories(region: Region) -> dict[str, list[Memory]]:
@@ -144,5 +166,5 @@ def _decisions(spec: Spec) -> dict[str, Any]:
         "accumulator_cast": accumulator_cast(plan.accumulator, region.types.result),
         "encodings": {role: first.tiles.encoding.to_dict() for role, (first, *_) in packed.items() if first.tiles},
         "packed_bytes": describe(normal(sum(math.prod(each.shape) * each.dtype.bytes for each in copies))),
-        "decisions": dict(plan.reasons),
+        "decisions": dict(plan.reasons) | _filters(plan),
     }

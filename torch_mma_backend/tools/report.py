@@ -64,7 +64,7 @@ class PlanReport(Report):
 def what_ran() -> Report:
     """The report on the graphs that `backend="mma"` has run since `torch.compiler.reset()`, cache hits included.
 
-    Its kernels are those that were called, with the results of their races.
+    Its kernels are those that were called, with the times that autotuning measured.
     """
     findings = history.findings()
     targets = dict.fromkeys(finding.spec.chip.name for finding in findings if finding.spec)

@@ -19,7 +19,7 @@ from ...runtime.choice import choices
 from ...runtime.module import module_for
 from ...targets import Target
 from ..explain import explain
-from ..timing import Clock
+from ..timing import Sampler
 from .problems import Problem, Rival
 
 Row = dict[str, Any]
@@ -45,7 +45,7 @@ _SHOWN = (
 @dataclass(frozen=True)
 class Bench:
     target: Target
-    clock: Clock | None  # None where nothing can be timed
+    clock: Sampler | None  # None where nothing can be timed
     options: Mapping[str, Any]
     peers: tuple[str, ...]
     sweep: bool = False
@@ -83,7 +83,7 @@ class Bench:
             "left": [e["reason"] for e in entries if not e["claimed"]],
         }
 
-    def _timed(self, problem: Problem, clock: Clock) -> Row:
+    def _timed(self, problem: Problem, clock: Sampler) -> Row:
         copies = min(cdiv(3 * self.target.l2_bytes, problem.traffic), _MOST_COPIES)
         sets = [problem.tensors(self.device) for _ in range(copies)]
         exact, function = problem.reference(*sets[0]), problem.function
@@ -115,18 +115,20 @@ class Bench:
             "ran": list(dict.fromkeys(str(choice.schedule) for choice in ran)) if "mma" in row["times_us"] else []
         }
 
-    def _swept(self, problem: Problem, clock: Clock) -> Row:
-        """Every candidate of the problem's first region, timed alone."""
+    def _swept(self, problem: Problem, clock: Sampler) -> Row:
+        """Every candidate of the problem's first region, timed alone. That includes those that the filters remove."""
         self._ours(problem, **{"mma.coverage": "all"})(*problem.tensors(self.device))
         spec = next((finding.spec for finding in history.findings() if finding.spec), None)
         if spec is None or spec.region.groups:
             return {"times_us": {}}  # made-up arguments have no groups to multiply
         (variant,) = spec.plan.variants
-        field = [each.schedule for each in rank(spec.region, variant.sizes, spec.target)]
+        planned = compile_and_check(spec, variant).schedule
+        ranked = rank(spec.region, variant.sizes, spec.target, filtered=False)
+        candidates = list(dict.fromkeys([planned, *(each.schedule for each in ranked)]))
         args = module_for(spec).namespace["example"](self.device)
-        times = autotune.time_candidates(spec, variant, field, args, lambda call: median(clock([call])))
+        times = autotune.time_candidates(spec, variant, candidates, args, lambda call: median(clock([call])))
         timed = {schedule: time for schedule, time in times.items() if time is not None}
-        planned, best = compile_and_check(spec, variant).schedule, min(timed, key=timed.__getitem__)
+        best = min(timed, key=timed.__getitem__)
         return {
             "times_us": {"mma": timed[planned], "exhaustive": timed[best]} if planned in timed else {},
             "ran": [str(planned), f"best: {best}"],

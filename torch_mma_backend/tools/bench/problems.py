@@ -128,7 +128,8 @@ def _products(row: Mapping[str, Any], dtype: torch.dtype, widths: list[int]) -> 
     batch, m, n, k, op, layout = (row.get(key) for key in ("batch", "M", "N", "K", "op", "layout"))
     assert batch and m and n and k and layout
     operands: list[Maker]
-    small, biases = k**-0.5, [normal(dtype, width) for width in widths] * row["epilogue"].startswith("bias")
+    small = k**-0.5
+    biases = [normal(dtype, width) for width in widths] if row["epilogue"].startswith("bias") else []
     if op == "convolution":
         images = normal(dtype, m * _PATCH**2 // _IMAGE**2, k // _PATCH**2, _IMAGE, _IMAGE)
         filters = normal(dtype, n, k // _PATCH**2, _PATCH, _PATCH, scale=small)

@@ -24,13 +24,6 @@ __all__ = ["Bench", "run", "select"]
 
 _SUITES = {"matmuls": workloads, "quantised": quantised, "models": models}
 _WHAT = "The benchmark's file"
-# What the table and the plots read of a row. `float` is any measurement, and a key of `str` stands for every key.
-_ROW = {"name": str, "phase": str, "flops": float, "traffic": float, "weight_bytes": float, "times_us": {str: float}}
-_TIMED = {"spread": {str: float}, "errors": {str: str}, "ran": [str]}
-_KERNEL = {"intrinsic": str | None, "tile": [float], "tma": bool} | dict.fromkeys(
-    ("split_k", "load_bytes", "registers", "spills", "occupancy", "waves", "padding"), float
-)
-_COMPILED = {"kernels": [_KERNEL], "left": [str]}
 
 
 def select(suites: Sequence[str], patterns: Sequence[str]) -> list[Problem]:
@@ -93,9 +86,10 @@ def _earlier(file: Path, setting: dict[str, Any]) -> list[dict[str, Any]]:
         earlier = json.loads(read_limited(file, _WHAT))
         changed = [name for name, value in setting.items() if earlier[name] != value]
         rows = earlier["problems"]
-        if not (isinstance(rows, list) and all(_is_row(row, earlier["measured"]) for row in rows)):
+        if not (isinstance(rows, list) and all(map(_is_row, rows))):
             raise ValueError("a problem's results are damaged")
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        summary.render(earlier)  # the table reads all the rest of a row
+    except (ValueError, ArithmeticError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise MmaError(
             f"{file} is not a result of this benchmark ({type(error).__name__}: {error}), so it can't be resumed."
         ) from error
@@ -104,22 +98,15 @@ def _earlier(file: Path, setting: dict[str, Any]) -> list[dict[str, Any]]:
     return rows
 
 
-def _is_row(row: Any, measured: bool) -> bool:
-    if not _matches(row, _ROW if measured else _ROW | _COMPILED):
+def _is_row(row: Any) -> bool:
+    """Whether its numbers can be divided and plotted, and its words printed."""
+    try:
+        times = list(row["times_us"].values())
+        numbers = [row["flops"], row["traffic"], row["weight_bytes"], *times]
+        words = [row["name"], row["phase"], *row.get("ran", ())]
+    except (KeyError, TypeError, AttributeError):
         return False
-    present = {key: shape for key, shape in _TIMED.items() if key in row}
-    return _matches(row, present) and all(row["times_us"].values())
-
-
-def _matches(value: Any, shape: Any) -> bool:
-    if isinstance(shape, list):
-        return isinstance(value, list) and all(_matches(each, shape[0]) for each in value)
-    if isinstance(shape, dict):
-        if not isinstance(value, dict):
-            return False
-        shapes = dict.fromkeys(value, shape[str]) if str in shape else shape
-        return all(key in value and _matches(value[key], each) for key, each in shapes.items())
-    return is_measurement(value) if shape is float else isinstance(value, shape)
+    return all(map(is_measurement, numbers)) and all(times) and all(isinstance(word, str) for word in words)
 
 
 def _save(results: dict[str, Any], file: Path | None) -> None:

@@ -57,7 +57,7 @@ def _compiled(name: str, kernel: dict[str, Any]) -> dict[str, str]:
     return {
         "Problem": name,
         "Instruction": (kernel["intrinsic"] or "none").replace(".mma_async", "").replace(".sync.aligned", ""),
-        "Tile": "x".join(map(str, kernel["tile"])) + f" /{kernel['split_k']}" * (kernel["split_k"] > 1),
+        "Tile": "x".join(map(str, kernel["tile"])) + (f" /{kernel['split_k']}" if kernel["split_k"] > 1 else ""),
         "Loads": "TMA" if kernel["tma"] else f"{kernel['load_bytes']} B",
         **{key.capitalize(): str(kernel[key]) for key in ("registers", "spills", "occupancy")},
         "Waves": f"{kernel['waves']:.2f}",

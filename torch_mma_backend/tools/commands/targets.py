@@ -19,7 +19,7 @@ def run(args: Namespace) -> int:
     rows = [
         {
             "Instruction": each.name,
-            "M x N x K": "x".join(map(str, each.shape)) + f", {each.blocks} blocks" * (each.blocks > 1),
+            "M x N x K": "x".join(map(str, each.shape)) + (f", {each.blocks} blocks" if each.blocks > 1 else ""),
             "A, B, accumulator": ", ".join(dtype.short for dtype in each.types),
             "From Triton": each.reach if each.reachable else f"no: {each.reach}",
         }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 def add_arguments(parser: ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-    show = actions.add_parser("show", help="list the winner of each race")
+    show = actions.add_parser("show", help="list the fastest candidate of each problem")
     show.add_argument("file", type=Path, nargs="?", metavar="FILE", help="default: this machine's tuning file")
     for name, summary in ("export", "add this machine's timings to FILE"), ("import", "add FILE's to this machine's"):
         actions.add_parser(name, help=summary).add_argument("file", type=Path, metavar="FILE")

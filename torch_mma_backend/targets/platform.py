@@ -1,0 +1,47 @@
+"""What differs between CUDA and ROCm, whatever the chip: in the hardware, in Triton's backend and in the library."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Platform:
+    # Loads
+    has_cp_async: bool  # pointer loads of 4 bytes or more reach shared memory without passing through registers
+    address_registers: float  # that one load in flight takes
+    offsets_in_bytes: bool  # buffer instructions count bytes, so 32-bit offsets end at 2 GB, not at 2**31 elements
+    packed_weights_coalesce: bool  # packing makes each wave's load one contiguous run, which it otherwise is not
+    # Shared memory
+    reserved_shared_bytes: int  # that the driver keeps for each block
+    barrier_bytes: int
+    # Triton
+    default_stages: int
+    widens_16_bits_to_f64: bool  # a dot compiles whose f64 operand comes from 16 bits or fewer
+    # The vendor's library, as torch reaches it
+    swizzles_mx_scales: bool
+    has_mxfp4_gemm: bool
+
+
+CUDA = Platform(
+    has_cp_async=True,
+    address_registers=2,
+    offsets_in_bytes=False,
+    packed_weights_coalesce=False,
+    reserved_shared_bytes=1024,
+    barrier_bytes=128,
+    default_stages=3,
+    widens_16_bits_to_f64=False,
+    swizzles_mx_scales=True,
+    has_mxfp4_gemm=False,
+)
+ROCM = Platform(
+    has_cp_async=False,
+    address_registers=1.5,
+    offsets_in_bytes=True,
+    packed_weights_coalesce=True,
+    reserved_shared_bytes=0,
+    barrier_bytes=0,
+    default_stages=2,
+    widens_16_bits_to_f64=True,
+    swizzles_mx_scales=False,
+    has_mxfp4_gemm=True,
+)
