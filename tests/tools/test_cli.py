@@ -12,7 +12,6 @@ import pytest
 
 from tests.support import GPU
 from torch_mma_backend.tools.cli import main
-from torch_mma_backend.tools.commands import gpu_check
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -88,20 +87,3 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert "interpreter" in demo.stdout
     assert "Matrix instructions in the assembly: v_mfma" in demo.stdout
     assert (site / "torch_mma_backend" / "tools" / "bench" / "workloads.json").exists()
-
-
-def test_gpu_check_runs_tests_then_a_benchmark_that_both_exist(monkeypatch, tmp_path, capsys):
-    steps = []
-    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
-    monkeypatch.setattr(gpu_check, "step", lambda module, log, seconds: steps.append((module, seconds)) or 0)
-    assert main(["gpu-check", "--out", str(tmp_path)]) == 0
-    (tests, test_seconds), (bench, _) = steps
-    assert (tests[0], test_seconds) == ("pytest", 225)
-    assert main([*bench[1:], "--list"]) == 0
-    assert "llama3-8b.down.w_int4.m16" in capsys.readouterr().out
-
-
-def test_a_step_that_is_cut_short_keeps_its_log(tmp_path):
-    program = "print('so far'); import time; time.sleep(60)"
-    assert gpu_check.step(["timeit", "-n1", program], tmp_path / "log", 1) != 0
-    assert (tmp_path / "log").read_text().startswith("so far")

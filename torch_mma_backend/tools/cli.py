@@ -21,7 +21,7 @@ _COMMANDS = {
     "run": "compile and run a Hugging Face model, and compare it with eager",
     "bench": "time our kernels against eager and Inductor on a GPU",
     "tuning": "manage the results of autotuning",
-    "gpu-check": "run the numeric tests and a short benchmark on a GPU",
+    "gpu-check": "check every kind of kernel against float64 on a GPU, then run a short benchmark",
 }
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 

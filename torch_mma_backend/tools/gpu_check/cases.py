@@ -1,0 +1,83 @@
+"""The table of cases, riskiest first.
+
+Risk is how much rests on what neither the interpreter nor the assembly shows. Highest are wgmma with an operand in
+registers, which older assemblers can miscompile; TMA; and the fp8 instructions' own rounding.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import recipes
+from .case import LAST, Case, dense
+
+
+def _gated(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
+def _halves(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    both = F.linear(x, torch.cat((weight, weight.flip(0))))
+    gate, up = both.chunk(2, -1)
+    return both, F.silu(gate) * up
+
+
+def _siblings(x: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    return F.linear(x, q), F.linear(x, k[: len(k) // 4]), F.linear(x, v[: len(v) // 4])
+
+
+LINEAR = dense(F.linear, "mk nk n")
+EPILOGUE = dense(lambda x, w, bias, residual: F.gelu(F.linear(x, w, bias)) + residual, "mk nk n mn")
+GATED = dense(_gated, "mk nk nk")
+_AUTOTUNED = {"mma.coverage": "auto", "max_autotune": True}
+_OURS, _MANY = ("auto", 1, 2), ("auto", "vendor", 1, 2, LAST)
+_F16, _F32 = torch.float16, torch.float32
+
+# fmt: off
+CASES = (
+    Case("int4-weights.prefill", recipes.int4_weights, (2048, 4096, 4096), "wgmma", _MANY),
+    Case("int4-weights.decode", recipes.int4_weights, (16, 14336, 4096), "", _MANY),
+    Case("int8-weights.prefill", recipes.int8_weights, (2048, 4096, 4096), "wgmma", dtype=_F16),
+    Case("int8-weights.decode", recipes.int8_weights, (16, 14336, 4096)),
+    Case("fp8-weights", recipes.fp8_weights, (128, 4096, 4096), "wgmma"),
+    Case("tma.epilogue", EPILOGUE, (4096, 4096, 4096), "wgmma tma", _MANY),
+    Case("tma.gate-and-up", GATED, (2048, 14336, 4096), "wgmma tma", _MANY),
+    Case("tma.ragged", LINEAR, (4099, 4104, 1032), "wgmma tma", dtype=_F16),
+    Case("tma.row-ends-inside-16-bytes", dense(_halves, "mk nk"), (4096, 1364, 512), "wgmma tma"),
+    Case("fp8.row-scales", recipes.fp8_by_fp8(by_row=True), (4096, 4096, 4096), "wgmma tma", _MANY),
+    Case("fp8.promoted-sums", recipes.fp8_by_fp8(False, _F32), (1024, 2048, 16384), "wgmma", precision=2**-10),
+    Case("fp8.fast-accumulation", recipes.fp8_by_fp8(False, fast=True), (2048, 2048, 2048), "wgmma"),
+    Case("fp8.decode", recipes.fp8_by_fp8(by_row=True), (16, 4096, 4096), "wgmma swap"),
+    Case("fp8.block-scales", recipes.fp8_in_blocks, (2048, 2048, 7168), "wgmma"),
+    Case("mxfp8", recipes.mx(8), (2048, 2048, 2048), "wgmma"),
+    Case("mxfp4", recipes.mx(4), (2048, 2048, 2048), "wgmma", _OURS),
+    Case("experts.gathered-and-gated", recipes.experts(gathered=True, gated=True), (4096, 1536, 2048), "wgmma", _MANY),
+    Case("experts.prefill", recipes.experts(), (4099, 2048, 768), "wgmma"),
+    Case("experts.decode", recipes.experts(), (16, 2048, 768)),
+    Case("gathered-rows", recipes.gathered_rows, (2048, 256, 2048), "wgmma"),
+    Case("split-k.decode", EPILOGUE, (16, 1024, 16384), "split-k", _MANY),
+    Case("split-k.dynamic-rows", LINEAR, (8, 1024, 8192), "split-k", more_rows=(3, 29, 100, 2049)),
+    Case("split-k.weight-gradient", dense(lambda a, b: a.T @ b, "km kn"), (256, 256, 32768), "wgmma split-k"),
+    Case("int8", recipes.int8_by_int8(row_major=False), (4096, 4096, 4096), "wgmma tma"),
+    Case("int8.row-major", recipes.int8_by_int8(row_major=True), (128, 256, 256)),
+    Case("autotuning.default", EPILOGUE, (64, 4096, 4096), "", ("auto",), options={"mma.coverage": "auto"}),
+    Case("autotuning.max", GATED, (64, 4096, 1024), "", ("auto",), options=_AUTOTUNED),
+    Case("cuda-graphs", EPILOGUE, (16, 1024, 8192), "split-k", options={"triton.cudagraphs": True}, more_rows=(16, 16)),
+    Case("training", GATED, (2048, 2048, 1024), "wgmma tma", backward=True),
+    Case("sum-of-products", dense(lambda x, a, y, b: x @ a + y @ b, "mk kn mk kn"), (2048, 2048, 1024), "wgmma"),
+    Case("siblings", dense(_siblings, "mk nk nk nk"), (2048, 4096, 4096), "wgmma"),
+    Case("misaligned", recipes.misaligned, (2048, 2048, 1024), "wgmma"),
+    Case("odd-sizes", EPILOGUE, (333, 777, 555), dtype=_F16),
+    Case("batch", dense(lambda a, b: a @ b.mT * 0.5, "8mk 8nk"), (512, 512, 128), "wgmma"),
+    Case("packed.weights", EPILOGUE, (16, 4096, 4096), "", _OURS, _F16, {"mma.data_tiling": "weights"}),
+    Case("packed.full", EPILOGUE, (1000, 1024, 1024), "", _OURS, _F16, {"mma.data_tiling": "full"}),
+    Case("gemv", GATED, (1, 14336, 4096), "gemv"),
+    Case("tf32", EPILOGUE, (2048, 2048, 1024), "wgmma", dtype=_F32, tf32=True, precision=2**-9),
+    Case("f32", EPILOGUE, (100, 1024, 1024), dtype=_F32),
+    Case("f64", EPILOGUE, (512, 512, 512), dtype=torch.float64),
+)
+# fmt: on
+
+
+def all_cases() -> tuple[Case, ...]:
+    return CASES
