@@ -10,14 +10,16 @@ from .errors import MmaError, OptionError
 
 if TYPE_CHECKING:
     from .targets import intrinsics
+    from .tools.compare import compare
     from .tools.explain import explain
     from .tools.plan import plan
     from .tools.report import Report, what_ran
 
-__all__ = ["MmaError", "OptionError", "Report", "explain", "intrinsics", "plan", "what_ran"]
+__all__ = ["MmaError", "OptionError", "Report", "compare", "explain", "intrinsics", "plan", "what_ran"]
 
 _HOMES = {
     "Report": "tools.report",
+    "compare": "tools.compare",
     "explain": "tools.explain",
     "intrinsics": "targets",
     "plan": "tools.plan",

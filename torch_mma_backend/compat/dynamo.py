@@ -64,19 +64,21 @@ def _fused_attention(
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=attn_mask)[0]
 
 
-def _copied(gm: GraphModule) -> GraphModule:
+def copied(gm: GraphModule) -> GraphModule:
+    """A graph that can be changed freely, and that shares the original's tensors."""
     graph = Graph()
     graph.output(graph.graph_copy(gm.graph, {}))
     copy = GraphModule(gm, graph)
+    copy.meta.update(gm.meta)
     for name, child in list(copy.named_children()):
         if isinstance(child, GraphModule):
-            setattr(copy, name, _copied(child))
+            setattr(copy, name, copied(child))
     return copy
 
 
 def passes_only(gm: GraphModule, inputs: Any, is_inference: bool = False, **unused: Any) -> Any:
     """In place of Inductor's code generation: run the custom pass on a copy, and leave the graph to eager."""
-    copy = _copied(gm)
+    copy = copied(gm)
     view_to_reshape(copy)
     with torch.no_grad():
         mode = fake_tensor_prop(copy, inputs)

@@ -16,6 +16,7 @@ from ..errors import OptionError, unknown
 GraphPass = Callable[[Graph], None]
 
 NATIVE_WRAPPER = "a C++ or FX wrapper can't call our launcher"
+PYTHON_WRAPPER = {"cpp_wrapper": False, "fx_wrapper": False}
 
 
 class Chain(CustomGraphPass):

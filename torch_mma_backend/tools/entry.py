@@ -8,6 +8,7 @@ from typing import Any
 
 from ..compat.compiler import MachineCode
 from ..ir.plan import Kind, Plan, Removal, Schedule, Variant
+from ..ir.printing import format_region
 from ..ir.program import Memory, loads
 from ..ir.region import Region
 from ..ir.sizes import Size, describe, normal
@@ -152,6 +153,7 @@ class Entry:
             "packed_bytes": 0,
             "decisions": {},
             "notes": list(finding.notes),
+            "ir": format_region(spec.region) if spec else None,
             "kernels": [dict(kernel) for kernel in self.kernels],
         }
         return entry | (_decisions(spec) if spec else {})

@@ -10,24 +10,14 @@ from torch.fx import Graph, GraphModule
 
 from ..backend import compile_with_passes, devices_of
 from ..compat import dynamo, inductor
-from ..errors import OptionError
-from ..options import KEYS, Options, split_options, with_target
+from ..options import KEYS, split_options, with_target
 from ..runtime.history import Finding
-from ..targets import TARGETS, Target, from_device, lookup
 from .report import Report
+from .tracing import resolve_target
 
 
 class _Traced(Exception):
     """The whole program was one graph, so there is no need to run it."""
-
-
-def resolve_target(options: Options) -> Target:
-    """The named target, or else that of the current GPU."""
-    if options.target:
-        return lookup(options.target)
-    if torch.cuda.is_available() and (found := from_device(torch.cuda.get_device_properties())):
-        return found
-    raise OptionError(f"There is no GPU here that we know, so name a target: one of {', '.join(TARGETS)}.")
 
 
 def explain(

@@ -1,0 +1,227 @@
+"""Runs the wrappers that Inductor writes on meta tensors, and tells an observer of each launch and allocation.
+
+The wrapper is the real one, so its calls, its reuse of buffers and the moments at which it frees them are too.
+Only its kernels are stand-ins.
+"""
+
+import ast
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from types import ModuleType, SimpleNamespace
+from typing import Any, Protocol
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.dependencies import MemoryDep
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ..errors import MmaError
+
+META = torch.device("meta")
+
+# Settings that need a device, or that would let a cache skip the wrapper.
+PATCHES = {
+    "fx_graph_cache": False,
+    "fx_graph_remote_cache": False,
+    "triton.cudagraphs": False,
+    "max_autotune": False,
+    "max_autotune_gemm": False,
+    "size_asserts": False,
+    "alignment_asserts": False,
+    "benchmark_harness": False,
+}
+
+_ALLOCATIONS = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided", "empty_permuted"}
+_NO_KERNEL = _ALLOCATIONS | {"_unsafe_view", "_reinterpret_tensor", "set_", "resize_", "wait_tensor"}
+_SCATTERS = {"index_put_", "_index_put_impl_", "scatter_", "scatter_add_", "scatter_reduce_", "index_add_"}
+
+
+class Observer(Protocol):
+    def launched(self, name: str, moved: int) -> None:
+        """One of Inductor's kernels, or a library's, reads and writes this many bytes."""
+
+    def allocated(self, size: int) -> None:
+        """A negative size is freed."""
+
+    def region(self, spec: str) -> Callable[..., None]:
+        """What stands in for `loader.load(spec)`."""
+
+
+@contextmanager
+def dry_wrappers(observer: Observer) -> Iterator[None]:
+    """Graphs that Inductor compiles inside the block take meta tensors, and launch nothing."""
+    call_kernel = PythonWrapperCodegen.generate_kernel_call
+
+    def call_and_count(wrapper: Any, name: str, *args: Any, **kwargs: Any) -> None:
+        call_kernel(wrapper, name, *args, **kwargs)
+        if V.graph.scheduler.current_node.is_gpu():
+            wrapper.writeline(f"mma_launched({name!r}, {_kernel_bytes(V.graph.scheduler.current_node)})")
+
+    def load(graph: Any, code: Any) -> ModuleType:
+        graph.cache_key, graph.cache_path, graph.cache_linemap = "dry", "", []
+        return _load(code.value, graph.constants, observer)
+
+    with (
+        mock.patch.object(PythonWrapperCodegen, "generate_kernel_call", call_and_count),
+        mock.patch.object(GraphLowering, "_compile_to_module_lines", load),
+    ):
+        yield
+
+
+def _kernel_bytes(fused: Any) -> int:
+    """What one of Inductor's kernels reads and writes: of each buffer, the part that its loops reach, once.
+
+    Inductor's own count takes a slice for its whole tensor.
+    """
+    nodes, scheduler = fused.get_nodes(), V.graph.scheduler
+    made = {buffer.get_name(): buffer for node in nodes for buffer in node.get_outputs()}
+    inside = {name for node in nodes for name in node.get_operation_names()}
+
+    def is_stored(name: str) -> bool:
+        users = (user for user in made[name].users if not user.is_weak)
+        return bool(made[name].get_mutations()) or any(user.node.get_name() not in inside for user in users)
+
+    reads = [dep for node in nodes for dep in node.read_writes.reads if dep.name not in made]
+    writes = [dep for node in nodes for dep in node.read_writes.writes if is_stored(dep.name)]
+    total = 0
+    for deps in reads, writes:
+        by_buffer: dict[str, list[Any]] = {}
+        for dep in deps:
+            if isinstance(dep, MemoryDep) or fused.is_extern():
+                by_buffer.setdefault(scheduler.mutation_real_name.get(dep.name, dep.name), []).append(dep)
+        total += sum(_buffer_bytes(name, each) for name, each in by_buffer.items())
+    return total
+
+
+def _buffer_bytes(name: str, deps: Iterable[Any]) -> int:
+    buffer = V.graph.try_get_buffer(name)
+    if buffer is None or not buffer.has_tensor_output():
+        return 0
+    whole = _hint(math.prod(buffer.get_size()))
+    # Two loops over the same elements may differ in shape, so parts are told apart by their start and their size.
+    parts = {_part(dep) if isinstance(dep, MemoryDep) else (0, whole) for dep in deps}
+    return int(min(sum(size for _, size in parts), whole) * buffer.get_dtype().itemsize)
+
+
+def _part(dep: Any) -> tuple[object, int]:
+    """Where an access starts, and how many elements it reaches."""
+    used = [size for each, size in dep.ranges.items() if dep.is_indirect() or each in dep.index.free_symbols]
+    return dep.get_offset(), _hint(math.prod(used))
+
+
+def _hint(size: Any) -> int:
+    sizes = V.graph.sizevars
+    return int((getattr(sizes, "optimization_hint", None) or sizes.size_hint)(size, fallback=0))
+
+
+def _load(text: str, constants: dict[str, Tensor], observer: Observer) -> ModuleType:
+    def empty(device: torch.device) -> Callable[..., Tensor]:
+        return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    stand_ins = {
+        "async_compile": _Idle(),
+        "get_raw_stream": _Idle(),
+        "mma_loader": SimpleNamespace(load=observer.region, note=_Idle()),
+        "mma_launched": observer.launched,
+        "empty_strided_cuda": empty(META),
+        "empty_strided_cpu_pinned": empty(torch.device("cpu")),
+        "copy_if_misaligned": lambda tensor: tensor,
+        "copy_misaligned": lambda tensor: tensor,
+        "device": lambda type, index=None: META if type == "cuda" else torch.device(type),
+        **{name: _moved(value) for name, value in constants.items()},
+    }
+    module = ModuleType("dry_wrapper")
+    for statement in ast.parse(text).body:
+        # A torch with no CUDA can't import the function for the current stream.
+        if not (isinstance(statement, ast.ImportFrom) and statement.names[0].asname in stand_ins):
+            exec(compile(ast.Module([statement], []), module.__name__, "exec"), vars(module))
+        vars(module).update(stand_ins)
+    call = module.call
+
+    def watched(args: list[Any]) -> Any:
+        with mock.patch.multiple(torch.cuda, _DeviceGuard=nullcontext, set_device=_Idle()), _Calls(observer):
+            return call(args)
+
+    vars(module).update(call=watched, key="dry", __file__=module.__name__)
+    return module
+
+
+def _moved(constant: Tensor) -> Tensor:
+    if constant.device.type == "cpu":
+        return constant
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        return torch.empty_strided(constant.shape, constant.stride(), dtype=constant.dtype, device=META)
+
+
+class _Idle:
+    """Takes any call, and does nothing."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "_Idle":
+        return self
+
+    def __getattr__(self, name: str) -> "_Idle":
+        return self
+
+
+class _Calls(TorchDispatchMode):
+    """Sees the wrapper's allocations, and its calls of libraries."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self.observer = observer
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.higher_order.graphsafe_run_with_rng_state:
+            func, args, kwargs = args[0], args[1:], {key: each for key, each in kwargs.items() if key != "rng_state"}
+        name, given = getattr(func, "overloadpacket", func).__name__, _on_device([args, kwargs])
+        if given and _depends_on_values(func):
+            raise MmaError(f"What this program launches depends on its tensors' values, which {name} reads.")
+        to_host = name == "copy_" and not args[0].is_meta  # there are no values to copy
+        result = args[0] if to_host else func(*args, **kwargs)
+        known = {id(each.untyped_storage()) for each in given}
+        fresh = [each for each in _on_device(result) if id(each.untyped_storage()) not in known]
+        for storage in {id(each.untyped_storage()): each.untyped_storage() for each in fresh}.values():
+            self.observer.allocated(storage.nbytes())
+            weakref.finalize(storage, self.observer.allocated, -storage.nbytes()).atexit = False
+        if (given or fresh) and name not in _NO_KERNEL and not getattr(func, "is_view", False):
+            self.observer.launched(name, _call_bytes(name, args, kwargs, result))
+        return result
+
+
+def _depends_on_values(func: Any) -> bool:
+    """`index` has the tag for its boolean masks alone, which Dynamo has made a graph break of."""
+    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    return func is not torch.ops.aten.index.Tensor and bool(tags.intersection(getattr(func, "tags", ())))
+
+
+def _call_bytes(name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
+    if name in _SCATTERS:  # they write as many elements as their last tensor has, however large their first is
+        _, *read = _on_device(args)
+        return _distinct_bytes(read) + _distinct_bytes(read[-1:])
+    read = _on_device([args[1:] if name == "copy_" else args, [each for key, each in kwargs.items() if key != "out"]])
+    return _distinct_bytes(read) + _distinct_bytes(_on_device(result))
+
+
+def _on_device(tree: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(tree) if isinstance(each, Tensor) and each.is_meta]
+
+
+def _distinct_bytes(tensors: Iterable[Tensor]) -> int:
+    """A broadcast dimension counts once, and so does a tensor that is passed twice, as in `x @ x.T`."""
+    sizes = {}
+    for each in tensors:
+        dims = sorted((step, size) for step, size in zip(each.stride(), each.shape, strict=True) if step and size != 1)
+        sizes[id(each.untyped_storage()), each.storage_offset(), *dims] = (
+            math.prod(size for _, size in dims) * each.itemsize if each.numel() else 0
+        )
+    return sum(sizes.values())
