@@ -17,7 +17,7 @@ from tests.machine_code.built import build
 from tests.machine_code.capped import capped
 from tests.planning.regions import product
 from tests.support import findings
-from torch_mma_backend.codegen.context import Role
+from torch_mma_backend.codegen.parameters import Role
 from torch_mma_backend.errors import CompileError
 from torch_mma_backend.ir.plan import VENDOR
 from torch_mma_backend.planning.vendor import vendor_path

@@ -101,7 +101,7 @@ def test_a_graphs_regions_compile_side_by_side():
     with loaded(product(16, 256, 256), "sm_80") as (run, _):
         other = spec_for(product(16, 128, 256), "sm_80")
         loader.load(codec.dumps(other))
-        with mock.patch.object(check, "_settle", wraps=check._settle) as compiling:
+        with mock.patch.object(check, "_compile_and_check", wraps=check._compile_and_check) as compiling:
             run(*tensors(16, 256, 256))
             assert check.compile_soon.cache_info().currsize == 2
             check.compile_and_check(other, other.plan.variants[0])

@@ -5,10 +5,10 @@ import triton.language as tl
 
 
 @triton.jit
-def remap_over_xcds(program: tl.tensor, programs: tl.tensor, DIES: tl.constexpr) -> tl.tensor:
-    """The hardware deals programs to dies in turn. Give each die, with its own L2, a run of tiles."""
-    die = program % DIES
-    return die * (programs // DIES) + tl.minimum(die, programs % DIES) + program // DIES
+def remap_over_xcds(program: tl.tensor, programs: tl.tensor, XCDS: tl.constexpr) -> tl.tensor:
+    """The hardware deals programs to XCDs in turn. Give each XCD, with its own L2, a run of tiles."""
+    xcd = program % XCDS
+    return xcd * (programs // XCDS) + tl.minimum(xcd, programs % XCDS) + program // XCDS
 
 
 @triton.jit
@@ -109,3 +109,13 @@ def sum_partials(pointers: tl.tensor, mask: tl.tensor, stride: tl.tensor, SPLITS
         # Not `pointers += stride`: on AMD, Triton's compile time doubles with each link of such a chain.
         total += tl.load(pointers + split * stride, mask=mask)
     return total
+
+
+@triton.jit
+def greater_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def lesser_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)

@@ -6,8 +6,8 @@ from typing import Any
 
 import triton.language as tl
 
-from ..codegen.context import Role
-from ..codegen.kernel import MAX_PROGRAMS, Kernel
+from ..codegen.kernel import Kernel
+from ..codegen.parameters import Role
 from ..compat import compiler
 from ..compat.compiler import MachineCode, current_device, current_stream
 from ..compat.interpreter import interpret
@@ -28,13 +28,13 @@ class LoadedKernel:
         self._machine_code: MachineCode | None = None
 
     def signature(self, wide: bool) -> dict[str, str]:
-        wide = wide or self.kernel.context.index_type == "tl.int64"
+        wide = wide or self.kernel.context.always_wide
         return {p.name: p.type or ("i64" if wide else "i32") for p in self.kernel.parameters}
 
     def compile(self, misaligned: frozenset[str] = frozenset(), wide: bool = False) -> Any:
         """Machine code that trusts every pointer and stride to be aligned but those named."""
         kernel, parameters = self.kernel, self.kernel.parameters
-        wide = wide or kernel.context.index_type == "tl.int64"
+        wide = wide or kernel.context.always_wide
         compiled = compiler.compile_kernel(
             self.function,
             kernel.context.target.name,
@@ -90,7 +90,7 @@ class GpuKernel(LoadedKernel):
         self._pointers = roles.count(Role.POINTER)
         self._checked = [i for i, role in enumerate(roles) if role in _ALIGNED]
         self._chooses_index = Role.INDEX in roles
-        self._limit = MAX_PROGRAMS[kernel.context.target.arch.vendor]
+        self._limit = kernel.context.target.arch.platform.max_programs
         self._launchers: dict[object, compiler.Launcher] = {}
 
     def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..codegen.module import dispatcher
+from ..codegen.printers.launcher import print_dispatcher
 from ..errors import CompileError
 from ..ir import codec
 from ..ir.plan import Variant
@@ -35,7 +35,7 @@ def load(text: str) -> Run:
     slots: dict[str, Any] = {}
     for i, variant in enumerate(spec.plan.variants):
         slots[f"range_{i}"] = partial(_first_call, slots, f"range_{i}", spec, variant, ())
-    exec(dispatcher(spec.region, spec.plan, list(slots)), slots)
+    exec(print_dispatcher(spec.region, spec.plan, list(slots)), slots)
     _uncalled[spec] = None
     return slots["run"]
 

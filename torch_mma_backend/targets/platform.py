@@ -5,6 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Platform:
+    # Launches
+    max_programs: int
+    tile_rows_in_flight: int  # tiles are walked in bands of so many rows, to share operands in L2
+    trap: str  # the instruction that stops a kernel
     # Loads
     has_cp_async: bool  # pointer loads of 4 bytes or more reach shared memory without passing through registers
     address_registers: float  # that one load in flight takes
@@ -22,6 +26,9 @@ class Platform:
 
 
 CUDA = Platform(
+    max_programs=2**31 - 1,
+    tile_rows_in_flight=8,
+    trap="trap;",
     has_cp_async=True,
     address_registers=2,
     offsets_in_bytes=False,
@@ -34,6 +41,9 @@ CUDA = Platform(
     has_mxfp4_gemm=False,
 )
 ROCM = Platform(
+    max_programs=2**23 - 1,  # HIP counts a grid in threads, fewer than 2**32, and a program has up to 512
+    tile_rows_in_flight=4,
+    trap="s_trap 2",
     has_cp_async=False,
     address_registers=1.5,
     offsets_in_bytes=True,

@@ -1,0 +1,77 @@
+"""Collects a kernel's statements, and gives its variables their names."""
+
+import builtins
+import keyword
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from .nodes import Assign, Block, Expr, For, If, Index, Statement, Type, Var, reads, statements, writes
+
+
+class Names:
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = {*taken, *keyword.kwlist, *vars(builtins), "tl", "libdevice"}
+
+    @staticmethod
+    def beside(block: Block) -> "Names":
+        return Names(name for each in statements(block) for name in (*reads(each), *writes(each)))
+
+    def fresh(self, stem: str) -> str:
+        name, count = stem, 0
+        while name in self._taken:
+            count += 1
+            name = f"{stem}_{count}"
+        self._taken.add(name)
+        return name
+
+    def var(self, stem: str, holds: Type) -> Var:
+        return Var(self.fresh(stem), holds)
+
+
+class KernelBuilder(Names):
+    def __init__(self, taken: Iterable[str]) -> None:
+        super().__init__(taken)
+        self._open: list[list[Statement]] = [[]]
+
+    @property
+    def block(self) -> Block:
+        return tuple(self._open[0])
+
+    def add(self, statement: Statement) -> None:
+        self._open[-1].append(statement)
+
+    def let(self, stem: str, value: Expr) -> Var:
+        (var,) = self.unpack(value, **{stem: value.type})
+        return var
+
+    def name(self, stem: str, value: Index) -> Index:
+        """As `let`, but a number or a variable stays as it is."""
+        return value if isinstance(value, int | Var) else self.let(stem, value)
+
+    def unpack(self, value: Expr, /, **results: Type) -> tuple[Var, ...]:
+        """Variables for the results of a call that has several."""
+        targets = tuple(self.var(stem, holds) for stem, holds in results.items())
+        self.add(Assign(targets, value))
+        return targets
+
+    def update(self, var: Var, value: Expr) -> None:
+        self.add(Assign((var,), value))
+
+    @contextmanager
+    def loop(
+        self, over: Literal["k", "rows", "tiles"], counter: Var, bounds: tuple[Index, Index, Index], **hints: Any
+    ) -> Iterator[None]:
+        self._open.append([])
+        yield
+        self.add(For(over, counter, bounds, tuple(self._open.pop()), tuple(hints.items())))
+
+    @contextmanager
+    def when(self, condition: Expr | None) -> Iterator[None]:
+        """With no condition, always."""
+        if condition is None:
+            yield
+            return
+        self._open.append([])
+        yield
+        self.add(If(condition, tuple(self._open.pop())))

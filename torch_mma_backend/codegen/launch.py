@@ -1,0 +1,75 @@
+"""The launch plan: all that one call of a region does under one schedule, as data."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..ir.plan import Kind, Schedule
+from ..ir.region import Buffer, Region
+from ..ir.sizes import typical
+from ..planning.fission import pointwise_schedule, split_k
+from ..planning.vendor import LibraryCall, VendorPath, vendor_path
+from ..targets import Target
+from .kernel import Kernel, build_kernel
+from .parameters import Guard
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """A workspace. It comes from torch's allocator on each call, which is safe across streams and in CUDA graphs."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class KernelLaunch:
+    kernel: Kernel
+
+
+Step = Allocate | KernelLaunch | LibraryCall
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    """A call that fails one of the guards runs the fallback in place of the steps."""
+
+    name: str
+    region: Region
+    steps: tuple[Step, ...]
+    fallback: "LaunchPlan | None" = None
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step.kernel for step in self.steps if isinstance(step, KernelLaunch)]
+
+    @property
+    def guards(self) -> list[Guard]:
+        return list(dict.fromkeys(guard for kernel in self.kernels for guard in kernel.guards))
+
+
+def plan_launch(name: str, region: Region, schedule: Schedule, target: Target, rows: int) -> LaunchPlan:
+    """`name` is the first kernel's, and `rows` is how many to expect."""
+    return LaunchPlan(f"launch_{name}", region, tuple(_steps(name, region, schedule, target, rows)))
+
+
+def _steps(name: str, region: Region, schedule: Schedule, target: Target, rows: int) -> Iterator[Step]:
+    def pointwise(suffix: str, part: Region, rows: int) -> KernelLaunch:
+        return KernelLaunch(build_kernel(name + suffix, part, pointwise_schedule(part, rows, schedule), target))
+
+    if schedule.kind is Kind.VENDOR:
+        path = vendor_path(region, target)
+        assert isinstance(path, VendorPath), path
+        for i, copy in enumerate(path.copies):
+            yield Allocate(copy.outputs[0])
+            yield pointwise(f"_operand{i}", copy, typical(copy.m, rows))
+        if not path.calls[0].allocates:
+            yield from map(Allocate, path.products)
+        yield from path.calls
+        if path.epilogue:
+            yield pointwise("", path.epilogue, rows)
+    elif schedule.split_k > 1:
+        products, rest, workspace = split_k(region, schedule.split_k)
+        yield Allocate(workspace)
+        yield KernelLaunch(build_kernel(name, products, schedule, target))
+        yield pointwise("_sum", rest, rows)
+    else:
+        yield KernelLaunch(build_kernel(name, region, schedule, target))

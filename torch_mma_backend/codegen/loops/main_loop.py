@@ -1,0 +1,86 @@
+"""A tile's K loops: their range, their accumulators, and one round."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from ...ir.dtype import DType
+from ...ir.program import Program
+from ...ir.region import Product, Section
+from ...ir.sizes import Size, bounds, divides, is_static
+from ..context import Context
+from ..kernel_ir import ops
+from ..kernel_ir.nodes import INT, Effect, Expr, Index, Var, binary
+from ..lowering.frame import Frame, Span
+from .loads import block_scales, loads_for
+from .multipliers import Multiplier, Operand, multiplier_for
+
+KRange = tuple[Index, Index]
+
+
+def emit_loops(section: Section, frame: Frame, k_range: KRange | None, condition: Expr | None) -> dict[int, Expr]:
+    """Each accumulator as an M x N tile, in the type that epilogues compute in. Unless `condition`, they are zeros."""
+    out, schedule = frame.out, frame.out.context.schedule
+    multiplier, sides = multiplier_for(out.context), dict(zip("mnk", schedule.tile, strict=True))
+    zeros = ops.zeros(tuple(sides[axis] for axis in multiplier.orders.accumulator), schedule.accumulator)
+    accumulators = {index: out.let("acc", zeros) for index in dict.fromkeys(p.accumulator for p in section.products)}
+    with out.when(condition):
+        for products in _loops(section, out.context):
+            with k_loop(frame, products[0].k, k_range) as inside:
+                _round(products, inside, multiplier, accumulators)
+    results = {index: multiplier.finish(each) for index, each in accumulators.items()}
+    return {index: ops.cast(each, DType.F32) if each.dtype is DType.F16 else each for index, each in results.items()}
+
+
+@contextmanager
+def k_loop(frame: Frame, k: Size, k_range: KRange | None) -> Iterator[Frame]:
+    """Opens the loop over this program's share of K, and yields the frame of one round."""
+    out, depth = frame.out, frame.out.context.schedule.tile[2]
+    start, end, length, whole = _share_of_k(frame, k, k_range)
+    index, counter = out.let("k", start + out.arange(depth)), out.var("k0", INT)
+    # Where the loop might not run, ptxas waits after every wgmma. A persistent kernel's launch checks K.
+    if length == end and not is_static(k) and not k_range and (out.context.persistent or bounds(k)[0] > 0):
+        out.add(Effect(ops.call("tl.assume", binary(">", length, 0))))
+    with out.loop("k", counter, (0, length, depth)):
+        mask = None if whole else out.let("k_mask", binary("<", index, end - counter))
+        yield frame.with_span("k", Span(index, start, end, mask, counter, aligned=k_range is None))
+
+
+def _share_of_k(frame: Frame, k: Size, k_range: KRange | None) -> tuple[Index, Index, Index, bool]:
+    """Its start, its end and its length, and whether that is whole tiles."""
+    out, schedule, end = frame.out, frame.out.context.schedule, ops.size(k)
+    depth, splits = schedule.tile[2], schedule.split_k
+    if k_range:
+        return *k_range, k_range[1] - k_range[0], False
+    if splits == 1:
+        return 0, end, end, divides(depth, k)
+    share = out.name("k_share", ops.count_tiles(end, depth * splits) * depth)
+    start = out.name("k_start", frame.scalars["s"] * share)
+    if is_static(k) and k % (depth * splits) == 0:
+        return start, end, share, True
+    return start, end, ops.call("tl.minimum", share, end - start, gives=INT), divides(depth, k)
+
+
+def _round(products: list[Product], frame: Frame, multiplier: Multiplier, accumulators: Mapping[int, Var]) -> None:
+    out, types, orders = frame.out, frame.out.context.region.types, multiplier.orders
+    loads = loads_for(out.context)
+    left = loads.operand(products[0].lhs, frame.pick(orders.lhs))
+    rights = [loads.operand(product.rhs, frame.pick(orders.rhs)) for product in products]
+    loaded: dict[Program, Expr] = {}
+    for product, right in zip(products, rights, strict=True):
+        for program, order in zip(product.scales, multiplier.scale_orders, strict=False):
+            if types.scaling and program not in loaded:
+                loaded[program] = block_scales(program, frame.pick(order), types.scaling)
+        scales = [loaded[each] for each in product.scales]
+        operands = Operand(left, types.lhs, *scales[:1]), Operand(right, types.rhs, *scales[1:])
+        accumulator = accumulators[product.accumulator]
+        out.update(accumulator, multiplier.step(accumulator, *operands))
+
+
+def _loops(section: Section, context: Context) -> Iterator[list[Product]]:
+    """Triton miscompiles two dots into one accumulator in tensor memory, if they share a loop."""
+    for products in section.loops():
+        shared = len({each.accumulator for each in products}) < len(products)
+        if shared and context.target.arch.tensor_memory_columns:
+            yield from ([each] for each in products)
+        else:
+            yield products

@@ -1,0 +1,128 @@
+"""How one round of a K loop multiplies its operands into an accumulator."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+from ...ir.dtype import DType
+from ...ir.plan import Kind
+from ...ir.region import Scaling
+from ..context import Context
+from ..kernel_ir import ops
+from ..kernel_ir.nodes import Expr, Type, binary
+
+
+class Orders(NamedTuple):
+    """The axes of each tile, as the kernel holds them."""
+
+    lhs: str
+    rhs: str
+    accumulator: str
+
+
+class Operand(NamedTuple):
+    tile: Expr
+    dtype: DType  # of its elements, two of which may share a byte of the tile
+    scales: Expr | None = None
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    context: Context
+
+    @property
+    def orders(self) -> Orders:
+        return Orders("mk", "kn", "mn")
+
+    @property
+    def scale_orders(self) -> Sequence[str]:
+        return self.orders[:2]
+
+    def step(self, accumulator: Expr, lhs: Operand, rhs: Operand) -> Expr:
+        """The accumulator after this round."""
+        raise NotImplementedError
+
+    def finish(self, accumulator: Expr) -> Expr:
+        """The accumulator after the last round, as an M x N tile."""
+        return accumulator
+
+
+class Dot(Multiplier):
+    def step(self, accumulator: Expr, lhs: Operand, rhs: Operand) -> Expr:
+        return self.dot(lhs.tile, rhs.tile, accumulator)
+
+    def dot(self, left: Expr, right: Expr, accumulator: Expr | None) -> Expr:
+        schedule = self.context.schedule
+        return ops.dot(
+            left, right, accumulator, schedule.accumulator, input_precision="tf32" if schedule.tf32 else "ieee"
+        )
+
+
+class BlockScaledDot(Dot):
+    """A round is one block of K, whose sum is scaled in f32."""
+
+    def step(self, accumulator: Expr, lhs: Operand, rhs: Operand) -> Expr:
+        scale = reduce(lambda a, b: binary("*", a, b), filter(None, (lhs.scales, rhs.scales)))
+        return accumulator + binary("*", self.dot(lhs.tile, rhs.tile, None), scale)
+
+
+class MxDot(Multiplier):
+    """The instruction takes the scales, or Triton applies them in registers where the chip has no such instruction."""
+
+    @property
+    def scale_orders(self) -> Sequence[str]:
+        return "mk", "nk"
+
+    def step(self, accumulator: Expr, lhs: Operand, rhs: Operand) -> Expr:
+        sides = (argument for side in (lhs, rhs) for argument in (side.tile, side.scales, side.dtype.short))
+        return ops.call("tl.dot_scaled", *sides, accumulator, gives=accumulator.type)
+
+
+class Gemv(Multiplier):
+    """For one row or one column: each lane multiplies and adds its own share of K, and the lanes meet at the end."""
+
+    @property
+    def orders(self) -> Orders:
+        return Orders("km", "kn", "kn") if self.context.schedule.tile[0] == 1 else Orders("mk", "nk", "mk")
+
+    def step(self, accumulator: Expr, lhs: Operand, rhs: Operand) -> Expr:
+        dtype = accumulator.dtype
+        left, right = (each if each.dtype is dtype else ops.cast(each, dtype) for each in (lhs.tile, rhs.tile))
+        if dtype.is_float:
+            return ops.call("tl.fma", left, right, accumulator, gives=accumulator.type)
+        return accumulator + binary("*", left, right)
+
+    def finish(self, accumulator: Expr) -> Expr:
+        dim = self.orders.accumulator.index("k")
+        shape = tuple(1 if each == dim else side for each, side in enumerate(accumulator.shape))
+        return ops.call("tl.sum", accumulator, dim, gives=Type(accumulator.dtype, shape), keep_dims=True)
+
+
+@dataclass(frozen=True)
+class Swapped(Multiplier):
+    """Computes `(B^T A^T)^T`. wgmma's right operand may be narrow, and only its left may come from registers."""
+
+    inner: Multiplier
+
+    @property
+    def orders(self) -> Orders:
+        return Orders("km", "nk", "nm")
+
+    @property
+    def scale_orders(self) -> Sequence[str]:
+        return self.inner.scale_orders if isinstance(self.inner, MxDot) else super().scale_orders
+
+    def step(self, accumulator: Expr, lhs: Operand, rhs: Operand) -> Expr:
+        return self.inner.step(accumulator, rhs, lhs)
+
+    def finish(self, accumulator: Expr) -> Expr:
+        return ops.transpose(accumulator)
+
+
+def multiplier_for(context: Context) -> Multiplier:
+    if context.schedule.kind is Kind.GEMV:
+        return Gemv(context)
+    kinds = {None: Dot, Scaling.BLOCK: BlockScaledDot, Scaling.MX: MxDot}
+    multiplier = kinds[context.region.types.scaling](context)
+    return Swapped(context, multiplier) if context.schedule.swap else multiplier

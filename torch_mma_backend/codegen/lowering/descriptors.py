@@ -1,0 +1,50 @@
+"""Loads and stores through TMA descriptors, which the host makes for each launch."""
+
+from collections.abc import Mapping
+
+from ...ir.program import Memory
+from ...ir.sizes import Size
+from ...planning.addressing import Matrix
+from ..kernel_ir import ops
+from ..kernel_ir.nodes import INT, OPAQUE, Expr, Index, Type, Var
+from ..parameters import Aligned, Guard, Multiple, Parameter, Role
+from .frame import Frame
+
+
+def tma_load(frame: Frame, memory: Memory, matrix: Matrix) -> Expr:
+    """The frame's tile, with its axes in the matrix's order."""
+    descriptor, starts, block = _describe(frame, memory, matrix)
+    tile = ops.call(".load", descriptor, starts, gives=Type(frame.out.tensor(memory.tensor).dtype, block))
+    return ops.reshape(tile, frame.pick(matrix.axes[-2:]).shape)
+
+
+def tma_store(frame: Frame, memory: Memory, matrix: Matrix, value: Expr) -> Expr:
+    descriptor, starts, block = _describe(frame, memory, matrix)
+    return ops.call(".store", descriptor, starts, ops.reshape(ops.fill(value, frame.shape), block))
+
+
+def _describe(frame: Frame, memory: Memory, matrix: Matrix) -> tuple[Var, list[Index], tuple[int, ...]]:
+    """The descriptor, where the tile starts along each of its axes, and the tile's shape."""
+    sides: dict[str, tuple[Index, Index, int]] = {
+        axis: (span.first + span.moved, span.end, span.size) for axis, span in frame.spans.items()
+    }
+    sides["b"] = frame.scalars.get("b", 0), ops.size(frame.out.context.region.batch), 1
+    starts, extents, block = zip(*(sides[axis] for axis in matrix.axes), strict=True)
+    return _declare(frame, memory, matrix, dict(zip(matrix.axes, extents, strict=True)), block), list(starts), block
+
+
+def _declare(frame: Frame, memory: Memory, matrix: Matrix, extents: Mapping[str, Size], block: tuple[int, ...]) -> Var:
+    out, tensor = frame.out, frame.out.parameters[memory.tensor]
+    base = tensor.argument
+    if memory.access.offset != 0:
+        start = ops.call(".storage_offset", base, gives=INT) + ops.size(memory.access.offset)
+        base = ops.call(".as_strided", base, (1,), (1,), start)
+    strides = [ops.size(stride) for stride in matrix.strides]
+    argument = ops.call("TensorDescriptor", base, list(extents.values()), strides, list(block))
+    known = next((each for each in out.parameters.values() if each.argument == argument), None)
+    dtype = tensor.var.dtype
+    guards: list[Guard] = [Aligned(memory.tensor), *(known.guards if known else ())]
+    guards += [Multiple(size, 16 // dtype.bytes) for size in matrix.unproven]
+    var = known.var if known else out.var(f"{memory.tensor}_desc", OPAQUE)
+    signature = f"tensordesc<{dtype.signature}{list(block)}>"
+    return out.declare(Parameter(var, Role.DESCRIPTOR, signature, argument, tuple(guards)))

@@ -1,0 +1,44 @@
+"""The builder of one kernel's IR, with the parameters that lowering has declared."""
+
+from collections.abc import Sequence
+
+from ...ir.dtype import DType
+from ..context import Context
+from ..kernel_ir import ops
+from ..kernel_ir.builder import KernelBuilder
+from ..kernel_ir.nodes import INT, OPAQUE, Expr, Global, Index, Var, binary
+from ..parameters import Parameter, Role, region_parameters
+
+WIDE = 2**31  # the first offset that needs 64 bits
+
+
+def greatest(values: Sequence[Index]) -> Index:
+    """On the host."""
+    return values[0] if len(values) == 1 else ops.call("max", *values, gives=INT)
+
+
+class Emitter(KernelBuilder):
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.parameters = {each.name: each for each in region_parameters(context.region)}
+        super().__init__([*self.parameters, "INDEX"])
+        self.index_type: DType | Var | None = DType.I64 if context.always_wide else None
+
+    def declare(self, parameter: Parameter) -> Var:
+        self.parameters[parameter.name] = parameter
+        return parameter.var
+
+    def choose_index_type_at_launch(self, offsets: Sequence[Index]) -> None:
+        """64 bits if any of these, which the host evaluates, needs them."""
+        choice = ops.call("if", binary(">=", greatest(offsets), WIDE), Global("tl.int64"), Global("tl.int32"))
+        self.index_type = self.declare(Parameter(Var("INDEX", OPAQUE), Role.INDEX, "constexpr", choice))
+
+    def widen(self, index: Expr) -> Expr:
+        """An index in the type of offsets."""
+        return ops.call(".to", index, self.index_type, gives=index.type) if self.index_type else index
+
+    def arange(self, length: int) -> Expr:
+        return self.widen(ops.arange(length))
+
+    def tensor(self, name: str) -> Var:
+        return self.parameters[name].var

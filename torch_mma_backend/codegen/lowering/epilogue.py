@@ -1,0 +1,60 @@
+"""A tile's epilogue, and its stores."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ...ir.dtype import DType
+from ...ir.program import Memory
+from ...ir.region import Section, Store
+from ...ir.sizes import divides, is_static
+from ...planning.addressing import Matrix, as_matrix
+from ..kernel_ir import ops
+from ..kernel_ir.nodes import Effect, Expr
+from .descriptors import tma_load, tma_store
+from .frame import Frame
+from .pointers import Pointers, grain_along
+from .programs import Expansion
+
+
+def emit_epilogue(section: Section, frame: Frame, accumulators: Mapping[int, Expr]) -> None:
+    program = section.epilogue
+    given = {value: accumulators[index] for index, value in section.accumulator_values.items()}
+    for value, op in enumerate(program):
+        if op.kind == "load" and op.memory and (matrix := _rows(op.memory, op.dtype, frame)):
+            given[value] = tma_load(frame, op.memory, matrix)
+    expansion = Expansion(program, frame, [value for store in section.stores for value in store.values], given)
+    if any(frame.out.context.region.buffer(store.memory.tensor).mutated for store in section.stores):
+        for store in section.stores:
+            expansion.value(store.value)  # all that is read in place, before any of it is overwritten
+    for store in section.stores:
+        frame.out.add(Effect(_store(store, section, expansion)))
+
+
+def _store(store: Store, section: Section, expansion: Expansion) -> Expr:
+    frame, memory, value = expansion.frame, store.memory, expansion.value(store.value)
+    if matrix := _stored_rows(memory, value.dtype, frame, section):
+        return tma_store(frame, memory, matrix, value)
+    if store.index is not None:
+        pointers, outside = expansion.indexed(Pointers.of(memory, frame, whole=True), store.index)
+        return pointers.store(value, outside and ops.call("~", outside, gives=outside.type))
+    for axis, side in zip(frame.spans, value.shape or (1, 1), strict=True):
+        # What a reduction has left the same over a run is written once for the run.
+        if not memory.tiles and any(op.reduction for op in section.epilogue):
+            grain = min(grain_along(memory.access, axis, frame), frame.spans[axis].size // side)
+            frame, memory = frame.coarse(axis, grain), replace(memory, access=memory.access.coarse(axis, grain))
+    return Pointers.of(memory, frame, whole=True).store(value)
+
+
+def _stored_rows(memory: Memory, dtype: DType, frame: Frame, section: Section) -> Matrix | None:
+    """TMA writes on to the next multiple of 16 bytes, so a row must end there."""
+    matrix = _rows(memory, dtype, frame)
+    if matrix is None or divides(16 // dtype.bytes, section.n):
+        return matrix
+    return None if is_static(section.n) else replace(matrix, unproven=(*matrix.unproven, section.n))
+
+
+def _rows(memory: Memory, dtype: DType, frame: Frame) -> Matrix | None:
+    """An epilogue's tile that TMA can move: row-major, with rows of 16 bytes or more."""
+    fits = frame.out.context.persistent and frame.spans["n"].size * dtype.bytes >= 16
+    matrix = as_matrix(memory, dtype, "mn") if fits else None
+    return matrix if matrix and matrix.axes[-1] == "n" else None

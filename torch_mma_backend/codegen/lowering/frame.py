@@ -1,0 +1,101 @@
+"""A tile's indices, and the offsets and masks that follow from them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from ...ir.indexing import Access, SubAxis
+from ..kernel_ir import ops
+from ..kernel_ir.nodes import Expr, Index, Shape, Var, binary
+from .emitter import Emitter
+
+
+@dataclass(frozen=True)
+class Span:
+    """The positions `first` to `first + size` of m, n or k. The axis itself ends at `end`."""
+
+    index: Expr
+    first: Index
+    end: Index
+    mask: Expr | None  # None where the tile provably divides the axis
+    moved: Index = 0  # inside a K loop, how far it has come; `index` stays where the loop began
+    aligned: bool = True  # `first` is a multiple of `size`
+    half: Expr | None = None  # where the tile holds two accumulators side by side: 0 or 1, the axis "h"
+
+    @property
+    def size(self) -> int:
+        return self.index.shape[0]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A tile. `spans` is in the order of its dimensions, and `scalars` has its batch, group and split."""
+
+    out: Emitter
+    spans: Mapping[str, Span]
+    scalars: Mapping[str, Index]
+    statistics: tuple[Var, ...] = ()  # of its rows
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(span.size for span in self.spans.values())
+
+    def pick(self, axes: Iterable[str]) -> "Frame":
+        return replace(self, spans={axis: self.spans[axis] for axis in axes})
+
+    def with_span(self, axis: str, span: Span) -> "Frame":
+        return replace(self, spans={**self.spans, axis: span})
+
+    def orient(self, axis: str, vector: Expr) -> Expr:
+        return ops.place(vector, list(self.spans).index(axis), len(self.spans))
+
+    def coarse(self, axis: str, grain: int) -> "Frame":
+        """The same tile, counted in runs of `grain` positions along one axis: 128 of k are 64 bytes of nibbles."""
+        span = self.spans[axis]
+        if grain == 1:
+            return self
+        first, moved, end = span.first // grain, span.moved // grain, ops.count_tiles(span.end, grain)
+        index = first + self.out.arange(span.size // grain)
+        whole = isinstance(end, int) and end % (span.size // grain) == 0 and span.first == 0
+        mask = None if whole or not span.mask else binary("<", index, end - moved)
+        return self.with_span(axis, Span(index, first, end, mask, moved))
+
+    def is_overrun_by(self, subaxis: SubAxis) -> bool:
+        """Whether a tensor goes on past the end of this axis, as one that is padded with zeros does."""
+        end = self.spans[subaxis.axis].end if subaxis.axis in self.spans else None
+        return isinstance(end, int) and isinstance(subaxis.extent, int) and subaxis.extent > end
+
+    def padded(self, axis: str, multiple: int) -> "Frame":
+        """The same tile over a tensor that is padded with zeros, so that masks change only per `multiple`."""
+        span = self.spans[axis]
+        if not span.mask:
+            return self
+        end = ops.count_tiles(span.end, multiple) * multiple
+        return self.with_span(axis, replace(span, mask=binary("<", span.index, end - span.moved)))
+
+    def offsets(self, access: Access, *, moving: bool = False) -> tuple[list[Index], list[Index]]:
+        """An offset's scalar terms and its vector terms. `moving` counts the K loop's progress in."""
+        scalars: list[Index] = []
+        vectors: list[Index] = []
+        for term in access.terms:
+            axis = term.subaxis.axis
+            index = self.scalars[axis] if axis in self.scalars else self._positions(axis, moving)
+            index //= ops.size(term.subaxis.step)
+            if not term.subaxis.leading:
+                index %= ops.size(term.subaxis.extent)
+            (scalars if axis in self.scalars else vectors).append(index * ops.size(term.stride))
+        return [*scalars, ops.size(access.offset)], vectors
+
+    def mask(self, axes: Iterable[str]) -> Expr | None:
+        return ops.both(self.orient(axis, span.mask) for axis, span in self.spans.items() if axis in axes and span.mask)
+
+    def _positions(self, axis: str, moving: bool) -> Expr:
+        if axis == "h" and (half := self.spans["n"].half):
+            return self.orient("n", half)
+        span = self.spans[axis]
+        return self.orient(axis, span.moved + span.index if moving else span.index)
+
+
+def make_span(out: Emitter, axis: str, first: Index, size: int, end: Index, *, whole: bool) -> Span:
+    """`whole` says that the tile provably ends within the axis."""
+    index = out.let(axis, first + out.arange(size))
+    return Span(index, first, end, None if whole else out.let(f"{axis}_mask", binary("<", index, end)))

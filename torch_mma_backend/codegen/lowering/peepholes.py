@@ -1,0 +1,93 @@
+"""Cheaper instructions for the patterns that dequantisation is made of. Each gives the same bits as the plain form.
+
+A rule looks at one value of a program and returns its kernel IR, or None. What it makes needless is removed later.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ...ir.dtype import DType
+from ...ir.indexing import Access, SubAxis, Term
+from ...ir.operators import OPERATORS
+from ...ir.program import Memory, Program, number
+from ...ir.values import whole_range
+from ..kernel_ir import ops
+from ..kernel_ir.nodes import Expr, Type, binary
+from .frame import Frame
+
+Values = Mapping[int, Expr]
+
+# For each 16-bit float, the number whose last bit is worth 1, and its bits.
+UNIT_BIT = {DType.BF16: (128, 0x4300), DType.F16: (1024, 0x6400)}
+_PARITY = Memory("", Access((Term(SubAxis("k", 1, 2, leading=False), 1),)))
+
+
+def cheaper(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
+    rules = truncate_exact_bf16, codes_into_mantissas, stay_in_16_bits, interleave_halves
+    return next(filter(None, (rule(value, program, values, frame) for rule in rules)), None)
+
+
+def at_one_grain(values: Sequence[Expr]) -> list[Expr]:
+    """Each repeated to the finest grain among them, so that they broadcast."""
+    finest = tuple(map(max, zip(*(each.shape for each in values if each.shape), strict=True)))
+    return [ops.repeat_to(each, finest) for each in values]
+
+
+def truncate_exact_bf16(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
+    """A number that bf16 holds exactly needs no rounding, which takes seven instructions on some chips."""
+    op = program[value]
+    if op.kind != "cast" or op.dtype is not DType.BF16:
+        return None
+    is_slow_code = whole_range(program, value) and not frame.out.context.target.arch.rounds_bf16
+    if not (program[op.args[0]].dtype.is_fp8 or is_slow_code):
+        return None
+    return ops.cast(ops.cast(values[op.args[0]], DType.F32), DType.BF16, fp_downcast_rounding="rtz")
+
+
+def codes_into_mantissas(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
+    """In f16, the bits `0x6400 + code` are the number `1024 + code`. An addition and a subtraction convert it."""
+    op = program[value]
+    if op.kind != "cast" or op.dtype not in UNIT_BIT or (codes := whole_range(program, value)) is None:
+        return None
+    (source,) = op.args
+    while program[source].kind == "cast" and program[source].dtype.is_float:
+        (source,) = program[source].args
+    (base, bits), (low, high) = UNIT_BIT[op.dtype], codes
+    if program[source].dtype.is_float or not -base <= low <= 0 or high - low >= base:
+        return None
+    gives = Type(op.dtype, values[source].shape)
+    return ops.call("codes_to_float", values[source], ops.Bits(bits - low), float(base - low), op.dtype, gives=gives)
+
+
+def stay_in_16_bits(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
+    """Adding or multiplying 16-bit floats in f32 and rounding gives what their own instructions give."""
+    op = program[value]
+    if op.kind != "cast" or op.dtype not in UNIT_BIT:
+        return None
+    wide = program[op.args[0]]
+    if wide.kind not in ("add", "sub", "mul") or wide.dtype is not DType.F32:
+        return None
+    left, right = (program[arg] for arg in wide.args)
+    narrow = [values[each.args[0]] for each in (left, right) if each.kind == "cast"]
+    if left.kind != "cast" or any(each.dtype is not op.dtype for each in narrow):
+        return None
+    if right.kind == "cast":
+        return binary(OPERATORS[wide.kind].triton, *at_one_grain(narrow))
+    is_small = right.kind == "constant" and whole_range(program, wide.args[1]) and abs(number(right)) <= 256
+    return binary(OPERATORS[wide.kind].triton, narrow[0], number(right)) if is_small else None
+
+
+def interleave_halves(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
+    """`where(k % 2 == 1, high, low)` over the halves of a byte selects nothing: it interleaves them."""
+    op = program[value]
+    if op.kind != "where" or program[op.args[0]].kind != "eq" or not frame.spans["k"].aligned:
+        return None
+    parity, one = (program[arg] for arg in program[op.args[0]].args)
+    if not (parity.kind == "position" and parity.memory == _PARITY and one.kind == "constant" and number(one) == 1):
+        return None
+    dim, (odd, even) = list(frame.spans).index("k"), (values[arg] for arg in op.args[1:])
+    if any(each.shape and each.shape[dim] == frame.shape[dim] for each in (odd, even)) or frame.shape[dim] == 1:
+        return None
+    halves = (ops.fill(each, frame.coarse("k", 2).shape) for each in (even, odd))
+    helper = ("interleave_rows", "interleave_columns")[dim]
+    return ops.call(helper, *halves, gives=replace(even.type, shape=frame.shape))

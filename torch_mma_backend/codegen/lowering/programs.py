@@ -1,0 +1,149 @@
+"""Expands a pointwise program over a tile.
+
+A value is only as large as it needs to be. A bias is one row, and a group's scale has one element for each run of k,
+until it meets a finer value and is repeated.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from ...ir.dtype import DType
+from ...ir.operators import OPERATORS
+from ...ir.program import Memory, Op, Program, axes_of, needed, number
+from ...ir.values import whole_range
+from ..kernel_ir import ops
+from ..kernel_ir.nodes import Call, Expr, Global, Trap, Type, Var, binary, broadcast
+from ..parameters import scalar_var
+from . import peepholes
+from .frame import Frame
+from .pointers import Pointers
+from .reductions import reduce_runs
+
+_F32_NORMAL = (2.0**-126, 3.4e38)
+
+
+class Expansion:
+    """The values of one program over one frame, each emitted at most once. `given` has those from elsewhere.
+
+    A frame with k lies in a loop: its masked lanes read as zeros, and its pointers move. `cache` is a hint for the
+    loads that bring the bulk of an operand.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        frame: Frame,
+        results: Iterable[int] = (),
+        given: Mapping[int, Expr] | None = None,
+        cache: str | None = None,
+    ) -> None:
+        self.program, self.frame, self.out = program, frame, frame.out
+        self.axes = axes_of(program)
+        self._in_loop, self._given, self._cache = "k" in frame.spans, given or {}, cache
+        self._uses = Counter([*(arg for op in program for arg in op.args), *results])
+        self.values: dict[int, Expr] = {}
+
+    def value(self, wanted: int) -> Expr:
+        for i in needed(self.program, [wanted]):
+            if i not in self.values:
+                self.values[i] = self._named(i, self._given.get(i) or self._compute(i))
+        return self.values[wanted]
+
+    def indexed(self, pointers: Pointers, index: int) -> tuple[Pointers, Expr | None]:
+        """The pointers at a value's positions along their indexed dimension, and where those are out of range."""
+        dim, positions, outside = pointers.memory.gather, self.value(index), None
+        assert dim
+        if pointers.varies & self.axes[index]:
+            positions = ops.repeat_to(positions, pointers.frame.shape)
+        known = whole_range(self.program, index)
+        if not (known and isinstance(dim.size, int) and known[0] >= 0 and known[1] < dim.size):
+            checked = ops.call("checked_index", positions, ops.size(dim.size), dim.wraps)
+            positions, outside = self.out.unpack(checked, row=positions.type, outside=Type(DType.BOOL, positions.shape))
+            self.out.add(Trap(outside))
+        offsets = ops.call(".to", positions, self.out.index_type or DType.I32, gives=Type(DType.I32, positions.shape))
+        # Positions that are known to be in range need no mask, and may be fewer than the tile's.
+        return pointers.indexed_by(offsets, self.axes[index] if outside else frozenset()), outside
+
+    def _named(self, i: int, value: Expr) -> Expr:
+        op = self.program[i]
+        is_short_cast = isinstance(value, Call) and value.function == ".to" and isinstance(value.args[0], Var)
+        if op.kind == "constant" or isinstance(value, Var) or (is_short_cast and self._uses[i] <= 1):
+            return value
+        return self.out.let(f"{op.memory.tensor}_tile" if op.kind == "load" and op.memory else op.kind, value)
+
+    def _compute(self, i: int) -> Expr:
+        op = self.program[i]
+        if self._in_loop and (cheaper := peepholes.cheaper(i, self.program, self.values, self.frame)):
+            return cheaper
+        args = [self.values[arg] for arg in op.args]
+        if op.memory:
+            return self._read(i, op, op.memory)
+        if op.reduction:
+            return reduce_runs(args[0], op.reduction, self.frame)
+        match op.kind:
+            case "constant":
+                return ops.full(number(op), op.dtype)
+            case "size":
+                return ops.full(scalar_var(self.out.context.region, op.size), op.dtype)
+            case "statistic":
+                return self.frame.orient("m", self.frame.statistics[op.index or 0])
+            case "cast":
+                return binary("!=", args[0], 0) if op.dtype is DType.BOOL else ops.cast(args[0], op.dtype)
+        return self._arithmetic(op, peepholes.at_one_grain(args))
+
+    def _read(self, i: int, op: Op, memory: Memory) -> Expr:
+        if op.kind == "scalar":
+            return ops.full(self.out.tensor(memory.tensor), op.dtype)
+        if op.kind == "position":
+            scalars, vectors = self.frame.offsets(memory.access, moving=True)
+            offset = ops.total([*vectors, *scalars])
+            shape = offset.shape if isinstance(offset, Expr) else ()
+            return ops.call("tl.cast", offset, op.dtype, gives=Type(op.dtype, shape))
+        if op.kind == "partials":
+            (split,) = memory.access.along("s")
+            pointers = Pointers.of(memory.without("s"), self.frame, whole=True)
+            splits = ops.size(split.stride), split.subaxis.extent
+            gives = Type(op.dtype, self.frame.shape)
+            return ops.call("sum_partials", pointers.addresses(), pointers.mask, *splits, gives=gives)
+        return self._load(i, op, memory)
+
+    def _load(self, i: int, op: Op, memory: Memory) -> Expr:
+        # An operand that is just a load has to fill the tile by itself.
+        whole = self._in_loop and len(self.program) == 1
+        pointers = Pointers.of(memory, self.frame, whole=whole)
+        if memory.gather:
+            pointers, _ = self.indexed(pointers, op.args[0])
+        steps = (whole or "k" in self.axes[i]) and not any("k" in self.axes[arg] for arg in op.args)
+        addresses = pointers.in_loop() if steps else pointers.addresses(moving=True)
+        zero = 0.0 if op.dtype.is_float else 0
+        is_bulk = min((term.subaxis.step for term in memory.access.along("k")), default=0, key=_static) in range(1, 9)
+        cache = self._cache if is_bulk or memory.tiles else None
+        return pointers.load(addresses, zero if self._in_loop or not op.dtype.is_float else None, cache)
+
+    def _arithmetic(self, op: Op, values: list[Expr]) -> Expr:
+        function = OPERATORS[op.kind].triton
+        gives = Type(op.dtype, broadcast(*(each.shape for each in values)))
+        args: list[Expr | float] = list(values)
+        if len(args) > 1 and not function.startswith("libdevice."):
+            left, right = (self.program[arg] for arg in op.args[-2:])
+            if _reads_bare(right) and left.kind != "constant":
+                args[-1] = number(right)
+            elif _reads_bare(left) and right.kind != "constant" and op.kind not in ("shl", "shr"):
+                args[-2] = number(left)
+        propagates = op.kind in ("maximum", "minimum") and op.dtype.is_float
+        return ops.call(
+            function, *args, gives=gives, propagate_nan=Global("tl.PropagateNan.ALL") if propagates else None
+        )
+
+
+def _static(step: object) -> float:
+    return step if isinstance(step, int) else float("inf")
+
+
+def _reads_bare(op: Op) -> bool:
+    """Whether Triton gives a literal of this constant the type of the value beside it."""
+    if op.kind != "constant":
+        return False
+    if op.dtype is DType.F32:
+        return number(op) == 0 or _F32_NORMAL[0] <= abs(number(op)) <= _F32_NORMAL[1]
+    return op.dtype in (DType.I32, DType.I64) and abs(number(op)) < 2**31

@@ -1,0 +1,73 @@
+"""The work on one tile of one section: its rows' statistics, its K loops, and its epilogue."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ...ir.region import Section
+from ...ir.sizes import divides
+from ..kernel_ir import ops
+from ..kernel_ir.nodes import Comment, Effect, Expr, Index, Type, binary
+from ..loops import emit_loops
+from .emitter import Emitter
+from .epilogue import emit_epilogue
+from .frame import Frame, Span, make_span
+from .statistics import with_statistics
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tile lies. In a grouped product, its group gives the end of its rows or its range of K."""
+
+    m_start: Index
+    n_start: Index
+    scalars: Mapping[str, Index]  # its batch, group and split
+    m_end: Index | None = None
+    k_range: tuple[Index, Index] | None = None
+
+
+def emit_tile(out: Emitter, section: Section, place: Place) -> None:
+    region, schedule = out.context.region, out.context.schedule
+    rows, columns, _ = schedule.tile
+    frame = Frame(
+        out, {"m": _rows(out, place, rows), "n": _columns(out, section, place.n_start, columns)}, place.scalars
+    )
+    frame = with_statistics(frame)
+    # Rows after the last group belong to no expert, and read nothing.
+    has_expert = binary("<", place.scalars["g"], region.groups.count) if region.groups and place.m_end else None
+    accumulators = emit_loops(section, frame, place.k_range, has_expert)
+    if schedule.dependent_launch:
+        out.add(Effect(ops.call("tl.extra.cuda.gdc_launch_dependents")))
+    if accumulators:
+        out.add(Comment("Epilogue"))
+    if schedule.subtiles == 1 or not accumulators or columns // 2 % region.tile_multiple("n"):
+        if out.context.persistent:
+            frame = _again(frame, section, place, columns)
+        emit_epilogue(section, frame, accumulators)
+        return
+    halves = {index: split_columns(out, value) for index, value in accumulators.items()}
+    for i in range(2):
+        half = _again(frame, section, replace(place, n_start=place.n_start + i * columns // 2), columns // 2)
+        emit_epilogue(section, half, {index: pair[i] for index, pair in halves.items()})
+
+
+def split_columns(out: Emitter, tile: Expr) -> tuple[Expr, ...]:
+    half = Type(tile.dtype, (tile.shape[0], tile.shape[1] // 2))
+    return out.unpack(ops.call("split_columns", tile), left=half, right=half)
+
+
+def _again(frame: Frame, section: Section, place: Place, columns: int) -> Frame:
+    """Indices that are computed after the K loops hold no registers during them."""
+    rows = _rows(frame.out, place, frame.shape[0])
+    return replace(frame, spans={"m": rows, "n": _columns(frame.out, section, place.n_start, columns)})
+
+
+def _rows(out: Emitter, place: Place, size: int) -> Span:
+    m = out.context.region.m
+    whole = place.m_end is None and divides(size, m)
+    return make_span(out, "m", place.m_start, size, place.m_end or ops.size(m), whole=whole)
+
+
+def _columns(out: Emitter, section: Section, start: Index, size: int) -> Span:
+    # A half may lie past the end even where its own width divides N.
+    whole = divides(out.context.schedule.tile[1], section.n)
+    return make_span(out, "n", start, size, ops.size(section.n), whole=whole)

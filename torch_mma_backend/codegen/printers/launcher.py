@@ -1,0 +1,121 @@
+"""The host's side of a file: a function for each launch plan, `run`, which picks one, and an example call."""
+
+from collections.abc import Iterable, Iterator
+
+from ...ir.dtype import DType
+from ...ir.plan import Plan
+from ...ir.region import Region
+from ...ir.sizes import Size, bounds, typical
+from ...planning.vendor import LibraryCall, View
+from ..kernel import FIRST_PROGRAM, Kernel
+from ..kernel_ir import ops
+from ..launch import Allocate, KernelLaunch, LaunchPlan, Step
+from ..parameters import Aligned, Guard, Multiple, Within
+from .syntax import indented, text
+
+_EXAMPLE_SIZE = 16
+
+
+def print_launch(launch: LaunchPlan) -> str:
+    lines, region = [], launch.region
+    if launch.fallback:
+        lines.append(f"if {' or '.join(_failures(launch.guards))}:")
+        lines.append(f"    return {launch.fallback.name}({_arguments(region)})")
+    lines += [line for step in launch.steps for line in _step(step, region.outputs[0].name)]
+    return _function(launch.name, _arguments(region), lines)
+
+
+def print_dispatcher(region: Region, plan: Plan, launches: list[str]) -> str:
+    """`run` calls the function of the first size range that a call is within."""
+    lines, sizes = [], {"m": region.m, "n": region.n, "k": region.k}
+    if empty := [f"{_size(size)} == 0" for size in (region.batch, region.m, region.n) if bounds(size)[0] <= 0]:
+        lines += [f"if {' or '.join(empty)}:", "    return"]
+    for axis in dict.fromkeys(axis for variant in plan.variants for axis, _ in variant.limits):
+        lines.append(f"{axis} = {_size(sizes[axis])}")
+    for variant, launch in zip(plan.variants, launches, strict=True):
+        call = f"return {launch}({_arguments(region)})"
+        lines += [f"if {variant.condition}:", f"    {call}"] if variant.limits else [call]
+    return _function("run", _arguments(region), lines)
+
+
+def print_example(region: Region) -> str:
+    """Makes the file a script."""
+    lines = ['"""Arguments for `run`, with random inputs."""']
+    lines += [f"{symbol} = {typical(symbol, _EXAMPLE_SIZE * symbol.multiple_of)}" for symbol in region.example_symbols]
+    for buffer in region.buffers:
+        place = '"cpu"' if buffer.on_host else "device"
+        values = "randn" if buffer.dtype.is_float and buffer in region.inputs else "zeros"
+        flat = f"torch.{values}({_size(buffer.span)}, device={place}).to(torch.{buffer.dtype})"
+        lines.append(f"{buffer.name} = {flat}.as_strided({_sizes(buffer.shape)}, {_sizes(buffer.strides)})")
+    main = ["args = example()", "run(*args)", f"print(*args[{len(region.inputs)}:{len(region.buffers)}], sep='\\n')"]
+    example = _function("example", 'device="cuda"', [*lines, f"return {_arguments(region)}"])
+    return "\n".join([example, "", 'if __name__ == "__main__":', *indented(main), ""])
+
+
+def _function(name: str, parameters: str, lines: list[str]) -> str:
+    return "\n".join([f"def {name}({parameters}):", *indented(lines), ""])
+
+
+def _arguments(region: Region) -> str:
+    """What every host function takes: inputs, outputs, then symbols."""
+    return ", ".join([*(buffer.name for buffer in region.buffers), *(symbol.name for symbol in region.symbols)])
+
+
+def _failures(guards: list[Guard]) -> Iterator[str]:
+    if aligned := [f"{guard.tensor}.data_ptr()" for guard in guards if isinstance(guard, Aligned)]:
+        yield f"({' | '.join(aligned)}) % 16"
+    for guard in guards:
+        if isinstance(guard, Multiple):
+            yield text(ops.size(guard.size) % guard.of)
+        if isinstance(guard, Within) and guard.least is not None:
+            yield f"{text(guard.value)} < {guard.least}"
+        if isinstance(guard, Within) and guard.limit is not None:
+            yield f"{text(guard.value)} >= 2**{guard.limit.bit_length() - 1}"
+
+
+def _step(step: Step, like: str) -> list[str]:
+    """`like` is a tensor on the launch's device."""
+    match step:
+        case Allocate(buffer):
+            return [f"{buffer.name} = {like}.new_empty({_sizes(buffer.shape)}, dtype=torch.{buffer.dtype})"]
+        case KernelLaunch(kernel) if kernel.in_parts:
+            first, limit = FIRST_PROGRAM.name, kernel.context.target.arch.platform.max_programs
+            launch = _kernel_call(kernel, f"min(programs - {first}, {limit})")
+            return [
+                f"programs = {text(kernel.programs)}",
+                f"for {first} in range(0, programs, {limit}):",
+                *indented(launch),
+            ]
+        case KernelLaunch(kernel):
+            return _kernel_call(kernel, text(kernel.programs))
+    return [_library_call(step, like)]
+
+
+def _kernel_call(kernel: Kernel, programs: str) -> list[str]:
+    passed = [text(parameter.argument) for parameter in kernel.parameters]
+    passed += [f"{option}={value!r}" for option, value in kernel.options.items()]
+    return [f"{kernel.name}[({programs},)](", *(f"    {argument}," for argument in passed), ")"]
+
+
+def _library_call(call: LibraryCall, like: str) -> str:
+    def argument(value: View | DType | float | None) -> str:
+        if value is None:
+            return f"{like}.new_ones((), dtype=torch.float32)"
+        if not isinstance(value, View):
+            return f"torch.{value}" if isinstance(value, DType) else repr(value)
+        start = f", {value.tensor}.storage_offset() + {_size(value.offset)}" if value.offset != 0 else ""
+        view = f"{value.tensor}.as_strided({_sizes(value.shape)}, {_sizes(value.strides)}{start})"
+        return f"{view}.view(torch.{value.dtype})" if value.dtype else view
+
+    passed = [*map(argument, call.arguments), *(f"{name}={argument(value)}" for name, value in call.options)]
+    if call.allocates:
+        return f"{call.result.tensor} = torch.{call.function}({', '.join(passed)})"
+    return f"torch.{call.function}({', '.join(passed)}, out={argument(call.result)})"
+
+
+def _size(size: Size) -> str:
+    return text(ops.size(size))
+
+
+def _sizes(sizes: Iterable[Size]) -> str:
+    return text([ops.size(size) for size in sizes])

@@ -1,0 +1,56 @@
+"""Some chips sum fp8 products in about 14 bits. Their partial sums are added up in f32 instead."""
+
+from dataclasses import replace
+
+from ...ir.sizes import cdiv
+from ...planning.selection import promotion_interval
+from ..context import Context
+from ..kernel_ir import ops
+from ..kernel_ir.builder import Names
+from ..kernel_ir.nodes import Assign, Block, Call, For, If, Statement, Var, binary, map_statements
+
+
+def promote_fp8_sums(body: Block, context: Context) -> Block:
+    """Dots go into a partial sum, which joins the accumulator after each `promotion_interval` of K."""
+    interval, depth = promotion_interval(context.region.types, context.target), context.schedule.tile[2]
+    if not interval:
+        return body
+    names = Names.beside(body)
+
+    def every_round(statement: Statement) -> Block:
+        if not (found := _accumulating_dot(statement)):
+            return (statement,)
+        accumulator, dot = found
+        # With 0 here, Triton would fold the addition back into the dot.
+        alone = replace(dot, args=dot.args[:2], keywords=(*dot.keywords, ("max_num_imprecise_acc", depth)))
+        return (Assign((accumulator,), accumulator + alone),)
+
+    def every_few_rounds(loop: Statement) -> Block:
+        if not isinstance(loop, For):
+            return (loop,)
+        partials: dict[Var, Var] = {}
+        inside: list[Statement] = []
+        for each in loop.body:
+            if found := _accumulating_dot(each):
+                accumulator, dot = found
+                partial = partials[accumulator] = partials.get(accumulator) or names.var("partial", accumulator.type)
+                each = Assign((partial,), replace(dot, args=(*dot.args[:2], partial)))
+            inside.append(each)
+        if not partials:
+            return (loop,)
+        clear = tuple(Assign((each,), ops.zeros(each.shape, each.dtype)) for each in partials.values())
+        promote = tuple(Assign((total,), total + partial) for total, partial in partials.items())
+        is_due = binary("==", loop.counter % interval, interval - depth)
+        length = loop.bounds[1]
+        ends_when_due = isinstance(length, int) and cdiv(length, depth) * depth % interval == 0
+        rest = () if ends_when_due else promote
+        return *clear, replace(loop, body=(*inside, If(is_due, promote + clear))), *rest
+
+    return map_statements(body, every_few_rounds if interval > depth else every_round)
+
+
+def _accumulating_dot(statement: Statement) -> tuple[Var, Call] | None:
+    match statement:
+        case Assign((accumulator,), Call("tl.dot", (_, _, _)) as dot):
+            return accumulator, dot
+    return None
