@@ -1,6 +1,7 @@
 """A `torch.compile` backend that turns matmuls into fused Triton kernels for matrix cores.
 
-`torch.compile(model, backend="mma")` needs no import. This package has what looks inside.
+`torch.compile(model, backend="mma")` needs no import. This package has what looks inside, and what adds
+our passes to compilations that others start.
 """
 
 from importlib import import_module
@@ -9,20 +10,37 @@ from typing import TYPE_CHECKING, Any
 from .errors import MmaError, OptionError
 
 if TYPE_CHECKING:
+    from .hosting import enable, inductor_options
+    from .runtime.warming import warm_up
     from .targets import intrinsics
     from .tools.compare import compare
     from .tools.explain import explain
     from .tools.plan import plan
     from .tools.report import Report, what_ran
 
-__all__ = ["MmaError", "OptionError", "Report", "compare", "explain", "intrinsics", "plan", "what_ran"]
+__all__ = [
+    "MmaError",
+    "OptionError",
+    "Report",
+    "compare",
+    "enable",
+    "explain",
+    "inductor_options",
+    "intrinsics",
+    "plan",
+    "warm_up",
+    "what_ran",
+]
 
 _HOMES = {
     "Report": "tools.report",
     "compare": "tools.compare",
+    "enable": "hosting",
     "explain": "tools.explain",
+    "inductor_options": "hosting",
     "intrinsics": "targets",
     "plan": "tools.plan",
+    "warm_up": "runtime.warming",
     "what_ran": "tools.report",
 }
 

@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from .compat import dynamo, inductor, require_triton
 from .errors import OptionError
@@ -37,15 +38,31 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         ours, theirs = split_options(options)
-        patches = inductor.patches_for(mode, theirs, KEYS)
+        return self.compile(gm, inputs, ours, inductor.patches_for(mode, theirs, KEYS))
+
+    def compile(
+        self, gm: GraphModule, inputs: Sequence[Any], options: Options, patches: Mapping[str, Any], **kwargs: Any
+    ) -> Any:
+        """`patches` are Inductor's settings, and `kwargs` go to its `compile_fx`."""
         self._used_cuda_graphs |= bool(inductor.setting(patches, "triton.cudagraphs"))
-        targets, why_not = find_targets(gm, inputs, ours)
+        if targets := self.targets_or_notice(devices_of(gm, inputs), options, patches):
+            return compile_with_passes(gm, inputs, options, patches, targets, self.record, **kwargs)
+        return inductor.compile_graph(gm, inputs, inductor.without_our_passes(patches), **kwargs)
+
+    record = staticmethod(pipeline.remember)
+
+    def targets_or_notice(
+        self, devices: Sequence[torch.device], options: Options, patches: Mapping[str, Any]
+    ) -> dict[torch.device, Target]:
+        """The target of each device that has one. Where we stand down there are none, and the user is told once."""
+        targets, why_not = find_targets(devices, options)
         if inductor.needs_native_wrapper(patches):
             targets, why_not = {}, inductor.NATIVE_WRAPPER
-        if not targets:
-            self._notice(f"The mma backend leaves this program to Inductor: {why_not}.")
-            return inductor.compile_graph(gm, inputs, patches)
-        return compile_with_passes(gm, inputs, ours, patches, targets, pipeline.remember)
+        message = f"The mma backend leaves this program to Inductor: {why_not}."
+        if not targets and message not in self._noticed:
+            self._noticed.add(message)
+            warnings.warn(message, stacklevel=2)
+        return targets
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""
@@ -54,11 +71,6 @@ class Backend:
         loader.forget_warnings()
         if self._used_cuda_graphs:
             inductor.reset_cuda_graphs()
-
-    def _notice(self, message: str) -> None:
-        if message not in self._noticed:
-            self._noticed.add(message)
-            warnings.warn(message, stacklevel=2)
 
 
 backend = Backend()
@@ -70,6 +82,29 @@ def register() -> None:
         dynamo.register_backend(backend, name="mma")
 
 
+class Context(Protocol):
+    """What our passes must know of the compilation that they are part of."""
+
+    def settings(self, graph: Graph) -> Settings | None:
+        """None where we stand down."""
+
+    def key(self) -> str:
+        """For Inductor's caches: it covers all that `settings` may answer."""
+
+
+@dataclass(frozen=True)
+class _Known:
+    """The context of a compilation that we started. A backward graph that compiles later keeps its forward's."""
+
+    fixed: Settings
+
+    def settings(self, graph: Graph) -> Settings:
+        return self.fixed
+
+    def key(self) -> str:
+        return self.fixed.key
+
+
 def compile_with_passes(
     gm: GraphModule,
     inputs: Sequence[Any],
@@ -79,43 +114,69 @@ def compile_with_passes(
     record: pipeline.Record,
     **kwargs: Any,
 ) -> Any:
-    require_triton()
-    settings = Settings(
+    weights = frozenset(i for i, each in enumerate(inputs) if inductor.is_static_input(each))
+    settings = read_settings(options, patches, targets, weights, inductor.freezes(gm, patches))
+    patches = with_our_passes(options, patches, _Known(settings), record)
+    if kwargs.get("decompositions") is None:
+        table = keep_matmuls(inductor.decompositions(patches), options.coverage == "all" or options.batch_invariant)
+        kwargs["decompositions"] = inductor.Decompositions(table)
+    return inductor.compile_graph(gm, inputs, patches, **kwargs)
+
+
+def read_settings(
+    options: Options,
+    patches: Mapping[str, Any],
+    targets: Mapping[torch.device, Target],
+    weights: frozenset[int] = frozenset(),
+    freezing: bool = False,
+) -> Settings:
+    """With torch's switches and Inductor's as they stand now."""
+    return Settings(
         options,
         tuple(targets.items()),
         Precision.current(),
-        frozenset(i for i, each in enumerate(inputs) if inductor.is_static_input(each)),
-        freezing=inductor.freezes(gm, patches),
+        weights,
+        freezing=freezing,
         cuda_graphs=bool(inductor.setting(patches, "triton.cudagraphs")),
         max_autotune=any(inductor.setting(patches, name) for name in ("max_autotune", "max_autotune_gemm")),
         deterministic=torch.are_deterministic_algorithms_enabled() or inductor.setting(patches, "deterministic"),
     )
-    passes: dict[str, inductor.GraphPass] = {
-        "joint_custom_pre_pass": pipeline.before_joint,
-        "joint_custom_post_pass": partial(pipeline.after_joint, settings=settings),
-        "post_grad_custom_pre_pass": partial(pipeline.after_autograd, settings=settings, record=record),
-    }
+
+
+def with_our_passes(
+    options: Options, patches: Mapping[str, Any], context: Context, record: pipeline.Record
+) -> dict[str, Any]:
+    """Inductor's settings, with our passes after any that they or the global config have."""
+    require_triton()
     chains = {
-        name: inductor.Chain(inductor.setting(patches, name), each, settings.key) for name, each in passes.items()
+        hook: inductor.Chain(inductor.setting(patches, hook), partial(_run_pass, hook, context, record), context.key)
+        for hook in inductor.HOOKS
     }
     # Our kernels mask ragged sizes, where Inductor would copy the operands to pad them.
     defaults = {"shape_padding": False}
     if options.data_tiling == "full":
         # An epilogue then follows an unpack, so it is Inductor's, which would skip its casts.
         defaults["emulate_precision_casts"] = True
-    patches = {**defaults, **patches}
-    table = keep_matmuls(inductor.decompositions(patches), options.coverage == "all" or options.batch_invariant)
-    return inductor.compile_graph(gm, inputs, patches | chains, decompositions=inductor.Decompositions(table), **kwargs)
+    return {**defaults, **patches, **chains}
+
+
+def _run_pass(hook: str, context: Context, record: pipeline.Record, graph: Graph) -> None:
+    if (settings := context.settings(graph)) is None:
+        return
+    if hook == "joint_custom_pre_pass":
+        pipeline.before_joint(graph)
+    elif hook == "joint_custom_post_pass":
+        pipeline.after_joint(graph, settings)
+    else:
+        pipeline.after_autograd(graph, settings, record)
 
 
 def devices_of(gm: GraphModule, inputs: Sequence[Any]) -> list[torch.device]:
-    values = [*inputs, *(node.meta.get("example_value") for node in gm.graph.nodes)]
-    return list(dict.fromkeys(each.device for each in values if isinstance(each, torch.Tensor)))
+    return list(dict.fromkeys([*inductor.devices_in(inputs), *inductor.devices_in_graph(gm.graph)]))
 
 
-def find_targets(gm: GraphModule, inputs: Sequence[Any], options: Options) -> tuple[dict[torch.device, Target], str]:
+def find_targets(devices: Sequence[torch.device], options: Options) -> tuple[dict[torch.device, Target], str]:
     """The target of each device that has one, and what to tell the user if none has."""
-    devices = devices_of(gm, inputs)
     gpus = [device for device in devices if device.type == "cuda"]
     if not gpus:
         if options.target and (cpu := torch.device("cpu")) in devices:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo import config as dynamo_config
-from torch._dynamo import register_backend
+from torch._dynamo import eval_frame, register_backend, reset_code_caches
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 from torch._functorch import config as autograd_config
 from torch._inductor import config as inductor_config
@@ -21,6 +21,16 @@ from torch.fx import Graph, GraphModule
 __all__ = ["register_backend"]
 
 _counter = itertools.count()
+
+
+def reset_with_torch(backend: Any) -> None:
+    """Have the next `torch.compiler.reset()` call `backend.reset()`, as it does for the backends that were used."""
+    eval_frame.cached_backends.setdefault(id(backend), backend)
+
+
+def forget_compiled_code() -> None:
+    """Every compiled function is traced again at its next call. Inductor's caches on disk stay."""
+    reset_code_caches()
 
 
 def fresh_copy(function: Callable[..., Any]) -> Callable[..., Any]:

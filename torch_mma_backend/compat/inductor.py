@@ -1,7 +1,11 @@
 """Calling Inductor with passes of our own."""
 
 import functools
+import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,18 +16,22 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, GraphModule
 
 from ..errors import OptionError, unknown
+from .graph import input_index
 
 GraphPass = Callable[[Graph], None]
 
 NATIVE_WRAPPER = "a C++ or FX wrapper can't call our launcher"
 PYTHON_WRAPPER = {"cpp_wrapper": False, "fx_wrapper": False}
+HOOKS = "joint_custom_pre_pass", "joint_custom_post_pass", "post_grad_custom_pre_pass"
 
 
 class Chain(CustomGraphPass):
-    """The passes that the user set, then ours."""
+    """The passes that the user set, then ours. Of two chains the later replaces the earlier, so ours run once."""
 
-    def __init__(self, theirs: Any, ours: GraphPass, key: str) -> None:
-        self.theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
+    def __init__(self, theirs: Any, ours: GraphPass | None, key: Callable[[], str]) -> None:
+        self.theirs = [
+            inner for each in _listed(theirs) for inner in (each.theirs if isinstance(each, Chain) else [each])
+        ]
         self.ours, self.key = ours, key
 
     def __call__(self, graph: Graph) -> None:
@@ -32,12 +40,27 @@ class Chain(CustomGraphPass):
                 each(graph, is_inference=_is_inference(graph))
             else:
                 each(graph)
-        self.ours(graph)
+        if self.ours:
+            self.ours(graph)
 
     def uuid(self) -> Any:
         """None turns Inductor's caches off, as a user's pass with no uuid would by itself."""
         keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.theirs]
-        return (self.key, *keys) if all(keys) else None
+        return (self.key(), *keys) if all(keys) else None
+
+
+def _listed(passes: Any) -> list[Any]:
+    return list(passes) if isinstance(passes, list | tuple) else [passes] if passes else []
+
+
+def _has_our_passes(hook: Any) -> bool:
+    return any(isinstance(each, Chain) and each.ours for each in _listed(hook))
+
+
+def without_our_passes(patches: Mapping[str, Any]) -> dict[str, Any]:
+    """For plain Inductor, even where the global config has our passes."""
+    hooks = {name: setting(patches, name) for name in HOOKS}
+    return {**patches, **{name: Chain(hook, None, str) for name, hook in hooks.items() if _has_our_passes(hook)}}
 
 
 def _is_inference(graph: Graph) -> bool:
@@ -92,7 +115,60 @@ class Decompositions(dict[Any, Callable[..., Any]]):
 
 
 def compile_graph(gm: GraphModule, inputs: Sequence[Any], patches: Mapping[str, Any], **kwargs: Any) -> Any:
-    return fx_compiler.compile_fx(gm, inputs, config_patches=dict(patches), **kwargs)
+    """Inductor itself, with these settings, even while it is diverted."""
+    token = _inside.set(True)
+    try:
+        return fx_compiler.compile_fx(gm, inputs, config_patches=dict(patches), **kwargs)
+    finally:
+        _inside.reset(token)
+
+
+_compile_fx = fx_compiler.compile_fx
+_inside = ContextVar("inside Inductor", default=False)  # `compile_fx` calls itself
+_diversions: list[Callable[..., Any]] = []
+
+
+def divert(compile: Callable[..., Any]) -> None:
+    """Send every call of `compile_fx` to `compile(gm, inputs, patches, **kwargs)`. The latest diversion wins.
+
+    Setting Inductor's global config wouldn't do. That is for one thread, a host's own pass would replace ours, and
+    it has no say in the decompositions.
+    """
+    if not _diversions:
+        _rebind(_compile_fx, _diverted)
+    _diversions.append(compile)
+
+
+def stop_diverting(compile: Callable[..., Any]) -> bool:
+    """False if that has been done already."""
+    if compile not in _diversions:
+        return False
+    _diversions.remove(compile)
+    if not _diversions:
+        _rebind(_diverted, _compile_fx)
+    return True
+
+
+def _rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
+    """In Inductor's module, and in each that has imported the name from it."""
+    for module in list(sys.modules.values()):
+        if (
+            isinstance(module, ModuleType)
+            and (names := object.__getattribute__(module, "__dict__")).get("compile_fx") is old
+        ):
+            names["compile_fx"] = new
+
+
+@functools.wraps(_compile_fx)
+def _diverted(*args: Any, **kwargs: Any) -> Any:
+    if _inside.get() or not _diversions:
+        return _compile_fx(*args, **kwargs)
+    named = dict(inspect.signature(_compile_fx).bind(*args, **kwargs).arguments)
+    gm, inputs, patches = named.pop("model_"), named.pop("example_inputs_"), named.pop("config_patches", None) or {}
+    # A call that brings our passes itself has chosen its own options for them.
+    brings_ours = _has_our_passes(patches.get(HOOKS[-1]))
+    compile = compile_graph if brings_ours or not isinstance(gm, GraphModule) else _diversions[-1]
+    return compile(gm, inputs, patches, **named)
 
 
 def reset_cuda_graphs() -> None:
@@ -104,3 +180,26 @@ def reset_cuda_graphs() -> None:
 def is_static_input(value: object) -> bool:
     """Whether a graph's input is a parameter or a buffer, which Dynamo marks as having a static address."""
     return isinstance(value, torch.nn.Parameter) or getattr(value, "_dynamo_static_input_type", None) is not None
+
+
+def static_inputs(graph: Graph) -> frozenset[int]:
+    """From inside a pass on the joint graph: which of Dynamo's inputs have a static address."""
+    metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    static = set(metadata.static_input_indices if metadata else ())
+    found = (input_index(node) for i, node in enumerate(graph.find_nodes(op="placeholder")) if i in static)
+    return frozenset(index for index in found if index is not None and index >= 0)
+
+
+def is_freezing(graph: Graph) -> bool:
+    """From inside a pass on the joint graph: whether Inductor is about to fold its parameters."""
+    set_aside = any(input_index(node) is None for node in graph.find_nodes(op="placeholder"))
+    return bool(config.freezing) and not torch.is_grad_enabled() and set_aside
+
+
+def devices_in(values: Sequence[Any]) -> list[torch.device]:
+    return list(dict.fromkeys(each.device for each in values if isinstance(each, torch.Tensor)))
+
+
+def devices_in_graph(graph: Graph) -> list[torch.device]:
+    """Of one from Dynamo, or from AOTAutograd."""
+    return devices_in([node.meta.get("example_value", node.meta.get("val")) for node in graph.nodes])

@@ -1,6 +1,6 @@
 """Stand-ins for a generated file's kernels: `kernel[grid](...)` then interprets, or launches directly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -51,6 +51,17 @@ class LoadedKernel:
             raise TooLarge(f"it needs {columns} columns of tensor memory, of {arch.tensor_memory_columns}")
         return compiled
 
+    def load(self, *args: Any, **options: object) -> None:
+        """Make ready the machine code that a launch with these arguments needs."""
+        raise NotImplementedError
+
+    def _misaligned(self, args: Sequence[Any]) -> frozenset[str]:
+        return frozenset(
+            parameter.name
+            for parameter, arg in zip(self.kernel.parameters, args, strict=True)
+            if parameter.role in _ALIGNED and (arg.data_ptr() if parameter.role is Role.POINTER else arg) % 16
+        )
+
     def machine_code(self) -> MachineCode:
         """For the usual call: aligned, with 32-bit offsets where they can do."""
         if self._machine_code is None:
@@ -69,16 +80,14 @@ class InterpretedKernel(LoadedKernel):
         return partial(self._launch, grid)
 
     def _launch(self, grid: tuple[int], *args: Any, **options: object) -> None:
-        misaligned = frozenset(
-            parameter.name
-            for parameter, arg in zip(self.kernel.parameters, args, strict=True)
-            if parameter.role in _ALIGNED and (arg.data_ptr() if parameter.role is Role.POINTER else arg) % 16
-        )
-        wide = any(arg is tl.int64 for arg in args)
-        if (misaligned, wide) not in self._compiled:
-            self.compile(misaligned, wide)
-            self._compiled.add((misaligned, wide))
-        interpret(self.function, grid, args, self.signature(wide))
+        self.load(*args)
+        interpret(self.function, grid, args, self.signature(any(arg is tl.int64 for arg in args)))
+
+    def load(self, *args: Any, **options: object) -> None:
+        key = self._misaligned(args), any(arg is tl.int64 for arg in args)
+        if key not in self._compiled:
+            self.compile(*key)
+            self._compiled.add(key)
 
 
 class GpuKernel(LoadedKernel):
@@ -110,6 +119,13 @@ class GpuKernel(LoadedKernel):
         if programs > self._limit:
             raise MmaError(f"{self.kernel.name} needs {programs} programs, and a grid has at most {self._limit}.")
         launcher((programs, 1, 1), current_stream(device), tuple(values))
+
+    def load(self, *args: Any, **options: object) -> None:
+        names = self._misaligned(args)
+        misaligned = sum(1 << i for i, each in enumerate(self.kernel.parameters) if each.name in names)
+        key = current_device(), misaligned, self._chooses_index and args[-1] is tl.int64
+        if key not in self._launchers:
+            self._load(*key)
 
     def _load(self, device: int, misaligned: int, wide: bool) -> compiler.Launcher:
         names = frozenset(p.name for i, p in enumerate(self.kernel.parameters) if misaligned >> i & 1)

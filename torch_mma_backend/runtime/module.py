@@ -4,15 +4,18 @@ import hashlib
 import linecache
 import sys
 import types
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+import torch
+
 from ..codegen.module import generate
 from ..compat.compiler import MachineCode
 from ..compat.gate import compiling
-from ..ir.plan import Plan, Schedule, Variant
+from ..ir.plan import Kind, Plan, Schedule, Variant
 from .cpu_library import CpuLibrary
 from .kernels import GpuKernel, InterpretedKernel, LoadedKernel
 from .spec import Spec
@@ -36,11 +39,31 @@ class LoadedModule:
         """The file's function for a schedule. It takes what the file's `run` takes, and no empty sizes."""
         return self.namespace[self.generated.launches[schedule].name]
 
+    def rehearse(self, schedule: Schedule, args: Sequence[Any]) -> None:
+        """Load the machine code that a launch with these meta tensors would, and launch nothing."""
+        names = dict(self.namespace)
+        for name, each in self.namespace.items():
+            if isinstance(each, LoadedKernel):
+                names[name] = defaultdict(lambda load=each.load: load)  # type: ignore[misc]
+            elif isinstance(each, types.FunctionType) and each.__globals__ is self.namespace:
+                names[name] = types.FunctionType(each.__code__, names, name, each.__defaults__)
+        if schedule.kind is Kind.VENDOR:
+            names["torch"] = _NoLibrary()
+        names[self.generated.launches[schedule].name](*args)
+
     def kernels(self, schedule: Schedule) -> list[LoadedKernel]:
         return [self.namespace[kernel.name] for kernel in self.generated.launches[schedule].kernels]
 
     def machine_code(self, schedule: Schedule) -> list[MachineCode]:
         return [kernel.machine_code() for kernel in self.kernels(schedule)]
+
+
+class _NoLibrary:
+    """torch, with functions that do nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(torch, name)
+        return (lambda *args, **kwargs: torch.empty(0, device="meta")) if callable(found) else found
 
 
 @lru_cache(maxsize=1024)

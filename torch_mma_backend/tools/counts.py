@@ -75,7 +75,9 @@ class DryRun:
         with self._standing_in(), retarget.autocast_on_gpu(source):
             moved, fakes = retarget.on_gpu(gm, inputs, source)
             if self.options is None or inductor.needs_native_wrapper(self.patches):
-                compiled = inductor.compile_graph(moved, fakes, self.patches | inductor.PYTHON_WRAPPER)
+                compiled = inductor.compile_graph(
+                    moved, fakes, inductor.without_our_passes(self.patches) | inductor.PYTHON_WRAPPER
+                )
             else:
                 targets = {retarget.GPU: self.target}
                 compiled = compile_with_passes(moved, fakes, self.options, self.patches, targets, lambda *found: None)
