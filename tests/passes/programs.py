@@ -1,0 +1,234 @@
+"""Writes random programs of matmuls, views, pointwise operators and mutation, for `fuzz.py`.
+
+Values are whole numbers that their types hold exactly, so a compiled program must equal eager to the bit. Each line
+runs in eager as it is written, once for each number of rows, and is dropped if eager refuses it.
+"""
+
+import copy
+import random
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from tests.support import DEVICE
+
+ROWS = (14, 22)  # a size that is a pair has one value for each run
+WIDTHS = (1, 4, 6, 16, 24, 32, 34)
+NAMES = {"torch": torch, "F": F}
+_EXACT = {torch.bfloat16: 256, torch.float16: 2048, torch.float32: 2048, torch.float64: 2048}
+
+# Each form, and how large its arguments may be for int8 and bf16 to hold its result.
+_POINTWISE = [
+    ("{x} + {y}", 60), ("{y} - {x}", 60), ("{x} * {y}", 8), ("{x}.relu()", 60), ("torch.maximum({x}, {y})", 60),
+    ("torch.where({x} > {y}, {x}, -{y})", 60), ("1 - {x}", 60), ("({x}.double() * 2).to({x}.dtype)", 60),
+    ("{x} * ({y} != 0)", 60), ("{x}.abs().flip(0)", 60), ("{x} - {x}.amax(-1, keepdim=True)", 60),
+    ("torch.add({x}, {y}, alpha=2)", 30), ("{x} >= {y}", 60), ("{x}.masked_fill({y}.bool(), 3)", 60),
+    ("torch.logical_xor({x}, {y})", 60), ("{x}.int() & {y}.to(torch.int8)", 60), ("{x}.long() >> 1", 60),
+    ("{x}.to(torch.int8) * 2", 60), ("~{x}.bool() | ({y} < 0)", 60), ("{x}.float().sum().sign()", 60),
+    ("({x} / 2).floor()", 60), ("{x}.clamp(min={y})", 60),
+]  # fmt: skip
+_VIEWS = [
+    "{}.transpose(0, -1)", "{}.mT.contiguous()", "{}.flatten(0, -2)", "{}[None]", "{}.chunk(2, -1)[0]",
+    "{}.chunk(2, -1)[1]", "{}[..., ::2]", "{}.unflatten(-1, (2, -1)).transpose(0, -2)", "{}[..., 1:]", "{}[0]",
+    "{}[0, 0]", "{}[..., :0]",
+]  # fmt: skip
+_MUTATIONS = [
+    "{x}.neg_()", "{x}.relu_()", "{x}[0].zero_()", "{x}.copy_({y})", "{x}.add_({y})", "{x}.masked_fill_({y} > 0, 1)",
+    "{x}[..., :1].fill_(1)",
+]  # fmt: skip
+# How a weight is dequantised, the type of its codes, how many a byte holds, and how many share a scale.
+_FORMATS = [
+    ("{w}.to({s}.dtype) * {s}", torch.int8, 1, None),
+    ("({w}.to({s}.dtype) - 1) * {s}", torch.uint8, 1, None),
+    ("({w}.float() * {s}.float()).to({s}.dtype)", torch.float8_e5m2, 1, None),
+    ("{w}.to({s}.dtype) * {s}.repeat_interleave(8, 1)", torch.int8, 1, 8),
+    ("(torch.stack(({w} >> 4, {w} & 15), -1).flatten(1).to({s}.dtype) - 8) * {s}", torch.uint8, 2, None),
+    ("torch.cat(({w} & 15, {w} >> 4), 1).to({s}.dtype) * {s}.repeat_interleave(8, 1)", torch.uint8, 2, 8),
+]
+
+
+@dataclass(eq=False)
+class Value:
+    name: str
+    tensors: tuple[torch.Tensor, ...]  # one for each number of rows
+
+    @property
+    def shape(self):
+        return [a if a == b else (a, b) for a, b in zip(*(tensor.shape for tensor in self.tensors), strict=True)]
+
+    @property
+    def dtype(self):
+        return self.tensors[0].dtype
+
+    @property
+    def magnitude(self):
+        return max((float(tensor.double().abs().max()) for tensor in self.tensors if tensor.numel()), default=0)
+
+    def __str__(self):
+        return self.name
+
+
+class Program:
+    """`inputs` hold what the program is called with, and `values` what later lines may use."""
+
+    def __init__(self, seed, dtype, fp8):
+        self.seed, self.dtype, self.fp8 = seed, dtype, fp8
+        self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
+        self.lines, self.inputs, self.values, self.known = [], [], [], {}
+        self.input(ROWS, self.random.choice(WIDTHS[1:]))
+        self.product()
+        steps = {
+            self.product: 2.5, self.pointwise: 6, self.view: 3, self.mutate: 1.5,
+            self.integer_product: 0.4, self.quantised_product: 0.6, self.scaled_product: 0.2, self.grouped_product: 0.5,
+        }  # fmt: skip
+        for _ in range(self.random.randint(3, 10)):
+            self.random.choices(list(steps), list(steps.values()))[0]()
+        given = {value.name for value in self.inputs}
+        computed = [name for name in self.known if name not in given] or sorted(given)
+        self.results = [computed[0], self.random.choice(computed), computed[-1]][self.random.randint(0, 2) :]
+
+    def named(self, tensors, usable=True):
+        value = Value(f"p{self.seed}_{len(self.known)}", tuple(tensors))
+        self.known[value.name] = value
+        if usable:
+            self.values.append(value)
+        return value
+
+    def given(self, tensors, usable=True):
+        value = self.named((tensor.to(DEVICE) for tensor in tensors), usable)
+        self.inputs.append(copy.deepcopy(value))  # later lines may write to it
+        return value
+
+    def input(self, *shape, dtype=None, low=-1, high=1, transposed=None, usable=True):
+        if transposed is None:
+            transposed = len(shape) == 2 and self.random.random() < 0.4
+        tensors = []
+        for run in range(len(ROWS)):
+            sizes = [size[run] if isinstance(size, tuple) else size for size in shape]
+            tensor = torch.randint(low, high + 1, sizes, generator=self.generator).to(dtype or self.dtype)
+            tensors.append(tensor.mT.contiguous().mT if transposed else tensor)
+        return self.given(tensors, usable)
+
+    def run(self, text, values):
+        """The results of a line, or None if eager refuses it."""
+        try:
+            return [eval(text, NAMES, {each.name: each.tensors[run] for each in values}) for run in range(len(ROWS))]
+        except (RuntimeError, IndexError, ValueError, TypeError):
+            return None
+
+    def emit(self, text):
+        tensors = self.run(text, self.known.values())
+        if tensors is None or tensors[0].dim() > 4:
+            return None
+        value = self.named(tensors)
+        self.lines.append(f"{value} = {text}")
+        return value
+
+    def pick(self, fits=lambda value: True):
+        """The later a value, the likelier."""
+        found = [value for value in self.values if fits(value)]
+        return self.random.choices(found, [i * i + 1 for i in range(len(found))])[0] if found else None
+
+    def small(self, value, most):
+        return value if value.magnitude <= most else self.emit(f"{value}.clamp(-2, 2)")
+
+    def converted(self, value, dtype):
+        return value if value.dtype == dtype else self.emit(f"{self.small(value, 60)}.to({dtype})")
+
+    def operand(self, fits=lambda value: True):
+        """A value that can stand on the left of a product."""
+        found = self.pick(lambda value: value.shape and value.tensors[1].shape[-1] <= 64 and fits(value))
+        return found or self.input(ROWS, 32)
+
+    def aligned_operand(self, dtype, multiple):
+        """A matrix of small numbers, with rows that torch's quantised and grouped products accept."""
+        widths = range(multiple, 33, multiple)
+        found = self.operand(lambda a: len(a.shape) == 2 and a.shape[1] in widths and a.tensors[0].is_contiguous())
+        found = self.small(found, 2)
+        return f"{found}.to({dtype}).contiguous()", *found.shape
+
+    def product(self):
+        a = self.converted(self.operand(), self.dtype)
+        k, chance = a.shape[-1], self.random.random()
+        b = self.pick(lambda value: value.shape[:1] == [k] and len(value.shape) <= 2) if chance < 0.4 else None
+        if b is None:
+            width = self.random.choice(WIDTHS) if chance < 0.96 else 0
+            b = self.input(*self.random.choices([(k, width), (k,), (*a.shape[:-2], k, width)], [8, 1, 2])[0])
+        b = self.converted(b, self.dtype)
+        most = max((_EXACT[self.dtype] / 2 / max(a.tensors[1].shape[-1], 1)) ** 0.5, 2)
+        a, b = self.small(a, most), self.small(b, most)
+        chance = self.random.random()
+        if chance < 0.25 and len(b.shape) == 2:
+            self.emit(f"F.linear({a}, {b}.T, {self.input(b.shape[1])})")
+        elif chance < 0.4 and len(a.shape) == len(b.shape) == 2:
+            bias = self.input(*[a.shape[0], b.shape[1]][self.random.randint(0, 2) :])
+            self.emit(f"torch.addmm({bias}, {a}, {b}, alpha=-1, beta={self.random.choice([0, 1, 2])})")
+        else:
+            self.emit(f"{a} @ {b}")
+
+    def integer_product(self):
+        a, _, k = self.aligned_operand(torch.int8, 8)
+        self.emit(f"torch._int_mm({a}, {self.input(k, self.random.choice([8, 24]), dtype=torch.int8)})")
+
+    def quantised_product(self):
+        a, _, k = self.aligned_operand(self.dtype, 8)
+        (form, dtype, per_byte, group), n = self.random.choice(_FORMATS), self.random.choice(WIDTHS)
+        low, high = (0, 255) if per_byte == 2 else (0 if dtype == torch.uint8 else -3, 3)
+        codes = self.input(n, k // per_byte, dtype=dtype, low=low, high=high, usable=dtype == torch.int8)
+        scales = self.input(n, k // (group or k), low=1, high=2)  # powers of two, so they commute with rounding
+        self.emit(f"F.linear({a}, {form.format(w=codes, s=scales)})")
+
+    def scaled_product(self):
+        a, m, k = self.aligned_operand(self.fp8, 16)
+        b = self.input(k, 16, dtype=self.fp8, transposed=True, usable=False)
+        shapes = self.random.choice([((), ()), ((m, 1), (1, 16))])
+        left, right = (self.input(*each, dtype=torch.float32, low=1, high=2, transposed=False) for each in shapes)
+        self.emit(f"torch._scaled_mm({a}, {b}, {left}, {right}, out_dtype=torch.bfloat16)")
+
+    def grouped_product(self):
+        """Groups of rows, of which some may be empty, or groups of K."""
+        a, m, k = self.aligned_operand(torch.bfloat16, 8)
+        count, n = self.random.choice([1, 3, 4]), self.random.choice([8, 24])
+        ends = []
+        for rows in m if isinstance(m, tuple) else (m, m):
+            cuts = sorted(self.random.choice([0, self.random.randint(0, rows)]) for _ in range(count - 1))
+            ends.append(torch.tensor([*cuts, rows], dtype=torch.int32))
+        ends, chance = self.given(ends, usable=False), self.random.random()
+        if chance < 0.25:
+            self.emit(f"torch._grouped_mm({a}.T, {self.input(m, n, dtype=torch.bfloat16, transposed=False)}, {ends})")
+        elif chance < 0.5:
+            codes = self.input(count, n, k, dtype=torch.int8)
+            scales = self.input(count, n, 1, dtype=torch.bfloat16, low=1, high=2)
+            self.emit(f"torch._grouped_mm({a}, ({codes}.bfloat16() * {scales}).mT, {ends})")
+        else:
+            self.emit(f"torch._grouped_mm({a}, {self.input(count, k, n, dtype=torch.bfloat16)}, {ends})")
+
+    def beside(self, x):
+        """A value that broadcasts to `x`."""
+        if self.random.random() < 0.6 and (found := self.pick(lambda y: y.shape in (x.shape, []) and y is not x)):
+            return found
+        shape = (self.random.choice([size, size, 1]) for size in x.shape[self.random.choice([0, 0, 1, 4]) :])
+        dtype = self.random.choices([self.dtype, torch.int8, torch.int64, torch.bool], [7, 1, 1, 1])[0]
+        return self.input(*shape, dtype=dtype)
+
+    def pointwise(self):
+        form, most = self.random.choice(_POINTWISE)
+        x = self.small(self.pick(), most)
+        self.emit(form.format(x=x, y=self.small(self.beside(x), most) if "{y}" in form else None))
+
+    def view(self):
+        x = self.pick(lambda value: value.shape)
+        self.emit(self.random.choice(_VIEWS).format(x))
+
+    def mutate(self):
+        """Of an input, a result, or a view of either. What is written may be a product that reads the destination."""
+        x, form = self.pick(lambda value: value.magnitude <= 60), self.random.choice(_MUTATIONS)
+        if len(x.shape) == 2 and x.dtype == self.dtype and x.magnitude <= 2 and self.random.random() < 0.4:
+            y = f"{x} @ {self.input(x.shape[1], x.shape[1])}"
+        else:
+            y = f"{self.small(self.beside(x), 60)}.clone()" if "{y}" in form else None
+        line = form.format(x=x, y=y)
+        if self.run(line, copy.deepcopy(list(self.known.values()))):
+            self.run(line, self.known.values())
+            self.lines.append(line)
