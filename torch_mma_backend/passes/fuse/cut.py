@@ -1,4 +1,4 @@
-"""Decides where a grown section ends: at the cut across which the fewest bytes are written.
+"""Decides where a fusion group's kernel ends: at the cut across which the fewest bytes are written.
 
 What a library call or the caller needs has to be written by someone, so the kernel goes that far. What only
 Inductor's own loops need, such as the square before a norm, they can compute as cheaply as we can.
@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from ...ir.program import Builder, Op, Program
 from ...ir.region import Section, Store
-from ..graph.nodes import consumers, fake, is_born_in_memory, needs_memory
+from ..graph.nodes import fake, needs_memory
 from .group import FusionGroup
 
 _MAX_STORES = 6
@@ -25,71 +25,72 @@ def kept_members(group: FusionGroup) -> list[Node]:
     if all(not member.parents for member in members.values()):
         return list(members)
     kept = _minimum_cut(group)
-    while len(escaping(kept)) > _MAX_STORES and members[kept[-1]].parents:
+    while len(escaping(group, kept)) > _MAX_STORES and members[kept[-1]].parents:
         kept.pop()
     return kept
 
 
 def _minimum_cut(group: FusionGroup) -> list[Node]:
-    # An edge with no capacity can't be cut. A member is kept if its name ends up on the kernel's side.
-    network = networkx.DiGraph()
+    """The members on the kernel's side of the cheapest cut between the kernel and Inductor.
+
+    Each member is two vertices, "computed" and "written", and the edge between them costs its bytes for each element.
+    The other edges have no capacity, so they can't be cut. For `(x @ w).float().square().sum(-1)` in bf16:
+
+        kernel -> [mm 2] -> [float 4] -> [square 4] -> Inductor
+
+    The cheapest edge is mm's, so the kernel writes the product and Inductor's reduction does the rest. In
+    `(x @ w > 0).any(-1)` the comparison costs 1, so the kernel keeps it.
+    """
+    network, flow = networkx.DiGraph(), group.flow
     network.add_node("inductor")
     for node, member in group.members.items():
-        outside = [user for user in consumers(node) if user not in group.members]
+        computed, written = f"compute {node.name}", f"write {node.name}"
+        outside = [user for user in flow.consumers(node) if user not in group.members]
         if not member.parents or any(map(needs_memory, outside)) or any(memory.tiles for _, memory in member.stores):
-            network.add_edge("kernel", node.name + "!")
-        network.add_edge(node.name + "!", node.name, capacity=fake(node).element_size())
+            network.add_edge("kernel", computed)
+        network.add_edge(computed, written, capacity=fake(node).element_size())
         if outside:
-            network.add_edge(node.name, "inductor")
+            network.add_edge(written, "inductor")
         for parent in member.parents:
-            network.add_edge(parent.name, node.name + "!")
-            network.add_edge(node.name + "!", parent.name + "!")
+            network.add_edge(f"write {parent.name}", computed)  # if Inductor computes it, its parents are written
+            network.add_edge(computed, f"compute {parent.name}")  # if the kernel does, it computes them too
         # A tensor that Inductor would never have written costs as much as one that we write.
-        forced = [
-            side
-            for side in member.side_inputs
-            if not is_born_in_memory(side) and not any(map(needs_memory, consumers(side)))
-        ]
+        forced = [each for each in member.side_inputs if not flow.is_born_in_memory(each) and not flow.is_written(each)]
         if forced:
-            network.add_edge(node.name + "!", "inductor", capacity=sum(fake(side).element_size() for side in forced))
+            network.add_edge(computed, "inductor", capacity=sum(fake(each).element_size() for each in forced))
     _, (inside, _) = networkx.minimum_cut(network, "kernel", "inductor")
-    return sorted(node for node in group.members if node.name + "!" in inside)
+    return flow.in_order(node for node in group.members if f"compute {node.name}" in inside)
 
 
-def escaping(kept: list[Node]) -> list[Node]:
+def escaping(group: FusionGroup, kept: list[Node]) -> list[Node]:
+    """The kept members that something else uses, and that the kernel therefore writes."""
     inside = set(kept)
-    return [node for node in kept if any(user not in inside for user in consumers(node))]
+    return [node for node in kept if any(user not in inside for user in group.flow.consumers(node))]
 
 
 def epilogue_saves(group: FusionGroup, kept: list[Node]) -> bool:
     """Whether fewer bytes cross memory than if the products were written, and Inductor's loops read them back."""
-    members, inside = group.members, set(kept)
+    members, flow, inside = group.members, group.flow, set(kept)
     if not any(members[node].parents for node in kept):
         return False
     saved = 2 * sum(fake(node).element_size() for node in kept if not members[node].parents)
-    tiles = any(access.axes >= {"m", "n"} for side, access in group.loaded() if _is_side(side, group, kept))
-    for node in escaping(kept):
-        outside = sorted(user for user in consumers(node) if user not in inside)
+    side_inputs = {each for node in kept for each in members[node].side_inputs}
+    loads_tiles = any(access.axes >= {"m", "n"} for node, access in group.loaded() if node in side_inputs)
+    for node in escaping(group, kept):
+        outside = flow.in_order(user for user in flow.consumers(node) if user not in inside)
         loops = [user for user in outside if not needs_memory(user)]
-        if tiles and loops and _library_call_between(loops[0], loops[-1]):
-            return True  # each of Inductor's kernels would read all the terms again, as of a residual
+        if loads_tiles and loops and any(map(needs_memory, flow.between(loops[0], loops[-1]))):
+            return True  # a library call parts Inductor's loops, and each would read all the terms, as of a residual
         written_anyway = members[node].parents and len(loops) < len(outside)
-        saved -= fake(node).element_size() * ((not written_anyway) + bool(loops))
+        if not written_anyway:
+            saved -= fake(node).element_size()
+        if loops:
+            saved -= fake(node).element_size()  # they read it back
     return saved > 0
 
 
-def _is_side(side: Node, group: FusionGroup, kept: list[Node]) -> bool:
-    return any(side in group.members[node].side_inputs for node in kept)
-
-
-def _library_call_between(first: Node, last: Node) -> bool:
-    while first is not last and not needs_memory(first):
-        first = first.next
-    return first is not last
-
-
 def section_of(group: FusionGroup, kept: list[Node]) -> Section:
-    stores = [store for node in escaping(kept) for store in group.members[node].stores]
+    stores = [store for node in escaping(group, kept) for store in group.members[node].stores]
     program, results = group.builder.finish([result for result, _ in stores])
     program, results, merged = _fold_sums(program, results, group)
     products = tuple(replace(seed.product, accumulator=merged[seed.product.accumulator]) for seed in group.seeds)

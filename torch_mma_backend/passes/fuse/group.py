@@ -1,20 +1,19 @@
-"""Grows a section: from its products, through views, over the pointwise operators that follow."""
+"""Grows a fusion group: from its products, through views, over the pointwise operators that follow."""
 
 import heapq
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from ...compat import graph as ops
 from ...ir.indexing import Access, IndexMap, broadcast_from, reshape, spread
 from ...ir.program import Builder, Memory, Op, needed
 from ...ir.sizes import is_static
 from ..custom_ops.packs import packed_store
-from ..graph.nodes import RESHAPES, aten_name, fake, viewed
+from ..graph.nodes import RESHAPES, aten_name, fake, op_name, permutation, tensor_arguments, viewed
 from ..graph.scope import Scope
-from .reader import Reader, Unreadable, permutation
+from .reader import MAX_DEPTH, Reader, Unreadable
 from .seeds import Seed
-from .translate import Translation, is_pointwise, tensor_arguments
+from .translate import Translation, is_pointwise
 
 _MAX_NODES = 96
 _MAX_LOADS = 6  # of whole tiles: each takes as many registers as a narrow accumulator
@@ -35,15 +34,20 @@ class Value:
     """A member, or a view of one."""
 
     member: Node
-    value: int
+    op: int  # its place in the group's program
     index_map: IndexMap
 
 
 class FusionGroup:
-    """`forbidden` are the contractions of this launch, on which nothing that it loads may depend."""
+    """All that one section's kernel could compute. `cut.py` then decides how much of it the kernel keeps.
+
+    `forbidden` are the contractions of this launch, on which nothing that it loads may depend.
+    """
 
     def __init__(self, scope: Scope, anchor: Node, forbidden: set[Node]) -> None:
         self.scope, self.anchor, self.forbidden = scope, anchor, forbidden
+        self.flow = scope.flow
+        self.notes: list[str] = []
         self.builder = Builder()
         self.reader = Reader(scope, self.builder, anchor)
         self.seeds: list[Seed] = []
@@ -58,33 +62,44 @@ class FusionGroup:
         self.values[node] = Value(node, result, index_map)
 
     def start_halves(self, seed: Seed) -> bool:
-        """Start from the two halves of a product's columns, if it is cut so, as if they were two products."""
+        """Start from the two halves of a product's columns, if it is cut so, as if they were two products.
+
+        In `gate, up = (x @ w).chunk(2, -1)` with N = 2048, `silu(gate) * up` pairs column j with column 1024 + j, and
+        no one tile holds both. As `x @ w[:, :1024]` and `x @ w[:, 1024:]`, each with N = 1024, they are the same
+        place in two accumulators. If the whole product is needed too, it is stored from both.
+        """
         node, n = seed.contraction.node, seed.n
         if not is_static(n) or n % 2 or n < 4:
             return False
-        cuts = self._halves(node, seed.contraction.result, n)
+        halves = self._halves(node, seed.contraction.result, n)
+        if {half for _, half, _ in halves} != {0, 1}:
+            return False
         windows = [seed.window(start, n // 2) for start in (0, n // 2)]
         whole = self._own(node, seed.contraction.result)
         accesses = [whole.access.window("n", start, n // 2) for start in (0, n // 2)]
-        if {half for _, half, _ in cuts} != {0, 1} or not all(windows) or not all(accesses):
+        if not all(windows) or not all(accesses):
             return False
         results = [self._accumulate(window) for window in windows if window]
         stores = tuple(
             (result, Memory(whole.tensor, access)) for result, access in zip(results, accesses, strict=True) if access
         )
         self.members[node] = Member(stores, fused=seed.fused)
-        self.values |= {cut: Value(node, results[half], index_map) for cut, half, index_map in cuts}
+        self.values |= {view: Value(node, results[half], index_map) for view, half, index_map in halves}
         return True
 
     def grow(self) -> None:
-        pending = sorted({user for node in self.values for user in node.users})
-        seen = set(pending)
+        """Visit the users in the graph's order, so that each one's arguments have been decided."""
+        flow = self.flow
+        seen = {user for node in self.values for user in flow.users(node)}
+        pending = sorted((flow.place(user), user) for user in seen)
         while pending and len(self.members) < _MAX_NODES:
-            node = heapq.heappop(pending)
-            if self.scope.epoch[node] == self.scope.epoch[self.anchor] and (self._follow(node) or self._absorb(node)):
-                for user in set(node.users) - seen:
+            _, node = heapq.heappop(pending)
+            if flow.no_write_between(node, self.anchor) and (self._follow(node) or self._absorb(node)):
+                for user in flow.users(node).keys() - seen:
                     seen.add(user)
-                    heapq.heappush(pending, user)
+                    heapq.heappush(pending, (flow.place(user), user))
+        if pending:
+            self.notes.append(f"the rest of the epilogue is left to Inductor: it has over {_MAX_NODES} operators")
 
     def loaded(self) -> list[tuple[Node, Access]]:
         """What the members load, and how."""
@@ -96,6 +111,7 @@ class FusionGroup:
 
     def _accumulate(self, seed: Seed) -> int:
         index = len(self.seeds)
+        self.notes += seed.notes
         self.seeds.append(replace(seed, product=replace(seed.product, accumulator=index)))
 
         def renumber(op: Op) -> int | None:
@@ -120,26 +136,29 @@ class FusionGroup:
             self.values[node] = replace(self.values[source], index_map=index_map)
         return index_map is not None
 
-    def _halves(self, node: Node, index_map: IndexMap, n: int) -> list[tuple[Node, int, IndexMap]]:
-        cuts = []
-        for user in node.users:
-            if viewed(user) is not node:
-                continue
-            if (beyond := self._through(user, index_map)) is not None:
-                cuts += self._halves(user, beyond, n)
-            elif aten_name(user) in ("slice", "split", "split_with_sizes") and spread("n", n)[0] in index_map:
-                dim = index_map.index(spread("n", n)[0])
-                narrowed = (*index_map[:dim], *spread("n", n // 2), *index_map[dim + 1 :])
-                shape = tuple(n // 2 if i == dim else size for i, size in enumerate(self.scope.shape(node)))
-                starts = {0: 0, self.scope.strides(node)[dim] * (n // 2): 1}
-                for cut in [user] if aten_name(user) == "slice" else user.users:
-                    offset = self.scope.symbols.size(fake(cut).storage_offset() - fake(node).storage_offset())
-                    if (self.scope.shape(cut), self.scope.strides(cut)) == (
-                        shape,
-                        self.scope.strides(node),
-                    ) and offset in starts:
-                        cuts.append((cut, starts[offset], narrowed))
-        return cuts
+    def _halves(self, product: Node, index_map: IndexMap, n: int) -> list[tuple[Node, int, IndexMap]]:
+        """Each view that is one half of the product's columns, which half it is, and its index map over n / 2."""
+        found, pending, (columns,) = [], [(product, index_map)], spread("n", n)
+        while pending:
+            node, index_map = pending.pop()
+            for user in (user for user in self.flow.users(node) if viewed(user) is node):
+                if (beyond := self._through(user, index_map)) is not None:
+                    pending.append((user, beyond))
+                elif aten_name(user) in ("slice", "split", "split_with_sizes") and columns in index_map:
+                    dim = index_map.index(columns)
+                    halved = (*index_map[:dim], *spread("n", n // 2), *index_map[dim + 1 :])
+                    for view in [user] if aten_name(user) == "slice" else self.flow.users(user):
+                        if (half := self._which_half(view, node, dim, n)) is not None:
+                            found.append((view, half, halved))
+        return found
+
+    def _which_half(self, view: Node, whole: Node, dim: int, n: int) -> int | None:
+        scope, strides = self.scope, self.scope.strides(whole)
+        shape = tuple(n // 2 if i == dim else size for i, size in enumerate(scope.shape(whole)))
+        offset = scope.symbols.size(fake(view).storage_offset() - fake(whole).storage_offset())
+        if scope.shape(view) != shape or scope.strides(view) != strides:
+            return None
+        return {0: 0, strides[dim] * (n // 2): 1}.get(offset)
 
     def _absorb(self, node: Node) -> bool:
         inside = [self.values[each] for each in tensor_arguments(node) if each in self.values]
@@ -147,7 +166,7 @@ class FusionGroup:
             return False
         index_map, parents = inside[0].index_map, tuple(value.member for value in inside)
         if memory := packed_store(node, index_map, self.scope):
-            self.members[node] = Member(((inside[0].value, memory),), parents)
+            self.members[node] = Member(((inside[0].op, memory),), parents)
             return False  # nothing computes on packed tiles
         if not is_pointwise(node) or fake(node).device != fake(self.anchor).device:
             return False
@@ -156,33 +175,36 @@ class FusionGroup:
         ):
             return False  # a broadcast product would be computed many times over
         outside = [each for each in tensor_arguments(node) if each not in self.values]
-        if self.scope.to_hoist([*self._needs, *outside], self.anchor, self.forbidden) is None:
+        if self.flow.to_hoist([*self._needs, *outside], self.anchor, self.forbidden) is None:
             return False
 
         before, read = set(self.reader.computed), []
 
-        def argument(each: Node) -> int:
+        def value_of(each: Node) -> int:
             if each in self.values:
-                return self.values[each].value
+                return self.values[each].op
             read.append(self.reader.read(each, broadcast_from(index_map, self.scope.shape(each))))
             return read[-1]
 
         try:
-            result = Translation(node, self.scope, self.builder, argument).result(index_map)
+            result = Translation(node, self.scope, self.builder, value_of).result(index_map)
         except Unreadable:
+            return False
+        if self.reader.depth(result) > MAX_DEPTH:
+            self.notes.append(f"the rest of the epilogue is left to Inductor: it is over {MAX_DEPTH} operations deep")
             return False
         if self._tile_loads(result) > _MAX_LOADS:
             return False
-        computed = sorted(each for each, _ in set(self.reader.computed) - before)
+        computed = self.flow.in_order(each for each, _ in set(self.reader.computed) - before)
         loaded = (self.builder.ops[i].memory for i in needed(self.builder.ops, read))
         side_inputs = tuple(self.scope.tensors[memory.tensor] for memory in loaded if memory and memory.tensor)
-        names = tuple(ops.op_name(each) for each in (*computed, node))
+        names = tuple(op_name(each) for each in (*computed, node))
         self.members[node] = Member(((result, self._own(node, index_map)),), parents, side_inputs, names)
         self.values[node] = Value(node, result, index_map)
         self._needs += outside
         return True
 
     def _tile_loads(self, result: int) -> int:
-        live = needed(self.builder.ops, [result, *(value.value for value in self.values.values())])
+        live = needed(self.builder.ops, [result, *(value.op for value in self.values.values())])
         memories = (self.builder.ops[i].memory for i in live if self.builder.ops[i].kind == "load")
         return sum(memory.access.axes >= {"m", "n"} for memory in memories if memory)

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from ...compat import graph as ops
 from ...ir.dtype import DType
 from ...ir.indexing import Access, IndexMap, broadcast_from, reshape
 from ...ir.program import Builder, IndexedDim, Memory, Op
@@ -13,19 +12,23 @@ from ...ir.sizes import prod
 from ..custom_ops.packs import packed_load
 from ..graph.nodes import (
     RESHAPES,
+    argument,
     aten_name,
-    consumers,
+    base_of,
     dtype_of,
     fake,
-    is_born_in_memory,
-    needs_memory,
     our_name,
+    permutation,
+    tensor_arguments,
     viewed,
 )
 from ..graph.scope import Scope
-from .translate import SOURCES, Translation, is_pointwise, position, tensor_arguments
+from .translate import SOURCES, Translation, is_pointwise, position
 
-_MAX_NODES = 48  # computed for one read
+MAX_DEPTH = 128  # the longest chain of operations in any program. A sigmoid of f32 is four.
+_MAX_READ_DEPTH = MAX_DEPTH - 16  # a read leaves room for the scales and the bias that may follow it
+_MAX_NODES = 48  # computed for one read, which also bounds how deep `_read` recurses
+TOO_LARGE = f"it has more than {_MAX_NODES} operators, or is more than {_MAX_READ_DEPTH} operations deep"
 _MAX_PIECES = 8
 
 
@@ -37,16 +40,16 @@ class _NotInMemory(Exception):
     """Computing the value would need another one written first."""
 
 
-def permutation(node: Node) -> list[int]:
-    dims = node.args[1]
-    assert isinstance(dims, list | tuple)
-    return [dim % len(dims) for dim in dims if isinstance(dim, int)]
+class _TooLarge(_NotInMemory):
+    """Computing the value would pass one of the limits."""
 
 
 class Reader:
     """Reads for a kernel that will stand at `anchor`.
 
-    `rematerialises` says of a node that needs its arguments in memory that it will compute them itself instead.
+    A tensor that someone has to write anyway is loaded, not computed. `rematerialises` names the users that don't count
+    towards that. Take `h = x.half()`, which feeds both `h @ wq` and `h @ wk`. As library calls, each would need `h` in
+    memory. But the second product may yet cast `x` in its own prologue, so the first does, and `h` is never written.
     """
 
     def __init__(
@@ -61,14 +64,26 @@ class Reader:
         self.scope, self.builder, self.anchor = scope, builder, anchor
         self.rematerialises, self.in_prologue = rematerialises, in_prologue
         self.computed: dict[tuple[Node, IndexMap], int] = {}
+        self.met_limit = False
+        self._depths: list[int] = []
 
     def read(self, node: Node, index_map: IndexMap) -> int:
         before = dict(self.computed)
         try:
-            return self._read(node, index_map, len(before) + _MAX_NODES)
-        except _NotInMemory:
+            result = self._read(node, index_map, len(before) + _MAX_NODES)
+            if self.depth(result) > _MAX_READ_DEPTH:
+                raise _TooLarge
+        except _NotInMemory as error:
             self.computed = before
+            self.met_limit |= isinstance(error, _TooLarge)
             return self.load(node, index_map)
+        return result
+
+    def depth(self, value: int) -> int:
+        """The longest chain of operations that leads to a value of the builder's."""
+        for op in self.builder.ops[len(self._depths) : value + 1]:
+            self._depths.append(1 + max((self._depths[arg] for arg in op.args), default=0))
+        return self._depths[value]
 
     def load(self, node: Node, index_map: IndexMap) -> int:
         scope, tensor, dtype = self.scope, fake(node), dtype_of(node)
@@ -88,18 +103,17 @@ class Reader:
         )
 
     def _read(self, node: Node, index_map: IndexMap, limit: int) -> int:
+        if not self._may_compute(base_of(node)):
+            return self._leaf(node, index_map)
+        while (source := viewed(node)) and (beneath := self._beneath(node, source, index_map)) is not None:
+            node, index_map = source, beneath
         if (node, index_map) in self.computed:
             return self.computed[node, index_map]
-        if packed_load(node, index_map, self.scope) or not self._may_compute(node):
+        name = aten_name(node)
+        if source or not name:  # a view that no index map follows, or packed tiles
             return self._leaf(node, index_map)
         if len(self.computed) >= limit:
-            raise _NotInMemory
-        source, name = viewed(node), aten_name(node)
-        if source is None and not name:
-            return self._leaf(node, index_map)
-        if source is not None:
-            beneath = self._beneath(node, source, index_map)
-            return self._leaf(node, index_map) if beneath is None else self._read(source, beneath, limit)
+            raise _TooLarge
         self.computed[node, index_map] = -1  # counts towards the limit from now on
         if name == "cat":
             result = self._concatenation(node, index_map, limit)
@@ -107,17 +121,16 @@ class Reader:
             result = self._gather(node, index_map)
         else:
 
-            def argument(each: Node) -> int:
+            def read(each: Node) -> int:
                 return self._read(each, broadcast_from(index_map, self.scope.shape(each)), limit)
 
-            result = Translation(node, self.scope, self.builder, argument).result(index_map)
+            result = Translation(node, self.scope, self.builder, read).result(index_map)
         self.computed[node, index_map] = result
         return result
 
     def _may_compute(self, node: Node) -> bool:
-        while source := viewed(node):
-            node = source
-        if self.scope.epoch[node] != self.scope.epoch[self.anchor] and aten_name(node) not in SOURCES:
+        flow = self.scope.flow
+        if flow.producer(node) or not (flow.no_write_between(node, self.anchor) or aten_name(node) in SOURCES):
             return False
         if our_name(node) == "unset_encoding":
             return True  # so that its views are followed
@@ -126,14 +139,12 @@ class Reader:
         return not tensor_arguments(node) or not self._is_written(node)
 
     def _is_written(self, node: Node) -> bool:
-        return any(needs_memory(user) and not self.rematerialises(user) for user in consumers(node))
+        return self.scope.flow.is_written(node, self.rematerialises)
 
     def _leaf(self, node: Node, index_map: IndexMap) -> int:
         """A prologue starts only from what Inductor doesn't compute: it would fuse the rest in for free."""
-        base = node
-        while source := viewed(base):
-            base = source
-        if not is_born_in_memory(base) and (self.in_prologue or not self._is_written(base)):
+        base = base_of(node)
+        if not self.scope.flow.is_born_in_memory(base) and (self.in_prologue or not self._is_written(base)):
             raise _NotInMemory
         try:
             return self.load(node, index_map)
@@ -161,16 +172,16 @@ class Reader:
 
     def _concatenation(self, node: Node, index_map: IndexMap, limit: int) -> int:
         """Computes every piece and selects by position: this is how the halves of a byte come together."""
-        pieces, dim, builder = node.args[0], ops.argument(node, "dim"), self.builder
+        pieces, dim, builder = node.args[0], argument(node, "dim"), self.builder
         assert isinstance(pieces, list | tuple) and isinstance(dim, int)
         nodes = [piece for piece in pieces if isinstance(piece, Node)]
         dim %= len(index_map)
-        parts = reshape((index_map[dim],), (len(nodes), self.scope.shape(nodes[0])[dim]))
-        if parts is None:
+        split = reshape((index_map[dim],), (len(nodes), self.scope.shape(nodes[0])[dim]))
+        if split is None:
             raise _NotInMemory
         which, within = (
-            position(builder, parts[:1], DType.I32),
-            (*index_map[:dim], parts[1], *index_map[dim + 1 :]),
+            position(builder, split[:1], DType.I32),
+            (*index_map[:dim], split[1], *index_map[dim + 1 :]),
         )
         result = self._read(nodes[0], within, limit)
         for i, piece in enumerate(nodes[1:], 1):
@@ -184,7 +195,7 @@ class Reader:
         assert dtype
         if not self._covers(index_map, node) or dtype.is_fp8 or fake(indices).device != fake(node).device:
             raise _NotInMemory
-        if not is_born_in_memory(table) and not self._is_written(table):
+        if not self.scope.flow.is_born_in_memory(table) and not self._is_written(table):
             raise _NotInMemory
         memory = replace(
             scope.memory(table, ((), *index_map[count:])),

@@ -1,4 +1,8 @@
-"""Forms the region that starts at one contraction: its partners, its epilogue and its siblings."""
+"""Forms the region that starts at one contraction, its anchor.
+
+Partners are products that meet in one epilogue, as gate and up do, and make one section. Siblings share only their
+left operand, as Q, K and V do, and make a section each.
+"""
 
 from collections import defaultdict
 from collections.abc import Set
@@ -10,6 +14,7 @@ from torch.fx import Node
 from ...ir.indexing import Access
 from ...ir.program import Memory, needed
 from ...ir.region import Groups, Region, Section
+from ...ir.verify import verify_region
 from ..graph.nodes import aten_name, viewed
 from ..graph.scope import Scope
 from ..match.contraction import Contraction, Refusal
@@ -25,6 +30,8 @@ _MAX_SIBLINGS_TRIED = 8
 
 @dataclass(frozen=True)
 class SectionDraft:
+    """A section whose tensors still have the graph's names."""
+
     group: FusionGroup
     kept: list[Node]
     section: Section
@@ -36,21 +43,25 @@ class SectionDraft:
 
 @dataclass(frozen=True)
 class FusedRegion:
+    """A region, and the nodes of the graph that it stands for."""
+
     region: Region
-    first: Contraction
-    roots: list[Node]
-    inputs: list[Node]
-    outputs: list[Node]
-    hoisted: list[Node]
-    fused: tuple[str, ...]
+    first: Contraction  # the anchor, at whose place in the graph the region runs
+    roots: list[Node]  # all its contractions
+    inputs: list[Node]  # one for each of `region.inputs`
+    outputs: list[Node]  # one for each of `region.outputs`
+    hoisted: list[Node]  # what has to move before the anchor
+    fused: tuple[str, ...]  # the names of the other operators that it took in
     notes: tuple[str, ...]
-    saves: bool  # whether what it fused spares any traffic
+    saves: bool  # whether those spare any traffic
 
 
 class Fuser:
+    """`pending` are the contractions that are neither in a region nor refused. A family has one left operand."""
+
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        self.pending = dict.fromkeys(filter(is_contraction, scope.graph.nodes))
+        self.pending = dict.fromkeys(filter(is_contraction, scope.flow))
         self._families: dict[Node, dict[Node, None]] = defaultdict(dict)
         self._family: dict[Node, dict[Node, None]] = {}
         for node in self.pending:
@@ -73,18 +84,17 @@ class Fuser:
         hoisted = self._hoisted(drafts, node)
         if hoisted is None:
             raise Refusal("what its kernel would read can't be computed before it")
-        return self._seal(drafts, first.contraction, hoisted)
+        return self._assemble(drafts, first.contraction, hoisted)
 
     def _seed(self, node: Node) -> Seed:
         return seed_of(match(node, self.scope), self.scope, self.pending.__contains__)
 
     def _joinable(self, node: Node, first: Seed, taken: set[Node]) -> Seed | None:
         """Another contraction that the same launch can run."""
-        ours, scope = first.contraction, self.scope
-        # A node that has been erased has no epoch.
-        if node in taken or node not in self.pending or scope.epoch.get(node) != scope.epoch[ours.node]:
+        ours, scope, flow = first.contraction, self.scope, self.scope.flow
+        if node in taken or node not in self.pending or node not in flow:
             return None
-        if node < ours.node:
+        if flow.place(node) < flow.place(ours.node) or not flow.no_write_between(node, ours.node):
             return None
         try:
             seed = self._seed(node)
@@ -96,11 +106,11 @@ class Fuser:
         if 0 in (theirs.n, theirs.k) or (ours.groups and ours.k != theirs.k):
             return None
         needs = [scope.tensors[name] for name in seed.tensors]
-        return seed if scope.to_hoist(needs, ours.node, {*taken, node}) is not None else None
+        return seed if flow.to_hoist(needs, ours.node, {*taken, node}) is not None else None
 
     def _draft(self, seed: Seed, anchor: Node, taken: set[Node]) -> SectionDraft:
         halves = FusionGroup(self.scope, anchor, {*taken, seed.contraction.node})
-        if halves.start_halves(seed) and _combines(draft := _finish(halves)):
+        if halves.start_halves(seed) and _combines(draft := _grow_and_cut(halves)):
             return draft
         seeds, draft = [seed], self._grown([seed], anchor, taken)
         tried: set[Node] = set()
@@ -114,7 +124,7 @@ class Fuser:
         group = FusionGroup(self.scope, anchor, taken | {seed.contraction.node for seed in seeds})
         for seed in seeds:
             group.start(seed)
-        return _finish(group)
+        return _grow_and_cut(group)
 
     def _partner(self, draft: SectionDraft, taken: set[Node], tried: set[Node]) -> Seed | None:
         first = draft.group.seeds[0]
@@ -130,9 +140,9 @@ class Fuser:
         roots = {root for draft in drafts for root in draft.roots}
         needs = [self.scope.tensors[name] for draft in drafts for name in _loaded(draft.section)]
         groups = drafts[0].group.seeds[0].contraction.groups
-        return self.scope.to_hoist([*needs, *(groups[:1] if groups else ())], anchor, roots | taken)
+        return self.scope.flow.to_hoist([*needs, *(groups[:1] if groups else ())], anchor, roots | taken)
 
-    def _seal(self, drafts: list[SectionDraft], first: Contraction, hoisted: list[Node]) -> FusedRegion:
+    def _assemble(self, drafts: list[SectionDraft], first: Contraction, hoisted: list[Node]) -> FusedRegion:
         """Give the tensors names that say what they are for, so that equal layers get equal regions."""
         scope, sections = self.scope, [draft.section for draft in drafts]
         names: dict[str, str] = {}
@@ -150,7 +160,7 @@ class Fuser:
         name("c", [tensor for section in sections for tensor in _loaded(section)])
         name("ends", [scope.name(first.groups[0])] if first.groups else [])
         inputs = {tensor: scope.tensors[tensor] for tensor in names}
-        outputs = [node for draft in drafts for node in escaping(draft.kept)]
+        outputs = [node for draft in drafts for node in escaping(draft.group, draft.kept)]
         name("out", [node.name for node in outputs])
         on_host = {
             op.memory.tensor for s in sections for p in s.programs for op in p if op.kind == "scalar" and op.memory
@@ -169,11 +179,11 @@ class Fuser:
             first.groups and Groups(names[first.groups[0].name], *first.groups[1:]),
         )
         fused = (each for draft in drafts for node in draft.kept for each in draft.group.members[node].fused)
-        notes = (note for draft in drafts for seed in draft.group.seeds for note in seed.notes)
+        notes = (note for draft in drafts for note in draft.group.notes)
         roots = [root for draft in drafts for root in draft.roots]
         prologue = any(seed.fused for draft in drafts for seed in draft.group.seeds)
         return FusedRegion(
-            region,
+            verify_region(region),
             first,
             roots,
             list(inputs.values()),
@@ -185,7 +195,7 @@ class Fuser:
         )
 
 
-def _finish(group: FusionGroup) -> SectionDraft:
+def _grow_and_cut(group: FusionGroup) -> SectionDraft:
     group.grow()
     kept = kept_members(group)
     return SectionDraft(group, kept, section_of(group, kept))

@@ -1,4 +1,4 @@
-"""A contraction as programs: its two operands, with their prologues, and the head of its epilogue."""
+"""The seed of a fusion group: a contraction's operands with their prologues, and the start of its epilogue."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from ...planning.selection import accumulator_dtype
 from ..graph.nodes import ZERO_PADDED, aten_name, fake
 from ..graph.scope import Scope
 from ..match.contraction import Contraction, Placed, Refusal
-from .reader import Reader, Unreadable
+from .reader import TOO_LARGE, Reader, Unreadable
 
 _ROWS_WHEN_INVARIANT = 256
 
@@ -54,7 +54,7 @@ class Seed:
 
 
 def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], bool]) -> Seed:
-    """`rematerialises` tells the other contractions that may yet fuse the same prologue."""
+    """`rematerialises` is true of the other contractions that may yet fuse the same prologue. See `Reader`."""
     m = _ROWS_WHEN_INVARIANT if scope.settings.options.batch_invariant else found.m
     fused: list[str] = []
     notes: list[str] = []
@@ -64,7 +64,9 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
             return (Op("load", DType.U8, memory=scope.memory(placed.node, placed.index_map)),)
         reader = Reader(scope, Builder(), found.node, rematerialises, in_prologue=True)
         program, _ = reader.builder.finish([reader.read(placed.node, placed.index_map)])
-        names = [aten_name(node) for node, _ in sorted(reader.computed, key=lambda key: key[0])]
+        names = [aten_name(node) for node in scope.flow.in_order(node for node, _ in reader.computed)]
+        if reader.met_limit:
+            notes.append(f"a prologue is left to Inductor: {TOO_LARGE}")
         if names and (verdict := prologue_pays(program, axes, extents, found.target)).taken and loads(program):
             fused.extend(names)
         elif names:
@@ -77,7 +79,7 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
         rhs = operand(found.rhs, "kn", (found.k, found.n * found.batch, m))
         hoists = found.types.accumulator is not DType.F16
         (lhs, row_scale), (rhs, column_scale) = (_hoist_scale(each) if hoists else (each, ()) for each in (lhs, rhs))
-        program = _finish(found, scope, [scale for scale in (row_scale, column_scale) if scale])
+        program = _scale_and_add_bias(found, scope, [scale for scale in (row_scale, column_scale) if scale])
     except Unreadable as error:
         raise Refusal(f"an operand can't be read: {error}") from error
     dtype = DType.U8 if found.types.scaling is Scaling.MX else DType.F32
@@ -85,7 +87,7 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
     return Seed(found, Product(lhs, rhs, found.k, scales=scales), program, found.n, tuple(fused), tuple(notes))
 
 
-def _finish(found: Contraction, scope: Scope, scales: list[Program]) -> Program:
+def _scale_and_add_bias(found: Contraction, scope: Scope, scales: list[Program]) -> Program:
     builder, dtype = Builder(), accumulator_dtype(found.types.lhs)
     reader = Reader(scope, builder, found.node, lambda user: user is found.node)
 
@@ -106,7 +108,10 @@ def _finish(found: Contraction, scope: Scope, scales: list[Program]) -> Program:
 
 
 def _hoist_scale(operand: Program) -> tuple[Program, Program]:
-    """Split `codes * scale` where the scale is the same all along K and the operand's type holds the codes."""
+    """Split `codes * scale` where the scale is the same all along K and the operand's type holds the codes.
+
+    With a scale for each column, `x @ (codes * scale)` becomes `(x @ codes) * scale`: the K loop only converts.
+    """
     dtype, axes = operand[-1].dtype, axes_of(operand)
     last = operand[-1]
     if last.kind == "cast":  # the rounding to the operand's own type is the only one that may be skipped

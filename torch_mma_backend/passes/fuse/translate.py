@@ -1,6 +1,8 @@
 """ATen's pointwise operators as programs, with eager's promotion, rounding and NaNs.
 
 Like eager, every operator computes 16-bit floats in f32 and rounds its result once.
+
+An ATen operator that has a row of the same name in `ir/operators.py` needs nothing here.
 """
 
 from collections.abc import Callable
@@ -9,20 +11,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...compat import graph as ops
-from ...compat import shapes
 from ...ir.dtype import DType
 from ...ir.indexing import Access, IndexMap
+from ...ir.operators import OPERATORS, Takes
 from ...ir.program import Builder, Memory, Op
-from ..graph.nodes import aten_name, dtype_of, fake
+from ..graph.nodes import argument, aten_name, dtype_of, fake, is_data_dependent
 from ..graph.scope import Scope
 
-_FLOAT_FUNCTIONS = (
-    "atan", "cos", "cosh", "erf", "erfc", "exp", "exp2", "expm1", "log", "log10", "log1p", "log2", "rsqrt", "sin",
-    "sinh", "sqrt", "tan", "tanh",
-)  # fmt: skip
-_ROUNDINGS = ("floor", "ceil", "trunc", "round")
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BITWISE = {f"{prefix}_{kind}": kind for prefix in ("bitwise", "logical") for kind in ("and", "or", "xor", "not")}
 _SHIFTS = {
     "bitwise_left_shift": "shl",
@@ -31,56 +26,40 @@ _SHIFTS = {
     "__rshift__": "shr",
 }
 _EXTREMES = {"maximum": "maximum", "minimum": "minimum", "clamp_min": "maximum", "clamp_max": "minimum"}
-_FOR_FLOATS = (*_FLOAT_FUNCTIONS, *_ROUNDINGS, "div", "reciprocal", "sigmoid", "pow", "fmod", "remainder")
-_FOR_NUMBERS = ("sub", "neg", "abs", "relu", "sign", "fma", "clamp", *_SHIFTS)
 SOURCES = ("full", "scalar_tensor", "iota")
-_FOR_ANY = (
-    *_COMPARISONS,
-    *_BITWISE,
-    *_EXTREMES,
-    *SOURCES,
-    "add",
-    "mul",
-    "where",
-    "isnan",
-    "isinf",
-    "clone",
-    "convert_element_type",
-)
+# The operators that are written here in terms of the table's, and the result types for which that is right.
+_COMPOSED = {
+    **dict.fromkeys(("round", "reciprocal", "sigmoid", "remainder"), Takes.FLOATS),
+    **dict.fromkeys(("neg", "relu", "sign", "fma", "clamp", *_SHIFTS), Takes.NUMBERS),
+    **dict.fromkeys((*_BITWISE, *_EXTREMES, *SOURCES), Takes.ANY),
+    **dict.fromkeys(("add", "mul", "isnan", "isinf", "clone", "convert_element_type"), Takes.ANY),
+}
 
 
 def compute_type(dtype: DType) -> DType:
     return DType.F32 if dtype.is_float and dtype.bits < 32 else dtype
 
 
-def tensor_arguments(node: Node) -> list[Node]:
-    return [each for each in node.all_input_nodes if isinstance(fake(each), torch.Tensor)]
-
-
 def is_pointwise(node: Node) -> bool:
-    """Whether `translate` can take the node."""
+    """Whether `Translation` can take the node."""
     name, dtype = aten_name(node), dtype_of(node)
     if dtype is None or (dtype.is_fp8 and name != "clone") or "unbacked_bindings" in node.meta:
         return False
-    known = (
-        name in _FOR_ANY
-        or (name in _FOR_NUMBERS and dtype is not DType.BOOL)
-        or (name in _FOR_FLOATS and dtype.is_float)
-    )
-    if not known or ops.argument(node, "rounding_mode") or ops.argument(node, "decimals"):
+    takes = _COMPOSED.get(name) or (OPERATORS[name].takes if name in OPERATORS else None)
+    if not takes or not takes.includes(dtype) or argument(node, "rounding_mode") or argument(node, "decimals"):
         return False
     if name == "iota":
-        return all(isinstance(ops.argument(node, each), int) for each in ("start", "step"))
+        return all(isinstance(argument(node, each), int) for each in ("start", "step"))
     arguments = node.args[1:] if name == "full" else (*node.args, node.kwargs.get("alpha"))
     return all(map(_is_operand, arguments))
 
 
-def _is_operand(argument: object) -> bool:
-    if not isinstance(argument, Node):
-        return not isinstance(argument, complex) and not (isinstance(argument, int) and abs(argument) >= 2**63)
-    if isinstance(fake(argument), torch.SymInt):
-        return not shapes.unbacked_symbols(fake(argument))
-    return dtype_of(argument) is not None
+def _is_operand(given: object) -> bool:
+    if not isinstance(given, Node):
+        return not isinstance(given, complex) and not (isinstance(given, int) and abs(given) >= 2**63)
+    if isinstance(fake(given), torch.SymInt):
+        return not is_data_dependent(given)
+    return dtype_of(given) is not None
 
 
 class Translation:
@@ -95,19 +74,17 @@ class Translation:
     def result(self, index_map: IndexMap) -> int:
         return self.builder.cast(self._compute(aten_name(self.node), index_map), self.dtype)
 
-    def _operand(self, argument: Any, dtype: DType | None = None, *, rounded: bool = False) -> int:
+    def _operand(self, given: Any, dtype: DType | None = None, *, rounded: bool = False) -> int:
         """An argument, promoted to `dtype`. Arithmetic takes a scalar at full precision; the rest round it."""
         builder, dtype = self.builder, dtype or self.dtype
-        is_scalar = (
-            not isinstance(argument, Node) or isinstance(fake(argument), torch.SymInt) or fake(argument).dim() == 0
-        )
+        is_scalar = not isinstance(given, Node) or isinstance(fake(given), torch.SymInt) or fake(given).dim() == 0
         via = compute_type(dtype) if is_scalar and not rounded else dtype
-        if not isinstance(argument, Node):
-            found = builder.constant(argument, via)
-        elif isinstance(fake(argument), torch.SymInt):
-            found = builder.add(Op("size", DType.I64, size=self.scope.symbols.size(fake(argument))))
+        if not isinstance(given, Node):
+            found = builder.constant(given, via)
+        elif isinstance(fake(given), torch.SymInt):
+            found = builder.add(Op("size", DType.I64, size=self.scope.symbols.size(fake(given))))
         else:
-            found = self.read(argument)
+            found = self.read(given)
         found = builder.cast(builder.cast(found, via), compute_type(dtype))
         if builder.ops[found].kind == "constant" and builder.ops[found].literal == "-0.0":
             return self.apply("mul", self._like(0, found), self._like(-1, found))  # Triton reads the literal as 0
@@ -127,8 +104,8 @@ class Translation:
             assert isinstance(args[0], Node)
             return self.read(args[0])
         if name in SOURCES:
-            return self._iota(index_map) if name == "iota" else operand(args[name == "full"], rounded=True)
-        if name in _COMPARISONS:
+            return self._iota(index_map) if name == "iota" else operand(args[1 if name == "full" else 0], rounded=True)
+        if name in OPERATORS and OPERATORS[name].is_test:
             common = self._promoted(args)
             return self._test(name, *(operand(arg, common, rounded=True) for arg in args))
         if name in ("isnan", "isinf"):
@@ -145,26 +122,27 @@ class Translation:
         if name == "clamp":
             x = operand(args[0])
             for kind, limit in (
-                ("maximum", ops.argument(self.node, "min")),
-                ("minimum", ops.argument(self.node, "max")),
+                ("maximum", argument(self.node, "min")),
+                ("minimum", argument(self.node, "max")),
             ):
                 x = x if limit is None else self._bounded(kind, x, limit)
             return x
         if name in ("clamp_min", "clamp_max") and self.dtype is not DType.BOOL:
             return self._bounded(_EXTREMES[name], operand(args[0]), args[1])
         if self.dtype is DType.BOOL:
-            if (alpha := ops.argument(self.node, "alpha")) not in (None, 1):
+            if (alpha := argument(self.node, "alpha")) not in (None, 1):
                 return apply("or", operand(args[0]), apply("and", operand(args[1]), operand(alpha)))
             return apply("or" if _EXTREMES.get(name, name) in ("add", "maximum") else "and", *map(operand, args))
         if name == "pow" and isinstance(args[1], int | float):
             return self._power(operand(args[0]), args[1])
-        return self._arithmetic(name, *map(operand, args[: 3 if name == "fma" else 2]))
+        arity = OPERATORS[name].arity if name in OPERATORS else len(args)
+        return self._arithmetic(name, *map(operand, args[:arity]))
 
     def _arithmetic(self, name: str, x: int, *rest: int) -> int:
         apply, like, test = self.apply, self._like, self._test
         match name:
             case "add" | "sub":
-                alpha = ops.argument(self.node, "alpha")
+                alpha = argument(self.node, "alpha")
                 return apply(name, x, rest[0] if alpha in (None, 1) else apply("mul", rest[0], self._operand(alpha)))
             case "neg":
                 return apply("mul", x, like(-1, x))  # unlike 0 - x, this turns 0 into -0
@@ -225,7 +203,7 @@ class Translation:
         return power if exponent > 0 else apply("div", self._like(1, x), power)
 
     def _iota(self, index_map: IndexMap) -> int:
-        start, step = (ops.argument(self.node, name) for name in ("start", "step"))
+        start, step = (argument(self.node, name) for name in ("start", "step"))
         assert isinstance(start, int) and isinstance(step, int)
         index = position(self.builder, index_map, DType.I64)
         index = index if step == 1 else self.apply("mul", index, self._like(step, index))
@@ -246,6 +224,6 @@ class Translation:
 
 
 def position(builder: Builder, index_map: IndexMap, dtype: DType) -> int:
-    """The index along a index_map's one dimension."""
+    """The index along an index map's one dimension."""
     access = Access.of(index_map, (1,))
     return builder.add(Op("position", dtype, memory=Memory("", access))) if access.terms else builder.constant(0, dtype)

@@ -1,7 +1,6 @@
 """What one FX node is: its fake tensor, its operator, and whether it is a view."""
 
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +8,9 @@ from torch.fx import Node
 
 from ...compat import graph as ops
 from ...compat import shapes
+from ...compat.graph import argument as argument
+from ...compat.graph import namespace as namespace
+from ...compat.graph import op_name as op_name
 from ...ir.dtype import DType
 
 RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "alias", "detach")
@@ -16,12 +18,11 @@ READ_AS_BYTES = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)  # Triton and Ind
 ZERO_PADDED = "mma_aligned"  # in the meta of a copy whose rows end in zeros, up to a multiple of 16 bytes
 _SPLITS = ("split", "split_with_sizes", "unbind")
 _VIEWS = (*RESHAPES, *_SPLITS, "permute", "expand", "slice", "select", "unfold", "diagonal")
-
-
 _INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "partitioner_tag", "ac_graph_id")
 
 
 def fake(node: Node) -> Any:
+    """Its result as tracing saw it: a fake tensor, a symbolic size, or a list of those."""
     return node.meta.get("val")
 
 
@@ -32,11 +33,11 @@ def dtype_of(node: object) -> DType | None:
 
 
 def aten_name(node: Node) -> str:
-    return ops.op_name(node) if ops.namespace(node) in ("aten", "prims") else ""
+    return op_name(node) if namespace(node) in ("aten", "prims") else ""
 
 
 def our_name(node: Node) -> str:
-    return ops.op_name(node) if ops.namespace(node) == "mma" else ""
+    return op_name(node) if namespace(node) == "mma" else ""
 
 
 def viewed(node: Node) -> Node | None:
@@ -49,25 +50,31 @@ def viewed(node: Node) -> Node | None:
     return source if aten_name(node) in _VIEWS and node.target is not torch.ops.aten.view.dtype else None
 
 
-def consumers(node: Node) -> Iterator[Node]:
-    """The nodes that use this one's values, directly or through views."""
-    for user in node.users:
-        if viewed(user) is node:
-            yield from consumers(user)
-        else:
-            yield user
+def base_of(node: Node) -> Node:
+    """The node beneath all of this one's views."""
+    while source := viewed(node):
+        node = source
+    return node
+
+
+def permutation(node: Node) -> list[int]:
+    dims = node.args[1]
+    assert isinstance(dims, list | tuple)
+    return [dim % len(dims) for dim in dims if isinstance(dim, int)]
+
+
+def tensor_arguments(node: Node) -> list[Node]:
+    return [each for each in node.all_input_nodes if isinstance(fake(each), torch.Tensor)]
+
+
+def is_data_dependent(node: Node) -> bool:
+    """Whether it is, or has, a size that only running the graph tells."""
+    return bool(shapes.unbacked_symbols(fake(node)))
 
 
 def needs_memory(user: Node) -> bool:
     """Whether the node takes its arguments from memory. Inductor can fuse into all the others."""
     return user.op == "output" or (ops.is_opaque(user) and our_name(user) not in ("set_encoding", "unset_encoding"))
-
-
-def is_born_in_memory(node: Node) -> bool:
-    while source := viewed(node) or (node.args[0] if node.target is operator.getitem else None):
-        assert isinstance(source, Node)
-        node = source
-    return node.op in ("placeholder", "get_attr") or ops.is_opaque(node)
 
 
 def call_beside(source: Node, op: Any, *args: Any) -> Node:

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...compat import graph as ops
 from ...ir.dtype import DType
 from ...ir.indexing import IndexMap, broadcast_from, spread
 from ...ir.region import Types
 from ...ir.sizes import Size, is_static, normal, prod
-from ..graph.nodes import aten_name, dtype_of, fake
+from ..graph.nodes import argument, aten_name, dtype_of, fake, namespace, op_name
 from ..graph.scope import Scope
 from .contraction import Contraction, Placed, Refusal
 from .scales import SCALED, with_scales
@@ -40,14 +39,14 @@ def is_contraction(node: Node) -> bool:
 
 def is_foreign_matmul(node: Node) -> bool:
     """An operator that is named like a matmul and that we can't look into, as quantised formats have."""
-    if not ops.namespace(node) or not _MATMUL_WORDS & set(ops.op_name(node).split("_")):
+    if not namespace(node) or not _MATMUL_WORDS & set(op_name(node).split("_")):
         return False
     tensors = [fake(each) for each in (node, *node.all_input_nodes[:1])]
     return len(tensors) == 2 and all(isinstance(each, torch.Tensor) and each.dim() for each in tensors)
 
 
 def operands(node: Node) -> tuple[Node, Node, Node | None]:
-    lhs, rhs, bias = (ops.argument(node, name) for name in OPERANDS[aten_name(node)])
+    lhs, rhs, bias = (argument(node, name) for name in OPERANDS[aten_name(node)])
     assert isinstance(lhs, Node) and isinstance(rhs, Node)
     return lhs, rhs, bias if isinstance(bias, Node) else None
 
@@ -65,7 +64,7 @@ def match(node: Node, scope: Scope) -> Contraction:
     found = place(blank, scope)
     if aten_name(node) in SCALED:
         found = with_scales(found, scope)
-    alpha, beta = (1 if (each := ops.argument(node, name)) is None else each for name in ("alpha", "beta"))
+    alpha, beta = (1 if (each := argument(node, name)) is None else each for name in ("alpha", "beta"))
     if not isinstance(alpha, int | float) or not isinstance(beta, int | float):
         raise Refusal("alpha or beta is not a plain number")
     if alpha == 0:
@@ -95,7 +94,7 @@ def _types(node: Node, scope: Scope) -> Types:
             types = scope.settings.precision.types(lhs, rhs, result)
             if name == "convolution" and lhs is DType.F32 and not scope.settings.precision.tf32_convolutions:
                 return replace(types, lhs=lhs, rhs=rhs)
-            return replace(types, fast_accumulation=bool(ops.argument(node, "use_fast_accum")))
+            return replace(types, fast_accumulation=bool(argument(node, "use_fast_accum")))
     given = ", ".join(str(fake(each).dtype) for each in (left, right, bias) if each)
     raise Refusal(f"no matrix instruction takes these types to {fake(node).dtype}: {given}")
 
@@ -133,7 +132,7 @@ def _matmul(blank: Contraction, scope: Scope) -> Contraction:
 
 def _grouped(blank: Contraction, scope: Scope) -> Contraction:
     ends, left, right = (
-        ops.argument(blank.node, "offs"),
+        argument(blank.node, "offs"),
         scope.shape(blank.lhs.node),
         scope.shape(blank.rhs.node),
     )
@@ -156,7 +155,7 @@ def _grouped(blank: Contraction, scope: Scope) -> Contraction:
 
 
 def _window(node: Node, name: str) -> list[int]:
-    sizes = ops.argument(node, name)
+    sizes = argument(node, name)
     assert isinstance(sizes, list | tuple)
     return list(sizes) * (fake(node).dim() - 2 if len(sizes) == 1 else 1)
 
@@ -167,7 +166,7 @@ def _is_matmul(node: Node) -> bool:
     window = [_window(node, name) for name in ("stride", "padding", "dilation")]
     if not all(isinstance(size, int) for sizes in (kernel, *window) for size in sizes):
         return False
-    if ops.argument(node, "transposed") or ops.argument(node, "groups") != 1 or any(window[1]):
+    if argument(node, "transposed") or argument(node, "groups") != 1 or any(window[1]):
         return False
     return all(size == 1 or (size == step and gap == 1) for size, step, _, gap in zip(kernel, *window, strict=True))
 

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...compat import graph as ops
 from ...ir.dtype import DType
 from ...ir.indexing import Access, Dimension, IndexMap, SubAxis, broadcast_from, spread
 from ...ir.program import Memory
 from ...ir.region import Scaling
 from ...ir.sizes import Size, cdiv, is_static, normal, prod, quotient
-from ..graph.nodes import aten_name, fake
+from ..graph.nodes import argument, aten_name, fake
 from ..graph.scope import Scope
 from .contraction import Contraction, Placed, Refusal
 
@@ -36,7 +35,7 @@ class _Scales:
 
 def with_scales(found: Contraction, scope: Scope) -> Contraction:
     node = found.node
-    if ops.argument(node, "scale_result") is not None or ops.argument(node, "contraction_dim"):
+    if argument(node, "scale_result") is not None or argument(node, "contraction_dim"):
         raise Refusal("it scales its result, or names the dimensions to contract")
     both = [_scales_of(found, "a", "m", found.m), _scales_of(found, "b", "n", found.n)]
     dtypes = {fake(scales.node).dtype for scales in both}
@@ -53,10 +52,10 @@ def with_scales(found: Contraction, scope: Scope) -> Contraction:
 
 
 def _scales_of(found: Contraction, letter: str, axis: str, size: Size) -> _Scales:
-    scale, recipe, swizzle = (ops.argument(found.node, f"{name}_{letter}") for name in ("scale", "recipe", "swizzle"))
+    scale, recipe, swizzle = (argument(found.node, f"{name}_{letter}") for name in ("scale", "recipe", "swizzle"))
     if aten_name(found.node) == "_scaled_mm":
         assert isinstance(scale, Node)
-        return _Scales(scale, axis, size, None, swizzled=found.target.arch.vendor == "nvidia")
+        return _Scales(scale, axis, size, None, swizzled=found.target.arch.swizzles_mx_scales)
     lists: Any = scale, recipe, swizzle
     if len(lists[0]) != 1 or len(lists[1]) != 1:
         raise Refusal("it has two levels of scales, as NVFP4 has, and we take one")
@@ -90,23 +89,32 @@ def _block(scales: _Scales, k: int, scope: Scope) -> Memory:
         depth, lines = shape if k_first else shape[::-1]
         each_line = lines == scales.size and scales.recipe != _BLOCK_128X128
         blocked = is_static(scales.size) and lines == cdiv(scales.size, _BLOCK) and scales.recipe != _BLOCK_1X128
-        if (each_line or blocked) and depth in (steps, steps + -steps % 4 * (scales.recipe == _BLOCK_128X128)):
+        padded_steps = cdiv(steps, 4) * 4 if scales.recipe == _BLOCK_128X128 else steps
+        if (each_line or blocked) and depth in (steps, padded_steps):
             index_map = (SubAxis("k", _BLOCK, steps),), (SubAxis(scales.axis, 1 if each_line else _BLOCK, lines),)
             return scope.memory(scales.node, index_map if k_first else index_map[::-1])
     raise Refusal(f"the shape of its scales, {list(shape)}, is not provably that of a tensor's, a line's or blocks'")
 
 
 def _mx(scales: _Scales, k: int, scope: Scope) -> Memory:
-    """Whatever their shape, the scales are one run of bytes. NVIDIA's is cut into tiles of 128 lines by 4 scales."""
+    """Whatever their shape, MX scales are one contiguous run of bytes: one for each 32 of K in each line.
+
+    A line is a row of the left operand or a column of the right. Unswizzled, line follows line, so with K = 256 the
+    scale of line 200 and k = 160, which is the line's scale 5, is byte 200 * 8 + 5.
+
+    Swizzled, as cuBLAS wants them, they are tiles of 128 lines by 4 scales, and a tile is laid out as
+    [line % 32][line // 32][scale]. The same scale is then in tile (1, 1) of 2 x 2, where it is scale 1 of line 72:
+    byte (1 * 2 + 1) * 512 + (72 % 32) * 16 + (72 // 32) * 4 + 1.
+    """
     axis, count, block = scales.axis, prod(scope.shape(scales.node)), Scaling.MX.block_size
     width = cdiv(k, 4 * block) * 4
     if k % block or not (scales.swizzled or width * block == k):
         raise Refusal(f"K={k} is not whole rows of MX scales")
     # For a dynamic size the scales' own count stands in. Eager raises where the two disagree.
     tiles = cdiv(scales.size, 128) if is_static(scales.size) else quotient(count, 128 * width) or count
-    counts = (
-        [tiles * 128 * width, *[scales.size * width] * (not scales.swizzled)] if is_static(scales.size) else [count]
-    )
+    counts = [tiles * 128 * width] if is_static(scales.size) else [count]
+    if not scales.swizzled:
+        counts.append(scales.size * width)  # the lines need no padding
     dense = tuple(prod(scope.shape(scales.node)[i + 1 :]) for i in range(fake(scales.node).dim()))
     placed = zip(scope.shape(scales.node), scope.strides(scales.node), dense, strict=True)
     if any(size != 1 and stride != wanted for size, stride, wanted in placed) or count not in counts:

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ...compat import graph as ops
-from ..graph.nodes import ZERO_PADDED, aten_name, call_beside, fake, viewed
+from ..graph.nodes import ZERO_PADDED, aten_name, base_of, call_beside, fake, viewed
 from ..match.matmuls import operands
 from ..settings import Settings
 
@@ -37,9 +37,7 @@ def _at_least(size: int | torch.SymInt, least: int) -> bool:
 
 def _inner_of_copy(operand: Node, k: int) -> int | None:
     """The dimension along which a copy should be contiguous, if the operand needs one. `k` is its K dimension."""
-    tensor, base = fake(operand), operand
-    while source := viewed(base):
-        base = source
+    tensor, base = fake(operand), base_of(operand)
     if ops.namespace(base) == "mma" or any(isinstance(size, int) and size < _MIN_SIDE for size in tensor.shape):
         return None
     for dim, stride in enumerate(tensor.stride()):

@@ -18,7 +18,7 @@ from ...planning.work import bytes_read, share
 from ..custom_ops.packs import HOLD, SET, UNSET, Tag
 from ..fuse.seeds import seed_of
 from ..fuse.translate import SOURCES
-from ..graph.nodes import aten_name, call_beside, consumers, dtype_of, fake, needs_memory, viewed
+from ..graph.nodes import aten_name, call_beside, dtype_of, fake, needs_memory, viewed
 from ..graph.scope import Scope
 from ..match.contraction import Contraction, Refusal
 from ..match.matmuls import is_contraction, match
@@ -42,18 +42,19 @@ def insert_packs(graph: Graph, settings: Settings) -> None:
         packable = aten_name(node) != "convolution" and not unsupported(found.types, found.target)
         packable = packable and 0 not in (found.m, found.n, found.k, found.batch)
         packable = packable and not found.types.scaling
-        if mode != "full" and found.rhs.node in derived and packer.treat_codes(weights, packable):
+        if mode != "full" and found.rhs.node in derived and packer.pack_codes(weights, packable):
             continue
         with graph.inserting_before(node):
             if mode == "full" and packable and not found.groups and packer.tile_everything():
                 continue
-            for side, other in (found.rhs.node, found.lhs.node), (found.lhs.node, found.rhs.node):
-                if side in weights and other not in weights:
-                    packer.treat_weight(side, other, packable)
+            for operand, other in (found.rhs.node, found.lhs.node), (found.lhs.node, found.rhs.node):
+                if operand in weights and other not in weights:
+                    packer.pack_weight(operand, other, packable)
                     break
 
 
 def release_weights(graph: Graph) -> None:
+    """Remove each `hold`, now that freezing has run."""
     for node in graph.find_nodes(op="call_function", target=HOLD):
         node.replace_all_uses_with(node.args[0])
         graph.erase_node(node)
@@ -75,6 +76,8 @@ def _weights(graph: Graph, settings: Settings, *, everything: bool) -> set[Node]
 
 
 class _Packer:
+    """Puts a pack and an unpack around the tensors of one contraction."""
+
     def __init__(self, found: Contraction, scope: Scope) -> None:
         self.found, self.scope, self.settings = found, scope, scope.settings
 
@@ -97,7 +100,7 @@ class _Packer:
             user.replace_input_with(node, result)
         return True
 
-    def treat_codes(self, weights: set[Node], packable: bool) -> bool:
+    def pack_codes(self, weights: set[Node], packable: bool) -> bool:
         """If the weight is dequantised, pack its codes, and keep freezing from folding them into a wide weight."""
         found, scope, settings = self.found, self.scope, self.settings
         try:
@@ -128,10 +131,10 @@ class _Packer:
 
     def _may_read_copy(self, user: Node, leaf: Node) -> bool:
         """Not what writes the tensor, follows a write, returns a view of it, or depends on where it lies."""
-        epoch = self.scope.epoch
+        flow = self.scope.flow
         return not any(
-            needs_memory(each) or aten_name(each).startswith("as_strided") or epoch[each] != epoch[leaf]
-            for each in (consumers(user) if viewed(user) is leaf else [user])
+            needs_memory(each) or aten_name(each).startswith("as_strided") or not flow.no_write_between(each, leaf)
+            for each in (flow.consumers(user) if viewed(user) is leaf else [user])
         )
 
     def _packed_codes(self, leaf: Node, memory: Memory, after: Node | None) -> Node | None:
@@ -148,7 +151,7 @@ class _Packer:
         )
         return self._call(aten.permute.default, matrix, order)
 
-    def treat_weight(self, weight: Node, other: Node, packable: bool) -> None:
+    def pack_weight(self, weight: Node, other: Node, packable: bool) -> None:
         found, settings, mode = self.found, self.settings, self.settings.options.data_tiling
         dtype, is_right = dtype_of(weight), weight is found.rhs.node
         assert dtype
@@ -205,5 +208,5 @@ class _Packer:
         node = call_beside(self.found.node, op, *args)
         if shared:
             ops.share_between_checkpoints(node)
-        self.scope.epoch[node] = self.scope.epoch[self.found.node]
+        self.scope.flow.add_beside(node, self.found.node)
         return node

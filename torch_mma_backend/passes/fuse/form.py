@@ -1,0 +1,82 @@
+"""Forms the regions of a whole graph, as records, and decides which of them are ours."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Node
+
+from ...planning.coverage import claim
+from ...runtime.spec import Spec
+from ..custom_ops.region import REGION
+from ..graph.nodes import fake
+from ..graph.scope import Scope
+from ..match.contraction import Refusal
+from ..settings import Settings
+from .regions import FusedRegion, Fuser
+
+
+@dataclass(frozen=True)
+class Claimed:
+    fused: FusedRegion
+    reason: str
+
+    def spec(self, settings: Settings) -> Spec:
+        first = self.fused.first
+        return settings.spec(self.fused.region, first.target, fake(first.node).device)
+
+
+@dataclass(frozen=True)
+class Refused:
+    reason: str
+    notes: tuple[str, ...] = ()
+
+
+@dataclass
+class Decisions:
+    """What is to become of each contraction. Nothing is final until `lower` reads it.
+
+    A pass over these may hand work from one region to another. `claimed[flow.producer(node)]` is the region that
+    writes an input. The pass replaces both records, and tells the dataflow of their new tensors with `connect`.
+    """
+
+    claimed: dict[Node, Claimed] = field(default_factory=dict)  # by its call in the dataflow
+    refused: dict[Node, Refused] = field(default_factory=dict)  # by its contraction
+
+
+def form_regions(scope: Scope) -> Decisions:
+    """In the graph's order. Each region sees the earlier ones in `scope.flow`, and the graph is left as it is."""
+    flow, decisions = scope.flow, Decisions()
+    flow.drop_dead_code()
+    fuser = Fuser(scope)
+    for node in list(fuser.pending):
+        if node not in fuser.pending or node not in flow:
+            continue  # an earlier region has taken it, or its only use
+        decision = _decide(node, fuser)
+        if isinstance(decision, Refused):
+            decisions.refused[node] = decision
+            fuser.done(node)
+            continue
+        fused = decision.fused
+        call = flow.add_call(REGION, node, fused.hoisted)
+        flow.connect(call, fused.inputs, fused.outputs)
+        decisions.claimed[call] = decision
+        for root in fused.roots:
+            fuser.done(root)
+    return decisions
+
+
+def _decide(node: Node, fuser: Fuser) -> Claimed | Refused:
+    try:
+        fused = fuser.fuse(node)
+    except Refusal as refusal:
+        return Refused(str(refusal))
+    wide_bias = any(root.target is torch.ops.aten.addmm.dtype for root in fused.roots)
+    verdict = claim(
+        fused.region, fused.first.target, fuser.scope.settings.options, fused=fused.saves, wide_bias=wide_bias
+    )
+    if verdict.taken:
+        return Claimed(fused, verdict.reason)
+    notes = fused.notes
+    if fused.fused and not fused.saves:
+        notes += (f"fusing {', '.join(fused.fused)} would save neither bytes nor a launch",)
+    return Refused(verdict.reason, notes)
