@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_mma_backend as mma
-from tests.support import DEVICE, NVIDIA, assert_same, check, compiled, entries, findings, launches, whole
+from tests.support import DEVICE, NVIDIA, assert_same, both_vendors, check, compiled, entries, findings, launches, whole
 
 pytestmark = pytest.mark.numeric
 BF16, INT8 = {"dtype": torch.bfloat16}, {"dtype": torch.int8}
@@ -67,6 +67,7 @@ def test_a_dynamic_bound_beyond_an_integer_type_does_not_wrap():
     assert_same(got, torch._int_mm(a, b).to(torch.int8))
 
 
+@pytest.mark.seam
 @pytest.mark.parametrize(
     "then",
     [lambda y: y.clamp(min=1000), lambda y: torch.add(y, y, alpha=1000), lambda y: y.masked_fill(y > 0, 1000)],
@@ -75,9 +76,11 @@ def test_a_number_that_overflows_raises_as_in_eager(then):
     def fn(a, b):
         return then(torch._int_mm(a, b).to(torch.int8))
 
-    for run in fn, compiled(fn):
-        with pytest.raises(RuntimeError, match="without overflow"):
-            run(whole(20, 16, **INT8), whole(16, 8, **INT8))
+    args = whole(20, 16, **INT8), whole(16, 8, **INT8)
+    with pytest.raises(RuntimeError, match=r"without overflow|outside the representable range"):  # by torch's version
+        fn(*args)
+    with pytest.raises(RuntimeError, match=r"The value 1000 in \w+ cannot be converted to int8 without overflow"):
+        compiled(fn)(*args)
 
 
 def test_a_product_that_feeds_only_an_ignored_bias_is_dropped():
@@ -88,6 +91,28 @@ def test_a_product_that_feeds_only_an_ignored_bias_is_dropped():
     kernels = check(fn, *args, exact=True)
     assert sum(len(kernel.context.region.products) for kernel in kernels) == 3
     assert len(mma.what_ran().to_dict()["matmuls"]) == len(kernels)
+
+
+def test_a_product_that_is_overwritten_is_dropped():
+    def fn(x, w, v, c):
+        lost, also_lost = x @ w, (x @ v).relu()
+        return lost.copy_(c) @ w.T, also_lost.copy_(c) + x @ (2 * v)
+
+    kernels = check(fn, whole(6, 16), whole(16, 8), whole(16, 8), whole(6, 8), exact=True)
+    assert sum(len(kernel.context.region.products) for kernel in kernels) == 2
+
+
+@both_vendors
+def test_spare_programs_read_no_scales_past_the_last_expert(target):
+    """The interpreter refuses a load past a tensor's storage."""
+    x, ends = whole(24, 32, **BF16), torch.tensor([8, 16, 24], dtype=torch.int32, device=DEVICE)
+    codes, scales = whole(3, 16, 32, **INT8), whole(3, 16, 1, **BF16)
+
+    def experts(x, codes, scales, ends):
+        return torch._grouped_mm(x, (codes.bfloat16() * scales).mT, ends)
+
+    (kernel,) = check(experts, x, codes, scales, ends, target=target, exact=True)
+    assert len(kernel.context.region.inputs) == 4
 
 
 def test_a_0_d_tensor_beside_its_views():
@@ -143,6 +168,7 @@ def test_the_name_of_a_users_operator_changes_nothing():
         assert fused_before(name) == ("convert_element_type", "add")
 
 
+@pytest.mark.seam
 @pytest.mark.parametrize(
     ("then", "claimed"),
     [

@@ -1,9 +1,22 @@
 import pytest
 
-from tests.passes.fuzz import check_batch
+from tests.passes import fuzz
 
 
 @pytest.mark.numeric
-@pytest.mark.parametrize("batch", [pytest.param(i, marks=[pytest.mark.slow] * (i != 1)) for i in range(10)])
+@pytest.mark.parametrize("batch", [3, 5, *(pytest.param(i, marks=pytest.mark.slow) for i in range(10, 20))])
 def test_random_programs_agree_with_eager(batch):
-    check_batch(batch)
+    fuzz.check_batch(batch)
+
+
+def test_the_command_goes_on_after_a_failure_and_prints_the_program(monkeypatch, capsys):
+    def check(programs, setup):
+        assert all(program.seed != 8 for program in programs)
+
+    monkeypatch.setattr(fuzz, "check", check)
+    assert fuzz.main(7, 5)
+    printed = capsys.readouterr().out
+    assert "def fn(p8_0" in printed
+    assert "p7_0" not in printed
+    assert "programs 10 to 11 agree" in printed
+    assert "1 of 5 programs failed" in printed

@@ -4,7 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.passes.graphs import scope_of
 from tests.support import DEVICE, check, entries, whole
+from torch_mma_backend.ir.operators import OPERATORS, Operator, Takes
+from torch_mma_backend.passes.fuse.form import form_regions
 
 pytestmark = pytest.mark.numeric
 NAN, INF = float("nan"), float("inf")
@@ -57,6 +60,21 @@ def test_floats(dtype):
         kernel for kernel in kernels if any(op.kind not in ("product", "load") for op in kernel.context.region.ops())
     ]
     assert len(fused) >= len(UNARY) + len(BINARY) - 1  # a cast to the product's own type is nothing
+
+
+def test_every_float_function_is_in_a_list_above():
+    listed = {each.__name__ for each in UNARY + BINARY} | {"pow"}
+    assert {row.name for row in OPERATORS.values() if row.takes is Takes.FLOATS} <= listed
+
+
+@pytest.mark.parametrize(("name", "arity"), [("asinh", 1), ("atan2", 2)])
+def test_a_new_row_is_all_that_translation_needs(name, arity, monkeypatch):
+    function = getattr(torch, name)
+    monkeypatch.setitem(OPERATORS, name, Operator(name, arity, Takes.FLOATS, 20, f"libdevice.{name}", function))
+    args = [whole(16, 16, dtype=torch.float16) for _ in range(3)]
+    (claimed,) = form_regions(scope_of(lambda a, b, c: function(*(a @ b, c)[:arity]), *args)).claimed.values()
+    (op,) = (op for op in claimed.fused.region.ops() if op.kind == name)
+    assert (len(op.args), op.dtype.torch) == (arity, torch.float32)
 
 
 def test_integers():

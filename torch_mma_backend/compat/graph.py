@@ -14,6 +14,7 @@ aten = torch.ops.aten
 _LIBRARY = {
     "mm", "addmm", "bmm", "baddbmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm",
     "convolution", "_convolution", "convolution_backward",
+    "sort", "topk",  # torch 2.11 lists these as fallbacks; later versions fall back while lowering them
 }  # fmt: skip
 
 

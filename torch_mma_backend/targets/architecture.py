@@ -36,7 +36,6 @@ class Architecture:
     truncates_fp8_sums: bool = False  # the fp8 instruction's accumulator keeps about 14 bits, not f32's 24
     has_grouped_gemm: bool = False  # torch has one for bf16 that needs no sizes on the host
     has_block_scaled_gemm: bool = False  # cuBLAS takes an f32 scale for each 128 of K
-    swizzles_mx_scales: bool = False  # torch's `_scaled_mm` takes them in tiles of 128 lines by 4
     ldmatrix: tuple[Ldmatrix, ...] = field(default=(), repr=False)
     widened_fp8: tuple[DType, ...] = (DType.E4M3, DType.E5M2)  # run as f16 where no instruction takes them
     # Data tiling: one lane's widest load, the SIMDs in a unit, and the register bits for a lane's tiles.
@@ -143,7 +142,6 @@ def _nvidia(
         tensor_memory_columns=tensor_memory_columns,
         has_grouped_gemm=capability in (90, 100),
         has_block_scaled_gemm=capability == 90,
-        swizzles_mx_scales=True,
         truncates_fp8_sums=capability in (89, 90),
         ldmatrix=ldmatrix.forms(capability),
         widened_fp8=(DType.E4M3, DType.E5M2) if capability >= 89 else (DType.E5M2,),

@@ -36,7 +36,7 @@ class Decisions:
     """What is to become of each contraction. Nothing is final until `lower` reads it.
 
     A pass over these may hand work from one region to another. `claimed[flow.producer(node)]` is the region that
-    writes an input. The pass replaces both records, and tells the dataflow of their new tensors with `connect`.
+    writes an input. The pass replaces both records, and `connect`s the writer and then the reader to their tensors.
     """
 
     claimed: dict[Node, Claimed] = field(default_factory=dict)  # by its call in the dataflow

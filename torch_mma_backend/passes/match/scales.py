@@ -55,7 +55,7 @@ def _scales_of(found: Contraction, letter: str, axis: str, size: Size) -> _Scale
     scale, recipe, swizzle = (argument(found.node, f"{name}_{letter}") for name in ("scale", "recipe", "swizzle"))
     if aten_name(found.node) == "_scaled_mm":
         assert isinstance(scale, Node)
-        return _Scales(scale, axis, size, None, swizzled=found.target.arch.swizzles_mx_scales)
+        return _Scales(scale, axis, size, None, swizzled=found.target.arch.platform.swizzles_mx_scales)
     lists: Any = scale, recipe, swizzle
     if len(lists[0]) != 1 or len(lists[1]) != 1:
         raise Refusal("it has two levels of scales, as NVFP4 has, and we take one")
