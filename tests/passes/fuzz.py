@@ -9,18 +9,17 @@ import copy
 import random
 import sys
 import traceback
-from contextlib import ExitStack, contextmanager
+from contextlib import nullcontext
 from dataclasses import dataclass
-from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from tests.passes.graphs import without_compilers
 from tests.passes.programs import NAMES, ROWS, Program
 from tests.quantised.formats import fp8_of
-from tests.support import GPU, assert_same, compiled, forget_kernels, launches, runnable
+from tests.support import assert_same, compiled, launches, runnable
 from torch_mma_backend.backend import register
-from torch_mma_backend.runtime.kernels import LoadedKernel
 
 BATCH = 10
 TARGETS = runnable("gfx942", "sm_90", "gfx1100", "sm_80", "gfx950", "sm_100")
@@ -54,20 +53,6 @@ def source_of(programs):
     return "\n    ".join([f"def fn({', '.join(map(str, inputs))}):", *described, *body, f"return [{results}]"])
 
 
-@contextmanager
-def _without_compilers():
-    def on_aten(node):
-        return getattr(node.target, "namespace", None) in ("aten", "prims") and torch.is_tensor(node.meta.get("val"))
-
-    with ExitStack() as stack:
-        stack.enter_context(torch._inductor.config.patch(fx_graph_cache=False))  # its key knows nothing of this
-        stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
-        stack.enter_context(mock.patch("torch._inductor.graph.should_fallback_by_default", on_aten))
-        stack.enter_context(mock.patch.multiple(LoadedKernel, compile=mock.DEFAULT, machine_code=mock.DEFAULT))
-        stack.callback(forget_kernels)
-        yield
-
-
 def _calls(run, inputs, dynamic):
     """For each number of rows, the results and then the inputs, which may have been written to."""
     found = []
@@ -89,9 +74,7 @@ def check(programs, setup):
     dynamic = None if setup.dynamic else False
     run = compiled(fn, setup.target, dynamic, data_tiling=setup.data_tiling, candidate=setup.candidate)
     want = _calls(fn, inputs, setup.dynamic)
-    with ExitStack() as stack:
-        if setup.candidate != "auto" and not GPU:
-            stack.enter_context(_without_compilers())
+    with nullcontext() if setup.candidate == "auto" else without_compilers():
         with launches() as kernels:
             got = _calls(run, inputs, setup.dynamic)
         torch.testing.assert_close(got, want, rtol=0, atol=0)
@@ -121,8 +104,8 @@ def check_batch(batch):
 def _failure(programs, setup):
     try:
         check(programs, setup)
-    except (AssertionError, RuntimeError):
-        return f"{source_of(programs)}\n{traceback.format_exc(limit=-4)}"
+    except Exception:  # noqa: BLE001 - whatever is raised is a finding, and is printed
+        return f"{source_of(programs)}\n{traceback.format_exc(limit=-3)}"
     return None
 
 

@@ -8,15 +8,22 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from tests.passes.graphs import without_compilers
 from tests.support import DEVICE, NVIDIA, assert_same, compiled, launches, whole
 
 pytestmark = [pytest.mark.numeric, pytest.mark.seam]
 
 
+@pytest.fixture(autouse=True)
+def passes_alone():
+    with without_compilers(packs_too=True):
+        yield
+
+
 def saved_shapes(fn, x, own, data_tiling):
     """Of what compiled `fn` saves, apart from `x` and its `own` tensors. Also checks the gradient."""
     with launches() as kernels:
-        y = compiled(fn, data_tiling=data_tiling)(x)
+        y = compiled(fn, data_tiling=data_tiling, candidate=0)(x)
     assert any(memory.tiles for kernel in kernels for memory in kernel.context.region.memories())
     known = {each.data_ptr() for each in (x, *own)}
     shapes = [tuple(each.shape) for each in y.grad_fn.saved_tensors if each.data_ptr() not in known]
@@ -71,7 +78,7 @@ def test_a_loss_in_checkpointed_chunks():
 
     x, w = (whole(rows, 32, dtype=torch.bfloat16).requires_grad_() for rows in (48, 64))
     labels = whole(48, dtype=torch.int64, low=0, high=63)
-    out = compiled(loss, NVIDIA)(x, w, labels)
+    out = compiled(loss, NVIDIA, candidate=0)(x, w, labels)
     with launches() as kernels:
         got = torch.autograd.grad(out, (x, w))
     torch.testing.assert_close(got, torch.autograd.grad(loss(x, w, labels), (x, w)), rtol=0.05, atol=0.25)
