@@ -1,17 +1,23 @@
 """What numeric tests share. Each is written once, and runs on the GPU if there is one."""
 
+import re
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor.codecache import PyCodeCache
 from torch.utils._pytree import tree_leaves
 
 import torch_mma_backend as mma
-from torch_mma_backend.runtime import loader
-from torch_mma_backend.runtime.check import compile_soon
-from torch_mma_backend.runtime.kernels import GpuKernel, InterpretedKernel
+from torch_mma_backend.compat.compiler import inspect_kernel
+from torch_mma_backend.ir.plan import VENDOR
+from torch_mma_backend.planning.vendor import vendor_path
+from torch_mma_backend.runtime import history, loader
+from torch_mma_backend.runtime.check import _in_order, compile_soon, ranked_schedules
+from torch_mma_backend.runtime.choice import Choice, choices
+from torch_mma_backend.runtime.kernels import GpuKernel, InterpretedKernel, LoadedKernel
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import from_device
 
@@ -73,6 +79,71 @@ def forget_kernels():
     """Make the next call choose and compile again. Loaded wrappers hold on to their kernels, so those go too."""
     for cached in (loader.load, module_for, compile_soon, PyCodeCache):
         cached.cache_clear()
+
+
+@contextmanager
+def planned_kernels_only():
+    """Interpret the first candidate, and build machine code only for a report. It saves a test of the passes time."""
+    with (
+        mock.patch(f"{_in_order.__module__}._compile_and_check", lambda *args: Choice(_in_order(*args[:2])[0])),
+        mock.patch.object(InterpretedKernel, "compile"),
+        mock.patch.object(InterpretedKernel, "machine_code", lambda self: inspect_kernel(LoadedKernel.compile(self))),
+    ):
+        forget_kernels()
+        try:
+            yield
+        finally:
+            forget_kernels()
+
+
+def under_other_candidates(run):
+    """Yields `run(candidate)` for "vendor", 1 and 2, and asserts that each ran what was asked, and not the same."""
+    sources = {}
+    for candidate in "vendor", 1, 2:
+        torch.compiler.reset()
+        with launches() as kernels:
+            result = run(candidate)
+        specs = {each.spec for each in history.findings() if each.spec}
+        chosen = [(*key, choice.schedule) for key, choice in choices.items() if key[0] in specs]
+        assert chosen, "no region of ours ran"
+        for spec, variant, schedule in chosen:
+            if candidate == "vendor":
+                assert schedule == VENDOR or isinstance(vendor_path(spec.region, spec.target), str)
+            else:
+                assert schedule == ranked_schedules(spec, variant)[: candidate + 1][-1]
+        sources[candidate] = {(each.source, str(each.options)) for each in kernels}
+        yield result
+    if any(len(ranked_schedules(spec, variant)) > 2 for spec, variant, _ in chosen):
+        assert sources["vendor"] != sources[1] != sources[2]
+
+
+def assert_raises_as_eager(run, wrap, saying=None):
+    """`run(wrap)` must fail as `run` does with nothing compiled, and before any launch.
+
+    Dynamo finds some errors as it traces, before a backend is called, and words them its own way. Otherwise the
+    error has eager's type, and either eager's words or those of the pattern `saying`.
+    """
+
+    def error_of(wrap):
+        torch.compiler.reset()
+        with launches() as kernels, pytest.raises(Exception) as raised:
+            run(wrap)
+        assert not kernels
+        return raised.value
+
+    eager, ours = error_of(lambda fn: fn), error_of(wrap)
+    if isinstance(ours, BackendCompilerFailed):
+        ours = ours.inner_exception
+    if saying and re.search(saying, _words(ours)):
+        assert type(ours) is type(eager)
+    elif (type(ours), _words(ours)) != (type(eager), _words(eager)):
+        traced = error_of(lambda fn: torch.compile(fn, backend="aot_eager"))
+        traced = traced.inner_exception if isinstance(traced, BackendCompilerFailed) else traced
+        assert (type(ours), _words(ours)) == (type(traced), _words(traced)), f"{ours!r}, not {eager!r}"
+
+
+def _words(error):
+    return str(error).partition("\n")[0]
 
 
 def regions(kernels):

@@ -234,6 +234,14 @@ def test_tensor_descriptors(padding, fill):
     same(out, torch.nn.functional.pad(x, (0, 8, 0, 1), value=fill))
 
 
+@pytest.mark.parametrize(("dtype", "written"), [(torch.bfloat16, 8), (torch.float32, 8), (torch.float64, 6)])
+def test_a_tma_store_runs_on_to_the_next_16_bytes(dtype, written):
+    """As an H100's does. Rows past the last are left alone."""
+    x, memory = torch.ones(8, 16, dtype=dtype), torch.zeros(4, 16, dtype=dtype)
+    interpret(copy_tile, (1,), [TensorDescriptor.from_tensor(each, [8, 16]) for each in (x, memory[:3, :5])])
+    same(memory, torch.nn.functional.pad(x[:3, :written], (0, 16 - written, 0, 1)))
+
+
 @triton.jit
 def add_to_first(x, out):
     lanes = tl.arange(0, 4)

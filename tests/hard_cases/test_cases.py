@@ -2,36 +2,19 @@
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 from tests.hard_cases.cases import CASES
-from tests.support import AMD, DEVICE, NVIDIA, TOLERANCE, compiled, launches
+from tests.hard_cases.compare import assert_agrees, observe
+from tests.support import AMD, NVIDIA, assert_raises_as_eager, compiled, launches, under_other_candidates
 
 pytestmark = pytest.mark.numeric
 
 SEAM = {"dynamic_batch_backward", "unbacked_m", "intermediate_also_returned", "explicit_downcast_rounds"}
+OUR_WORDS = {"bias_larger_than_product": "expand|broadcast"}
 PACKED = {
     "weight_replaced", "weight_updated_in_graph", "weight_updated_through_data", "sibling_projections", "dynamic_m",
     "dynamic_batch_backward", "backward_needs_preactivation",
 }  # fmt: skip
-
-
-def observe(case, wrap):
-    """Everything that a caller could see."""
-    fn, calls = case(DEVICE)
-    state = list(fn.parameters()) if isinstance(fn, torch.nn.Module) else []
-    fn, seen = wrap(fn), {}
-    for i, args in enumerate(calls):
-        with torch.set_grad_enabled(case.backward):
-            outputs = tree_leaves(fn(*args))
-        seen |= {f"call {i} output {j}": out for j, out in enumerate(outputs)}
-        if case.backward:
-            leaves = [t for t in [*args, *state] if t.requires_grad]
-            seeds = [torch.arange(out.numel()).cos().view(out.shape).to(out) for out in outputs]
-            seen |= {f"call {i} gradient {j}": g for j, g in enumerate(torch.autograd.grad(outputs, leaves, seeds))}
-        for j, tensor in enumerate([*args, *state]):
-            seen[f"call {i} storage {j}"] = tensor.new_empty(0).set_(tensor.untyped_storage()).clone()
-    return seen
 
 
 def runs():
@@ -57,23 +40,42 @@ def test_case(name, target, data_tiling):
         return compiled(fn, target, case.dynamic, data_tiling=data_tiling)
 
     if case.raises:
-        for each in (lambda fn: fn, wrap):
-            with launches() as kernels, pytest.raises(RuntimeError):
-                observe(case, each)
-            assert not kernels
+        assert_raises_as_eager(lambda each: observe(case, each), wrap, OUR_WORDS.get(name))
         return
     with launches() as kernels:
         results = observe(case, wrap)
     assert kernels or not case.kernel, "no generated kernel ran"
     if data_tiling != "auto" and name in PACKED:
         assert any(memory.tiles for kernel in kernels for memory in kernel.context.region.memories())
-    for what, want in observe(case, lambda fn: fn).items():
-        got = results[what]
-        assert (got.dtype, got.shape, got.stride()) == (want.dtype, want.shape, want.stride()), what
-        exact = "storage" in what and want.dtype != torch.float32
-        tolerance = 0 if exact else TOLERANCE.get(want.real.dtype, 0)
-        if want.dtype == torch.float8_e4m3fn:
-            got, want = got.float(), want.float()
-        torch.testing.assert_close(
-            got, want, rtol=tolerance, atol=tolerance, equal_nan=True, msg=lambda text, what=what: f"{what}: {text}"
-        )
+    assert_agrees(case, results)
+
+
+def candidate_runs():
+    """CI takes every sixth case, on one vendor."""
+    for i, name in enumerate(name for name, case in CASES.items() if case.kernel):
+        for j, target in enumerate(dict.fromkeys((AMD, NVIDIA))):
+            yield pytest.param(name, target, marks=pytest.mark.slow if i % 12 == 6 * j else pytest.mark.full)
+
+
+@pytest.mark.parametrize(("name", "target"), list(candidate_runs()))
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, fail_on_recompile_limit_hit=True)
+def test_other_candidates(name, target):
+    case = CASES[name]
+
+    def run(candidate):
+        return observe(case, lambda fn: compiled(fn, target, case.dynamic, candidate=candidate))
+
+    for results in under_other_candidates(run):
+        assert_agrees(case, results)
+
+
+@pytest.mark.parametrize("error", [KeyError, RuntimeError])
+def test_a_backend_that_merely_breaks_does_not_pass_for_eagers_error(error):
+    def broken(graph, inputs):
+        raise error("a fault of the backend's")
+
+    def run(wrap):
+        wrap(lambda x, rows: x.index_select(0, rows))(torch.ones(2), torch.tensor([5]))
+
+    with pytest.raises(AssertionError):
+        assert_raises_as_eager(run, lambda fn: torch.compile(fn, backend=broken))

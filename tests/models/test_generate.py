@@ -1,13 +1,16 @@
 """`generate()`, with both of Transformers' caches, and with torchao's weights."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
+import torch_mma_backend as mma
 from tests.models.zoo import VOCABULARY, pretrained, small, tokenizer, transformers
-from tests.support import AMD, DEVICE, NVIDIA, compiled, launches, options_for, rand, regions
+from tests.support import AMD, DEVICE, NVIDIA, compiled, forget_kernels, launches, options_for, rand, regions, runnable
+from torch_mma_backend.compat import compiler
 from torch_mma_backend.testing import count_matmuls
 
 pytestmark = pytest.mark.numeric
@@ -82,3 +85,29 @@ def test_a_quantised_language_model_gives_eagers_tokens():
         assert torch.equal(model.generate(prompt, use_cache=False, **GREEDY), want)
     assert len(regions(kernels)) == 4 * len(model.model.layers) * GREEDY["max_new_tokens"]
     assert all(each.rhs[0].dtype.bits == 8 for kernel in kernels for each in kernel.context.region.products)
+
+
+@pytest.mark.pretrained
+@pytest.mark.full
+@pytest.mark.parametrize("target", runnable("sm_90", "gfx942"))
+def test_smollm2_generates_eagers_tokens_with_kernels_that_were_all_compiled(target, report):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = pretrained(name, "AutoModelForCausalLM", torch.bfloat16)
+    texts = "The capital of France is", "One, two, three, four, five, six, seven, eight, nine, ten, eleven,"
+    prompts = [tokenizer(name)(text, return_tensors="pt").input_ids.to(DEVICE) for text in texts]
+    forget_kernels()
+    built, compile_kernel = {}, compiler.compile_kernel
+
+    def compile_and_keep(function, *args):
+        result = built[function.__name__, args[0]] = compile_kernel(function, *args)
+        return result
+
+    with mock.patch.object(compiler, "compile_kernel", compile_and_keep), count_matmuls() as count, launches() as ran:
+        tokens, _ = generate(model, prompts, backend="mma", dynamic=True, options=options_for(target))
+    entries = mma.what_ran().to_dict()["matmuls"]
+    assert tokens == generate(model, prompts)[0]
+    assert " Paris" in tokenizer(name).decode(tokens[0][0])
+    assert report(count).share == 1
+    assert any(kernel.context.region.symbols for kernel in ran)
+    assert all(built[kernel.name, target].kernel.startswith(b"\x7fELF") for kernel in ran)
+    assert all(kernel["assembly"] for entry in entries for kernel in entry["kernels"])
