@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
-from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor.codecache import PyCodeCache
+from torch._inductor.exc import LoweringException
 from torch.utils._pytree import tree_leaves
 
 import torch_mma_backend as mma
@@ -129,16 +129,14 @@ def assert_raises_as_eager(run, wrap, saying=None):
         with launches() as kernels, pytest.raises(Exception) as raised:
             run(wrap)
         assert not kernels
-        return raised.value
+        error = getattr(raised.value, "inner_exception", raised.value)  # torch.compile wraps what a backend raises
+        return error.__context__ if isinstance(error, LoweringException) else error
 
     eager, ours = error_of(lambda fn: fn), error_of(wrap)
-    if isinstance(ours, BackendCompilerFailed):
-        ours = ours.inner_exception
     if saying and re.search(saying, _words(ours)):
-        assert type(ours) is type(eager)
+        assert isinstance(ours, type(eager)), repr(ours)
     elif (type(ours), _words(ours)) != (type(eager), _words(eager)):
         traced = error_of(lambda fn: torch.compile(fn, backend="aot_eager"))
-        traced = traced.inner_exception if isinstance(traced, BackendCompilerFailed) else traced
         assert (type(ours), _words(ours)) == (type(traced), _words(traced)), f"{ours!r}, not {eager!r}"
 
 

@@ -20,6 +20,7 @@ class Built:
     def assert_sound(self):
         assert self.assembly.intrinsic(self.target) == self.schedule.intrinsic, self.schedule
         assert self.code.spills == 0, self.schedule
+        assert not self.code.serialises_wgmma, self.schedule
         assert self.code.shared_bytes <= self.target.arch.shared_bytes, self.schedule
         return self
 
