@@ -1,4 +1,4 @@
-"""Kernels on which Triton once hung or failed. Each is the planned one, with nothing to step in for it."""
+"""Kernels on which Triton, or our printer, once hung or failed."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ import torch
 from tests.machine_code.built import build, spec_for
 from tests.machine_code.capped import capped
 from tests.planning.regions import I8, ROWS, product
-from tests.support import findings
+from tests.support import NVIDIA, check, findings, whole
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.runtime.module import module_for
 
@@ -45,3 +45,14 @@ def f64_from_f16():
 def test_it_compiles(region, target):
     spec = spec_for(region(), target)
     assert compiles(spec, *spec.plan.variants)
+
+
+@pytest.mark.numeric
+def test_an_epilogue_that_is_deeper_than_a_recursive_printer_reaches():
+    def fn(x, w):
+        y = x @ w
+        for _ in range(90):
+            y = y.sigmoid()
+        return y
+
+    check(fn, whole(6, 16, dtype=torch.bfloat16), whole(16, 8, dtype=torch.bfloat16), target=NVIDIA)
