@@ -53,7 +53,11 @@ def entries(fn, *args, target=AMD, dynamic=None, **options):
 
 def findings(fn, *args, target=AMD, dynamic=None, **options):
     """What the passes decide, as `Finding` records."""
-    with mock.patch("torch_mma_backend.tools.explain.Report", lambda target, found: list(found)):
+
+    def matmuls(target, found, **unused):
+        return [each for each in found if each.kind == "matmul"]
+
+    with mock.patch("torch_mma_backend.tools.explain.Report", matmuls):
         return mma.explain(fn, *args, dynamic=dynamic, options=options_for(target, **options))
 
 

@@ -60,3 +60,8 @@ def named_tensors(tree: Any, stem: str) -> dict[str, torch.Tensor]:
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
     return tree_map_only(torch.Tensor, change, tree)
+
+
+def copy_all(destinations: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """In one launch."""
+    torch._foreach_copy_(list(destinations), list(sources))

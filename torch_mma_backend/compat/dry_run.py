@@ -23,8 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..errors import MmaError
-
-META = torch.device("meta")
+from .retarget import META
 
 # Settings that need a device, or that would let a cache skip the wrapper.
 PATCHES = {

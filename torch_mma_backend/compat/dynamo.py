@@ -3,7 +3,7 @@
 import itertools
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -49,6 +49,11 @@ def uncached() -> Iterator[None]:
         dynamo_config.patch(recompile_limit=dynamo_config.accumulated_recompile_limit),
     ):
         yield
+
+
+def backward_at_once(wanted: bool) -> AbstractContextManager[Any]:
+    """Whether a backward graph is compiled with its forward, and not when it is first called."""
+    return autograd_config.patch(force_non_lazy_backward_lowering=wanted)  # type: ignore[no-any-return]
 
 
 def ends_in_break(gm: GraphModule) -> bool:

@@ -2,51 +2,99 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import TracingContext
+from torch._guards import TracingContext, tracing
+from torch._inductor import config as inductor_config
 from torch.amp.autocast_mode import _enter_autocast
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
+from torch.nn import Parameter
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
+from ..errors import MmaError
 from .dynamo import copied
 
 aten = torch.ops.aten
-GPU = torch.device("cuda", 0)
+GPU, META = torch.device("cuda", 0), torch.device("meta")
 
 _HALF = (torch.float16, torch.bfloat16)
 _FLASH_HEAD = 256  # the widest head that flash attention takes
 _BIAS_ALIGNMENT = 8
 
 
-def main_device(devices: Sequence[torch.device]) -> str:
-    """The type of device that stands for the GPU. Beside meta tensors, CPU tensors stay the host's."""
-    return next((each.type for each in devices if each.type != "cpu"), "cpu")
+class Traced:
+    """A graph from Dynamo, kept so that it can be compiled for a GPU later. It holds none of the program's tensors."""
 
-
-def on_gpu(gm: GraphModule, inputs: Sequence[Any], source: str) -> tuple[GraphModule, list[Any]]:
-    """A copy of the graph, and inputs with the same symbolic sizes, with "cuda" for the device type `source`."""
-    moved = copied(gm)
-    for module in moved.modules():
-        if isinstance(module, GraphModule):
-            for node in module.graph.nodes:
-                _move(node, source)
-            module.recompile()
-    fakes = []
-    with TracingContext.get().fake_mode:  # type: ignore[union-attr]
+    def __init__(self, gm: GraphModule, inputs: Sequence[Any], devices: Sequence[torch.device]) -> None:
+        # The type of device that stands for the GPU. Beside meta tensors, CPU tensors stay the host's.
+        self._source = next((each.type for each in devices if each.type != "cpu"), "cpu")
+        self._gm, self._context, self._grad = copied(gm), TracingContext.get(), torch.is_grad_enabled()
+        kind = "cuda" if self._source == "meta" else self._source
+        self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self._inputs = []
         for node, real in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=True):
-            moves = isinstance(real, Tensor) and real.device.type == source and not _is_python_scalar(node)
-            fakes.append(_as_input(like(node.meta["example_value"], GPU), real) if moves else real)
-    return moved, fakes
+            moves = isinstance(real, Tensor) and real.device.type == self._source and not _is_python_scalar(node)
+            static = getattr(real, "_dynamo_static_input_type", None)
+            self._inputs.append(
+                _Input(node.meta["example_value"] if moves else real, moves, isinstance(real, Parameter), static)
+            )
+
+    def on_meta(self, args: Sequence[Any]) -> list[Any]:
+        """A call's arguments, with meta tensors for those that stand for the GPU's."""
+        pairs = zip(args, self._inputs, strict=True)
+        return [like(arg, META) if each.moves and _is_strided(arg) else arg for arg, each in pairs]
+
+    @contextmanager
+    def on_gpu(self) -> Iterator[tuple[GraphModule, list[Any]]]:
+        """A copy of the graph and its inputs on "cuda", with the same symbolic sizes, in the state of its trace."""
+        if [*self._gm.parameters(), *self._gm.buffers()] and inductor_config.freezing:
+            raise MmaError("Freezing folds the weights on the device, so a frozen graph can't be counted.")
+        moved, mode = copied(self._gm), self._context.fake_mode
+        assert mode and mode.shape_env
+        for module in moved.modules():
+            if isinstance(module, GraphModule):
+                for node in module.graph.nodes:
+                    _move(node, self._source)
+                module.recompile()
+        with (
+            tracing(self._context),
+            mode.shape_env.suppress_guards(),  # Dynamo is done with them
+            torch.set_grad_enabled(self._grad),
+            torch.autocast("cuda", self._autocast, enabled=self._autocast is not None),
+        ):
+            with mode:
+                fakes = [each.on_gpu() if each.moves else each.value for each in self._inputs]
+            yield moved, fakes
+
+
+@dataclass(frozen=True)
+class _Input:
+    value: Any
+    moves: bool
+    is_parameter: bool
+    static: str | None  # Dynamo's mark for a tensor whose address doesn't change
+
+    def on_gpu(self) -> Tensor:
+        fake = like(self.value, GPU)
+        if self.is_parameter:
+            fake = Parameter(fake, fake.requires_grad)
+        if self.static:
+            fake._dynamo_static_input_type = self.static  # type: ignore[attr-defined]
+        return fake
 
 
 def _is_python_scalar(placeholder: Node) -> bool:
     """Dynamo passes a float that may change as a 0-d CPU tensor."""
     return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))
+
+
+def _is_strided(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 def like(tensor: Tensor, device: torch.device) -> Tensor:
@@ -72,14 +120,6 @@ class _NotALeaf(torch.autograd.Function):
         return gradient
 
 
-def _as_input(fake: Tensor, real: Tensor) -> Tensor:
-    if isinstance(real, torch.nn.Parameter):
-        fake = torch.nn.Parameter(fake, real.requires_grad)
-    if kind := getattr(real, "_dynamo_static_input_type", None):
-        fake._dynamo_static_input_type = kind  # type: ignore[attr-defined]
-    return fake
-
-
 def _move(node: Node, source: str) -> None:
     def moved(value: Any) -> Any:
         if isinstance(value, torch.device) and value.type == source:
@@ -97,16 +137,6 @@ def _move(node: Node, source: str) -> None:
         node.target = _attention
     elif node.op == "call_method" and node.target == source:
         node.target, node.args = "to", (node.args[0], GPU)  # x.cpu()
-
-
-@contextmanager
-def autocast_on_gpu(source: str) -> Iterator[None]:
-    """Autocast for the CPU then holds for the GPU that its tensors stand for."""
-    if source != "cpu" or not torch.is_autocast_enabled("cpu"):
-        yield
-        return
-    with torch.autocast("cuda", torch.get_autocast_dtype("cpu")):
-        yield
 
 
 def _attention(

@@ -25,6 +25,7 @@ class Finding:
     fused: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     spec: Spec | None = None
+    kind: str = "matmul"  # or "convolution" or "attention", which we never take, and report beside the matmuls
 
 
 _graphs: dict[str, None] = {}

@@ -1,7 +1,7 @@
 """Counts what a program launches, moves and holds under one compiler, by a dry run of Inductor's own wrappers."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +11,11 @@ from torch.fx import GraphModule
 from ..backend import compile_with_passes, devices_of
 from ..compat import dry_run, dynamo, inductor, retarget
 from ..compat.stand_in import device_properties, stand_in_gpu
+from ..errors import OptionError
 from ..ir import codec
 from ..ir.sizes import evaluate
 from ..options import Options
+from ..runtime.module import module_for
 from ..runtime.spec import Spec
 from ..targets import Target
 from .traffic import planned_schedule, traffic, variant_for
@@ -40,6 +42,15 @@ class Counts:
     peak_bytes: int = 0
     in_backward: bool = False
 
+    @property
+    def kernels(self) -> int:
+        """All launches: the wrapper's calls, and our second passes."""
+        return sum(1 + call.second_passes for call in self.calls)
+
+    @property
+    def bytes(self) -> int:
+        return sum(call.bytes for call in self.calls)
+
     def launched(self, name: str, moved: int, second_passes: int = 0) -> None:
         self.calls.append(Call(name, moved, second_passes, self.in_backward))
 
@@ -55,61 +66,56 @@ class Counts:
             values = dict(zip(map(str, region.symbols), args[len(region.buffers) :], strict=True))
             if all(evaluate(size, values) for size in (region.batch, region.m, region.n)):
                 cost = traffic(parsed, planned_schedule(parsed, variant_for(parsed, values)), values)
-                self.launched("mma_region", cost.bytes, cost.launches - 1)
+                self.launched(module_for(parsed).generated.name, cost.bytes, cost.launches - 1)
                 self.peak_bytes = max(self.peak_bytes, self.live_bytes + cost.workspace_bytes)
 
         return call
 
 
-class DryRun:
-    """One side of a comparison. With no `options`, it is plain Inductor."""
+class Recording:
+    """A program's graphs, and its calls of them, for counting now or later."""
 
-    def __init__(self, target: Target, patches: Mapping[str, Any], options: Options | None) -> None:
-        self.target, self.options, self.patches = target, options, {**patches, **dry_run.PATCHES}
-        self.counts = Counts()
-        self._awaiting_backward: list[tuple[list[torch.Tensor], list[torch.Tensor]]] = []
+    def __init__(self) -> None:
+        self._calls: list[tuple[retarget.Traced, list[Any]]] = []
 
-    def compile(self, gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., None]:
-        """Dynamo's graph, as a function that counts one call of it."""
-        source = retarget.main_device(devices_of(gm, inputs))
-        with self._standing_in(), retarget.autocast_on_gpu(source):
-            moved, fakes = retarget.on_gpu(gm, inputs, source)
-            if self.options is None or inductor.needs_native_wrapper(self.patches):
-                compiled = inductor.compile_graph(
-                    moved, fakes, inductor.without_our_passes(self.patches) | inductor.PYTHON_WRAPPER
-                )
-            else:
-                targets = {retarget.GPU: self.target}
-                compiled = compile_with_passes(moved, fakes, self.options, self.patches, targets, lambda *found: None)
-        on_gpu = [isinstance(each, torch.Tensor) and each.is_cuda for each in fakes]
+    def add(self, gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., None]:
+        """Takes a graph from Dynamo. What it returns takes each call's arguments."""
+        graph = retarget.Traced(gm, inputs, devices_of(gm, inputs))
+        return lambda *args: self._calls.append((graph, graph.on_meta(args)))
 
-        def call(*args: Any) -> None:
-            given = [retarget.like(x, dry_run.META) if moves else x for x, moves in zip(args, on_gpu, strict=True)]
-            with self._standing_in():
-                results = compiled(*given)
-            if differentiable := _needing_gradients(results):
-                self._awaiting_backward.append((differentiable, _needing_gradients(given)))
+    def count(self, target: Target, patches: Mapping[str, Any], options: Options | None, backward: bool) -> Counts:
+        """With no `options`, for plain Inductor."""
+        counts, compiled, kept, gradients = Counts(), dict[retarget.Traced, Any](), [], []
+        with _standing_in(target), dynamo.uncached(), dry_run.dry_wrappers(counts), torch.inference_mode(False):
+            for graph, args in self._calls:
+                if graph not in compiled:
+                    compiled[graph] = _compile(graph, target, {**patches, **dry_run.PATCHES}, options)
+                with torch.enable_grad():
+                    given = graph.on_meta(args)  # new ones, since a graph may write to its inputs
+                kept.append((_needing_gradients(compiled[graph](*given)), _needing_gradients(given)))
+            counts.in_backward = True
+            while backward and kept:
+                results, inputs = kept.pop()
+                if results:  # the gradients are held to the end, as a training step holds them
+                    seeds = [torch.empty_like(each) for each in results]
+                    gradients.append(torch.autograd.grad(results, inputs, seeds, allow_unused=True))
+        if backward and not gradients:
+            raise OptionError("A backward pass needs a result that requires a gradient, and this program has none.")
+        return counts
 
-        return call
 
-    def backward(self) -> bool:
-        """Count the backward pass of every call so far, the last one first. False if none has one."""
-        self.counts.in_backward = found = bool(self._awaiting_backward)
-        gradients = []  # held to the end, as a training step holds them
-        with self._standing_in():
-            while self._awaiting_backward:
-                results, inputs = self._awaiting_backward.pop()
-                seeds = [torch.empty_like(each) for each in results]
-                gradients.append(torch.autograd.grad(results, inputs, seeds, allow_unused=True))
-        return found
+def _compile(graph: retarget.Traced, target: Target, patches: dict[str, Any], options: Options | None) -> Any:
+    with graph.on_gpu() as (gm, inputs):
+        if options is None or inductor.needs_native_wrapper(patches):
+            return inductor.compile_graph(gm, inputs, inductor.without_our_passes(patches) | inductor.PYTHON_WRAPPER)
+        return compile_with_passes(gm, inputs, options, patches, {retarget.GPU: target}, lambda *found: None)
 
-    @contextmanager
-    def _standing_in(self) -> Iterator[None]:
-        target = self.target
-        capability = int(target.name.removeprefix("sm_")) if target.arch.vendor == "nvidia" else _AMD_AS
-        properties = device_properties(target.chip, capability, target.units, target.l2_bytes, target.arch.shared_bytes)
-        with stand_in_gpu(properties), dynamo.uncached(), dry_run.dry_wrappers(self.counts):
-            yield
+
+def _standing_in(target: Target) -> AbstractContextManager[None]:
+    capability = int(target.name.removeprefix("sm_")) if target.arch.vendor == "nvidia" else _AMD_AS
+    return stand_in_gpu(
+        device_properties(target.chip, capability, target.units, target.l2_bytes, target.arch.shared_bytes)
+    )
 
 
 def _needing_gradients(values: Sequence[Any]) -> list[torch.Tensor]:

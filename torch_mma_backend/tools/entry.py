@@ -11,7 +11,7 @@ from ..ir.plan import Kind, Plan, Removal, Schedule, Variant
 from ..ir.printing import format_region
 from ..ir.program import Memory, loads
 from ..ir.region import Region
-from ..ir.sizes import Size, describe, normal
+from ..ir.sizes import Size, describe, evaluate, normal, symbols_of, typical
 from ..planning.cost import Cost, predict
 from ..planning.narrow import narrow_dimension
 from ..planning.resources import Resources, resident_programs
@@ -23,6 +23,8 @@ from ..runtime.choice import Choice, choices
 from ..runtime.history import Finding
 from ..runtime.module import module_for
 from ..runtime.spec import Spec
+
+_TYPICAL_SIZE = 128
 
 
 def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict[str, Any]:
@@ -117,15 +119,28 @@ class Entry:
         return self.finding.spec if self.finding.claimed else None
 
     @cached_property
-    def kernels(self) -> list[dict[str, Any]]:
+    def choices(self) -> list[tuple[list[Variant], Choice]]:
         """One for each schedule, with all the size ranges that it serves."""
-        if (spec := self.spec) is None:
-            return []
         served: dict[Schedule, tuple[list[Variant], Choice]] = {}
-        for variant in spec.plan.variants:
-            if choice := choices.get((spec, variant)) if self.as_run else compile_and_check(spec, variant):
+        for variant in self.spec.plan.variants if self.spec else ():
+            assert self.spec
+            if choice := choices.get((self.spec, variant)) if self.as_run else compile_and_check(self.spec, variant):
                 served.setdefault(choice.schedule, ([], choice))[0].append(variant)
-        return [describe_kernel(spec, *each) for each in served.values()]
+        return list(served.values())
+
+    @cached_property
+    def kernels(self) -> list[dict[str, Any]]:
+        return [describe_kernel(self.spec, *each) for each in self.choices] if self.spec else []
+
+    @cached_property
+    def row(self) -> dict[str, Any]:
+        """`to_dict()`, for those who only read it."""
+        return self.to_dict()
+
+    @property
+    def typical_flops(self) -> int:
+        """To put entries in order where sizes are dynamic."""
+        return evaluate(self.flops, {each.name: typical(each, _TYPICAL_SIZE) for each in symbols_of([self.flops])})
 
     @property
     def flops(self) -> Size:

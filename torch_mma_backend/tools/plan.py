@@ -23,8 +23,8 @@ from ..planning.selection import accumulator_dtype
 from ..runtime.history import Finding
 from ..runtime.spec import Chip, Spec
 from ..targets import Target
-from .explain import resolve_target
 from .report import PlanReport
+from .tracing import resolve_target
 
 _INPUTS = {dtype: dtype for dtype in (DType.F16, DType.BF16, DType.F32, DType.F64)}
 _RESULTS = _INPUTS | {DType.I8: DType.I32} | {dtype: DType.BF16 for dtype in DType if dtype.is_fp8}

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +11,50 @@ from ..runtime import history
 from ..runtime.check import compile_soon
 from ..runtime.history import Finding
 from . import page, table
+from .comparison import Comparison
 from .entry import Entry
+from .summary import Summary
 
 
 class Report:
-    """`str()` is a table, and `to_dict()` has everything, the kernels' source and assembly included."""
+    """`str()` is the answer and then a table. `to_dict()` has everything, the kernels' source and assembly included."""
 
-    def __init__(self, target: str | None, findings: Iterable[Finding], *, as_run: bool = False) -> None:
-        self.target = target
+    def __init__(
+        self,
+        target: str | None,
+        findings: Iterable[Finding],
+        *,
+        as_run: bool = False,
+        compare: Callable[[], Comparison | str] | None = None,
+    ) -> None:
+        self.target, self._compare = target, compare
         self._entries = [Entry(finding, as_run) for finding in findings]
         for entry in self._entries:
             for variant in entry.spec.plan.variants if entry.spec and not as_run else ():
                 compile_soon(entry.spec, variant)
-        self._rows = [entry.to_dict() for entry in self._entries]
+        self._rows = [entry.row for entry in self._entries]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"target": self.target, "matmuls": [entry.to_dict() for entry in self._entries]}
+        def of_kind(kind: str) -> list[dict[str, Any]]:
+            return [entry.to_dict() for entry in self._entries if entry.finding.kind == kind]
+
+        return {
+            "target": self.target,
+            "flop_share": Summary(self._entries).flop_share,
+            "matmuls": of_kind("matmul"),
+            "convolutions": of_kind("convolution"),
+            "attention": of_kind("attention"),
+        }
+
+    @cached_property
+    def _summary(self) -> Summary:
+        """The comparison has Inductor write two wrappers, so it waits until someone reads the report."""
+        has_ours = any(entry.spec for entry in self._entries)
+        return Summary(self._entries, self._compare() if self._compare and has_ours else None)
 
     def to_html(self) -> str:
-        """One page that needs nothing else: the table, each kernel's source and assembly, and each encoding."""
-        return page.render(self._title, self._entries)
+        """One page that needs nothing else: the answer, each kernel's source and assembly, and each encoding."""
+        return page.render(self._title, self._summary)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_text(self.to_html(), encoding="utf-8")
@@ -49,7 +74,7 @@ class Report:
         return f"Matmuls on {self.target}" if self.target else "Matmuls"
 
     def __str__(self) -> str:
-        return table.render(self._title, self._rows)
+        return table.render(self._title, self._summary)
 
     __repr__ = __str__
 
@@ -59,6 +84,11 @@ class PlanReport(Report):
 
     def to_dict(self) -> dict[str, Any]:
         return self._entries[0].to_dict()
+
+    def __str__(self) -> str:
+        return f"{table.details(self._title, self._summary)}\n{self._summary.totals}"
+
+    __repr__ = __str__
 
 
 def what_ran() -> Report:

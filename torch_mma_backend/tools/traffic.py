@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
-from ..ir.plan import VENDOR, Kind, Schedule, Variant
+from ..codegen.launch import Allocate, plan_launch
+from ..ir.plan import VENDOR, Schedule, Variant
 from ..ir.program import Memory, axes_of
 from ..ir.region import Buffer, Region
 from ..ir.sizes import Size, evaluate, symbols_of
-from ..planning.fission import split_k
 from ..planning.vendor import LibraryCall, VendorPath, View, vendor_path
 from ..runtime.check import ranked_schedules
 from ..runtime.spec import Spec
@@ -40,21 +41,23 @@ def has_vendor_path(spec: Spec) -> bool:
 
 
 def traffic(spec: Spec, schedule: Schedule, values: Values) -> Traffic:
+    return _traffic(spec, schedule, tuple(values.items()))
+
+
+@lru_cache(maxsize=1024)  # equal layers ask the same
+def _traffic(spec: Spec, schedule: Schedule, items: tuple[tuple[str, int], ...]) -> Traffic:
+    values = dict(items)
     region = spec.region
-    kernels, calls, workspaces = [region], list[LibraryCall](), list[Buffer]()
-    if schedule.kind is Kind.VENDOR:
-        path = vendor_path(region, spec.target)
-        assert isinstance(path, VendorPath), path
-        kernels, calls = [*path.copies, *filter(None, [path.epilogue])], list(path.calls)
-        workspaces = [*(each.outputs[0] for each in path.copies), *path.products]
-    elif schedule.split_k > 1:
-        *kernels, workspace = split_k(region, schedule.split_k)
-        workspaces = [workspace]
-    buffers = {each.name: each for each in (*region.buffers, *workspaces)}
-    moved = sum(kernel_bytes(each, values) for each in kernels)
+    plan = plan_launch("counted", region, schedule, spec.target, evaluate(region.m, values))
+    calls = [step for step in plan.steps if isinstance(step, LibraryCall)]
+    workspaces = [step.buffer for step in plan.steps if isinstance(step, Allocate)]
+    parts = [kernel.context.region for kernel in plan.kernels]
+    buffers = {each.name: each for each in (*(b for part in parts for b in part.buffers), *region.buffers, *workspaces)}
+    workspaces += [buffers[each.result.tensor] for each in calls if each.allocates]
+    moved = sum(kernel_bytes(part, values) for part in parts)
     moved += sum(_library_bytes(each, buffers, values) for each in calls)
     held = sum(evaluate(each.span, values) * each.dtype.torch.itemsize for each in workspaces)
-    return Traffic(len(kernels) + len(calls), moved, held)
+    return Traffic(len(parts) + len(calls), moved, held)
 
 
 def kernel_bytes(region: Region, values: Values) -> int:

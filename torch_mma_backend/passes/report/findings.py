@@ -16,6 +16,7 @@ from ..graph.scope import Scope
 from ..match.matmuls import is_foreign_matmul, operands
 from . import nested
 from .origin import module_of
+from .others import other_finding
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,8 @@ def findings_of(scope: Scope, decisions: Decisions) -> list[Finding]:
             found.append((node, _refused(node, decisions.refused[node], scope)))
         elif is_foreign_matmul(node):
             found.append((node, _foreign(node, scope)))
+        elif other := other_finding(node, scope):
+            found.append((node, other))
         else:
             found += ((node, each) for each in nested.findings_of_call(node))
     nested.keep(scope.graph, [each for _, each in found])

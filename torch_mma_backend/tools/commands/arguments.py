@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 from ...errors import OptionError
 
 if TYPE_CHECKING:
+    from ..measure import Step
     from ..report import Report
 
+_DTYPES = "float16", "bfloat16", "float32"
 _MOST_TOKENS = 2**24  # with these, attention's scores still have 64-bit offsets
 
 
@@ -20,8 +22,7 @@ def add_target(parser: ArgumentParser, default: str = "the GPU's own") -> None:
 
 
 def add_dtype(parser: ArgumentParser, default: str) -> None:
-    choices = "float16", "bfloat16", "float32"
-    parser.add_argument("--dtype", choices=choices, default=default, help="default: %(default)s")
+    parser.add_argument("--dtype", choices=_DTYPES, default=default, help="default: %(default)s")
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -43,10 +44,30 @@ def _option(text: str) -> tuple[str, Any]:
         raise ArgumentTypeError(f"the value of {key} has too many digits or brackets") from error
 
 
-def add_model(parser: ArgumentParser, length: int) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
+def add_model(parser: ArgumentParser, length: int, dtype: str) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL",
+        help="a name on the Hugging Face Hub, a folder, or FILE.py:FUNCTION, which returns a model and its inputs",
+    )  # fmt: skip
+    parser.add_argument(
+        "--step", choices=("prefill", "decode", "train"), default="prefill", type=str.lower,
+        help="a forward pass; one new token after --length cached ones; or forward and backward (default: %(default)s)",
+    )  # fmt: skip
     parser.add_argument("--batch", type=positive, default=1, help="default: %(default)s")
     parser.add_argument("--length", type=positive, default=length, help="tokens in a sequence (default: %(default)s)")
+    parser.add_argument("--dtype", choices=_DTYPES, help=f"default: {dtype}, or what FUNCTION gives")
+    parser.set_defaults(hub_dtype=dtype)
+
+
+def load_step(args: Namespace, device: str) -> tuple["Step", str]:
+    """What `add_model`'s arguments ask for, and its description."""
+    import torch
+
+    from .. import workload
+
+    asked = args.dtype and getattr(torch, args.dtype)
+    model, inputs = workload.load(args.model, device, asked, getattr(torch, args.hub_dtype))
+    return workload.step_of(model, inputs, args.step, args.batch, args.length)
 
 
 def check_tokens(args: Namespace) -> None:

@@ -14,6 +14,7 @@ def run(args: Namespace) -> int:
     import torch
 
     from ..block import Block
+    from ..measure import Step
     from ..trial import Trial
 
     trial = Trial.choose(args.target, capturable=True)
@@ -21,5 +22,6 @@ def run(args: Namespace) -> int:
     print(f"A transformer block of width {width} on {tokens} tokens, in {args.dtype}.\n{trial}\n", flush=True)
     torch.manual_seed(0)
     dtype = getattr(torch, args.dtype)
-    trial.run(Block(width).to(dtype), {"x": torch.randn(1, tokens, width, dtype=dtype)}, {})
+    block, x = Block(width).to(trial.device, dtype), torch.randn(1, tokens, width, dtype=dtype).to(trial.device)
+    trial.run(Step(block, [x]), {})
     return 0

@@ -2,14 +2,14 @@
 
 from argparse import ArgumentParser, Namespace
 
-from .arguments import add_dtype, add_model, add_options, add_outputs, add_target, check_tokens, write_outputs
+from .arguments import add_model, add_options, add_outputs, add_target, check_tokens, load_step, write_outputs
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_model(parser, length=128)
+    add_model(parser, length=128, dtype="bfloat16")
     parser.add_argument("--dynamic", action="store_true", help="plan for every batch and length")
+    parser.add_argument("--no-compare", action="store_true", help="skip the comparison with Inductor, which is slow")
     add_target(parser)
-    add_dtype(parser, "bfloat16")
     add_options(parser)
     add_outputs(parser)
 
@@ -18,14 +18,15 @@ def run(args: Namespace) -> int:
     import torch
 
     from ...options import split_options, with_target
-    from .. import hub
-    from ..explain import explain, resolve_target
+    from ..explain import explain_step
+    from ..tracing import resolve_target
 
     check_tokens(args)
     options = with_target(dict(args.options), args.target)
     resolve_target(split_options(options)[0])  # a mistake shows before any download
-    model = hub.load(args.model, getattr(torch, args.dtype), weights=False)
-    inputs = hub.example_inputs(model, args.batch, args.length)
-    with torch.no_grad():
-        write_outputs(explain(model, target=None, dynamic=args.dynamic, options=options, **inputs), args)
+    step, description = load_step(args, "meta")
+    if not args.json:
+        print(f"{description}.\n", flush=True)
+    with torch.set_grad_enabled(step.backward):
+        write_outputs(explain_step(step, options, args.dynamic, compares=not args.no_compare), args)
     return 0

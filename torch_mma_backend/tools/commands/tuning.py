@@ -15,7 +15,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     from ...errors import MmaError
     from ...runtime import tuning
-    from ..table import plain_table, printable
+    from ..table import plain_table
+    from ..text import printable
 
     own = tuning.default_path()
     source = own if args.action == "export" or args.file is None else args.file

@@ -1,0 +1,42 @@
+"""Paragraphs and small tables that fit the terminal."""
+
+import io
+import shutil
+import textwrap
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_NARROWEST, _WIDEST = 60, 120
+
+
+def _width() -> int:
+    return min(max(shutil.get_terminal_size((_WIDEST, 0)).columns, _NARROWEST), _WIDEST)
+
+
+def paragraph(words: str) -> str:
+    return textwrap.fill(words, _width(), break_on_hyphens=False)
+
+
+def grid(heads: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> str:
+    """The last `numbers` columns are set to the right, and never fold."""
+    table = Table(box=None, pad_edge=False)
+    for i, head in enumerate(heads):
+        is_number = i >= len(heads) - numbers
+        table.add_column(head, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return printed(table, _width())
+
+
+def printed(table: Table, width: int) -> str:
+    out = io.StringIO()
+    Console(file=out, width=width, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
+
+
+def printable(words: str) -> str:
+    """A user's text, with control characters spelled out."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in words)
