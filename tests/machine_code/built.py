@@ -29,10 +29,10 @@ def spec_for(region, target, **flags):
     return Spec(region, Chip.of(lookup(target)), **flags)
 
 
-def build(region, target, schedule=None):
-    """What a GPU would launch for the region's first range of sizes."""
+def build(region, target, schedule=None, size_range=0):
+    """What a GPU would launch for one of the region's ranges of sizes."""
     spec = spec_for(region, target)
-    variant = spec.plan.variants[0]
+    variant = spec.plan.variants[size_range]
     schedule = schedule or compile_and_check(spec, variant).schedule
     code = module_for(spec, variant, schedule).machine_code(schedule)[0]
     return Built(schedule, code, Assembly(code.assembly), spec.target)

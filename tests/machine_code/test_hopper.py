@@ -53,7 +53,7 @@ REGIONS = {
 def test_the_planned_kernel_never_waits_after_each_wgmma(name):
     """The planned one, since at run time another would step in and hide the fault."""
     region = REGIONS[name]()
-    built = build(region, "sm_90", spec_for(region, "sm_90").plan.variants[-1].schedule).assert_sound()
+    built = build(region, "sm_90", spec_for(region, "sm_90").plan.variants[-1].schedule, -1).assert_sound()
     assert built.schedule.intrinsic.startswith("wgmma")
 
 

@@ -131,6 +131,7 @@ def test_every_candidate_is_either_ranked_or_removed_by_one_named_filter(target,
     region = product(*shape, dtype)
     (variant,) = plan_region(region, target).variants
     kept, every = ([r.schedule for r in rank(region, variant.sizes, target, filtered=each)] for each in (True, False))
-    removed = [schedule for removal in variant.removals for schedule in removal.schedules]
+    removed = [schedule for removal in variant.removals if removal.final for schedule in removal.schedules]
     assert Counter(kept + removed) == Counter(every)
+    assert not any(variant.schedule in removal.schedules for removal in variant.removals)
     assert {(each.name, each.reason) for each in variant.removals} <= {(each.name, each.reason) for each in FILTERS}

@@ -35,9 +35,14 @@ class Schedule:
 
     @property
     def subtiles(self) -> int:
-        """A large persistent tile runs its epilogue on half the columns at a time, which leaves room for a stage."""
+        """A large tile runs its epilogue on half the columns at a time.
+
+        In a persistent kernel that leaves shared memory for a stage, and on AMD it leaves registers for a GELU.
+        """
         m, n, _ = self.tile
-        return 2 if self.kind is Kind.PERSISTENT and not self.swap and n >= 128 and m * n >= 128 * 128 else 1
+        if self.kind is Kind.PERSISTENT:
+            return 2 if not self.swap and n >= 128 and m * n >= 128 * 128 else 1
+        return 2 if self.mfma_size and self.split_k == 1 and not self.swap and m * n >= 256 * 256 else 1
 
     def __str__(self) -> str:
         if self.kind is Kind.VENDOR:
@@ -74,6 +79,7 @@ class Removal:
     name: str
     reason: str
     schedules: tuple[Schedule, ...]
+    final: bool  # otherwise they only can't be the plan, and autotuning may still try them
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """An analytical model of a schedule's time: traffic, waves, occupancy, padding and launches.
 
-Its constants come from published figures, and its times only rank. They are not measurements.
+Its times only rank, and are not measurements. The constants marked "fitted", here and in `targets`, were fitted to half
+of the published timings that `python -m benchmarks.planner` reads; it reports on the other half.
 """
 
 import math
@@ -14,11 +15,20 @@ from .resources import Resources
 from .work import Loop, Operand, Work
 
 LAUNCH = 2e-6  # seconds between two dependent kernels
-_LATENCY = 0.7e-6  # of a load from memory
 _STEP = 40e-9  # a round of a K loop, with its barrier
-_L2_SPEEDUP = 3  # an SM reads from L2 this many times its share of the memory's bandwidth
+_STORE_RATE = 32  # bytes that a unit writes to L2 in a clock
 _SIMDS = 4
 _LINE = 128  # bytes
+
+# Fitted
+_EXPOSED_LATENCY = 0.15  # the share of a load's latency that a round waits for, with one stage in flight
+_UNREAD_LINE = 0.55  # what the unread part of a cache line costs, as a share of reading it
+_OVERLAP_LOSS = 0.43  # of the shorter of a unit's and the memory's times, the share that the longer doesn't hide
+_CONVERSION = 2  # instructions that widen and repack a computed operand's element, beside its program's own
+_LONE_WARP = 0.56  # the share of a SIMD's vector rate that one warp reaches, as each instruction waits for the last
+_FRAGMENT_READS = 11  # the accumulators in a lane at which reading fragments takes as long as multiplying them
+_RESTAGING = 0.2e-6  # seconds in each round that wgmma waits for a computed operand to be stored to shared memory
+_PARTIAL_SUMS = 2.6  # times as long as a stream of the same bytes, since they are short writes and a strided sum
 
 
 @dataclass(frozen=True)
@@ -37,79 +47,123 @@ def count_programs(work: Work, schedule: Schedule) -> int:
     return work.batch * rows * schedule.split_k * sum(cdiv(part.n, schedule.tile[1]) for part in work.sections)
 
 
+@dataclass(slots=True)
+class _ProgramWork:
+    """What one program does. Where sections differ, this is their average."""
+
+    steps: float = 0
+    flops: float = 0
+    fetched: float = 0  # bytes from L2, weighted by `_effort`
+    stored: float = 0  # bytes
+    arithmetic: float = 0  # vector instructions, in prologues and the epilogue
+    restagings: float = 0  # steps that store a computed operand to shared memory for wgmma
+
+
 def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resources: Resources, target: Target) -> Cost:
-    """The longer of a unit's own work and the memory's, plus the launch."""
-    m, n, k = schedule.tile
-    programs, units = count_programs(work, schedule), target.units
+    """A launch, a first load's latency, and the longer of the busiest unit's time and the memory's.
+
+    Take 16x4096x4096 in bf16 on an H100, with tiles of 16x32x256, 4 warps and 4 stages.
+    There are 128 programs for 132 SMs, so each SM runs at most one, of 16 steps.
+
+        multiplying   4.2 MFLOP at 1.1 TFLOP/s, since 4 sums in a lane mostly read fragments     3.7 us
+        fetching      16 x 24 KB from L2, at 127 GB/s                                            3.1 us
+        the SM        the longer of those, a tenth of the other, and 16 barriers                 4.7 us
+        the memory    33.8 MB at 3.35 TB/s, of which 6.3 MB in flight reach 94%                 10.8 us
+        in all        2 to launch + 0.7 of latency + 10.8 + 0.43 x 4.7                          15.5 us
+    """
+    programs, units, platform = count_programs(work, schedule), target.units, target.arch.platform
     rounds = cdiv(programs, units)
     resident = 1 if schedule.kind is Kind.PERSISTENT else max(min(resources.resident, rounds), 1)
-    waves = cdiv(rounds, resident)
+    waves, ahead = cdiv(rounds, resident), max(schedule.stages - 1, 1)
+    program = _program_work(work, schedule, intrinsic)
 
-    # One average program.
-    columns = [cdiv(part.n, n) for part in work.sections]
-    steps = flops = fetched = arithmetic = 0.0
-    for part, count in zip(work.sections, columns, strict=True):
-        weight = count / max(sum(columns), 1)
-        if schedule.split_k == 1:
-            arithmetic += weight * m * n * part.arithmetic
-        for loop in part.loops:
-            length = weight * cdiv(loop.k, k * schedule.split_k)
-            rows, wide = min(m, work.m), min(n, part.n)
-            step_bytes = k * (rows * _effort(loop.lhs, m, k) + wide * sum(_effort(rhs, n, k) for rhs in loop.rhs))
-            steps += length
-            flops += length * 2 * m * n * k * len(loop.rhs)
-            fetched += length * step_bytes
-            prologues = m * loop.lhs.arithmetic + n * sum(rhs.arithmetic for rhs in loop.rhs)
-            arithmetic += length * k * prologues * _repeats(loop, schedule, intrinsic)
-
-    # A SIMD with one warp idles whenever that warp waits.
-    busy = 1 if resident * schedule.warps > _SIMDS else 0.8 * resident * schedule.warps / _SIMDS
-    vector_rate = target.vector_peak / 2 / units * busy
-    multiplying = flops / (_rate(work, schedule, intrinsic, target) / units * busy)
-    fetching = fetched / (_L2_SPEEDUP * target.bandwidth / units)
-    # With one program on an SM, nothing hides its loads' latency but its own stages.
-    ahead = max(schedule.stages - 1, 1) * resident
-    hidden = 0.1 if ahead > 1 else 0.25
-    each = max(multiplying, fetching) + hidden * min(multiplying, fetching) + arithmetic / vector_rate
-    waiting = steps * (_STEP + _LATENCY / 2 / max(schedule.stages - 1, 1))
-    on_chip = max(rounds * each, waves * waiting) + rounds * steps * _STEP / resident
-
-    def streaming(count: int) -> float:
-        """The time of a wave of `count` programs. By Little's law, too few loads in flight can't fill the bus."""
-        share = work.bytes * count / programs
-        in_flight = share * min(max(schedule.stages - 1, 1) / max(steps, 1), 1)
-        needed = target.bandwidth * _LATENCY
-        saturation = min(in_flight / math.hypot(in_flight, needed), _L2_SPEEDUP * count / units)
-        return share / (target.bandwidth * saturation) if share else 0
+    simds_used = min(resident * schedule.warps / _SIMDS, 1)
+    vector_share = 1 if resident * schedule.warps > _SIMDS else _LONE_WARP * simds_used
+    multiplying = program.flops / (_rate(work, schedule, intrinsic, target) / units * simds_used)
+    fetching = program.fetched / target.unit_l2_rate
+    # With one stage and one program on a unit, loads and products largely take turns.
+    alone = max(multiplying, fetching) + (0.1 if ahead * resident > 1 else 0.5) * min(multiplying, fetching)
+    alone += program.arithmetic / (target.unit_vector_rate / 2 * vector_share)
+    alone += program.stored / (_STORE_RATE * target.megahertz * 1e6)
+    waiting = program.steps * (_STEP + _EXPOSED_LATENCY * platform.load_latency / ahead)
+    barriers = program.steps * _STEP + program.restagings * _RESTAGING  # which other programs on the unit fill
+    on_unit = max(rounds * alone, waves * waiting) + rounds * barriers / resident
 
     whole_waves, rest = divmod(programs, units * resident)
-    memory = whole_waves * streaming(units * resident) + streaming(rest)
+    in_flight = min(ahead / max(program.steps, 1), 1)
+    in_memory = whole_waves * _streaming(units * resident, work.bytes / programs, in_flight, target) if programs else 0
+    in_memory += _streaming(rest, work.bytes / max(programs, 1), in_flight, target)
 
-    seconds = LAUNCH + max(on_chip, memory) + 0.15 * min(on_chip, memory)
-    seconds += _LATENCY
+    seconds = LAUNCH + platform.load_latency + max(on_unit, in_memory) + _OVERLAP_LOSS * min(on_unit, in_memory)
     if schedule.kind is not Kind.PERSISTENT:
-        seconds += _LATENCY * 0.5 * (waves - 1) / resident
+        seconds += platform.load_latency * (waves - 1) / resident  # each new program starts with an empty pipeline
     if schedule.split_k > 1:
         partials = 2 * schedule.split_k * work.batch * work.m * sum(p.n * p.accumulators for p in work.sections) * 4
-        seconds += LAUNCH + partials / target.bandwidth
-    padding = 1 - work.flops / (flops * programs) if flops * programs else 0
-    bound = "memory" if memory > on_chip else "compute" if multiplying > fetching else "L2"
+        seconds += platform.second_launch + _PARTIAL_SUMS * partials / target.bandwidth
+    padding = 1 - work.flops / (program.flops * programs) if program.flops * programs else 0
+    bound = "memory" if in_memory > on_unit else "compute" if multiplying > fetching else "L2"
     return Cost(seconds, programs, programs / (units * resident), max(padding, 0), bound)
 
 
-def _repeats(loop: Loop, schedule: Schedule, intrinsic: Intrinsic | None) -> float:
-    """How many times over a prologue costs: spare warps repeat it, and wgmma's right operand is stored again."""
+def _streaming(programs: int, program_bytes: float, in_flight: float, target: Target) -> float:
+    """The memory's time for a wave. By Little's law, with too small a share of it `in_flight` the bus isn't full."""
+    total = programs * program_bytes
+    if not total:
+        return 0
+    saturation = total * in_flight / math.hypot(total * in_flight, target.bandwidth * target.arch.platform.load_latency)
+    return total / min(target.bandwidth * saturation, programs * target.unit_l2_rate)
+
+
+def _program_work(work: Work, schedule: Schedule, intrinsic: Intrinsic | None) -> _ProgramWork:
+    (m, n, k), program = schedule.tile, _ProgramWork()
+    rows, all_columns = min(m, cdiv(work.m, work.groups)), max(sum(cdiv(part.n, n) for part in work.sections), 1)
+    for part in work.sections:
+        weight, columns = cdiv(part.n, n) / all_columns, min(n, part.n)
+        program.stored += weight * rows * columns * part.traffic
+        if schedule.split_k == 1:
+            program.arithmetic += weight * m * n * part.arithmetic
+        for loop in part.loops:
+            steps = weight * cdiv(loop.k, k * schedule.split_k)
+            program.steps += steps
+            program.flops += steps * 2 * m * n * k * len(loop.rhs)
+            program.fetched += steps * k * rows * _effort(loop.lhs, m, k)
+            program.arithmetic += steps * k * m * _prologue(loop.lhs, not schedule.swap, schedule, intrinsic)
+            for rhs in loop.rhs:
+                program.fetched += steps * k * columns * _effort(rhs, n, k)
+                program.arithmetic += steps * k * n * _prologue(rhs, schedule.swap, schedule, intrinsic)
+            if _restages(loop, schedule, intrinsic):
+                program.restagings += steps
+    return program
+
+
+def _restages(loop: Loop, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
+    """wgmma and tcgen05 read their right operand from shared memory only."""
+    on_the_right = loop.lhs if schedule.swap else loop.rhs[0]
+    return on_the_right.computed and intrinsic is not None and not intrinsic.family.in_registers
+
+
+def _prologue(operand: Operand, on_the_left: bool, schedule: Schedule, intrinsic: Intrinsic | None) -> float:
+    """Instructions for each element of an operand, counting every warp that computes it."""
+    if not operand.computed:
+        return operand.arithmetic
+    instructions = operand.arithmetic + _CONVERSION
     if intrinsic is None:
-        return 1
-    if intrinsic.family.in_registers:
-        return max(schedule.warps * intrinsic.m * intrinsic.n / (schedule.tile[0] * schedule.tile[1]), 1)
-    return 4 if (loop.lhs if schedule.swap else loop.rhs[0]).computed else 1
+        return instructions
+    if not intrinsic.family.in_registers:
+        return instructions if on_the_left else 2 * instructions  # it is also stored again
+    m, n = schedule.tile[1::-1] if schedule.swap else schedule.tile[:2]
+    copies = schedule.warps * intrinsic.m * intrinsic.n / (m * n)  # warps with no sums of their own repeat others
+    if intrinsic.family is Family.MMA_SYNC:
+        # Each warp converts its own fragments. Triton lays 4 warps out 2 by 2 on 64x64, and 1 by 4 on 16x128.
+        down = min(2 ** math.ceil(math.log2(schedule.warps * m / n) / 2), schedule.warps, m / intrinsic.m)
+        copies = max(copies, schedule.warps / max(down, 1) if on_the_left else down)
+    return instructions * max(copies, 1)
 
 
 def _effort(operand: Operand, side: int, depth: int) -> float:
     """Bytes, weighted by how many load instructions they take, and by the cache lines that they leave half read."""
     row = _LINE if operand.swizzled or side == 1 else operand.bytes * (depth if operand.k_contiguous else side)
-    return operand.bytes * max(8 / operand.load_bytes, 1) * (0.75 + 0.25 * _LINE / min(max(row, 16), _LINE))
+    return operand.bytes * max(8 / operand.load_bytes, 1) * (1 + _UNREAD_LINE * (_LINE / min(max(row, 16), _LINE) - 1))
 
 
 def _rate(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> float:
@@ -133,10 +187,6 @@ def _rate(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: T
     if intrinsic.family is Family.MFMA:
         # 32x32 reads half as many registers as 16x16, but on the chips of several XCDs it is limited by power.
         rate *= {4: 0.25, 32 if target.xcds > 1 else 16: 0.95}.get(intrinsic.m, 1)
-    # A small tile for each warp spends its time reading fragments.
-    return (
-        rate
-        * lane_tile
-        / (lane_tile + 16)
-        * (1 if schedule.kind is Kind.PERSISTENT or not target.arch.has_tma else 0.95)
-    )
+    if target.arch.has_tma and schedule.kind is not Kind.PERSISTENT:
+        rate *= 0.95
+    return rate * lane_tile / (lane_tile + _FRAGMENT_READS)

@@ -12,7 +12,7 @@ from .addressing import tma_refusal
 from .candidates import budgets_for, candidates
 from .cost import Cost, predict
 from .narrow import narrow_dimension, narrow_in_range
-from .preferences import Setting, preferred
+from .preferences import Setting, apply_filters
 from .ranges import LARGE, Limits, size_ranges, sizes_near
 from .resources import Resources, estimate
 from .selection import Selection, accumulator_cast, select
@@ -74,21 +74,30 @@ def _rank(
     region: Region, work: Work, selection: Selection, target: Target, *, pointers: bool = False, filtered: bool = True
 ) -> tuple[list[Ranked], tuple[Removal, ...]]:
     tma = not pointers and tma_refusal(region, target) is None
-    packed_result = any(store.memory.tiles for section in region.sections for store in section.stores)
-    may_be_short = not is_static(region.k) and work.k <= _SHORT_K  # and then a second launch only costs
-    may_split = not (region.groups or packed_result or may_be_short)
-    found = list(candidates(work, selection, target, tma=tma, may_split=may_split))
+    found = list(candidates(work, selection, target, tma=tma, may_split=may_split(region, work)))
     resources = {schedule: estimate(work, schedule, intrinsic, target) for schedule, intrinsic in found}
-    removals: tuple[Removal, ...] = ()
+    result = None
     if filtered:
-        ranged = not is_static(region.m) and not region.groups
-        found, removals = preferred(Setting(work, target, found, resources, ranged))
-    ranked = [Ranked(s, predict(work, s, intrinsic, resources[s], target), resources[s]) for s, intrinsic in found]
+        result = apply_filters(Setting(work, target, found, resources, not is_static(region.m) and not region.groups))
+        found = result.candidates
+    ranked = []
+    for schedule, intrinsic in found:
+        own = resources[schedule]
+        ranked.append(Ranked(schedule, predict(work, schedule, intrinsic, own, target), own))
     if any(each.resources.resident for each in ranked):
         ranked.sort(key=lambda each: (each.cost.seconds, each.schedule.swap, each.resources.shared_bytes))
     else:
         ranked.sort(key=lambda each: (each.resources.shared_bytes, each.resources.registers))
-    return ranked, removals
+    if result is None:
+        return ranked, ()
+    best = next(i for i, each in enumerate(ranked) if each.schedule in result.preferred)
+    return [ranked[best], *ranked[:best], *ranked[best + 1 :]], result.removals
+
+
+def may_split(region: Region, work: Work) -> bool:
+    packed_result = any(store.memory.tiles for section in region.sections for store in section.stores)
+    may_be_short = not is_static(region.k) and work.k <= _SHORT_K  # and then a second launch only costs
+    return not (region.groups or packed_result or may_be_short)
 
 
 def _variant(region: Region, limits: Limits, sizes: Sizes, selection: Selection, target: Target) -> Variant:
@@ -120,12 +129,18 @@ def _alternatives(ranked: list[Ranked]) -> tuple[Schedule, ...]:
     """The next best with other tiles, then ever smaller ones, so that one of them is sure to fit."""
     distinct: dict[object, Ranked] = {}
     for each in ranked:
-        distinct.setdefault((each.schedule.kind, each.schedule.tile, each.schedule.split_k), each)
+        distinct.setdefault(each.schedule.tile, each)
     chosen = list(distinct.values())[:_ALTERNATIVES]
+    # The model is least sure of what a split of K costs, so one of the first three has none.
+    unsplit = next((each for each in ranked if each.schedule.split_k == 1), None)
+    if unsplit and all(each.schedule.split_k > 1 for each in chosen[:3]):
+        others = [each for each in chosen[2:] if each.schedule.tile != unsplit.schedule.tile]
+        chosen = [*chosen[:2], unsplit, *others][:_ALTERNATIVES]
+    least = min(each.resources.registers for each in chosen)
     for each in ranked:
-        least = min(other.resources.registers for other in chosen)
         if each.resources.registers < 0.75 * least:
             chosen.append(each)
+            least = each.resources.registers
     return tuple(each.schedule for each in chosen[1:])
 
 

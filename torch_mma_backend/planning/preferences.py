@@ -17,6 +17,7 @@ from .resources import Resources
 from .work import Work
 
 _LONG_STREAM = 2**23  # bytes, for which every unit should be loading
+_PING_PONG_TILE = 256 * 128 * 64  # the least for which Triton schedules 8 warps so, with 16-bit operands
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Setting:
         return min(loads_bytewise(self.work, *each, self.target) for each in self.candidates)
 
     @cached_property
+    def is_large(self) -> bool:
+        return min(self.work.m, self.work.n) >= 512 and self.work.flops > 2**34
+
+    @cached_property
     def has_tma(self) -> bool:
         return any(schedule.kind is Kind.PERSISTENT for schedule, _ in self.candidates)
 
@@ -43,6 +48,7 @@ class Filter:
     name: str
     reason: str
     keeps: Callable[[Setting, Schedule, Intrinsic | None], bool]
+    final: bool = True  # otherwise published winners speak against it, so autotuning may still try what it removes
 
 
 def _fits(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
@@ -96,9 +102,15 @@ def _keeps_fragments_apart(setting: Setting, schedule: Schedule, intrinsic: Intr
 
 
 def _uses_tma_if_large(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
-    work = setting.work
-    large = min(work.m, work.n) >= 512 and work.flops > 2**34
-    return not (large and setting.has_tma) or schedule.kind is Kind.PERSISTENT or schedule.split_k > 1
+    return not (setting.is_large and setting.has_tma) or schedule.kind is Kind.PERSISTENT or schedule.split_k > 1
+
+
+def _plays_ping_pong_if_large(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
+    work, (m, n, k) = setting.work, schedule.tile
+    if not (setting.is_large and setting.target.arch.has_ping_pong and work.operand_bytes == 2):
+        return True
+    weights = max(len(loop.rhs) for loop in work.loops)
+    return schedule.warps == 8 and k >= 64 and m * n * k * weights >= _PING_PONG_TILE
 
 
 def _occupies_every_unit(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
@@ -107,44 +119,50 @@ def _occupies_every_unit(setting: Setting, schedule: Schedule, intrinsic: Intrin
     return not streams or count_programs(work, schedule) >= 0.95 * setting.target.units
 
 
+# fmt: off
 FILTERS = (
     Filter("fits", "by estimate it needs more registers or shared memory than one SM or CU has", _fits),
     Filter("GEMV", "with one row or column, a matrix instruction is nearly all padding", _is_gemv),
     Filter("word loads", "an 8-bit operand would leave shared memory a byte at a time", _loads_words),
-    Filter(
-        "narrow dimension",
-        "a side of its tile is longer than the problem's, so it multiplies padding",
-        _follows_narrow_dimension,
-    ),
     Filter("4x4 MFMA", "for 4 rows or fewer, AMD's 4x4 instruction multiplies no padding", _suits_4x4),
     Filter("whole range", "its tile has too few rows for the larger calls of this size range", _serves_whole_range),
-    Filter("full lanes", "its larger operand's tile has under 16 bytes for each lane to load", _fills_lanes),
-    Filter(
-        "whole lines",
-        "a warp would read quantised weights in pieces under a cache line, which Triton pipelines badly",
-        _reads_whole_lines,
-    ),
-    Filter(
-        "own fragments",
-        "two warps would need the same packed columns, which then go through shared memory",
-        _keeps_fragments_apart,
-    ),
+    Filter("own fragments", "two warps would need the same packed columns, which then go through shared memory",
+           _keeps_fragments_apart),
     Filter("TMA", "a large product is faster as a persistent kernel that loads through TMA", _uses_tma_if_large),
-    Filter("every unit", "a long stream of weights needs every SM or CU to be loading", _occupies_every_unit),
+    Filter("narrow dimension", "its instruction is longer than the narrow dimension, so it multiplies padding",
+           _follows_narrow_dimension, final=False),
+    Filter("full lanes", "its larger operand's tile has under 16 bytes for each lane to load",
+           _fills_lanes, final=False),
+    Filter("whole lines", "it reads quantised weights in pieces under a cache line, which Triton pipelines badly",
+           _reads_whole_lines, final=False),
+    Filter("every unit", "a long stream of weights needs every SM or CU to be loading",
+           _occupies_every_unit, final=False),
+    Filter("ping-pong", "a large product needs 8 warps and a large tile for Triton's ping-pong schedule",
+           _plays_ping_pong_if_large, final=False),
 )
+# fmt: on
 
 
-def preferred(setting: Setting) -> tuple[list[Candidate], tuple[Removal, ...]]:
-    """The candidates that pass the filters, and what each filter removed."""
-    found, removals = setting.candidates, []
+@dataclass(frozen=True)
+class Filtered:
+    candidates: list[Candidate]  # what the final filters left
+    preferred: set[Schedule]  # what all the filters left; the plan is one of these
+    removals: tuple[Removal, ...]
+
+
+def apply_filters(setting: Setting) -> Filtered:
+    left = candidates = setting.candidates
+    removals = []
     for each in FILTERS:
         kept, removed = [], []
-        for schedule, intrinsic in found:
+        for schedule, intrinsic in left:
             if each.keeps(setting, schedule, intrinsic):
                 kept.append((schedule, intrinsic))
             else:
                 removed.append(schedule)
         if kept and removed:
-            found = kept
-            removals.append(Removal(each.name, each.reason, tuple(removed)))
-    return found, tuple(removals)
+            left = kept
+            removals.append(Removal(each.name, each.reason, tuple(removed), each.final))
+        if each.final:
+            candidates = left
+    return Filtered(candidates, {schedule for schedule, _ in left}, tuple(removals))

@@ -52,6 +52,12 @@ def _operands(loop: Loop, schedule: Schedule) -> list[tuple[Operand, int]]:
     return [(loop.lhs, m * k), *((rhs, n * k) for rhs in loop.rhs)]
 
 
+def _converts_fragments(operand: Operand, intrinsic: Intrinsic, target: Target) -> bool:
+    """Whether a computed operand waits in shared memory as it was stored, and is converted a fragment at a time."""
+    whole_bytes = operand.bytes >= 1 and operand.load_bytes >= 4 and not operand.swizzled
+    return operand.computed and whole_bytes and intrinsic.family.in_registers and target.arch.platform.has_cp_async
+
+
 def _shared(work: Work, part: SectionWork, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> int:
     if schedule.kind is Kind.GEMV:
         return 1024
@@ -64,6 +70,8 @@ def _shared(work: Work, part: SectionWork, schedule: Schedule, intrinsic: Intrin
 
     def staged(operand: Operand, elements: int) -> float:
         size = elements * max(operand.bytes, 0.5) * buffers
+        if intrinsic and _converts_fragments(operand, intrinsic, target):
+            return size
         if operand.computed or operand.swizzled or (work.operand_bytes != 2 and not operand.k_contiguous):
             size += elements * work.operand_bytes  # it is stored again, as the instruction takes it
         return size
@@ -117,7 +125,9 @@ def _loading(work: Work, loop: Loop, schedule: Schedule, intrinsic: Intrinsic | 
             total += in_flight * max(schedule.stages - 1, 1)
         elif operand.load_bytes < 4 or schedule.kind is Kind.GEMV:
             total += in_flight
-        if operand.computed:
+        if intrinsic and _converts_fragments(operand, intrinsic, target):
+            total += elements / lanes * min(intrinsic.k / k, 1)
+        elif operand.computed:
             total += elements / lanes
         if operand.swizzled and platform.has_cp_async:
             total += elements / lanes / 2  # it comes back from shared memory to be reordered
@@ -129,7 +139,13 @@ def _loading(work: Work, loop: Loop, schedule: Schedule, intrinsic: Intrinsic | 
     side = (m * n / schedule.warps) ** 0.5
     rows = min(side, m, n)
     columns = m * n / schedule.warps / rows
-    depth = min(k * work.operand_bytes, 64 if platform.has_cp_async or arch.loads_into_lds else 128)
+    # LLVM reads twice as far ahead, unless Triton's ping-pong schedule cuts the tile of 8 warps into slices.
+    reads_ahead = not (
+        platform.has_cp_async
+        or arch.loads_into_lds
+        or (schedule.warps == 8 and schedule.kpack == 1 and schedule.mfma_size)
+    )
+    depth = min(k * work.operand_bytes, 128 if reads_ahead else 64)
     copies = (
         intrinsic.layouts.a.per_lane * arch.warp_size / (intrinsic.m * intrinsic.k * intrinsic.blocks)
         if intrinsic.layouts

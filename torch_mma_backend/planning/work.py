@@ -57,10 +57,15 @@ class Work:
 
     def side(self, axis: str) -> int:
         """The longest side that a tile needs along M or N: the narrow dimension's size, if this axis is that."""
-        size = next_power_of_two(cdiv(self.m, self.groups) if axis == "m" else self.n)
-        if self.narrow and self.narrow.axis == axis:
-            return min(self.narrow.size, size)  # less only for one group of many, or one section
-        return size
+        return self._sides[axis]
+
+    @cached_property
+    def _sides(self) -> dict[str, int]:
+        sides = {"m": next_power_of_two(cdiv(self.m, self.groups)), "n": next_power_of_two(self.n)}
+        if self.narrow and self.narrow.axis:
+            # One group of many, or one section, may be narrower still.
+            sides[self.narrow.axis] = min(self.narrow.size, sides[self.narrow.axis])
+        return sides
 
     def misaligned(self) -> "Work":
         """The same work, where no load can take more than one element."""

@@ -26,10 +26,12 @@ class Architecture:
     registers_per_lane: int  # the most that one lane may use, AGPRs included
     registers_per_unit: int
     max_warps_per_unit: int
+    l2_bytes_per_clock: int  # that one unit reads while all do: its port's 64 from Hopper on, and fitted elsewhere
     has_tma: bool = False
     has_pdl: bool = False
     tensor_memory_columns: int = 0
     max_kpack: int = 1
+    has_ping_pong: bool = False  # AMD: Triton can make the two waves of a SIMD take turns to load and to multiply
     transposes_bytes: bool = False  # AMD: has an LDS read that transposes 8-bit values
     loads_into_lds: bool = False  # AMD: copies from global memory without passing through registers
     rounds_bf16: bool = True  # in one instruction; elsewhere it takes about seven
@@ -93,7 +95,9 @@ def _cdna(
         registers_per_lane=512,
         registers_per_unit=4 * 512 * mfma.LANES,
         max_warps_per_unit=waves,
+        l2_bytes_per_clock=30 if generation >= 4 else 19,
         max_kpack=max_kpack,
+        has_ping_pong=generation >= 3,
         transposes_bytes=generation >= 4,
         loads_into_lds=generation >= 4,
         rounds_bf16=generation >= 4,
@@ -113,6 +117,7 @@ def _rdna(generation: int, name: str, simd_registers: int = 1536) -> Architectur
         registers_per_lane=256,
         registers_per_unit=2 * simd_registers * wmma.LANES,
         max_warps_per_unit=32,
+        l2_bytes_per_clock=19,
         rounds_bf16=False,
         widened_fp8=tuple(dtype for dtype in DType if dtype.is_fp8),
     )
@@ -137,6 +142,7 @@ def _nvidia(
         registers_per_lane=255,
         registers_per_unit=64 * KIB,
         max_warps_per_unit=warps,
+        l2_bytes_per_clock=64 if capability >= 90 else 39,
         has_tma=capability >= 90,
         has_pdl=capability >= 90,
         tensor_memory_columns=tensor_memory_columns,

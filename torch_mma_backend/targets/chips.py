@@ -32,6 +32,11 @@ class Target:
         """f32 FLOP/s without matrix cores."""
         return self.units * self.unit_vector_rate
 
+    @property
+    def unit_l2_rate(self) -> float:
+        """The bytes per second that one unit reads from L2."""
+        return self.arch.l2_bytes_per_clock * self.megahertz * 1e6
+
     def peak(self, dtype: DType) -> float:
         """Dense FLOP/s for inputs of this type: on matrix cores if they take it, else the vector rate.
 

@@ -14,6 +14,8 @@ class Platform:
     address_registers: float  # that one load in flight takes
     offsets_in_bytes: bool  # buffer instructions count bytes, so 32-bit offsets end at 2 GB, not at 2**31 elements
     packed_weights_coalesce: bool  # packing makes each wave's load one contiguous run, which it otherwise is not
+    load_latency: float  # seconds that a program waits for its first load; ROCm's is fitted
+    second_launch: float  # seconds that the kernel which sums a split K adds, beside its traffic; ROCm's is fitted
     # Shared memory
     reserved_shared_bytes: int  # that the driver keeps for each block
     barrier_bytes: int
@@ -33,6 +35,8 @@ CUDA = Platform(
     address_registers=2,
     offsets_in_bytes=False,
     packed_weights_coalesce=False,
+    load_latency=0.7e-6,
+    second_launch=2e-6,
     reserved_shared_bytes=1024,
     barrier_bytes=128,
     default_stages=3,
@@ -48,6 +52,8 @@ ROCM = Platform(
     address_registers=1.5,
     offsets_in_bytes=True,
     packed_weights_coalesce=True,
+    load_latency=0.33e-6,
+    second_launch=4.4e-6,
     reserved_shared_bytes=0,
     barrier_bytes=0,
     default_stages=2,

@@ -86,6 +86,7 @@ def _removal(removal: Removal) -> dict[str, Any]:
         "name": removal.name,
         "reason": removal.reason,
         "removed": len(removal.schedules),
+        "final": removal.final,
         "tiles": ["x".join(map(str, tile)) for tile in tiles],
     }
 
