@@ -1,10 +1,11 @@
 """Regions built by hand, which costs microseconds where tracing one costs a second."""
 
 import itertools
+from dataclasses import replace
 
 from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.ir.indexing import Access, spread
-from torch_mma_backend.ir.program import Builder, Memory, Op
+from torch_mma_backend.ir.indexing import Access, SubAxis, spread
+from torch_mma_backend.ir.program import Builder, Combine, Memory, Op, Reduction
 from torch_mma_backend.ir.region import Buffer, Groups, Product, Region, Section, Store, Types
 from torch_mma_backend.ir.sizes import Symbol, cdiv, is_static
 from torch_mma_backend.planning.packing import Request, materialise
@@ -81,3 +82,19 @@ def product(m, n, k, dtype=BF16, *, layout="nt", epilogue=(), weights=1, batch=1
     section = Section(n, products, tuple(builder.ops), tuple(stores))
     grouping = Groups("ends", groups, "m") if groups else None
     return Region(batch, m, types, (section,), tuple(inputs), tuple(outputs), grouping)
+
+
+def reducing(region, **runs):
+    """The same product, of which only the maxima of runs are stored: `n=128` for runs of 128 columns."""
+    section, builder = region.sections[0], Builder()
+    value = builder.cast(builder.splice(section.epilogue)[section.stores[0].value], F32)
+    sizes, stores, outputs = {"m": region.m, "n": section.n}, [], []
+    for axis, run in runs.items():
+        (other,) = set(sizes) - {axis}
+        count = cdiv(sizes[axis], run) if is_static(sizes[axis]) else Symbol(f"{axis}_runs")
+        outputs.append(Buffer.dense(f"maxima_{axis}", F32, sizes[other], count))
+        access = Access.of((*spread(other, sizes[other]), (SubAxis(axis, run, count),)), outputs[-1].strides)
+        maxima = builder.add(Op("reduce", F32, (value,), reduction=Reduction(Combine.MAX, axis, run)))
+        stores.append(Store(maxima, Memory(outputs[-1].name, access)))
+    section = replace(section, epilogue=tuple(builder.ops), stores=tuple(stores))
+    return replace(region, sections=(section,), outputs=tuple(outputs))

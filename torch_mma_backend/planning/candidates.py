@@ -158,7 +158,12 @@ def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DTy
     least_k = max(32 // dtype.bytes, MIN_SIDE, shape[2], work.multiples[2])
     depths = dict.fromkeys(max(min(k_bytes // dtype.bytes, k, _MAX_DEPTH), least_k) for k_bytes in budgets.k_bytes)
     faces = list(_faces(min(m, 2 * MAX_SIDE), min(n, 2 * MAX_SIDE), shape, group, budgets))
-    if work.multiples[0] > 1:
+    if any(part.reductions for part in work.sections):
+        # A tile holds whole runs, even where the budgets would give it less.
+        for side, warps in itertools.product((16, 32, 64, 128), (4, 8)):
+            rows, columns = (max(min(side, size), MIN_SIDE) for size in (m, n))
+            faces.append((max(rows, work.multiples[0]), max(columns, work.multiples[1]), warps))
+    elif work.multiples[0] > 1:
         # Under full data tiling the encodings have chosen already.
         faces += [(*work.multiples[:2], warps) for warps in (4, 8)]
     most = _MOST_STAGE_BYTES // dtype.bytes

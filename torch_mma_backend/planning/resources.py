@@ -106,6 +106,8 @@ def _epilogue_registers(part: SectionWork) -> float:
         registers += 0.25
     if part.load_bytes < 8:
         registers += 1.5  # elements that are stored one by one each need an address
+    if part.reductions > 1:
+        registers += 0.5  # the tile outlives its first reduction
     if part.arithmetic > 16:
         registers += 0.25
     return registers

@@ -41,6 +41,7 @@ class SectionWork:
     tiles: int  # whole tiles that the epilogue loads and stores
     load_bytes: int  # the fewest bytes that one of those loads or stores can take
     stored_bytes: int
+    reductions: int = 0  # over runs of the tile's rows or columns
 
 
 @dataclass(frozen=True)
@@ -153,16 +154,21 @@ def _section(section: Section, n: int, k: int) -> SectionWork:
         for products in section.loops()
     )
     stored = [(section.epilogue[store.value], store.memory) for store in section.stores]
+    reductions = sum(op.reduction is not None for op in section.epilogue)
+    # What is written once for each run is a little traffic, and no tile.
+    partials = [(op, memory) for op, memory in stored if reductions and share(memory, "mn") < 1]
+    stored = [each for each in stored if each not in partials]
     whole = stored + [(op, memory) for op, memory in loads(section.epilogue) if share(memory, "mn") > 0]
     return SectionWork(
         _concrete(section.n, n),
         loops,
         section.accumulators,
         arithmetic(section.epilogue, "mn"),
-        sum(op.dtype.bytes for op, _ in whole),
+        sum(op.dtype.bytes for op, _ in whole) + sum(op.dtype.bytes * share(memory, "mn") for op, memory in partials),
         len(whole),
-        min(_load_bytes(memory, op.dtype.bytes) for op, memory in whole),
+        min((_load_bytes(memory, op.dtype.bytes) for op, memory in whole), default=16),
         sum(op.dtype.bytes for op, _ in stored),
+        reductions,
     )
 
 
