@@ -21,6 +21,7 @@ class Options:
     data_tiling: str = "auto"
     batch_invariant: bool = False
     candidate: str | int = "auto"  # or "vendor", or a rank
+    cross_region: bool = True
 
 
 KEYS = tuple(PREFIX + name for name in Options.__dataclass_fields__)
