@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import ir, lowering
+from torch._inductor.fx_passes import reinplace
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
@@ -16,10 +17,11 @@ Index = Sequence[sympy.Expr]
 
 
 @dataclass(frozen=True)
-class Layout:
+class Output:
     dtype: torch.dtype
     shape: Index
     strides: Index
+    existing: Any = None  # the tensor that is written in place, if there is one
 
 
 @dataclass(frozen=True)
@@ -37,23 +39,38 @@ def register(op: Any, function: Callable[..., Any]) -> None:
     lowering.register_lowering(op, type_promotion_kind=None)(function)
 
 
+def register_in_place(op: Any, in_place: Any, argument: int, allows: Callable[[torch.fx.Node], bool]) -> None:
+    """Inductor swaps in the second operator where nothing needs the old value of that argument, if `allows`."""
+    reinplace.inplaceable_ops[op] = reinplace.InplaceableOp(in_place, argument, allows)
+
+
+def copy_of(x: Any) -> Any:
+    return lowering.clone(x)
+
+
 def call_directly(
-    call: Call, inputs: Sequence[tuple[Any, Index]], outputs: Sequence[Layout], device: torch.device
+    call: Call, inputs: Sequence[tuple[Any, Index]], outputs: Sequence[Output], device: torch.device
 ) -> list[Any]:
     """Lower to a direct call on buffers that Inductor allocates. Each input comes with the strides it must have."""
-    exact = ir.ExternKernel.require_exact_strides
-    realized = [
-        ir.ExternKernel.realize_input(exact(ir.ExternKernel.realize_input(x), strides)) for x, strides in inputs
-    ]
-    if len(outputs) == 1:
-        (out,) = outputs
+    realize, exact = ir.ExternKernel.realize_input, ir.ExternKernel.require_exact_strides
+    realized = [realize(exact(realize(x), strides)) for x, strides in inputs]
+    if len(outputs) == 1 and (out := outputs[0]).existing is None:
         layout = ir.FixedLayout(device, out.dtype, _exprs(out.shape), _exprs(out.strides))
         return [ir.TensorBox.create(_OneOutput(call, layout, realized))]
-    buffers = [
-        lowering.empty_strided(_exprs(o.shape), _exprs(o.strides), dtype=o.dtype, device=device) for o in outputs
-    ]
-    _SeveralOutputs(call, device, realized, [ir.ExternKernel.realize_input(buffer) for buffer in buffers])
+    buffers = [_buffer_for(each, device) for each in outputs]
+    _SeveralOutputs(call, device, realized, [realize(buffer) for buffer in buffers])
     return buffers
+
+
+def _buffer_for(output: Output, device: torch.device) -> Any:
+    shape, strides, existing = _exprs(output.shape), _exprs(output.strides), output.existing
+    if existing is None:
+        return lowering.empty_strided(shape, strides, dtype=output.dtype, device=device)
+    existing.realize()
+    laid_out = ir.ExternKernel.require_exact_strides(existing, strides)
+    if ir.ExternKernel.realize_input(laid_out).get_name() == ir.ExternKernel.realize_input(existing).get_name():
+        return existing  # the very object, by which Inductor sees that copying it back to an input is needless
+    return laid_out if isinstance(laid_out, ir.TensorBox) else ir.TensorBox(laid_out)
 
 
 def _exprs(sizes: Index) -> list[sympy.Expr]:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from ...compat import lowering, shapes
 from ...ir import codec
@@ -14,8 +15,11 @@ from ..graph.symbols import graph_expression
 from .library import LIBRARY
 
 # One region of each graph carries the findings of all, which are noted when it runs.
-LIBRARY.define('region(str spec, Tensor[] inputs, str findings="") -> Tensor[]')
-REGION = torch.ops.mma.region.default
+# Each mutated output starts as a copy of a tensor in `overwritten`. Inductor turns `region` into `region_`, which
+# makes no copies, wherever it would turn `index_put` into `index_put_`.
+LIBRARY.define('region(str spec, Tensor[] inputs, Tensor[] overwritten, str findings="") -> Tensor[]')
+LIBRARY.define('region_(str spec, Tensor[] inputs, Tensor(a!)[] overwritten, str findings="") -> Tensor[]')
+REGION, _IN_PLACE = torch.ops.mma.region.default, torch.ops.mma.region_.default
 
 
 @lru_cache(maxsize=1024)
@@ -32,17 +36,23 @@ def _device(inputs: Sequence[torch.device]) -> torch.device:
     return next((device for device in inputs if device.type != "cpu"), inputs[0])
 
 
-def _fake(spec: str, inputs: list[torch.Tensor], findings: str = "") -> list[torch.Tensor]:
+def _fake(
+    spec: str, inputs: list[torch.Tensor], overwritten: list[torch.Tensor], findings: str = ""
+) -> list[torch.Tensor]:
     def sizes(each: Sequence[Size]) -> list[Any]:
-        return [shapes.symint(size, inputs) for size in _expressions(each)]
+        return [shapes.symint(size, [*inputs, *overwritten]) for size in _expressions(each)]
 
     device = _device([tensor.device for tensor in inputs])
     outputs = _parse(spec).region.outputs
     return [torch.empty_strided(sizes(o.shape), sizes(o.strides), dtype=o.dtype.torch, device=device) for o in outputs]
 
 
-def _lower(spec: str, inputs: list[Any], findings: str = "") -> list[Any]:
-    region = _parse(spec).region
+def _lower(spec: str, inputs: list[Any], overwritten: list[Any], findings: str = "") -> list[Any]:
+    return _lower_in_place(spec, inputs, [lowering.copy_of(each) for each in overwritten], findings)
+
+
+def _lower_in_place(spec: str, inputs: list[Any], overwritten: list[Any], findings: str = "") -> list[Any]:
+    region, existing = _parse(spec).region, iter(overwritten)
     call = lowering.Call(
         "mma_region",
         "from torch_mma_backend.runtime import loader as mma_loader",
@@ -53,10 +63,24 @@ def _lower(spec: str, inputs: list[Any], findings: str = "") -> list[Any]:
     return lowering.call_directly(
         call,
         [(x, _expressions(buffer.strides)) for x, buffer in zip(inputs, region.inputs, strict=True)],
-        [lowering.Layout(o.dtype.torch, _expressions(o.shape), _expressions(o.strides)) for o in region.outputs],
+        [
+            lowering.Output(
+                o.dtype.torch, *map(_expressions, (o.shape, o.strides)), next(existing) if o.mutated else None
+            )
+            for o in region.outputs
+        ],
         _device([x.get_device() for x in inputs]),
     )
 
 
+def _may_be_in_place(node: Node) -> bool:
+    """Not if a tile could read, through another argument, what an earlier tile has overwritten."""
+    inputs, overwritten = torch.fx.map_arg(node.args[1:3], lambda each: each.meta["val"])
+    return bool(overwritten) and not any(shapes.share_storage(a, b) for a in inputs for b in overwritten)
+
+
 torch.library.register_fake(REGION, _fake, lib=LIBRARY)
+torch.library.register_fake(_IN_PLACE, _fake, lib=LIBRARY)
 lowering.register(REGION, _lower)
+lowering.register(_IN_PLACE, _lower_in_place)
+lowering.register_in_place(REGION, _IN_PLACE, 2, _may_be_in_place)

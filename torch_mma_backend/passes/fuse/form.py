@@ -58,7 +58,7 @@ def form_regions(scope: Scope) -> Decisions:
             continue
         fused = decision.fused
         call = flow.add_call(REGION, node, fused.hoisted)
-        flow.connect(call, fused.inputs, fused.outputs)
+        flow.connect(call, fused.arguments, fused.outputs)
         decisions.claimed[call] = decision
         for root in fused.roots:
             fuser.done(root)

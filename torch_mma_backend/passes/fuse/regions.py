@@ -54,6 +54,11 @@ class FusedRegion:
     fused: tuple[str, ...]  # the names of the other operators that it took in
     notes: tuple[str, ...]
     saves: bool  # whether those spare any traffic
+    overwritten: tuple[Node, ...] = ()  # what each mutated output holds before the call
+
+    @property
+    def arguments(self) -> list[Node]:
+        return [*self.inputs, *self.overwritten]
 
 
 class Fuser:

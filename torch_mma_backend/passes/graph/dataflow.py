@@ -10,13 +10,13 @@ only a name for the call's result, which a later region loads instead of computi
 
 import operator
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 
 import torch
 from torch.fx import Graph, Node
 
 from ...compat import graph as ops
-from .nodes import aten_name, fake, needs_memory, viewed
+from .nodes import aten_name, base_of, fake, needs_memory, viewed
 
 # A search for what a node depends on gives up after this many, which keeps the passes linear.
 _SEARCH_LIMIT = 256
@@ -91,6 +91,18 @@ class Dataflow:
     def is_written(self, node: Node, rematerialises: Callable[[Node], bool] = lambda user: False) -> bool:
         """Whether someone must write it for a user, other than those that will compute it again for themselves."""
         return any(needs_memory(user) and not rematerialises(user) for user in self.consumers(node))
+
+    def may_overwrite(self, tensor: Node, place: Node, readers: Set[Node]) -> bool:
+        """Whether a kernel at `place` can write over a tensor with no copy, if it stands for the nodes `readers`.
+
+        Nothing else may read the old values afterwards. An input must be one that the graph overwrites at its end.
+        """
+        base = base_of(tensor)
+        later = [user for user in self.consumers(base) if self._places[user] >= self._places[place]]
+        writes_back = [user for user in later if aten_name(user) == "copy_" and user.args[0] is base]
+        if base.op in ("placeholder", "get_attr") and not (writes_back and base is tensor):
+            return False
+        return all(user in readers or user in writes_back or aten_name(user).startswith("sym_") for user in later)
 
     def to_hoist(self, needed: Iterable[Node], anchor: Node, forbidden: set[Node]) -> list[Node] | None:
         """What must move before `anchor` for `needed` to be there; None if that can't be done.

@@ -21,7 +21,8 @@ def rewrite(scope: Scope, decisions: Decisions) -> None:
         for node in flow:
             if claimed := decisions.claimed.get(node):
                 inputs = [_readable(results.get(each, each)) for each in claimed.fused.inputs]
-                call = graph.call_function(REGION, (codec.dumps(claimed.spec(scope.settings)), inputs))
+                overwritten = [results.get(each, each) for each in claimed.fused.overwritten]
+                call = graph.call_function(REGION, (codec.dumps(claimed.spec(scope.settings)), inputs, overwritten))
                 call.meta = node.meta
                 for i, output in enumerate(claimed.fused.outputs):
                     if output in flow:

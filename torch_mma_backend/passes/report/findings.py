@@ -55,7 +55,7 @@ def remember(graph: Graph, findings: list[Finding]) -> None:
 def _attach(graph: Graph, summary: str) -> bool:
     """False if neither the graph nor a nested one has a region to carry them."""
     for region in graph.find_nodes(op="call_function", target=REGION):
-        region.args = (*region.args[:2], "\n".join([*region.args[2:], summary]))
+        region.args = (*region.args[:3], "\n".join([*region.args[3:], summary]))
         return True
     return any(_attach(body.graph, summary) for body in map(ops.nested_region, graph.nodes) if body)
 
