@@ -10,7 +10,7 @@ from tests.machine_code.built import build, spec_for
 from tests.planning.regions import product
 from tests.support import GPU, assert_same, findings, launches, whole
 from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.ir.plan import Kind
+from torch_mma_backend.ir.plan import Kind, Schedule
 from torch_mma_backend.ir.sizes import Symbol
 from torch_mma_backend.runtime.module import module_for
 
@@ -55,6 +55,33 @@ def test_the_planned_kernel_never_waits_after_each_wgmma(name):
     region = REGIONS[name]()
     built = build(region, "sm_90", spec_for(region, "sm_90").plan.variants[-1].schedule, -1).assert_sound()
     assert built.schedule.intrinsic.startswith("wgmma")
+
+
+SPLIT = Schedule(Kind.TILED, (128, 128, 128), 8, 3, "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16", split_k=2)
+UNEVEN = {
+    "dynamic K": (product(1024, 1024, Symbol("s1"), layout="tn"), SPLIT),
+    "a shorter last split": (product(1024, 1024, 33 * 128, layout="tn"), SPLIT),
+    "an empty last split": (product(1024, 1024, 33 * 128, layout="tn"), replace(SPLIT, split_k=8)),
+    "K may be 0": (product(1024, 1024, Symbol("s1"), layout="tn"), replace(SPLIT, split_k=1)),
+}
+
+
+@pytest.mark.parametrize("name", UNEVEN)
+def test_nor_does_one_whose_share_of_k_is_only_known_on_the_device(name):
+    region, schedule = UNEVEN[name]
+    build(region, "sm_90", schedule, -1).assert_sound()
+
+
+@pytest.mark.numeric
+@pytest.mark.skipif(bool(GPU) and GPU.name != "sm_90", reason="for another GPU")
+@pytest.mark.parametrize(("k", "passed"), [(9 * 32, ()), (Symbol("s1"), (32,)), (Symbol("s1"), (72,))])
+def test_an_empty_split_adds_nothing(k, passed):
+    schedule = replace(SPLIT, tile=(64, 128, 32), warps=4, split_k=4)
+    spec = spec_for(product(64, 128, k), "sm_90", interpreted=not GPU)
+    a, b = (whole(rows, *(passed or [k]), dtype=torch.bfloat16) for rows in (64, 128))
+    out = a.new_empty(64, 128)
+    module_for(spec, spec.plan.variants[0], schedule).launch(schedule)(a, b, out, *passed)
+    assert torch.equal(out, (a.double() @ b.double().T).to(out.dtype))
 
 
 @pytest.mark.skipif(bool(GPU), reason="gpu-check has this case")

@@ -135,3 +135,10 @@ def test_every_candidate_is_either_ranked_or_removed_by_one_named_filter(target,
     assert Counter(kept + removed) == Counter(every)
     assert not any(variant.schedule in removal.schedules for removal in variant.removals)
     assert {(each.name, each.reason) for each in variant.removals} <= {(each.name, each.reason) for each in FILTERS}
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_a_gemv_with_a_short_k_gives_every_lane_work(target):
+    (variant,) = plan_region(product(2**28, 1, 8), TARGETS[target]).variants
+    rows, _, depth = variant.schedule.tile
+    assert rows * depth >= 8 * variant.schedule.warps * TARGETS[target].arch.warp_size

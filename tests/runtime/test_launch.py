@@ -89,10 +89,10 @@ def test_a_grid_past_amds_limit_is_launched_in_parts():
     ]
 
 
-@pytest.mark.parametrize("rows", [2**28, ROWS])
+@pytest.mark.parametrize("rows", [2**33, ROWS])
 def test_so_is_that_of_one_long_product(rows):
     with loaded(product(rows, 1, 8), "gfx942") as (run, driver):
-        run(*tensors(2**33 if rows is ROWS else rows, 1, 8, device="meta"), *([2**33] if rows is ROWS else []))
+        run(*tensors(2**33, 1, 8, device="meta"), *([2**33] if rows is ROWS else []))
     assert sum(launch.grid[0] for launch in driver.launches) >= 2**23
     assert len(driver.launches) > 1
 

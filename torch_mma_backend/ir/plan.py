@@ -35,14 +35,14 @@ class Schedule:
 
     @property
     def subtiles(self) -> int:
-        """A large tile runs its epilogue on half the columns at a time.
+        """A large tile runs its epilogue on a half or a quarter of the columns at a time.
 
         In a persistent kernel that leaves shared memory for a stage, and on AMD it leaves registers for a GELU.
         """
         m, n, _ = self.tile
         if self.kind is Kind.PERSISTENT:
             return 2 if not self.swap and n >= 128 and m * n >= 128 * 128 else 1
-        return 2 if self.mfma_size and self.split_k == 1 and not self.swap and m * n >= 256 * 256 else 1
+        return 4 if self.mfma_size and self.split_k == 1 and not self.swap and m * n >= 256 * 256 else 1
 
     def __str__(self) -> str:
         if self.kind is Kind.VENDOR:

@@ -125,6 +125,8 @@ def _loading(work: Work, loop: Loop, schedule: Schedule, intrinsic: Intrinsic | 
         in_flight = lane_bytes / min(operand.load_bytes, 4)
         if not platform.has_cp_async:
             total += in_flight * max(schedule.stages - 1, 1)
+            if not (operand.k_contiguous or arch.loads_into_lds) and schedule.kind is not Kind.GEMV:
+                total += in_flight / 2  # it is transposed in registers, on its way to LDS
         elif operand.load_bytes < 4 or schedule.kind is Kind.GEMV:
             total += in_flight
         if intrinsic and _converts_fragments(operand, intrinsic, target):

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from ...ir.dtype import DType
 from ...ir.program import Program
 from ...ir.region import Product, Section
-from ...ir.sizes import Size, bounds, divides, is_static
+from ...ir.sizes import Size, bounds, cdiv, divides, is_static
 from ..context import Context
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import INT, Effect, Expr, Index, Var, binary
 from ..lowering.frame import Frame, Span
+from ..parameters import Parameter, Role
 from .loads import block_scales, loads_for
 from .multipliers import Multiplier, Operand, multiplier_for
 
@@ -37,12 +38,37 @@ def k_loop(frame: Frame, k: Size, k_range: KRange | None) -> Iterator[Frame]:
     out, depth = frame.out, frame.out.context.schedule.tile[2]
     start, end, length, whole = _share_of_k(frame, k, k_range)
     index, counter = out.let("k", start + out.arange(depth)), out.var("k0", INT)
-    # Where the loop might not run, ptxas waits after every wgmma. A persistent kernel's launch checks K.
-    if length == end and not is_static(k) and not k_range and (out.context.persistent or bounds(k)[0] > 0):
+    if _has_wgmma(out.context) and _may_be_empty(k, k_range, out.context):
+        # Where the loop might not run, ptxas waits after every wgmma. So it runs a round that is all masked.
+        length, whole = out.name("k_length", ops.call("tl.maximum", length, 1, gives=INT)), False
+    elif not isinstance(length, int) and not _may_be_empty(k, k_range, out.context):
         out.add(Effect(ops.call("tl.assume", binary(">", length, 0))))
+    elif isinstance(length, int) and length > depth and _is_short_of_registers(out.context):
+        # If LLVM knows the number of rounds, it overlaps the last with the epilogue, which then spills.
+        length = out.declare(Parameter(Var(f"k_length_{length}", INT), Role.SIZE, "", length))
     with out.loop("k", counter, (0, length, depth)):
         mask = None if whole else out.let("k_mask", binary("<", index, end - counter))
         yield frame.with_span("k", Span(index, start, end, mask, counter, aligned=k_range is None))
+
+
+def _has_wgmma(context: Context) -> bool:
+    return (context.schedule.intrinsic or "").startswith("wgmma")
+
+
+def _is_short_of_registers(context: Context) -> bool:
+    """On AMD, half of the 256 registers that each lane of 8 warps can have hold sums."""
+    schedule, accumulators = context.schedule, max(section.accumulators for section in context.region.sections)
+    return schedule.mfma_size > 0 and accumulators * schedule.tile[0] * schedule.tile[1] >= 256 * 256
+
+
+def _may_be_empty(k: Size, k_range: KRange | None, context: Context) -> bool:
+    """A group may have no rows. Of 33 rounds split 8 ways, each split takes 5, which leaves none for the last."""
+    depth, splits = context.schedule.tile[2], context.schedule.split_k
+    if k_range:
+        return True
+    if splits > 1:
+        return not is_static(k) or (splits - 1) * cdiv(k, depth * splits) * depth >= k
+    return not context.persistent and bounds(k)[0] <= 0  # a persistent kernel's launch checks K
 
 
 def _share_of_k(frame: Frame, k: Size, k_range: KRange | None) -> tuple[Index, Index, Index, bool]:

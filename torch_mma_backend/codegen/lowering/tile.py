@@ -1,5 +1,6 @@
 """The work on one tile of one section: its rows' statistics, its K loops, and its epilogue."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -39,15 +40,22 @@ def emit_tile(out: Emitter, section: Section, place: Place) -> None:
         out.add(Effect(ops.call("tl.extra.cuda.gdc_launch_dependents")))
     if accumulators:
         out.add(Comment("Epilogue"))
-    if schedule.subtiles == 1 or not accumulators or columns // 2 % region.tile_multiple("n"):
+    parts = math.gcd(schedule.subtiles, columns // region.tile_multiple("n")) if accumulators else 1
+    if parts == 1:
         if out.context.persistent:
             frame = _again(frame, section, place, columns)
         emit_epilogue(section, frame, accumulators)
         return
-    halves = {index: split_columns(out, value) for index, value in accumulators.items()}
-    for i in range(2):
-        half = _again(frame, section, replace(place, n_start=place.n_start + i * columns // 2), columns // 2)
-        emit_epilogue(section, half, {index: pair[i] for index, pair in halves.items()})
+    subtiles = {index: _subtiles(out, value, parts) for index, value in accumulators.items()}
+    for i in range(parts):
+        part = _again(frame, section, replace(place, n_start=place.n_start + i * columns // parts), columns // parts)
+        emit_epilogue(section, part, {index: pieces[i] for index, pieces in subtiles.items()})
+
+
+def _subtiles(out: Emitter, tile: Expr, parts: int) -> list[Expr]:
+    if parts == 1:
+        return [tile]
+    return [piece for half in split_columns(out, tile) for piece in _subtiles(out, half, parts // 2)]
 
 
 def split_columns(out: Emitter, tile: Expr) -> tuple[Expr, ...]:
@@ -68,6 +76,6 @@ def _rows(out: Emitter, place: Place, size: int) -> Span:
 
 
 def _columns(out: Emitter, section: Section, start: Index, size: int) -> Span:
-    # A half may lie past the end even where its own width divides N.
+    # A subtile may lie past the end even where its own width divides N.
     whole = divides(out.context.schedule.tile[1], section.n)
     return make_span(out, "n", start, size, ops.size(section.n), whole=whole)
