@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ..ir.chains import unchained
 from ..ir.plan import Kind, Schedule
 from ..ir.region import Buffer, Region
 from ..ir.sizes import typical
@@ -10,7 +11,7 @@ from ..planning.fission import pointwise_schedule, split_k
 from ..planning.vendor import LibraryCall, VendorPath, vendor_path
 from ..targets import Target
 from .kernel import Kernel, build_kernel
-from .parameters import Guard
+from .parameters import Aligned, Guard
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,18 @@ class Allocate:
 
 
 @dataclass(frozen=True)
+class Release:
+    """A workspace goes back before the call ends, so that a long chain needs only two at a time."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
 class KernelLaunch:
     kernel: Kernel
 
 
-Step = Allocate | KernelLaunch | LibraryCall
+Step = Allocate | Release | KernelLaunch | LibraryCall
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,9 @@ class LaunchPlan:
 
     @property
     def guards(self) -> list[Guard]:
-        return list(dict.fromkeys(guard for kernel in self.kernels for guard in kernel.guards))
+        """The allocator aligns a workspace, so that needs none."""
+        given = {Aligned(step.buffer.name) for step in self.steps if isinstance(step, Allocate)}
+        return list(dict.fromkeys(guard for kernel in self.kernels for guard in kernel.guards if guard not in given))
 
 
 def plan_launch(name: str, region: Region, schedule: Schedule, target: Target, rows: int) -> LaunchPlan:
@@ -55,7 +65,9 @@ def _steps(name: str, region: Region, schedule: Schedule, target: Target, rows: 
     def pointwise(suffix: str, part: Region, rows: int) -> KernelLaunch:
         return KernelLaunch(build_kernel(name + suffix, part, pointwise_schedule(part, rows, schedule), target))
 
-    if schedule.kind is Kind.VENDOR:
+    if region.is_chain and schedule.kind is not Kind.CHAINED:
+        yield from _unchained_steps(name, region, schedule, target, rows)
+    elif schedule.kind is Kind.VENDOR:
         path = vendor_path(region, target)
         assert isinstance(path, VendorPath), path
         for i, copy in enumerate(path.copies):
@@ -73,3 +85,13 @@ def _steps(name: str, region: Region, schedule: Schedule, target: Target, rows: 
         yield pointwise("_sum", rest, rows)
     else:
         yield KernelLaunch(build_kernel(name, region, schedule, target))
+
+
+def _unchained_steps(name: str, chain: Region, schedule: Schedule, target: Target, rows: int) -> Iterator[Step]:
+    """Each part under its own schedule, or each on the vendor's path."""
+    parts = unchained(chain)
+    for i, (part, own) in enumerate(zip(parts, schedule.parts or [schedule] * len(parts), strict=True)):
+        yield from (Allocate(each) for each in part.outputs if each.name in chain.on_chip)
+        yield from _steps(f"{name}_part{i}", part, own, target, rows)
+        wanted = {each for later in parts[i + 1 :] for each in later.inputs}
+        yield from (Release(each) for each in part.inputs if each.name in chain.on_chip and each not in wanted)

@@ -56,7 +56,7 @@ def _plan_launches(name: str, region: Region, plan: Plan, target: Target) -> dic
 
     def launch_for(schedule: Schedule, variant: Variant) -> LaunchPlan:
         if schedule not in launches:
-            tile = "" if schedule.kind is Kind.VENDOR else f"_{'x'.join(map(str, schedule.tile))}"
+            tile = "" if schedule.kind in (Kind.VENDOR, Kind.UNCHAINED) else f"_{'x'.join(map(str, schedule.tile))}"
             launch = plan_launch(
                 names.fresh(f"{name}_{schedule.kind}{tile}"), region, schedule, target, variant.sizes.m
             )
@@ -87,7 +87,7 @@ def _name(region: Region, plan: Plan) -> str:
 
 def _header(region: Region, plan: Plan, target: Target) -> str:
     batch = f"{describe(region.batch)} of " if region.batch != 1 else ""
-    widths = " | ".join(str(describe(section.n)) for section in region.sections)
+    widths = (" -> " if region.is_chain else " | ").join(str(describe(section.n)) for section in region.sections)
     lines = [
         f"{batch}M={describe(region.m)} N={widths} K={describe(region.k)} in {region.types.lhs} on {target.name}.",
         "",

@@ -19,6 +19,11 @@ def expression(size: torch.SymInt) -> sympy.Expr:
     return size.node.expr
 
 
+def example_value(size: int | torch.SymInt) -> int | None:
+    """The size in the call that is being compiled, with no guard. None if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
 def require(condition: bool | torch.SymBool, message: str) -> None:
     """Raises RuntimeError now, or else makes the condition one of the graph's own."""
     torch._check(condition, lambda: message)

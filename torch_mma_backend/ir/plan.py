@@ -11,6 +11,8 @@ class Kind(StrEnum):
     PERSISTENT = "persistent"  # one program per SM, loading through TMA
     GEMV = "vector"  # multiply and sum, for one row or one column
     VENDOR = "vendor"  # cuBLAS or hipBLASLt, then our epilogue
+    CHAINED = "chained"  # one program takes its rows through every product of a chain
+    UNCHAINED = "unchained"  # a chain's products in kernels of their own
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Schedule:
     warp_specialize: bool = False
     waves_per_eu: int = 0  # AMD: the occupancy that the register allocator aims for; 0 leaves it free
     streams_weights: bool = False  # the right operand is read once, so its loads bypass L1 (`.cg`)
+    parts: "tuple[Schedule, ...]" = ()  # of an unchained chain, one for each of `chains.unchained`
 
     @property
     def subtiles(self) -> int:
@@ -47,6 +50,8 @@ class Schedule:
     def __str__(self) -> str:
         if self.kind is Kind.VENDOR:
             return "the vendor's GEMM"
+        if self.kind is Kind.UNCHAINED:
+            return f"unchained ({' then '.join(map(str, self.parts))})"
         traits = {
             f"K split {self.split_k} ways": self.split_k > 1,
             "operands swapped": self.swap,

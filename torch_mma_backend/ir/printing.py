@@ -30,6 +30,8 @@ def format_region(region: Region) -> str:
         f"  in  {', '.join(map(_buffer, region.inputs))}",
         f"  out {', '.join(map(_buffer, region.outputs))}",
     ]
+    if region.is_chain:
+        lines.append(f"  passed on {', '.join(map(_buffer, region.intermediates))}")
     if groups := region.groups:
         lines.append(f"  {groups.count} groups along {groups.axis}, which end at {groups.ends}")
     for i, each in enumerate(region.statistics):

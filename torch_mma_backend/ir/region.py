@@ -148,7 +148,10 @@ class Types:
 
 @dataclass(frozen=True)
 class Region:
-    """`printing.format_region` shows one, and `verify.verify_region` says what makes one well formed."""
+    """`printing.format_region` shows one, and `verify.verify_region` says what makes one well formed.
+
+    With `intermediates` it is a chain: its sections run in order, and later ones load what earlier ones stored.
+    """
 
     batch: Size
     m: Size
@@ -158,6 +161,16 @@ class Region:
     outputs: tuple[Buffer, ...]
     groups: Groups | None = None
     statistics: tuple[Statistic, ...] = ()
+    intermediates: tuple[Buffer, ...] = ()  # those that are not outputs as well never reach memory
+
+    @property
+    def is_chain(self) -> bool:
+        return bool(self.intermediates)
+
+    @cached_property
+    def on_chip(self) -> frozenset[str]:
+        """The tensors that a chain never writes."""
+        return frozenset(each.name for each in self.intermediates if each not in self.outputs)
 
     @property
     def products(self) -> list[Product]:
@@ -165,7 +178,7 @@ class Region:
 
     @property
     def n(self) -> Size:
-        return sum(section.n for section in self.sections)
+        return self.sections[-1].n if self.is_chain else sum(section.n for section in self.sections)
 
     @property
     def k(self) -> Size:
@@ -181,7 +194,7 @@ class Region:
         return self.inputs + self.outputs
 
     def buffer(self, name: str) -> Buffer:
-        return next(buffer for buffer in self.buffers if buffer.name == name)
+        return next(buffer for buffer in (*self.buffers, *self.intermediates) if buffer.name == name)
 
     @property
     def programs(self) -> list[Program]:
@@ -191,8 +204,9 @@ class Region:
         return (op for program in self.programs for op in program)
 
     def memories(self) -> Iterator[Memory]:
-        yield from (memory for program in self.programs for _, memory in loads(program))
-        yield from (store.memory for section in self.sections for store in section.stores)
+        loaded = [memory for program in self.programs for _, memory in loads(program)]
+        stored = [store.memory for section in self.sections for store in section.stores]
+        return (memory for memory in (*loaded, *stored) if memory.tensor not in self.on_chip)
 
     def tile_multiple(self, axis: str) -> int:
         """What a tile's side must be a multiple of, to hold whole packed tiles and whole runs of each reduction."""

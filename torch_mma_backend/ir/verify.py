@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from .chains import forwarding_problems
 from .dtype import DType
 from .operators import OPERATORS, STRUCTURAL
 from .program import Memory, Op, Program, axes_of
@@ -21,13 +22,15 @@ def verify_region(region: Region) -> Region:
 
 
 def _problems(region: Region) -> Iterator[str]:
-    names = [buffer.name for buffer in region.buffers]
+    names = [*(buffer.name for buffer in region.buffers), *region.on_chip]
     if len(set(names)) < len(names):
         yield f"two of its buffers share a name: {names}"
     for i, each in enumerate(region.statistics):
         yield from (f"statistic {i}: {why}" for why in _program(each.program, region, "bmk", statistics=i))
     for section in region.sections:
         yield from _section(section, region)
+    if region.is_chain:
+        yield from forwarding_problems(region.sections, [each.program for each in region.statistics])
 
 
 def _section(section: Section, region: Region) -> Iterator[str]:
@@ -43,7 +46,7 @@ def _section(section: Section, region: Region) -> Iterator[str]:
     for store in section.stores:
         if not all(0 <= value < len(section.epilogue) for value in store.values):
             yield f"a store to {store.memory.tensor} names no value"
-        elif store.memory.tensor not in (buffer.name for buffer in region.outputs):
+        elif store.memory.tensor not in (buffer.name for buffer in (*region.outputs, *region.intermediates)):
             yield f"{store.memory.tensor} is written, and is no output"
         else:
             index = [section.epilogue[value].dtype for value in store.values[1:]]
@@ -96,7 +99,8 @@ def _arithmetic(op: Op, types: list[DType]) -> Iterator[str]:
 
 
 def _memory(memory: Memory, dtype: DType, index: list[DType], region: Region) -> Iterator[str]:
-    held = next((buffer.dtype for buffer in region.buffers if buffer.name == memory.tensor), None)
+    buffers = (*region.buffers, *region.intermediates)
+    held = next((buffer.dtype for buffer in buffers if buffer.name == memory.tensor), None)
     if held is not dtype:
         yield f"{memory.tensor} holds {held or 'nothing'}, not {dtype}"
     if len(index) != bool(memory.gather) or any(each.is_float for each in index):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch.fx import Graph
 
 from ..runtime.history import Finding
+from .fuse.chains import form_chains
 from .fuse.form import form_regions
 from .graph.scope import Scope
 from .lower.out_dtype import spell_out_dtype
@@ -41,6 +42,7 @@ def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
     # Match, fuse and claim. These only make records, so a pass across regions can follow them and change any.
     scope = Scope(graph, settings)
     decisions = form_regions(scope)
+    form_chains(scope, decisions)  # last, since no other pass knows chains
     findings = findings_of(scope, decisions)
 
     rewrite(scope, decisions)

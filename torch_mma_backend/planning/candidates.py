@@ -218,6 +218,8 @@ def _pads_needlessly(work: Work, tile: Shape, swap: bool, intrinsic: Intrinsic |
 
 def refinements(schedule: Schedule, target: Target) -> Iterator[Schedule]:
     """What the cost model can't judge, and only autotuning can."""
+    if schedule.kind in (Kind.CHAINED, Kind.UNCHAINED):
+        return
     if schedule.kind is Kind.PERSISTENT and target.arch.tensor_memory_columns:
         yield replace(schedule, warp_specialize=True)
     if target.arch.has_pdl:

@@ -48,7 +48,7 @@ def count_programs(work: Work, schedule: Schedule) -> int:
 
 
 @dataclass(slots=True)
-class _ProgramWork:
+class ProgramWork:
     """What one program does. Where sections differ, this is their average."""
 
     steps: float = 0
@@ -57,6 +57,7 @@ class _ProgramWork:
     stored: float = 0  # bytes
     arithmetic: float = 0  # vector instructions, in prologues and the epilogue
     restagings: float = 0  # steps that store a computed operand to shared memory for wgmma
+    stalls: float = 0  # loads that no loop fetches ahead
 
 
 def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resources: Resources, target: Target) -> Cost:
@@ -71,15 +72,23 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
         the memory    33.8 MB at 3.35 TB/s, of which 6.3 MB in flight reach 94%                 10.8 us
         in all        2 to launch + 0.7 of latency + 10.8 + 0.43 x 4.7                          15.5 us
     """
-    programs, units, platform = count_programs(work, schedule), target.units, target.arch.platform
+    program, rate = _program_work(work, schedule, intrinsic), matrix_rate(work, schedule, intrinsic, target)
+    return predict_grid(work, program, count_programs(work, schedule), work.bytes, rate, schedule, resources, target)
+
+
+def predict_grid(
+    work: Work, program: ProgramWork, programs: int, moved: float, rate: float,
+    schedule: Schedule, resources: Resources, target: Target,
+) -> Cost:  # fmt: skip
+    """So many programs, which between them move `moved` bytes over the memory bus, and multiply at `rate`."""
+    units, platform = target.units, target.arch.platform
     rounds = cdiv(programs, units)
     resident = 1 if schedule.kind is Kind.PERSISTENT else max(min(resources.resident, rounds), 1)
     waves, ahead = cdiv(rounds, resident), max(schedule.stages - 1, 1)
-    program = _program_work(work, schedule, intrinsic)
 
     simds_used = min(resident * schedule.warps / _SIMDS, 1)
     vector_share = 1 if resident * schedule.warps > _SIMDS else _LONE_WARP * simds_used
-    multiplying = program.flops / (_rate(work, schedule, intrinsic, target) / units * simds_used)
+    multiplying = program.flops / (rate / units * simds_used)
     fetching = program.fetched / target.unit_l2_rate
     # With one stage and one program on a unit, loads and products largely take turns.
     alone = max(multiplying, fetching) + (0.1 if ahead * resident > 1 else 0.5) * min(multiplying, fetching)
@@ -87,12 +96,13 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
     alone += program.stored / (_STORE_RATE * target.megahertz * 1e6)
     waiting = program.steps * (_STEP + _EXPOSED_LATENCY * platform.load_latency / ahead)
     barriers = program.steps * _STEP + program.restagings * _RESTAGING  # which other programs on the unit fill
+    barriers += program.stalls * platform.load_latency
     on_unit = max(rounds * alone, waves * waiting) + rounds * barriers / resident
 
     whole_waves, rest = divmod(programs, units * resident)
     in_flight = min(ahead / max(program.steps, 1), 1)
-    in_memory = whole_waves * _streaming(units * resident, work.bytes / programs, in_flight, target) if programs else 0
-    in_memory += _streaming(rest, work.bytes / max(programs, 1), in_flight, target)
+    in_memory = whole_waves * _streaming(units * resident, moved / programs, in_flight, target) if programs else 0
+    in_memory += _streaming(rest, moved / max(programs, 1), in_flight, target)
 
     seconds = LAUNCH + platform.load_latency + max(on_unit, in_memory) + _OVERLAP_LOSS * min(on_unit, in_memory)
     if schedule.kind is not Kind.PERSISTENT:
@@ -114,8 +124,8 @@ def _streaming(programs: int, program_bytes: float, in_flight: float, target: Ta
     return total / min(target.bandwidth * saturation, programs * target.unit_l2_rate)
 
 
-def _program_work(work: Work, schedule: Schedule, intrinsic: Intrinsic | None) -> _ProgramWork:
-    (m, n, k), program = schedule.tile, _ProgramWork()
+def _program_work(work: Work, schedule: Schedule, intrinsic: Intrinsic | None) -> ProgramWork:
+    (m, n, k), program = schedule.tile, ProgramWork()
     rows, all_columns = min(m, cdiv(work.m, work.groups)), max(sum(cdiv(part.n, n) for part in work.sections), 1)
     for part in work.sections:
         weight, columns = cdiv(part.n, n) / all_columns, min(n, part.n)
@@ -166,7 +176,7 @@ def _effort(operand: Operand, side: int, depth: int) -> float:
     return operand.bytes * max(8 / operand.load_bytes, 1) * (1 + _UNREAD_LINE * (_LINE / min(max(row, 16), _LINE) - 1))
 
 
-def _rate(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> float:
+def matrix_rate(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> float:
     """The FLOP/s that the whole chip reaches in this schedule's K loop."""
     if schedule.kind is Kind.GEMV:
         # Each product needs its operands converted first.

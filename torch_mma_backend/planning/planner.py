@@ -38,7 +38,9 @@ def plan_region(region: Region, target: Target, batch_invariant: bool = False) -
     if batch_invariant:
         variants = [_invariant(region, selection, target)]
     else:
-        variants = _merge([_variant(region, limits, sizes, selection, target) for limits, sizes in size_ranges(region)])
+        variants = merge_ranges(
+            [_variant(region, limits, sizes, selection, target) for limits, sizes in size_ranges(region)]
+        )
     accumulator = variants[-1].schedule.accumulator
     result = region.types.result
     cast = accumulator_cast(accumulator, result)
@@ -161,7 +163,7 @@ def _invariant(region: Region, selection: Selection, target: Target) -> Variant:
     return Variant((), sizes, schedule, reason="mma.batch_invariant asks for one order of summation at every row count")
 
 
-def _merge(variants: list[Variant]) -> list[Variant]:
+def merge_ranges(variants: list[Variant]) -> list[Variant]:
     """Drop a range whose calls would get the same schedule from the next range."""
     kept: list[Variant] = []
     for variant in reversed(variants):

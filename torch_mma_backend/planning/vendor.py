@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from typing import Any
 
+from ..ir.chains import unchained
 from ..ir.dtype import DType
 from ..ir.indexing import Access, SubAxis, Term, spread
 from ..ir.program import Builder, Memory, Op, Program, map_memory
@@ -55,6 +56,7 @@ class VendorPath:
     calls: tuple[LibraryCall, ...]
     products: tuple[Buffer, ...]  # the workspaces that the calls fill
     epilogue: Region | None
+    parts: "tuple[VendorPath, ...]" = ()  # a chain has only these, one for each of `chains.unchained`
 
 
 # A call with no result yet, the type of that result, and whether the call does its part of the epilogue.
@@ -65,6 +67,8 @@ _Step = tuple[LibraryCall, DType, bool]
 def vendor_path(region: Region, target: Target) -> VendorPath | str:
     """The path, or else why the vendor can't stand in."""
     try:
+        if region.is_chain:
+            return VendorPath((), (), (), None, tuple(_Planner(part, target).plan() for part in unchained(region)))
         return _Planner(region, target).plan()
     except _NoPath as refusal:
         return str(refusal)

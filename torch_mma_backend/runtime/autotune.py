@@ -19,7 +19,7 @@ from triton.testing import do_bench
 from ..errors import MmaError
 from ..ir.plan import VENDOR, Kind, Schedule, Variant
 from ..planning.candidates import refinements
-from ..planning.planner import rank
+from ..planning.dispatch import every_candidate
 from ..planning.vendor import vendor_path, waits_for_host
 from . import tuning
 from .check import compilers
@@ -67,6 +67,8 @@ def decide(spec: Spec, variant: Variant, planned: Choice, args: Sequence[Any], c
 def candidates(spec: Spec, variant: Variant, planned: Schedule) -> list[Schedule]:
     """The first is the one whose numbers the others must match."""
     schedules = [VENDOR, planned] if _may_use_vendor(spec) else [planned]
+    if spec.autotune_vendor or spec.max_autotune:
+        schedules += (each for each in variant.alternatives if each.kind is Kind.UNCHAINED)
     if spec.max_autotune:
         schedules += [*variant.alternatives[: _CANDIDATES - 1], *refinements(planned, spec.target)]
     return list(dict.fromkeys(schedules))
@@ -83,7 +85,7 @@ def _usable(stored: Times, spec: Spec, variant: Variant) -> Times:
     """A file can rank the schedules that are valid for this region, and can't bring in others."""
     if not stored:
         return {}
-    ranked = [each.schedule for each in rank(spec.region, variant.sizes, spec.target, filtered=False)]
+    ranked = [each.schedule for each in every_candidate(spec.region, variant.sizes, spec.target)]
     if variant.unaligned is None:
         ranked = [each for each in ranked if each.kind is not Kind.PERSISTENT]
     valid = {*ranked, *(other for each in ranked for other in refinements(each, spec.target))}

@@ -10,7 +10,7 @@ from ..compat.compiler import MachineCode
 from ..errors import CompileError
 from ..ir.plan import VENDOR, Kind, Schedule, Variant
 from ..planning.candidates import refinements
-from ..planning.planner import predicted
+from ..planning.dispatch import predicted
 from ..planning.resources import resident_programs
 from ..planning.vendor import vendor_path
 from .choice import Choice, Failures

@@ -49,6 +49,8 @@ class _Evaluator:
         names = [buffer.name for buffer in region.buffers] + [symbol.name for symbol in region.symbols]
         self.region, self.args = region, dict(zip(names, args, strict=True))
         self.device = self.args[region.outputs[0].name].device
+        for buffer in map(region.buffer, region.on_chip):
+            self.args[buffer.name] = torch.empty(self._size(buffer.span), dtype=buffer.dtype.torch, device=self.device)
         self.statistics: dict[int | None, Tensor] = {}
         for i, each in enumerate(region.statistics):
             at = self._positions(b=region.batch, m=region.m, k=each.k)

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ir.chains import loaded
 from ..ir.region import Region
 from ..ir.sizes import typical
 from .module import Run
 
 _SUM_SPREAD = 16  # the standard deviation of a sum over K, when it has to be exact in bf16
+_CHAIN_TERMS = 2  # in a sum of a chain, whose values would otherwise grow from layer to layer
 _CHUNK = 2**22
 
 
@@ -26,6 +28,7 @@ class Scratch:
         self._inputs: list[Tensor] = []
         self._outputs: list[Tensor] = []
         self._expected: list[Tensor] = []
+        self._weights: dict[int, float] = {}  # the density of each of a chain's weights, by its place in `_inputs`
         self._depth = max(typical(each.k, 4096) for each in region.products)
         for i, (buffer, theirs) in enumerate(zip(region.buffers, args, strict=False)):
             is_input = i < len(region.inputs)
@@ -37,6 +40,8 @@ class Scratch:
             if not is_input:
                 self._outputs.append(flat)
             elif buffer.dtype.is_float and not _is_padded(region, buffer.name):
+                if region.is_chain and (depths := [p.k for p in region.products if buffer.name in loaded(p.rhs)]):
+                    self._weights[len(self._inputs)] = _CHAIN_TERMS / max(depths)
                 self._inputs.append(flat)
             else:
                 flat.copy_(theirs.detach().as_strided(flat.shape, (1,)))
@@ -50,7 +55,7 @@ class Scratch:
                 values = torch.empty(chunk.shape, dtype=torch.float32, device=chunk.device)
                 if exact:
                     values.uniform_(-1, 1, generator=generator)
-                    chunk.copy_(values.sign() * (values.abs() < density))
+                    chunk.copy_(values.sign() * (values.abs() < self._weights.get(i, density)))
                 else:
                     chunk.copy_(values.normal_(generator=generator))
 

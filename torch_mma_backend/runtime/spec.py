@@ -6,7 +6,7 @@ from functools import cached_property
 from ..ir.dtype import DType
 from ..ir.plan import Plan
 from ..ir.region import Region
-from ..planning.planner import plan_region
+from ..planning import dispatch
 from ..targets import Target, lookup
 
 
@@ -46,4 +46,4 @@ class Spec:
 
     @property
     def plan(self) -> Plan:
-        return plan_region(self.region, self.target, self.batch_invariant)
+        return dispatch.plan(self.region, self.target, self.batch_invariant)

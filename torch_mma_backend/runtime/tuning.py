@@ -53,6 +53,7 @@ def key_of(spec: Spec, variant: Variant) -> Key:
 
     words = [f"{region.types.lhs}>{region.types.accumulator}", f"{size(region.batch)}x{size(region.m)}"]
     words += [f"groups={region.groups.count}{region.groups.axis}"] if region.groups else []
+    words += [f"chain={len(region.on_chip)}/{len(region.intermediates)}"] if region.is_chain else []
     for section, part in zip(region.sections, work.sections, strict=True):
         words.append(f"n={size(section.n)}")
         for (first, *_), loop in zip(section.loops(), part.loops, strict=True):
@@ -109,6 +110,8 @@ def _schedule(data: dict[str, Any]) -> Schedule:
 def _has_type(value: Any, hint: Any) -> bool:
     """Whether JSON's `value` can stand for a field of this type. An enum checks its own spelling later."""
     parts = get_args(hint)
+    if parts == (Schedule, ...):
+        return type(value) is list and all(type(each) is dict and _schedule(each) for each in value)
     if get_origin(hint) is tuple:
         return type(value) is list and len(value) == len(parts) and all(map(_has_type, value, parts))
     if parts:

@@ -12,11 +12,11 @@ from ..ir.printing import format_region
 from ..ir.program import Memory, loads
 from ..ir.region import Region
 from ..ir.sizes import Size, describe, evaluate, normal, symbols_of, typical
-from ..planning.cost import Cost, predict
+from ..planning.cost import Cost
+from ..planning.dispatch import predicted
 from ..planning.narrow import narrow_dimension
 from ..planning.resources import Resources, resident_programs
 from ..planning.selection import accumulator_cast
-from ..planning.work import summarise
 from ..runtime.assembly import Assembly
 from ..runtime.check import compile_and_check
 from ..runtime.choice import Choice, choices
@@ -41,15 +41,19 @@ def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict
     if schedule.kind is Kind.PERSISTENT:
         notes.append(f"a call whose tensors are unfit for TMA gets {variants[0].unaligned}")
     resident = resident_programs(spec.target, schedule.warps, code.shared_bytes, code.registers)
-    resources, work = Resources(code.shared_bytes, code.registers, resident), summarise(spec.region, variants[0].sizes)
-    cost = Cost(0, 0, 0, 0, "") if vendor else predict(work, schedule, None, resources, spec.target)
+    resources = Resources(code.shared_bytes, code.registers, resident)
+    cost = Cost(0, 0, 0, 0, "")
+    if not vendor:
+        cost = predicted(spec.region, variants[0].sizes, spec.target, schedule, resources).cost
+    if schedule.parts:
+        notes.append(f"the figures are those of its first kernel, of: {schedule}")
     return {
         "name": program.generated.launches[schedule].name.removeprefix("launch_") if program else "torch",
         "when": " or ".join(variant.condition for variant in variants) if variants[-1].limits else None,
         "kind": str(schedule.kind),
         "intrinsic": intrinsic,
         "planned_intrinsic": schedule.intrinsic,
-        **_shape(schedule),
+        **_shape(schedule.parts[0] if schedule.parts else schedule),
         "shared_bytes": code.shared_bytes,
         "registers": code.registers,
         "spills": code.spills,
@@ -161,6 +165,7 @@ class Entry:
             "claimed": finding.claimed,
             "reason": finding.reason,
             "products": len(spec.region.products) if spec else 1,
+            "chain": [each.n for each in spec.region.sections] if spec and spec.region.is_chain else [],
             "narrow_dim": narrow_dimension(finding.m, finding.n).axis,
             "accumulator": None,
             "accumulator_cast": "none",

@@ -16,9 +16,12 @@ from .pointers import Pointers, grain_along
 from .programs import Expansion
 
 
-def emit_epilogue(section: Section, frame: Frame, accumulators: Mapping[int, Expr]) -> None:
+def emit_epilogue(
+    section: Section, frame: Frame, accumulators: Mapping[int, Expr], held: Mapping[int, Expr] | None = None
+) -> Expansion:
+    """`held` are values that a chain has in registers."""
     program = section.epilogue
-    given = {value: accumulators[index] for index, value in section.accumulator_values.items()}
+    given = {value: accumulators[index] for index, value in section.accumulator_values.items()} | dict(held or {})
     for value, op in enumerate(program):
         if op.kind == "load" and op.memory and (matrix := _rows(op.memory, op.dtype, frame)):
             given[value] = tma_load(frame, op.memory, matrix)
@@ -28,6 +31,7 @@ def emit_epilogue(section: Section, frame: Frame, accumulators: Mapping[int, Exp
             expansion.value(store.value)  # all that is read in place, before any of it is overwritten
     for store in section.stores:
         frame.out.add(Effect(_store(store, section, expansion)))
+    return expansion
 
 
 def _store(store: Store, section: Section, expansion: Expansion) -> Expr:

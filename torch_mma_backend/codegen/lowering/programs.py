@@ -114,6 +114,7 @@ class Expansion:
         if memory.gather:
             pointers, _ = self.indexed(pointers, op.args[0])
         steps = (whole or "k" in self.axes[i]) and not any("k" in self.axes[arg] for arg in op.args)
+        steps = steps and self.frame.spans["k"].moved != 0  # a chain also has spans of k that lie in no K loop
         addresses = pointers.in_loop() if steps else pointers.addresses(moving=True)
         zero = 0.0 if op.dtype.is_float else 0
         is_bulk = min((term.subaxis.step for term in memory.access.along("k")), default=0, key=_static) in range(1, 9)

@@ -8,6 +8,7 @@ from ...planning.selection import promotion_interval
 from ..context import Context
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import INT, Comment, Expr, Index, binary
+from .chain import emit_chain
 from .emitter import Emitter
 from .tile import Place, emit_tile
 
@@ -26,6 +27,9 @@ def one_tile_each(out: Emitter, first_program: Index) -> None:
     sections, columns, xcds = context.region.sections, context.schedule.tile[1], context.target.xcds
     program = ops.call("remap_over_xcds", _PROGRAM, _PROGRAMS, xcds, gives=INT) if xcds > 1 else _PROGRAM
     place, tile_n = _locate(out, out.let("tile", out.widen(program) + first_program), _tiles_n(context, *sections))
+    if context.region.is_chain:
+        emit_chain(out, place)
+        return
     if len(sections) == 1:
         emit_tile(out, sections[0], replace(place, n_start=tile_n * columns))
         return
@@ -69,6 +73,8 @@ def _tiles_m(context: Context) -> Index:
 
 
 def _tiles_n(context: Context, *sections: Section) -> Index:
+    if context.region.is_chain:
+        return 1  # a program takes whole rows
     return ops.total(ops.count_tiles(ops.size(section.n), context.schedule.tile[1]) for section in sections)
 
 

@@ -29,6 +29,7 @@ class Claimed:
 class Refused:
     reason: str
     notes: tuple[str, ...] = ()
+    fused: FusedRegion | None = None  # what it would have been, if only coverage refused it
 
 
 @dataclass
@@ -79,4 +80,4 @@ def _decide(node: Node, fuser: Fuser) -> Claimed | Refused:
     notes = fused.notes
     if fused.fused and not fused.saves:
         notes += (f"fusing {', '.join(fused.fused)} would save neither bytes nor a launch",)
-    return Refused(verdict.reason, notes)
+    return Refused(verdict.reason, notes, fused)

@@ -1,5 +1,6 @@
 """What one FX node is: its fake tensor, its operator, and whether it is a view."""
 
+import math
 import operator
 from typing import Any
 
@@ -86,3 +87,9 @@ def call_beside(source: Node, op: Any, *args: Any) -> Node:
     with shapes.faking(fake(source)):
         node.meta["val"] = op(*torch.fx.map_arg(args, fake))
     return node
+
+
+def example_elements(node: Node) -> int | None:
+    """How many elements it has in the call that is being compiled, unless that depends on data."""
+    sizes = [shapes.example_value(size) for size in fake(node).shape]
+    return None if None in sizes else math.prod(int(size or 0) for size in sizes)

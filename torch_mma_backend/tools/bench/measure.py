@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...compat.dispatch import named_tensors
 from ...ir.sizes import cdiv
-from ...planning.planner import rank
+from ...planning.dispatch import every_candidate
 from ...runtime import autotune, history
 from ...runtime.check import compile_and_check
 from ...runtime.choice import choices
@@ -123,7 +123,7 @@ class Bench:
             return {"times_us": {}}  # made-up arguments have no groups to multiply
         (variant,) = spec.plan.variants
         planned = compile_and_check(spec, variant).schedule
-        ranked = rank(spec.region, variant.sizes, spec.target, filtered=False)
+        ranked = every_candidate(spec.region, variant.sizes, spec.target)
         candidates = list(dict.fromkeys([planned, *(each.schedule for each in ranked)]))
         args = module_for(spec).namespace["example"](self.device)
         times = autotune.time_candidates(spec, variant, candidates, args, lambda call: median(clock([call])))
