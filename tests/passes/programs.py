@@ -1,4 +1,4 @@
-"""Writes random programs of matmuls, views, pointwise operators and mutation, for `fuzz.py`.
+"""Writes random programs of matmuls, views, pointwise operators, joins, reductions and mutation, for `fuzz.py`.
 
 Values are whole numbers that their types hold exactly, so a compiled program must equal eager to the bit. Each line
 runs in eager as it is written, once for each number of rows, and is dropped if eager refuses it.
@@ -37,6 +37,16 @@ _MUTATIONS = [
     "{x}.neg_()", "{x}.relu_()", "{x}[0].zero_()", "{x}.copy_({y})", "{x}.add_({y})", "{x}.masked_fill_({y} > 0, 1)",
     "{x}[..., :1].fill_(1)",
 ]  # fmt: skip
+# In-place updates of `x` by a product `y`.
+_UPDATES = [
+    "{x}.add_({y})", "{x}.sub_(2 * ({y}))", "{x}.copy_(({y}).relu())", "{x}.mul_(-1).add_({y})", "{x}.copy_({y})",
+    "{x}.lerp_({y}, 1)", "{x}[..., :{half}] = ({y})[..., :{half}]",
+]  # fmt: skip
+_REDUCTIONS = [
+    "{x}.float().sum({dim})", "{x}.amax({dim})", "{x}.amin({dim}, keepdim=True)", "{x}.argmax({dim})",
+    "{x}.min({dim}).indices", "{x}.topk(2, {dim}).values", "({x} > 0).any({dim})", "({x}.float() * {y}).sum({dim})",
+    "{x}.float().square().sum({dim}, keepdim=True)",
+]  # fmt: skip
 # How a weight is dequantised, the type of its codes, how many a byte holds, and how many share a scale.
 _FORMATS = [
     ("{w}.to({s}.dtype) * {s}", torch.int8, 1, None),
@@ -61,10 +71,6 @@ class Value:
     def dtype(self):
         return self.tensors[0].dtype
 
-    @property
-    def magnitude(self):
-        return max((float(tensor.double().abs().max()) for tensor in self.tensors if tensor.numel()), default=0)
-
     def __str__(self):
         return self.name
 
@@ -72,14 +78,17 @@ class Value:
 class Program:
     """`inputs` hold what the program is called with, and `values` what later lines may use."""
 
+    rows, widths, longest_k = ROWS, WIDTHS, 64
+
     def __init__(self, seed, dtype, fp8):
         self.seed, self.dtype, self.fp8 = seed, dtype, fp8
         self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.lines, self.inputs, self.values, self.known = [], [], [], {}
-        self.input(ROWS, self.random.choice(WIDTHS[1:]))
+        self.input(self.rows, self.random.choice(self.widths[1:]))
         self.product()
         steps = {
             self.product: 2.5, self.pointwise: 6, self.view: 3, self.mutate: 1.5,
+            self.join: 1.5, self.update: 0.8, self.reduce: 1.5, self.recur: 0.2,
             self.integer_product: 0.4, self.quantised_product: 0.6, self.scaled_product: 0.2, self.grouped_product: 0.5,
         }  # fmt: skip
         for _ in range(self.random.randint(3, 10)):
@@ -96,9 +105,18 @@ class Program:
         return value
 
     def given(self, tensors, usable=True):
-        value = self.named((tensor.to(DEVICE) for tensor in tensors), usable)
+        value = self.named(map(self.placed, tensors), usable)
         self.inputs.append(copy.deepcopy(value))  # later lines may write to it
         return value
+
+    def placed(self, tensor):
+        return tensor.to(DEVICE)
+
+    def drawn(self, sizes, low, high):
+        return torch.randint(low, high + 1, sizes, generator=self.generator)
+
+    def magnitude(self, value):
+        return max((float(tensor.double().abs().max()) for tensor in value.tensors if tensor.numel()), default=0)
 
     def input(self, *shape, dtype=None, low=-1, high=1, transposed=None, usable=True):
         if transposed is None:
@@ -106,7 +124,7 @@ class Program:
         tensors = []
         for run in range(len(ROWS)):
             sizes = [size[run] if isinstance(size, tuple) else size for size in shape]
-            tensor = torch.randint(low, high + 1, sizes, generator=self.generator).to(dtype or self.dtype)
+            tensor = self.drawn(sizes, low, high).to(dtype or self.dtype)
             tensors.append(tensor.mT.contiguous().mT if transposed else tensor)
         return self.given(tensors, usable)
 
@@ -131,19 +149,19 @@ class Program:
         return self.random.choices(found, [i * i + 1 for i in range(len(found))])[0] if found else None
 
     def small(self, value, most):
-        return value if value.magnitude <= most else self.emit(f"{value}.clamp(-2, 2)")
+        return value if self.magnitude(value) <= most else self.emit(f"{value}.clamp(-2, 2)")
 
     def converted(self, value, dtype):
         return value if value.dtype == dtype else self.emit(f"{self.small(value, 60)}.to({dtype})")
 
     def operand(self, fits=lambda value: True):
         """A value that can stand on the left of a product."""
-        found = self.pick(lambda value: value.shape and value.tensors[1].shape[-1] <= 64 and fits(value))
-        return found or self.input(ROWS, 32)
+        found = self.pick(lambda value: value.shape and value.tensors[1].shape[-1] <= self.longest_k and fits(value))
+        return found or self.input(self.rows, self.longest_k // 2)
 
     def aligned_operand(self, dtype, multiple):
         """A matrix of small numbers, with rows that torch's quantised and grouped products accept."""
-        widths = range(multiple, 33, multiple)
+        widths = range(multiple, self.longest_k // 2 + 1, multiple)
         found = self.operand(lambda a: len(a.shape) == 2 and a.shape[1] in widths and a.tensors[0].is_contiguous())
         found = self.small(found, 2)
         return f"{found}.to({dtype}).contiguous()", *found.shape
@@ -153,7 +171,7 @@ class Program:
         k, chance = a.shape[-1], self.random.random()
         b = self.pick(lambda value: value.shape[:1] == [k] and len(value.shape) <= 2) if chance < 0.4 else None
         if b is None:
-            width = self.random.choice(WIDTHS) if chance < 0.96 else 0
+            width = self.random.choice(self.widths) if chance < 0.96 else 0
             b = self.input(*self.random.choices([(k, width), (k,), (*a.shape[:-2], k, width)], [8, 1, 2])[0])
         b = self.converted(b, self.dtype)
         most = max((_EXACT[self.dtype] / 2 / max(a.tensors[1].shape[-1], 1)) ** 0.5, 2)
@@ -173,7 +191,7 @@ class Program:
 
     def quantised_product(self):
         a, _, k = self.aligned_operand(self.dtype, 8)
-        (form, dtype, per_byte, group), n = self.random.choice(_FORMATS), self.random.choice(WIDTHS)
+        (form, dtype, per_byte, group), n = self.random.choice(_FORMATS), self.random.choice(self.widths)
         low, high = (0, 255) if per_byte == 2 else (0 if dtype == torch.uint8 else -3, 3)
         codes = self.input(n, k // per_byte, dtype=dtype, low=low, high=high, usable=dtype == torch.int8)
         scales = self.input(n, k // (group or k), low=1, high=2)  # powers of two, so they commute with rounding
@@ -223,12 +241,82 @@ class Program:
 
     def mutate(self):
         """Of an input, a result, or a view of either. What is written may be a product that reads the destination."""
-        x, form = self.pick(lambda value: value.magnitude <= 60), self.random.choice(_MUTATIONS)
-        if len(x.shape) == 2 and x.dtype == self.dtype and x.magnitude <= 2 and self.random.random() < 0.4:
+        x, form = self.pick(lambda value: self.magnitude(value) <= 60), self.random.choice(_MUTATIONS)
+        if len(x.shape) == 2 and x.dtype == self.dtype and self.magnitude(x) <= 2 and self.random.random() < 0.4:
             y = f"{x} @ {self.input(x.shape[1], x.shape[1])}"
         else:
             y = f"{self.small(self.beside(x), 60)}.clone()" if "{y}" in form else None
-        line = form.format(x=x, y=y)
-        if self.run(line, copy.deepcopy(list(self.known.values()))):
-            self.run(line, self.known.values())
+        self.write(form.format(x=x, y=y))
+
+    def write(self, line):
+        code = f"exec({line!r})"  # it may be an assignment
+        if self.run(code, copy.deepcopy(list(self.known.values()))):
+            self.run(code, self.known.values())
             self.lines.append(line)
+
+    def tower(self, a, width):
+        """The text of a product of `a`, which is at most 2, with a new weight."""
+        return f"{a} @ {self.input(a.shape[-1], width, usable=False)}"
+
+    def small_operand(self, fits=lambda value: len(value.shape) > 1):
+        return self.small(self.converted(self.operand(fits), self.dtype), 2)
+
+    def update(self):
+        """Of an input, by a product that may read it."""
+        a = self.small_operand()
+        x = self.pick(lambda value: value.shape[:-1] == a.shape[:-1] and value.dtype == self.dtype)
+        if x is None or self.magnitude(x) > 60 or self.random.random() < 0.7:
+            x = self.input(*a.shape[:-1], self.random.choice(self.widths))
+        half = x.tensors[0].shape[-1] // 2
+        self.write(self.random.choice(_UPDATES).format(x=x, y=self.tower(a, x.shape[-1]), half=half))
+
+    def join(self):
+        """A `cat` or a `stack` of new products and of values that there are, which a product may then read."""
+        a, function = self.small_operand(), self.random.choice(["cat", "cat", "stack"])
+        dim, width = self.random.choice([-1, -1, 0, 1]), self.random.choice(self.widths)
+        ragged = function == "cat" and dim == -1
+        pieces = []
+        for _ in range(self.random.choice([2, 2, 3, 4, 9])):
+            shape = [*a.shape[:-1], self.random.choice(self.widths) if ragged else width]
+            chance = self.random.random()
+            if chance < 0.6:
+                pieces.append(self.emit(self.random.choice(["{}", "({}).relu()"]).format(self.tower(a, shape[-1]))))
+            else:
+                fits = lambda each, shape=shape: each.shape[:-1] == shape[:-1] and (ragged or each.shape == shape)  # noqa: E731
+                found = self.pick(lambda each, fits=fits: each.shape and each.dtype == self.dtype and fits(each))
+                pieces.append(found if found and chance < 0.85 else self.input(*shape))
+        joined = self.emit(f"torch.{function}([{', '.join(map(str, pieces))}], {dim})")
+        if joined and self.random.random() < 0.4 and self.magnitude(joined) * joined.tensors[1].shape[-1] <= 256:
+            self.emit(self.tower(joined, self.random.choice(self.widths)))
+
+    def reduce(self):
+        x = self.small(self.pick(lambda value: value.shape), 60)
+        form = self.random.choice(_REDUCTIONS)
+        y = self.small(self.beside(x), 60) if "{y}" in form else None
+        self.emit(form.format(x=x, y=y, dim=self.random.choice([-1, -1, 0])))
+
+    def recur(self):
+        """An unrolled loop over the slices of one tensor."""
+        h = self.small_operand(lambda value: len(value.shape) == 2)
+        steps, weight = self.input(3, *h.shape), self.input(h.shape[1], h.shape[1], usable=False)
+        for i in range(3):
+            h = self.emit(f"({steps}[{i}] + {h} @ {weight}).clamp(-2, 2)")
+
+
+class RealSizeProgram(Program):
+    """The same kinds of program at the sizes of real models, on meta tensors: they are counted and never run."""
+
+    widths, longest_k = (1, 16, 64, 96, 256, 1000, 1024, 4096), 8192
+
+    def __init__(self, seed, dtype, fp8):
+        self.rows = (random.Random(-seed).choice([8, 200, 4096, 4096, 65536]),) * len(ROWS)
+        super().__init__(seed, dtype, fp8)
+
+    def placed(self, tensor):
+        return tensor.to("meta")
+
+    def drawn(self, sizes, low, high):
+        return torch.empty(sizes, device="meta")
+
+    def magnitude(self, value):
+        return 0
