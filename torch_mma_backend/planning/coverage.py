@@ -10,8 +10,9 @@ from ..options import Options
 from ..targets import Target
 from .cost import LAUNCH
 from .ranges import LARGE, sizes_near
+from .sectors import waste
 from .selection import select, unsupported
-from .work import Work, arithmetic, bytes_read, summarise
+from .work import Work, arithmetic, bytes_read, share, summarise
 
 _FEW_ROWS = 128
 _LARGE_FLOPS = 1e9
@@ -20,6 +21,9 @@ _TILE = 128
 _L2_SPEEDUP = 3
 # Of a compute-bound product's time: what it loses once an operand has to pass through registers.
 _PIPELINE_LOSS = 0.15
+# An SM holds at most 32 programs, each for a microsecond or two. With fewer bytes than this they can't fill the bus.
+_TINY_BYTES = 1024
+_MOST_RESIDENT = 32
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ def claim(region: Region, target: Target, options: Options, *, fused: bool = Fal
     if wide_bias:
         return Verdict(True, "Inductor has no addmm with out_dtype, so the bias would take a pass of its own")
     work = summarise(region, sizes_near(region, LARGE))
+    if loss := _loss(region, work, target):
+        return Verdict(False, loss)
     narrow = min(bounds(region.m)[0], bounds(region.n)[0]) <= _FEW_ROWS
     if not narrow and work.flops > _LARGE_FLOPS:
         if not select(region.types, target).intrinsics:
@@ -56,6 +62,23 @@ def claim(region: Region, target: Target, options: Options, *, fused: bool = Fal
     if gain := _gain(region, work, target, fused, narrow):
         return Verdict(True, gain)
     return Verdict(False, "large and aligned, with nothing to fuse: the vendor's GEMM is at least as fast")
+
+
+def _loss(region: Region, work: Work, target: Target) -> str | None:
+    """Why a tile for each program is the wrong way to run it, whatever is fused."""
+    wave = _MOST_RESIDENT * target.units
+    if work.bytes / work.batch < _TINY_BYTES and typical(region.batch, 2 * wave) > wave:
+        return "its many products are tiny, and each would take a program of its own"
+    wasted = copied = 0.0
+    for section, part in zip(region.sections, work.sections, strict=True):
+        for product in section.products:
+            for operand, axes, lines in zip(product.operands, ("mk", "kn"), (work.m, part.n), strict=True):
+                if (memory := plain(operand)) and (times := waste(memory, operand[0].dtype.bytes, axes)) > 1:
+                    size = work.batch * lines * typical(product.k, LARGE) * operand[0].dtype.bytes
+                    wasted, copied = wasted + (times - 1) * size, copied + 2 * size + LAUNCH * target.bandwidth
+    if wasted > copied:
+        return "an operand is contiguous only along the batch, so the vendor's transposing copy pays"
+    return None
 
 
 def _gain(region: Region, work: Work, target: Target, fused: bool, narrow: bool) -> str | None:
@@ -84,7 +107,8 @@ def prologue_pays(program: Program, axes: str, extents: tuple[Size, Size, Size],
     from_16_bits = any(op.dtype.bits <= 16 for op, _ in loads(program))
     if dtype is DType.F64 and from_16_bits and not target.arch.platform.widens_16_bits_to_f64:
         return Verdict(False, "on NVIDIA, Triton can't compile an f64 operand that comes from 16 bits or fewer")
-    read = bytes_read(program, axes)
+    useful = bytes_read(program, axes)
+    read = sum(op.dtype.bytes * share(each, axes) * waste(each, op.dtype.bytes, axes) for op, each in loads(program))
     if read < dtype.bytes:
         return Verdict(True, "the operand is narrower in memory than in the product")
     first, second, other = (typical(size, _TYPICAL) for size in extents)
@@ -92,6 +116,8 @@ def prologue_pays(program: Program, axes: str, extents: tuple[Size, Size, Size],
     saved = LAUNCH + 2 * elements * dtype.bytes / target.bandwidth
     each = 2 * arithmetic(program, axes) / target.vector_peak + (read - dtype.bytes) / (_L2_SPEEDUP * target.bandwidth)
     added = elements * ((repeats - 1) * each + _PIPELINE_LOSS * 2 * other / target.peak(dtype))
-    if added <= saved:
+    if elements * (read - useful) / target.bandwidth > saved:
+        return Verdict(False, f"its strided loads would move {read / useful:.0f} times the bytes that they want")
+    if added + elements * (read - useful) / target.bandwidth <= saved:
         return Verdict(True, "it saves writing the operand")
     return Verdict(False, f"it would be recomputed for each of {repeats} tiles, which costs more than writing it once")

@@ -1,11 +1,12 @@
-"""Decides where a fusion group's kernel ends: at the cut across which the fewest bytes are written.
+"""Decides where a fusion group's kernel ends: which members it writes, for others to go on from.
 
-What a library call or the caller needs has to be written by someone, so the kernel goes that far. What only
-Inductor's own loops need, such as the square before a norm, they can compute as cheaply as we can.
+The products alone are always a choice, and are what Inductor would do. No other cut is taken if the whole graph would
+then launch more or move more. `cut_cost.py` counts that, and this file proposes the few cuts that are worth counting.
 """
 
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Set
+from dataclasses import dataclass, replace
 from typing import Any
 
 import networkx
@@ -13,84 +14,109 @@ from torch.fx import Node
 
 from ...ir.program import Builder, Op, Program
 from ...ir.region import Section, Store
-from ..graph.nodes import fake, needs_memory
+from ..graph.nodes import our_name
+from .cut_cost import CutCost
 from .group import FusionGroup
 
 _MAX_STORES = 6
 
 
-def kept_members(group: FusionGroup) -> list[Node]:
-    """The members that the kernel computes, in the graph's order."""
-    members = group.members
-    if all(not member.parents for member in members.values()):
-        return list(members)
-    kept = _minimum_cut(group)
-    while len(escaping(group, kept)) > _MAX_STORES and members[kept[-1]].parents:
-        kept.pop()
-    return kept
+@dataclass(frozen=True)
+class Cut:
+    kept: list[Node]  # the members that the kernel computes, in the graph's order
+    written: list[Node]  # those of them that it writes
+    saves: bool  # whether that is faster than writing the products
 
 
-def _minimum_cut(group: FusionGroup) -> list[Node]:
-    """The members on the kernel's side of the cheapest cut between the kernel and Inductor.
+def choose_cut(group: FusionGroup) -> Cut:
+    members, cost = group.members, CutCost(group)
+    # Nothing but the product's own kernel can write packed tiles, or reduce the runs within a tile.
+    required = {node for node, each in members.items() if _is_partial(node) or any(m.tiles for _, m in each.stores)}
+    cost.wanted |= dict.fromkeys(required)
+    cost.loops = [loop for loop in cost.loops if loop.member not in required]
+    bare = cost.completed(required)
+    cuts = dict.fromkeys(tuple(cost.completed(offered | required)) for offered in _proposals(cost))
+    counted = {cut: cost.traffic(list(cut)) for cut in (tuple(bare), *cuts) if _fits(cut) or list(cut) == bare}
+    before = counted[tuple(bare)]
 
-    Each member is two vertices, "computed" and "written", and the edge between them costs its bytes for each element.
-    The other edges have no capacity, so they can't be cut. For `(x @ w).float().square().sum(-1)` in bf16:
+    def rank(cut: tuple[Node, ...]) -> tuple[float, int, int]:
+        """Among equals, Inductor has the better of loading whole tiles, and the kernel of arithmetic."""
+        kept, tile = cost.kept(cut), min(cost.bytes[node] for node, each in members.items() if not each.parents) / 8
+        return counted[cut].seconds, sum(cost.bytes[each] > tile for each in cost.side_inputs(kept)), -len(kept)
+
+    best = min(
+        (cut for cut, its in counted.items() if its.launches <= before.launches and its.bytes <= before.bytes), key=rank
+    )
+    return Cut(cost.kept(best), list(best), counted[best].seconds < before.seconds or any(map(_is_partial, best)))
+
+
+def _is_partial(node: Node) -> bool:
+    """Results for runs, which are small."""
+    return our_name(node) == "reduce_runs"
+
+
+def _fits(written: Iterable[Node]) -> bool:
+    return sum(not _is_partial(node) for node in written) <= _MAX_STORES
+
+
+def _proposals(cost: CutCost) -> Iterator[set[Node]]:
+    """For all the members, and again for those that need no tensor written for them and no strided access."""
+    members = cost.members
+    cheap: set[Node] = set()
+    for node, member in members.items():
+        strided = any(cost.sectors[each] > cost.bytes[each] for each in (node, *member.side_inputs))
+        if not member.parents or (
+            cheap >= {*member.parents} and not strided and not any(map(cost.is_forced, member.side_inputs))
+        ):
+            cheap.add(node)
+    for allowed in (
+        [list(members)] if len(cheap) == len(members) else [list(members), [n for n in members if n in cheap]]
+    ):
+        while not _fits(_escaping(cost, set(allowed))) and members[allowed[-1]].parents:
+            allowed.pop()
+        inside = set(allowed)
+        yield (escaping := _escaping(cost, inside))
+        if len(inside) > 1 and (read := _read_by_loops(cost, inside)):
+            wanted = escaping & cost.wanted.keys()
+            yield wanted | _minimum_cut(cost, inside, read, wanted)
+            if wanted:
+                yield _minimum_cut(cost, inside, escaping, set())
+
+
+def _read_by_loops(cost: CutCost, inside: Set[Node]) -> set[Node]:
+    parents = (parent for node, member in cost.members.items() if node not in inside for parent in member.parents)
+    return {each for each in (*parents, *(loop.member for loop in cost.loops)) if each in inside}
+
+
+def _escaping(cost: CutCost, inside: Set[Node]) -> set[Node]:
+    return _read_by_loops(cost, inside) | (cost.wanted.keys() & inside)
+
+
+def _minimum_cut(cost: CutCost, inside: Set[Node], read: Set[Node], written: Set[Node]) -> set[Node]:
+    """The cheapest members from which Inductor can compute all of `read`. Those in `written` need only be read.
+
+    Each member is two vertices, and the edge between them costs its bytes. The other edges have no capacity, so they
+    can't be cut. For `(x @ w).float().square().sum(-1)` in bf16, with the bytes of each element:
 
         kernel -> [mm 2] -> [float 4] -> [square 4] -> Inductor
 
     The cheapest edge is mm's, so the kernel writes the product and Inductor's reduction does the rest. In
     `(x @ w > 0).any(-1)` the comparison costs 1, so the kernel keeps it.
     """
-    network, flow = networkx.DiGraph(), group.flow
-    network.add_node("inductor")
-    for node, member in group.members.items():
-        computed, written = f"compute {node.name}", f"write {node.name}"
-        outside = [user for user in flow.consumers(node) if user not in group.members]
-        if not member.parents or any(map(needs_memory, outside)) or any(memory.tiles for _, memory in member.stores):
-            network.add_edge("kernel", computed)
-        network.add_edge(computed, written, capacity=fake(node).element_size())
-        if outside:
-            network.add_edge(written, "inductor")
-        for parent in member.parents:
-            network.add_edge(f"write {parent.name}", computed)  # if Inductor computes it, its parents are written
-            network.add_edge(computed, f"compute {parent.name}")  # if the kernel does, it computes them too
-        # A tensor that Inductor would never have written costs as much as one that we write.
-        forced = [each for each in member.side_inputs if not flow.is_born_in_memory(each) and not flow.is_written(each)]
-        if forced:
-            network.add_edge(computed, "inductor", capacity=sum(fake(each).element_size() for each in forced))
-    _, (inside, _) = networkx.minimum_cut(network, "kernel", "inductor")
-    return flow.in_order(node for node in group.members if f"compute {node.name}" in inside)
+    network = networkx.DiGraph()
+    for node in cost.flow.in_order(inside):
+        capacity = round(cost.bytes[node] + (0 if node in written else cost.sectors[node]))
+        network.add_edge(f"compute {node.name}", f"write {node.name}", capacity=capacity)
+        for source in [f"write {parent.name}" for parent in cost.members[node].parents] or ["kernel"]:
+            network.add_edge(source, f"compute {node.name}")
+        if node in read:
+            network.add_edge(f"write {node.name}", "inductor")
+    _, (ours, _) = networkx.minimum_cut(network, "kernel", "inductor")
+    return {node for node in inside if f"compute {node.name}" in ours and f"write {node.name}" not in ours}
 
 
-def escaping(group: FusionGroup, kept: list[Node]) -> list[Node]:
-    """The kept members that something else uses, and that the kernel therefore writes."""
-    inside = set(kept)
-    return [node for node in kept if any(user not in inside for user in group.flow.consumers(node))]
-
-
-def epilogue_saves(group: FusionGroup, kept: list[Node]) -> bool:
-    """Whether fewer bytes cross memory than if the products were written, and Inductor's loops read them back."""
-    members, flow, inside = group.members, group.flow, set(kept)
-    if not any(members[node].parents for node in kept):
-        return False
-    saved = 2 * sum(fake(node).element_size() for node in kept if not members[node].parents)
-    side_inputs = {each for node in kept for each in members[node].side_inputs}
-    loads_tiles = any(access.axes >= {"m", "n"} for node, access in group.loaded() if node in side_inputs)
-    for node in escaping(group, kept):
-        outside = flow.in_order(user for user in flow.consumers(node) if user not in inside)
-        loops = [user for user in outside if not needs_memory(user)]
-        if loads_tiles and loops and any(map(needs_memory, flow.between(loops[0], loops[-1]))):
-            return True  # a library call parts Inductor's loops, and each would read all the terms, as of a residual
-        written_anyway = members[node].parents and len(loops) < len(outside)
-        if not written_anyway:
-            saved -= fake(node).element_size()
-        if loops:
-            saved -= fake(node).element_size()  # they read it back
-    return saved > 0
-
-
-def section_of(group: FusionGroup, kept: list[Node]) -> Section:
-    stores = [store for node in escaping(group, kept) for store in group.members[node].stores]
+def section_of(group: FusionGroup, cut: Cut) -> Section:
+    stores = [store for node in cut.written for store in group.members[node].stores]
     program, results = group.builder.finish([result for result, _ in stores])
     program, results, merged = _fold_sums(program, results, group)
     products = tuple(replace(seed.product, accumulator=merged[seed.product.accumulator]) for seed in group.seeds)

@@ -101,13 +101,11 @@ class FusionGroup:
         if pending:
             self.notes.append(f"the rest of the epilogue is left to Inductor: it has over {_MAX_NODES} operators")
 
-    def loaded(self) -> list[tuple[Node, Access]]:
+    def side_memories(self) -> list[tuple[Node, Memory]]:
         """What the members load, and how."""
         side_inputs = {side.name for member in self.members.values() for side in member.side_inputs}
         memories = (op.memory for op in self.builder.ops if op.kind == "load" and op.memory)
-        return [
-            (self.scope.tensors[memory.tensor], memory.access) for memory in memories if memory.tensor in side_inputs
-        ]
+        return [(self.scope.tensors[memory.tensor], memory) for memory in memories if memory.tensor in side_inputs]
 
     def _accumulate(self, seed: Seed) -> int:
         index = len(self.seeds)
@@ -196,7 +194,9 @@ class FusionGroup:
         if self._tile_loads(result) > _MAX_LOADS:
             return False
         computed = self.flow.in_order(each for each, _ in set(self.reader.computed) - before)
-        loaded = (self.builder.ops[i].memory for i in needed(self.builder.ops, read))
+        loaded = (
+            self.builder.ops[i].memory for i in needed(self.builder.ops, read) if self.builder.ops[i].kind == "load"
+        )
         side_inputs = tuple(self.scope.tensors[memory.tensor] for memory in loaded if memory and memory.tensor)
         names = tuple(op_name(each) for each in (*computed, node))
         self.members[node] = Member(((result, self._own(node, index_map)),), parents, side_inputs, names)

@@ -19,7 +19,7 @@ from ..graph.nodes import aten_name, viewed
 from ..graph.scope import Scope
 from ..match.contraction import Contraction, Refusal
 from ..match.matmuls import is_contraction, match, operands
-from .cut import epilogue_saves, escaping, kept_members, section_of
+from .cut import Cut, choose_cut, section_of
 from .group import FusionGroup
 from .seeds import Seed, seed_of
 
@@ -33,7 +33,7 @@ class SectionDraft:
     """A section whose tensors still have the graph's names."""
 
     group: FusionGroup
-    kept: list[Node]
+    cut: Cut
     section: Section
 
     @property
@@ -133,10 +133,10 @@ class Fuser:
 
     def _partner(self, draft: SectionDraft, taken: set[Node], tried: set[Node]) -> Seed | None:
         first = draft.group.seeds[0]
-        for node, access in draft.group.loaded():
+        for node, memory in draft.group.side_memories():
             if node not in tried and (seed := self._joinable(node, first, {*taken, *draft.roots})):
                 tried.add(node)
-                in_step = access == Access.of(seed.contraction.result, self.scope.strides(node))
+                in_step = memory.access == Access.of(seed.contraction.result, self.scope.strides(node))
                 if in_step and seed.n == first.n:
                     return seed
         return None
@@ -165,7 +165,7 @@ class Fuser:
         name("c", [tensor for section in sections for tensor in _loaded(section)])
         name("ends", [scope.name(first.groups[0])] if first.groups else [])
         inputs = {tensor: scope.tensors[tensor] for tensor in names}
-        outputs = [node for draft in drafts for node in escaping(draft.group, draft.kept)]
+        outputs = [node for draft in drafts for node in draft.cut.written]
         name("out", [node.name for node in outputs])
         on_host = {
             op.memory.tensor for s in sections for p in s.programs for op in p if op.kind == "scalar" and op.memory
@@ -183,7 +183,7 @@ class Fuser:
             tuple(scope.buffer(names[node.name], node) for node in outputs),
             first.groups and Groups(names[first.groups[0].name], *first.groups[1:]),
         )
-        fused = (each for draft in drafts for node in draft.kept for each in draft.group.members[node].fused)
+        fused = (each for draft in drafts for node in draft.cut.kept for each in draft.group.members[node].fused)
         notes = (note for draft in drafts for note in draft.group.notes)
         roots = [root for draft in drafts for root in draft.roots]
         prologue = any(seed.fused for draft in drafts for seed in draft.group.seeds)
@@ -196,14 +196,14 @@ class Fuser:
             hoisted,
             tuple(dict.fromkeys(fused)),
             tuple(dict.fromkeys(notes)),
-            prologue or any(epilogue_saves(draft.group, draft.kept) for draft in drafts),
+            prologue or any(draft.cut.saves for draft in drafts),
         )
 
 
 def _grow_and_cut(group: FusionGroup) -> SectionDraft:
     group.grow()
-    kept = kept_members(group)
-    return SectionDraft(group, kept, section_of(group, kept))
+    cut = choose_cut(group)
+    return SectionDraft(group, cut, section_of(group, cut))
 
 
 def _combines(draft: SectionDraft) -> bool:

@@ -32,7 +32,7 @@ _COMPOSED = {
     **dict.fromkeys(("round", "reciprocal", "sigmoid", "remainder"), Takes.FLOATS),
     **dict.fromkeys(("neg", "relu", "sign", "fma", "clamp", *_SHIFTS), Takes.NUMBERS),
     **dict.fromkeys((*_BITWISE, *_EXTREMES, *SOURCES), Takes.ANY),
-    **dict.fromkeys(("add", "mul", "isnan", "isinf", "clone", "convert_element_type"), Takes.ANY),
+    **dict.fromkeys(("add", "mul", "isnan", "isinf", "clone", "copy", "convert_element_type"), Takes.ANY),
 }
 
 
@@ -47,6 +47,8 @@ def is_pointwise(node: Node) -> bool:
         return False
     takes = _COMPOSED.get(name) or (OPERATORS[name].takes if name in OPERATORS else None)
     if not takes or not takes.includes(dtype) or argument(node, "rounding_mode") or argument(node, "decimals"):
+        return False
+    if name == "copy" and not isinstance(fake(node.args[1]) if isinstance(node.args[1], Node) else None, torch.Tensor):
         return False
     if name == "iota":
         return all(isinstance(argument(node, each), int) for each in ("start", "step"))
@@ -100,9 +102,10 @@ class Translation:
 
     def _compute(self, name: str, index_map: IndexMap) -> int:
         args, apply, operand = self.node.args, self.apply, self._operand
-        if name in ("clone", "convert_element_type"):
-            assert isinstance(args[0], Node)
-            return self.read(args[0])
+        if name in ("clone", "convert_element_type", "copy"):
+            source = args[1 if name == "copy" else 0]  # a copy takes only its layout from its first argument
+            assert isinstance(source, Node)
+            return self.read(source)
         if name in SOURCES:
             return self._iota(index_map) if name == "iota" else operand(args[1 if name == "full" else 0], rounded=True)
         if name in OPERATORS and OPERATORS[name].is_test:

@@ -36,10 +36,13 @@ class Dataflow:
         self._calls = Graph()
         # No read moves across a write, so each write starts an epoch.
         self._epochs: dict[Node, int] = {}
+        self._stages: dict[Node, int] = {}
         count = 0
         for node in self._order:
             count += ops.writes_memory(node)
             self._epochs[node] = count
+            before = (self._stages[each] + ops.is_opaque(each) for each in node.all_input_nodes)
+            self._stages[node] = max(before, default=0)
 
     def __contains__(self, node: Node) -> bool:
         return node in self._places
@@ -53,12 +56,12 @@ class Dataflow:
     def in_order(self, nodes: Iterable[Node]) -> list[Node]:
         return sorted(nodes, key=self._places.__getitem__)
 
-    def between(self, first: Node, last: Node) -> list[Node]:
-        """From `first` up to `last`, which is left out."""
-        return self._order[self._index(first) : self._index(last)]
-
     def no_write_between(self, first: Node, second: Node) -> bool:
         return self._epochs[first] == self._epochs[second]
+
+    def stage(self, node: Node) -> int:
+        """The most library calls on a path to the node. Inductor's loops share a kernel only within a stage."""
+        return self._stages[node]
 
     def arguments(self, node: Node) -> list[Node]:
         return self._arguments.get(node, node.all_input_nodes)
@@ -68,6 +71,10 @@ class Dataflow:
 
     def consumers(self, node: Node) -> Iterator[Node]:
         """The nodes that use this one's values, directly or through views."""
+        return (user for _, user in self.uses(node))
+
+    def uses(self, node: Node) -> Iterator[tuple[Node, Node]]:
+        """Each consumer, after the view of the node that it takes."""
         pending = [node]
         while pending:
             source = pending.pop()
@@ -75,7 +82,7 @@ class Dataflow:
                 if viewed(user) is source:
                     pending.append(user)
                 else:
-                    yield user
+                    yield source, user
 
     def producer(self, node: Node) -> Node | None:
         """The call of the region that writes this node, if one does."""
@@ -152,6 +159,7 @@ class Dataflow:
     def add_beside(self, node: Node, other: Node) -> None:
         """A new node, with no write between it and `other`."""
         self._epochs[node] = self._epochs[other]
+        self._stages.setdefault(node, self._stages[other])
 
     def drop_dead_code(self) -> None:
         """Inductor's own passes can leave a product that nothing uses."""

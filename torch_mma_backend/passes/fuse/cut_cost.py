@@ -1,0 +1,180 @@
+"""What the whole graph moves and launches, if a fusion group's kernel writes a given set of its members.
+
+Inductor computes the rest, from those. It may compute a member that the kernel computes too. In
+
+    s = (a @ b).float();  p = s.sigmoid();  return p.bfloat16() @ c, (p * s).sum()
+
+the kernel can write the product and `p.bfloat16()`, 2 bytes each, and the sum's loop then recomputes `s` and `p`.
+Only what differs between cuts is counted, so operands and the results of Inductor's own loops are left out.
+"""
+
+from collections.abc import Iterable, Set
+from dataclasses import dataclass, field
+
+from torch.fx import Node
+
+from ...ir.sizes import Size, evaluate, prod, symbols_of, typical
+from ...planning.cost import LAUNCH
+from ...planning.sectors import waste
+from ..graph.destinations import may_lie_in, may_write_back, whole_of
+from ..graph.nodes import aten_name, fake, needs_memory
+from .group import FusionGroup
+
+_TYPICAL = 1024  # of each dynamic size
+
+
+@dataclass(frozen=True)
+class Traffic:
+    launches: int  # of Inductor's kernels
+    bytes: float
+    seconds: float  # of the launches, and of the sectors that hold those bytes
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Something that Inductor computes from a member, or from this share of it."""
+
+    member: Node
+    user: Node
+    share: float = 1
+
+
+@dataclass
+class _Kernel:
+    """Inductor fuses the loops of one stage that read the same tensor."""
+
+    stage: int
+    users: set[Node]
+    reads: dict[Node, float] = field(default_factory=dict)  # the share of each
+
+
+class CutCost:
+    """`wanted` are the members that must end up in memory, whoever writes them. `loops` are all other uses."""
+
+    def __init__(self, group: FusionGroup) -> None:
+        self.group, self.members, self.flow = group, group.members, group.flow
+        self.target = group.seeds[0].contraction.target
+        self.bytes = {node: self._bytes_of(node) for node in self.members}
+        self.sectors = {
+            node: self.bytes[node] * max(waste(memory, fake(node).itemsize, "mn") for _, memory in member.stores)
+            for node, member in self.members.items()
+        }
+        for node, memory in dict.fromkeys(group.side_memories()):
+            size = fake(node).itemsize * _estimate(prod(term.subaxis.extent for term in memory.access.terms))
+            sectors = size * waste(memory, fake(node).itemsize, "mn")
+            self.bytes[node] = min(self.bytes.get(node, 0) + size, self._bytes_of(node))
+            self.sectors[node] = self.sectors.get(node, 0) + sectors
+        self.inside = {*self.members, *(node for node, _ in group.reader.computed)}
+        self.wanted: dict[Node, None] = {}
+        self.loops: list[Loop] = []
+        for node in self.members:
+            for view, user in self.flow.uses(node):
+                if user in self.members:
+                    continue
+                if needs_memory(user) or (whole_of(view) is node and self._lands_in(view, user)):
+                    self.wanted[node] = None
+                else:
+                    self.loops.append(Loop(node, user, min(self._bytes_of(view) / max(self.bytes[node], 1), 1)))
+
+    def is_forced(self, side_input: Node) -> bool:
+        """Whether Inductor would write it only so that our kernel can load it."""
+        return not self.flow.is_born_in_memory(side_input) and not self.flow.is_written(side_input)
+
+    def kept(self, written: Iterable[Node]) -> list[Node]:
+        """What the kernel computes in order to write these."""
+        found = set(written)
+        for node in reversed(self.members):
+            if node in found:
+                found.update(self.members[node].parents)
+        return [node for node, member in self.members.items() if node in found or not member.parents]
+
+    def side_inputs(self, kept: Iterable[Node]) -> set[Node]:
+        return {each for node in kept for each in self.members[node].side_inputs}
+
+    def completed(self, offered: Set[Node]) -> list[Node]:
+        """Those of the `offered` members that anyone would read, and any product that Inductor would then need."""
+        read = {each for loop in self._loops(offered) for each in self._reads(loop, offered)}
+        return [
+            node
+            for node, member in self.members.items()
+            if (node in offered or not member.parents) and (node in read or node in self.wanted)
+        ]
+
+    def traffic(self, written: list[Node]) -> Traffic:
+        inside, loaded = set(written), self.side_inputs(self.kept(written))
+        forced = [each for each in loaded if self.is_forced(each)]
+        kernels = self._kernels(inside)
+        theirs = sum(self.bytes[each] for each in (*forced, *(self.wanted.keys() - inside)))
+        for kernel in kernels:
+            reads = (each for each in kernel.reads.items() if not self._is_free(each[0], kernel.stage))
+            theirs += sum(self.bytes[node] * share for node, share in reads)
+        moved, sectors = (
+            theirs + sum(sizes[each] for each in (*written, *loaded)) for sizes in (self.bytes, self.sectors)
+        )
+        launches = len(kernels) + len(forced)
+        return Traffic(launches, moved, launches * LAUNCH + sectors / self.target.bandwidth)
+
+    def _lands_in(self, view: Node, user: Node) -> bool:
+        """Whether the user is a copy that `place` will spare."""
+        flow, readers = (
+            self.flow,
+            {node for node in self.inside if node not in self.members or self.members[node].parents},
+        )
+        if may_write_back(view, user, self.group.anchor, readers, flow):
+            return True
+        return may_lie_in(view, user, flow) and flow.is_written(user)
+
+    def _loops(self, written: Set[Node]) -> list[Loop]:
+        return [*self.loops, *(Loop(node, node) for node in self.wanted if node not in written)]
+
+    def _reads(self, loop: Loop, written: Set[Node]) -> set[Node]:
+        """The tensors from which Inductor computes the loop's member."""
+        reads, seen, pending, stage = set(), set(), [loop.member], self.flow.stage(loop.user)
+        while pending:
+            if (node := pending.pop()) in seen:
+                continue
+            seen.add(node)
+            member = self.members[node]
+            if node in written or not member.parents or (node in self.wanted and self.flow.stage(node) < stage):
+                reads.add(node)
+            else:
+                reads.update(member.side_inputs)
+                pending += member.parents
+        return reads
+
+    def _kernels(self, written: Set[Node]) -> list[_Kernel]:
+        kernels: list[_Kernel] = []
+        for loop in self._loops(written):
+            reads = dict.fromkeys(self._reads(loop, written), loop.share)
+            joined = _Kernel(self.flow.stage(loop.user), {loop.user}, reads)
+            for other in [each for each in kernels if each.stage == joined.stage]:
+                if loop.user in other.users or not reads.keys().isdisjoint(other.reads):
+                    kernels.remove(other)
+                    joined.users |= other.users
+                    joined.reads = {
+                        node: min(joined.reads.get(node, 0) + other.reads.get(node, 0), 1)
+                        for node in (*joined.reads, *other.reads)
+                    }
+            kernels.append(joined)
+        return kernels
+
+    def _is_free(self, tensor: Node, stage: int) -> bool:
+        """Whether a loop of Inductor's has a side input at no cost: it computes it, or reads it for another user."""
+        if tensor in self.members:
+            return False
+        others = (user for user in self.flow.consumers(tensor) if user not in self.inside and not needs_memory(user))
+        return self.is_forced(tensor) or any(
+            self.flow.stage(user) == stage and _reads_it(user, tensor) for user in others
+        )
+
+    def _bytes_of(self, node: Node) -> float:
+        return fake(node).itemsize * _estimate(prod(self.group.scope.shape(node)))
+
+
+def _reads_it(user: Node, tensor: Node) -> bool:
+    """A write back to an input names it without reading it."""
+    return not (aten_name(user) in ("copy", "copy_") and user.args[0] is tensor)
+
+
+def _estimate(size: Size) -> int:
+    return evaluate(size, {symbol.name: typical(symbol, _TYPICAL) for symbol in symbols_of([size])})
