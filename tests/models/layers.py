@@ -1,16 +1,9 @@
-"""Launches and bytes of one layer, counted from Inductor's CUDA wrapper. Run as a module, it prints the table."""
-
-import re
-from unittest import mock
+"""Launches and bytes of one layer, from `mma.compare`. Run as a module, it prints the table."""
 
 import torch
 
-from tests.fake_cuda import launch_count, wrapper
+import torch_mma_backend as mma
 from tests.models.zoo import transformers
-from torch_mma_backend.backend import register
-from torch_mma_backend.ir import codec
-from torch_mma_backend.planning.fission import split_k
-from torch_mma_backend.runtime.spec import Spec
 
 _LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 # The model type, its config, and the batch and tokens of the input.
@@ -23,48 +16,21 @@ LAYERS = {
 }
 
 
-def flash_attention(query, key, value, is_causal=False, **unused):
-    """What an H100 would choose. With no GPU to ask, torch takes attention apart."""
-    return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, is_causal=is_causal)[0]
-
-
-def count(name, backend):
+def count(name):
+    """Launches and bytes on an H100: ours, then Inductor's."""
     kind, settings, batch, tokens = LAYERS[name]
     config = transformers.AutoConfig.for_model(kind, num_hidden_layers=1, **settings)
     with torch.device("meta"):
-        model = transformers.AutoModel.from_config(config, attn_implementation="sdpa").eval()
+        model = transformers.AutoModel.from_config(config, attn_implementation="sdpa").bfloat16().eval()
+        x = torch.empty(batch, tokens, config.hidden_size, dtype=torch.bfloat16)
+        angles = tuple(torch.empty(1, tokens, 128, dtype=torch.bfloat16) for _ in range(2))
     (layer,) = next(each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
-
-    def build():
-        def empty(*shape):
-            return torch.empty(shape, dtype=torch.bfloat16, device="cuda")
-
-        for module in layer.modules():
-            for key, parameter in list(module.named_parameters(recurse=False)):
-                setattr(module, key, torch.nn.Parameter(empty(*parameter.shape), requires_grad=False))
-        x = empty(batch, tokens, config.hidden_size)
-        if kind == "llama":
-            return lambda x, *angles: layer(x, position_embeddings=angles), (
-                x,
-                empty(1, tokens, 128),
-                empty(1, tokens, 128),
-            )
-        return lambda x: layer(x), (x,)
-
-    with mock.patch("torch.nn.functional.scaled_dot_product_attention", flash_attention):
-        text, moved = wrapper(build, backend=backend, dynamic=False)
-    # One line of the wrapper hides split-K's second launch, and the partial sums that it writes and reads.
-    specs = {
-        name: codec.loads(Spec, spec)
-        for name, spec in re.findall(r"(mma_region_\d+) = mma_loader.load\('(.*)'\)", text)
-    }
-    called = [specs[name] for name in re.findall(r"^ +(mma_region_\d+)\(", text, re.M)]
-    splits = [split_k(spec.region, ways)[2] for spec in called if (ways := spec.plan.variants[0].schedule.split_k) > 1]
-    return launch_count(text) + len(splits), moved + sum(2 * each.span * each.dtype.bytes for each in splits)
+    extra = {"position_embeddings": angles} if kind == "llama" else {}
+    found = mma.compare(layer, x, target="sm_90", **extra).to_dict()
+    return [(side["launches"] + side["second_passes"], side["bytes"]) for side in (found["mma"], found["inductor"])]
 
 
 if __name__ == "__main__":
-    register()
     for name in LAYERS:
-        (ours, our_bytes), (theirs, their_bytes) = (count(name, backend) for backend in ("mma", "inductor"))
+        (ours, our_bytes), (theirs, their_bytes) = count(name)
         print(f"| {name} | {ours} | {theirs} | {our_bytes / 1e6:.1f} | {their_bytes / 1e6:.1f} |")

@@ -23,6 +23,6 @@ def test_a_decoder_layer_has_four_matmul_kernels(name):
 @pytest.mark.skipif(bool(GPU), reason="it stands in for a GPU")
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in LAYERS])
 def test_never_more_launches_or_bytes_than_inductor(name):
-    ours, theirs = count(name, "mma"), count(name, "inductor")
+    ours, theirs = count(name)
     assert 0 < ours[0] <= theirs[0]
     assert 0 < ours[1] <= theirs[1]
