@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -59,6 +60,8 @@ def test_explain_needs_only_a_config(capsys, tmp_path):
     out = capsys.readouterr().out
     assert "model.layers.0.mlp.gate_proj" in out
     assert "15 of 15 matmuls are ours, in 9 launches" in out
+    assert re.match(r"Matmuls on gfx942\n\nAgainst Inductor, it has \d\d% fewer launches", out.partition("\n\n")[2])
+    assert out.index("model.layers.*.mlp.{gate_proj, up_proj}") < out.index("v_proj}") < out.index("Kernels, the")
 
 
 @pytest.mark.slow

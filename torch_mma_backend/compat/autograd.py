@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
+from torch.fx import traceback
 
 Edge = tuple[Any, int]  # a node, and which of its forward operator's results
 
@@ -46,10 +47,23 @@ def _gradients(outputs: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Seque
         add(edge, seed)
     for node in _between(starts, ends):
         given = [sums.get((node, i)) for i in range(len(node._input_metadata))]
-        for edge, gradient in zip(node.next_functions, _call(node, given), strict=True):
-            if edge[0] is not None and gradient is not None:
-                add(edge, gradient)
+        with _traced_as_backward_of(node):
+            for edge, gradient in zip(node.next_functions, _call(node, given), strict=True):
+                if edge[0] is not None and gradient is not None:
+                    add(edge, gradient)
     return tuple(sums.get(edge) for edge in ends)
+
+
+@contextmanager
+def _traced_as_backward_of(node: Any) -> Iterator[None]:
+    """What AOTAutograd's hooks on the node would do. It is how a gradient's operators get their module's name."""
+    traceback.set_grad_fn_seq_nr(node._sequence_nr())
+    getattr(traceback, "_mark_autograd_backward", lambda: None)()
+    try:
+        yield
+    finally:
+        traceback.reset_grad_fn_seq_nr()
+        getattr(traceback, "_reset_autograd_backward", lambda: None)()
 
 
 def _edge(tensor: Tensor) -> Edge:

@@ -51,9 +51,9 @@ def uncached() -> Iterator[None]:
         yield
 
 
-def backward_at_once(wanted: bool) -> AbstractContextManager[Any]:
-    """Whether a backward graph is compiled with its forward, and not when it is first called."""
-    return autograd_config.patch(force_non_lazy_backward_lowering=wanted)  # type: ignore[no-any-return]
+def backward_at_once() -> AbstractContextManager[Any]:
+    """A backward graph is compiled with its forward, and not when it is first called."""
+    return autograd_config.patch(force_non_lazy_backward_lowering=True)  # type: ignore[no-any-return]
 
 
 def ends_in_break(gm: GraphModule) -> bool:

@@ -104,3 +104,8 @@ def nested_region(node: Node) -> GraphModule | None:
     owner = node.graph.owning_module
     found = (getattr(owner, str(each.target), None) for each in node.all_input_nodes if each.op == "get_attr")
     return next((each for each in found if isinstance(each, GraphModule)), None)
+
+
+def is_gradient(node: Node) -> bool:
+    """Whether autograd added the node. One that a backward graph computes again is not."""
+    return node.meta.get("partitioner_tag") == "is_backward"

@@ -26,6 +26,7 @@ class Finding:
     notes: tuple[str, ...] = ()
     spec: Spec | None = None
     kind: str = "matmul"  # or "convolution" or "attention", which we never take, and report beside the matmuls
+    is_gradient: bool = False
 
 
 _graphs: dict[str, None] = {}

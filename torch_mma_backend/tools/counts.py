@@ -15,9 +15,11 @@ from ..errors import OptionError
 from ..ir import codec
 from ..ir.sizes import evaluate
 from ..options import Options
+from ..passes.pipeline import Record
 from ..runtime.module import module_for
 from ..runtime.spec import Spec
 from ..targets import Target
+from .measure import NO_GRADIENT
 from .traffic import planned_schedule, traffic, variant_for
 
 _AMD_AS = 90  # a CUDA build of Inductor writes no ROCm wrapper, so an AMD chip poses as sm_90 with its own CUs
@@ -100,8 +102,21 @@ class Recording:
                     seeds = [torch.empty_like(each) for each in results]
                     gradients.append(torch.autograd.grad(results, inputs, seeds, allow_unused=True))
         if backward and not gradients:
-            raise OptionError("A backward pass needs a result that requires a gradient, and this program has none.")
+            raise OptionError(NO_GRADIENT)
         return counts
+
+    def run_passes(self, target: Target, patches: Mapping[str, Any], options: Options, record: Record) -> None:
+        """Our passes alone, on each forward graph and its backward, as on a GPU.
+
+        The meta device won't do for that: some operators, such as `nll_loss`, have no gradient there.
+        """
+        if not any(_needing_gradients(args) for _, args in self._calls):
+            raise OptionError(NO_GRADIENT)
+        with _standing_in(target), dynamo.uncached(), dynamo.backward_at_once():
+            for graph in dict.fromkeys(graph for graph, _ in self._calls):
+                with graph.on_gpu() as (gm, inputs):
+                    targets = {retarget.GPU: target}
+                    compile_with_passes(gm, inputs, options, patches, targets, record, inner_compile=dynamo.passes_only)
 
 
 def _compile(graph: retarget.Traced, target: Target, patches: dict[str, Any], options: Options | None) -> Any:

@@ -162,6 +162,7 @@ class Entry:
             **{name: describe(getattr(finding, name)) for name in ("batch", "m", "n", "k")},
             "dtype": finding.dtype,
             "flops": describe(self.flops),
+            "gradient": finding.is_gradient,
             "claimed": finding.claimed,
             "reason": finding.reason,
             "products": len(spec.region.products) if spec else 1,

@@ -48,11 +48,12 @@ def explain_step(step: Step, options: Mapping[str, Any], dynamic: bool | None, *
     def on_graph(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., None]:
         on_call, targets = recording.add(gm, inputs), dict.fromkeys(devices_of(gm, inputs), target)
         patched = patches | (dynamo.as_on_a_device(gm) if torch.device("meta") in targets else {})
-        with dynamo.backward_at_once(step.backward):
-            compile_with_passes(gm, inputs, ours, patched, targets, record, inner_compile=dynamo.passes_only)
+        compile_with_passes(gm, inputs, ours, patched, targets, record, inner_compile=dynamo.passes_only)
         return on_call
 
-    broken = trace(step.fn, step.args, step.kwargs, dynamic, on_graph)
+    broken = trace(step.fn, step.args, step.kwargs, dynamic, recording.add if step.backward else on_graph)
+    if step.backward:
+        recording.run_passes(target, patches, ours, record)
     if inductor.needs_native_wrapper(patches):
         findings = [replace(each, claimed=False, reason=inductor.NATIVE_WRAPPER, fused=()) for each in findings]
     count = partial(count_both, recording, target, patches, ours, step.backward, broken)

@@ -1,5 +1,6 @@
 """Hugging Face models, and inputs for them."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,8 @@ def decode_step(model: Any, batch: int, length: int) -> Step:
     tokens = example_inputs(model, batch, length + 1)["input_ids"]
     positions = torch.arange(length + 1, device=model.device).expand(batch, -1)
     cache = transformers.StaticCache(config=model.config, max_cache_len=length + 1)
-    shared = {"past_key_values": cache, "use_cache": True}
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    shared = {keyword: cache, "use_cache": True}
     with torch.no_grad():
         model(input_ids=tokens[:, :length], position_ids=positions[:, :length], **shared)
     # A step writes its own row of the cache again each time, so it is the counters that need rewinding.

@@ -12,8 +12,10 @@ from triton.testing import do_bench
 from ..backend import backend
 from ..compat import dynamo, inductor
 from ..compat.dispatch import map_tensors, named_tensors
+from ..errors import OptionError
 from ..options import KEYS, split_options
 
+NO_GRADIENT = "A backward pass needs a result that requires a gradient, and this program has none."
 Clock = Callable[[Callable[[], object]], float]  # the microseconds that a call takes
 
 
@@ -32,8 +34,10 @@ class Step:
         self.rewind()
         with torch.inference_mode(False), torch.set_grad_enabled(self.backward):
             results = named_tensors(self.fn(*self.args, **self.kwargs), "output")
-            if not self.backward or not (ends := [each for each in results.values() if each.requires_grad]):
+            if not self.backward:
                 return results
+            if not (ends := [each for each in results.values() if each.requires_grad]):
+                raise OptionError(NO_GRADIENT)
             leaves = _leaves(ends)
             gradients = torch.autograd.grad(ends, leaves, list(map(torch.ones_like, ends)), allow_unused=True)
         # The compilers build other autograd graphs than eager, so a leaf goes by its identity, not by its place.

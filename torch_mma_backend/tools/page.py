@@ -8,7 +8,7 @@ from ..planning.selection import select
 from .comparison import Comparison, Figure
 from .entry import Entry, packed_memories
 from .picture import draw
-from .summary import Row, Summary, distinct
+from .summary import Row, Summary, Table, distinct
 from .table import kernel_lines, matmul_lines, name_lines, reason_lines
 
 _STYLE = """
@@ -64,10 +64,9 @@ def _answer(summary: Summary) -> str:
     elif comparison:
         parts.append(_paragraph(comparison, "note"))
     parts.append(_paragraph(summary.totals, "totals"))
-    for title, heads, cells, rows in summary.tables():
-        parts.append(
-            f"<h2>{escape(title)}</h2>{_table(heads, cells, rows, 'ours' if rows is summary.ours else 'left')}"
-        )
+    for each in summary.tables():
+        table = _table(each, "ours" if each.rows is summary.ours else "left")
+        parts.append(f"<h2>{escape(each.title)}</h2>{table}{_paragraph(each.note, 'note')}")
     return "\n".join(parts)
 
 
@@ -88,18 +87,18 @@ def _bars(figure: Figure) -> str:
     return f'<figure class="figure"><figcaption><span>{name}</span><span>{change}</span></figcaption>{bars}</figure>'
 
 
-def _table(heads: list[str], cells: list[list[str]], rows: list[Row], style: str) -> str:
+def _table(table: Table, style: str) -> str:
     def line(texts: list[str], row: Row) -> str:
         where, why, *numbers = map(escape, texts)
         if row.share is not None:
-            numbers[0] += f'<span class="bar" style="width:{row.share:.1%}"></span>'
-        figures = (f'<td class="number" data-label="{h}">{n}</td>' for h, n in zip(heads[2:], numbers, strict=True))
-        return f"<tr><td>{where}</td><td>{why}</td>{''.join(figures)}</tr>"
+            numbers[1] += f'<span class="bar" style="width:{row.share:.1%}"></span>'
+        pairs = zip(table.heads[2:], numbers, strict=True)
+        figures = "".join(f'<td class="number" data-label="{head}">{number}</td>' for head, number in pairs)
+        return f"<tr><td>{where.replace('.', '<wbr>.')}</td><td>{why}</td>{figures}</tr>"
 
-    head = "".join(f'<th class="{"number" if i > 1 else "words"}">{each}</th>' for i, each in enumerate(heads))
-    return (
-        f'<table class="{style}"><thead><tr>{head}</tr></thead><tbody>{"".join(map(line, cells, rows))}</tbody></table>'
-    )
+    head = "".join(f'<th class="{"number" if i > 1 else "words"}">{each}</th>' for i, each in enumerate(table.heads))
+    body = "".join(map(line, table.cells, table.rows))
+    return f'<table class="{style}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
 
 
 def _section(group: list[Entry]) -> str:

@@ -18,6 +18,11 @@ from .units import amount, counted, percent
 # Below this share of the FLOPs, launches or bytes, a gain is lost among the rest.
 _LITTLE = 0.1
 _MOST_ROWS, _MOST_NAMES = 6, 2
+_CAST = "convert_element_type"
+_SAVED_OVER = (
+    "A row's savings are over the vendor's GEMM with separate kernels for what we fuse. Inductor merges some of those "
+    "into their neighbours, so the rows can add up to more than the whole program saves."
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,17 @@ class Row:
     share: float | None
     launches_saved: int | None = None
     bytes_saved: int | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """The columns after the second hold numbers."""
+
+    title: str
+    heads: list[str]
+    cells: list[list[str]]
+    rows: list[Row]
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -100,9 +116,12 @@ class Summary:
 
     @cached_property
     def ours(self) -> list[Row]:
+        """Equal layers are one row, and so are those that differ only in their numbers and sizes."""
+        ours = [each for each in self.entries if each.spec]
+        names = {id(each): re.sub(r"[\d*]+", "0", _where(group)) for group in distinct(ours) for each in group}
         rows = []
-        for group in distinct(each for each in self.entries if each.spec):
-            launches, moved = (each and each * len(group) for each in _saved(group[0]))
+        for group in grouped(ours, lambda each: (names[id(each)], _what_is_fused(each))):
+            launches, moved = (_total(each) for each in zip(*map(_saved, group), strict=True))
             rows.append(Row(len(group), _where(group), _what_is_fused(group[0]), self._share(group), launches, moved))
         return _shortened(rows, "more kinds of layer")
 
@@ -112,24 +131,27 @@ class Summary:
         rows = [Row(len(group), _where(group), group[0].finding.reason, self._share(group)) for group in groups]
         return _shortened(rows, "more reasons")
 
-    def tables(self) -> list[tuple[str, list[str], list[list[str]], list[Row]]]:
-        """Each one's title, heads, cells and rows. The columns after the second hold numbers."""
+    def tables(self) -> list[Table]:
         found = []
         if self.ours:
-            heads = ["Layers", "What is fused", "FLOPs", "Launches saved", "Bytes saved"]
+            heads = ["Layers", "What is fused", "Count", "FLOPs", "Launches saved", "Bytes saved"]
             cells = [
                 [*_cells(row), _shown(row.launches_saved, str), _shown(row.bytes_saved, amount)] for row in self.ours
             ]
-            found.append(
-                ("Ours, and what each saves over the vendor's GEMM and a pass for the rest", heads, cells, self.ours)
-            )
+            found.append(Table("Ours", heads, cells, self.ours, _SAVED_OVER))
         if self.left:
-            found.append(("Left to Inductor", ["Layers", "Why", "FLOPs"], list(map(_cells, self.left)), self.left))
+            heads = ["Layers", "Why", "Count", "FLOPs"]
+            found.append(Table("Left to Inductor", heads, list(map(_cells, self.left)), self.left))
         return found
 
 
 def _cells(row: Row) -> list[str]:
-    return [f"{row.count} x {row.where}", row.why, _shown(row.share, percent)]
+    return [row.where, row.why, str(row.count), _shown(row.share, percent)]
+
+
+def _total(figures: Iterable[Any]) -> Any:
+    known = [each for each in figures if each is not None]
+    return sum(known) if known else None
 
 
 def _shown(figure: float | None, words: Callable[[float], str]) -> str:
@@ -170,11 +192,11 @@ def _saved(entry: Entry) -> tuple[int | None, int | None]:
 
 def _what_is_fused(entry: Entry) -> str:
     products, fused = entry.row["products"], list(dict.fromkeys(entry.finding.fused))
+    fused = [each for each in fused if each != _CAST] or ["a cast" for _ in fused]
     parts = [f"{products} matmuls"] if products > 1 else []
     parts += [*fused[:4], "..."] if len(fused) > 5 else fused
-    if splits := {kernel["split_k"] for kernel in entry.kernels if kernel["split_k"] > 1 and len(entry.kernels) == 1}:
-        return f"{', '.join(parts) or 'nothing'}; K is split {splits.pop()} ways"
-    return ", ".join(parts) or "nothing"
+    words = ", ".join(parts) or "nothing"
+    return f"{words} (backward)" if entry.finding.is_gradient else words
 
 
 def _where(group: Sequence[Entry]) -> str:
@@ -208,14 +230,10 @@ def _shortened(rows: list[Row], noun: str) -> list[Row]:
         return rows
     rest = rows[_MOST_ROWS - 1 :]
 
-    def total(name: str) -> Any:
-        figures = [figure for row in rest if (figure := getattr(row, name)) is not None]
-        return sum(figures) if figures else None
-
-    others = Row(
-        total("count"), f"{len(rest)} {noun}", "see below", *map(total, ("share", "launches_saved", "bytes_saved"))
+    count, *figures = (
+        _total(getattr(row, name) for row in rest) for name in ("count", "share", "launches_saved", "bytes_saved")
     )
-    return [*rows[: _MOST_ROWS - 1], others]
+    return [*rows[: _MOST_ROWS - 1], Row(count, f"{len(rest)} {noun}", "see below", *figures)]
 
 
 def _listed(parts: Sequence[str]) -> str:

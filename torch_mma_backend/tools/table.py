@@ -27,7 +27,7 @@ def name_lines(group: list[Entry]) -> list[str]:
 
 
 def matmul_lines(entry: dict[str, Any]) -> list[str]:
-    lines = [f"{entry['op']} in {entry['dtype']}", problem_line(entry)]
+    lines = [f"{entry['op']} in {entry['dtype']}{', for a gradient' if entry['gradient'] else ''}", problem_line(entry)]
     return [*lines, f"fused: {', '.join(entry['fused'])}"] if entry["fused"] else lines
 
 
@@ -85,9 +85,9 @@ def render(title: str, summary: Summary) -> str:
     elif summary.comparison:
         blocks.append(paragraph(summary.comparison))
     blocks.append(paragraph(summary.totals))
-    blocks += [
-        f"{paragraph(name + ':')}\n{grid(heads, cells, len(heads) - 2)}" for name, heads, cells, _ in summary.tables()
-    ]
+    for each in summary.tables():
+        lines = [f"{each.title}:", grid(each.heads, each.cells, len(each.heads) - 2), paragraph(each.note)]
+        blocks.append("\n".join(filter(None, lines)))
     return "\n\n".join(filter(None, [*blocks, details("Kernels, the largest first", summary)]))
 
 

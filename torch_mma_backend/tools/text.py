@@ -25,6 +25,7 @@ def grid(heads: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> s
     table = Table(box=None, pad_edge=False)
     for i, head in enumerate(heads):
         is_number = i >= len(heads) - numbers
+        head = head.replace(" ", "\n") if is_number else head  # which leaves room for the names
         table.add_column(head, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))

@@ -21,7 +21,9 @@ def change(ours: int, theirs: int) -> str:
     """Ours, relative to theirs."""
     if ours == theirs:
         return "same"
-    return f"{'+' if ours > theirs else '-'}{percent(abs(ours - theirs) / theirs).lstrip('>')}" if theirs else "more"
+    if theirs and (share := abs(ours - theirs) / theirs) < 0.0005:
+        return "about the same"
+    return f"{'+' if ours > theirs else '-'}{share:.1%}" if theirs else "more"
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..compat.dispatch import map_tensors, named_tensors
+from ..compat.dispatch import map_tensors
 from ..errors import MmaError, unknown
 from . import hub
 from .measure import Step
@@ -94,20 +94,17 @@ def step_of(model: Any, inputs: Inputs | None, kind: str, batch: int, length: in
     else:
         step, what = Step(model, *inputs, backward=trains), f"{name}, on its own inputs"
     if trains:
-        _make_trainable(model, step)
+        _set_training(model)
     return step, f"{what}: {_STEPS[kind]}"
 
 
 _STEPS = {"prefill": "a forward pass", "decode": "a decode step with a static cache", "train": "a training step"}
 
 
-def _make_trainable(model: Any, step: Step) -> None:
+def _set_training(model: Any) -> None:
     """With real weights dropout stays off, or the results could not be compared with eager's."""
-    modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
-    tensors = list(
-        named_tensors([step.args, step.kwargs, [list(each.parameters()) for each in modules[:1]]], "").values()
-    )
-    if modules and not any(each.requires_grad for each in tensors):
-        raise MmaError("--step train needs a parameter or an input that requires a gradient, and this model has none.")
-    for module in modules:
-        module.training = hasattr(module, "running_mean") or all(each.is_meta for each in tensors[:1])
+    if isinstance(model, torch.nn.Module):
+        model.train(all(each.is_meta for each in model.parameters()))
+        for module in model.modules():
+            if hasattr(module, "running_mean"):  # a batch norm
+                module.train()
