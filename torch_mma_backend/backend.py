@@ -164,7 +164,7 @@ def _run_pass(hook: str, context: Context, record: pipeline.Record, graph: Graph
     if (settings := context.settings(graph)) is None:
         return
     if hook == "joint_custom_pre_pass":
-        pipeline.before_joint(graph)
+        pipeline.before_joint(graph, settings)
     elif hook == "joint_custom_post_pass":
         pipeline.after_joint(graph, settings)
     else:

@@ -119,3 +119,55 @@ def greater_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def lesser_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def ordered_bits(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    """Integers that are greater the better the value is. NaN is the largest value, and none gives -2**31."""
+    x = x.to(tl.float32)
+    bits = x.to(tl.int32, bitcast=True)
+    bits = tl.where(x != x, 0x7FC00000, bits ^ ((bits >> 31) & 0x7FFFFFFF))
+    return bits if LARGEST else ~bits
+
+
+@triton.jit
+def key_value(keys: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    """A key is a value's ordered bits, above the complement of its position. So the first of equals is the greater."""
+    bits = (keys >> 32).to(tl.int32)
+    bits = bits if LARGEST else ~bits
+    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def no_keys(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """All different, and below any value's key."""
+    return (tl.full((ROWS, WIDTH), 1 - 2**31, tl.int64) << 32) + tl.arange(0, WIDTH)[None, :]
+
+
+@triton.jit
+def keep_best(best: tl.tensor, bits: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """While a row of the tile has a key above the worst of its COUNT, that takes the place. Late in a sweep few do."""
+    column = tl.arange(0, bits.shape[1])[None, :]
+    kept = tl.arange(0, best.shape[1])[None, :] < COUNT
+    changed = tl.full((), 1, tl.int32)
+    while changed != 0:
+        top = tl.max(bits, 1)[:, None]
+        at = tl.min(tl.where(bits == top, column, bits.shape[1]), 1)[:, None]
+        key = (top.to(tl.int64) << 32) | (~(at.to(tl.int64) + first) & 0xFFFFFFFF)
+        worst = tl.min(tl.where(kept, best, 2**63 - 1), 1)[:, None]
+        best = tl.where((best == worst) & (key > worst), key, best)
+        bits = tl.where(column == at, -(2**31), bits)
+        changed = tl.max((key > worst).to(tl.int32))
+    return best
+
+
+@triton.jit
+def sort_best(keys: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """The COUNT greatest keys of each row, in order."""
+    rank = tl.arange(0, WIDTH)[None, :]
+    best = tl.zeros((keys.shape[0], WIDTH), tl.int64)
+    for i in range(COUNT):
+        top = tl.max(keys, 1)[:, None]
+        best = tl.where(rank == i, top, best)
+        keys = tl.where(keys == top, -(2**63), keys)
+    return best

@@ -10,7 +10,7 @@ from .context import Context
 from .kernel_ir import ops
 from .kernel_ir.nodes import INT, Block, Effect, Index, Var, reads, statements
 from .kernel_ir.verify import verify_kernel
-from .lowering import scheduler
+from .lowering import ranking, scheduler
 from .lowering.emitter import WIDE, Emitter, greatest
 from .parameters import Guard, Parameter, Role, Within
 from .printers.kernel import print_kernel
@@ -62,6 +62,8 @@ class Kernel:
 def build_kernel(name: str, region: Region, schedule: Schedule, target: Target) -> Kernel:
     context = Context(region, schedule, target)
     programs, limit = scheduler.count_tiles(context), target.arch.platform.max_programs
+    if region.ranking:
+        programs = ranking.count_programs(context)
     if context.persistent:
         programs = min(programs, target.units) if isinstance(programs, int) else ops.call("min", programs, target.units)
     # Where the limit is that of a 32-bit index, there is no memory for so many tiles.
@@ -88,7 +90,8 @@ def _lower(context: Context, in_parts: bool) -> Emitter:
     for symbol in context.region.index_symbols if out.index_type else ():
         var = Var(symbol.name, INT)
         out.update(var, ops.call("tl.cast", var, out.index_type, gives=INT))
-    scheduler.one_tile_each(out, out.declare(Parameter(FIRST_PROGRAM, Role.SIZE, "", FIRST_PROGRAM)) if in_parts else 0)
+    emit = ranking.emit_ranking if context.region.ranking else scheduler.one_tile_each
+    emit(out, out.declare(Parameter(FIRST_PROGRAM, Role.SIZE, "", FIRST_PROGRAM)) if in_parts else 0)
     return out
 
 

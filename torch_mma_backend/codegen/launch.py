@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from ..ir.chains import unchained
 from ..ir.plan import Kind, Schedule
 from ..ir.region import Buffer, Region
-from ..ir.sizes import typical
+from ..ir.sizes import Symbol, typical
 from ..planning.fission import pointwise_schedule, split_k
+from ..planning.ranking import count_sweeps, merging_schedule, split_ranking
 from ..planning.vendor import LibraryCall, VendorPath, vendor_path
 from ..targets import Target
 from .kernel import Kernel, build_kernel
@@ -33,7 +34,15 @@ class KernelLaunch:
     kernel: Kernel
 
 
-Step = Allocate | Release | KernelLaunch | LibraryCall
+@dataclass(frozen=True)
+class Bind:
+    """Gives a symbol its value for the steps that follow."""
+
+    symbol: Symbol
+    value: int
+
+
+Step = Allocate | Bind | Release | KernelLaunch | LibraryCall
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,8 @@ class LaunchPlan:
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [step.kernel for step in self.steps if isinstance(step, KernelLaunch)]
+        """Each one once, however often it is launched."""
+        return list({step.kernel.name: step.kernel for step in self.steps if isinstance(step, KernelLaunch)}.values())
 
     @property
     def guards(self) -> list[Guard]:
@@ -65,19 +75,35 @@ def _steps(name: str, region: Region, schedule: Schedule, target: Target, rows: 
     def pointwise(suffix: str, part: Region, rows: int) -> KernelLaunch:
         return KernelLaunch(build_kernel(name + suffix, part, pointwise_schedule(part, rows, schedule), target))
 
+    def by_the_vendor(path: VendorPath, suffix: str) -> Iterator[Step]:
+        work: list[Step] = []
+        for i, copy in enumerate(path.copies):
+            yield Allocate(copy.outputs[0])
+            work.append(pointwise(f"{suffix}_operand{i}", copy, typical(copy.m, rows)))
+        if not path.calls[0].allocates:
+            yield from map(Allocate, path.products)
+        work += path.calls
+        if path.epilogue:
+            work.append(pointwise(suffix, path.epilogue, rows))
+        if path.band is None:
+            yield from work
+            return
+        for value in range(path.band.high + 1):
+            yield from (Bind(path.band, value), *work)
+        if path.rest:
+            yield from by_the_vendor(path.rest, "_rest")
+
     if region.is_chain and schedule.kind is not Kind.CHAINED:
         yield from _unchained_steps(name, region, schedule, target, rows)
     elif schedule.kind is Kind.VENDOR:
         path = vendor_path(region, target)
         assert isinstance(path, VendorPath), path
-        for i, copy in enumerate(path.copies):
-            yield Allocate(copy.outputs[0])
-            yield pointwise(f"_operand{i}", copy, typical(copy.m, rows))
-        if not path.calls[0].allocates:
-            yield from map(Allocate, path.products)
-        yield from path.calls
-        if path.epilogue:
-            yield pointwise("", path.epilogue, rows)
+        yield from by_the_vendor(path, "")
+    elif region.ranking:
+        sweeping, merging, keys = split_ranking(region, count_sweeps(region, schedule, target, rows))
+        yield Allocate(keys)
+        yield KernelLaunch(build_kernel(name, sweeping, schedule, target))
+        yield KernelLaunch(build_kernel(f"{name}_merge", merging, merging_schedule(merging, schedule), target))
     elif schedule.split_k > 1:
         products, rest, workspace = split_k(region, schedule.split_k)
         yield Allocate(workspace)

@@ -24,6 +24,14 @@ def example_value(size: int | torch.SymInt) -> int | None:
     return size if isinstance(size, int) else size.node.hint
 
 
+def expected(size: int | torch.SymInt, least: int) -> int:
+    """A dynamic size's value in the traced call, raised to `least` if its range allows. This adds no guard."""
+    if isinstance(size, int):
+        return size
+    high = proven_range(size, expression(size))[1]
+    return max(size.node.hint or 0, least if high is None else min(least, high))
+
+
 def require(condition: bool | torch.SymBool, message: str) -> None:
     """Raises RuntimeError now, or else makes the condition one of the graph's own."""
     torch._check(condition, lambda: message)

@@ -113,6 +113,8 @@ _STRUCTURAL_ROWS = (
     Structural("product", "index", (0,), 0, "an accumulator, after its K loops"),
     Structural("statistic", "index", (0,), 0, "one of the region's row statistics"),
     Structural("reduce", "reduction", (1,), 2, "combines runs of its argument along m or n"),
+    Structural("top", "ranking", (1,), 8, "its argument's best values, or as int64 their positions"),
+    Structural("keys", "ranking", (1,), 8, "the best that one sweep finds, each value and position as one int64"),
     Structural("cast", None, (1,), 1, "converts its argument"),
 )
 STRUCTURAL = {row.name: row for row in _STRUCTURAL_ROWS}

@@ -84,6 +84,9 @@ def _program(program: Program, results: Sequence[int], stem: str) -> tuple[list[
 
 
 def _op(op: Op, args: list[str]) -> str:
+    if op.ranking:
+        best = f"{'largest' if op.ranking.largest else 'smallest'} {op.ranking.count} along {op.ranking.axis}"
+        return f"{'positions' if op.kind == 'top' and not op.dtype.is_float else op.kind}({args[0]}, {best})"
     if op.reduction:
         return f"{op.reduction.combine}({args[0]}, each {op.reduction.extent} of {op.reduction.axis})"
     if op.memory:

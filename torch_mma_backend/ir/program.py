@@ -13,7 +13,7 @@ import torch
 from .dtype import DType
 from .encoding import Encoding
 from .indexing import Access, IndexMap, SubAxis, Term
-from .sizes import Size, normal
+from .sizes import Size, next_power_of_two, normal
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,24 @@ class Reduction:
 
 
 @dataclass(frozen=True)
+class Ranking:
+    """The `count` largest or smallest values along the whole of m or n, best first, as `torch.topk` gives them.
+
+    The j-th best is at position j of the axis, and is only ever stored. NaN is the largest.
+    Of equal values, the first wins.
+    """
+
+    axis: str
+    count: int
+    largest: bool = True
+
+    @property
+    def width(self) -> int:
+        """The places that a kernel keeps for each row."""
+        return next_power_of_two(self.count)
+
+
+@dataclass(frozen=True)
 class Op:
     """One value. `kind` names a row of `operators.OPERATORS`, or of `operators.STRUCTURAL`, which use these fields."""
 
@@ -124,6 +142,7 @@ class Op:
     size: Size | None = None
     index: int | None = None  # which accumulator, or which statistic
     reduction: Reduction | None = None
+    ranking: Ranking | None = None
 
 
 Program = tuple[Op, ...]

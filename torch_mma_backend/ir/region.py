@@ -6,7 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 
 from .dtype import DType
-from .program import Combine, Memory, Op, Program, loads, map_memory
+from .program import Combine, Memory, Op, Program, Ranking, loads, map_memory
 from .sizes import Size, Symbol, normal, prod, symbols_of
 
 
@@ -207,6 +207,11 @@ class Region:
         loaded = [memory for program in self.programs for _, memory in loads(program)]
         stored = [store.memory for section in self.sections for store in section.stores]
         return (memory for memory in (*loaded, *stored) if memory.tensor not in self.on_chip)
+
+    @cached_property
+    def ranking(self) -> Ranking | None:
+        """A region that has one has a single section, and stores nothing else."""
+        return next((op.ranking for op in self.ops() if op.ranking), None)
 
     def tile_multiple(self, axis: str) -> int:
         """What a tile's side must be a multiple of, to hold whole packed tiles and whole runs of each reduction."""

@@ -8,7 +8,7 @@ from .operators import OPERATORS, STRUCTURAL
 from .program import Memory, Op, Program, axes_of
 from .region import Region, Section
 
-_FIELDS = ("memory", "literal", "size", "index", "reduction")
+_FIELDS = ("memory", "literal", "size", "index", "reduction", "ranking")
 
 
 class MalformedIR(AssertionError):
@@ -62,7 +62,7 @@ def _program(program: Program, region: Region, axes: str, statistics: int) -> It
         yield from (f"value {i}, {op.kind}: {why}" for why in _op(op, types, region))
         if op.kind == "statistic" and not 0 <= (op.index or 0) < statistics:
             yield f"statistic {op.index} is not computed before it"
-        if (op.kind == "product" or op.reduction) and "k" in axes:
+        if (op.kind == "product" or op.reduction or op.ranking) and "k" in axes:
             yield f"only an epilogue can have a {op.kind}"
     if stray := frozenset().union(*axes_of(program)) - set(axes):
         yield f"it can't vary along {min(stray)}"

@@ -6,7 +6,7 @@ from torch.fx import Graph
 
 from ..runtime.history import Finding
 from .fuse.chains import form_chains
-from .fuse.form import form_regions
+from .fuse.form import Decisions, form_regions
 from .graph.scope import Scope
 from .lower.out_dtype import spell_out_dtype
 from .lower.rewrite import rewrite
@@ -14,6 +14,8 @@ from .prepare.align import align
 from .prepare.casts import guard_casts, release_casts
 from .prepare.checks import fit_scalars, reject_invalid
 from .prepare.insert_packs import insert_packs, release_weights
+from .reduce.joint import prepare_reductions
+from .reduce.split import split_reductions
 from .report.findings import findings_of
 from .report.findings import remember as remember
 from .settings import Settings
@@ -21,10 +23,12 @@ from .settings import Settings
 Record = Callable[[Graph, list[Finding]], None]
 
 
-def before_joint(graph: Graph) -> None:
+def before_joint(graph: Graph, settings: Settings) -> None:
     """On forward and backward together, before Inductor's own passes."""
     reject_invalid(graph)
     fit_scalars(graph)
+    if settings.options.cross_region:
+        prepare_reductions(graph, settings)
     guard_casts(graph)
 
 
@@ -40,11 +44,24 @@ def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
     align(graph, settings)
 
     # Match, fuse and claim. These only make records, so a pass across regions can follow them and change any.
-    scope = Scope(graph, settings)
-    decisions = form_regions(scope)
+    scope, decisions = _form(graph, settings)
     form_chains(scope, decisions)  # last, since no other pass knows chains
     findings = findings_of(scope, decisions)
 
     rewrite(scope, decisions)
     spell_out_dtype(graph)
     record(graph, findings)
+
+
+def _form(graph: Graph, settings: Settings) -> tuple[Scope, Decisions]:
+    """A reduction is split on trial. If its product reaches memory after all, that is undone and we start again."""
+    splits = split_reductions(graph, settings) if settings.options.cross_region else []
+    while True:
+        scope = Scope(graph, settings)
+        decisions = form_regions(scope)
+        failed = [each for each in splits if not each.is_fused(scope.flow)]
+        if not failed:
+            return scope, decisions
+        for each in reversed(failed):
+            each.editor.undo()
+            splits.remove(each)

@@ -43,6 +43,8 @@ def tma_refusal(region: Region, target: Target) -> str | None:
         return f"{target.name} has no TMA"
     if region.groups:
         return "the groups' sizes are only known on the device"
+    if region.ranking:
+        return "a top-k's programs sweep their own tiles"
     if region.types.scaling:
         return "the operands have scales along K"
     for each in region.products:

@@ -10,6 +10,7 @@ from ..options import Options
 from ..targets import Target
 from .cost import LAUNCH
 from .ranges import LARGE, sizes_near
+from .reductions import only_reduces
 from .sectors import waste
 from .selection import select, unsupported
 from .work import Work, arithmetic, bytes_read, share, summarise
@@ -42,6 +43,8 @@ def claim(region: Region, target: Target, options: Options, *, fused: bool = Fal
         return Verdict(True, 'mma.coverage is "all"')
     if options.batch_invariant:
         return Verdict(True, "mma.batch_invariant needs our order of summation")
+    if only_reduces(region):
+        return Verdict(True, "its epilogue reduces the product, which is never stored")
     if region.groups:
         return Verdict(True, "the groups run in one launch, with no wait for their sizes")
     if any(memory.tiles for memory in region.memories()):

@@ -99,7 +99,7 @@ def _rank(
 def may_split(region: Region, work: Work) -> bool:
     packed_result = any(store.memory.tiles for section in region.sections for store in section.stores)
     may_be_short = not is_static(region.k) and work.k <= _SHORT_K  # and then a second launch only costs
-    return not (region.groups or packed_result or may_be_short)
+    return not (region.groups or region.ranking or packed_result or may_be_short)
 
 
 def _variant(region: Region, limits: Limits, sizes: Sizes, selection: Selection, target: Target) -> Variant:

@@ -14,8 +14,9 @@ from ..ir.dtype import DType
 from ..ir.indexing import Access, SubAxis, Term, spread
 from ..ir.program import Builder, Memory, Op, Program, map_memory
 from ..ir.region import Buffer, Product, Region, Scaling, Section, Store, plain
-from ..ir.sizes import Size, bounds, cdiv, divides, is_static, normal
+from ..ir.sizes import Size, Symbol, bounds, cdiv, divides, is_static, normal
 from ..targets import Target
+from .bands import count_bands, cut_into_bands
 from .fission import StandIn, epilogue_alone
 from .library_epilogue import LibraryEpilogue, is_strided, library_epilogue
 from .selection import accumulator_dtype, storage_dtype
@@ -57,6 +58,8 @@ class VendorPath:
     products: tuple[Buffer, ...]  # the workspaces that the calls fill
     epilogue: Region | None
     parts: "tuple[VendorPath, ...]" = ()  # a chain has only these, one for each of `chains.unchained`
+    band: Symbol | None = None  # all of the above is repeated for each of its values
+    rest: "VendorPath | None" = None  # for what the bands leave
 
 
 # A call with no result yet, the type of that result, and whether the call does its part of the epilogue.
@@ -69,7 +72,14 @@ def vendor_path(region: Region, target: Target) -> VendorPath | str:
     try:
         if region.is_chain:
             return VendorPath((), (), (), None, tuple(_Planner(part, target).plan() for part in unchained(region)))
-        return _Planner(region, target).plan()
+        if region.ranking:
+            raise _NoPath("its GEMM would write all the scores, of which a top-k keeps a few")
+        if count_bands(region) == 1:
+            return _Planner(region, target).plan()
+        if (bands := cut_into_bands(region)) is None:
+            raise _NoPath("its GEMM would write the whole product, which can't be cut into bands of a fixed size")
+        rest = bands.rest and _Planner(bands.rest, target).plan()
+        return replace(_Planner(bands.each, target).plan(), band=bands.symbol, rest=rest)
     except _NoPath as refusal:
         return str(refusal)
 

@@ -158,6 +158,8 @@ def _section(section: Section, n: int, k: int) -> SectionWork:
     # What is written once for each run is a little traffic, and no tile.
     partials = [(op, memory) for op, memory in stored if reductions and share(memory, "mn") < 1]
     stored = [each for each in stored if each not in partials]
+    if any(op.ranking for op in section.epilogue):
+        stored, reductions = [], 2  # a few values for each row; it finds a maximum, and then its place
     whole = stored + [(op, memory) for op, memory in loads(section.epilogue) if share(memory, "mn") > 0]
     return SectionWork(
         _concrete(section.n, n),

@@ -44,6 +44,13 @@ def _reduced(value: Tensor, reduction: Reduction, at: Positions) -> Tensor:
     return torch.cat(runs, -1).movedim(-1, dim)
 
 
+def _ranked(value: Tensor, op: Op, at: Positions) -> Tensor:
+    assert op.ranking
+    value, dim = torch.broadcast_tensors(value, *at.values())[0], list(at).index(op.ranking.axis)
+    ordered = value.sort(dim=dim, descending=op.ranking.largest, stable=True)
+    return (ordered.values if op.dtype.is_float else ordered.indices).narrow(dim, 0, op.ranking.count)
+
+
 class _Evaluator:
     def __init__(self, region: Region, args: tuple[Any, ...]) -> None:
         names = [buffer.name for buffer in region.buffers] + [symbol.name for symbol in region.symbols]
@@ -63,6 +70,8 @@ class _Evaluator:
             sums[each.accumulator] = sums.get(each.accumulator, 0) + self._product(section, each)
         at = self._positions(b=self.region.batch, m=self.region.m, n=section.n)
         values = self._values(section.epilogue, at, sums)
+        if ranking := self.region.ranking:
+            at = {**at, ranking.axis: at[ranking.axis].narrow(list(at).index(ranking.axis), 0, ranking.count)}
         for store in section.stores:
             value, *index = (values[each] for each in store.values)
             offsets, value = torch.broadcast_tensors(self._offsets(store.memory, at, *index), value)
@@ -113,6 +122,8 @@ class _Evaluator:
             return sums[op.index]
         if op.kind == "statistic":
             return self.statistics[op.index]
+        if op.ranking:
+            return _ranked(args[0], op, at)
         if op.reduction:
             return _reduced(args[0], op.reduction, at)
         if op.memory is None:

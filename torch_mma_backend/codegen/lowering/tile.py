@@ -1,7 +1,7 @@
 """The work on one tile of one section: its rows' statistics, its K loops, and its epilogue."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from ...ir.region import Section
@@ -26,7 +26,10 @@ class Place:
     k_range: tuple[Index, Index] | None = None
 
 
-def emit_tile(out: Emitter, section: Section, place: Place) -> None:
+Epilogue = Callable[[Section, Frame, Mapping[int, Expr]], None]
+
+
+def emit_tile(out: Emitter, section: Section, place: Place, epilogue: Epilogue = emit_epilogue) -> None:
     region, schedule = out.context.region, out.context.schedule
     rows, columns, _ = schedule.tile
     frame = Frame(
@@ -44,12 +47,12 @@ def emit_tile(out: Emitter, section: Section, place: Place) -> None:
     if parts == 1:
         if out.context.persistent:
             frame = _again(frame, section, place, columns)
-        emit_epilogue(section, frame, accumulators)
+        epilogue(section, frame, accumulators)
         return
     subtiles = {index: _subtiles(out, value, parts) for index, value in accumulators.items()}
     for i in range(parts):
         part = _again(frame, section, replace(place, n_start=place.n_start + i * columns // parts), columns // parts)
-        emit_epilogue(section, part, {index: pieces[i] for index, pieces in subtiles.items()})
+        epilogue(section, part, {index: pieces[i] for index, pieces in subtiles.items()})
 
 
 def _subtiles(out: Emitter, tile: Expr, parts: int) -> list[Expr]:

@@ -9,7 +9,7 @@ from ...ir.sizes import Size, bounds, typical
 from ...planning.vendor import LibraryCall, View
 from ..kernel import FIRST_PROGRAM, Kernel
 from ..kernel_ir import ops
-from ..launch import Allocate, KernelLaunch, LaunchPlan, Release, Step
+from ..launch import Allocate, Bind, KernelLaunch, LaunchPlan, Release, Step
 from ..parameters import Aligned, Guard, Multiple, Within
 from .syntax import indented, text
 
@@ -80,6 +80,8 @@ def _step(step: Step, like: str) -> list[str]:
             return [f"{buffer.name} = {like}.new_empty({_sizes(buffer.shape)}, dtype=torch.{buffer.dtype})"]
         case Release(buffer):
             return [f"del {buffer.name}"]
+        case Bind(symbol, value):
+            return [f"{symbol} = {value}"]
         case KernelLaunch(kernel) if kernel.in_parts:
             first, limit = FIRST_PROGRAM.name, kernel.context.target.arch.platform.max_programs
             launch = _kernel_call(kernel, f"min(programs - {first}, {limit})")

@@ -14,9 +14,9 @@ from torch.fx import Node
 
 from ...ir.program import Builder, Op, Program
 from ...ir.region import Section, Store
-from ..graph.nodes import our_name
 from .cut_cost import CutCost
 from .group import FusionGroup
+from .runs import is_reduction
 
 _MAX_STORES = 6
 
@@ -31,7 +31,7 @@ class Cut:
 def choose_cut(group: FusionGroup) -> Cut:
     members, cost = group.members, CutCost(group)
     # Nothing but the product's own kernel can write packed tiles, or reduce the runs within a tile.
-    required = {node for node, each in members.items() if _is_partial(node) or any(m.tiles for _, m in each.stores)}
+    required = {node for node, each in members.items() if is_reduction(node) or any(m.tiles for _, m in each.stores)}
     cost.wanted |= dict.fromkeys(required)
     cost.loops = [loop for loop in cost.loops if loop.member not in required]
     bare = cost.completed(required)
@@ -47,16 +47,11 @@ def choose_cut(group: FusionGroup) -> Cut:
     best = min(
         (cut for cut, its in counted.items() if its.launches <= before.launches and its.bytes <= before.bytes), key=rank
     )
-    return Cut(cost.kept(best), list(best), counted[best].seconds < before.seconds or any(map(_is_partial, best)))
-
-
-def _is_partial(node: Node) -> bool:
-    """Results for runs, which are small."""
-    return our_name(node) == "reduce_runs"
+    return Cut(cost.kept(best), list(best), counted[best].seconds < before.seconds or any(map(is_reduction, best)))
 
 
 def _fits(written: Iterable[Node]) -> bool:
-    return sum(not _is_partial(node) for node in written) <= _MAX_STORES
+    return sum(not is_reduction(node) for node in written) <= _MAX_STORES
 
 
 def _proposals(cost: CutCost) -> Iterator[set[Node]]:

@@ -12,6 +12,7 @@ from ..custom_ops.packs import packed_store
 from ..graph.nodes import RESHAPES, aten_name, fake, op_name, permutation, tensor_arguments, viewed
 from ..graph.scope import Scope
 from .reader import MAX_DEPTH, Reader, Unreadable
+from .runs import is_reduction, reduced, reduction_name
 from .seeds import Seed
 from .translate import Translation, is_pointwise
 
@@ -166,6 +167,10 @@ class FusionGroup:
         if memory := packed_store(node, index_map, self.scope):
             self.members[node] = Member(((inside[0].op, memory),), parents)
             return False  # nothing computes on packed tiles
+        if is_reduction(node):
+            result, coarse = reduced(node, inside[0].op, index_map, self.builder, self.scope)
+            self.members[node] = Member(((result, self._own(node, coarse)),), parents, fused=(reduction_name(node),))
+            return False  # what follows is Inductor's
         if not is_pointwise(node) or fake(node).device != fake(self.anchor).device:
             return False
         if any(

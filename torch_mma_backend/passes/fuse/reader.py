@@ -66,9 +66,10 @@ class Reader:
         self.computed: dict[tuple[Node, IndexMap], int] = {}
         self.met_limit = False
         self._depths: list[int] = []
+        self._reads_tile = False  # whether the value being read varies along both m and n
 
     def read(self, node: Node, index_map: IndexMap) -> int:
-        before = dict(self.computed)
+        before, self._reads_tile = dict(self.computed), _fills_tile(index_map)
         try:
             result = self._read(node, index_map, len(before) + _MAX_NODES)
             if self.depth(result) > _MAX_READ_DEPTH:
@@ -142,9 +143,13 @@ class Reader:
         return self.scope.flow.is_written(node, self.rematerialises)
 
     def _leaf(self, node: Node, index_map: IndexMap) -> int:
-        """A prologue starts only from what Inductor doesn't compute: it would fuse the rest in for free."""
-        base = base_of(node)
-        if not self.scope.flow.is_born_in_memory(base) and (self.in_prologue or not self._is_written(base)):
+        """A prologue starts only from what Inductor doesn't compute: it would fuse the rest in for free.
+
+        In an epilogue, it is better to have two vectors written than their sum, `rows[:, None] + columns`.
+        """
+        base, is_vector = base_of(node), self._reads_tile and not _fills_tile(index_map)
+        may_load = not self.in_prologue and (is_vector or self._is_written(base))
+        if not self.scope.flow.is_born_in_memory(base) and not may_load:
             raise _NotInMemory
         try:
             return self.load(node, index_map)
@@ -205,6 +210,10 @@ class Reader:
         if not any(index_map[:count]):
             raise _NotInMemory
         return self.builder.add(Op("load", dtype, (index,), memory))
+
+
+def _fills_tile(index_map: IndexMap) -> bool:
+    return {subaxis.axis for dimension in index_map for subaxis in dimension} >= {"m", "n"}
 
 
 def _is_gather(node: Node) -> bool:

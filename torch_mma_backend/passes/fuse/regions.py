@@ -15,6 +15,7 @@ from ...ir.indexing import Access
 from ...ir.program import Memory, needed
 from ...ir.region import Groups, Region, Section
 from ...ir.verify import verify_region
+from ..graph.dataflow import in_one_band
 from ..graph.nodes import aten_name, viewed
 from ..graph.scope import Scope
 from ..match.contraction import Contraction, Refusal
@@ -85,7 +86,8 @@ class Fuser:
             seed = self._joinable(sibling, first, taken) if len(drafts) < _MAX_SECTIONS else None
             if seed and (seed.product.lhs, seed.product.k) == (first.product.lhs, first.product.k):
                 joined = [*drafts, self._draft(seed, node, taken)]
-                drafts = joined if self._hoisted(joined, node) is not None else drafts
+                ranks = any(op.ranking for each in joined for op in each.section.epilogue)  # which sweeps on its own
+                drafts = joined if not ranks and self._hoisted(joined, node) is not None else drafts
         hoisted = self._hoisted(drafts, node)
         if hoisted is None:
             raise Refusal("what its kernel would read can't be computed before it")
@@ -97,7 +99,7 @@ class Fuser:
     def _joinable(self, node: Node, first: Seed, taken: set[Node]) -> Seed | None:
         """Another contraction that the same launch can run."""
         ours, scope, flow = first.contraction, self.scope, self.scope.flow
-        if node in taken or node not in self.pending or node not in flow:
+        if node in taken or node not in self.pending or node not in flow or not in_one_band(node, ours.node):
             return None
         if flow.place(node) < flow.place(ours.node) or not flow.no_write_between(node, ours.node):
             return None

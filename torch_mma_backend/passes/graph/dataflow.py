@@ -16,13 +16,18 @@ import torch
 from torch.fx import Graph, Node
 
 from ...compat import graph as ops
-from .nodes import aten_name, base_of, fake, needs_memory, viewed
+from .nodes import BAND, aten_name, base_of, fake, needs_memory, viewed
 
 # A search for what a node depends on gives up after this many, which keeps the passes linear.
 _SEARCH_LIMIT = 256
 
 # Places sort as the nodes run, and end in 1. So (7, 0, ...) is just before (7, 1), and (7, 1, ...) just after it.
 Place = tuple[int, ...]
+
+
+def in_one_band(first: Node, second: Node) -> bool:
+    """The bands of a recomputed product save memory only while they run one after another."""
+    return BAND not in first.meta or first.meta[BAND] == second.meta.get(BAND)
 
 
 class Dataflow:
@@ -163,7 +168,8 @@ class Dataflow:
 
     def drop_dead_code(self) -> None:
         """Inductor's own passes can leave a product that nothing uses."""
-        self._drop_unused([node for node in self._order if not self.users(node) and aten_name(node)])
+        unused = (node for node in self._order if not self.users(node))
+        self._drop_unused([node for node in unused if aten_name(node) or node.target is operator.getitem])
 
     def _drop_unused(self, pending: list[Node]) -> None:
         """Drop the nodes that nothing uses, and then their arguments that nothing else uses."""
@@ -179,6 +185,8 @@ class Dataflow:
         if node.op == "get_attr":
             return True
         if not self.no_write_between(node, anchor) or "unbacked_bindings" in node.meta or ops.is_random(node):
+            return False
+        if not in_one_band(node, anchor):
             return False
         # Collectives and other libraries' operators stay where the program put them.
         plain = not isinstance(node.target, ops.OpOverload) and not ops.is_opaque(node)

@@ -17,6 +17,7 @@ from ...ir.dtype import DType
 RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "alias", "detach")
 READ_AS_BYTES = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)  # Triton and Inductor have no such types
 ZERO_PADDED = "mma_aligned"  # in the meta of a copy whose rows end in zeros, up to a multiple of 16 bytes
+BAND = "mma_band"  # in the meta of a node: which band of a recomputed product it belongs to
 _SPLITS = ("split", "split_with_sizes", "unbind")
 _VIEWS = (*RESHAPES, *_SPLITS, "permute", "expand", "slice", "select", "unfold", "diagonal")
 _INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "partitioner_tag", "ac_graph_id")
@@ -78,14 +79,14 @@ def needs_memory(user: Node) -> bool:
     return user.op == "output" or (ops.is_opaque(user) and our_name(user) not in ("set_encoding", "unset_encoding"))
 
 
-def call_beside(source: Node, op: Any, *args: Any) -> Node:
+def call_beside(source: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
     """A new node at the graph's insertion point, which belongs to the same module and pass as `source`."""
-    node = source.graph.call_function(op, args)
+    node = source.graph.call_function(op, args, kwargs)
     node.meta = {key: source.meta[key] for key in _INHERITED if key in source.meta}
     if ops.is_checkpointed(source):
         ops.never_save(node)  # even where a selective policy saves `source`
     with shapes.faking(fake(source)):
-        node.meta["val"] = op(*torch.fx.map_arg(args, fake))
+        node.meta["val"] = op(*torch.fx.map_arg(args, fake), **torch.fx.map_arg(kwargs, fake))
     return node
 
 

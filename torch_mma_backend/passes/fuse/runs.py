@@ -1,0 +1,65 @@
+"""`mma.reduce_runs` and `mma.top_k`, as operations of an epilogue."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch.fx import Node
+
+from ...ir.dtype import DType
+from ...ir.indexing import IndexMap, SubAxis, spread
+from ...ir.program import Builder, Combine, Op, Ranking, Reduction
+from ..graph.nodes import dtype_of, our_name
+from ..graph.scope import Scope
+from .translate import compute_type, position
+
+
+def is_reduction(node: Node) -> bool:
+    """Only the product's own kernel can compute these, and their results are small."""
+    return our_name(node) in ("reduce_runs", "top_k")
+
+
+def reduction_name(node: Node) -> str:
+    """For the report."""
+    return "topk" if our_name(node) == "top_k" else str(node.args[3])
+
+
+def reduced(node: Node, value: int, index_map: IndexMap, builder: Builder, scope: Scope) -> tuple[int, IndexMap]:
+    """The node's value and index map, from those of its argument."""
+    return (_best if our_name(node) == "top_k" else _runs)(node, value, index_map, builder, scope)
+
+
+def _best(node: Node, value: int, index_map: IndexMap, builder: Builder, scope: Scope) -> tuple[int, IndexMap]:
+    arguments: Any = node.args
+    _, dim, count, largest, positions = arguments
+    axis, dtype = index_map[dim][0].axis, DType.I64 if positions else builder.dtype(value)
+    best = builder.add(Op("top", dtype, (value,), ranking=Ranking(axis, count, largest)))
+    return best, (*index_map[:dim], *spread(axis, count), *index_map[dim + 1 :])
+
+
+def _runs(node: Node, value: int, index_map: IndexMap, builder: Builder, scope: Scope) -> tuple[int, IndexMap]:
+    arguments: Any = node.args
+    _, dim, run, kind = arguments
+    (subaxis,), runs, dtype = index_map[dim], scope.shape(node)[dim], dtype_of(node)
+    assert dtype
+    x = builder.cast(value, compute_type(builder.dtype(value)))
+    apply, wide = builder.apply, builder.dtype(x)
+
+    def combined(combine: Combine, each: int) -> int:
+        return builder.add(Op("reduce", builder.dtype(each), (each,), reduction=Reduction(combine, subaxis.axis, run)))
+
+    if kind == "exp_sum":
+        top = combined(Combine.MAX, x)
+        infinite = apply("eq", apply("abs", top), builder.constant(float("inf"), wide), dtype=DType.BOOL)
+        shift = apply("where", infinite, builder.constant(0, wide), top)
+        result = combined(Combine.SUM, apply("exp", apply("sub", x, shift)))
+    elif kind in ("argmax", "argmin"):
+        # The first that equals the extreme. If there is a NaN, the extreme is NaN and equals nothing.
+        found = apply("eq", x, combined(Combine(kind.removeprefix("arg")), x), dtype=DType.BOOL)
+        if wide.is_float:
+            found = apply("or", found, apply("ne", x, x, dtype=DType.BOOL))
+        within = position(builder, ((SubAxis(subaxis.axis, 1, run, leading=False),),), DType.I32)
+        result = combined(Combine.MIN, apply("where", found, within, builder.constant(run, DType.I32)))
+    else:
+        result = combined(Combine(kind), x)
+    coarse = () if runs == 1 else (replace(subaxis, step=run, extent=runs),)
+    return builder.cast(result, dtype), (*index_map[:dim], coarse, *index_map[dim + 1 :])

@@ -1,0 +1,272 @@
+"""Cuts each reduction of a product in two. The product's kernel reduces runs, and Inductor combines the runs.
+
+    (q @ docs.T).amax(1)    becomes    reduce_runs(q @ docs.T, 1, 128, "max").amax(1)
+
+Inductor's reduction stays where it was and fuses with the same neighbours, so the launches are no more than before.
+
+Some reductions need another one first, as the sum in `log_softmax` needs the maximum. Their argument is *late*. It
+can still be split if it is an early value plus shifts that are the same all along the dimension:
+
+    sum(exp(x + shift)) = sum over runs of exp_sum(run) * exp(max(run) + shift)
+    sum(x + shift)      = sum(x) + n * shift
+    gather(x + shift)   = gather(x) + shift
+"""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from ...planning.ranking import LEAST_SCORES, MOST_RANKS
+from ...planning.reductions import RUN, run_length
+from ..custom_ops.runs import REDUCE_RUNS, TOP_K
+from ..graph.dataflow import Dataflow
+from ..graph.nodes import argument, aten_name, fake, is_data_dependent, our_name, tensor_arguments, viewed
+from ..graph.symbols import Symbols
+from ..settings import Settings
+from .editor import Editor, Unsuited, descendants
+from .family import Family, families
+from .slicing import source_dim, view_again
+
+aten = torch.ops.aten
+_NO_RUN = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Split:
+    family: Family
+    editor: Editor
+
+    def is_fused(self, flow: Dataflow) -> bool:
+        """Whether regions compute all the runs, and nothing of the product's size is left in the graph."""
+        runs = [node for node in self.editor.added if our_name(node) and node in flow]
+        return all(map(flow.producer, runs)) and not any(member in flow for member in self.family.members)
+
+
+def split_reductions(graph: Graph, settings: Settings) -> list[Split]:
+    """The caller undoes those that no region takes."""
+    symbols = Symbols()
+    found = (try_split(family, family.sinks, symbols) for family in families(graph, settings, symbols, joint=False))
+    return [each for each in found if each]
+
+
+def try_split(family: Family, sinks: list[Node], symbols: Symbols) -> Split | None:
+    editor = Editor(family.product, symbols)
+    splitter = _Splitter(family, editor, sinks)
+    try:
+        for sink in sinks:
+            editor.place = sink
+            splitter.split(sink)
+    except Unsuited:
+        editor.undo()
+        return None
+    return Split(family, editor)
+
+
+@dataclass(frozen=True)
+class _Shifted:
+    """A late value: `early`, with each shift added or subtracted in turn."""
+
+    early: Node
+    shifts: tuple[tuple[Any, Node], ...] = ()
+
+
+class _Splitter:
+    def __init__(self, family: Family, editor: Editor, sinks: list[Node]) -> None:
+        self.family, self.edit, self.count = family, editor, len(sinks)
+        self.late = descendants(sinks) & family.members.keys()
+        self._known: dict[tuple[Node, int, str], Node] = {}
+
+    def split(self, sink: Node) -> None:
+        name, x, edit = aten_name(sink), sink.args[0], self.edit
+        if x not in self.family.members or any(each in self.family.members for each in tensor_arguments(sink)[1:]):
+            raise Unsuited
+        assert isinstance(x, Node)
+        dims, keep = _reduced_dims(sink, fake(x).dim()), bool(argument(sink, "keepdim"))
+        dim, run = self._longest_runs(x, dims)
+        if name == "gather":
+            edit.replace(sink, self._gather(sink, x, dim, run))
+        elif name in ("sum", "mean"):
+            edit.replace(sink, self._total(sink, x, dims, dim, run))
+        elif x in self.late or fake(x).dtype is torch.bool:
+            raise Unsuited
+        elif name == "topk":
+            self._top(sink, x, dim)
+        else:
+            kind = name[-3:]
+            extremes = self._runs(x, dim, run, kind)
+            has_both = isinstance(fake(sink), tuple | list)
+            for user in list(sink.users) if has_both else [sink]:
+                if has_both and user.target is not operator.getitem:
+                    raise Unsuited
+                if not (user.args[1] == 1 if has_both else name.startswith("arg")):
+                    edit.replace(user, edit(getattr(aten, f"a{kind}").default, extremes, dims, keep))
+                elif len(dims) == 1:
+                    best = edit(getattr(aten, f"arg{kind}").default, extremes, dim, True)
+                    within = edit(aten.gather.default, self._runs(x, dim, run, f"arg{kind}"), dim, best)
+                    index = edit(aten.add.Tensor, edit(aten.mul.Tensor, best, run), edit.cast(within, torch.int64))
+                    edit.replace(user, index if keep else edit(aten.squeeze.dim, index, dim))
+                else:
+                    raise Unsuited
+
+    def _top(self, sink: Node, x: Node, dim: int) -> None:
+        """This is not split here: its region merges its own sweeps, since Inductor has no loop to fuse that into."""
+        family, count, (subaxis,) = self.family, argument(sink, "k"), self.family.members[x][dim]
+        fits = fake(x).dtype in (torch.float16, torch.bfloat16, torch.float32) and subaxis.leading
+        if not (fits and isinstance(count, int) and 0 < count <= MOST_RANKS and self.count == 1):
+            raise Unsuited
+        size = subaxis.extent
+        if isinstance(size, int) and (size >= 2**32 or (size < LEAST_SCORES * count and not family.is_forced)):
+            raise Unsuited
+        for user in list(sink.users):
+            if user.target is not operator.getitem:
+                raise Unsuited
+            self.edit.replace(user, self.edit(TOP_K, x, dim, count, argument(sink, "largest"), user.args[1] == 1))
+
+    def _longest_runs(self, x: Node, dims: list[int]) -> tuple[int, int]:
+        """Of the reduced dimensions, the one that the kernel reduces, and by how much."""
+        family, shape = self.family, fake(x).shape
+        subaxes = {dim: family.members[x][dim][0] for dim in dims if len(family.members[x][dim]) == 1}
+        if family.is_forced:
+            subaxes = {dim: each for dim, each in subaxes.items() if not _is_short(shape[dim])}
+        runs = [(run, dim) for dim, subaxis in subaxes.items() if (run := run_length(subaxis))]
+        if not runs or (is_data_dependent(x) and not isinstance(shape[max(runs)[1]], int)):
+            raise Unsuited
+        return max(runs)[::-1]
+
+    def _runs(self, x: Node, dim: int, run: int, kind: str) -> Node:
+        if (x, dim, kind) not in self._known:
+            self._known[x, dim, kind] = self.edit(REDUCE_RUNS, x, dim, run, kind)
+        return self._known[x, dim, kind]
+
+    def _gather(self, sink: Node, x: Node, dim: int, run: int) -> Node:
+        """One element of each row: the maximum of its run, once all the others are -inf."""
+        edit, (_, index) = self.edit, tensor_arguments(sink)
+        wanted = [1 if i == dim else size for i, size in enumerate(edit.symbols.sizes(fake(x).shape))]
+        if list(edit.symbols.sizes(fake(index).shape)) != wanted or not fake(x).is_floating_point():
+            raise Unsuited
+        value, weight = self._weighted(x)
+        shifted = self._shifted(value, dim)
+        chosen = edit(aten.eq.Tensor, edit.positions(x, dim, torch.int32), edit.cast(index, torch.int32))
+        alone = edit(aten.where.self, chosen, shifted.early, edit.number(float("-inf"), shifted.early))
+        # An index out of range finds no run, so Inductor's own check stops it.
+        below = edit(aten.lt.Scalar, index, edit.size(x, dim))
+        valid = edit(aten.logical_and.default, edit(aten.ge.Scalar, index, 0), below)
+        which = edit(aten.bitwise_right_shift.Tensor_Scalar, index, run.bit_length() - 1)
+        which = edit(aten.where.self, valid, which, edit.number(_NO_RUN, which))
+        picked = edit(aten.gather.default, self._runs(alone, dim, run, "max"), dim, which)
+        picked = self._shift(self._wide(picked), shifted)
+        if weight:
+            spread = edit(aten.expand.default, weight, [edit.size(x, each) for each in range(fake(x).dim())])
+            picked = edit(aten.mul.Tensor, picked, edit(aten.gather.default, spread, dim, index))
+        return edit.cast(picked, fake(sink).dtype)
+
+    def _weighted(self, x: Node) -> tuple[Node, Node | None]:
+        """A late value times the weights of classes, or soft labels, as its two factors."""
+        factors = tensor_arguments(x) if x in self.late and x.target is aten.mul.Tensor else []
+        if len(factors) != 2 or all(each in self.family.members for each in factors):
+            return x, None
+        value, weight = sorted(factors, key=lambda each: each not in self.family.members)
+        if weight in descendants(self.edit.replaced.values()):
+            raise Unsuited
+        return value, weight
+
+    def _total(self, sink: Node, x: Node, dims: list[int], dim: int, run: int) -> Node:
+        edit, dtype = self.edit, fake(sink).dtype
+        if x in self.late:
+            if not (dtype.is_floating_point and fake(x).is_floating_point()):
+                raise Unsuited
+            parts = self._late_sums(x, dim, run)
+        elif fake(x).dtype is torch.bool and not dtype.is_floating_point:
+            parts = self._runs(edit.cast(x, torch.int32), dim, run, "sum")
+        else:
+            parts = self._runs(self._wide(edit.cast(x, dtype)), dim, run, "sum")
+        total = edit(aten.sum.dim_IntList, parts, dims, bool(argument(sink, "keepdim")))
+        for each in dims if aten_name(sink) == "mean" else ():
+            total = edit(aten.div.Tensor, total, edit.size(x, each))
+        return edit.cast(total, dtype)
+
+    def _late_sums(self, x: Node, dim: int, run: int) -> Node:
+        """Parts, whose sum along `dim` is that of `x`."""
+        edit, x = self.edit, _uncast(x)
+        if aten_name(x) == "exp":
+            shifted = self._shifted(tensor_arguments(x)[0], dim)
+            early = self._wide(shifted.early)
+            weights = edit(aten.exp.default, self._shift(self._runs(early, dim, run, "max"), shifted))
+            return edit(aten.mul.Tensor, self._runs(early, dim, run, "exp_sum"), weights)
+        value, weight = self._weighted(x)
+        if weight is None:
+            shifted, count = self._shifted(x, dim), edit.size(x, dim)
+            total = edit(aten.sum.dim_IntList, self._runs(self._wide(shifted.early), dim, run, "sum"), [dim], True)
+            return edit(aten.mul.Tensor, self._shift(edit(aten.div.Tensor, total, count), shifted), count)
+        shifted = self._shifted(value, dim)
+        if self._is_uniform(weight, x, dim):
+            raise Unsuited
+        weighted = edit(aten.mul.Tensor, self._wide(shifted.early), weight)
+        total = edit(aten.sum.dim_IntList, self._runs(weighted, dim, run, "sum"), [dim], True)
+        weights = edit(aten.sum.dim_IntList, edit.cast(weight, fake(total).dtype), [dim - fake(x).dim()], True)
+        shift = self._shift(edit.number(0, total), shifted)
+        return edit(aten.add.Tensor, total, edit(aten.mul.Tensor, shift, weights))
+
+    def _shifted(self, x: Node, dim: int) -> _Shifted:
+        """Late roundings are dropped, since the sums over runs can't repeat them."""
+        if x not in self.late:
+            return _Shifted(x)
+        if (inner := _uncast(x)) is not x:
+            return self._shifted(inner, dim)
+        edit, source = self.edit, viewed(x)
+        if source and (beneath := source_dim(x, dim, edit)) is not None:
+            under = self._shifted(source, beneath)
+            rows = tuple(1 if i == beneath else size for i, size in enumerate(edit.symbols.sizes(fake(source).shape)))
+            if any(edit.symbols.sizes(fake(shift).shape) != rows for _, shift in under.shifts):
+                raise Unsuited
+            shifts = tuple((op, view_again(x, dim, shift, 1, edit)) for op, shift in under.shifts)
+            return _Shifted(edit(x.target, under.early, *x.args[1:], **x.kwargs), shifts)
+        if x.target in (aten.add.Tensor, aten.sub.Tensor) and len(x.all_input_nodes) == 2 and not x.kwargs:
+            value, shift = x.all_input_nodes
+            if value in self.family.members and fake(value).is_floating_point() and self._is_uniform(shift, x, dim):
+                under = self._shifted(value, dim)
+                return _Shifted(under.early, (*under.shifts, (x.target, shift)))
+        raise Unsuited
+
+    def _is_uniform(self, node: Node, like: Node, dim: int) -> bool:
+        """Whether, broadcast to `like`, it is the same all along the dimension."""
+        if not isinstance(fake(node), torch.Tensor):
+            raise Unsuited
+        dim -= fake(like).dim() - fake(node).dim()
+        return dim < 0 or self.edit.symbols.size(fake(node).shape[dim]) == 1
+
+    def _shift(self, node: Node, shifted: _Shifted) -> Node:
+        for op, shift in shifted.shifts:
+            node = self.edit(op, node, shift)
+        return node
+
+    def _wide(self, x: Node) -> Node:
+        """In the type in which eager sums."""
+        dtype = fake(x).dtype
+        if (x, 0, "wide") not in self._known:
+            wide = torch.int64 if not dtype.is_floating_point else dtype if dtype.itemsize > 4 else torch.float32
+            self._known[x, 0, "wide"] = self.edit.cast(x, wide)
+        return self._known[x, 0, "wide"]
+
+
+def _is_short(size: int | torch.SymInt) -> bool:
+    return isinstance(size, int) and size <= RUN["n"]
+
+
+def _uncast(node: Node) -> Node:
+    """Beneath copies, and casts from one float type to another."""
+    while aten_name(node) in ("convert_element_type", "clone"):
+        (source,) = tensor_arguments(node)
+        if not (fake(source).is_floating_point() and fake(node).is_floating_point()):
+            break
+        node = source
+    return node
+
+
+def _reduced_dims(sink: Node, rank: int) -> list[int]:
+    given: Any = argument(sink, "dim")
+    dims = [given] if isinstance(given, int) else given or range(rank)
+    return sorted(dim % rank for dim in dims)
