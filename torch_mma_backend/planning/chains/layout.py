@@ -103,7 +103,7 @@ def link_refusal(region: Region, target: Target) -> str | None:
         return "it has groups or packed tiles"
     if any(op.dtype.bits < 16 for each in region.products for op, _ in loads(each.rhs)):
         return "its weights are quantised"
-    if any(op.reduction for op in region.ops()):
+    if any(op.reduction or op.ranking for op in region.ops()):
         return "it has a reduction"
     if any(each.mutated for each in region.outputs) or any(s.memory.gather for x in region.sections for s in x.stores):
         return "it writes in place"
