@@ -126,8 +126,9 @@ class Problem:
         kind, frozen = self.random.choice(["int8", "fp8", "int4", "int4"]), self.options["data_tiling"] == "weights"
         if kind == "int4":
             self.tensor("codes", ["n", self.k // 2], torch.uint8, "rows", frozen)
-            self.tensor("scales", ["n", self.k // 128, 1], layout="rows", weight=frozen)
-            self.lines.append(f"w = torch.stack((codes & 15, codes >> 4), -1).view({self.n}, -1, 128).to(x.dtype)")
+            group = self.random.choice([16, 32, 64, 128, 128])
+            self.tensor("scales", ["n", self.k // group, 1], layout="rows", weight=frozen)
+            self.lines.append(f"w = torch.stack((codes & 15, codes >> 4), -1).view({self.n}, -1, {group}).to(x.dtype)")
             self.lines.append("y = F.linear(x, ((w - 8) * scales).flatten(1))")
         else:
             self.tensor("codes", "nk", torch.int8 if kind == "int8" else self.fp8_type, weight=frozen)

@@ -96,6 +96,14 @@ def codes_to_float(codes: tl.tensor, BITS: tl.constexpr, VALUE: tl.constexpr, TY
 
 
 @triton.jit
+def e4m3_to_f32(x: tl.tensor) -> tl.tensor:
+    """With its sign, exponent and mantissa where an f32 has them, its bits are the value times 2**-120."""
+    bits = x.to(tl.int8, bitcast=True).to(tl.int32) << 20 & -0x78100000
+    value = bits.to(tl.float32, bitcast=True) * 2.0**120
+    return tl.where(tl.abs(value) > 448, float("nan"), value)
+
+
+@triton.jit
 def split_columns(x: tl.tensor) -> tl.tuple:
     """The left half of a tile, and the right."""
     return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
@@ -171,3 +179,48 @@ def sort_best(keys: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr) -> tl.t
         best = tl.where(rank == i, top, best)
         keys = tl.where(keys == top, -(2**63), keys)
     return best
+
+
+@triton.jit
+def ptx(INSTRUCTION: tl.constexpr, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """An instruction on 32-bit registers that Triton has no word for, or that LLVM would take apart."""
+    return tl.inline_asm_elementwise(INSTRUCTION, "=r,r,r,r", [a, b, c], tl.int32, is_pure=True, pack=1)
+
+
+@tl.core.extern
+def v_perm(high: tl.tensor, low: tl.tensor, selector: tl.tensor, _semantic: object = None) -> tl.tensor:
+    """AMD's byte permute. Each byte of `selector` picks a byte: 0 to 3 of `low`, or 4 to 7 of `high`."""
+    signature = {(tl.int32, tl.int32, tl.int32): ("llvm.amdgcn.perm", tl.int32)}
+    return tl.core.extern_elementwise("", "", [high, low, selector], signature, is_pure=True, _semantic=_semantic)
+
+
+@triton.jit
+def in_vector_register(VALUE: tl.constexpr) -> tl.tensor:
+    """AMD's `v_and_or_b32` takes one constant at most. The empty assembly hides that this is another."""
+    return tl.inline_asm_elementwise("", "=v,0", [tl.full((1, 1), VALUE, tl.int32)], tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def halves(pairs: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """Each register as its two 16-bit floats, along a new last axis. It costs no instruction."""
+    return tl.join(pairs.to(tl.int16).to(TYPE, bitcast=True), (pairs >> 16).to(tl.int16).to(TYPE, bitcast=True))
+
+
+@triton.jit
+def twice(x: tl.tensor) -> tl.tensor:
+    """A 16-bit float in both halves of a register."""
+    return x.to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
+
+
+@triton.jit
+def four_bytes(values: tl.tensor, FIRST: tl.constexpr, SHIFT: tl.constexpr) -> tl.tensor:
+    """One byte of each of four neighbouring values, as a word."""
+    place = tl.arange(0, values.shape[0]) - FIRST
+    return tl.sum(tl.where((place >= 0) & (place < 4), (values >> SHIFT & 255) << (8 * place & 31), 0), 0)
+
+
+@triton.jit
+def leading_power_of_two(values: tl.tensor) -> tl.tensor:
+    """That of the largest finite value, or the least normal f32."""
+    exponents = values.to(tl.int32, bitcast=True) & 0x7F800000
+    return tl.max(tl.where(exponents == 0x7F800000, 0, tl.maximum(exponents, 0x800000)), 0).to(tl.float32, bitcast=True)

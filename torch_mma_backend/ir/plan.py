@@ -32,6 +32,7 @@ class Schedule:
     kpack: int = 1
     dependent_launch: bool = False
     warp_specialize: bool = False
+    dequantises: bool = False  # the loop for quantised weights: word loads, and each group's scale after its dot
     waves_per_eu: int = 0  # AMD: the occupancy that the register allocator aims for; 0 leaves it free
     streams_weights: bool = False  # the right operand is read once, so its loads bypass L1 (`.cg`)
     parts: "tuple[Schedule, ...]" = ()  # of an unchained chain, one for each of `chains.unchained`
@@ -47,6 +48,11 @@ class Schedule:
             return 2 if not self.swap and n >= 128 and m * n >= 128 * 128 else 1
         return 4 if self.mfma_size and self.split_k == 1 and not self.swap and m * n >= 256 * 256 else 1
 
+    @property
+    def needs_alignment(self) -> bool:
+        """Whether a call may turn out unfit for it, and must then run its variant's `unaligned` schedule."""
+        return self.kind is Kind.PERSISTENT or self.dequantises
+
     def __str__(self) -> str:
         if self.kind is Kind.VENDOR:
             return "the vendor's GEMM"
@@ -55,6 +61,7 @@ class Schedule:
         traits = {
             f"K split {self.split_k} ways": self.split_k > 1,
             "operands swapped": self.swap,
+            "scaled after the dot": self.dequantises,
             "dependent launch": self.dependent_launch,
             "warps specialised": self.warp_specialize,
             f"{self.waves_per_eu} waves per EU": self.waves_per_eu > 0,
@@ -96,7 +103,7 @@ class Variant:
     schedule: Schedule
     # Next best, in order. They step in if the machine code spills, and autotuning times the first few.
     alternatives: tuple[Schedule, ...] = ()
-    # For a persistent schedule: what runs when a call's pointers or strides are unfit for TMA.
+    # What runs when a call's pointers or strides are unfit for TMA or for word loads.
     unaligned: Schedule | None = None
     reason: str = ""
     narrow_dim: str | None = None  # within these limits, where it may differ from the whole region's

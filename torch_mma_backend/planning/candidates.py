@@ -14,6 +14,7 @@ from ..targets.emission import WARP_GROUP
 from .cost import count_programs
 from .data_tiling import MIN_SIDE
 from .distribution import Budget, Shape, distribute
+from .quantised import quantised_tiles
 from .selection import Selection, accumulator_dtype
 from .work import Operand, Work
 
@@ -51,7 +52,9 @@ def budgets_for(work: Work, selection: Selection, target: Target) -> Budgets:
 
 
 def candidates(work: Work, selection: Selection, target: Target, *, tma: bool, may_split: bool) -> Iterator[Candidate]:
-    found = itertools.chain(_gemv(work, selection, target), _matrix(work, selection, target, tma))
+    found = itertools.chain(
+        _gemv(work, selection, target), _matrix(work, selection, target, tma), _dequantising(work, selection, target)
+    )
     for schedule, intrinsic in dict(found).items():
         yield schedule, intrinsic
         programs = count_programs(work, schedule)
@@ -119,6 +122,18 @@ def _matrix(work: Work, selection: Selection, target: Target, tma: bool) -> Iter
                 for schedule in _pipelines(work, base, actual, target, tma):
                     if not swap or _worth_swapping(work, schedule, actual, target):
                         yield schedule, actual
+
+
+def _dequantising(work: Work, selection: Selection, target: Target) -> Iterator[Candidate]:
+    size = 16 if any(each.family is Family.MFMA for each in selection.intrinsics) else 0
+    for tile, warps in quantised_tiles(work, target):
+        base = Schedule(Kind.TILED, tile, warps, swap=True, mfma_size=size, dequantises=True)
+        actual = instruction_for(base, replace(selection, accumulator=DType.F32), target)
+        # In the other families, lanes share a row in other ways.
+        if actual and actual.family in (Family.MMA_SYNC, Family.WGMMA, Family.MFMA):
+            for schedule in _pipelines(work, replace(base, intrinsic=actual.name), actual, target, tma=False):
+                if schedule.stages == 2 or target.arch.platform.has_cp_async:  # words go straight to registers
+                    yield replace(schedule, kpack=1), actual
 
 
 def instruction_for(schedule: Schedule, selection: Selection, target: Target) -> Intrinsic | None:

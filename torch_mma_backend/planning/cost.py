@@ -11,6 +11,7 @@ from ..ir.dtype import DType
 from ..ir.plan import Kind, Schedule
 from ..ir.sizes import cdiv
 from ..targets import Family, Intrinsic, Target
+from .quantised import instructions_for_each_weight
 from .resources import Resources
 from .work import Loop, Operand, Work
 
@@ -72,7 +73,7 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
         the memory    33.8 MB at 3.35 TB/s, of which 6.3 MB in flight reach 94%                 10.8 us
         in all        2 to launch + 0.7 of latency + 10.8 + 0.43 x 4.7                          15.5 us
     """
-    program, rate = _program_work(work, schedule, intrinsic), matrix_rate(work, schedule, intrinsic, target)
+    program, rate = _program_work(work, schedule, intrinsic, target), matrix_rate(work, schedule, intrinsic, target)
     return predict_grid(work, program, count_programs(work, schedule), work.bytes, rate, schedule, resources, target)
 
 
@@ -124,7 +125,7 @@ def _streaming(programs: int, program_bytes: float, in_flight: float, target: Ta
     return total / min(target.bandwidth * saturation, programs * target.unit_l2_rate)
 
 
-def _program_work(work: Work, schedule: Schedule, intrinsic: Intrinsic | None) -> ProgramWork:
+def _program_work(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> ProgramWork:
     (m, n, k), program = schedule.tile, ProgramWork()
     rows, all_columns = min(m, cdiv(work.m, work.groups)), max(sum(cdiv(part.n, n) for part in work.sections), 1)
     for part in work.sections:
@@ -140,7 +141,10 @@ def _program_work(work: Work, schedule: Schedule, intrinsic: Intrinsic | None) -
             program.arithmetic += steps * k * m * _prologue(loop.lhs, not schedule.swap, schedule, intrinsic)
             for rhs in loop.rhs:
                 program.fetched += steps * k * columns * _effort(rhs, n, k)
-                program.arithmetic += steps * k * n * _prologue(rhs, schedule.swap, schedule, intrinsic)
+                if schedule.dequantises:
+                    program.arithmetic += steps * k * n * instructions_for_each_weight(work, schedule, target)
+                else:
+                    program.arithmetic += steps * k * n * _prologue(rhs, schedule.swap, schedule, intrinsic)
             if _restages(loop, schedule, intrinsic):
                 program.restagings += steps
     return program

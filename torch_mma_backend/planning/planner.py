@@ -120,8 +120,8 @@ def _variant(region: Region, limits: Limits, sizes: Sizes, selection: Selection,
         alternatives = tuple(every)[1 : 1 + _FEWEST_ALTERNATIVES]
     considered = [*(each.schedule for each in ranked), *(s for each in removals for s in each.schedules)]
     unaligned = None
-    if any(schedule.kind is Kind.PERSISTENT for schedule in considered):
-        # A call that TMA can't take is misaligned, so its loads are narrow and each needs a register.
+    if any(schedule.needs_alignment for schedule in considered):
+        # A call that those can't take is misaligned, so its loads are narrow and each needs a register.
         by_pointers, _ = _rank(region, work.misaligned(), selection, target, pointers=True)
         unaligned = by_pointers[0].schedule
     return Variant(limits, sizes, best, alternatives, unaligned, reason, narrow.axis, removals)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ..ir.plan import Kind, Schedule
 from ..ir.region import Scaling
 from ..targets import Family, Intrinsic, Target
+from .quantised import loop_registers
 from .work import Loop, Operand, SectionWork, Work
 
 _BASE_REGISTERS = 24
@@ -70,7 +71,7 @@ def _shared(work: Work, part: SectionWork, schedule: Schedule, intrinsic: Intrin
 
     def staged(operand: Operand, elements: int) -> float:
         size = elements * max(operand.bytes, 0.5) * buffers
-        if intrinsic and _converts_fragments(operand, intrinsic, target):
+        if schedule.dequantises or (intrinsic and _converts_fragments(operand, intrinsic, target)):
             return size
         if operand.computed or operand.swizzled or (work.operand_bytes != 2 and not operand.k_contiguous):
             size += elements * work.operand_bytes  # it is stored again, as the instruction takes it
@@ -115,6 +116,8 @@ def _epilogue_registers(part: SectionWork) -> float:
 
 def _loading(work: Work, loop: Loop, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> float:
     """The registers that a K loop needs beside its accumulators."""
+    if schedule.dequantises:
+        return len(loop.rhs) * loop_registers(work, schedule, target)
     m, n, k = schedule.tile
     arch, platform, total = target.arch, target.arch.platform, 0.0
     lanes = schedule.warps * arch.warp_size

@@ -9,6 +9,7 @@ from ..ir.plan import Sizes
 from ..ir.program import Memory, Program, axes_of, loads
 from ..ir.region import Region, Scaling, Section, plain
 from ..ir.sizes import Size, cdiv, is_static, next_power_of_two, typical
+from .dequantisation import Dequantisation, dequantisations
 from .narrow import Narrow
 
 
@@ -55,6 +56,7 @@ class Work:
     scaling: Scaling | None = None
     promotes: bool = False  # fp8 partial sums must be added up in f32
     narrow: Narrow | None = None  # of the size range that is being planned
+    dequantisation: Dequantisation | None = None  # of the first right operand, where they all have one alike
 
     def side(self, axis: str) -> int:
         """The longest side that a tile needs along M or N: the narrow dimension's size, if this axis is that."""
@@ -77,7 +79,8 @@ class Work:
         def loops(part: SectionWork) -> tuple[Loop, ...]:
             return tuple(Loop(loop.k, slow(loop.lhs), tuple(map(slow, loop.rhs))) for loop in part.loops)
 
-        return replace(self, sections=tuple(replace(part, loops=loops(part)) for part in self.sections))
+        sections = tuple(replace(part, loops=loops(part)) for part in self.sections)
+        return replace(self, sections=sections, dequantisation=None)
 
     @cached_property
     def n(self) -> int:
@@ -186,4 +189,5 @@ def summarise(region: Region, sizes: Sizes, narrow: Narrow | None = None) -> Wor
     rows = groups.count if groups and groups.axis == "m" else 1
     types = region.types
     multiples, promotes = (m, n, max(k, 128) if types.scaling else k), types.lhs.is_fp8 and not types.fast_accumulation
-    return Work(sizes.batch, sizes.m, parts, types.lhs.bytes, rows, multiples, types.scaling, promotes, narrow)
+    reading = next(iter(dequantisations(region)), None)
+    return Work(sizes.batch, sizes.m, parts, types.lhs.bytes, rows, multiples, types.scaling, promotes, narrow, reading)

@@ -87,7 +87,7 @@ def _usable(stored: Times, spec: Spec, variant: Variant) -> Times:
         return {}
     ranked = [each.schedule for each in every_candidate(spec.region, variant.sizes, spec.target)]
     if variant.unaligned is None:
-        ranked = [each for each in ranked if each.kind is not Kind.PERSISTENT]
+        ranked = [each for each in ranked if not each.needs_alignment]
     valid = {*ranked, *(other for each in ranked for other in refinements(each, spec.target))}
     if _may_use_vendor(spec):
         valid.add(VENDOR)

@@ -34,6 +34,7 @@ class Architecture:
     has_ping_pong: bool = False  # AMD: Triton can make the two waves of a SIMD take turns to load and to multiply
     transposes_bytes: bool = False  # AMD: has an LDS read that transposes 8-bit values
     loads_into_lds: bool = False  # AMD: copies from global memory without passing through registers
+    has_packed_bf16: bool = True  # a multiply-add on two bf16 values in one register
     rounds_bf16: bool = True  # in one instruction; elsewhere it takes about seven
     truncates_fp8_sums: bool = False  # the fp8 instruction's accumulator keeps about 14 bits, not f32's 24
     has_grouped_gemm: bool = False  # torch has one for bf16 that needs no sizes on the host
@@ -88,6 +89,7 @@ def _cdna(
     return Architecture(
         name=f"CDNA{generation}",
         vendor="amd",
+        has_packed_bf16=False,
         warp_size=mfma.LANES,
         intrinsics=mfma.catalogue(isa),
         shared_bytes=shared_kib * KIB,
@@ -110,6 +112,7 @@ def _rdna(generation: int, name: str, simd_registers: int = 1536) -> Architectur
     return Architecture(
         name=name,
         vendor="amd",
+        has_packed_bf16=False,
         warp_size=wmma.LANES,
         intrinsics=wmma.catalogue(generation),
         shared_bytes=64 * KIB,

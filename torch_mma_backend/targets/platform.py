@@ -9,6 +9,11 @@ class Platform:
     max_programs: int
     tile_rows_in_flight: int  # tiles are walked in bands of so many rows, to share operands in L2
     trap: str  # the instruction that stops a kernel
+    # ptxas schedules inline PTX like its own. LLVM doesn't see into AMD's assembly, and would leave out the wait
+    # states that a matrix instruction needs after it.
+    allows_inline_assembly: bool
+    k_width: int  # the neighbours along K that Triton gives a lane, of a 16-bit operand that was computed
+    selector_bits: int  # of a byte permute, for each byte that it picks
     # Loads
     has_cp_async: bool  # pointer loads of 4 bytes or more reach shared memory without passing through registers
     address_registers: float  # that one load in flight takes
@@ -31,6 +36,9 @@ CUDA = Platform(
     max_programs=2**31 - 1,
     tile_rows_in_flight=8,
     trap="trap;",
+    allows_inline_assembly=True,
+    k_width=2,
+    selector_bits=4,
     has_cp_async=True,
     address_registers=2,
     offsets_in_bytes=False,
@@ -48,6 +56,9 @@ ROCM = Platform(
     max_programs=2**23 - 1,  # HIP counts a grid in threads, fewer than 2**32, and a program has up to 512
     tile_rows_in_flight=4,
     trap="s_trap 2",
+    allows_inline_assembly=False,
+    k_width=4,
+    selector_bits=8,
     has_cp_async=False,
     address_registers=1.5,
     offsets_in_bytes=True,

@@ -38,8 +38,9 @@ def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict
     intrinsic = assembly.intrinsic(spec.target)
     if intrinsic != schedule.intrinsic:
         notes.append(f"Triton emitted {intrinsic or 'no matrix instruction'}, not {schedule.intrinsic} as planned")
-    if schedule.kind is Kind.PERSISTENT:
-        notes.append(f"a call whose tensors are unfit for TMA gets {variants[0].unaligned}")
+    if schedule.needs_alignment:
+        loads = "TMA" if schedule.kind is Kind.PERSISTENT else "its wide loads"
+        notes.append(f"a call whose tensors are unfit for {loads} gets {variants[0].unaligned}")
     resident = resident_programs(spec.target, schedule.warps, code.shared_bytes, code.registers)
     resources = Resources(code.shared_bytes, code.registers, resident)
     cost = Cost(0, 0, 0, 0, "")

@@ -14,6 +14,7 @@ from ..lowering.frame import Frame, Span
 from ..parameters import Parameter, Role
 from .loads import block_scales, loads_for
 from .multipliers import Multiplier, Operand, multiplier_for
+from .quantised import quantised_round
 
 KRange = tuple[Index, Index]
 
@@ -27,7 +28,10 @@ def emit_loops(section: Section, frame: Frame, k_range: KRange | None, condition
     with out.when(condition):
         for products in _loops(section, out.context):
             with k_loop(frame, products[0].k, k_range) as inside:
-                _round(products, inside, multiplier, accumulators)
+                if schedule.dequantises:
+                    quantised_round(products, inside, accumulators)
+                else:
+                    _round(products, inside, multiplier, accumulators)
     results = {index: multiplier.finish(each) for index, each in accumulators.items()}
     return {index: ops.cast(each, DType.F32) if each.dtype is DType.F16 else each for index, each in results.items()}
 
@@ -46,7 +50,9 @@ def k_loop(frame: Frame, k: Size, k_range: KRange | None) -> Iterator[Frame]:
     elif isinstance(length, int) and length > depth and _is_short_of_registers(out.context):
         # If LLVM knows the number of rounds, it overlaps the last with the epilogue, which then spills.
         length = out.declare(Parameter(Var(f"k_length_{length}", INT), Role.SIZE, "", length))
-    with out.loop("k", counter, (0, length, depth)):
+    # With the hint, Triton also fetches ahead what no dot takes directly: the groups' scales.
+    hints = {"num_stages": out.context.schedule.stages} if out.context.schedule.dequantises else {}
+    with out.loop("k", counter, (0, length, depth), **hints):
         mask = None if whole else out.let("k_mask", binary("<", index, end - counter))
         yield frame.with_span("k", Span(index, start, end, mask, counter, aligned=k_range is None))
 

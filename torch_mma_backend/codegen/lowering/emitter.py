@@ -1,13 +1,14 @@
 """The builder of one kernel's IR, with the parameters that lowering has declared."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...ir.dtype import DType
 from ..context import Context
 from ..kernel_ir import ops
 from ..kernel_ir.builder import KernelBuilder
-from ..kernel_ir.nodes import INT, OPAQUE, Expr, Global, Index, Var, binary
-from ..parameters import Parameter, Role, region_parameters
+from ..kernel_ir.nodes import INT, OPAQUE, Expr, Global, Index, Type, Var, binary
+from ..parameters import Aligned, Parameter, Role, region_parameters
 
 WIDE = 2**31  # the first offset that needs 64 bits
 
@@ -22,6 +23,7 @@ class Emitter(KernelBuilder):
         self.context = context
         self.parameters = {each.name: each for each in region_parameters(context.region)}
         super().__init__([*self.parameters, "INDEX"])
+        self._views: dict[str, Var] = {}
         self.index_type: DType | Var | None = DType.I64 if context.always_wide else None
 
     def declare(self, parameter: Parameter) -> Var:
@@ -41,4 +43,14 @@ class Emitter(KernelBuilder):
         return self.widen(ops.arange(length))
 
     def tensor(self, name: str) -> Var:
-        return self.parameters[name].var
+        return self._views.get(name) or self.parameters[name].var
+
+    def as_words(self, name: str) -> str:
+        """The name of the same tensor as int32. A call in which it is misaligned runs the fallback."""
+        tensor, words = self.parameters[name], Type(DType.I32, kind="pointer")
+        self.declare(replace(tensor, guards=(Aligned(name),)))
+        view = self.let(
+            f"{name}_words", ops.call(".to", tensor.var, ops.call("tl.pointer_type", DType.I32), gives=words)
+        )
+        self._views[view.name] = view
+        return view.name

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...ir.indexing import Access, SubAxis
 from ..kernel_ir import ops
-from ..kernel_ir.nodes import Expr, Index, Shape, Var, binary
+from ..kernel_ir.nodes import Expr, Index, Shape, Type, Var, binary
 from .emitter import Emitter
 
 
@@ -18,12 +18,20 @@ class Span:
     end: Index
     mask: Expr | None  # None where the tile provably divides the axis
     moved: Index = 0  # inside a K loop, how far it has come; `index` stays where the loop began
+    stride: int = 0  # how far a round of the K loop moves, if that is further than `size`
     aligned: bool = True  # `first` is a multiple of `size`
     half: Expr | None = None  # where the tile holds two accumulators side by side: 0 or 1, the axis "h"
 
     @property
     def size(self) -> int:
         return self.index.shape[0]
+
+    def at(self, out: Emitter, places: Expr) -> "Span":
+        """Some of the positions of a span of m or n, by their places in it."""
+        width = self.size // 2 if self.half else self.size
+        index = out.let("n", self.first + (places % width if self.half else places))
+        mask = self.mask and out.let("n_mask", binary("<", index, self.end))
+        return replace(self, index=index, mask=mask, half=self.half and places // width)
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,17 @@ class Frame:
         index = first + self.out.arange(span.size // grain)
         whole = isinstance(end, int) and end % (span.size // grain) == 0 and span.first == 0
         mask = None if whole or not span.mask else binary("<", index, end - moved)
-        return self.with_span(axis, Span(index, first, end, mask, moved))
+        return self.with_span(axis, Span(index, first, end, mask, moved, span.stride // grain))
+
+    def cut(self, axis: str, width: int) -> list["Frame"]:
+        """A round of a K loop, as pieces of `width` positions."""
+        out, span, pieces = self.out, self.spans[axis], []
+        for start in range(0, span.size, width):
+            index = out.let(axis, span.first + start + out.arange(width))
+            mask = span.mask and out.let(f"{axis}_mask", binary("<", index, span.end - span.moved))
+            piece = replace(span, index=index, first=span.first + start, mask=mask, stride=span.size)
+            pieces.append(self.with_span(axis, piece))
+        return pieces
 
     def is_overrun_by(self, subaxis: SubAxis) -> bool:
         """Whether a tensor goes on past the end of this axis, as one that is padded with zeros does."""
@@ -99,3 +117,8 @@ def make_span(out: Emitter, axis: str, first: Index, size: int, end: Index, *, w
     """`whole` says that the tile provably ends within the axis."""
     index = out.let(axis, first + out.arange(size))
     return Span(index, first, end, None if whole else out.let(f"{axis}_mask", binary("<", index, end)))
+
+
+def split_columns(out: Emitter, tile: Expr) -> tuple[Expr, ...]:
+    half = Type(tile.dtype, (tile.shape[0], tile.shape[1] // 2))
+    return out.unpack(ops.call("split_columns", tile), left=half, right=half)

@@ -23,7 +23,7 @@ _PARITY = Memory("", Access((Term(SubAxis("k", 1, 2, leading=False), 1),)))
 
 
 def cheaper(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
-    rules = truncate_exact_bf16, codes_into_mantissas, stay_in_16_bits, interleave_halves
+    rules = e4m3_by_its_bits, truncate_exact_bf16, codes_into_mantissas, stay_in_16_bits, interleave_halves
     return next(filter(None, (rule(value, program, values, frame) for rule in rules)), None)
 
 
@@ -31,6 +31,18 @@ def at_one_grain(values: Sequence[Expr]) -> list[Expr]:
     """Each repeated to the finest grain among them, so that they broadcast."""
     finest = tuple(map(max, zip(*(each.shape for each in values if each.shape), strict=True)))
     return [ops.repeat_to(each, finest) for each in values]
+
+
+def e4m3_by_its_bits(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
+    """Where a chip has no instruction for E4M3, Triton's own conversion takes over 25 for each value."""
+    op, arch = program[value], frame.out.context.target.arch
+    if op.kind != "cast" or program[op.args[0]].dtype is not DType.E4M3 or arch.reachable(DType.E4M3, DType.E4M3):
+        return None
+    codes = values[op.args[0]]
+    exact = ops.call("e4m3_to_f32", codes, gives=Type(DType.F32, codes.shape))
+    if op.dtype in UNIT_BIT:
+        return ops.cast(exact, op.dtype, fp_downcast_rounding="rtz")
+    return exact if op.dtype is DType.F32 else None
 
 
 def truncate_exact_bf16(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:

@@ -57,7 +57,7 @@ class Pointers:
     @property
     def step(self) -> Size | None:
         """How far the pointers move in one round of the K loop; None if they must be recomputed."""
-        return self.access.advance("k", self.frame.spans["k"].size)
+        return self.access.advance("k", self.frame.spans["k"].stride or self.frame.spans["k"].size)
 
     @property
     def mask(self) -> Expr | None:

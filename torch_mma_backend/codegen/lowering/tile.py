@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from ...ir.region import Section
 from ...ir.sizes import divides
 from ..kernel_ir import ops
-from ..kernel_ir.nodes import Comment, Effect, Expr, Index, Type, binary
+from ..kernel_ir.nodes import Comment, Effect, Expr, Index, binary
 from ..loops import emit_loops
 from .emitter import Emitter
 from .epilogue import emit_epilogue
-from .frame import Frame, Span, make_span
+from .frame import Frame, Span, make_span, split_columns
 from .statistics import with_statistics
 
 
@@ -59,11 +59,6 @@ def _subtiles(out: Emitter, tile: Expr, parts: int) -> list[Expr]:
     if parts == 1:
         return [tile]
     return [piece for half in split_columns(out, tile) for piece in _subtiles(out, half, parts // 2)]
-
-
-def split_columns(out: Emitter, tile: Expr) -> tuple[Expr, ...]:
-    half = Type(tile.dtype, (tile.shape[0], tile.shape[1] // 2))
-    return out.unpack(ops.call("split_columns", tile), left=half, right=half)
 
 
 def _again(frame: Frame, section: Section, place: Place, columns: int) -> Frame:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partialmethod
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from triton._C.libtriton import ir
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from torch_mma_backend.compat.interpreter import numerics
+from torch_mma_backend.compat.interpreter import instructions, numerics
 from torch_mma_backend.compat.interpreter.memory import CheckedMemory
 from torch_mma_backend.compat.interpreter.numerics import STORAGE, decode, encode, to_float64
 from torch_mma_backend.errors import MmaError
@@ -198,11 +199,16 @@ class Operations(InterpreterBuilder):
         written.shape = [*outer, TensorHandle(-(-columns.data // run) * run, columns.dtype)]
         super().create_descriptor_store(written, value, indices)
 
-    def create_inline_asm(self, text: str, *_: object) -> None:
-        """The only assembly in our kernels stops them."""
-        if "trap" not in text:
-            raise NotImplementedError(f"The interpreter can't run the assembly {text!r}.")
-        raise MmaError("A kernel trapped: index out of bounds.")
+    def create_inline_asm(self, text: str, constraints: str, operands: list[TensorHandle], *_: object) -> Any:
+        if "trap" in text:
+            raise MmaError("A kernel trapped: index out of bounds.")
+        result = TensorHandle(instructions.execute(text, [each.data for each in operands]), tl.int32)
+        return SimpleNamespace(get_result=lambda _: result)
+
+    def create_extern_elementwise(
+        self, library: str, path: str, symbol: str, operands: Any, *_: object
+    ) -> TensorHandle:
+        return TensorHandle(instructions.execute(symbol, [each.data for each in operands]), tl.int32)
 
     def create_assume(self, condition: TensorHandle) -> None:
         if not condition.data.all():

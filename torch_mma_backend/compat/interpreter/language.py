@@ -127,6 +127,7 @@ def as_python(kernel: JITFunction) -> Function:
         parameter.annotation = None
     cells = zip(original.__code__.co_freevars, original.__closure__ or (), strict=True)
     scope = {name: value for name, value in _SCOPE.items() if name not in original.__globals__}
+    scope |= {name: _bound(each) for name, each in original.__globals__.items() if tl.core.is_builtin(each)}
     scope |= {name: cell.cell_contents for name, cell in cells}
     # An enclosing function supplies our names without adding them to the kernel's module.
     name, definition.name = definition.name, "_mma_function"

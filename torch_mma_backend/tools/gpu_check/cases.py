@@ -37,6 +37,8 @@ _F16, _F32 = torch.float16, torch.float32
 CASES = (
     Case("int4-weights.prefill", recipes.int4_weights, (2048, 4096, 4096), "wgmma", _MANY),
     Case("int4-weights.decode", recipes.int4_weights, (16, 14336, 4096), "", _MANY),
+    Case("int4-weights.decode-f16", recipes.int4_weights, (5, 4096, 14336), "swap", _OURS, _F16),
+    Case("fp8-weights.decode", recipes.fp8_weights, (16, 14336, 4096), "swap", _OURS),
     Case("int8-weights.prefill", recipes.int8_weights, (2048, 4096, 4096), "wgmma", dtype=_F16),
     Case("int8-weights.decode", recipes.int8_weights, (16, 14336, 4096)),
     Case("fp8-weights", recipes.fp8_weights, (128, 4096, 4096), "wgmma"),

@@ -1,0 +1,105 @@
+"""A round of the K loop for quantised weights and few rows, where arithmetic on each weight is the bound.
+
+    weights on the left   only that operand goes from registers straight into the instruction, and 16 rows fit the right
+    scale after the dot   one multiply-add for each row and group, in f32, in place of a multiply for each weight
+    word loads            where the codes lie side by side along K: see `words`
+    no conversion         each code's bits become a float's where they are: see `unpacking`
+
+`planning/dequantisation.py` has the conditions. A round is cut into slabs along K, each with one scale and one dot.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ...ir.program import Program
+from ...ir.region import Product
+from ...planning.dequantisation import Dequantisation, dequantisation
+from ..kernel_ir import ops
+from ..kernel_ir.nodes import Expr, Var, binary
+from ..lowering.frame import Frame, split_columns
+from ..lowering.programs import Expansion
+from .loads import PointerLoads
+from .multipliers import Dot
+from .unpacking import in_dot_order, unpack
+from .words import load_words
+
+
+@dataclass(frozen=True)
+class _Slab:
+    """What is loaded for one dot. The group's values are columns."""
+
+    frame: Frame
+    words: Expr | None
+    zero: Expr | None
+    scale: Expr | None
+    offset: Expr | None
+
+
+def quantised_round(products: list[Product], frame: Frame, accumulators: Mapping[int, Var]) -> None:
+    out = frame.out
+    readings = [each.on(out.context.target) for product in products if (each := dequantisation(product.rhs))]
+    frames = frame.cut("k", readings[0].slab)
+    loaded = [_load(reading, frame, frames) for reading in readings]
+    for i, slab in enumerate(frames):
+        activations = PointerLoads().operand(products[0].lhs, slab.pick("mk"))
+        for product, reading, slabs in zip(products, readings, loaded, strict=True):
+            _multiply(accumulators[product.accumulator], activations, reading, slabs[i])
+
+
+def _load(reading: Dequantisation, frame: Frame, frames: list[Frame]) -> list[_Slab]:
+    programs = reading.words and reading.words.zero, reading.scale, reading.offset
+    groups = [_group_values(program, frame, frames) if program else [None] * len(frames) for program in programs]
+    words = load_words(reading.words, frame.pick("nk"), reading.slab) if reading.words else [None] * len(frames)
+    return [_Slab(each.pick("nk"), *values) for each, *values in zip(frames, words, *groups, strict=True)]
+
+
+def _multiply(accumulator: Var, activations: Expr, reading: Dequantisation, slab: _Slab) -> None:
+    out, dot, scale = slab.frame.out, Dot(slab.frame.out.context).dot, slab.scale
+    bias = None
+    if reading.words and slab.words:
+        unpacked = unpack(out, slab.words, reading.words, slab.zero, activations.dtype)
+        run = out.context.target.arch.platform.k_width
+        weights, activations = in_dot_order(unpacked, activations, reading.words.fields.order, run)
+        if unpacked.factor:
+            scale = unpacked.factor if scale is None else binary("*", scale, unpacked.factor)
+        bias = unpacked.bias
+    else:
+        weights, activations = PointerLoads().operand(reading.unscaled, slab.frame), ops.transpose(activations)
+    weights, activations = out.name("weights", weights), out.name("activations", activations)
+    if not (scale or slab.offset or bias):
+        out.update(accumulator, dot(weights, activations, accumulator))
+        return
+    partial: Expr = out.let("partial", dot(weights, activations, None))
+    if slab.offset or bias:
+        sums = out.let("sums", dot(ops.full(1.0, weights.dtype, weights.shape), activations, None))
+        if bias:
+            partial = _fma(sums, binary("*", bias, -1.0), partial)
+        if slab.offset:
+            out.update(accumulator, _fma(sums, slab.offset, accumulator))
+    out.update(accumulator, _fma(partial, scale, accumulator) if scale else accumulator + partial)
+
+
+def _fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    return ops.call("tl.fma", a, b, c, gives=c.type)
+
+
+def _group_values(program: Program, frame: Frame, slabs: list[Frame]) -> list[Expr]:
+    """A zero point, scale or offset, as a column for each slab."""
+    if not frame.out.context.target.arch.platform.has_cp_async:
+        return [_columns(program, slab, 1) for slab in slabs]
+    # One load for the round, since cp.async takes 4 bytes or more.
+    values = _columns(program, frame, len(slabs))
+    if not values.shape or values.shape[1] == 1:
+        return [values] * len(slabs)
+    pieces = [ops.repeat_to(values, (values.shape[0], len(slabs)))]
+    while len(pieces) < len(slabs):
+        pieces = [half for each in pieces for half in split_columns(frame.out, each)]
+    return pieces
+
+
+def _columns(program: Program, frame: Frame, count: int) -> Expr:
+    frame = frame.pick("nk")
+    values = Expansion(program, frame).value(len(program) - 1)
+    mask = frame.coarse("k", frame.shape[1] // count).mask("k")
+    # Past the end of K the activations are zeros, which an infinite scale would turn into NaN.
+    return frame.out.name("group", ops.where(mask, ops.repeat_to(values, mask.shape), 0.0) if mask else values)

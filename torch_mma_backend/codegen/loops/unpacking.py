@@ -1,0 +1,205 @@
+"""From 32-bit words of codes to 16-bit weights, two in each register, with no conversion instruction.
+
+The two weights of a register are not neighbours along K. A dot doesn't mind, as long as both operands are in the same
+order, so the activations are permuted to match: they are few, and the weights are many.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...ir.dtype import DType
+from ...ir.program import Memory
+from ...planning.dequantisation import LANES, Words
+from ..kernel_ir import ops
+from ..kernel_ir.nodes import Expr, Type, binary, broadcast
+from ..kernel_ir.ops import Bits
+from ..lowering.emitter import Emitter
+from ..lowering.peepholes import UNIT_BIT
+
+# For each type: the exponent of its least subnormal, and that of its greatest power of two.
+_EXPONENTS = {DType.F16: (-24, 15), DType.BF16: (-133, 127)}
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    """`pairs[low, high]` has those fields of each word along its last axis. A weight is `(pair - bias) * factor`."""
+
+    pairs: dict[tuple[int, int], Expr]
+    factor: Expr | None = None
+    bias: Expr | None = None
+
+
+def unpack(out: Emitter, words: Expr, packing: Words, zero: Expr | None, dtype: DType) -> Unpacked:
+    if packing.table:
+        assert packing.table.memory
+        return look_up_in_registers(out, words, packing.table.memory, dtype)
+    fields = packing.fields
+    if fields.signed:  # flipping each sign bit adds half the range
+        signs = sum(1 << (i + 1) * fields.bits - 1 for i in range(len(fields.order)))
+        words = out.let("unsigned", binary("^", words, Bits(signs - 2**32)))
+        half = float(2 ** (fields.bits - 1))
+        zero = ops.full(half, dtype, (1, 1)) if zero is None else binary("+", zero, half)
+    if dtype is DType.F16 or out.context.target.arch.has_packed_bf16:
+        return codes_as_subnormals(out, words, fields.bits, zero, dtype)
+    return codes_in_mantissas(out, words, zero)
+
+
+def codes_as_subnormals(out: Emitter, words: Expr, bits: int, zero: Expr | None, dtype: DType) -> Unpacked:
+    """For chips with packed arithmetic in the type: a mask and a multiply-add for each two weights.
+
+    The bits of a code, with zeros above them, are the subnormal f16 `code * 2**-24`. One multiply-add takes that to
+    `(code - zero) * 2**-9`, rounded once, as eager rounds `code - zero`.
+    """
+    least, greatest = _EXPONENTS[dtype]
+    shrink = 2.0 ** (least + greatest)
+    addend = ops.zeros((1, 1), dtype)
+    if zero is not None:
+        addend = out.let("addend", ops.cast(binary("*", ops.cast(zero, DType.F32), -shrink), dtype))
+    upper, in_half = out.let("upper", binary(">>", words, 8)), 16 // bits
+    pairs = {}
+    for field in range(in_half):
+        shift = field * bits % 8  # a byte's upper nibble stays where it is, and gets a smaller factor
+        codes = binary("&", words if field * bits < 8 else upper, Bits((2**bits - 1 << shift) * 0x10001))
+        pairs[field, field + in_half] = out.let("pair", _packed_fma(out, codes, greatest - shift, addend))
+    return Unpacked(pairs, factor=ops.full(1 / shrink, DType.F32))
+
+
+def codes_in_mantissas(out: Emitter, words: Expr, zero: Expr | None) -> Unpacked:
+    """For nibbles and bf16 on chips with no arithmetic in it: the bits `0x4300 | code` are the number `128 + code`.
+
+    The 128 and the zero point leave after the dot, through the activations' sums. In f16 that bias would be 1,024,
+    which costs accuracy beside an outlier.
+    """
+    base, bits = UNIT_BIT[DType.BF16]
+    pairs = {}
+    for field in range(4):
+        codes = binary(">>", words, 4 * field) if field else words
+        pairs[field, field + 4] = out.let("pair", _halves(_and_or(out, codes, 0x000F000F, bits * 0x10001), DType.BF16))
+    bias = ops.full(float(base), DType.F32)
+    return Unpacked(pairs, bias=bias if zero is None else ops.cast(zero, DType.F32) + bias)
+
+
+def look_up_in_registers(out: Emitter, words: Expr, table: Memory, dtype: DType) -> Unpacked:
+    """For a table of 16 values, such as NF4's or MXFP4's, which stays in eight registers.
+
+    A byte permute picks four of eight bytes at once. So the low bytes of four codes' values take three: one in each
+    half of the table, and one between those by the codes' top bits. The high bytes take three more, and pairing two.
+    """
+    planes, factor = _byte_planes(out, table, dtype)
+    selectors = _nibble_selectors if out.context.target.arch.platform.selector_bits == 4 else _byte_selectors
+    pairs = {}
+    for fields, within_half, between_halves in selectors(out, words):
+        low, high = (
+            out.let(
+                name, _permute(out, *(_permute(out, *half, within_half) for half in (p[:2], p[2:])), between_halves)
+            )
+            for name, p in zip(("low_bytes", "high_bytes"), planes, strict=True)
+        )
+        for i, j in (0, 2), (1, 3), (0, 1), (2, 3):
+            if fields[j] == fields[i] + 2:
+                pair = _permute(out, low, high, _selector(out, i, i + 4, j, j + 4))
+                pairs[fields[i], fields[j]] = out.let("pair", _halves(pair, dtype))
+    return Unpacked(pairs, factor)
+
+
+def in_dot_order(unpacked: Unpacked, activations: Expr, order: Sequence[int], run: int) -> tuple[Expr, Expr]:
+    """The weights as [n, k] and the activations as [k, m], in an order that leaves each lane the words that it has.
+
+    `run` is how many neighbours along K Triton gives a lane. Another number is still right, but slow.
+    """
+    ks = {pair: (order.index(pair[0]), order.index(pair[1])) for pair in unpacked.pairs}
+    (gap,) = {high - low for low, high in ks.values()}
+    halves = [unpacked.pairs[pair] for pair in sorted(ks, key=ks.__getitem__)]
+    columns = halves[0].shape[0]
+    if len(halves) == 2:
+        weights = ops.permute(ops.join(*halves), (0, 1, 3, 2))
+    else:
+        weights = ops.permute(ops.join(ops.join(*halves[:2]), ops.join(*halves[2:])), (0, 1, 4, 3, 2))
+    rows, depth = activations.shape
+    activations = ops.permute(ops.reshape(activations, (rows, depth // (2 * gap), 2, gap)), (0, 1, 3, 2))
+
+    def dealt(tile: Expr, lines: int) -> Expr:
+        by_lane = ops.reshape(tile, (lines, LANES, depth // LANES // run, run))
+        return ops.reshape(ops.permute(by_lane, (0, 2, 1, 3)), (lines, depth))
+
+    return dealt(weights, columns), ops.transpose(dealt(activations, rows))
+
+
+def _nibble_selectors(out: Emitter, words: Expr) -> list[tuple[Sequence[int], Expr, Expr]]:
+    """For each four codes: their fields, the selector within a half of the table, and the one between the halves."""
+    within = out.let("within", binary("&", words, Bits(0x77777777)))
+    between = out.let("between", _and_or(out, binary(">>", words, 1), 0x44444444, 0x32103210))
+    upper_within, upper_between = (out.let(f"upper_{each.name}", binary(">>", each, 16)) for each in (within, between))
+    return [((0, 1, 2, 3), within, between), ((4, 5, 6, 7), upper_within, upper_between)]
+
+
+def _byte_selectors(out: Emitter, words: Expr) -> list[tuple[Sequence[int], Expr, Expr]]:
+    return [
+        (
+            range(field, 8, 2),
+            out.let("within", binary("&", binary(">>", words, 4) if field else words, Bits(0x07070707))),
+            out.let("between", _and_or(out, binary(">>", words, 4 * field + 1), 0x04040404, 0x03020100)),
+        )
+        for field in range(2)
+    ]
+
+
+def _byte_planes(out: Emitter, table: Memory, dtype: DType) -> tuple[list[list[Expr]], Expr | None]:
+    """The low bytes of the table's 16 values as four words, the high bytes likewise, and what to multiply by."""
+    assert table.gather
+    pointers = out.tensor(table.tensor) + ops.size(table.access.offset) + ops.arange(16) * ops.size(table.gather.stride)
+    values: Expr = out.let("table", ops.load(pointers, None))
+    factor = None
+    if dtype is DType.F16 and values.dtype is not dtype:  # its range may be too small
+        values = out.let("table", ops.cast(values, DType.F32))
+        factor = out.let("table_unit", ops.call("leading_power_of_two", values, gives=Type(DType.F32)))
+        values = binary("/", values, factor)
+    bits = out.let("table_bits", ops.cast(ops.bitcast(ops.cast(values, dtype), DType.I16), DType.I32))
+    planes: list[list[Expr]] = [
+        [
+            out.let("plane", ops.call("four_bytes", bits, first, shift, gives=Type(DType.I32)))
+            for first in range(0, 16, 4)
+        ]
+        for shift in (0, 8)
+    ]
+    return planes, factor
+
+
+def _packed_fma(out: Emitter, codes: Expr, exponent: int, addend: Expr) -> Expr:
+    """`codes * 2**exponent + addend` on both halves of each register."""
+    dtype = addend.dtype
+    if not out.context.target.arch.platform.allows_inline_assembly:
+        pairs = _halves(codes, dtype)
+        addend = ops.reshape(addend, (*addend.shape, 1)) if addend.shape else addend
+        return ops.call("tl.fma", pairs, ops.full(2.0**exponent, dtype), addend, gives=pairs.type)
+    factor = exponent + 15 << 10 if dtype is DType.F16 else exponent + 127 << 7
+    both = ops.call("twice", addend, gives=Type(DType.I32, addend.shape))
+    return _halves(_ptx(f"fma.rn.{dtype.short}x2 $0, $1, $2, $3;", codes, Bits(factor * 0x10001), both), dtype)
+
+
+def _and_or(out: Emitter, value: Expr, mask: int, bits: int) -> Expr:
+    if out.context.target.arch.platform.allows_inline_assembly:
+        return _ptx("lop3.b32 $0, $1, $2, $3, 0xea;", value, Bits(mask), Bits(bits))
+    hidden = out.let("bits", ops.call("in_vector_register", Bits(bits), gives=Type(DType.I32, (1, 1))))
+    return binary("|", binary("&", value, Bits(mask)), hidden)
+
+
+def _permute(out: Emitter, low: Expr, high: Expr, selector: Expr | int) -> Expr:
+    """Each selector picks a byte: 0 to 3 of `low`, or 4 to 7 of `high`."""
+    permuted = _ptx("prmt.b32 $0, $1, $2, $3;", low, high, selector)
+    if out.context.target.arch.platform.allows_inline_assembly:
+        return permuted
+    return ops.call("v_perm", high, low, selector, gives=permuted.type)
+
+
+def _selector(out: Emitter, *sources: int) -> int:
+    return Bits(sum(byte << i * out.context.target.arch.platform.selector_bits for i, byte in enumerate(sources)))
+
+
+def _ptx(instruction: str, *args: Expr | int) -> Expr:
+    shape = broadcast(*(each.shape for each in args if isinstance(each, Expr)))
+    return ops.call("ptx", instruction, *args, gives=Type(DType.I32, shape))
+
+
+def _halves(pairs: Expr, dtype: DType) -> Expr:
+    return ops.call("halves", pairs, dtype, gives=Type(dtype, (*pairs.shape, 2)))

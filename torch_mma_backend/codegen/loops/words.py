@@ -1,0 +1,67 @@
+"""Loads codes as 32-bit words, so that each lane gets those whose weights the matrix instruction wants from it.
+
+Four lanes share a row of the instruction's left operand, and each takes a quarter of a slab's words. The shapes here
+lead Triton to that layout. Any other would be right too, but would send the widened weights through shared memory.
+"""
+
+from dataclasses import replace
+
+from ...ir.dtype import DType
+from ...ir.program import Memory
+from ...planning.dequantisation import LANES, SLAB, Words
+from ..kernel_ir import ops
+from ..kernel_ir.nodes import Expr, Induction, Type, binary
+from ..lowering.emitter import Emitter
+from ..lowering.frame import Frame
+from ..lowering.pointers import Pointers
+
+
+def load_words(packing: Words, frame: Frame, slab: int) -> list[Expr]:
+    """For each slab of the round, its words as [n, words]."""
+    out, memory, in_word = frame.out, packing.memory, len(packing.fields.order)
+    if packing.fields.dtype is not DType.I32:
+        memory = replace(memory, tensor=out.as_words(memory.tensor))
+    cache = ".cg" if out.context.schedule.streams_weights else None
+    if out.context.schedule.mfma_size:
+        along_k = memory.access.along("k")[0].stride == 1
+        load = _load_by_lane if along_k else _load
+        return [load(memory, each, cache) for each in frame.cut("k", slab)]
+    loaded = [_load(memory, each, cache) for each in frame.cut("k", min(SLAB, frame.shape[1]))]
+    return [piece for words in loaded for piece in _split(out, words, slab // in_word)]
+
+
+def _load(memory: Memory, frame: Frame, cache: str | None) -> Expr:
+    pointers = Pointers.of(memory, frame, whole=True)
+    return frame.out.let("words", pointers.load(pointers.in_loop(), 0, cache))
+
+
+def _split(out: Emitter, words: Expr, width: int) -> list[Expr]:
+    """Slabs of `width` words. With the columns and the lanes innermost, they leave shared memory as wanted."""
+    columns, count = words.shape[0], words.shape[1] // width
+    if count == 1:
+        return [words]
+    by_lane = ops.permute(ops.reshape(words, (columns, count, LANES, width // LANES)), (3, 0, 2, 1))
+    pieces = [ops.reshape(by_lane, (*by_lane.shape[:3], *(2,) * (count.bit_length() - 1)))]
+    while len(pieces) < count:
+        half = Type(DType.I32, pieces[0].shape[:-1])
+        halves = [out.unpack(ops.call("tl.split", each), even=half, odd=half) for each in pieces]
+        pieces = [pair[i] for i in range(2) for pair in halves]
+    return [out.let("words", ops.reshape(ops.permute(each, (1, 2, 0)), (columns, width))) for each in pieces]
+
+
+def _load_by_lane(memory: Memory, frame: Frame, cache: str | None) -> Expr:
+    """For MFMA, whose words then pass through neither LDS nor shuffles.
+
+    Triton deals the rows of a load to lanes in order. So the load has a row for each lane: of 64, lane i takes column
+    `i % 16` of the weights, and quarter `i // 16` of its words.
+    """
+    out, columns, (along_k,) = frame.out, frame.shape[0], memory.access.along("k")
+    words = frame.coarse("k", along_k.subaxis.step).spans["k"]
+    lane, each = out.let("lane", out.arange(columns * LANES)), words.size // LANES
+    rows = frame.with_span("n", frame.spans["n"].at(out, lane // 64 * 16 + lane % 16))
+    word = out.let("word", words.first + ops.place(lane // 16 % LANES * each, 0, 2) + ops.place(out.arange(each), 1, 2))
+    first = Pointers.of(memory.without("k"), rows).addresses() + word
+    pointers = out.let("word_ptrs", Induction(first, words.stride, first.type))
+    mask = ops.both([rows.mask("n"), words.mask and binary("<", word, words.end - words.moved)])
+    by_lane = ops.reshape(ops.load(pointers, mask, 0, cache_modifier=cache), (columns // 16, LANES, 16, each))
+    return out.let("words", ops.reshape(ops.permute(by_lane, (0, 2, 1, 3)), (columns, words.size)))
