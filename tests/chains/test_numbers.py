@@ -162,3 +162,18 @@ def test_autotunings_values_stay_finite_through_a_deep_chain():
     scratch.fill(exact=True)
     run_reference(spec.region, *scratch.args)
     assert 0 < scratch.args[-1].abs().max() < 2048
+
+
+@pytest.mark.parametrize("order", ["adapter last", "adapter first", "heads"])
+def test_a_product_over_all_rows_takes_in_a_batched_one(order):
+    def fn(x, w, bias, t, b):
+        if order == "heads":
+            return (F.linear(x, w, bias) - 3 * (t @ b)).unflatten(-1, (2, 12)).transpose(1, 2).contiguous()
+        return F.linear(x, w) + t @ b if order == "adapter last" else (t @ b + F.linear(x, w)).relu()
+
+    arguments = sparse(3, 18, 40), sparse(24, 40), sparse(24), sparse(3, 18, 8), sparse(3, 24, 8).mT
+    for candidate in 0, "vendor":
+        torch.compiler.reset()
+        assert_same(compiled(fn, candidate=candidate)(*arguments), fn(*arguments), exact=True)
+    (kernel,) = check(fn, *arguments, candidate=0, dynamic=None, exact=True)
+    assert (kernel.context.region.batch, len(kernel.context.region.products)) == (3, 2)

@@ -9,10 +9,12 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 
+from tests.chains.programs import at_any_size
 from tests.machine_code.built import build
 from tests.machine_code.capped import capped
 from tests.planning.regions import product
@@ -27,6 +29,7 @@ from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import SIBLINGS, TARGETS
 
 SIZES = (1, 2, 3, 8, 13, 16, 17, 32, 40, 64, 100, 128, 256, 520, 768, 1024, 1364, 2048, 4096, 8192, 14336, 50257)
+HIDDEN = (1, 8, 16, 48, 64, 64, 96, 128, 200, 256, 384, 1000)
 FLOATS = (*[torch.bfloat16, torch.float16] * 3, torch.float32, torch.float32, torch.float64)
 EPILOGUES = (
     "y", "y + bias", "F.gelu(y + bias)", "y.relu() + like", "(y, F.silu(y))", "y.float().tanh()", "y * like.sigmoid()",
@@ -49,7 +52,7 @@ class Problem:
             "batch_invariant": pick.random() < 0.08,
         }
         self.tf32, self.f16_accumulation = pick.random() < 0.5, pick.random() < 0.1
-        kinds = [self.dense] * 3 + [self.gated, self.siblings, self.batched, self.prologue, self.gathered]
+        kinds = [self.dense] * 3 + [self.gated, self.siblings, self.batched, self.prologue, self.gathered, self.chain]
         result = pick.choice([*kinds, self.weight_only, self.int8, self.fp8, self.grouped, self.convolution])()
         if result:
             self.tensor("bias", "n", dtype=result)
@@ -118,6 +121,18 @@ class Problem:
         self.tensor("rows", along, dtype=self.random.choice([torch.int32, torch.int64]))
         self.tensor("w", "nk")
         self.lines.append(f"y = F.linear(table[rows]{'.T' if along == 'k' else ''}, w)")
+        return self.dtype
+
+    def chain(self):
+        self.n, self.k = (size if self.random.random() < 0.3 else min(size, 96) for size in (self.n, self.k))
+        self.dynamic = "m" if "m" in self.dynamic else ""
+        hidden = [self.random.choice(HIDDEN) for _ in range(self.random.choice([1, 1, 2, 4]))]
+        self.tensor("x", "mk")
+        self.lines.append("y = x")
+        for i, (k, n) in enumerate(pairwise([self.k, *hidden, self.n])):
+            self.tensor(f"w{i}", [n, k])
+            activation = self.random.choice(["{}", "{}.relu()", "F.gelu({})", *["y + {}.tanh()"] * (n == k)])
+            self.lines.append("y = " + activation.format(f"F.linear(y, w{i})"))
         return self.dtype
 
     def weight_only(self):
@@ -203,7 +218,7 @@ class Problem:
     def specs(self):
         torch.compiler.reset()
         exec(self.source, space := {"torch": torch, "F": F, "__name__": __name__})
-        with self.precision(), torch.no_grad():
+        with self.precision(), torch.no_grad(), at_any_size():
             found = findings(space["fn"], *self.args.values(), target=self.target, **self.options)
         return [each.spec for each in found if each.spec]
 

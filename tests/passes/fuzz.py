@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
+from tests.chains.programs import at_any_size
 from tests.passes.graphs import without_compilers
 from tests.passes.programs import NAMES, ROWS, Program
 from tests.quantised.formats import fp8_of
@@ -33,13 +34,15 @@ class Setup:
     dynamic: bool
     data_tiling: str
     candidate: str | int
+    chains: bool  # whether they form at these sizes, at which they gain nothing
 
     @staticmethod
     def of(batch):
         choose = random.Random(batch).choice
         dtype = choose([torch.float32, torch.float16, torch.bfloat16] * 2 + [torch.float64])
         tiling = choose(["auto"] * 7 + ["full"])
-        return Setup(choose(TARGETS), dtype, choose([True, False, False]), tiling, CANDIDATES[batch % len(CANDIDATES)])
+        target, dynamic = choose(TARGETS), choose([True, False, False])
+        return Setup(target, dtype, dynamic, tiling, CANDIDATES[batch % len(CANDIDATES)], choose([True, False]))
 
     def program(self, seed):
         return Program(seed, self.dtype, fp8_of(self.target))
@@ -75,7 +78,7 @@ def check(programs, setup):
     run = compiled(fn, setup.target, dynamic, data_tiling=setup.data_tiling, candidate=setup.candidate)
     want = _calls(fn, inputs, setup.dynamic)
     with nullcontext() if setup.candidate == "auto" else without_compilers():
-        with launches() as kernels:
+        with at_any_size() if setup.chains else nullcontext(), launches() as kernels:
             got = _calls(run, inputs, setup.dynamic)
         torch.testing.assert_close(got, want, rtol=0, atol=0)
         if moved := [i for i, (ours, eager) in enumerate(zip(got, want, strict=True)) if _strides(ours, eager)]:

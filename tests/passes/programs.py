@@ -47,6 +47,10 @@ _REDUCTIONS = [
     "{x}.min({dim}).indices", "{x}.topk(2, {dim}).values", "({x} > 0).any({dim})", "({x}.float() * {y}).sum({dim})",
     "{x}.float().square().sum({dim}, keepdim=True)",
 ]  # fmt: skip
+_LAYERS = [
+    "({0}).clamp(0, 2)", "({0}).clamp(0, 2)", "({0}).sign()", "({h} + {0}).clamp(-2, 2)",
+    "({0}).clamp(0, 2) * ({1}).sign()",
+]  # fmt: skip
 # How a weight is dequantised, the type of its codes, how many a byte holds, and how many share a scale.
 _FORMATS = [
     ("{w}.to({s}.dtype) * {s}", torch.int8, 1, None),
@@ -79,6 +83,7 @@ class Program:
     """`inputs` hold what the program is called with, and `values` what later lines may use."""
 
     rows, widths, longest_k = ROWS, WIDTHS, 64
+    hidden = 96, 136, 264
 
     def __init__(self, seed, dtype, fp8):
         self.seed, self.dtype, self.fp8 = seed, dtype, fp8
@@ -89,6 +94,7 @@ class Program:
         steps = {
             self.product: 2.5, self.pointwise: 6, self.view: 3, self.mutate: 1.5,
             self.join: 1.5, self.update: 0.8, self.reduce: 1.5, self.recur: 0.2,
+            self.layers: 0.6,
             self.integer_product: 0.4, self.quantised_product: 0.6, self.scaled_product: 0.2, self.grouped_product: 0.5,
         }  # fmt: skip
         for _ in range(self.random.randint(3, 10)):
@@ -295,6 +301,15 @@ class Program:
         y = self.small(self.beside(x), 60) if "{y}" in form else None
         self.emit(form.format(x=x, y=y, dim=self.random.choice([-1, -1, 0])))
 
+    def layers(self):
+        """A stack of products, which may become a chain. Later lines can use its hidden layers, and so keep them."""
+        h = self.small_operand()
+        for _ in range(self.random.choice([2, 2, 3, 5])):
+            form, narrow = self.random.choice(_LAYERS), h.tensors[1].shape[-1] <= self.longest_k
+            width = h.shape[-1] if "{h}" in form else self.random.choice(self.widths + self.hidden * narrow)
+            if (h := self.emit(form.format(self.tower(h, width), self.tower(h, width), h=h))) is None:
+                return
+
     def recur(self):
         """An unrolled loop over the slices of one tensor."""
         h = self.small_operand(lambda value: len(value.shape) == 2)
@@ -307,6 +322,7 @@ class RealSizeProgram(Program):
     """The same kinds of program at the sizes of real models, on meta tensors: they are counted and never run."""
 
     widths, longest_k = (1, 16, 64, 96, 256, 1000, 1024, 4096), 8192
+    hidden = 32, 64, 64, 128, 384
 
     def __init__(self, seed, dtype, fp8):
         self.rows = (random.Random(-seed).choice([8, 200, 4096, 4096, 65536]),) * len(ROWS)

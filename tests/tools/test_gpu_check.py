@@ -4,11 +4,13 @@ import json
 import os
 import signal
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 
+from tests.chains.programs import at_any_size
 from tests.support import GPU, NVIDIA, findings, runnable
 from torch_mma_backend.ir.plan import Kind
 from torch_mma_backend.planning.vendor import vendor_path
@@ -52,6 +54,7 @@ def test_an_h100s_plan_reaches_what_the_row_says(case):
             "split-k": schedule.split_k > 1,
             "swap": schedule.swap,
             "gemv": schedule.kind is Kind.GEMV,
+            "chained": schedule.kind is Kind.CHAINED,
         }
         reached |= {trait for trait in traits if traits[trait]}
         if "vendor" in case.candidates and case.name != "mxfp8":  # which is the vendor's only where MX is native
@@ -71,7 +74,8 @@ def runs():
 
 @pytest.mark.parametrize(("case", "target", "candidate"), list(runs()))
 def test_each_case_passes(case, target, candidate):
-    verdict = judge(case, candidate, lookup(target), on_gpu=bool(GPU))
+    with at_any_size() if "chained" in case.reaches and not GPU else nullcontext():
+        verdict = judge(case, candidate, lookup(target), on_gpu=bool(GPU))
     assert verdict.status == "passed" or (GPU and verdict.status == "skipped"), verdict
 
 

@@ -176,6 +176,22 @@ class Access:
         )
         return Access(tuple(terms), self.offset)
 
+    def batched(self, rows: Size) -> "Access | None":
+        """The same access, where m is cut into a batch of runs of `rows`: the old m is `b * rows + m`."""
+        terms = [term for term in self.terms if term.subaxis.axis != "m"]
+        for term in self.along("m"):
+            old = term.subaxis
+            if (step := quotient(old.step, rows)) is not None:
+                terms.append(Term(replace(old, axis="b", step=step), term.stride))
+            elif (runs := quotient(rows, normal(old.step * old.extent))) is not None:
+                terms.append(Term(replace(old, leading=runs == 1), term.stride))
+            elif (inner := quotient(rows, old.step)) is not None and (halves := old.split(inner)):
+                terms.append(Term(replace(halves[0], axis="b", step=1), normal(term.stride * inner)))
+                terms.append(Term(replace(halves[1], leading=True), term.stride))
+            else:
+                return None
+        return Access(_merge(terms), self.offset)
+
     def contiguous_axis(self) -> str | None:
         return next((t.subaxis.axis for t in self.terms if t.stride == 1 and t.subaxis.step == 1), None)
 

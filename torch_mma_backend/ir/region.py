@@ -168,9 +168,14 @@ class Region:
         return bool(self.intermediates)
 
     @cached_property
+    def passed_on(self) -> frozenset[str]:
+        """The tensors that a chain reads from registers."""
+        return frozenset(each.name for each in self.intermediates)
+
+    @cached_property
     def on_chip(self) -> frozenset[str]:
         """The tensors that a chain never writes."""
-        return frozenset(each.name for each in self.intermediates if each not in self.outputs)
+        return self.passed_on - {each.name for each in self.outputs}
 
     @property
     def products(self) -> list[Product]:

@@ -21,6 +21,7 @@ class Operand:
     arithmetic: int  # instructions for each element, in a prologue
     computed: bool
     swizzled: bool
+    shared: bool = False  # by all of a batch
 
 
 @dataclass(frozen=True)
@@ -102,9 +103,10 @@ class Work:
     def bytes(self) -> float:
         """The least that must cross the memory bus."""
         rows = max(sum(self.m * loop.k * loop.lhs.bytes for loop in part.loops) for part in self.sections)
-        columns = sum(p.n * loop.k * rhs.bytes for p in self.sections for loop in p.loops for rhs in loop.rhs)
+        weights = ((p.n * loop.k, rhs) for p in self.sections for loop in p.loops for rhs in loop.rhs)
+        columns = sum(size * rhs.bytes * (1 if rhs.shared else self.batch) for size, rhs in weights)
         results = sum(self.m * part.n * part.traffic for part in self.sections)
-        return self.batch * (rows + columns * min(self.groups, self.m) + results)
+        return self.batch * (rows + results) + columns * min(self.groups, self.m)
 
 
 def arithmetic(program: Program, axes: str) -> int:
@@ -144,6 +146,7 @@ def _operand(program: Program, axes: str) -> Operand:
         arithmetic(program, axes),
         plain(program) is None and not (program[-1].memory and memory.gather),
         bool(memory.tiles and memory.tiles.swizzled),
+        "b" not in memory.access.axes and not memory.gather,
     )
 
 

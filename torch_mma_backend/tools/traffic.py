@@ -97,12 +97,11 @@ def _accesses(region: Region, values: Values) -> Iterator[tuple[Memory, bool, in
         sizes = {"b": region.batch, "m": region.m, "n": n, "k": k}
         return math.prod(evaluate(sizes.get(axis, 1), values) for axis in axes - memory.access.axes)
 
-    passed_on = {each.name for each in region.intermediates}
     programs = [(each.program, 1) for each in region.statistics]
     programs += [(program, section.n) for section in region.sections for program in section.programs]
     for program, n in programs:
         for op, axes in zip(program, axes_of(program), strict=True):
-            if op.memory and op.kind in ("load", "partials") and op.memory.tensor not in passed_on:
+            if op.memory and op.kind in ("load", "partials") and op.memory.tensor not in region.passed_on:
                 yield op.memory, False, indices(op.memory, axes, n)
     for section in region.sections:
         varying = axes_of(section.epilogue)

@@ -142,7 +142,7 @@ class _Chain:
             given = _from_registers(section.epilogue, results)
             expansion = emit_epilogue(replace(section, stores=written), frame, wide, given)
             for store in section.stores:
-                if region.buffer(store.memory.tensor) in region.intermediates:
+                if store.memory.tensor in region.passed_on:
                     value = ops.fill(expansion.value(store.value), frame.shape)
                     results[store.memory.tensor] = self.out.let(f"{store.memory.tensor}_tile", value)
 

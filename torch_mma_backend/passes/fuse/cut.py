@@ -12,6 +12,7 @@ from typing import Any
 import networkx
 from torch.fx import Node
 
+from ...ir.dtype import DType
 from ...ir.program import Builder, Op, Program
 from ...ir.region import Section, Store
 from .cut_cost import CutCost
@@ -113,17 +114,18 @@ def _minimum_cut(cost: CutCost, inside: Set[Node], read: Set[Node], written: Set
 def section_of(group: FusionGroup, cut: Cut) -> Section:
     stores = [store for node in cut.written for store in group.members[node].stores]
     program, results = group.builder.finish([result for result, _ in stores])
-    program, results, merged = _fold_sums(program, results, group)
+    program, results, merged = fold_sums(program, results, len(group.seeds), group.seeds[0].contraction.types.result)
     products = tuple(replace(seed.product, accumulator=merged[seed.product.accumulator]) for seed in group.seeds)
     written = tuple(Store(result, memory) for result, (_, memory) in zip(results, stores, strict=True))
     return Section(group.seeds[0].n, products, program, written)
 
 
-def _fold_sums(program: Program, results: list[int], group: FusionGroup) -> tuple[Program, list[int], list[int]]:
+def fold_sums(
+    program: Program, results: list[int], count: int, rounding: DType
+) -> tuple[Program, list[int], list[int]]:
     """Let products that are only added share an accumulator. Also returns each product's accumulator."""
     uses = Counter([*(arg for op in program for arg in op.args), *results])
-    rounding = group.seeds[0].contraction.types.result
-    merged: list[Any] = list(range(len(group.seeds)))
+    merged: list[Any] = list(range(count))
     builder, values = Builder(), []
     bare: dict[int, Op] = {}  # a value with one use that is just a product, perhaps rounded
     for i, op in enumerate(program):

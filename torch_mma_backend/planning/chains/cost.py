@@ -37,7 +37,7 @@ class Dot:
 
 def chain_work(chain: Region, sizes: Sizes) -> Work:
     """As `summarise`, but an intermediate costs no traffic unless it is stored for someone else."""
-    work, passed = summarise(chain, sizes), {each.name for each in chain.intermediates}
+    work, passed = summarise(chain, sizes), chain.passed_on
     parts, seen = [], set[Program]()
     for section, part in zip(chain.sections, work.sections, strict=True):
         loops = []
@@ -133,7 +133,7 @@ class ChainedKernel:
 
     def _held(self, i: int) -> tuple[int, int]:
         """The columns of rows that are live during a section: intermediates, and operands that came from memory."""
-        sections, passed = self.chain.sections, {each.name for each in self.chain.intermediates}
+        sections, passed = self.chain.sections, self.chain.passed_on
         wanted = set(loaded(*(program for each in sections[i:] for program in each.programs)))
         made = [j for j in range(i) if wanted & set(stored(sections[j]))]
         before, after = ({(p.lhs, p.k) for s in some for p in s.products} for some in (sections[: i + 1], sections[i:]))

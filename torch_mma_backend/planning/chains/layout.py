@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from ...ir.chains import loaded, stored
 from ...ir.dtype import DType
+from ...ir.operators import OPERATORS
 from ...ir.program import loads
 from ...ir.region import Region
 from ...ir.sizes import bounds, is_static, next_power_of_two
@@ -26,6 +27,7 @@ MAX_HELD = 256  # columns. With 16 rows to a warp, their sums take half of a lan
 MAX_SECTIONS = 12
 _PIECE_BYTES = 256  # of one row of a piece. A weight passes through registers in squares of this side.
 _ALWAYS_HELD = 128
+_ELEMENTWISE = {"cast", "constant", "load", "position", "product", "scalar", "size", "statistic"}
 _TYPES = (DType.BF16, DType.F16, DType.TF32, DType.F32)
 
 
@@ -103,8 +105,8 @@ def link_refusal(region: Region, target: Target) -> str | None:
         return "it has groups or packed tiles"
     if any(op.dtype.bits < 16 for each in region.products for op, _ in loads(each.rhs)):
         return "its weights are quantised"
-    if any(op.reduction or op.ranking for op in region.ops()):
-        return "it has a reduction"
+    if others := {op.kind for op in region.ops()} - OPERATORS.keys() - _ELEMENTWISE:
+        return f"it has a {min(others)}, which is not elementwise"
     if any(each.mutated for each in region.outputs) or any(s.memory.gather for x in region.sections for s in x.stores):
         return "it writes in place"
     return None

@@ -23,12 +23,12 @@ from .layout import MAX_HELD, Walk, walks
 
 # Rows and warps. With 16 rows or more to each warp, a warp keeps its own rows from layer to layer.
 _SHAPES = ((16, 4), (32, 4), (64, 4), (128, 4), (128, 8), (256, 8))
-_SLABS = (32, 64, 128)
-_DEPTH_BYTES = (64, 128, 256)
+_SLABS = (32, 64, 128, 256)
+_DEPTH_BYTES = (64, 128, 256, 512)
 _CHAINED_CANDIDATES = 4
 _MANY_ROWS = 2**16  # what the last range of a dynamic size is planned for
 _LEAST_BYTES = 2**23  # Below this the rows stay in L2 anyway, and what is left to save a CUDA graph saves too.
-_LEAST_GAIN = 1.05  # The model has been fitted to single products only, so they get the benefit of the doubt.
+_LEAST_GAIN = 1.02  # less is within the model's noise
 
 
 @lru_cache(maxsize=256)
@@ -80,6 +80,14 @@ def chain_pays(chain: Region, writer: Region, reader: Region, sizes: Sizes, targ
     if together * _LEAST_GAIN > _seconds(writer, sizes, target) + _seconds(reader, sizes, target):
         return Verdict(False, "by the cost model, one kernel would be no faster")
     return Verdict(True, f"{len(chain.products)} products are chained, so rows pass between them on chip")
+
+
+def partners_pay(both: Region, flat: Region, batched: Region, sizes: Sizes, target: Target) -> bool:
+    """Whether one batched region beats a product over all rows and a batched one. Short sequences pad their tiles."""
+    if sizes.batch * sizes.m * row_bytes(summarise(both, sizes)) < _LEAST_BYTES:
+        return False
+    apart = _seconds(flat, replace(sizes, batch=1, m=sizes.batch * sizes.m), target) + _seconds(batched, sizes, target)
+    return _seconds(both, sizes, target) * _LEAST_GAIN <= apart
 
 
 def _seconds(region: Region, sizes: Sizes, target: Target) -> float:

@@ -65,7 +65,7 @@ class Case:
     name: str
     recipe: Recipe
     sizes: Sizes
-    reaches: str = ""  # what the plan for an H100 must use, of: wgmma, tma, split-k, swap, gemv
+    reaches: str = ""  # what the plan for an H100 must use, of: wgmma, tma, split-k, swap, gemv, chained
     candidates: tuple[Candidate, ...] = ("auto", "vendor", 1)
     dtype: torch.dtype = torch.bfloat16
     options: Mapping[str, Any] = field(default_factory=dict)  # of torch.compile; coverage is "all" unless given

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import recipes
+from . import chains, recipes
 from .case import LAST, Case, dense
 
 
@@ -66,6 +66,11 @@ CASES = (
     Case("autotuning.max", GATED, (64, 4096, 1024), "", ("auto",), options=_AUTOTUNED),
     Case("cuda-graphs", EPILOGUE, (16, 1024, 8192), "split-k", options={"triton.cudagraphs": True}, more_rows=(16, 16)),
     Case("training", GATED, (2048, 2048, 1024), "wgmma tma", backward=True),
+    Case("chain.held", chains.mlp(64, 64), (2**19 + 5, 4, 63), "wgmma chained", _MANY),
+    Case("chain.slabs", chains.mlp(384), (200_704, 96, 96), "wgmma chained", _MANY, _F16),
+    Case("chain.low-rank", chains.mlp(16), (8192, 4096, 4096), "chained"),
+    Case("chain.training", chains.mlp(64), (2**19, 16, 32), "wgmma chained", backward=True),
+    Case("adapter-for-each-sequence", chains.adapter_for_each_sequence, (1024, 4096, 1024), "wgmma"),
     Case("sum-of-products", dense(lambda x, a, y, b: x @ a + y @ b, "mk kn mk kn"), (2048, 2048, 1024), "wgmma"),
     Case("siblings", dense(_siblings, "mk nk nk nk"), (2048, 4096, 4096), "wgmma"),
     Case("misaligned", recipes.misaligned, (2048, 2048, 1024), "wgmma"),

@@ -82,6 +82,7 @@ def _traits(kernel: dict[str, Any]) -> list[str]:
         "split-k": kernel["split_k"] > 1,
         "swap": kernel["swapped"],
         "gemv": kernel["kind"] == "vector",
+        "chained": kernel["kind"] == "chained",
     }
     family = next((each for each in families if each in (kernel["intrinsic"] or "")), "fma")
     return [family, *(trait for trait in present if present[trait])]
