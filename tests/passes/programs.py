@@ -84,6 +84,7 @@ class Program:
 
     rows, widths, longest_k = ROWS, WIDTHS, 64
     hidden = 96, 136, 264
+    searched = 130, 256, 300
 
     def __init__(self, seed, dtype, fp8):
         self.seed, self.dtype, self.fp8 = seed, dtype, fp8
@@ -94,7 +95,7 @@ class Program:
         steps = {
             self.product: 2.5, self.pointwise: 6, self.view: 3, self.mutate: 1.5,
             self.join: 1.5, self.update: 0.8, self.reduce: 1.5, self.recur: 0.2,
-            self.layers: 0.6,
+            self.layers: 0.6, self.search: 0.6,
             self.integer_product: 0.4, self.quantised_product: 0.6, self.scaled_product: 0.2, self.grouped_product: 0.5,
         }  # fmt: skip
         for _ in range(self.random.randint(3, 10)):
@@ -310,6 +311,14 @@ class Program:
             if (h := self.emit(form.format(self.tower(h, width), self.tower(h, width), h=h))) is None:
                 return
 
+    def search(self):
+        """A wide product that is only reduced, so that its kernel does that."""
+        a, width = self.small_operand(), self.random.choice(self.searched)
+        scores, dim = f"({self.tower(a, width)} - {self.input(width)})", -1
+        if self.random.random() < 0.3:
+            scores, dim = f"({self.input(width, a.shape[-1], usable=False)} @ {a}.mT)", -2
+        self.emit(self.random.choice(_REDUCTIONS).format(x=scores, y=-2, dim=dim))
+
     def recur(self):
         """An unrolled loop over the slices of one tensor."""
         h = self.small_operand(lambda value: len(value.shape) == 2)
@@ -323,6 +332,7 @@ class RealSizeProgram(Program):
 
     widths, longest_k = (1, 16, 64, 96, 256, 1000, 1024, 4096), 8192
     hidden = 32, 64, 64, 128, 384
+    searched = 1000, 4096, 50257
 
     def __init__(self, seed, dtype, fp8):
         self.rows = (random.Random(-seed).choice([8, 200, 4096, 4096, 65536]),) * len(ROWS)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import chains, recipes
+from . import chains, recipes, reductions
 from .case import LAST, Case, dense
 
 
@@ -71,6 +71,10 @@ CASES = (
     Case("chain.low-rank", chains.mlp(16), (8192, 4096, 4096), "chained"),
     Case("chain.training", chains.mlp(64), (2**19, 16, 32), "wgmma chained", backward=True),
     Case("adapter-for-each-sequence", chains.adapter_for_each_sequence, (1024, 4096, 1024), "wgmma"),
+    Case("reduce.top-k", reductions.top_k, (500, 100_050, 128), "wgmma", _OURS),
+    Case("reduce.nearest", reductions.nearest, (8200, 4168, 128), "wgmma", _MANY),
+    Case("reduce.loss", reductions.cross_entropy, (2048, 32_072, 1024), "wgmma tma", backward=True),
+    Case("reduce.both-axes", reductions.contrastive, (4168, 4168, 512), "wgmma"),
     Case("sum-of-products", dense(lambda x, a, y, b: x @ a + y @ b, "mk kn mk kn"), (2048, 2048, 1024), "wgmma"),
     Case("siblings", dense(_siblings, "mk nk nk nk"), (2048, 4096, 4096), "wgmma"),
     Case("misaligned", recipes.misaligned, (2048, 2048, 1024), "wgmma"),

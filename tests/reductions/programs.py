@@ -1,0 +1,40 @@
+"""The programs whose scores must stay out of memory, with meta tensors of real sizes."""
+
+import torch
+import torch.nn.functional as F
+
+TOKENS, VOCABULARY, WIDTH = 8192, 256000, 2304
+LOGIT_BYTES = 2 * TOKENS * VOCABULARY
+
+
+def empty(*shape, dtype=torch.bfloat16, grad=False):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
+
+
+def language_model_loss(x, w, labels):
+    logits = torch.tanh(F.linear(x, w) / 30) * 30
+    return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
+
+
+def loss_arguments(grad=False):
+    tokens = 4, TOKENS // 4
+    return empty(*tokens, WIDTH, grad=grad), empty(VOCABULARY, WIDTH, grad=grad), empty(*tokens, dtype=torch.int64)
+
+
+def k_means(x, centres):
+    return (x.square().sum(1, keepdim=True) + centres.square().sum(1) - 2 * x @ centres.T).argmin(1)
+
+
+def clip(images, texts, scale):
+    logits, labels = images @ texts.T * scale.exp(), torch.arange(len(images), device=images.device)
+    return (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
+
+
+_SEARCH = empty(1024, 128), empty(2**20, 128)
+FORWARD = {
+    "max": (lambda q, docs: (q @ docs.T).max(1), _SEARCH),
+    "top-32": (lambda q, docs: (q @ docs.T).topk(32), _SEARCH),
+    "k-means": (k_means, _SEARCH[::-1]),
+    "CLIP": (clip, (empty(16384, 512), empty(16384, 512), empty())),
+    "loss": (language_model_loss, loss_arguments()),
+}
