@@ -7,7 +7,7 @@ from ..ir.chains import unchained
 from ..ir.plan import Kind, Schedule
 from ..ir.region import Buffer, Region
 from ..ir.sizes import Symbol, typical
-from ..planning.fission import pointwise_schedule, split_k
+from ..planning.fission import pointwise_schedule, row_schedule, split_k, unfuse
 from ..planning.ranking import count_sweeps, merging_schedule, split_ranking
 from ..planning.vendor import LibraryCall, VendorPath, vendor_path
 from ..targets import Target
@@ -93,6 +93,10 @@ def _steps(name: str, region: Region, schedule: Schedule, target: Target, rows: 
         if path.rest:
             yield from by_the_vendor(path.rest, "_rest")
 
+    if (schedule.unfused or schedule.kind is Kind.VENDOR) and (parts := unfuse(region)):
+        first, region = parts
+        yield from map(Allocate, first.outputs)
+        yield KernelLaunch(build_kernel(f"{name}_rows", first, row_schedule(first, rows, schedule), target))
     if region.is_chain and schedule.kind is not Kind.CHAINED:
         yield from _unchained_steps(name, region, schedule, target, rows)
     elif schedule.kind is Kind.VENDOR:

@@ -64,6 +64,12 @@ def writes_memory(node: Node) -> bool:
     return isinstance(node.target, HigherOrderOperator) and ("mutation" in op_name(node) or "effects" in op_name(node))
 
 
+def written_as(node: Node) -> str:
+    """The operator that the program called, of which this node may be a decomposition."""
+    original = node.meta.get("original_aten")
+    return original.overloadpacket.__name__ if isinstance(original, OpOverload) else op_name(node)
+
+
 def is_random(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
 

@@ -83,3 +83,9 @@ def faking(like: torch.Tensor) -> Iterator[None]:
     mode: Any = detect_fake_mode([like])
     with mode, enable_python_dispatcher():
         yield
+
+
+def is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two views of one storage provably have the same elements in the same places."""
+    ours, theirs = ([*each.shape, *each.stride(), each.storage_offset()] for each in (first, second))
+    return len(ours) == len(theirs) and all(statically_known_true(a == b) for a, b in zip(ours, theirs, strict=True))

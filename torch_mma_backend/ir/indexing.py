@@ -2,6 +2,7 @@
 
 The axes are b (batch), m, n and k; g is the group of a grouped matmul and s the split of K. A view never moves data,
 so it only regroups sub-axes, which are pieces `axis // step % extent`. A sub-axis of _ is always 0, and leaves a gap.
+An axis that is named by a number stands still at that number, as in `w[:, 3]`.
 For `y = x @ w` with m = 18 and n = 24, `y.view(2, 9, 4, 6).permute(0, 2, 1, 3)` has the index map
 
     (m // 9,  n // 6,  m % 9,  n % 6)
@@ -25,6 +26,12 @@ class SubAxis:
     step: Size
     extent: Size
     leading: bool = True
+
+    @property
+    def fixed_position(self) -> int:
+        """Of an axis that is named by a number."""
+        position = int(self.axis)
+        return position and position // self.step % self.extent
 
     def joined(self, minor: "SubAxis") -> "SubAxis | None":
         """One subaxis for this one and the next smaller of the same axis."""
@@ -114,7 +121,9 @@ class Access:
         terms = []
         for dimension, stride in zip(index_map, strides, strict=True):
             for subaxis in reversed(dimension):
-                if stride != 0 and subaxis.axis != "_":
+                if subaxis.axis.isdigit():
+                    offset = normal(offset + subaxis.fixed_position * stride)
+                elif stride != 0 and subaxis.axis != "_":
                     terms.append(Term(subaxis, stride))
                 stride = normal(stride * subaxis.extent)
         return Access(_merge(terms), offset)
@@ -131,6 +140,10 @@ class Access:
     def span(self) -> Size:
         """One more than the largest offset."""
         return normal(1 + self.offset + sum((t.subaxis.extent - 1) * t.stride for t in self.terms))
+
+    def plus(self, other: "Access", times: Size = 1) -> "Access":
+        terms = [Term(t.subaxis, normal(t.stride * times)) for t in other.terms if times != 0]
+        return Access(_merge([*self.terms, *terms]), normal(self.offset + other.offset * times))
 
     def along(self, axis: str) -> tuple[Term, ...]:
         return tuple(term for term in self.terms if term.subaxis.axis == axis)
@@ -222,4 +235,4 @@ def _merge(terms: list[Term]) -> tuple[Term, ...]:
             if both and major.stride == normal(minor.stride * minor.subaxis.extent):
                 others = [term for term in terms if term is not major and term is not minor]
                 return _merge([*others, Term(both, minor.stride)])
-    return tuple(sorted(terms, key=lambda term: "sgbmkn".index(term.subaxis.axis)))
+    return tuple(sorted(terms, key=lambda term: "sgbmkn".find(term.subaxis.axis)))

@@ -36,6 +36,7 @@ class Schedule:
     waves_per_eu: int = 0  # AMD: the occupancy that the register allocator aims for; 0 leaves it free
     streams_weights: bool = False  # the right operand is read once, so its loads bypass L1 (`.cg`)
     parts: "tuple[Schedule, ...]" = ()  # of an unchained chain, one for each of `chains.unchained`
+    unfused: bool = False  # a first kernel takes the rows' statistics, and writes the operand that follows from them
 
     @property
     def subtiles(self) -> int:
@@ -59,6 +60,7 @@ class Schedule:
         if self.kind is Kind.UNCHAINED:
             return f"unchained ({' then '.join(map(str, self.parts))})"
         traits = {
+            "after a kernel that normalises the rows": self.unfused,
             f"K split {self.split_k} ways": self.split_k > 1,
             "operands swapped": self.swap,
             "scaled after the dot": self.dequantises,

@@ -1,8 +1,9 @@
 """What an access allows: TMA, and 32-bit offsets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..ir.dtype import DType
+from ..ir.indexing import Access, Term
 from ..ir.program import Memory
 from ..ir.region import Region, plain
 from ..ir.sizes import Size, bounds, divides, is_static, monomials, normal, prod
@@ -20,12 +21,13 @@ class Matrix:
     axes: tuple[str, ...]
     strides: tuple[Size, ...]
     unproven: tuple[Size, ...]  # strides and offsets whose alignment only the launch can check
+    runs: Term | None = None  # where columns come in evenly spaced runs, as half of each head does: which run
 
 
 def as_matrix(memory: Memory | None, dtype: DType, axes: str) -> Matrix | None:
     if memory is None or memory.tiles or memory.gather or dtype is DType.BOOL:
         return None
-    access = memory.access
+    access, runs = _within_runs(memory.access) if "k" in axes else (memory.access, None)
     inner = access.contiguous_axis()
     if inner is None or inner not in axes or not access.axes <= {"b", *axes}:
         return None
@@ -33,8 +35,25 @@ def as_matrix(memory: Memory | None, dtype: DType, axes: str) -> Matrix | None:
     strides = tuple(access.stride(axis) for axis in order)
     if any(stride in (None, 0) for stride in strides):
         return None
-    doubtful = [size for size in (*strides[:-1], access.offset) if not divides(16 // dtype.bytes, size)]
-    return None if any(map(is_static, doubtful)) else Matrix(order, strides, tuple(doubtful))
+    doubtful = [
+        size
+        for size in (*strides[:-1], access.offset, runs.stride if runs else 0)
+        if not divides(16 // dtype.bytes, size)
+    ]
+    return None if any(map(is_static, doubtful)) else Matrix(order, strides, tuple(doubtful), runs)
+
+
+def _within_runs(access: Access) -> tuple[Access, Term | None]:
+    """`n // 64 * a + n % 64 * b` as `n * b`, and the first term. A descriptor gives the runs a dimension."""
+    columns = sorted(access.along("n"), key=lambda term: not term.subaxis.leading)
+    if len(columns) != 2 or access.contiguous_axis() != "k":
+        return access, None
+    runs, within = columns
+    length = within.subaxis.extent
+    if (runs.subaxis.step, within.subaxis.step) != (length, 1) or not is_static(length) or length.bit_count() != 1:
+        return access, None
+    others = (term for term in access.terms if term not in columns)
+    return Access((*others, Term(replace(within.subaxis, leading=True), within.stride)), access.offset), runs
 
 
 def tma_refusal(region: Region, target: Target) -> str | None:

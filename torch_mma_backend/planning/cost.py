@@ -5,7 +5,7 @@ of the published timings that `python -m benchmarks.planner` reads; it reports o
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..ir.dtype import DType
 from ..ir.plan import Kind, Schedule
@@ -73,6 +73,9 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
         the memory    33.8 MB at 3.35 TB/s, of which 6.3 MB in flight reach 94%                 10.8 us
         in all        2 to launch + 0.7 of latency + 10.8 + 0.43 x 4.7                          15.5 us
     """
+    if schedule.unfused and work.unfused:
+        rest = predict(work.unfused, schedule, intrinsic, resources, target)
+        return replace(rest, seconds=rest.seconds + normalising_seconds(work, target))
     program, rate = _program_work(work, schedule, intrinsic, target), matrix_rate(work, schedule, intrinsic, target)
     return predict_grid(work, program, count_programs(work, schedule), work.bytes, rate, schedule, resources, target)
 
@@ -95,6 +98,7 @@ def predict_grid(
     alone = max(multiplying, fetching) + (0.1 if ahead * resident > 1 else 0.5) * min(multiplying, fetching)
     alone += program.arithmetic / (target.unit_vector_rate / 2 * vector_share)
     alone += program.stored / (_STORE_RATE * target.megahertz * 1e6)
+    alone += len(work.statistics) * platform.load_latency  # the K loop can't start before them
     waiting = program.steps * (_STEP + _EXPOSED_LATENCY * platform.load_latency / ahead)
     barriers = program.steps * _STEP + program.restagings * _RESTAGING  # which other programs on the unit fill
     barriers += program.stalls * platform.load_latency
@@ -116,6 +120,13 @@ def predict_grid(
     return Cost(seconds, programs, programs / (units * resident), max(padding, 0), bound)
 
 
+def normalising_seconds(work: Work, target: Target) -> float:
+    """The time of a first kernel that reads the rows, takes their statistics, and writes the operand."""
+    platform, loop = target.arch.platform, work.loops[0]
+    moved = work.batch * work.m * loop.k * (loop.lhs.bytes + work.operand_bytes)
+    return platform.second_launch + len(work.statistics) * platform.load_latency + moved / target.bandwidth
+
+
 def _streaming(programs: int, program_bytes: float, in_flight: float, target: Target) -> float:
     """The memory's time for a wave. By Little's law, with too small a share of it `in_flight` the bus isn't full."""
     total = programs * program_bytes
@@ -128,6 +139,9 @@ def _streaming(programs: int, program_bytes: float, in_flight: float, target: Ta
 def _program_work(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> ProgramWork:
     (m, n, k), program = schedule.tile, ProgramWork()
     rows, all_columns = min(m, cdiv(work.m, work.groups)), max(sum(cdiv(part.n, n) for part in work.sections), 1)
+    for loop in work.statistics:
+        program.fetched += loop.k * rows * loop.lhs.bytes
+        program.arithmetic += loop.k * m * (loop.lhs.arithmetic + 1)
     for part in work.sections:
         weight, columns = cdiv(part.n, n) / all_columns, min(n, part.n)
         program.stored += weight * rows * columns * part.traffic

@@ -16,6 +16,7 @@ from .selection import select, unsupported
 from .work import Work, arithmetic, bytes_read, share, summarise
 
 _FEW_ROWS = 128
+_NORMALISED_ROWS = 32
 _LARGE_FLOPS = 1e9
 _TYPICAL = 256
 _TILE = 128
@@ -104,12 +105,23 @@ def _gain(region: Region, work: Work, target: Target, fused: bool, narrow: bool)
     return None
 
 
-def prologue_pays(program: Program, axes: str, extents: tuple[Size, Size, Size], target: Target) -> Verdict:
+def has_few_rows(m: Size) -> bool:
+    """Whether some call has so few that a norm may be cheaper in each tile's prologue than as a kernel of its own."""
+    return bounds(m)[0] <= _NORMALISED_ROWS
+
+
+def prologue_pays(
+    program: Program, axes: str, extents: tuple[Size, Size, Size], target: Target, grouped: bool = False
+) -> Verdict:
     """`extents` are the operand's two sizes, and the other operand's, along which it is recomputed."""
     dtype = program[-1].dtype
     from_16_bits = any(op.dtype.bits <= 16 for op, _ in loads(program))
     if dtype is DType.F64 and from_16_bits and not target.arch.platform.widens_16_bits_to_f64:
         return Verdict(False, "on NVIDIA, Triton can't compile an f64 operand that comes from 16 bits or fewer")
+    if any(op.kind == "statistic" for op in program):
+        return Verdict(True, "each range of rows is planned both with it and with a first kernel that computes it")
+    if grouped and program[-1].memory and program[-1].memory.gather:
+        return Verdict(True, "a grouped product loads through pointers anyway")
     useful = bytes_read(program, axes)
     read = sum(op.dtype.bytes * share(each, axes) * waste(each, op.dtype.bytes, axes) for op, each in loads(program))
     if read < dtype.bytes:

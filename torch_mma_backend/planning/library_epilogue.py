@@ -1,10 +1,11 @@
 """How much of an epilogue the vendor's GEMM can do itself, before it rounds its result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..ir.dtype import DType
+from ..ir.pairs import whole_of
 from ..ir.program import Memory, Op, number
-from ..ir.region import Section, Types
+from ..ir.region import Product, Section, Types, plain
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,34 @@ class LibraryEpilogue:
     alpha: float = 1
     bias: Memory | None = None
     beta: float = 1
+
+
+@dataclass(frozen=True)
+class OneProduct:
+    """A section's two halves as the product that they came from, whose weight the library can read as it lies."""
+
+    product: Product
+    gap: int
+    fused: LibraryEpilogue | None
+    sums: tuple[int, ...]  # the epilogue's values for the two accumulators
+    rounded: tuple[int, ...]  # and after the library's part
+
+
+def as_one_product(section: Section, types: Types) -> OneProduct | None:
+    if len(section.products) != 2 or len(section.accumulator_values) != 2 or len(section.loops()) != 1:
+        return None
+    first, second = (plain(each.rhs) for each in section.products)
+    if not first or not second or not (found := whole_of(first, second, section.n)):
+        return None
+    product, sums = section.products[0], tuple(section.accumulator_values[p.accumulator] for p in section.products)
+    product = replace(product, rhs=(replace(product.rhs[0], memory=found[0]),))
+    left, right = (library_epilogue(section, each, types) for each in sums)
+    if left and right and not left.scales and replace(left, value=0, bias=None) == replace(right, value=0, bias=None):
+        bias = left.bias and right.bias and whole_of(left.bias, right.bias, section.n)
+        if (bias and bias[1] == found[1]) or not (left.bias or right.bias):
+            fused = replace(left, bias=bias[0] if bias else None)
+            return OneProduct(product, found[1], fused, sums, (left.value, right.value))
+    return OneProduct(product, found[1], None, sums, sums)
 
 
 def is_strided(memory: Memory | None) -> bool:

@@ -10,7 +10,8 @@ from ..ir.sizes import is_static
 from ..targets import Family, Target, emitted
 from .addressing import tma_refusal
 from .candidates import budgets_for, candidates
-from .cost import Cost, predict
+from .cost import Cost, normalising_seconds, predict
+from .fission import unfuse
 from .narrow import narrow_dimension, narrow_in_range
 from .preferences import Setting, apply_filters
 from .ranges import LARGE, Limits, size_ranges, sizes_near
@@ -75,6 +76,33 @@ def predicted(
 def _rank(
     region: Region, work: Work, selection: Selection, target: Target, *, pointers: bool = False, filtered: bool = True
 ) -> tuple[list[Ranked], tuple[Removal, ...]]:
+    """A region with a norm in its prologue has the candidates of its unfused form too."""
+    ranked, removals = _rank_as_it_is(region, work, selection, target, pointers, filtered)
+    if not (work.unfused and (parts := unfuse(region))):
+        return ranked, removals
+    rest, rest_removals = _rank_as_it_is(parts[1], work.unfused, selection, target, pointers, filtered)
+    first = normalising_seconds(work, target)
+    unfused = [
+        Ranked(
+            replace(each.schedule, unfused=True), replace(each.cost, seconds=each.cost.seconds + first), each.resources
+        )
+        for each in rest
+    ]
+    removals += tuple(
+        replace(each, schedules=tuple(replace(schedule, unfused=True) for schedule in each.schedules))
+        for each in rest_removals
+    )
+
+    def order(each: Ranked) -> tuple[bool, float]:
+        return not each.resources.resident, each.cost.seconds
+
+    # The best of each form comes first, so that autotuning and a spill both reach the other form.
+    return [*sorted([ranked[0], unfused[0]], key=order), *sorted([*ranked[1:], *unfused[1:]], key=order)], removals
+
+
+def _rank_as_it_is(
+    region: Region, work: Work, selection: Selection, target: Target, pointers: bool, filtered: bool
+) -> tuple[list[Ranked], tuple[Removal, ...]]:
     tma = not pointers and tma_refusal(region, target) is None
     found = list(candidates(work, selection, target, tma=tma, may_split=may_split(region, work)))
     resources = {schedule: estimate(work, schedule, intrinsic, target) for schedule, intrinsic in found}
@@ -131,7 +159,7 @@ def _alternatives(ranked: list[Ranked]) -> tuple[Schedule, ...]:
     """The next best with other tiles, then ever smaller ones, so that one of them is sure to fit."""
     distinct: dict[object, Ranked] = {}
     for each in ranked:
-        distinct.setdefault(each.schedule.tile, each)
+        distinct.setdefault((each.schedule.tile, each.schedule.unfused), each)
     chosen = list(distinct.values())[:_ALTERNATIVES]
     # The model is least sure of what a split of K costs, so one of the first three has none.
     unsplit = next((each for each in ranked if each.schedule.split_k == 1), None)

@@ -12,13 +12,14 @@ from typing import Any
 from ..ir.chains import unchained
 from ..ir.dtype import DType
 from ..ir.indexing import Access, SubAxis, Term, spread
+from ..ir.pairs import half_of
 from ..ir.program import Builder, Memory, Op, Program, map_memory
 from ..ir.region import Buffer, Product, Region, Scaling, Section, Store, plain
 from ..ir.sizes import Size, Symbol, bounds, cdiv, divides, is_static, normal
 from ..targets import Target
 from .bands import count_bands, cut_into_bands
-from .fission import StandIn, epilogue_alone
-from .library_epilogue import LibraryEpilogue, is_strided, library_epilogue
+from .fission import StandIn, epilogue_alone, unfuse, with_sections
+from .library_epilogue import LibraryEpilogue, OneProduct, as_one_product, is_strided, library_epilogue
 from .selection import accumulator_dtype, storage_dtype
 
 _MAX_GROUPS = 1023  # of torch's grouped GEMM
@@ -68,10 +69,12 @@ _Step = tuple[LibraryCall, DType, bool]
 
 @lru_cache(maxsize=1024)
 def vendor_path(region: Region, target: Target) -> VendorPath | str:
-    """The path, or else why the vendor can't stand in."""
+    """The path, or else why the vendor can't stand in. It follows the kernel that `unfuse` gives, if there is one."""
     try:
         if region.is_chain:
-            return VendorPath((), (), (), None, tuple(_Planner(part, target).plan() for part in unchained(region)))
+            parts = (_Planner(_after_its_rows(part), target).plan() for part in unchained(region))
+            return VendorPath((), (), (), None, tuple(parts))
+        region = _after_its_rows(region)
         if region.ranking:
             raise _NoPath("its GEMM would write all the scores, of which a top-k keeps a few")
         if count_bands(region) == 1:
@@ -82,6 +85,10 @@ def vendor_path(region: Region, target: Target) -> VendorPath | str:
         return replace(_Planner(bands.each, target).plan(), band=bands.symbol, rest=rest)
     except _NoPath as refusal:
         return str(refusal)
+
+
+def _after_its_rows(region: Region) -> Region:
+    return parts[1] if (parts := unfuse(region)) else region
 
 
 def waits_for_host(region: Region, target: Target) -> bool:
@@ -100,11 +107,13 @@ class _Planner:
     def plan(self) -> VendorPath:
         rest = [each for each in map(self._section, self.region.sections) if each]
         inputs = (*self.region.inputs, *self.products)
-        epilogue = replace(self.region, sections=tuple(rest), inputs=inputs, groups=None) if rest else None
+        epilogue = with_sections(self.region, rest, inputs=inputs, groups=None) if rest else None
         return VendorPath(tuple(self.copies.values()), tuple(self.calls), tuple(self.products), epilogue)
 
     def _section(self, section: Section) -> Section | None:
         """Plans the section's calls, and returns what they leave to do."""
+        if pair := as_one_product(section, self.types):
+            return self._pair(section, pair)
         stand_ins: dict[int, StandIn] = {}
         for accumulator, value in section.accumulator_values.items():
             products = [each for each in section.products if each.accumulator == accumulator]
@@ -118,6 +127,17 @@ class _Planner:
                 return None
             memories = [self._into_workspace(section, call, dtype) for call, dtype, _ in calls]
             stand_ins[value] = self._reader(memories, dtype, section.epilogue[value].dtype)
+        return epilogue_alone(section, stand_ins)
+
+    def _pair(self, section: Section, pair: OneProduct) -> Section:
+        wide = replace(section, n=2 * section.n)
+        call, dtype, took = self._call(wide, pair.product, pair.fused)
+        whole, values = self._into_workspace(wide, call, dtype), pair.rounded if took else pair.sums
+        stand_ins = {
+            value: self._reader([memory], dtype, section.epilogue[value].dtype)
+            for half, value in enumerate(values)
+            if (memory := half_of(whole, pair.gap, half))
+        }
         return epilogue_alone(section, stand_ins)
 
     def _stored_directly(self, section: Section, value: int, dtype: DType) -> View | None:
@@ -291,8 +311,8 @@ class _Planner:
             program, (result,) = builder.finish([builder.cast(last, dtype)])
             section = Section(extents[along], (), program, (Store(result, _whole(buffer, order).renamed(names)),))
             count = extents[batch[0]] if batch else 1
-            self.copies[operand] = replace(
-                self.region, batch=count, m=extents[across], sections=(section,), outputs=(buffer,), groups=None
+            self.copies[operand] = with_sections(
+                self.region, [section], batch=count, m=extents[across], outputs=(buffer,), groups=None
             )
         return _whole(self.copies[operand].outputs[0], order)
 

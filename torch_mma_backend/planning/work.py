@@ -10,6 +10,7 @@ from ..ir.program import Memory, Program, axes_of, loads
 from ..ir.region import Region, Scaling, Section, plain
 from ..ir.sizes import Size, cdiv, is_static, next_power_of_two, typical
 from .dequantisation import Dequantisation, dequantisations
+from .fission import unfuse
 from .narrow import Narrow
 
 
@@ -58,6 +59,8 @@ class Work:
     promotes: bool = False  # fp8 partial sums must be added up in f32
     narrow: Narrow | None = None  # of the size range that is being planned
     dequantisation: Dequantisation | None = None  # of the first right operand, where they all have one alike
+    statistics: tuple[Loop, ...] = ()  # each tile runs these over its rows first; they have no right operand
+    unfused: "Work | None" = None  # what is left if a first kernel normalises the rows
 
     def side(self, axis: str) -> int:
         """The longest side that a tile needs along M or N: the narrow dimension's size, if this axis is that."""
@@ -81,7 +84,7 @@ class Work:
             return tuple(Loop(loop.k, slow(loop.lhs), tuple(map(slow, loop.rhs))) for loop in part.loops)
 
         sections = tuple(replace(part, loops=loops(part)) for part in self.sections)
-        return replace(self, sections=sections, dequantisation=None)
+        return replace(self, sections=sections, dequantisation=None, unfused=self.unfused and self.unfused.misaligned())
 
     @cached_property
     def n(self) -> int:
@@ -193,4 +196,7 @@ def summarise(region: Region, sizes: Sizes, narrow: Narrow | None = None) -> Wor
     types = region.types
     multiples, promotes = (m, n, max(k, 128) if types.scaling else k), types.lhs.is_fp8 and not types.fast_accumulation
     reading = next(iter(dequantisations(region)), None)
-    return Work(sizes.batch, sizes.m, parts, types.lhs.bytes, rows, multiples, types.scaling, promotes, narrow, reading)
+    work = Work(sizes.batch, sizes.m, parts, types.lhs.bytes, rows, multiples, types.scaling, promotes, narrow, reading)
+    statistics = tuple(Loop(_concrete(each.k, depth), _operand(each.program, "mk"), ()) for each in region.statistics)
+    unfused = unfuse(region)
+    return replace(work, statistics=statistics, unfused=unfused and summarise(unfused[1], sizes, narrow))

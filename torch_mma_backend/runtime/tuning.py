@@ -54,6 +54,7 @@ def key_of(spec: Spec, variant: Variant) -> Key:
     words = [f"{region.types.lhs}>{region.types.accumulator}", f"{size(region.batch)}x{size(region.m)}"]
     words += [f"groups={region.groups.count}{region.groups.axis}"] if region.groups else []
     words += [f"chain={len(region.on_chip)}/{len(region.intermediates)}"] if region.is_chain else []
+    words += [f"statistics={len(region.statistics)}"] if region.statistics else []
     for section, part in zip(region.sections, work.sections, strict=True):
         words.append(f"n={size(section.n)}")
         for (first, *_), loop in zip(section.loops(), part.loops, strict=True):

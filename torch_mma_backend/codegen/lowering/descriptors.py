@@ -1,6 +1,6 @@
 """Loads and stores through TMA descriptors, which the host makes for each launch."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from ...ir.program import Memory
 from ...ir.sizes import Size
@@ -29,18 +29,29 @@ def _describe(frame: Frame, memory: Memory, matrix: Matrix) -> tuple[Var, list[I
         axis: (span.first + span.moved, span.end, span.size) for axis, span in frame.spans.items()
     }
     sides["b"] = frame.scalars.get("b", 0), ops.size(frame.out.context.region.batch), 1
-    starts, extents, block = zip(*(sides[axis] for axis in matrix.axes), strict=True)
-    return _declare(frame, memory, matrix, dict(zip(matrix.axes, extents, strict=True)), block), list(starts), block
+    dims = [(*sides[axis], stride) for axis, stride in zip(matrix.axes, matrix.strides, strict=True)]
+    if runs := matrix.runs:
+        (first, _, size, stride), length = dims[-2], runs.subaxis.step
+        within = first % length if size < length else 0, length, min(size, length), stride
+        dims[-2:-1] = (first // length, runs.subaxis.extent, max(size // length, 1), runs.stride), within
+    starts, extents, block, strides = zip(*dims, strict=True)
+    return _declare(frame, memory, matrix, extents, strides, block), list(starts), block
 
 
-def _declare(frame: Frame, memory: Memory, matrix: Matrix, extents: Mapping[str, Size], block: tuple[int, ...]) -> Var:
+def _declare(
+    frame: Frame,
+    memory: Memory,
+    matrix: Matrix,
+    extents: Sequence[Size],
+    strides: Sequence[Size],
+    block: tuple[int, ...],
+) -> Var:
     out, tensor = frame.out, frame.out.parameters[memory.tensor]
     base = tensor.argument
     if memory.access.offset != 0:
         start = ops.call(".storage_offset", base, gives=INT) + ops.size(memory.access.offset)
         base = ops.call(".as_strided", base, (1,), (1,), start)
-    strides = [ops.size(stride) for stride in matrix.strides]
-    argument = ops.call("TensorDescriptor", base, list(extents.values()), strides, list(block))
+    argument = ops.call("TensorDescriptor", base, list(extents), [ops.size(each) for each in strides], list(block))
     known = next((each for each in out.parameters.values() if each.argument == argument), None)
     dtype = tensor.var.dtype
     guards: list[Guard] = [Aligned(memory.tensor), *(known.guards if known else ())]

@@ -42,8 +42,8 @@ def _store(store: Store, section: Section, expansion: Expansion) -> Expr:
         pointers, outside = expansion.indexed(Pointers.of(memory, frame, whole=True), store.index)
         return pointers.store(value, outside and ops.call("~", outside, gives=outside.type))
     for axis, side in zip(frame.spans, value.shape or (1, 1), strict=True):
-        # What a reduction has left the same over a run is written once for the run.
-        if not memory.tiles and any(op.reduction for op in section.epilogue):
+        # What a reduction or a statistic has left the same over a run is written once for the run.
+        if not memory.tiles and any(op.reduction or op.kind == "statistic" for op in section.epilogue):
             grain = min(grain_along(memory.access, axis, frame), frame.spans[axis].size // side)
             frame, memory = frame.coarse(axis, grain), replace(memory, access=memory.access.coarse(axis, grain))
     return Pointers.of(memory, frame, whole=True).store(value)

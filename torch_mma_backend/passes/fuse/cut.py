@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from ...ir.dtype import DType
 from ...ir.program import Builder, Op, Program
-from ...ir.region import Section, Store
+from ...ir.region import Section
 from .cut_cost import CutCost
 from .group import FusionGroup
 from .runs import is_reduction
@@ -32,7 +32,9 @@ class Cut:
 def choose_cut(group: FusionGroup) -> Cut:
     members, cost = group.members, CutCost(group)
     # Nothing but the product's own kernel can write packed tiles, or reduce the runs within a tile.
-    required = {node for node, each in members.items() if is_reduction(node) or any(m.tiles for _, m in each.stores)}
+    # An update spares a kernel, or the inverse of a permutation.
+    special = {node for node, each in members.items() if is_reduction(node) or each.update}
+    required = special | {node for node, each in members.items() if any(s.memory.tiles for s in each.stores)}
     cost.wanted |= dict.fromkeys(required)
     cost.loops = [loop for loop in cost.loops if loop.member not in required]
     bare = cost.completed(required)
@@ -48,7 +50,7 @@ def choose_cut(group: FusionGroup) -> Cut:
     best = min(
         (cut for cut, its in counted.items() if its.launches <= before.launches and its.bytes <= before.bytes), key=rank
     )
-    return Cut(cost.kept(best), list(best), counted[best].seconds < before.seconds or any(map(is_reduction, best)))
+    return Cut(cost.kept(best), list(best), counted[best].seconds < before.seconds or bool(special))
 
 
 def _fits(written: Iterable[Node]) -> bool:
@@ -113,11 +115,12 @@ def _minimum_cut(cost: CutCost, inside: Set[Node], read: Set[Node], written: Set
 
 def section_of(group: FusionGroup, cut: Cut) -> Section:
     stores = [store for node in cut.written for store in group.members[node].stores]
-    program, results = group.builder.finish([result for result, _ in stores])
-    program, results, merged = fold_sums(program, results, len(group.seeds), group.seeds[0].contraction.types.result)
+    used = [value for store in stores for value in store.values]
+    rounding = group.seeds[0].contraction.types.result
+    program, results, merged = fold_sums(*group.builder.finish(used), len(group.seeds), rounding)
     products = tuple(replace(seed.product, accumulator=merged[seed.product.accumulator]) for seed in group.seeds)
-    written = tuple(Store(result, memory) for result, (_, memory) in zip(results, stores, strict=True))
-    return Section(group.seeds[0].n, products, program, written)
+    places = dict(zip(used, results, strict=True))
+    return Section(group.seeds[0].n, products, program, tuple(store.renumbered(places) for store in stores))
 
 
 def fold_sums(

@@ -18,7 +18,7 @@ from ...planning.cost import LAUNCH
 from ...planning.sectors import waste
 from ..graph.destinations import may_lie_in, may_write_back, whole_of
 from ..graph.nodes import aten_name, fake, needs_memory
-from .group import FusionGroup
+from .group import FusionGroup, Member
 
 _TYPICAL = 1024  # of each dynamic size
 
@@ -54,11 +54,8 @@ class CutCost:
     def __init__(self, group: FusionGroup) -> None:
         self.group, self.members, self.flow = group, group.members, group.flow
         self.target = group.seeds[0].contraction.target
-        self.bytes = {node: self._bytes_of(node) for node in self.members}
-        self.sectors = {
-            node: self.bytes[node] * max(waste(memory, fake(node).itemsize, "mn") for _, memory in member.stores)
-            for node, member in self.members.items()
-        }
+        self.bytes = {node: self._bytes_of(node, member.elements) for node, member in self.members.items()}
+        self.sectors = {node: self.bytes[node] * _waste(node, member) for node, member in self.members.items()}
         for node, memory in dict.fromkeys(group.side_memories()):
             size = fake(node).itemsize * _estimate(prod(term.subaxis.extent for term in memory.access.terms))
             sectors = size * waste(memory, fake(node).itemsize, "mn")
@@ -68,7 +65,7 @@ class CutCost:
         self.wanted: dict[Node, None] = {}
         self.loops: list[Loop] = []
         for node in self.members:
-            for view, user in self.flow.uses(node):
+            for view, user in group.uses(node):
                 if user in self.members:
                     continue
                 if needs_memory(user) or (whole_of(view) is node and self._lands_in(view, user)):
@@ -167,8 +164,14 @@ class CutCost:
             self.flow.stage(user) == stage and _reads_it(user, tensor) for user in others
         )
 
-    def _bytes_of(self, node: Node) -> float:
-        return fake(node).itemsize * _estimate(prod(self.group.scope.shape(node)))
+    def _bytes_of(self, node: Node, elements: Size | None = None) -> float:
+        return fake(node).itemsize * _estimate(prod(self.group.scope.shape(node)) if elements is None else elements)
+
+
+def _waste(node: Node, member: Member) -> float:
+    """The halves of a pair fill each other's sectors."""
+    most = max(waste(store.memory, fake(node).itemsize, "mn") for store in member.stores)
+    return max(most / len(member.stores), 1)
 
 
 def _reads_it(user: Node, tensor: Node) -> bool:

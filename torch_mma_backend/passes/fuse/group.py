@@ -1,52 +1,60 @@
-"""Grows a fusion group: from its products, through views, over the pointwise operators that follow."""
+"""Grows a fusion group: from its products, through views, over the operators that follow."""
 
 import heapq
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from torch.fx import Node
 
-from ...ir.indexing import Access, IndexMap, broadcast_from, reshape, spread
-from ...ir.program import Builder, Memory, Op, needed
-from ...ir.sizes import is_static
+from ...ir.indexing import Access, Dimension, IndexMap, broadcast_from, reshape
+from ...ir.pairs import PAIR, halves
+from ...ir.program import Builder, Combine, Memory, Op, Reduction, needed
+from ...ir.region import Store
+from ...ir.sizes import Size, is_static, prod
 from ..custom_ops.packs import packed_store
-from ..graph.nodes import RESHAPES, aten_name, fake, op_name, permutation, tensor_arguments, viewed
+from ..graph.nodes import aten_name, dtype_of, fake, tensor_arguments, viewed
+from ..graph.pieces import piece_of
 from ..graph.scope import Scope
+from .columns import Columns, index_map_of
+from .norms import has_two_results, name_of, reduced_by
 from .reader import MAX_DEPTH, Reader, Unreadable
 from .runs import is_reduction, reduced, reduction_name
 from .seeds import Seed
-from .translate import Translation, is_pointwise
+from .translate import Translation, is_fp8_cast, is_pointwise
+from .updates import Update, store_of, update_at
+from .values import Value, broadcast, concatenated, swapped_dim
 
 _MAX_NODES = 96
 _MAX_LOADS = 6  # of whole tiles: each takes as many registers as a narrow accumulator
+_MAX_RUN = 256  # the columns of a head or a block, which one tile must hold
+_OF_BOTH_HALVES = {Combine.SUM: "add", Combine.MAX: "maximum", Combine.MIN: "minimum"}
+
+Read = Callable[[Node, IndexMap], int]
 
 
 @dataclass(frozen=True)
 class Member:
     """A node whose values the kernel has in registers."""
 
-    stores: tuple[tuple[int, Memory], ...]  # how to write it, should something else need it
+    stores: tuple[Store, ...]  # how to write it, should something else need it
     parents: tuple[Node, ...] = ()
     side_inputs: tuple[Node, ...] = ()  # the tensors that computing it loads
     fused: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Value:
-    """A member, or a view of one."""
-
-    member: Node
-    op: int  # its place in the group's program
-    index_map: IndexMap
+    is_rearranged: bool = False  # it is made of pairs or of reductions, or it is an update
+    elements: Size | None = None  # how many the stores write, where that may be only a part of the node
+    update: Update | None = None
 
 
 class FusionGroup:
     """All that one section's kernel could compute. `cut.py` then decides how much of it the kernel keeps.
 
-    `forbidden` are the contractions of this launch, on which nothing that it loads may depend.
+    `forbidden` are the contractions of this launch, on which nothing that it loads may depend. A reduction over a
+    section's whole width joins only with `whole_rows`, for a single head beside other sections.
     """
 
-    def __init__(self, scope: Scope, anchor: Node, forbidden: set[Node]) -> None:
-        self.scope, self.anchor, self.forbidden = scope, anchor, forbidden
+    def __init__(self, scope: Scope, anchor: Node, forbidden: set[Node], *, whole_rows: bool = False) -> None:
+        self.scope, self.anchor, self.forbidden, self.whole_rows = scope, anchor, forbidden, whole_rows
         self.flow = scope.flow
         self.notes: list[str] = []
         self.builder = Builder()
@@ -54,39 +62,21 @@ class FusionGroup:
         self.seeds: list[Seed] = []
         self.members: dict[Node, Member] = {}
         self.values: dict[Node, Value] = {}
+        self.in_pairs = False
+        self.gaps: dict[int, None] = {}  # with which its columns, taken in pairs, would let it grow further
+        self._views: dict[Node, list[Node]] = {}  # of each product: those that hold this section's columns
+        self._results: dict[Node, Node] = {}  # of each update, by its first node
         self._needs: list[Node] = []  # all of which must be able to move before the anchor together
 
-    def start(self, seed: Seed) -> None:
-        node, index_map = seed.contraction.node, seed.contraction.result
-        result = self._accumulate(seed)
-        self.members[node] = Member(((result, self._own(node, index_map)),), fused=seed.fused)
-        self.values[node] = Value(node, result, index_map)
-
-    def start_halves(self, seed: Seed) -> bool:
-        """Start from the two halves of a product's columns, if it is cut so, as if they were two products.
-
-        In `gate, up = (x @ w).chunk(2, -1)` with N = 2048, `silu(gate) * up` pairs column j with column 1024 + j, and
-        no one tile holds both. As `x @ w[:, :1024]` and `x @ w[:, 1024:]`, each with N = 1024, they are the same
-        place in two accumulators. If the whole product is needed too, it is stored from both.
-        """
-        node, n = seed.contraction.node, seed.n
-        if not is_static(n) or n % 2 or n < 4:
-            return False
-        halves = self._halves(node, seed.contraction.result, n)
-        if {half for _, half, _ in halves} != {0, 1}:
-            return False
-        windows = [seed.window(start, n // 2) for start in (0, n // 2)]
-        whole = self._own(node, seed.contraction.result)
-        accesses = [whole.access.window("n", start, n // 2) for start in (0, n // 2)]
-        if not all(windows) or not all(accesses):
-            return False
-        results = [self._accumulate(window) for window in windows if window]
-        stores = tuple(
-            (result, Memory(whole.tensor, access)) for result, access in zip(results, accesses, strict=True) if access
-        )
-        self.members[node] = Member(stores, fused=seed.fused)
-        self.values |= {view: Value(node, results[half], index_map) for view, half, index_map in halves}
-        return True
+    def start(self, columns: Columns) -> None:
+        node, results = columns.node, tuple(map(self._accumulate, columns.seeds))
+        stores = tuple(Store(*each) for each in zip(results, columns.memories, strict=True))
+        seed, is_paired = columns.seeds[0], len(results) == 2
+        elements = prod([seed.contraction.batch, seed.contraction.m, seed.n, len(results)])
+        self.members[node] = Member(stores, fused=seed.fused, is_rearranged=is_paired, elements=elements)
+        self.values |= {view: Value(node, results, index_map) for view, index_map in columns.views.items()}
+        self._views[node], self.in_pairs = list(columns.views), is_paired
+        self.reader.statistics |= set(self.scope.statistics.used_by([seed.product.lhs]))
 
     def grow(self) -> None:
         """Visit the users in the graph's order, so that each one's arguments have been decided."""
@@ -101,6 +91,13 @@ class FusionGroup:
                     heapq.heappush(pending, (flow.place(user), user))
         if pending:
             self.notes.append(f"the rest of the epilogue is left to Inductor: it has over {_MAX_NODES} operators")
+
+    def uses(self, member: Node) -> Iterator[tuple[Node, Node]]:
+        """As `Dataflow.uses`, for this section's columns. A user that leads only to members is named by those."""
+        for own in self._views.get(member, [member]):
+            for view, user in self.flow.uses(own):
+                users = self.flow.users(user) if has_two_results(user) else [self._results.get(user, user)]
+                yield from ((view, each) for each in users)
 
     def side_memories(self) -> list[tuple[Node, Memory]]:
         """What the members load, and how."""
@@ -118,98 +115,187 @@ class FusionGroup:
 
         return self.builder.splice(seed.program, renumber)[-1]
 
-    def _own(self, node: Node, index_map: IndexMap) -> Memory:
-        return Memory(self.scope.name(node), Access.of(index_map, self.scope.strides(node)))
-
-    def _through(self, view: Node, index_map: IndexMap) -> IndexMap | None:
-        name = aten_name(view)
-        if name == "permute":
-            return tuple(index_map[dim] for dim in permutation(view))
-        return reshape(index_map, self.scope.shape(view)) if name in (*RESHAPES, "expand") else None
-
     def _follow(self, node: Node) -> bool:
-        source = viewed(node)
-        if source is None or source not in self.values or "unbacked_bindings" in node.meta:
+        """Whether the node only passes a value on, so that its users are worth a visit."""
+        source, piece = viewed(node), piece_of(node)
+        if "unbacked_bindings" in node.meta:
             return False
-        if (index_map := self._through(node, self.values[source].index_map)) is not None:
-            self.values[node] = replace(self.values[source], index_map=index_map)
-        return index_map is not None
+        if isinstance(fake(node), list | tuple):
+            return source in self.values or (has_two_results(node) and node.args[0] in self.values)
+        if piece and (value := self.values.get(piece.source)) and (parts := piece.parted(value.index_map)):
+            which, within = parts
+            if which and not self._is_pair(which):
+                return False
+            ops = (value.ops[piece.number],) if which else value.ops
+            self.values[node] = replace(value, ops=ops, index_map=piece.of_view(value.index_map, within))
+        elif (
+            source in self.values
+            and (beyond := index_map_of(node, self.values[source].index_map, self.scope)) is not None
+        ):
+            self.values[node] = replace(self.values[source], index_map=beyond)
+        return node in self.values
 
-    def _halves(self, product: Node, index_map: IndexMap, n: int) -> list[tuple[Node, int, IndexMap]]:
-        """Each view that is one half of the product's columns, which half it is, and its index map over n / 2."""
-        found, pending, (columns,) = [], [(product, index_map)], spread("n", n)
-        while pending:
-            node, index_map = pending.pop()
-            for user in (user for user in self.flow.users(node) if viewed(user) is node):
-                if (beyond := self._through(user, index_map)) is not None:
-                    pending.append((user, beyond))
-                elif aten_name(user) in ("slice", "split", "split_with_sizes") and columns in index_map:
-                    dim = index_map.index(columns)
-                    halved = (*index_map[:dim], *spread("n", n // 2), *index_map[dim + 1 :])
-                    for view in [user] if aten_name(user) == "slice" else self.flow.users(user):
-                        if (half := self._which_half(view, node, dim, n)) is not None:
-                            found.append((view, half, halved))
-        return found
-
-    def _which_half(self, view: Node, whole: Node, dim: int, n: int) -> int | None:
-        scope, strides = self.scope, self.scope.strides(whole)
-        shape = tuple(n // 2 if i == dim else size for i, size in enumerate(scope.shape(whole)))
-        offset = scope.symbols.size(fake(view).storage_offset() - fake(whole).storage_offset())
-        if scope.shape(view) != shape or scope.strides(view) != strides:
-            return None
-        return {0: 0, strides[dim] * (n // 2): 1}.get(offset)
+    def _is_pair(self, which: Dimension) -> bool:
+        """Whether these subaxes choose between the halves. If they could, that gap is noted."""
+        if len(which) == 1 and (which[0].axis, which[0].extent) == ("n", 2) and is_static(which[0].step):
+            self.gaps[which[0].step] = None
+        return which == (PAIR,)
 
     def _absorb(self, node: Node) -> bool:
+        """Whether the node has become a member that others may compute on."""
+        if dtype_of(node) is None or fake(node).device != fake(self.anchor).device:
+            return False
+        for rule in self._update, self._pointwise, self._reduce, self._concatenate, self._swap, self._finish:
+            if rule(node):
+                break
+        return node in self.values
+
+    def _pointwise(self, node: Node) -> bool:
         inside = [self.values[each] for each in tensor_arguments(node) if each in self.values]
-        if not inside or any(value.index_map != inside[0].index_map for value in inside):
+        if not inside or not (is_pointwise(node) or is_fp8_cast(node, self.scope)):
             return False
-        index_map, parents = inside[0].index_map, tuple(value.member for value in inside)
-        if memory := packed_store(node, index_map, self.scope):
-            self.members[node] = Member(((inside[0].op, memory),), parents)
-            return False  # nothing computes on packed tiles
-        if is_reduction(node):
-            result, coarse = reduced(node, inside[0].op, index_map, self.builder, self.scope)
-            self.members[node] = Member(((result, self._own(node, coarse)),), parents, fused=(reduction_name(node),))
-            return False  # what follows is Inductor's
-        if not is_pointwise(node) or fake(node).device != fake(self.anchor).device:
+        if (index_map := broadcast(inside, self.scope.shape(node), in_pairs=self.in_pairs)) is None:
             return False
-        if any(
-            self.scope.shape(each) != self.scope.shape(node) for each in tensor_arguments(node) if each in self.values
+
+        def compute(half: int, own: IndexMap, read: Read) -> int:
+            def value_of(each: Node) -> int:
+                if each in self.values:
+                    return self.values[each].half(half)
+                return read(each, broadcast_from(own, self.scope.shape(each)))
+
+            return Translation(node, self.scope, self.builder, value_of).result(own)
+
+        return self._join(node, inside, index_map, compute, min(each.run for each in inside))
+
+    def _reduce(self, node: Node) -> bool:
+        """Over each head or block of columns."""
+        found = reduced_by(node)
+        if found is None or (value := self.values.get(found.source)) is None:
+            return False
+        subaxes = [each for dim in found.dims for each in value.index_map[dim]]
+        columns, count = tuple(each for each in subaxes if each != PAIR), prod(each.extent for each in subaxes)
+        extent = prod(each.extent for each in columns)
+        if not is_static(count) or count > _MAX_RUN or count.bit_count() != 1:
+            return False
+        (joined,) = reshape((columns,), (extent,)) or (columns,)
+        if (
+            len(joined) != 1
+            or (joined[0].axis, joined[0].step) != ("n", 1)
+            or (joined[0].leading and not self.whole_rows)
         ):
-            return False  # a broadcast product would be computed many times over
-        outside = [each for each in tensor_arguments(node) if each not in self.values]
-        if self.flow.to_hoist([*self._needs, *outside], self.anchor, self.forbidden) is None:
             return False
 
-        before, read = set(self.reader.computed), []
+        def total(combine: Combine, parts: Sequence[int]) -> int:
+            both = reduce(lambda left, right: self.builder.apply(_OF_BOTH_HALVES[combine], left, right), parts)
+            reduction = Reduction(combine, "n", extent)
+            return self.builder.add(Op("reduce", self.builder.dtype(both), (both,), reduction=reduction))
 
-        def value_of(each: Node) -> int:
-            if each in self.values:
-                return self.values[each].op
-            read.append(self.reader.read(each, broadcast_from(index_map, self.scope.shape(each))))
-            return read[-1]
+        def compute(half: int, own: IndexMap, read: Read) -> int:
+            return found.result(self.builder, value.ops if PAIR in subaxes else [value.half(half)], count, total)
+
+        return self._join(node, [value], found.of_result(value.index_map), compute, extent)
+
+    def _concatenate(self, node: Node) -> bool:
+        pieces, dtype = node.args[0] if aten_name(node) == "cat" and self.in_pairs else None, dtype_of(node)
+        if not isinstance(pieces, list | tuple) or not all(each in self.values for each in pieces) or not dtype:
+            return False
+        values = [self.values[each] for each in pieces if isinstance(each, Node)]
+        if (index_map := concatenated(node, values)) is None:
+            return False
+        run = min(each.run for each in values)
+        return self._join(node, values, index_map, lambda half, *_: self.builder.cast(values[half].ops[0], dtype), run)
+
+    def _swap(self, node: Node) -> bool:
+        dim, source = swapped_dim(node), next(iter(node.all_input_nodes), None)
+        if dim is None or source not in self.values:
+            return False
+        value, size = self.values[source], self.scope.shape(node)[dim]
+        parts = reshape((value.index_map[dim],), (2, size // 2))
+        if not parts or not self._is_pair(parts[0]):
+            return False
+        return self._join(node, [value], value.index_map, lambda half, *_: value.half(1 - half), value.run)
+
+    def _update(self, node: Node) -> bool:
+        update = update_at(node, self.anchor, self.scope)
+        if update is None or (value := self.values.get(update.value)) is None or value.run > 1:
+            return False
+
+        def stores(read: Read) -> list[Store]:
+            each_half = zip(value.ops, halves(value.index_map), strict=True)
+            return [store_of(update, *each, self.scope, self.builder, read) for each in each_half]
+
+        if member := self._member([value], update.needs, stores, update.nodes[aten_name(node) == "copy"]):
+            elements = prod(self.scope.shape(update.value))
+            self.members[update.result] = replace(member, is_rearranged=True, elements=elements, update=update)
+            self._results[node] = update.result
+        return member is not None
+
+    def _finish(self, node: Node) -> bool:
+        """Packed tiles, and the runs of a whole axis. Nothing computes on those."""
+        value = self.values.get(node.all_input_nodes[0]) if node.all_input_nodes else None
+        if value is None or len(value.ops) > 1 or value.run > 1:
+            return False
+        if memory := packed_store(node, value.index_map, self.scope):
+            self.members[node] = Member((Store(value.ops[0], memory),), (value.member,))
+        elif is_reduction(node):
+            result, coarse = reduced(node, value.ops[0], value.index_map, self.builder, self.scope)
+            store = Store(result, Memory(self.scope.name(node), Access.of(coarse, self.scope.strides(node))))
+            self.members[node] = Member((store,), (value.member,), fused=(reduction_name(node),))
+        return node in self.members
+
+    def _join(
+        self,
+        node: Node,
+        inside: Sequence[Value],
+        index_map: IndexMap,
+        compute: Callable[[int, IndexMap, Read], int],
+        run: int,
+    ) -> bool:
+        """Makes the node a member and a value, if the limits allow. `compute` gives one half of it."""
+
+        def stores(read: Read) -> list[Store]:
+            tensor, strides = self.scope.name(node), self.scope.strides(node)
+            return [
+                Store(compute(half, own, read), Memory(tensor, Access.of(own, strides)))
+                for half, own in enumerate(halves(index_map))
+            ]
+
+        outside = [each for each in tensor_arguments(node) if each not in self.values]
+        if member := self._member(inside, outside, stores, node):
+            self.members[node] = replace(member, is_rearranged=len(member.stores) > 1 or run > 1)
+            self.values[node] = Value(node, tuple(store.value for store in member.stores), index_map, run)
+        return member is not None
+
+    def _member(
+        self, inside: Sequence[Value], outside: list[Node], stores: Callable[[Read], list[Store]], named: Node
+    ) -> Member | None:
+        if self.flow.to_hoist([*self._needs, *outside], self.anchor, self.forbidden) is None:
+            return None
+        before, reads = set(self.reader.computed), list[int]()
+
+        def read(node: Node, index_map: IndexMap) -> int:
+            reads.append(self.reader.read(node, index_map))
+            return reads[-1]
 
         try:
-            result = Translation(node, self.scope, self.builder, value_of).result(index_map)
+            made = stores(read)
         except Unreadable:
-            return False
-        if self.reader.depth(result) > MAX_DEPTH:
+            return None
+        results = [value for store in made for value in store.values]
+        if max(map(self.reader.depth, results)) > MAX_DEPTH:
             self.notes.append(f"the rest of the epilogue is left to Inductor: it is over {MAX_DEPTH} operations deep")
-            return False
-        if self._tile_loads(result) > _MAX_LOADS:
-            return False
+            return None
+        if self._tile_loads(results) > _MAX_LOADS:
+            return None
         computed = self.flow.in_order(each for each, _ in set(self.reader.computed) - before)
-        loaded = (
-            self.builder.ops[i].memory for i in needed(self.builder.ops, read) if self.builder.ops[i].kind == "load"
-        )
+        loaded = (op.memory for i in needed(self.builder.ops, reads) if (op := self.builder.ops[i]).kind == "load")
         side_inputs = tuple(self.scope.tensors[memory.tensor] for memory in loaded if memory and memory.tensor)
-        names = tuple(op_name(each) for each in (*computed, node))
-        self.members[node] = Member(((result, self._own(node, index_map)),), parents, side_inputs, names)
-        self.values[node] = Value(node, result, index_map)
         self._needs += outside
-        return True
+        return Member(
+            tuple(made), tuple(each.member for each in inside), side_inputs, tuple(map(name_of, (*computed, named)))
+        )
 
-    def _tile_loads(self, result: int) -> int:
-        live = needed(self.builder.ops, [result, *(value.op for value in self.values.values())])
+    def _tile_loads(self, results: list[int]) -> int:
+        live = needed(self.builder.ops, [*results, *(op for value in self.values.values() for op in value.ops)])
         memories = (self.builder.ops[i].memory for i in live if self.builder.ops[i].kind == "load")
         return sum(memory.access.axes >= {"m", "n"} for memory in memories if memory)

@@ -1,14 +1,15 @@
 """Reads a tensor into a program: by loading it, or by computing it from what is in memory anyway."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from torch.fx import Node
 
 from ...ir.dtype import DType
-from ...ir.indexing import Access, IndexMap, broadcast_from, reshape
-from ...ir.program import Builder, IndexedDim, Memory, Op
-from ...ir.sizes import prod
+from ...ir.indexing import Access, IndexMap, broadcast_from, reshape, spread
+from ...ir.program import Builder, Combine, IndexedDim, Memory, Op, number
+from ...ir.region import Statistic
+from ...ir.sizes import Size, prod, quotient
 from ..custom_ops.packs import packed_load
 from ..graph.nodes import (
     RESHAPES,
@@ -22,8 +23,10 @@ from ..graph.nodes import (
     tensor_arguments,
     viewed,
 )
+from ..graph.pieces import piece_of
 from ..graph.scope import Scope
-from .translate import SOURCES, Translation, is_pointwise, position
+from .norms import Reduced, reduced_by
+from .translate import SOURCES, Translation, is_fp8_cast, is_pointwise, position
 
 MAX_DEPTH = 128  # the longest chain of operations in any program. A sigmoid of f32 is four.
 _MAX_READ_DEPTH = MAX_DEPTH - 16  # a read leaves room for the scales and the bias that may follow it
@@ -50,6 +53,9 @@ class Reader:
     A tensor that someone has to write anyway is loaded, not computed. `rematerialises` names the users that don't count
     towards that. Take `h = x.half()`, which feeds both `h @ wq` and `h @ wk`. As library calls, each would need `h` in
     memory. But the second product may yet cast `x` in its own prologue, so the first does, and `h` is never written.
+
+    Given K as `depth`, it turns reductions over that many elements of a row into statistics. Otherwise it may use only
+    those in `statistics`, which its region has anyway.
     """
 
     def __init__(
@@ -60,11 +66,13 @@ class Reader:
         rematerialises: Callable[[Node], bool] = lambda node: False,
         *,
         in_prologue: bool = False,
+        depth: Size | None = None,
     ) -> None:
         self.scope, self.builder, self.anchor = scope, builder, anchor
         self.rematerialises, self.in_prologue = rematerialises, in_prologue
         self.computed: dict[tuple[Node, IndexMap], int] = {}
-        self.met_limit = False
+        self.statistics: set[int] = set()
+        self.met_limit, self._depth = False, depth
         self._depths: list[int] = []
         self._reads_tile = False  # whether the value being read varies along both m and n
 
@@ -106,17 +114,19 @@ class Reader:
     def _read(self, node: Node, index_map: IndexMap, limit: int) -> int:
         if not self._may_compute(base_of(node)):
             return self._leaf(node, index_map)
-        while (source := viewed(node)) and (beneath := self._beneath(node, source, index_map)) is not None:
-            node, index_map = source, beneath
+        while beneath := self._beneath(node, index_map):
+            node, index_map = beneath
         if (node, index_map) in self.computed:
             return self.computed[node, index_map]
-        name = aten_name(node)
-        if source or not name:  # a view that no index map follows, or packed tiles
+        name, reduced = aten_name(node), reduced_by(node)
+        if viewed(node) or not (name or reduced):  # a view that no index map follows, or packed tiles
             return self._leaf(node, index_map)
         if len(self.computed) >= limit:
             raise _TooLarge
         self.computed[node, index_map] = -1  # counts towards the limit from now on
-        if name == "cat":
+        if reduced:
+            result = self._statistic(reduced, index_map, limit)
+        elif name == "cat":
             result = self._concatenation(node, index_map, limit)
         elif name in ("index", "embedding"):
             result = self._gather(node, index_map)
@@ -135,9 +145,11 @@ class Reader:
             return False
         if our_name(node) == "unset_encoding":
             return True  # so that its views are followed
-        if not is_pointwise(node) and not (self.in_prologue and (_is_gather(node) or self._has_equal_pieces(node))):
+        takes_rows = self._depth is not None or self.statistics
+        is_special = _is_gather(node) or self._has_equal_pieces(node) or (takes_rows and reduced_by(node))
+        if not (is_pointwise(node) or is_special or (self._depth is not None and is_fp8_cast(node, self.scope))):
             return False
-        return not tensor_arguments(node) or not self._is_written(node)
+        return aten_name(node) in SOURCES or not self._is_written(node)
 
     def _is_written(self, node: Node) -> bool:
         return self.scope.flow.is_written(node, self.rematerialises)
@@ -156,7 +168,16 @@ class Reader:
         except Unreadable as error:
             raise _NotInMemory from error
 
-    def _beneath(self, view: Node, source: Node, index_map: IndexMap) -> IndexMap | None:
+    def _beneath(self, view: Node, index_map: IndexMap) -> tuple[Node, IndexMap] | None:
+        """The tensor of which this is a view, and its index map."""
+        piece, source = piece_of(view), viewed(view)
+        if piece:
+            found = piece.of_source(index_map) if self._covers(index_map, view) else None
+            return None if found is None else (piece.source, found)
+        found = source and self._rearranged(view, source, index_map)
+        return None if source is None or found is None else (source, found)
+
+    def _rearranged(self, view: Node, source: Node, index_map: IndexMap) -> IndexMap | None:
         name = aten_name(view)
         if name == "permute":
             order = permutation(view)
@@ -188,10 +209,36 @@ class Reader:
             position(builder, split[:1], DType.I32),
             (*index_map[:dim], split[1], *index_map[dim + 1 :]),
         )
+        if builder.ops[which].kind == "constant":
+            return self._read(nodes[int(number(builder.ops[which]))], within, limit)
+        if not self.in_prologue:
+            raise _NotInMemory
         result = self._read(nodes[0], within, limit)
         for i, piece in enumerate(nodes[1:], 1):
             chosen = builder.apply("eq", which, builder.constant(i, DType.I32), dtype=DType.BOOL)
             result = builder.apply("where", chosen, self._read(piece, within, limit), result)
+        return result
+
+    def _statistic(self, reduced: Reduced, index_map: IndexMap, limit: int) -> int:
+        """A reduction with one result for each row."""
+        scope, builder, known = self.scope, self.builder, self.scope.statistics
+        rows = Access.of(index_map, scope.strides(reduced.node))
+        if self._depth is None:
+            program = known.results.get((reduced.node, rows))
+            if program is None or not self.statistics.issuperset(known.used_by([program])):
+                raise _NotInMemory
+            return builder.splice(program)[-1]
+        sizes = [scope.shape(reduced.source)[dim] for dim in reduced.dims]
+        if not rows.axes <= {"m"} or prod(sizes) != self._depth:
+            raise _NotInMemory
+
+        def total(combine: Combine, parts: Sequence[int]) -> int:
+            statistic = Statistic(combine, builder.finish(parts)[0], self._depth)
+            return builder.add(Op("statistic", builder.dtype(parts[0]), index=known.number(statistic)))
+
+        row = self._read(reduced.source, reduced.of_source(index_map, spread("k", *sizes)), limit)
+        result = reduced.result(builder, [row], self._depth, total)
+        known.results[reduced.node, rows] = builder.finish([result])[0]
         return result
 
     def _gather(self, node: Node, index_map: IndexMap) -> int:
@@ -200,15 +247,17 @@ class Reader:
         assert dtype
         if not self._covers(index_map, node) or dtype.is_fp8 or fake(indices).device != fake(node).device:
             raise _NotInMemory
-        if not self.scope.flow.is_born_in_memory(table) and not self._is_written(table):
+        # Inductor may as well write a table that is no larger than the rows picked from it, as tokens for experts are.
+        is_small = self.in_prologue and quotient(prod(scope.shape(node)), prod(scope.shape(table))) is not None
+        if not (scope.flow.is_born_in_memory(table) or self._is_written(base_of(table)) or is_small):
             raise _NotInMemory
         memory = replace(
             scope.memory(table, ((), *index_map[count:])),
             gather=IndexedDim(scope.shape(table)[0], scope.strides(table)[0], wraps=aten_name(node) == "index"),
         )
-        index = self.load(indices, index_map[:count])
-        if not any(index_map[:count]):
+        if self.in_prologue and not any(index_map[:count]):
             raise _NotInMemory
+        index = (self.load if self.in_prologue else self.read)(indices, index_map[:count])
         return self.builder.add(Op("load", dtype, (index,), memory))
 
 

@@ -20,6 +20,7 @@ from ..graph.nodes import aten_name, viewed
 from ..graph.scope import Scope
 from ..match.contraction import Contraction, Refusal
 from ..match.matmuls import is_contraction, match, operands
+from .columns import Columns
 from .cut import Cut, choose_cut, section_of
 from .group import FusionGroup
 from .seeds import Seed, seed_of
@@ -40,6 +41,17 @@ class SectionDraft:
     @property
     def roots(self) -> list[Node]:
         return list(dict.fromkeys(seed.contraction.node for seed in self.group.seeds))
+
+    @property
+    def overwritten(self) -> dict[Node, Node]:
+        """For each output that is written in part, the tensor that it starts as."""
+        updates = (self.group.members[node].update for node in self.cut.written)
+        return {each.result: each.overwritten for each in updates if each and each.overwritten}
+
+    @property
+    def is_rearranged(self) -> bool:
+        """Whether it pairs columns, reduces or updates, for each of which Inductor would need a kernel."""
+        return any(self.group.members[node].is_rearranged for node in self.cut.kept)
 
 
 @dataclass(frozen=True)
@@ -80,14 +92,15 @@ class Fuser:
     def fuse(self, node: Node) -> FusedRegion:
         """Raises Refusal if the contraction can't be ours."""
         first = self._seed(node)
-        drafts = [self._draft(first, node, set())]
+        drafts = self._drafts(first, node, set())
         for sibling in islice(self._family[node], _MAX_SIBLINGS_TRIED):
             taken = {root for draft in drafts for root in draft.roots}
             seed = self._joinable(sibling, first, taken) if len(drafts) < _MAX_SECTIONS else None
             if seed and (seed.product.lhs, seed.product.k) == (first.product.lhs, first.product.k):
-                joined = [*drafts, self._draft(seed, node, taken)]
+                joined = [*drafts, *self._drafts(seed, node, taken)]
                 ranks = any(op.ranking for each in joined for op in each.section.epilogue)  # which sweeps on its own
-                drafts = joined if not ranks and self._hoisted(joined, node) is not None else drafts
+                if not ranks and len(joined) <= _MAX_SECTIONS and self._hoisted(joined, node) is not None:
+                    drafts = joined
         hoisted = self._hoisted(drafts, node)
         if hoisted is None:
             raise Refusal("what its kernel would read can't be computed before it")
@@ -112,26 +125,40 @@ class Fuser:
             return None
         if 0 in (theirs.n, theirs.k) or (ours.groups and ours.k != theirs.k):
             return None
-        needs = [scope.tensors[name] for name in seed.tensors]
+        needs = [scope.tensors[name] for name in scope.statistics.tensors(seed.programs)]
         return seed if flow.to_hoist(needs, ours.node, {*taken, node}) is not None else None
 
-    def _draft(self, seed: Seed, anchor: Node, taken: set[Node]) -> SectionDraft:
-        halves = FusionGroup(self.scope, anchor, {*taken, seed.contraction.node})
-        if halves.start_halves(seed) and _combines(draft := _grow_and_cut(halves)):
-            return draft
-        seeds, draft = [seed], self._grown([seed], anchor, taken)
-        tried: set[Node] = set()
-        while len(seeds) < _MAX_PRODUCTS and (partner := self._partner(draft, taken, tried)):
-            larger = self._grown([*seeds, partner], anchor, taken)
-            if _combines(larger) and self._hoisted([larger], anchor, taken) is not None:
-                seeds, draft = [*seeds, partner], larger
-        return draft
+    def _drafts(self, seed: Seed, anchor: Node, taken: set[Node]) -> list[SectionDraft]:
+        """One section; or one for each range that the product is cut into, if those then save Inductor a kernel."""
+        columns = Columns.all_of(seed, self.scope)
+        whole, parts = self._draft(columns, anchor, taken, whole_rows=bool(taken)), list[SectionDraft]()
+        ranges = [] if whole.is_rearranged else columns.ranges(self.scope)
+        for each in ranges if len(ranges) <= _MAX_SECTIONS else ():
+            others = {root for part in parts for root in part.roots}
+            parts.append(self._draft(each, anchor, taken | others, whole_rows=True))
+        gains = any(part.is_rearranged for part in parts) and self._hoisted(parts, anchor, taken) is not None
+        return parts if gains else [whole]
 
-    def _grown(self, seeds: list[Seed], anchor: Node, taken: set[Node]) -> SectionDraft:
-        group = FusionGroup(self.scope, anchor, taken | {seed.contraction.node for seed in seeds})
-        for seed in seeds:
-            group.start(seed)
-        return _grow_and_cut(group)
+    def _draft(self, first: Columns, anchor: Node, taken: set[Node], *, whole_rows: bool) -> SectionDraft:
+        def grown(products: list[Columns]) -> SectionDraft:
+            group = FusionGroup(self.scope, anchor, taken | {each.node for each in products}, whole_rows=whole_rows)
+            for each in products:
+                group.start(each)
+            return _grow_and_cut(group)
+
+        def is_better(draft: SectionDraft) -> bool:
+            return _combines(draft) and self._hoisted([draft], anchor, taken) is not None
+
+        products, draft, tried = [first], grown([first]), set[Node]()
+        while len(products) < _MAX_PRODUCTS and (partner := self._partner(draft, taken, tried)):
+            more = [*products, Columns.all_of(partner, self.scope)]
+            if is_better(larger := grown(more)):
+                products, draft = more, larger
+        for gap in draft.group.gaps if 2 * len(products) <= _MAX_PRODUCTS else ():
+            pairs = [pair for each in products if (pair := each.in_pairs(gap))]
+            if len(pairs) == len(products) and is_better(paired := grown(pairs)):
+                return paired
+        return draft
 
     def _partner(self, draft: SectionDraft, taken: set[Node], tried: set[Node]) -> Seed | None:
         first = draft.group.seeds[0]
@@ -145,9 +172,13 @@ class Fuser:
 
     def _hoisted(self, drafts: list[SectionDraft], anchor: Node, taken: Set[Node] = frozenset()) -> list[Node] | None:
         roots = {root for draft in drafts for root in draft.roots}
-        needs = [self.scope.tensors[name] for draft in drafts for name in _loaded(draft.section)]
+        needs = [self.scope.tensors[name] for draft in drafts for name in self._loaded(draft.section)]
+        needs += [each for draft in drafts for each in draft.overwritten.values()]
         groups = drafts[0].group.seeds[0].contraction.groups
         return self.scope.flow.to_hoist([*needs, *(groups[:1] if groups else ())], anchor, roots | taken)
+
+    def _loaded(self, section: Section) -> list[str]:
+        return self.scope.statistics.tensors(section.programs)
 
     def _assemble(self, drafts: list[SectionDraft], first: Contraction, hoisted: list[Node]) -> FusedRegion:
         """Give the tensors names that say what they are for, so that equal layers get equal regions."""
@@ -164,14 +195,14 @@ class Fuser:
                 [op.memory.tensor for s in sections for p in s.products for op in p.operands[side] if op.memory],
             )
         name("scale", [op.memory.tensor for s in sections for p in s.products for (op,) in p.scales if op.memory])
-        name("c", [tensor for section in sections for tensor in _loaded(section)])
+        name("c", [tensor for section in sections for tensor in self._loaded(section)])
         name("ends", [scope.name(first.groups[0])] if first.groups else [])
         inputs = {tensor: scope.tensors[tensor] for tensor in names}
-        outputs = [node for draft in drafts for node in draft.cut.written]
+        outputs = list(dict.fromkeys(node for draft in drafts for node in draft.cut.written))
+        overwritten = {node: tensor for draft in drafts for node, tensor in draft.overwritten.items()}
         name("out", [node.name for node in outputs])
-        on_host = {
-            op.memory.tensor for s in sections for p in s.programs for op in p if op.kind == "scalar" and op.memory
-        }
+        programs = scope.statistics.programs_of(program for section in sections for program in section.programs)
+        on_host = {op.memory.tensor for program in programs for op in program if op.kind == "scalar" and op.memory}
 
         def rename(memory: Memory) -> Memory:
             return replace(memory, tensor=names.get(memory.tensor, ""))
@@ -182,15 +213,15 @@ class Fuser:
             first.types,
             tuple(section.map_memory(rename) for section in sections),
             tuple(scope.buffer(names[tensor], node, tensor in on_host) for tensor, node in inputs.items()),
-            tuple(scope.buffer(names[node.name], node) for node in outputs),
+            tuple(replace(scope.buffer(names[node.name], node), mutated=node in overwritten) for node in outputs),
             first.groups and Groups(names[first.groups[0].name], *first.groups[1:]),
         )
         fused = (each for draft in drafts for node in draft.cut.kept for each in draft.group.members[node].fused)
         notes = (note for draft in drafts for note in draft.group.notes)
-        roots = [root for draft in drafts for root in draft.roots]
+        roots = list(dict.fromkeys(root for draft in drafts for root in draft.roots))
         prologue = any(seed.fused for draft in drafts for seed in draft.group.seeds)
         return FusedRegion(
-            verify_region(region),
+            verify_region(scope.statistics.numbered_in(region, rename)),
             first,
             roots,
             list(inputs.values()),
@@ -199,6 +230,7 @@ class Fuser:
             tuple(dict.fromkeys(fused)),
             tuple(dict.fromkeys(notes)),
             prologue or any(draft.cut.saves for draft in drafts),
+            tuple(overwritten[node] for node in outputs if node in overwritten),
         )
 
 
@@ -209,22 +241,19 @@ def _grow_and_cut(group: FusionGroup) -> SectionDraft:
 
 
 def _combines(draft: SectionDraft) -> bool:
-    """Whether the last product meets another before it is written. If not, sharing a tile gains nothing."""
+    """Whether the last product meets another before it is written, and in pairs its own other half.
+
+    If not, sharing a tile gains nothing.
+    """
     section = draft.section
-    last = section.products[-1].accumulator
-    if any(product.accumulator == last for product in section.products[:-1]):
-        return True
+    *earlier, last = (product.accumulator for product in section.products)
+    others = set(earlier[-1:] if draft.group.in_pairs else earlier)
     for store in section.stores:
-        used = {
-            op.index for i in needed(section.epilogue, [store.value]) if (op := section.epilogue[i]).kind == "product"
-        }
-        if last in used and len(used) > 1:
+        ops = (section.epilogue[i] for i in needed(section.epilogue, [store.value]))
+        used = {op.index for op in ops if op.kind == "product"}
+        if last in used and used & others:
             return True
     return False
-
-
-def _loaded(section: Section) -> list[str]:
-    return [op.memory.tensor for program in section.programs for op in program if op.memory and op.memory.tensor]
 
 
 def _origin(node: Node) -> Node:

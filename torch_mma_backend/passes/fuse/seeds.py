@@ -7,15 +7,18 @@ from torch.fx import Node
 
 from ...ir.dtype import DType
 from ...ir.indexing import Term
+from ...ir.pairs import half_of
 from ...ir.program import Builder, Memory, Op, Program, axes_of, loads, map_memory
 from ...ir.region import Product, Scaling, plain
 from ...ir.sizes import Size, cdiv
 from ...ir.values import EXACT, whole_range
-from ...planning.coverage import prologue_pays
+from ...planning.coverage import has_few_rows, prologue_pays
 from ...planning.selection import accumulator_dtype
-from ..graph.nodes import ZERO_PADDED, aten_name, fake
+from ..graph.nodes import ZERO_PADDED, fake
 from ..graph.scope import Scope
 from ..match.contraction import Contraction, Placed, Refusal
+from .norms import name_of
+from .prologues import is_all_for
 from .reader import TOO_LARGE, Reader, Unreadable
 
 _ROWS_WHEN_INVARIANT = 256
@@ -33,41 +36,56 @@ class Seed:
     notes: tuple[str, ...] = ()
 
     @property
-    def tensors(self) -> set[str]:
-        programs = (*self.product.programs, self.program)
-        return {op.memory.tensor for program in programs for op in program if op.memory and op.memory.tensor}
+    def programs(self) -> tuple[Program, ...]:
+        return *self.product.programs, self.program
 
     def window(self, start: int, n: int) -> "Seed | None":
         """The same for `n` columns from `start`."""
-        if self.product.scales:
-            return None
+
+        def move(memory: Memory) -> Memory | None:
+            access = memory.access.window("n", start, n)
+            return access and replace(memory, access=access)
+
+        return self._moved(move, n)
+
+    def half(self, gap: int, half: int) -> "Seed | None":
+        """The same for one column of each pair."""
+        if 2 * gap == self.n:
+            return self.window(half * gap, gap)
+        return self._moved(lambda memory: half_of(memory, gap, half), self.n // 2)
+
+    def _moved(self, move: Callable[[Memory], Memory | None], n: int) -> "Seed | None":
         programs = self.product.rhs, self.program
-        windows = {op.memory: op.memory.access.window("n", start, n) for p in programs for op in p if op.memory}
-        if not all(windows.values()):
+        moved = {op.memory: move(op.memory) for program in programs for op in program if op.memory}
+        if self.product.scales or not all(moved.values()):
             return None
-
-        def move(memory: Memory) -> Memory:
-            return replace(memory, access=windows[memory] or memory.access)
-
-        rhs, program = (map_memory(each, move) for each in programs)
+        rhs, program = (map_memory(each, lambda memory: moved[memory] or memory) for each in programs)
         return replace(self, product=replace(self.product, rhs=rhs), program=program, n=n)
 
 
 def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], bool]) -> Seed:
     """`rematerialises` is true of the other contractions that may yet fuse the same prologue. See `Reader`."""
     m = _ROWS_WHEN_INVARIANT if scope.settings.options.batch_invariant else found.m
+    takes_statistics = found.batch == 1 and not found.groups and not found.block_scales and has_few_rows(m)
     fused: list[str] = []
     notes: list[str] = []
 
-    def operand(placed: Placed, axes: str, extents: tuple[Size, Size, Size]) -> Program:
+    def operand(placed: Placed, axes: str, extents: tuple[Size, Size, Size], depth: Size | None = None) -> Program:
         if found.types.lhs is DType.E2M1:
             return (Op("load", DType.U8, memory=scope.memory(placed.node, placed.index_map)),)
-        reader = Reader(scope, Builder(), found.node, rematerialises, in_prologue=True)
+        reader = Reader(scope, Builder(), found.node, rematerialises, in_prologue=True, depth=depth)
         program, _ = reader.builder.finish([reader.read(placed.node, placed.index_map)])
-        names = [aten_name(node) for node in scope.flow.in_order(node for node, _ in reader.computed)]
+        if scope.statistics.used_by([program]) and not is_all_for(reader, rematerialises):
+            notes.append("a norm or a row's scale is left to Inductor, which needs its result for something else")
+            return operand(placed, axes, extents)
+        names = [name_of(node) for node in scope.flow.in_order(node for node, _ in reader.computed)]
         if reader.met_limit:
             notes.append(f"a prologue is left to Inductor: {TOO_LARGE}")
-        if names and (verdict := prologue_pays(program, axes, extents, found.target)).taken and loads(program):
+        if (
+            names
+            and (verdict := prologue_pays(program, axes, extents, found.target, bool(found.groups))).taken
+            and loads(program)
+        ):
             fused.extend(names)
         elif names:
             notes.append(f"the prologue {', '.join(dict.fromkeys(names))} is left to Inductor: {verdict.reason}")
@@ -75,11 +93,13 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
         return map_memory(program, lambda m: _with_padding(m, scope.tensors[m.tensor])) if plain(program) else program
 
     try:
-        lhs = operand(found.lhs, "mk", (m * found.batch, found.k, found.n))
+        lhs = operand(found.lhs, "mk", (m * found.batch, found.k, found.n), found.k if takes_statistics else None)
         rhs = operand(found.rhs, "kn", (found.k, found.n * found.batch, m))
         hoists = found.types.accumulator is not DType.F16
         (lhs, row_scale), (rhs, column_scale) = (_hoist_scale(each) if hoists else (each, ()) for each in (lhs, rhs))
-        program = _scale_and_add_bias(found, scope, [scale for scale in (row_scale, column_scale) if scale])
+        program = _scale_and_add_bias(
+            found, scope, [scale for scale in (row_scale, column_scale) if scale], lhs, rematerialises
+        )
     except Unreadable as error:
         raise Refusal(f"an operand can't be read: {error}") from error
     dtype = DType.U8 if found.types.scaling is Scaling.MX else DType.F32
@@ -87,9 +107,13 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
     return Seed(found, Product(lhs, rhs, found.k, scales=scales), program, found.n, tuple(fused), tuple(notes))
 
 
-def _scale_and_add_bias(found: Contraction, scope: Scope, scales: list[Program]) -> Program:
+def _scale_and_add_bias(
+    found: Contraction, scope: Scope, scales: list[Program], lhs: Program, rematerialises: Callable[[Node], bool]
+) -> Program:
     builder, dtype = Builder(), accumulator_dtype(found.types.lhs)
-    reader = Reader(scope, builder, found.node, lambda user: user is found.node)
+    statistics = set(scope.statistics.used_by([lhs]))  # from which a row's scale may follow, in siblings too
+    reader = Reader(scope, builder, found.node, rematerialises if statistics else lambda user: user is found.node)
+    reader.statistics |= statistics
 
     def scaled(value: int, by: float) -> int:
         return value if by == 1 else builder.apply("mul", value, builder.constant(by, dtype))

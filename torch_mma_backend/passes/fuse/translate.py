@@ -5,7 +5,9 @@ Like eager, every operator computes 16-bit floats in f32 and rounds its result o
 An ATen operator that has a row of the same name in `ir/operators.py` needs nothing here.
 """
 
+import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ _SHIFTS = {
     "__rshift__": "shr",
 }
 _EXTREMES = {"maximum": "maximum", "minimum": "minimum", "clamp_min": "maximum", "clamp_max": "minimum"}
+_QUANTISED_FROM = (DType.F16, DType.BF16, DType.F32)
 SOURCES = ("full", "scalar_tensor", "iota")
 # The operators that are written here in terms of the table's, and the result types for which that is right.
 _COMPOSED = {
@@ -54,6 +57,24 @@ def is_pointwise(node: Node) -> bool:
         return all(isinstance(argument(node, each), int) for each in ("start", "step"))
     arguments = node.args[1:] if name == "full" else (*node.args, node.kwargs.get("alpha"))
     return all(map(_is_operand, arguments))
+
+
+def is_fp8_cast(node: Node, scope: Scope) -> bool:
+    """Whether it quantises to an fp8 type that the target converts. `Translation` takes those that have no infinity."""
+    dtype = dtype_of(node)
+    if aten_name(node) != "convert_element_type" or dtype not in (DType.E4M3, DType.E4M3FNUZ):
+        return False
+    target = scope.settings.target(fake(node).device)
+    return bool(dtype and target and target.arch.converts(dtype)) and dtype_of(node.args[0]) in _QUANTISED_FROM
+
+
+@cache
+def _least_nan(dtype: DType) -> float | None:
+    """Triton's conversion to fp8 saturates. Eager's may give NaN instead, from this size on."""
+    largest = torch.finfo(dtype.torch).max
+    halfway = torch.tensor(largest + 2 ** (math.floor(math.log2(largest)) - 4), dtype=torch.float32, device="cpu")
+    sizes = halfway, halfway.nextafter(2 * halfway)
+    return next((each.item() for each in sizes if each.to(dtype.torch).float().isnan()), None)
 
 
 def _is_operand(given: object) -> bool:
@@ -105,7 +126,7 @@ class Translation:
         if name in ("clone", "convert_element_type", "copy"):
             source = args[1 if name == "copy" else 0]  # a copy takes only its layout from its first argument
             assert isinstance(source, Node)
-            return self.read(source)
+            return self._quantised(self.read(source)) if self.dtype.is_fp8 and name != "clone" else self.read(source)
         if name in SOURCES:
             return self._iota(index_map) if name == "iota" else operand(args[1 if name == "full" else 0], rounded=True)
         if name in OPERATORS and OPERATORS[name].is_test:
@@ -180,6 +201,13 @@ class Translation:
             return self._shift(_SHIFTS[name], x, rest[0])
         return apply(_EXTREMES.get(name, name), x, *rest)
 
+    def _quantised(self, x: int) -> int:
+        x = self.builder.cast(x, DType.F32)
+        if (least := _least_nan(self.dtype)) is None:
+            return x
+        too_large = self._test("ge", self.apply("abs", x), self._like(least, x))
+        return self.apply("where", too_large, self._like(math.nan, x), x)
+
     def _shift(self, kind: str, x: int, by: int) -> int:
         """In eager, a shift past the width leaves 0, or the sign."""
         apply, width, amount = self.apply, self.dtype.bits, self.builder.ops[by]
@@ -229,4 +257,6 @@ class Translation:
 def position(builder: Builder, index_map: IndexMap, dtype: DType) -> int:
     """The index along an index map's one dimension."""
     access = Access.of(index_map, (1,))
-    return builder.add(Op("position", dtype, memory=Memory("", access))) if access.terms else builder.constant(0, dtype)
+    if not access.terms:
+        return builder.constant(access.offset, dtype)
+    return builder.add(Op("position", dtype, memory=Memory("", access)))

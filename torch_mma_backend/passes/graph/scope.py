@@ -12,13 +12,14 @@ from ...ir.sizes import Size, normal
 from ..settings import Settings
 from .dataflow import Dataflow
 from .nodes import READ_AS_BYTES, dtype_of, fake, viewed
+from .statistics import Statistics
 from .symbols import Symbols
 
 
 class Scope:
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.graph, self.settings = graph, settings
-        self.flow, self.symbols = Dataflow(graph), Symbols()
+        self.flow, self.symbols, self.statistics = Dataflow(graph), Symbols(), Statistics()
         self.tensors: dict[str, Node] = {}  # what `Memory.tensor` names, until a region has names of its own
 
     def shape(self, node: Node) -> tuple[Size, ...]:

@@ -1,0 +1,59 @@
+"""Runs a program against eager, and says what our passes left of its graph."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+
+from tests.passes.graphs import without_compilers
+from tests.support import AMD, assert_same, compiled, launches, regions
+from torch_mma_backend.passes import pipeline
+from torch_mma_backend.passes.graph.nodes import aten_name, viewed
+
+_NO_KERNEL = {"", "copy_", "empty", "sym_size"}
+
+
+@dataclass
+class Ran:
+    kernels: list
+    left: set  # the operators that Inductor had to compute
+    operators: list  # of ours, after Inductor's passes
+
+    @property
+    def regions(self):
+        return [kernel.context.region for kernel in regions(self.kernels)]
+
+    @property
+    def copies(self):
+        """Whether a region copied a tensor that it overwrites."""
+        return any(node.args[2] and node.target is torch.ops.mma.region.default for node in self.operators)
+
+
+def fused(fn, *calls, target=AMD, dynamic=False, exact=False, machine_code=False, candidate=0, **options):
+    """Each call is a tuple of arguments. Its results, and its arguments afterwards, must be eager's."""
+    left, operators, rewrite = set(), [], pipeline.rewrite
+
+    def spy(scope, decisions):
+        rewrite(scope, decisions)
+        left.update({aten_name(node) for node in scope.graph.nodes if not viewed(node)} - _NO_KERNEL)
+        operators.extend(scope.graph.find_nodes(op="call_function", target=torch.ops.mma.region.default))
+
+    def copied(args):
+        return [each.clone() if torch.is_tensor(each) else each for each in args]
+
+    torch.compiler.reset()
+    ours = compiled(fn, target, dynamic, candidate=candidate, **options)
+    with (
+        torch.no_grad(),
+        torch._inductor.config.patch(fx_graph_cache=False),
+        nullcontext() if machine_code else without_compilers(),
+        mock.patch.object(pipeline, "rewrite", spy),
+        launches() as kernels,
+    ):
+        for args in calls:
+            got, want = copied(args), copied(args)
+            assert_same(ours(*got), fn(*want), exact)
+            assert_same(*([each for each in side if torch.is_tensor(each)] for side in (got, want)), exact)
+    assert kernels, "no generated kernel ran"
+    return Ran(kernels, left, operators)

@@ -1,0 +1,79 @@
+"""Columns in pairs, so that one tile holds both of two columns that meet in an epilogue.
+
+A rotary embedding over heads of 128 pairs column j of a head with column 64 + j. That is a gap of 64. The N columns
+become two products of N / 2, and position n of half p is column
+
+    n // 64 * 128 + p * 64 + n % 64
+
+Neighbours have a gap of 1, and the two halves of one weight for gate and up have a gap of N / 2.
+"""
+
+from dataclasses import replace
+
+from .indexing import Access, Dimension, IndexMap, SubAxis, Term
+from .program import Memory
+from .sizes import is_static, normal
+
+PAIR = SubAxis("p", 1, 2)  # which half. It is only in the passes' index maps: every access is to one half.
+
+
+def paired(index_map: IndexMap, gap: int) -> IndexMap | None:
+    """The same elements, where n counts through one half. None if a subaxis of n straddles the gap unevenly."""
+    result = []
+    for dimension in index_map:
+        parts = [_paired(each, gap) if each.axis == "n" else (each,) for each in dimension]
+        if not all(parts):
+            return None
+        result.append(tuple(each for part in parts for each in part))
+    return tuple(result)
+
+
+def _paired(columns: SubAxis, gap: int) -> Dimension:
+    step, extent = columns.step, columns.extent
+    if not is_static(step) or not is_static(extent):
+        return ()
+    if step % (2 * gap) == 0:
+        return (replace(columns, step=step // 2),)
+    if gap % (step * extent) == 0:
+        return (columns,)
+    if gap % step or step * extent % (2 * gap):
+        return ()
+    runs, within = step * extent // (2 * gap), gap // step
+    parts = SubAxis("n", gap, runs, columns.leading), PAIR, SubAxis("n", step, within, columns.leading and runs == 1)
+    return tuple(each for each in parts if each.extent > 1)
+
+
+def has_pair(index_map: IndexMap) -> bool:
+    return any(PAIR in dimension for dimension in index_map)
+
+
+def halves(index_map: IndexMap) -> list[IndexMap]:
+    """The index map of each half; or itself, if it has no pair."""
+    if not has_pair(index_map):
+        return [index_map]
+    fixed = (SubAxis(str(half), 1, 2, leading=False) for half in range(2))
+    return [tuple(tuple(own if each == PAIR else each for each in dim) for dim in index_map) for own in fixed]
+
+
+def half_of(memory: Memory, gap: int, half: int) -> Memory | None:
+    """The part of an access to all columns that one half takes."""
+    terms = memory.access.terms
+    index_map = paired(tuple((term.subaxis,) for term in terms), gap)
+    if index_map is None or (memory.tiles and gap % memory.tiles.extent("n")):
+        return None
+    own = halves(index_map)[half if has_pair(index_map) else 0]
+    return replace(memory, access=Access.of(own, [term.stride for term in terms], memory.access.offset))
+
+
+def whole_of(first: Memory, second: Memory, n: int) -> tuple[Memory, int] | None:
+    """The inverse of `half_of` for halves of `n` columns each: evenly strided columns, and the gap."""
+    columns = first.access.along("n")
+    if not columns or first.tiles or first.gather:
+        return None
+    gap = next((term.subaxis.step for term in columns if term.subaxis.leading), 1)
+    stride = normal(second.access.offset - first.access.offset)
+    if not all(map(is_static, (gap, stride, n))) or stride <= 0 or stride % gap:
+        return None
+    others = (term for term in first.access.terms if term not in columns)
+    whole = replace(first, access=Access((*others, Term(SubAxis("n", 1, 2 * n), stride // gap)), first.access.offset))
+    return (whole, gap) if [half_of(whole, gap, half) for half in range(2)] == [first, second] else None
