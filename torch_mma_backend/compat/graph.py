@@ -3,7 +3,9 @@
 import torch
 from torch._inductor import lowering
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.fx import GraphModule, Node
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = ["OpOverload"]
@@ -54,7 +56,12 @@ def is_opaque(node: Node) -> bool:
         return isinstance(target, HigherOrderOperator)
     if target.namespace not in ("aten", "prims") or op_name(node) in _LIBRARY:
         return True
-    return target in lowering.fallbacks or target not in lowering.lowerings
+    # `cat` joins the fallbacks once Inductor has met one of bytes on a CPU, which must not change later graphs.
+    return (target in lowering.fallbacks and op_name(node) != "cat") or target not in lowering.lowerings
+
+
+def is_library_call(node: Node) -> bool:
+    return op_name(node) in _LIBRARY or "attention" in op_name(node)
 
 
 def writes_memory(node: Node) -> bool:
@@ -82,6 +89,11 @@ def input_index(placeholder: Node) -> int | None:
     return (
         None if type(description).__name__ in ("ParamAOTInput", "BufferAOTInput") else getattr(description, "idx", -1)
     )
+
+
+def has_backward(graph: Graph) -> bool:
+    """Whether it is a forward and a backward pass, not yet partitioned."""
+    return any("tangents" in str(node.target) for node in graph.find_nodes(op="placeholder"))
 
 
 def checkpoint_of(node: Node) -> int | None:
@@ -115,3 +127,17 @@ def nested_region(node: Node) -> GraphModule | None:
 def is_gradient(node: Node) -> bool:
     """Whether autograd added the node. One that a backward graph computes again is not."""
     return node.meta.get("partitioner_tag") == "is_backward"
+
+
+def constant_of(node: Node) -> torch.Tensor | None:
+    """A tensor that the program spells out. Not a frozen weight, whose values are no part of Inductor's cache key."""
+    if node.op != "get_attr" or not str(node.target).startswith("_tensor_constant"):
+        return None
+    tensor = getattr(node.graph.owning_module, str(node.target), None)
+    tensor = tensor.constant if isinstance(tensor, FakeTensor) else tensor
+    return tensor if type(tensor) is torch.Tensor and not tensor.is_meta else None
+
+
+def values_of(constant: torch.Tensor) -> list[int]:
+    with _disable_current_modes():
+        return constant.flatten().tolist()

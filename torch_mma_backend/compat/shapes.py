@@ -89,3 +89,9 @@ def is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two views of one storage provably have the same elements in the same places."""
     ours, theirs = ([*each.shape, *each.stride(), each.storage_offset()] for each in (first, second))
     return len(ours) == len(theirs) and all(statically_known_true(a == b) for a, b in zip(ours, theirs, strict=True))
+
+
+def first_seen(size: int | torch.SymInt, otherwise: int) -> int:
+    """Its value in the call that was traced. It adds no guard, so only a guess may rest on it."""
+    hint = size if isinstance(size, int) else size.node.hint
+    return hint if isinstance(hint, int) else otherwise

@@ -71,6 +71,7 @@ _ROWS = (
     Operator("not", 1, Takes.BITS, 1, "~", torch.bitwise_not),
     Operator("shl", 2, Takes.BITS, 1, "<<", torch.bitwise_left_shift),
     Operator("shr", 2, Takes.BITS, 1, ">>", torch.bitwise_right_shift),
+    Operator("quotient", 2, Takes.BITS, 4, "//", torch.floor_divide),  # of integers that are not negative
     _test("eq", "=="),
     _test("ne", "!="),
     _test("lt", "<"),
@@ -108,6 +109,7 @@ _STRUCTURAL_ROWS = (
     Structural("partials", "memory", (0,), 1, "sums a workspace over the splits of K"),
     Structural("scalar", "memory", (0,), 0, "the value of a 0-d tensor on the host"),
     Structural("position", "memory", (0,), 1, "the offset that an access gives, as an arange holds it"),
+    Structural("checked", "memory", (1,), 3, "its argument as a position of an indexed dimension, or an error"),
     Structural("constant", "literal", (0,), 0, "a number"),
     Structural("size", "size", (0,), 0, "a symbolic size"),
     Structural("product", "index", (0,), 0, "an accumulator, after its K loops"),
@@ -116,6 +118,7 @@ _STRUCTURAL_ROWS = (
     Structural("top", "ranking", (1,), 8, "its argument's best values, or as int64 their positions"),
     Structural("keys", "ranking", (1,), 8, "the best that one sweep finds, each value and position as one int64"),
     Structural("cast", None, (1,), 1, "converts its argument"),
+    Structural("bitcast", None, (1,), 0, "its argument's bits, as another type of the same width"),
 )
 STRUCTURAL = {row.name: row for row in _STRUCTURAL_ROWS}
 

@@ -89,6 +89,8 @@ def _op(op: Op, args: list[str]) -> str:
         return f"{'positions' if op.kind == 'top' and not op.dtype.is_float else op.kind}({args[0]}, {best})"
     if op.reduction:
         return f"{op.reduction.combine}({args[0]}, each {op.reduction.extent} of {op.reduction.axis})"
+    if op.kind == "checked" and op.memory and op.memory.gather:
+        return f"checked({args[0]}, of {_size(op.memory.gather.size)})"
     if op.memory:
         place = {"position": format_access(op.memory.access), "scalar": op.memory.tensor}.get(op.kind)
         return _memory(op.memory, args) if op.kind == "load" else f"{op.kind}({place or _memory(op.memory, args)})"
@@ -97,6 +99,8 @@ def _op(op: Op, args: list[str]) -> str:
             return str(op.literal)
         case "size":
             return _size(op.size)
+        case "bitcast":
+            return f"bits_as_{op.dtype.short}({args[0]})"
         case "product":
             return f"acc{op.index}"
         case "statistic":

@@ -37,6 +37,8 @@ def _unwrapped(op: Op, arguments: list[Range | None]) -> Range | None:
     """The range if the type were wide enough."""
     if op.kind == "constant":
         return (int(number(op)),) * 2 if float(number(op)).is_integer() else None
+    if op.kind == "checked" and op.memory and op.memory.gather and isinstance(op.memory.gather.size, int):
+        return 0, op.memory.gather.size - 1
     if op.kind not in ("cast", "add", "sub", "and", "shr", "where"):
         return None
     if op.kind == "cast":

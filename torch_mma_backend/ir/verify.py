@@ -82,6 +82,8 @@ def _op(op: Op, types: list[DType], region: Region) -> Iterator[str]:
         yield from _arithmetic(op, types)
     elif op.memory and op.kind in ("load", "partials"):
         yield from _memory(op.memory, op.dtype, types, region)
+    elif op.kind == "bitcast" and types[0].bits != op.dtype.bits:
+        yield f"{types[0]} has not the width of {op.dtype}"
     elif op.reduction and (
         op.reduction.extent.bit_count() != 1 or op.reduction.axis not in "mn" or types != [op.dtype]
     ):

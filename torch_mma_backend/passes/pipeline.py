@@ -14,6 +14,7 @@ from .prepare.align import align
 from .prepare.casts import guard_casts, release_casts
 from .prepare.checks import fit_scalars, reject_invalid
 from .prepare.insert_packs import insert_packs, release_weights
+from .prepare.recompute import recompute_dequantisations
 from .reduce.joint import prepare_reductions
 from .reduce.split import split_reductions
 from .report.findings import findings_of
@@ -36,6 +37,7 @@ def after_joint(graph: Graph, settings: Settings) -> None:
     """On the same graph, before it is partitioned and before freezing folds its constants."""
     release_casts(graph)
     insert_packs(graph, settings)
+    recompute_dequantisations(graph, settings)
 
 
 def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:

@@ -6,12 +6,14 @@ from functools import cached_property
 
 from ..ir.operators import cost_of
 from ..ir.plan import Sizes
-from ..ir.program import Memory, Program, axes_of, loads
+from ..ir.program import Memory, Op, Program, axes_of, loads
 from ..ir.region import Region, Scaling, Section, plain
 from ..ir.sizes import Size, cdiv, is_static, next_power_of_two, typical
 from .dequantisation import Dequantisation, dequantisations
 from .fission import unfuse
 from .narrow import Narrow
+
+_DYNAMIC_EXTENT = 4096
 
 
 @dataclass(frozen=True)
@@ -126,8 +128,30 @@ def share(memory: Memory, axes: str) -> float:
     return math.prod(1 / min(typical(step, 1) for step in each) if each else 0 for each in steps)
 
 
+def traffic(program: Program, axes: str) -> list[tuple[Op, Memory, float]]:
+    """Each load, and the bytes that it reads for each element of a tile.
+
+    A gather reads no more than its table: 32 scales for each column, if `g_idx` picks them along a K of 4,096.
+    """
+    own, found = axes_of(program), []
+    for op, memory in loads(program):
+        part = share(memory, axes)
+        if memory.gather and "m" not in own[op.args[0]]:
+            picked = [axis for axis in axes if axis in own[op.args[0]]]
+            positions = math.prod(_extent(program, axis) for axis in picked)
+            part = share(replace(memory, gather=None), "".join(axis for axis in axes if axis not in picked))
+            part *= min(typical(memory.gather.size, positions) / positions, 1) if memory.access.terms else 0
+        found.append((op, memory, op.dtype.bytes * part))
+    return found
+
+
 def bytes_read(program: Program, axes: str) -> float:
-    return sum(op.dtype.bytes * share(memory, axes) for op, memory in loads(program))
+    return sum(size for _, _, size in traffic(program, axes))
+
+
+def _extent(program: Program, axis: str) -> int:
+    terms = (term for op in program if op.memory for term in op.memory.access.along(axis))
+    return max(typical(term.subaxis.step * term.subaxis.extent, _DYNAMIC_EXTENT) for term in terms)
 
 
 def _load_bytes(memory: Memory, element_bytes: int) -> int:
@@ -135,10 +159,10 @@ def _load_bytes(memory: Memory, element_bytes: int) -> int:
 
 
 def _operand(program: Program, axes: str) -> Operand:
-    found = loads(program)
+    found = traffic(program, axes)
     if not found:
         return Operand(0, 16, True, arithmetic(program, axes), True, False)
-    op, memory = max(found, key=lambda each: share(each[1], axes) * each[0].dtype.bytes)
+    op, memory, _ = max(found, key=lambda each: each[2])
     access = memory.access
     if terms := access.along("k"):
         access = access.coarse("k", min(typical(term.subaxis.step, 1) for term in terms))

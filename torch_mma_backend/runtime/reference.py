@@ -118,6 +118,8 @@ class _Evaluator:
             return OPERATORS[op.kind].reference(*args)
         if op.kind == "cast":
             return args[0]
+        if op.kind == "bitcast":
+            return args[0].view(op.dtype.torch)
         if op.kind == "product":
             return sums[op.index]
         if op.kind == "statistic":
@@ -132,7 +134,7 @@ class _Evaluator:
         if op.kind == "scalar":
             return self.args[op.memory.tensor].to(self.device)
         offsets = self._offsets(op.memory, at, *args)
-        return offsets if op.kind == "position" else self._flat(op.memory.tensor)[offsets]
+        return offsets if op.kind in ("position", "checked") else self._flat(op.memory.tensor)[offsets]
 
     def _positions(self, **extents: Size) -> Positions:
         ranges = (torch.arange(self._size(size), device=self.device) for size in extents.values())

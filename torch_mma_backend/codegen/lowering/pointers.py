@@ -26,10 +26,11 @@ class Pointers:
     index: Expr | None = None  # along an indexed dimension
 
     @staticmethod
-    def of(memory: Memory, tile: Frame, *, whole: bool = False) -> "Pointers":
+    def of(memory: Memory, tile: Frame, *, whole: bool = False, by_runs: bool = True) -> "Pointers":
         """`whole` asks for a pointer per element even along axes that the tensor is broadcast over.
 
-        What is the same over runs of k, as a group's scale or a byte of two nibbles, gets a pointer for each run.
+        With `by_runs`, what is the same over runs of k, as a group's scale or a byte of two nibbles, gets a pointer for
+        each run.
         """
         access, tiles = memory.access, memory.tiles
         if tiles:
@@ -44,7 +45,7 @@ class Pointers:
             access = _unswizzled(access, tiles)
         elif padded := [t.subaxis for t in access.terms if t.is_linear and tile.is_overrun_by(t.subaxis)]:
             frame = frame.padded(padded[0].axis, padded[0].extent)
-        elif access.along("k") and not memory.gather and tile.spans["k"].aligned:
+        elif access.along("k") and by_runs and tile.spans["k"].aligned:
             grain = grain_along(access, "k", tile)
             frame, access = tile.coarse("k", grain), access.coarse("k", grain)
         varies = frozenset(frame.spans) if whole or tiles else access.axes & set(frame.spans)

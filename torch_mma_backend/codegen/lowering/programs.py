@@ -6,17 +6,18 @@ until it meets a finer value and is repeated.
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from ...ir.dtype import DType
 from ...ir.operators import OPERATORS
-from ...ir.program import Memory, Op, Program, axes_of, needed, number
+from ...ir.program import IndexedDim, Memory, Op, Program, axes_of, needed, number
 from ...ir.values import whole_range
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Call, Expr, Global, Trap, Type, Var, binary, broadcast
 from ..parameters import scalar_var
 from . import peepholes
 from .frame import Frame
-from .pointers import Pointers
+from .pointers import Pointers, grain_along
 from .reductions import reduce_runs
 
 _F32_NORMAL = (2.0**-126, 3.4e38)
@@ -51,18 +52,33 @@ class Expansion:
 
     def indexed(self, pointers: Pointers, index: int) -> tuple[Pointers, Expr | None]:
         """The pointers at a value's positions along their indexed dimension, and where those are out of range."""
-        dim, positions, outside = pointers.memory.gather, self.value(index), None
+        dim, positions = pointers.memory.gather, self.value(index)
         assert dim
         if pointers.varies & self.axes[index]:
             positions = ops.repeat_to(positions, pointers.frame.shape)
-        known = whole_range(self.program, index)
-        if not (known and isinstance(dim.size, int) and known[0] >= 0 and known[1] < dim.size):
-            checked = ops.call("checked_index", positions, ops.size(dim.size), dim.wraps)
-            positions, outside = self.out.unpack(checked, row=positions.type, outside=Type(DType.BOOL, positions.shape))
-            self.out.add(Trap(outside))
+        elif "k" in self.axes[index]:
+            pointers = replace(pointers, frame=self._at_grain_of(positions))
+        positions, outside = self._checked(index, positions, dim)
         offsets = ops.call(".to", positions, self.out.index_type or DType.I32, gives=Type(DType.I32, positions.shape))
         # Positions that are known to be in range need no mask, and may be fewer than the tile's.
         return pointers.indexed_by(offsets, self.axes[index] if outside else frozenset()), outside
+
+    def _checked(self, index: int, positions: Expr, dim: IndexedDim) -> tuple[Expr, Expr | None]:
+        known = whole_range(self.program, index)
+        if known and isinstance(dim.size, int) and known[0] >= 0 and known[1] < dim.size:
+            return positions, None
+        checked = ops.call("checked_index", positions, ops.size(dim.size), dim.wraps)
+        row, outside = self.out.unpack(checked, row=positions.type, outside=Type(DType.BOOL, positions.shape))
+        # Past the tile's end a load gives 0, which is in range. A computed index may be anything there.
+        mask = None if self.program[index].kind == "load" else self._at_grain_of(row).mask(self.axes[index])
+        self.out.add(Trap(self.out.let("wrong", binary("&", outside, mask)) if mask else outside))
+        return row, outside
+
+    def _at_grain_of(self, value: Expr) -> Frame:
+        """The frame with one position for each of the value's runs along k."""
+        if not self._in_loop or not value.shape:
+            return self.frame
+        return self.frame.coarse("k", self.frame.spans["k"].size // value.shape[list(self.frame.spans).index("k")])
 
     def _named(self, i: int, value: Expr) -> Expr:
         op = self.program[i]
@@ -87,6 +103,8 @@ class Expansion:
                 return ops.full(scalar_var(self.out.context.region, op.size), op.dtype)
             case "statistic":
                 return self.frame.orient("m", self.frame.statistics[op.index or 0])
+            case "bitcast":
+                return ops.bitcast(args[0], op.dtype)
             case "cast":
                 return binary("!=", args[0], 0) if op.dtype is DType.BOOL else ops.cast(args[0], op.dtype)
         return self._arithmetic(op, peepholes.at_one_grain(args))
@@ -94,8 +112,14 @@ class Expansion:
     def _read(self, i: int, op: Op, memory: Memory) -> Expr:
         if op.kind == "scalar":
             return ops.full(self.out.tensor(memory.tensor), op.dtype)
+        if op.kind == "checked" and memory.gather:
+            return self._checked(op.args[0], self.values[op.args[0]], memory.gather)[0]
         if op.kind == "position":
-            scalars, vectors = self.frame.offsets(memory.access, moving=True)
+            frame, access = self.frame, memory.access
+            if access.along("k") and frame.spans["k"].aligned:
+                grain = grain_along(access, "k", frame)
+                frame, access = frame.coarse("k", grain), access.coarse("k", grain)
+            scalars, vectors = frame.offsets(access, moving=True)
             offset = ops.total([*vectors, *scalars])
             shape = offset.shape if isinstance(offset, Expr) else ()
             return ops.call("tl.cast", offset, op.dtype, gives=Type(op.dtype, shape))
@@ -110,10 +134,11 @@ class Expansion:
     def _load(self, i: int, op: Op, memory: Memory) -> Expr:
         # An operand that is just a load has to fill the tile by itself.
         whole = self._in_loop and len(self.program) == 1
-        pointers = Pointers.of(memory, self.frame, whole=whole)
+        is_gathered_along_k = any("k" in self.axes[arg] for arg in op.args)
+        pointers = Pointers.of(memory, self.frame, whole=whole, by_runs=not is_gathered_along_k)
         if memory.gather:
             pointers, _ = self.indexed(pointers, op.args[0])
-        steps = (whole or "k" in self.axes[i]) and not any("k" in self.axes[arg] for arg in op.args)
+        steps = (whole or "k" in self.axes[i]) and not is_gathered_along_k
         steps = steps and self.frame.spans["k"].moved != 0  # a chain also has spans of k that lie in no K loop
         addresses = pointers.in_loop() if steps else pointers.addresses(moving=True)
         zero = 0.0 if op.dtype.is_float else 0

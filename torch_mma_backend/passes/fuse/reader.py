@@ -9,7 +9,7 @@ from ...ir.dtype import DType
 from ...ir.indexing import Access, IndexMap, broadcast_from, reshape, spread
 from ...ir.program import Builder, Combine, IndexedDim, Memory, Op, number
 from ...ir.region import Statistic
-from ...ir.sizes import Size, prod, quotient
+from ...ir.sizes import Size, bounds, prod, quotient
 from ..custom_ops.packs import packed_load
 from ..graph.nodes import (
     RESHAPES,
@@ -33,6 +33,7 @@ _MAX_READ_DEPTH = MAX_DEPTH - 16  # a read leaves room for the scales and the bi
 _MAX_NODES = 48  # computed for one read, which also bounds how deep `_read` recurses
 TOO_LARGE = f"it has more than {_MAX_NODES} operators, or is more than {_MAX_READ_DEPTH} operations deep"
 _MAX_PIECES = 8
+_LEAST_ROW = 8  # of a table. With shorter rows, writing their int64 indices costs as much as writing the rows.
 
 
 class Unreadable(Exception):
@@ -250,6 +251,9 @@ class Reader:
         # Inductor may as well write a table that is no larger than the rows picked from it, as tokens for experts are.
         is_small = self.in_prologue and quotient(prod(scope.shape(node)), prod(scope.shape(table))) is not None
         if not (scope.flow.is_born_in_memory(table) or self._is_written(base_of(table)) or is_small):
+            raise _NotInMemory
+        is_short_row = bounds(prod(scope.shape(table)[1:]))[1] < _LEAST_ROW
+        if is_short_row and not scope.flow.is_born_in_memory(indices) and not self._is_written(base_of(indices)):
             raise _NotInMemory
         memory = replace(
             scope.memory(table, ((), *index_map[count:])),

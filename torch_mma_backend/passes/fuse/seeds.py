@@ -10,18 +10,22 @@ from ...ir.indexing import Term
 from ...ir.pairs import half_of
 from ...ir.program import Builder, Memory, Op, Program, axes_of, loads, map_memory
 from ...ir.region import Product, Scaling, plain
-from ...ir.sizes import Size, cdiv
+from ...ir.sizes import Size, cdiv, is_static
 from ...ir.values import EXACT, whole_range
 from ...planning.coverage import has_few_rows, prologue_pays
 from ...planning.selection import accumulator_dtype
-from ..graph.nodes import ZERO_PADDED, fake
+from ...planning.work import bytes_read
+from ..graph.dequantised import Dequantised, dequantised
+from ..graph.nodes import ZERO_PADDED, aten_name, fake
 from ..graph.scope import Scope
 from ..match.contraction import Contraction, Placed, Refusal
 from .norms import name_of
 from .prologues import is_all_for
 from .reader import TOO_LARGE, Reader, Unreadable
+from .weights import NotFused, WeightReader
 
 _ROWS_WHEN_INVARIANT = 256
+_STATIC_SIZES = ". Its sizes are dynamic, which they would not be as a module's or with torch._dynamo.mark_static"
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,10 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
             notes.append("a norm or a row's scale is left to Inductor, which needs its result for something else")
             return operand(placed, axes, extents)
         names = [name_of(node) for node in scope.flow.in_order(node for node, _ in reader.computed)]
-        if reader.met_limit:
+        if weight := dequantised(placed.node, scope):
+            if not _reads_codes(program, axes, scope):
+                program, names = _read_weight(placed, weight, Reader(scope, Builder(), found.node), notes)
+        elif reader.met_limit:
             notes.append(f"a prologue is left to Inductor: {TOO_LARGE}")
         if (
             names
@@ -105,6 +112,26 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
     dtype = DType.U8 if found.types.scaling is Scaling.MX else DType.F32
     scales = tuple((Op("load", dtype, memory=memory),) for memory in found.block_scales)
     return Seed(found, Product(lhs, rhs, found.k, scales=scales), program, found.n, tuple(fused), tuple(notes))
+
+
+def _reads_codes(program: Program, axes: str, scope: Scope) -> bool:
+    """Whether it reads fewer bytes than the wide weight has, and needs nothing to be written for it."""
+    tensors = [scope.tensors[memory.tensor] for _, memory in loads(program)]
+    return bytes_read(program, axes) < program[-1].dtype.bytes and all(map(scope.flow.is_born_in_memory, tensors))
+
+
+def _read_weight(placed: Placed, weight: Dequantised, reader: Reader, notes: list[str]) -> tuple[Program, list[str]]:
+    """A dequantisation and the names of its operators, or else a load of the wide weight and a note that says why."""
+    weights = WeightReader(reader, weight)
+    try:
+        program = weights.program(placed.node, placed.index_map)
+    except NotFused as error:
+        megabytes = weight.elements * fake(placed.node).itemsize / 1e6
+        note = f"Inductor writes the dequantised weight on each call ({megabytes:.3g} MB)"
+        is_dynamic = not all(is_static(size) for node in weight.stored for size in reader.scope.shape(node))
+        notes.append(f"{note}, because {error}{_STATIC_SIZES if is_dynamic else ''}")
+        return reader.builder.finish([reader.load(placed.node, placed.index_map)])[0], []
+    return program, [aten_name(node) for node in reader.scope.flow.in_order(set(weights.computed))]
 
 
 def _scale_and_add_bias(

@@ -14,7 +14,7 @@ from ...ir import codec
 from ...ir.program import Memory, loads
 from ...planning.packing import Request, materialise, packing_pays
 from ...planning.selection import unsupported
-from ...planning.work import bytes_read, share
+from ...planning.work import bytes_read, traffic
 from ..custom_ops.packs import HOLD, SET, UNSET, Tag
 from ..fuse.seeds import seed_of
 from ..fuse.translate import SOURCES
@@ -113,7 +113,7 @@ class _Packer:
         inputs = scope.graph.find_nodes(op="placeholder")
         varying = [each for each in inputs if each not in weights and isinstance(fake(each), torch.Tensor)]
         after = varying[0] if varying and settings.freezing else None
-        op, codes = max(loads(rhs), key=lambda load: share(load[1], "kn"))
+        op, codes, _ = max(traffic(rhs, "kn"), key=lambda load: load[2] / load[0].dtype.bytes)
         packs = packable and op.dtype.bits == 8 and settings.options.data_tiling != "off"
         for name in dict.fromkeys(memory.tensor for _, memory in loads(rhs)):
             leaf = scope.tensors[name]
