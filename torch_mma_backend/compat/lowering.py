@@ -48,6 +48,15 @@ def copy_of(x: Any) -> Any:
     return lowering.clone(x)
 
 
+def stretch_of(x: Any, strides: Index, start: sympy.Expr, length: sympy.Expr) -> Any:
+    """A vector that views the storage of `x`, once that has these strides."""
+    storage, layout = ir.as_storage_and_layout(
+        ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(x), strides)
+    )
+    flat = ir.FixedLayout(layout.device, layout.dtype, _exprs([length]), _exprs([1]), layout.offset + start)
+    return ir.TensorBox(ir.ReinterpretView(data=storage, layout=flat))
+
+
 def call_directly(
     call: Call, inputs: Sequence[tuple[Any, Index]], outputs: Sequence[Output], device: torch.device
 ) -> list[Any]:

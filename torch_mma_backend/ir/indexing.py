@@ -128,6 +128,10 @@ class Access:
                 stride = normal(stride * subaxis.extent)
         return Access(_merge(terms), offset)
 
+    @staticmethod
+    def of_terms(terms: Iterable[Term], offset: Size = 0) -> "Access":
+        return Access(_merge(list(terms)), offset)
+
     @property
     def axes(self) -> frozenset[str]:
         return frozenset(term.subaxis.axis for term in self.terms)

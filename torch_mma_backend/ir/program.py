@@ -167,6 +167,18 @@ def map_memory(program: Program, change: Callable[[Memory], Memory]) -> Program:
     return tuple(replace(op, memory=change(op.memory)) if op.memory else op for op in program)
 
 
+def windowed(program: Program, axis: str, start: int, size: int) -> Program | None:
+    """The program for `size` positions of `axis` from `start`. None if an access can't be cut there."""
+    windows = {
+        op.memory: None if op.memory.tiles else op.memory.access.window(axis, start, size)
+        for op in program
+        if op.memory
+    }
+    if not all(windows.values()):
+        return None
+    return map_memory(program, lambda memory: replace(memory, access=windows[memory] or memory.access))
+
+
 def number(op: Op) -> bool | int | float:
     assert op.literal is not None
     if op.dtype is DType.BOOL:

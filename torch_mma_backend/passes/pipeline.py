@@ -8,8 +8,12 @@ from ..runtime.history import Finding
 from .fuse.chains import form_chains
 from .fuse.form import Decisions, form_regions
 from .graph.scope import Scope
+from .lower.joins import lower_joins
 from .lower.out_dtype import spell_out_dtype
 from .lower.rewrite import rewrite
+from .place.in_place import write_in_place
+from .place.slices import place_in_slices
+from .place.windows import share_kernels
 from .prepare.align import align
 from .prepare.casts import guard_casts, release_casts
 from .prepare.checks import fit_scalars, reject_invalid
@@ -47,10 +51,14 @@ def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
 
     # Match, fuse and claim. These only make records, so a pass across regions can follow them and change any.
     scope, decisions = _form(graph, settings)
-    form_chains(scope, decisions)  # last, since no other pass knows chains
+    form_chains(scope, decisions)  # after any other fusion, which knows no chains
+    write_in_place(scope, decisions)
+    joins = place_in_slices(scope, decisions)
+    windows = share_kernels(decisions)
     findings = findings_of(scope, decisions)
 
-    rewrite(scope, decisions)
+    rewrite(scope, decisions, windows)
+    lower_joins(joins)
     spell_out_dtype(graph)
     record(graph, findings)
 

@@ -1,10 +1,11 @@
 """Whether a region is ours, and whether a prologue is worth fusing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..ir.dtype import DType
 from ..ir.program import Program, loads
-from ..ir.region import Region, Scaling, plain
+from ..ir.region import Product, Region, Scaling, plain
 from ..ir.sizes import Size, bounds, is_static, typical
 from ..options import Options
 from ..targets import Target
@@ -136,3 +137,14 @@ def prologue_pays(
     if added + elements * (read - useful) / target.bandwidth <= saved:
         return Verdict(True, "it saves writing the operand")
     return Verdict(False, f"it would be recomputed for each of {repeats} tiles, which costs more than writing it once")
+
+
+def parts_pay(parts: Sequence[Product], side: int, batch: Size, m: Size, n: Size, target: Target) -> bool:
+    """Whether to read the operand on this side from the parts of a `cat`, each in a K loop of its own."""
+    dtype, k = parts[0].operands[side][-1].dtype, sum(each.k for each in parts)
+    lines, other = (typical(size, _TYPICAL) for size in ((m, n) if side == 0 else (n, m)))
+    saved = LAUNCH + 2 * typical(batch, 1) * lines * k * dtype.bytes / target.bandwidth
+    # Loads of single elements take several times as long.
+    misaligns = k * dtype.bytes % 16 == 0 and any(each.k * dtype.bytes % 16 for each in parts)
+    loss = 2 if misaligns else _PIPELINE_LOSS if any(plain(each.operands[side]) is None for each in parts) else 0.05
+    return loss * 2 * typical(batch, 1) * lines * k * other / target.peak(dtype) <= saved

@@ -4,32 +4,37 @@ A tile of bf16 that is stored through `m * 49152 + n * 128 + b` has its elements
 of its own, which is 16 times the bytes. The rest of each sector belongs to other programs, which run much later.
 """
 
+from collections.abc import Iterable
+
+from ..ir.indexing import Term
 from ..ir.program import Memory
-from ..ir.sizes import cdiv, typical
+from ..ir.sizes import UNBOUNDED, cdiv, typical
 
 _SECTOR = 32
 _TILE = 128
 _TYPICAL = 256
 
 
+def sectors(memory: Memory, element_bytes: int, axes: str) -> float:
+    """The bytes that a tile over `axes` moves for each byte that it wants."""
+    terms = () if memory.tiles else (term for term in memory.access.terms if term.subaxis.axis in axes)
+    return _spread(terms, element_bytes, _TILE)
+
+
 def waste(memory: Memory, element_bytes: int, axes: str) -> float:
-    """How many times more sectors a tile over `axes` moves than a loop that is free to follow the tensor's layout."""
-    if memory.tiles:
-        return 1
-    anywhere, in_tile = [], []
-    for term in memory.access.terms:
-        stride, extent = typical(term.stride, _TYPICAL), typical(term.subaxis.extent, _TYPICAL)
-        anywhere.append((stride, extent))
-        if term.subaxis.axis in axes:
-            in_tile.append((stride, min(extent, cdiv(_TILE, typical(term.subaxis.step, _TYPICAL)))))
-    if sum(extent > 1 for _, extent in in_tile) == 0:
-        return 1  # one element serves the whole tile
-    return max(_spread(in_tile, element_bytes) / _spread(anywhere, element_bytes), 1)
+    """How many times more sectors that is than a loop moves which is free to follow the tensor's layout."""
+    return max(sectors(memory, element_bytes, axes) / _spread(memory.access.terms, element_bytes, UNBOUNDED), 1)
 
 
-def _spread(dims: list[tuple[int, int]], element_bytes: int) -> float:
-    """Bytes moved for each byte that is wanted, of a block with these strides and extents."""
-    run = 1
+def _spread(terms: Iterable[Term], element_bytes: int, side: int) -> float:
+    """For a block that has up to `side` positions along each axis."""
+    dims = []
+    for term in terms:
+        stride, step, extent = (
+            typical(each, _TYPICAL) for each in (term.stride, term.subaxis.step, term.subaxis.extent)
+        )
+        dims.append((stride, min(extent, cdiv(side, step))))
+    run = 1  # of elements that lie side by side
     for stride, extent in sorted(dim for dim in dims if dim[1] > 1):
         if stride > run:
             return max(min(_SECTOR / element_bytes, stride) / run, 1)

@@ -13,11 +13,12 @@ from ..ir.chains import unchained
 from ..ir.dtype import DType
 from ..ir.indexing import Access, SubAxis, Term, spread
 from ..ir.pairs import half_of
-from ..ir.program import Builder, Memory, Op, Program, map_memory
+from ..ir.program import Builder, Memory, Op, Program, map_memory, windowed
 from ..ir.region import Buffer, Product, Region, Scaling, Section, Store, plain
 from ..ir.sizes import Size, Symbol, bounds, cdiv, divides, is_static, normal
 from ..targets import Target
 from .bands import count_bands, cut_into_bands
+from .concatenation import concatenation, count_parts
 from .fission import StandIn, epilogue_alone, unfuse, with_sections
 from .library_epilogue import LibraryEpilogue, OneProduct, as_one_product, is_strided, library_epilogue
 from .selection import accumulator_dtype, storage_dtype
@@ -116,13 +117,13 @@ class _Planner:
             return self._pair(section, pair)
         stand_ins: dict[int, StandIn] = {}
         for accumulator, value in section.accumulator_values.items():
-            products = [each for each in section.products if each.accumulator == accumulator]
+            products = self._rejoined(section, [each for each in section.products if each.accumulator == accumulator])
             # Products share an accumulator only where eager rounds each one and adds them.
             fused = library_epilogue(section, value, self.types) if len(products) == 1 else LibraryEpilogue(value)
             calls = [self._call(section, each, fused) for each in products]
             call, dtype, took = calls[0]
             value = fused.value if fused and took else value
-            if len(section.products) == 1 and (result := self._stored_directly(section, value, dtype)):
+            if section.accumulators == len(products) == 1 and (result := self._stored_directly(section, value, dtype)):
                 self.calls.append(replace(call, result=result))
                 return None
             memories = [self._into_workspace(section, call, dtype) for call, dtype, _ in calls]
@@ -139,6 +140,30 @@ class _Planner:
             if (memory := half_of(whole, pair.gap, half))
         }
         return epilogue_alone(section, stand_ins)
+
+    def _rejoined(self, section: Section, products: list[Product]) -> list[Product]:
+        """Products that are the parts of one along K become one again, whose operand is a copy of their `cat`."""
+        if self.region.groups:
+            return products
+        found = []
+        while products:
+            side, count = max(((side, count_parts(products, side)) for side in (0, 1)), key=lambda each: each[1])
+            parts, products = products[:count], products[count:]
+            found.append(self._concatenated(section, parts, side) if count > 1 else parts[0])
+        return found
+
+    def _concatenated(self, section: Section, parts: list[Product], side: int) -> Product:
+        across, lines = ("m", self.region.m) if side == 0 else ("n", section.n)
+        k, dtype = sum(each.k for each in parts), parts[0].operands[side][-1].dtype
+        extents, key = self.batch | {across: lines, "k": k}, tuple(op for each in parts for op in each.operands[side])
+        if key not in self.copies:
+            buffer = Buffer.dense(f"operand{len(self.copies)}", dtype, *extents.values())
+            copy = concatenation(parts, side, _whole(buffer, extents))
+            self.copies[key] = replace(self.region, m=lines, sections=copy, outputs=(buffer,))
+        joined = (Op("load", dtype, memory=_whole(self.copies[key].outputs[0], extents)),)
+        other = windowed(parts[0].operands[1 - side], "k", 0, k)
+        assert other
+        return Product(joined, other, k) if side == 0 else Product(other, joined, k)
 
     def _stored_directly(self, section: Section, value: int, dtype: DType) -> View | None:
         (first, *others), extents = section.stores, self._result_extents(section)

@@ -118,7 +118,9 @@ def section_of(group: FusionGroup, cut: Cut) -> Section:
     used = [value for store in stores for value in store.values]
     rounding = group.seeds[0].contraction.types.result
     program, results, merged = fold_sums(*group.builder.finish(used), len(group.seeds), rounding)
-    products = tuple(replace(seed.product, accumulator=merged[seed.product.accumulator]) for seed in group.seeds)
+    products = tuple(
+        replace(each, accumulator=merged[seed.product.accumulator]) for seed in group.seeds for each in seed.products
+    )
     places = dict(zip(used, results, strict=True))
     return Section(group.seeds[0].n, products, program, tuple(store.renumbered(places) for store in stores))
 

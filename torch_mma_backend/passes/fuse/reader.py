@@ -115,7 +115,7 @@ class Reader:
     def _read(self, node: Node, index_map: IndexMap, limit: int) -> int:
         if not self._may_compute(base_of(node)):
             return self._leaf(node, index_map)
-        while beneath := self._beneath(node, index_map):
+        while beneath := self.beneath(node, index_map):
             node, index_map = beneath
         if (node, index_map) in self.computed:
             return self.computed[node, index_map]
@@ -169,7 +169,7 @@ class Reader:
         except Unreadable as error:
             raise _NotInMemory from error
 
-    def _beneath(self, view: Node, index_map: IndexMap) -> tuple[Node, IndexMap] | None:
+    def beneath(self, view: Node, index_map: IndexMap) -> tuple[Node, IndexMap] | None:
         """The tensor of which this is a view, and its index map."""
         piece, source = piece_of(view), viewed(view)
         if piece:

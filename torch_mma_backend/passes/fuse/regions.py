@@ -23,6 +23,7 @@ from ..match.matmuls import is_contraction, match, operands
 from .columns import Columns
 from .cut import Cut, choose_cut, section_of
 from .group import FusionGroup
+from .parts import seed_in_parts
 from .seeds import Seed, seed_of
 
 _MAX_PRODUCTS = 4  # in a section
@@ -107,7 +108,8 @@ class Fuser:
         return self._assemble(drafts, first.contraction, hoisted)
 
     def _seed(self, node: Node) -> Seed:
-        return seed_of(match(node, self.scope), self.scope, self.pending.__contains__)
+        found, is_pending = match(node, self.scope), self.pending.__contains__
+        return seed_in_parts(found, self.scope, is_pending) or seed_of(found, self.scope, is_pending)
 
     def _joinable(self, node: Node, first: Seed, taken: set[Node]) -> Seed | None:
         """Another contraction that the same launch can run."""
@@ -246,7 +248,8 @@ def _combines(draft: SectionDraft) -> bool:
     If not, sharing a tile gains nothing.
     """
     section = draft.section
-    *earlier, last = (product.accumulator for product in section.products)
+    accumulators = [product.accumulator for product in section.products]
+    earlier, last = accumulators[: -len(draft.group.seeds[-1].products)], accumulators[-1]
     others = set(earlier[-1:] if draft.group.in_pairs else earlier)
     for store in section.stores:
         ops = (section.epilogue[i] for i in needed(section.epilogue, [store.value]))

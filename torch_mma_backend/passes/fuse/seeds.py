@@ -38,10 +38,15 @@ class Seed:
     n: Size
     fused: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    parts: tuple[Product, ...] = ()  # the rest of K, where an operand is read from the pieces of a `cat`
+
+    @property
+    def products(self) -> tuple[Product, ...]:
+        return self.product, *self.parts
 
     @property
     def programs(self) -> tuple[Program, ...]:
-        return *self.product.programs, self.program
+        return *(program for each in self.products for program in each.programs), self.program
 
     def window(self, start: int, n: int) -> "Seed | None":
         """The same for `n` columns from `start`."""
@@ -61,7 +66,7 @@ class Seed:
     def _moved(self, move: Callable[[Memory], Memory | None], n: int) -> "Seed | None":
         programs = self.product.rhs, self.program
         moved = {op.memory: move(op.memory) for program in programs for op in program if op.memory}
-        if self.product.scales or not all(moved.values()):
+        if self.product.scales or self.parts or not all(moved.values()):
             return None
         rhs, program = (map_memory(each, lambda memory: moved[memory] or memory) for each in programs)
         return replace(self, product=replace(self.product, rhs=rhs), program=program, n=n)

@@ -6,6 +6,7 @@ import torch
 from torch.fx import Node
 
 from ...compat import shapes
+from ...compat.graph import writes_memory
 from .dataflow import Dataflow
 from .nodes import RESHAPES, ZERO_PADDED, aten_name, dtype_of, fake, is_data_dependent, our_name, viewed
 
@@ -20,7 +21,11 @@ _READERS = {
 
 def only_reads(user: Node) -> bool:
     """Whether the node is sure to leave its arguments' memory as it is, and to take them with any strides."""
-    return aten_name(user) in _READERS or torch.Tag.pointwise in getattr(user.target, "tags", ())
+    return aten_name(user) in _READERS or is_elementwise(user)
+
+
+def is_elementwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) and not writes_memory(node)
 
 
 def whole_of(view: Node) -> Node:

@@ -1,18 +1,20 @@
 """Rewrites the graph: one node in place of each region."""
 
 import operator
+from collections.abc import Mapping
 
 import torch
 from torch.fx import Node
 
 from ...ir import codec
 from ..custom_ops.region import REGION
+from ..custom_ops.window import WINDOW, Window
 from ..fuse.form import Decisions
 from ..graph.nodes import READ_AS_BYTES, call_beside, fake
 from ..graph.scope import Scope
 
 
-def rewrite(scope: Scope, decisions: Decisions) -> None:
+def rewrite(scope: Scope, decisions: Decisions, windows: Mapping[Node, Mapping[int, Window]]) -> None:
     """Make the graph what its dataflow says: the same order, a call for each region, and nothing that was dropped."""
     graph, flow, end = scope.graph, scope.flow, scope.graph.output_node()
     stale = [node for node in graph.nodes if node not in flow or flow.producer(node)]
@@ -21,6 +23,8 @@ def rewrite(scope: Scope, decisions: Decisions) -> None:
         for node in flow:
             if claimed := decisions.claimed.get(node):
                 inputs = [_readable(results.get(each, each)) for each in claimed.fused.inputs]
+                for i, window in windows.get(node, {}).items():
+                    inputs[i] = call_beside(inputs[i], WINDOW, inputs[i], codec.dumps(window))
                 overwritten = [results.get(each, each) for each in claimed.fused.overwritten]
                 call = graph.call_function(REGION, (codec.dumps(claimed.spec(scope.settings)), inputs, overwritten))
                 call.meta = node.meta

@@ -65,8 +65,9 @@ def _attach(graph: Graph, summary: str) -> bool:
 def _claimed(claimed: Claimed, scope: Scope) -> Finding:
     fused, region = claimed.fused, claimed.fused.region
     name, dtype = f"aten.{ops.op_name(fused.first.node)}", str(storage_dtype(region.types.lhs))
+    k = fused.first.k  # of all the parts, where an operand is read in parts
     return Finding(
-        name, region.batch, region.m, region.n, region.k, dtype,
+        name, region.batch, region.m, region.n, k, dtype,
         True, claimed.reason, _modules(*fused.roots), fused.fused, fused.notes, claimed.spec(scope.settings),
     )  # fmt: skip
 

@@ -86,7 +86,8 @@ class Bench:
     def _timed(self, problem: Problem, clock: Sampler) -> Row:
         copies = min(cdiv(3 * self.target.l2_bytes, problem.traffic), _MOST_COPIES)
         sets = [problem.tensors(self.device) for _ in range(copies)]
-        exact, function = problem.reference(*sets[0]), problem.function
+        first = problem.spare(sets[0])
+        exact, function = problem.reference(*first), problem.function
         peers = {
             "eager": function,
             "inductor": torch.compile(function, dynamic=False),
@@ -97,13 +98,13 @@ class Bench:
         for name, runner in {**runners, **problem.rivals}.items():
             try:
                 calls = [partial(runner.function, *runner.prepare(*tensors)) for tensors in sets]
-                start = time.perf_counter()
-                result = calls[0]()
+                checked, start = runner.prepare(*problem.spare(first)), time.perf_counter()
+                result = runner.function(*checked)
                 row["first_call_s"][name] = time.perf_counter() - start
-                if name in runners and (wrong := _inaccuracy(result, exact, problem, sets[0])):
+                if name in runners and (wrong := _inaccuracy(result, exact, problem, first)):
                     row["errors"][name] = wrong
                     continue
-                del result
+                del result, checked
                 row["peak_bytes"][name], samples = _peak_bytes(calls[0], self.device), clock(calls)
             except RuntimeError as error:  # such as a peer with no kernel for this format, or no memory
                 row["errors"][name] = str(error).strip().partition("\n")[0]
@@ -145,16 +146,21 @@ def _peak_bytes(call: Callable[[], object], device: str) -> int | None:
 
 
 def _inaccuracy(result: Any, exact: Any, problem: Problem, tensors: tuple[Tensor, ...]) -> str | None:
-    """Says so if a result is further from float64 than both one rounding and eager's own error allow."""
+    """Says so if a result is further from float64 than both one rounding and eager's own error allow.
+
+    Where there are only indices, the distance is the share of them that differ.
+    """
+    wanted = named_tensors(exact, "").values()
 
     def distances(values: Any) -> list[float]:
-        pairs = zip(named_tensors(values, "").values(), named_tensors(exact, "").values(), strict=True)
-        return [float((got.double() - want).norm() / want.norm()) for got, want in pairs if want.is_floating_point()]
+        pairs = list(zip(named_tensors(values, "").values(), wanted, strict=True))
+        floats = [float((got.double() - want).norm() / want.norm()) for got, want in pairs if want.is_floating_point()]
+        return floats or [float((got != want).double().mean()) for got, want in pairs]
 
     errors, rounding = distances(result), torch.finfo(problem.dtype).eps
     if all(error <= rounding for error in errors):
         return None
-    for error, eager in zip(errors, distances(problem.function(*tensors)), strict=True):
+    for error, eager in zip(errors, distances(problem.function(*problem.spare(tensors))), strict=True):
         if not error <= _ERROR_FACTOR * eager + rounding:
             return f"wrong: its error against float64 is {error:.2g}, and eager's {eager:.2g}"
     return None

@@ -51,7 +51,7 @@ def decoder(name: str, config: Config, batch: int, tokens: int, context: int) ->
     makers += [normal(_BF16, config.vocabulary, width, scale=width**-0.5), *layer * config.layers]
     weights = config.layers * sum(n * k for n, k in shapes) + config.vocabulary * width
     return Problem(
-        name, "decode" if tokens == 1 else "prefill", 1, batch * tokens, weights // width, width, _BF16,
+        name, "decode" if tokens == 1 else "prefill", 2 * batch * tokens * weights, _BF16,
         partial(_forward, lambda tensor: tensor), tuple(makers), 2 * weights, 2 * weights,
         exact=partial(_forward, Tensor.double),
     )  # fmt: skip

@@ -37,10 +37,7 @@ class Problem:
 
     name: str
     phase: str
-    batch: int
-    m: int
-    n: int  # of all siblings together
-    k: int
+    flops: int
     dtype: torch.dtype
     function: Callable[..., Any]
     makers: tuple[Maker, ...]
@@ -49,14 +46,15 @@ class Problem:
     epilogue: str = "none"
     exact: Callable[..., Any] | None = None  # takes the tensors as they are, where `function` can't take float64
     rivals: Mapping[str, Rival] = field(default_factory=dict)
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.batch * self.m * self.n * self.k
+    updated: int = 0  # how many of the first tensors it writes in place
 
     def tensors(self, device: Device) -> tuple[Tensor, ...]:
         """Fresh random inputs. The device may be "meta"."""
         return tuple(make(device) for make in self.makers)
+
+    def spare(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """Arguments for a call that leaves `tensors` as they are."""
+        return (*(each.clone() for each in tensors[: self.updated]), *tensors[self.updated :])
 
     def reference(self, *tensors: Tensor) -> Any:
         """The result, computed in float64."""
@@ -102,7 +100,7 @@ def from_row(row: Mapping[str, Any]) -> Problem:
     rows = m if grouped else batch * m
     lhs, rhs = rows * k, k * n * (1 if "batch_stride=0" in row["layout"]["B"] else batch)
     return Problem(
-        row["name"], row["phase"], 1 if grouped else batch, m, n, k, dtype, function_with(multiply), makers,
+        row["name"], row["phase"], 2 * rows * n * k, dtype, function_with(multiply), makers,
         weight_bytes={"A": lhs, "B": rhs, None: 0}[row["param"]] * dtype.itemsize,
         traffic=(lhs + rhs + rows * row["N"]) * dtype.itemsize,
         epilogue=row["epilogue"],

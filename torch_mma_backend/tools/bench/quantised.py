@@ -56,7 +56,7 @@ def in_format(name: str, kind: str, m: int, n: int, k: int) -> Problem:
     weight += sum(make("meta").nbytes for make in makers[2:])
     traffic = weight + sum(activations) + m * n * _BF16.itemsize
     rivals = {"bf16": bf16, "torch": own}
-    return Problem(name, "decode", 1, m, n, k, _BF16, function, tuple(makers), weight, traffic, kind, wide, rivals)
+    return Problem(name, "decode", 2 * m * n * k, _BF16, function, tuple(makers), weight, traffic, kind, wide, rivals)
 
 
 def _integers(dtype: torch.dtype, *shape: int) -> Maker:

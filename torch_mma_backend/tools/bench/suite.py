@@ -17,12 +17,13 @@ from ...runtime.tuning import is_measurement
 from . import plots, summary
 from .measure import Bench
 from .models import models
+from .other_models import other_models
 from .problems import Problem, workloads
 from .quantised import quantised
 
 __all__ = ["Bench", "run", "select"]
 
-_SUITES = {"matmuls": workloads, "quantised": quantised, "models": models}
+_SUITES = {"matmuls": workloads, "quantised": quantised, "models": models, "other-models": other_models}
 _WHAT = "The benchmark's file"
 
 

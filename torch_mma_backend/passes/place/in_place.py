@@ -1,0 +1,70 @@
+"""Has a region write the new value of a graph's input over the old one, as in `p.sub_(0.02 * (g @ m))`.
+
+The graph is functional: it computes the new value, and ends by copying that to the input. The kernel can write there
+itself if nothing needs the old value later, and if each program reads only the elements that it is about to write.
+So `x.add_(x @ w)` keeps its copy, since other tiles still need the rows of x.
+"""
+
+from dataclasses import replace
+
+from torch.fx import Node
+
+from ...ir.program import loads
+from ...ir.region import Region
+from ...ir.relayout import with_buffer
+from ...ir.verify import verify_region
+from ..fuse.form import Decisions
+from ..fuse.regions import FusedRegion
+from ..graph.destinations import may_write_back, whole_of
+from ..graph.nodes import aten_name, base_of
+from ..graph.scope import Scope
+from .moving import commit, move_tensor
+
+
+def write_in_place(scope: Scope, decisions: Decisions) -> None:
+    flow = scope.flow
+    for write in [node for node in flow if aten_name(node) == "copy_"]:
+        destination, value = write.args[:2]
+        if not isinstance(value, Node) or not isinstance(destination, Node):
+            continue
+        call = flow.producer(whole_of(value))
+        if call not in decisions.claimed or not may_write_back(value, write, call, {call}, flow):
+            continue
+        changed = move_tensor(value, scope.strides(destination), scope, decisions)
+        if changed and (fused := _overwriting(changed[call], value, destination)):
+            commit(changed | {call: fused}, "copy_", scope, decisions)
+
+
+def _overwriting(fused: FusedRegion, value: Node, destination: Node) -> FusedRegion | None:
+    region = fused.region
+    output = replace(region.outputs[fused.outputs.index(value)], mutated=True)
+    read = [i for i, node in enumerate(fused.inputs) if base_of(node) is destination]
+    if region.is_chain or any(fused.inputs[i] is not destination for i in read):
+        return None
+    for buffer in (region.inputs[i] for i in read):
+        if buffer.on_host or not _reads_what_it_writes(region, buffer.name, output.name):
+            return None
+        region = with_buffer(region, buffer, lambda memory: replace(memory, tensor=output.name))
+    inputs = tuple(buffer for i, buffer in enumerate(region.inputs) if i not in read)
+    region = replace(with_buffer(region, output, lambda memory: memory), inputs=inputs)
+    before = sum(each.mutated for each in region.outputs[: fused.outputs.index(value)])
+    return replace(
+        fused,
+        region=verify_region(region),
+        inputs=[node for i, node in enumerate(fused.inputs) if i not in read],
+        overwritten=(*fused.overwritten[:before], destination, *fused.overwritten[before:]),
+    )
+
+
+def _reads_what_it_writes(region: Region, old: str, new: str) -> bool:
+    """Whether every load of `old` is in an epilogue that stores `new` through the very same access."""
+    elsewhere = [each.program for each in region.statistics] + [p for each in region.products for p in each.programs]
+    if any(memory.tensor == old for program in elsewhere for _, memory in loads(program)):
+        return False
+    for section in region.sections:
+        stored = {replace(store.memory, tensor=old) for store in section.stores if store.memory.tensor == new}
+        if any(
+            memory.tensor == old and (memory not in stored or memory.gather) for _, memory in loads(section.epilogue)
+        ):
+            return False
+    return True
