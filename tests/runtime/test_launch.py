@@ -109,7 +109,7 @@ def test_a_graphs_regions_compile_side_by_side():
 
 
 def test_the_first_call_autotunes_and_a_capture_puts_that_off(monkeypatch):
-    clock = mock.Mock(side_effect=[9.0, 5.0])
+    clock = mock.Mock(side_effect=[9.0, 5.0, 6.0, 6.0])
     monkeypatch.setattr("torch_mma_backend.runtime.autotune.device_clock", clock)
     monkeypatch.setattr("torch_mma_backend.runtime.scratch.Scratch.agrees", lambda self: True)  # nothing is computed
     with loaded(product(16, 256, 256), "sm_90", tuned=True, autotune_vendor=True) as (run, driver):
@@ -122,5 +122,5 @@ def test_the_first_call_autotunes_and_a_capture_puts_that_off(monkeypatch):
         assert (clock.call_count, len(driver.launches)) == (0, 1)
         run(*args)
         run(*args)
-    assert clock.call_count == 2
-    assert [args[2].data_ptr() in launch.args for launch in driver.launches] == [True, False, True, True]
+    assert clock.call_count == 4
+    assert [args[2].data_ptr() in launch.args for launch in driver.launches] == [True, *[False] * 3, True, True]

@@ -91,7 +91,8 @@ def test_a_stored_schedule_that_is_not_a_candidate_is_never_run():
                 ("colour", "1"),
             ]
         ),
-        (json.dumps({"format": 2}), "Upgrade"),
+        (FORMAT_1.read_text().replace('"chip"', '"method": "guessed", "chip"'), "guessed"),
+        (json.dumps({"format": tuning.FORMAT + 1}), "Upgrade"),
     ],
     ids=lambda text: text[-24:],
 )  # fmt: skip

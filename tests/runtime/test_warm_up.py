@@ -60,7 +60,7 @@ def test_a_hundred_new_row_counts_compile_nothing(fn):
 @pytest.mark.skipif(bool(GPU), reason="it stands in for a GPU")
 def test_each_range_is_timed_at_its_own_size_and_loaded(monkeypatch, capsys):
     timed, time_candidates = [], autotune.time_candidates
-    monkeypatch.setattr(autotune, "device_clock", mock.Mock(side_effect=[9.0, 5.0] * 6))
+    monkeypatch.setattr(autotune, "device_clock", mock.Mock(side_effect=[9.0, 5.0, 6.0, 6.0] * 6))
     monkeypatch.setattr(autotune, "time_candidates", lambda *a: timed.append(len(a[3][0])) or time_candidates(*a))
     monkeypatch.setattr("torch_mma_backend.runtime.scratch.Scratch.agrees", lambda self: True)  # nothing is computed
     with loaded(product(ROWS, 128, 64), "sm_80", tuned=True, autotune_vendor=True) as (run, driver):

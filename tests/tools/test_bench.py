@@ -160,3 +160,19 @@ def test_there_are_79_problems_and_each_has_a_reference():
         if "experts" not in each.name:  # their groups have no sizes on the meta device
             tensors = each.tensors("meta")
             assert [t.shape for t in each.reference(*tensors)] == [t.shape for t in each.function(*tensors)]
+
+
+def test_the_small_suite_has_weights_under_15m_elements_at_up_to_256_rows():
+    problems = suite.select(["small"], ["*"])
+    assert len({each.name for each in problems}) == 60
+    assert {each.m for each in problems} >= {1, 256}
+    for each in problems:
+        tensors = each.tensors("meta")
+        assert each.m <= 256
+        assert each.weight_bytes == 2 * each.n * each.k < 2 * 15e6
+        assert [t.shape for t in each.reference(*tensors)] == [t.shape for t in each.function(*tensors)]
+
+
+def test_the_small_suite_compiles_without_a_gpu(capsys):
+    assert main(["bench", "--target", "gfx942", "--suite", "small", "--filter", "0.5b.gate_up.small.m32"]) == 0
+    assert "v_mfma" in capsys.readouterr().out

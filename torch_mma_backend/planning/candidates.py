@@ -35,7 +35,7 @@ _BUDGETS = (
     (1.0, Budgets("medium", (1, 2, 4, 8), (1, 2, 4, 8, 16), (64, 128, 256, 512, 1024))),
     (float("inf"), Budgets("large", (4, 8), (1, 2, 4, 8, 16, 32), (64, 128, 256, 512))),
 )
-_SPLITS = (2, 4, 8, 16, 32)
+SPLITS = (2, 4, 8, 16, 32)
 _MIN_SPLIT_STEPS = 4
 MAX_SIDE = 256
 _MAX_DEPTH = 512
@@ -58,7 +58,7 @@ def candidates(work: Work, selection: Selection, target: Target, *, tma: bool, m
     for schedule, intrinsic in dict(found).items():
         yield schedule, intrinsic
         programs = count_programs(work, schedule)
-        for splits in _SPLITS if may_split and schedule.kind is not Kind.PERSISTENT else ():
+        for splits in SPLITS if may_split and schedule.kind is not Kind.PERSISTENT else ():
             fills_chip = programs >= target.units or programs * splits > 4 * target.units
             if fills_chip or cdiv(work.k, schedule.tile[2]) < splits * _MIN_SPLIT_STEPS:
                 break

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from functools import lru_cache, partial
 from typing import Any
 
@@ -63,9 +63,8 @@ class LoadedRegion:
             # Nothing can be timed during a capture, so the choice stays open.
             provisional = args and args[len(spec.region.inputs)].is_cuda and torch.cuda.is_current_stream_capturing()
             _uncalled.pop(spec, None)
-            compile_soon(spec, variant)
-            _compile_others(variant)
             clock = autotune.device_clock if args and not (provisional or spec.interpreted) else None
+            _compile_side_by_side(spec, variant, timed=clock is not None)
             choice = choices[spec, variant] = autotune.decide(
                 spec, variant, compile_and_check(spec, variant, failures), args, clock
             )
@@ -87,10 +86,17 @@ class LoadedRegion:
         return guarded
 
 
-def _compile_others(like: Variant) -> None:
+def _compile_side_by_side(called: Spec, like: Variant, *, timed: bool) -> None:
     """The graph's other regions are about to be called too, most likely with sizes in the same range."""
-    specs = [_uncalled.popitem()[0] for _ in range(len(_uncalled))]
-    wait([compile_soon(spec, next(v for v in spec.plan.variants if v.covers(like.limits))) for spec in specs])
+    others = [_uncalled.popitem()[0] for _ in range(len(_uncalled))]
+    ranges = [
+        (called, like),
+        *((spec, next(v for v in spec.plan.variants if v.covers(like.limits))) for spec in others),
+    ]
+    builds: list[Future[Any]] = [compile_soon(*each) for each in ranges]
+    if timed:
+        builds += [build for each in ranges for build in autotune.build_soon(*each)]
+    wait(builds)
 
 
 def _warn(spec: Spec, choice: Choice) -> None:

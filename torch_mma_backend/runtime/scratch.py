@@ -1,23 +1,37 @@
 """Stand-ins for a launch's tensors, so that autotuning touches neither the user's nor torch's random state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..ir.chains import loaded
+from ..ir.program import Program, loads
 from ..ir.region import Region
-from ..ir.sizes import typical
+from ..ir.sizes import cdiv, typical
 from .module import Run
 
 _SUM_SPREAD = 16  # the standard deviation of a sum over K, when it has to be exact in bf16
 _CHAIN_TERMS = 2  # in a sum of a chain, whose values would otherwise grow from layer to layer
 _CHUNK = 2**22
+_FEWEST_LAYERS = 3
+_MOST_LAYERS = 256  # their weights still come from memory, since the clock clears L2 before the first
 
 
 def _span(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _flat_like(tensor: Tensor) -> Tensor:
+    """Memory for the tensor's layout, as far past a multiple of 16 bytes as its own."""
+    skew = tensor.data_ptr() % 16 // tensor.itemsize
+    return torch.empty(skew + _span(tensor), dtype=tensor.dtype, device=tensor.device)[skew:]
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    flat = _flat_like(tensor)
+    return flat.copy_(tensor.as_strided(flat.shape, (1,))).as_strided(tensor.shape, tensor.stride())
 
 
 class Scratch:
@@ -29,13 +43,13 @@ class Scratch:
         self._outputs: list[Tensor] = []
         self._expected: list[Tensor] = []
         self._weights: dict[int, float] = {}  # the density of each of a chain's weights, by its place in `_inputs`
+        self._region = region
         self._depth = max(typical(each.k, 4096) for each in region.products)
         for i, (buffer, theirs) in enumerate(zip(region.buffers, args, strict=False)):
             is_input = i < len(region.inputs)
             if buffer.on_host or not theirs.numel():
                 continue
-            skew = theirs.data_ptr() % 16 // theirs.itemsize
-            flat = torch.empty(skew + _span(theirs), dtype=theirs.dtype, device=theirs.device)[skew:]
+            flat = _flat_like(theirs)
             self.args[i] = flat.as_strided(theirs.shape, theirs.stride())
             if not is_input:
                 self._outputs.append(flat)
@@ -58,6 +72,23 @@ class Scratch:
                     chunk.copy_(values.sign() * (values.abs() < self._weights.get(i, density)))
                 else:
                     chunk.copy_(values.normal_(generator=generator))
+
+    def layers(self, l2_bytes: int) -> list[list[Any]]:
+        """The arguments of launches that share their activations, and whose weights together are twice the L2."""
+        region, args = self._region, self.args
+        inputs = {each.name: i for i, each in enumerate(region.inputs) if not each.on_host and args[i].numel()}
+
+        def read_by(programs: Iterable[Program]) -> set[int]:
+            return {inputs[memory.tensor] for each in programs for _, memory in loads(each) if memory.tensor in inputs}
+
+        def size(tensors: set[int]) -> int:
+            return sum(min(_span(args[i]), args[i].numel()) * args[i].itemsize for i in tensors)
+
+        left, right = read_by(each.lhs for each in region.products), read_by(each.rhs for each in region.products)
+        weights = (right | left) if size(left) > size(right) else right  # on the left in `w @ x.T`
+        count = min(max(cdiv(2 * l2_bytes, max(size(weights), 1)), _FEWEST_LAYERS), _MOST_LAYERS)
+        copies = ([_copy_of(arg) if i in weights else arg for i, arg in enumerate(args)] for _ in range(count - 1))
+        return [args, *copies]
 
     def run(self, launch: Run) -> None:
         for flat in self._outputs:

@@ -36,8 +36,8 @@ class Spec:
     interpreted: bool = False
     batch_invariant: bool = False
     tuned: bool = False  # timings may decide, which makes the order of summation depend on the machine
-    autotune_vendor: bool = False  # on a GPU, time the planned kernel against the vendor's GEMM
-    max_autotune: bool = False  # and against the cost model's next best
+    autotune_vendor: bool = False  # on a GPU, time our best three against the vendor's GEMM too
+    max_autotune: bool = False  # time our best five, and what the cost model can't judge
     candidate: str | int = "auto"  # the option `mma.candidate`
 
     @cached_property

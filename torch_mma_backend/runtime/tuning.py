@@ -1,4 +1,4 @@
-"""The tuning file: the times that autotuning measured, by chip, Triton version and problem."""
+"""The tuning file: the times that autotuning measured, by chip, Triton version, problem and method."""
 
 import json
 import os
@@ -19,10 +19,11 @@ from ..ir import codec
 from ..ir.plan import Schedule, Variant
 from ..ir.sizes import Size, is_static
 from ..planning.work import Operand, summarise
+from .clocks import Method
 from .files import read_limited, replace_whole, require_regular
 from .spec import Spec
 
-FORMAT = 1
+FORMAT = 2  # format 1 has no `method`, as it timed every launch alone
 VARIABLE = "TORCH_MMA_TUNING_FILE"
 _LOCK_SECONDS = 30
 _WHAT = "The tuning file"
@@ -34,6 +35,7 @@ class Key:
     chip: str
     triton: str
     problem: str
+    method: Method = Method.ALONE
 
 
 Times = dict[Schedule, float | None]  # microseconds; None for a schedule that failed, or gave other numbers
@@ -73,8 +75,8 @@ def read(path: Path) -> Records:
                 f"The tuning file {path} has format {data['format']}, and this release reads up to {FORMAT}. "
                 "Upgrade torch-mma-backend."
             )
-        if data["format"] != FORMAT or not isinstance(data["records"], list):
-            raise ValueError(f"it needs format {FORMAT} and a list of records")
+        if data["format"] not in range(1, FORMAT + 1) or not isinstance(data["records"], list):
+            raise ValueError(f"it needs a format from 1 to {FORMAT} and a list of records")
         return dict(map(_record, data["records"]))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -88,7 +90,7 @@ def _number(text: str) -> float:
 
 
 def _record(data: dict[str, Any]) -> tuple[Key, Times]:
-    key = Key(data["chip"], data["triton"], data["problem"])
+    key = Key(data["chip"], data["triton"], data["problem"], Method(data.get("method", Method.ALONE)))
     times = {_schedule(each["schedule"]): each["us"] for each in data["times"]}
     if not all(isinstance(each, str) for each in vars(key).values()) or not isinstance(data["times"], list):
         raise ValueError("a record needs a chip, a Triton version and a problem as text, and a list of times")

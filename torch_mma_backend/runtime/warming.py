@@ -9,7 +9,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from ..errors import CompileError, MmaError
 from ..ir.plan import Variant
-from . import history, loader
+from . import autotune, history, loader
 from .check import compile_soon
 from .examples import Example
 from .loader import LoadedRegion
@@ -31,6 +31,7 @@ def warm_up() -> int:
     new = [(region, variant) for region, variant in ranges if variant not in region.chosen]
     for region, variant in new:
         compile_soon(region.spec, variant)
+        autotune.build_soon(region.spec, variant)
     console = Console(stderr=True)
     with Progress(
         *Progress.get_default_columns(), MofNCompleteColumn(), console=console, transient=True,

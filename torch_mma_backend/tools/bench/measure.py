@@ -24,7 +24,7 @@ from .problems import Problem, Rival
 
 Row = dict[str, Any]
 
-_MOST_COPIES = 64
+_MOST_COPIES = 128
 _COPY_BYTES = 2**30
 _ERROR_FACTOR = 2  # times eager's own distance from float64
 _SHOWN = (
@@ -117,7 +117,7 @@ class Bench:
         }
 
     def _swept(self, problem: Problem, clock: Sampler) -> Row:
-        """Every candidate of the problem's first region, timed alone. That includes those that the filters remove."""
+        """Every candidate of the problem's first region, with rotating weights. No filter removes any."""
         self._ours(problem, **{"mma.coverage": "all"})(*problem.tensors(self.device))
         spec = next((finding.spec for finding in history.findings() if finding.spec), None)
         if spec is None or spec.region.groups:
@@ -127,7 +127,7 @@ class Bench:
         ranked = every_candidate(spec.region, variant.sizes, spec.target)
         candidates = list(dict.fromkeys([planned, *(each.schedule for each in ranked)]))
         args = module_for(spec).namespace["example"](self.device)
-        times = autotune.time_candidates(spec, variant, candidates, args, lambda call: median(clock([call])))
+        times = autotune.time_candidates(spec, variant, candidates, args, lambda calls: median(clock(calls)), True)
         timed = {schedule: time for schedule, time in times.items() if time is not None}
         best = min(timed, key=timed.__getitem__)
         return {

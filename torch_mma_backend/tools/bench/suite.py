@@ -20,10 +20,11 @@ from .models import models
 from .other_models import other_models
 from .problems import Problem, workloads
 from .quantised import quantised
+from .small import small
 
 __all__ = ["Bench", "run", "select"]
 
-_SUITES = {"matmuls": workloads, "quantised": quantised, "models": models, "other-models": other_models}
+_SUITES = {"matmuls": workloads, "small": small, "quantised": quantised, "models": models, "other-models": other_models}
 _WHAT = "The benchmark's file"
 
 

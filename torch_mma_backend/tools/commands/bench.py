@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .arguments import add_options, add_target, positive
 
-_SUITES = "matmuls", "quantised", "models", "other-models"
+_SUITES = "matmuls", "small", "quantised", "models", "other-models"
 _PEERS = "eager", "inductor", "max-autotune"
 
 

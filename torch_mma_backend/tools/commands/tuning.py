@@ -31,7 +31,9 @@ def run(args: Namespace) -> int:
     rows = []
     for key, times in sorted(records.items()):
         time, winner = min(((t, str(s)) for s, t in times.items() if t is not None), default=(float("nan"), "none"))
-        cells = key.chip, key.triton, key.problem, winner, f"{time:.1f}"
-        rows.append(dict(zip(("Chip", "Triton", "Problem", "Fastest", "us"), map(printable, cells), strict=True)))
+        cells = key.chip, key.triton, key.problem, key.method, winner, f"{time:.1f}"
+        rows.append(
+            dict(zip(("Chip", "Triton", "Problem", "Timed", "Fastest", "us"), map(printable, cells), strict=True))
+        )
     print(plain_table("Timings", rows) if rows else f"There are no timings in {source}.")
     return 0

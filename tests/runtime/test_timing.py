@@ -1,0 +1,148 @@
+"""How a GPU times its candidates, from the first call to the tuning file, through the stand-in driver."""
+
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from statistics import median
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.machine_code.built import spec_for
+from tests.planning.regions import product
+from tests.runtime.test_launch import loaded, tensors
+from tests.stand_in_timing import timed_device
+from tests.support import GPU
+from torch_mma_backend.ir import codec
+from torch_mma_backend.ir.plan import VENDOR
+from torch_mma_backend.runtime import autotune, loader, tuning
+from torch_mma_backend.runtime.choice import Choice, choices
+from torch_mma_backend.runtime.clocks import Method
+from torch_mma_backend.runtime.module import module_for
+from torch_mma_backend.runtime.scratch import Scratch
+from torch_mma_backend.tools.timing import graph_clock
+
+pytestmark = [pytest.mark.seam, pytest.mark.skipif(bool(GPU), reason="it stands in for a GPU")]
+
+SHAPE, DEFAULT = (16, 1024, 256), {"tuned": True, "autotune_vendor": True}
+
+
+def setting(target="sm_90"):
+    spec = spec_for(product(*SHAPE), target, **DEFAULT)
+    (variant,) = spec.plan.variants
+    return spec, variant, autotune.candidates(spec, variant, variant.schedule)
+
+
+@contextmanager
+def gpu(target="sm_90"):
+    """Alone, the vendor is the fastest. In a graph, our third candidate is."""
+    spec, variant, (_, *ours) = setting(target)
+    third = module_for(spec, variant, ours[2]).kernels(ours[2])[0].kernel.name
+
+    def microseconds(launch, in_graph):
+        if launch.name == "vendor":
+            return 4.0 if in_graph else 6.0
+        return (3.0 if launch.name == third else 3.5) if in_graph else 7.0
+
+    with loaded(spec.region, target, **DEFAULT) as (run, driver), timed_device(driver, microseconds) as device:
+        yield run, device
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_a_short_kernels_best_three_and_the_vendor_are_chained_through_more_weights_than_l2_holds(target):
+    spec, variant, schedules = setting(target)
+    args = tensors(*SHAPE)
+    with gpu(target) as (run, device):
+        run(*args)
+        run(*args)
+    assert schedules == [VENDOR, variant.schedule, *variant.alternatives[:2]]
+    assert len(device.graphs) == 4
+    for graph in device.graphs:
+        activations, weights = ({launch.args[i] for launch in graph.launches} for i in (0, 1))
+        assert len(weights) == len(graph.launches)
+        assert len(weights) * args[1].nbytes >= 2 * spec.target.l2_bytes
+        assert len(activations) == 1
+        assert not {each.data_ptr() for each in args} & (activations | weights)
+        assert (graph.mode, graph.thread is threading.main_thread()) == ("thread_local", False)
+    ((key, times),) = tuning.read(tuning.default_path()).items()
+    assert key.method is Method.CHAINED
+    assert times == pytest.approx(dict(zip(schedules, [4.0, 3.5, 3.5, 3.0], strict=True)))
+    assert choices[spec, variant].schedule == schedules[3]
+    assert "chained in a graph" in choices[spec, variant].notes[-1]
+    last = device.launches[-1]
+    assert (last.name, last.stream, last.args[1]) == (device.graphs[3].launches[0].name, 0, args[1].data_ptr())
+
+
+@pytest.mark.parametrize("why", ["it is long", "it can't be captured"])
+def test_otherwise_all_are_timed_alone(why, monkeypatch):
+    spec, variant, schedules = setting()
+    with gpu() as (run, device):
+        if why == "it is long":
+            monkeypatch.setattr(autotune, "_SHORT", 1e-9)
+        else:
+            device.can_capture = False
+        run(*tensors(*SHAPE))
+    ((key, times),) = tuning.read(tuning.default_path()).items()
+    assert key.method is Method.ALONE
+    assert times == pytest.approx(dict(zip(schedules, [6.0, 7.0, 7.0, 7.0], strict=True)))
+    assert choices[spec, variant].schedule == VENDOR
+
+
+@pytest.mark.parametrize(
+    ("shape", "short"), [((16, 14336, 4096), True), ((16, 128256, 4096), False), ((4096,) * 3, False)]
+)
+def test_what_is_short(shape, short):
+    assert autotune._is_short(spec_for(product(*shape), "sm_90"), tensors(*shape, device="meta")) == short
+
+
+def test_times_taken_in_different_ways_are_never_compared():
+    spec, variant, (_, first, second, third) = setting()
+    key = tuning.key_of(spec, variant)
+    tuning.store().put(replace(key, method=Method.ALONE), {VENDOR: 0.2, first: 0.1})
+    tuning.store().put(replace(key, method=Method.CHAINED), {VENDOR: 9.0, first: 8.0, second: 7.0, third: 8.0})
+    choice = autotune.decide(spec, variant, Choice(first), (), None)
+    assert choice.schedule == second
+    assert "0.1" not in choice.notes[-1]
+    assert len(tuning.read(tuning.default_path())) == 2
+
+
+def test_a_record_that_lacks_a_candidate_is_timed_anew_with_its_own_kernels_among_them():
+    spec, variant, schedules = setting()
+    theirs = replace(variant.schedule, stages=1)
+    tuning.store().put(tuning.key_of(spec, variant), {theirs: 0.1})
+    with gpu() as (run, _):
+        run(*tensors(*SHAPE))
+    records = {key.method: times for key, times in tuning.read(tuning.default_path()).items()}
+    assert records[Method.ALONE] == {theirs: 0.1}
+    assert list(records[Method.CHAINED]) == [*schedules, theirs]
+    assert choices[spec, variant].schedule == schedules[3]
+
+
+def test_every_regions_candidates_are_built_side_by_side_unless_the_file_has_their_times():
+    other = spec_for(product(16, 512, 256), "sm_90", **DEFAULT)
+    (variant,) = other.plan.variants
+    with gpu() as (run, _), mock.patch.object(autotune, "_build", wraps=autotune._build) as building:
+        run_other = loader.load(codec.dumps(other))
+        run(*tensors(*SHAPE))
+        built = [call.args[2] for call in building.call_args_list if call.args[0] == other]
+        assert sorted(map(str, built)) == sorted(map(str, [VENDOR, *variant.alternatives[:2]]))
+        run_other(*tensors(16, 512, 256))
+        assert autotune.build_soon(other, variant) == []
+
+
+def test_a_weight_on_the_left_rotates_too_and_keeps_its_layout_and_values():
+    args = tensors(64, 4, 32, skew=3)
+    scratch = Scratch(product(64, 4, 32), args)
+    scratch.fill(exact=False)
+    layers = scratch.layers(l2_bytes=16384)
+    assert len({layer[0].data_ptr() for layer in layers}) == len(layers) == 8
+    assert all(torch.equal(layer[0], layers[0][0]) and layer[0].data_ptr() % 16 == 6 for layer in layers)
+    assert all(layer[2] is layers[0][2] for layer in layers)
+
+
+def test_the_benchmarks_clock():
+    with loaded(product(*SHAPE), "sm_90") as (run, driver), timed_device(driver, lambda *_: 500.0):
+        samples = graph_clock([partial(run, *tensors(*SHAPE)) for _ in range(2)])
+    assert median(samples) == pytest.approx(500)
