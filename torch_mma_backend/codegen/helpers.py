@@ -68,6 +68,11 @@ def trap_if_any(outside: tl.tensor, TRAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch_l2(pointers: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
 def repeat_rows(x: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
     spread = tl.broadcast_to(x[:, None, :], (x.shape[0], TIMES, x.shape[1]))
     return tl.reshape(spread, (x.shape[0] * TIMES, x.shape[1]))

@@ -40,7 +40,7 @@ def emit_loops(section: Section, frame: Frame, k_range: KRange | None, condition
 def k_loop(frame: Frame, k: Size, k_range: KRange | None) -> Iterator[Frame]:
     """Opens the loop over this program's share of K, and yields the frame of one round."""
     out, depth = frame.out, frame.out.context.schedule.tile[2]
-    start, end, length, whole = _share_of_k(frame, k, k_range)
+    start, end, length, whole = share_of_k(frame, k, k_range)
     index, counter = out.let("k", start + out.arange(depth)), out.var("k0", INT)
     if _has_wgmma(out.context) and _may_be_empty(k, k_range, out.context):
         # Where the loop might not run, ptxas waits after every wgmma. So it runs a round that is all masked.
@@ -77,7 +77,7 @@ def _may_be_empty(k: Size, k_range: KRange | None, context: Context) -> bool:
     return not context.persistent and bounds(k)[0] <= 0  # a persistent kernel's launch checks K
 
 
-def _share_of_k(frame: Frame, k: Size, k_range: KRange | None) -> tuple[Index, Index, Index, bool]:
+def share_of_k(frame: Frame, k: Size, k_range: KRange | None) -> tuple[Index, Index, Index, bool]:
     """Its start, its end and its length, and whether that is whole tiles."""
     out, schedule, end = frame.out, frame.out.context.schedule, ops.size(k)
     depth, splits = schedule.tile[2], schedule.split_k

@@ -10,6 +10,7 @@ from ..kernel_ir import ops
 from ..kernel_ir.nodes import INT, Comment, Expr, Index, binary
 from .chain import emit_chain
 from .emitter import Emitter
+from .prefetch import prefetch_weights
 from .tile import Place, emit_tile
 
 _PROGRAM = ops.call("tl.program_id", 0, gives=INT)
@@ -31,7 +32,7 @@ def one_tile_each(out: Emitter, first_program: Index) -> None:
         emit_chain(out, place)
         return
     if len(sections) == 1:
-        emit_tile(out, sections[0], replace(place, n_start=tile_n * columns))
+        _only_tile(out, sections[0], replace(place, n_start=tile_n * columns))
         return
     for i, section in enumerate(sections):
         first, end = _tiles_n(context, *sections[:i]), _tiles_n(context, *sections[: i + 1])
@@ -40,7 +41,12 @@ def one_tile_each(out: Emitter, first_program: Index) -> None:
         out.add(Comment(f"Section {i}"))
         # Under if and else, Triton would give each section shared memory of its own.
         with out.when(ops.both([after, before])):
-            emit_tile(out, section, replace(place, n_start=out.name("n_start", (tile_n - first) * columns)))
+            _only_tile(out, section, replace(place, n_start=out.name("n_start", (tile_n - first) * columns)))
+
+
+def _only_tile(out: Emitter, section: Section, place: Place) -> None:
+    prefetch_weights(out, section, place)
+    emit_tile(out, section, place)
 
 
 def persistent(out: Emitter) -> None:
@@ -49,6 +55,10 @@ def persistent(out: Emitter) -> None:
     region, schedule = context.region, context.schedule
     in_a_column = ops.size(region.batch) * _tiles_m(context)
     promotes = promotion_interval(region.types, context.target) > schedule.tile[2]
+    if schedule.dependent_launch:
+        tiles_n = _tiles_n(context, region.sections[0])
+        place, tile_n = _locate(out, out.let("first_tile", _PROGRAM % (in_a_column * tiles_n)), tiles_n)
+        prefetch_weights(out, region.sections[0], replace(place, n_start=tile_n * schedule.tile[1]))
     for i, section in enumerate(region.sections):
         done = in_a_column * _tiles_n(context, *region.sections[:i])
         first = (_PROGRAM + _PROGRAMS - done % _PROGRAMS) % _PROGRAMS if i else _PROGRAM

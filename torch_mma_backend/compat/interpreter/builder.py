@@ -202,7 +202,11 @@ class Operations(InterpreterBuilder):
     def create_inline_asm(self, text: str, constraints: str, operands: list[TensorHandle], *_: object) -> Any:
         if "trap" in text:
             raise MmaError("A kernel trapped: index out of bounds.")
-        result = TensorHandle(instructions.execute(text, [each.data for each in operands]), tl.int32)
+        if text.startswith("prefetch"):  # it has no effect, but its addresses are checked
+            data = self.memory.load(operands[0].data.astype(np.uint64), STORAGE["uint8"]).astype(np.int32)
+        else:
+            data = instructions.execute(text, [each.data for each in operands])
+        result = TensorHandle(data, tl.int32)
         return SimpleNamespace(get_result=lambda _: result)
 
     def create_extern_elementwise(

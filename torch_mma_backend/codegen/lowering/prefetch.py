@@ -1,0 +1,77 @@
+"""Under PDL, a kernel asks L2 for its first weights while the kernel before is still running.
+
+That is safe whoever writes them, since every later load and store goes through L2 too. It takes one pointer for each
+cache line: for a tile of 64 columns of bf16 weights, 128 deep with 4 stages, 64 x 8 of them.
+"""
+
+import math
+from dataclasses import replace
+
+from ...ir.indexing import Access, SubAxis, Term
+from ...ir.program import Memory, loads
+from ...ir.region import Section
+from ...ir.sizes import bounds, divisor, next_power_of_two, typical
+from ..kernel_ir import ops
+from ..kernel_ir.nodes import Effect, Index
+from ..loops.main_loop import share_of_k
+from .emitter import Emitter
+from .frame import Frame, Span
+from .tile import Place
+
+_LINE = 128  # bytes
+_MOST_LINES = 1024
+
+Sampling = dict[str, tuple[int, int]]  # for each axis, how many positions there are, and every how many to take
+
+
+def prefetch_weights(out: Emitter, section: Section, place: Place) -> None:
+    """The tiles that fill the first K loop's pipeline. A group's weights depend on what the kernel before writes."""
+    schedule = out.context.schedule
+    if not (schedule.dependent_launch and section.products) or out.context.region.groups:
+        return
+    products = section.loops()[0]
+    k, frame = products[0].k, Frame(out, {}, place.scalars)
+    if bounds(k)[0] <= 0:
+        return
+    ranges = {"n": (place.n_start, ops.size(section.n)), "k": share_of_k(frame, k, None)[:2]}
+    for op, memory in (load for each in products for load in loads(each.rhs)):
+        if memory.gather or not memory.access.axes >= {"k", "n"}:
+            continue
+        depth = min(schedule.tile[2] * next_power_of_two(schedule.stages), next_power_of_two(typical(k, 2**20)))
+        sampling = _sampling(memory, {"n": schedule.tile[1], "k": depth}, _LINE // op.dtype.bytes)
+        while (
+            sampling and depth > 1 and math.prod(max(size // step, 1) for size, step in sampling.values()) > _MOST_LINES
+        ):
+            depth //= 2
+            sampling["k"] = depth, sampling["k"][1]
+        if sampling:
+            _prefetch(frame, memory, sampling, ranges)
+
+
+def _sampling(memory: Memory, sizes: dict[str, int], line: int) -> Sampling | None:
+    """`line` is in elements. None where neighbours in memory are no neighbours in the tile."""
+    if tiles := memory.tiles:
+        within = math.prod(tiles.encoding.inner_tiles), line
+        return {**{axis: (size, tiles.extent(axis)) for axis, size in sizes.items()}, "e": within}
+    inner = next((term.subaxis for term in memory.access.terms if term.stride == 1), None)
+    if inner is None or inner.axis not in sizes:
+        return None
+    # Many positions may share an element: 8 of k are one word of int4 codes.
+    steps = {axis: math.gcd(*(divisor(t.subaxis.step) for t in memory.access.along(axis)), 2**16) for axis in sizes}
+    steps[inner.axis] *= line
+    return {axis: (sizes[axis], steps[axis]) for axis in sorted(sizes, key=lambda axis: axis == inner.axis)}
+
+
+def _prefetch(frame: Frame, memory: Memory, sampling: Sampling, ranges: dict[str, tuple[Index, Index]]) -> None:
+    out, access, spans = frame.out, memory.access, {}
+    for axis, (size, step) in sampling.items():
+        first, end = ranges.get(axis, (0, size))
+        index = out.arange(max(size // step, 1)) * step + first
+        assert not isinstance(index, int)
+        if axis in ranges:
+            index = ops.call("tl.minimum", index, end - 1, gives=index.type)
+        else:
+            access = Access((*access.terms, Term(SubAxis(axis, 1, size), 1)), access.offset)
+        spans[axis] = Span(out.let(f"{axis}_lines", index), first, end, None)
+    scalars, vectors = replace(frame, spans=spans).offsets(access)
+    out.add(Effect(ops.call("prefetch_l2", ops.total([out.tensor(memory.tensor), *scalars]) + ops.total(vectors))))

@@ -1,0 +1,41 @@
+"""Under PDL a kernel starts before the last one has ended. Lowering waits for that first; this waits later."""
+
+from dataclasses import replace
+
+from ..context import Context
+from ..kernel_ir.nodes import Assign, Block, Call, Comment, Effect, Expr, If, Statement, operands, walk
+
+_ADDRESS_ARITHMETIC = ("+", "[]", ".to", "either_tensor", "prefetch_l2")
+
+
+def sink_wait(body: Block, context: Context) -> Block:
+    """Indices, addresses and prefetches come before the wait, and so overlap the kernel before.
+
+    The wait enters branches but never a loop, where Triton's pipeliner would lift loads above it.
+    """
+    return _sink(body[0], body[1:]) if context.schedule.dependent_launch else body
+
+
+def _sink(wait: Statement, block: Block) -> Block:
+    before: list[Statement] = []
+    for i, statement in enumerate(block):
+        if not _may_run_early(statement):
+            return *before, wait, *block[i:]
+        if isinstance(statement, If):
+            statement = replace(statement, body=_sink(wait, statement.body))
+        before.append(statement)
+    return *before, wait
+
+
+def _may_run_early(statement: Statement) -> bool:
+    calls = [each for each in walk(operands(statement)) if isinstance(each, Call)]
+    if any(map(_touches_memory, calls)):
+        return False
+    if isinstance(statement, Effect):
+        return calls[0].function in ("prefetch_l2", "tl.assume")
+    return isinstance(statement, Assign | Comment | If)
+
+
+def _touches_memory(call: Call) -> bool:
+    takes_memory = any(isinstance(arg, Expr) and arg.type.kind != "value" for arg in call.args)
+    return takes_memory and call.function not in _ADDRESS_ARITHMETIC
