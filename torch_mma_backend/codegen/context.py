@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..ir.plan import Kind, Schedule
-from ..ir.region import Region
+from ..ir.region import Region, Section
 from ..ir.sizes import Size, is_static
 from ..planning.addressing import large_offsets
+from ..planning.one_dot import BothWeights, both_weights
 from ..targets import Target
 
 
@@ -19,6 +20,13 @@ class Context:
     @property
     def persistent(self) -> bool:
         return self.schedule.kind is Kind.PERSISTENT
+
+    def one_dot(self, section: Section) -> BothWeights | None:
+        return both_weights(section) if self.schedule.one_dot else None
+
+    def columns(self, section: Section) -> int:
+        """How many of the section's columns a tile takes."""
+        return self.schedule.tile[1] // (2 if self.one_dot(section) else 1)
 
     @cached_property
     def large_offsets(self) -> list[Size]:

@@ -73,6 +73,13 @@ def prefetch_l2(pointers: tl.tensor) -> None:
 
 
 @triton.jit
+def either_tensor(first: tl.tensor, second: tl.tensor, half: tl.tensor) -> tl.tensor:
+    """By arithmetic on addresses, from which Triton still sees their alignment. `tl.where` gives 2-byte loads."""
+    start = first.to(tl.int64)
+    return (start + half.to(tl.int64) * (second.to(tl.int64) - start)).to(first.dtype)
+
+
+@triton.jit
 def repeat_rows(x: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
     spread = tl.broadcast_to(x[:, None, :], (x.shape[0], TIMES, x.shape[1]))
     return tl.reshape(spread, (x.shape[0] * TIMES, x.shape[1]))

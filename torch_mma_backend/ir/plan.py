@@ -37,6 +37,7 @@ class Schedule:
     streams_weights: bool = False  # the right operand is read once, so its loads bypass L1 (`.cg`)
     parts: "tuple[Schedule, ...]" = ()  # of an unchained chain, one for each of `chains.unchained`
     unfused: bool = False  # a first kernel takes the rows' statistics, and writes the operand that follows from them
+    one_dot: bool = False  # where a section has two weights, half of the tile's columns are of each
 
     @property
     def subtiles(self) -> int:
@@ -62,6 +63,7 @@ class Schedule:
         traits = {
             "after a kernel that normalises the rows": self.unfused,
             f"K split {self.split_k} ways": self.split_k > 1,
+            "one dot for two weights": self.one_dot,
             "operands swapped": self.swap,
             "scaled after the dot": self.dequantises,
             "dependent launch": self.dependent_launch,

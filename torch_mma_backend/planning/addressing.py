@@ -8,6 +8,7 @@ from ..ir.program import Memory
 from ..ir.region import Region, plain
 from ..ir.sizes import Size, bounds, divides, is_static, monomials, normal, prod
 from ..targets import Target
+from .one_dot import TwoTensors, both_weights
 
 INT32_LIMIT = 2**31
 # Indices run past a size by up to a tile before they are masked.
@@ -22,14 +23,16 @@ class Matrix:
     strides: tuple[Size, ...]
     unproven: tuple[Size, ...]  # strides and offsets whose alignment only the launch can check
     runs: Term | None = None  # where columns come in evenly spaced runs, as half of each head does: which run
+    halves: Size | None = None  # where one dot takes two weights: how far apart they lie
 
 
 def as_matrix(memory: Memory | None, dtype: DType, axes: str) -> Matrix | None:
-    if memory is None or memory.tiles or memory.gather or dtype is DType.BOOL:
+    if memory is None or memory.tiles or memory.gather or isinstance(memory, TwoTensors) or dtype is DType.BOOL:
         return None
-    access, runs = _within_runs(memory.access) if "k" in axes else (memory.access, None)
+    access, halves = memory.without("h").access, memory.access.stride("h") or None
+    access, runs = _within_runs(access) if "k" in axes else (access, None)
     inner = access.contiguous_axis()
-    if inner is None or inner not in axes or not access.axes <= {"b", *axes}:
+    if inner is None or inner not in axes or (halves and inner != "k") or not access.axes <= {"b", *axes}:
         return None
     order = (*(access.axes & {"b"}), axes.replace(inner, ""), inner)
     strides = tuple(access.stride(axis) for axis in order)
@@ -37,10 +40,10 @@ def as_matrix(memory: Memory | None, dtype: DType, axes: str) -> Matrix | None:
         return None
     doubtful = [
         size
-        for size in (*strides[:-1], access.offset, runs.stride if runs else 0)
+        for size in (*strides[:-1], access.offset, runs.stride if runs else 0, halves or 0)
         if not divides(16 // dtype.bytes, size)
     ]
-    return None if any(map(is_static, doubtful)) else Matrix(order, strides, tuple(doubtful), runs)
+    return None if any(map(is_static, doubtful)) else Matrix(order, strides, tuple(doubtful), runs, halves)
 
 
 def _within_runs(access: Access) -> tuple[Access, Term | None]:
@@ -56,7 +59,7 @@ def _within_runs(access: Access) -> tuple[Access, Term | None]:
     return Access((*others, Term(replace(within.subaxis, leading=True), within.stride)), access.offset), runs
 
 
-def tma_refusal(region: Region, target: Target) -> str | None:
+def tma_refusal(region: Region, target: Target, *, one_dot: bool = False) -> str | None:
     """Why the region's operands can't be loaded by TMA, if they can't."""
     if not target.arch.has_tma:
         return f"{target.name} has no TMA"
@@ -66,8 +69,10 @@ def tma_refusal(region: Region, target: Target) -> str | None:
         return "a top-k's programs sweep their own tiles"
     if region.types.scaling:
         return "the operands have scales along K"
-    for each in region.products:
-        for operand, axes in zip(each.operands, ("mk", "kn"), strict=True):
+    for section in region.sections:
+        both = both_weights(section) if one_dot else None
+        weights = [both.rhs] if both else [each.rhs for each in section.products]
+        for operand, axes in (*((each.lhs, "mk") for each in section.products), *((each, "kn") for each in weights)):
             if not (memory := plain(operand)) or memory.tiles:
                 return "an operand is computed or packed"
             if not as_matrix(memory, operand[0].dtype, axes):

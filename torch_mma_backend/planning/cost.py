@@ -42,7 +42,7 @@ class Cost:
 
 
 def count_programs(work: Work, schedule: Schedule) -> int:
-    rows = cdiv(work.m, schedule.tile[0])
+    work, rows = work.under(schedule), cdiv(work.m, schedule.tile[0])
     if work.groups > 1:
         rows = min(work.m, work.groups) * cdiv(cdiv(work.m, work.groups), schedule.tile[0])
     return work.batch * rows * schedule.split_k * sum(cdiv(part.n, schedule.tile[1]) for part in work.sections)
@@ -76,6 +76,7 @@ def predict(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, resourc
     if schedule.unfused and work.unfused:
         rest = predict(work.unfused, schedule, intrinsic, resources, target)
         return replace(rest, seconds=rest.seconds + normalising_seconds(work, target))
+    work = work.under(schedule)
     program, rate = _program_work(work, schedule, intrinsic, target), matrix_rate(work, schedule, intrinsic, target)
     return predict_grid(work, program, count_programs(work, schedule), work.bytes, rate, schedule, resources, target)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 from ..ir.dtype import DType
 from ..ir.plan import Kind, Plan, Removal, Schedule, Sizes, Variant
@@ -9,7 +10,7 @@ from ..ir.region import Region
 from ..ir.sizes import is_static
 from ..targets import Family, Target, emitted
 from .addressing import tma_refusal
-from .candidates import budgets_for, candidates
+from .candidates import budgets_for, candidates, suits_gemv
 from .cost import Cost, normalising_seconds, predict
 from .fission import unfuse
 from .narrow import narrow_dimension, narrow_in_range
@@ -30,6 +31,19 @@ class Ranked:
     schedule: Schedule
     cost: Cost
     resources: Resources
+
+
+@dataclass(frozen=True)
+class _Form:
+    """One way to see a region's main kernel. Its schedules get the `flags`, and take `before` seconds longer."""
+
+    region: Region
+    work: Work
+    flags: dict[str, Any]
+    before: float = 0
+
+    def marked(self, schedule: Schedule) -> Schedule:
+        return replace(schedule, **self.flags) if self.flags else schedule
 
 
 @lru_cache(maxsize=1024)
@@ -76,34 +90,42 @@ def predicted(
 def _rank(
     region: Region, work: Work, selection: Selection, target: Target, *, pointers: bool = False, filtered: bool = True
 ) -> tuple[list[Ranked], tuple[Removal, ...]]:
-    """A region with a norm in its prologue has the candidates of its unfused form too."""
-    ranked, removals = _rank_as_it_is(region, work, selection, target, pointers, filtered)
-    if not (work.unfused and (parts := unfuse(region))):
-        return ranked, removals
-    rest, rest_removals = _rank_as_it_is(parts[1], work.unfused, selection, target, pointers, filtered)
-    first = normalising_seconds(work, target)
-    unfused = [
-        Ranked(
-            replace(each.schedule, unfused=True), replace(each.cost, seconds=each.cost.seconds + first), each.resources
-        )
-        for each in rest
-    ]
-    removals += tuple(
-        replace(each, schedules=tuple(replace(schedule, unfused=True) for schedule in each.schedules))
-        for each in rest_removals
-    )
-
-    def order(each: Ranked) -> tuple[bool, float]:
-        return not each.resources.resident, each.cost.seconds
-
-    # The best of each form comes first, so that autotuning and a spill both reach the other form.
-    return [*sorted([ranked[0], unfused[0]], key=order), *sorted([*ranked[1:], *unfused[1:]], key=order)], removals
+    """The candidates of every form of the region: its norm fused or not, and two weights in two dots or in one."""
+    forms = [_Form(region, work, {})]
+    if work.unfused and (parts := unfuse(region)):
+        forms.append(_Form(parts[1], work.unfused, {"unfused": True}, normalising_seconds(work, target)))
+    best: list[Ranked] = []
+    others: list[Ranked] = []
+    removals: tuple[Removal, ...] = ()
+    for form in forms:
+        heads = []
+        for each in _with_one_dot(form):
+            ranked, removed = _rank_form(each, selection, target, pointers, filtered)
+            heads, others, removals = [*heads, ranked[0]], [*others, *ranked[1:]], removals + removed
+        heads.sort(key=_order)
+        best, others = [*best, heads[0]], [*others, *heads[1:]]
+    if len(forms) == 1 and not work.one_dot:
+        return [*best, *others], removals
+    # The best with the norm fused and the best without come first, so that autotuning and a spill reach both.
+    return [*sorted(best, key=_order), *sorted(others, key=_order)], removals
 
 
-def _rank_as_it_is(
-    region: Region, work: Work, selection: Selection, target: Target, pointers: bool, filtered: bool
+def _with_one_dot(form: _Form) -> list[_Form]:
+    if form.work.one_dot is None or suits_gemv(form.work):
+        return [form]
+    return [replace(form, work=form.work.one_dot, flags=form.flags | {"one_dot": True}), form]
+
+
+def _order(each: Ranked) -> tuple[bool, float]:
+    """Where nothing fits by estimate, the smallest is the likeliest to."""
+    return (False, each.cost.seconds) if each.resources.resident else (True, each.resources.shared_bytes)
+
+
+def _rank_form(
+    form: _Form, selection: Selection, target: Target, pointers: bool, filtered: bool
 ) -> tuple[list[Ranked], tuple[Removal, ...]]:
-    tma = not pointers and tma_refusal(region, target) is None
+    region, work = form.region, form.work
+    tma = not pointers and tma_refusal(region, target, one_dot="one_dot" in form.flags) is None
     found = list(candidates(work, selection, target, tma=tma, may_split=may_split(region, work)))
     resources = {schedule: estimate(work, schedule, intrinsic, target) for schedule, intrinsic in found}
     result = None
@@ -112,16 +134,19 @@ def _rank_as_it_is(
         found = result.candidates
     ranked = []
     for schedule, intrinsic in found:
-        own = resources[schedule]
-        ranked.append(Ranked(schedule, predict(work, schedule, intrinsic, own, target), own))
+        cost = predict(work, schedule, intrinsic, resources[schedule], target)
+        cost = replace(cost, seconds=cost.seconds + form.before) if form.before else cost
+        ranked.append(Ranked(form.marked(schedule), cost, resources[schedule]))
     if any(each.resources.resident for each in ranked):
         ranked.sort(key=lambda each: (each.cost.seconds, each.schedule.swap, each.resources.shared_bytes))
     else:
         ranked.sort(key=lambda each: (each.resources.shared_bytes, each.resources.registers))
     if result is None:
         return ranked, ()
-    best = next(i for i, each in enumerate(ranked) if each.schedule in result.preferred)
-    return [ranked[best], *ranked[:best], *ranked[best + 1 :]], result.removals
+    preferred = set(map(form.marked, result.preferred))
+    best = next(i for i, each in enumerate(ranked) if each.schedule in preferred)
+    removals = tuple(replace(each, schedules=tuple(map(form.marked, each.schedules))) for each in result.removals)
+    return [ranked[best], *ranked[:best], *ranked[best + 1 :]], removals
 
 
 def may_split(region: Region, work: Work) -> bool:

@@ -35,7 +35,7 @@ def resident_programs(target: Target, warps: int, shared_bytes: int, registers: 
 
 
 def estimate(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> Resources:
-    work = work.unfused if schedule.unfused and work.unfused else work
+    work = work.under(schedule)
     shared = max(_shared(work, part, schedule, intrinsic, target) for part in work.sections)
     registers = max(_registers(work, part, schedule, intrinsic, target) for part in work.sections)
     resident = resident_programs(target, schedule.warps, shared, registers)

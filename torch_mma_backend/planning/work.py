@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..ir.operators import cost_of
-from ..ir.plan import Sizes
+from ..ir.plan import Schedule, Sizes
 from ..ir.program import Memory, Op, Program, axes_of, loads
 from ..ir.region import Region, Scaling, Section, plain
 from ..ir.sizes import Size, cdiv, is_static, next_power_of_two, typical
 from .dequantisation import Dequantisation, dequantisations
 from .fission import unfuse
 from .narrow import Narrow
+from .one_dot import BothWeights, both_weights, suits_one_dot
 
 _DYNAMIC_EXTENT = 4096
 
@@ -63,6 +64,12 @@ class Work:
     dequantisation: Dequantisation | None = None  # of the first right operand, where they all have one alike
     statistics: tuple[Loop, ...] = ()  # each tile runs these over its rows first; they have no right operand
     unfused: "Work | None" = None  # what is left if a first kernel normalises the rows
+    one_dot: "Work | None" = None  # the same, with each two weights as one of twice the width
+
+    def under(self, schedule: Schedule) -> "Work":
+        """The work of the schedule's main kernel."""
+        work = self.unfused if schedule.unfused and self.unfused else self
+        return work.one_dot if schedule.one_dot and work.one_dot else work
 
     def side(self, axis: str) -> int:
         """The longest side that a tile needs along M or N: the narrow dimension's size, if this axis is that."""
@@ -86,7 +93,8 @@ class Work:
             return tuple(Loop(loop.k, slow(loop.lhs), tuple(map(slow, loop.rhs))) for loop in part.loops)
 
         sections = tuple(replace(part, loops=loops(part)) for part in self.sections)
-        return replace(self, sections=sections, dequantisation=None, unfused=self.unfused and self.unfused.misaligned())
+        unfused = self.unfused and self.unfused.misaligned()
+        return replace(self, sections=sections, dequantisation=None, unfused=unfused, one_dot=None)
 
     @cached_property
     def n(self) -> int:
@@ -222,5 +230,27 @@ def summarise(region: Region, sizes: Sizes, narrow: Narrow | None = None) -> Wor
     reading = next(iter(dequantisations(region)), None)
     work = Work(sizes.batch, sizes.m, parts, types.lhs.bytes, rows, multiples, types.scaling, promotes, narrow, reading)
     statistics = tuple(Loop(_concrete(each.k, depth), _operand(each.program, "mk"), ()) for each in region.statistics)
-    unfused = unfuse(region)
-    return replace(work, statistics=statistics, unfused=unfused and summarise(unfused[1], sizes, narrow))
+    work, unfused = replace(work, statistics=statistics), unfuse(region)
+    one_dot = _as_one_dot(work, region) if suits_one_dot(region) else None
+    return replace(work, unfused=unfused and summarise(unfused[1], sizes, narrow), one_dot=one_dot)
+
+
+def _as_one_dot(work: Work, region: Region) -> Work:
+    def widened(part: SectionWork, both: BothWeights | None) -> SectionWork:
+        if both is None:
+            return part
+        return replace(
+            part,
+            n=2 * part.n,
+            loops=(replace(part.loops[0], rhs=(_operand(both.rhs, "kn"),)),),
+            accumulators=1,
+            arithmetic=cdiv(part.arithmetic, 2),
+            traffic=part.traffic / 2,
+            stored_bytes=part.stored_bytes // 2,
+        )
+
+    sections = tuple(map(widened, work.sections, map(both_weights, region.sections)))
+    (m, n, k), narrow = work.multiples, work.narrow
+    narrow = replace(narrow, size=2 * narrow.size) if narrow and narrow.axis == "n" else narrow
+    # A run of columns, such as a head, must lie whole in each half.
+    return replace(work, sections=sections, multiples=(m, 2 * n if n > 1 else 1, k), narrow=narrow, dequantisation=None)

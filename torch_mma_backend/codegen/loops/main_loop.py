@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ...ir.dtype import DType
 from ...ir.program import Program
@@ -14,6 +15,7 @@ from ..lowering.frame import Frame, Span
 from ..parameters import Parameter, Role
 from .loads import block_scales, loads_for
 from .multipliers import Multiplier, Operand, multiplier_for
+from .one_dot import over_both, split_sums
 from .quantised import quantised_round
 
 KRange = tuple[Index, Index]
@@ -21,6 +23,15 @@ KRange = tuple[Index, Index]
 
 def emit_loops(section: Section, frame: Frame, k_range: KRange | None, condition: Expr | None) -> dict[int, Expr]:
     """Each accumulator as an M x N tile, in the type that epilogues compute in. Unless `condition`, they are zeros."""
+    both = frame.out.context.one_dot(section)
+    if both is None:
+        return _sums(section, frame, k_range, condition)
+    wide = replace(section, products=(replace(section.products[0], rhs=both.rhs),))
+    (sums,) = _sums(wide, over_both(frame, both), k_range, condition).values()
+    return dict(zip((each.accumulator for each in section.products), split_sums(frame.out, sums, both), strict=True))
+
+
+def _sums(section: Section, frame: Frame, k_range: KRange | None, condition: Expr | None) -> dict[int, Expr]:
     out, schedule = frame.out, frame.out.context.schedule
     multiplier, sides = multiplier_for(out.context), dict(zip("mnk", schedule.tile, strict=True))
     zeros = ops.zeros(tuple(sides[axis] for axis in multiplier.orders.accumulator), schedule.accumulator)
@@ -63,8 +74,8 @@ def _has_wgmma(context: Context) -> bool:
 
 def _is_short_of_registers(context: Context) -> bool:
     """On AMD, half of the 256 registers that each lane of 8 warps can have hold sums."""
-    schedule, accumulators = context.schedule, max(section.accumulators for section in context.region.sections)
-    return schedule.mfma_size > 0 and accumulators * schedule.tile[0] * schedule.tile[1] >= 256 * 256
+    columns = max(section.accumulators * context.columns(section) for section in context.region.sections)
+    return context.schedule.mfma_size > 0 and context.schedule.tile[0] * columns >= 256 * 256
 
 
 def _may_be_empty(k: Size, k_range: KRange | None, context: Context) -> bool:

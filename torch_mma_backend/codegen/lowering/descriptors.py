@@ -30,6 +30,9 @@ def _describe(frame: Frame, memory: Memory, matrix: Matrix) -> tuple[Var, list[I
     }
     sides["b"] = frame.scalars.get("b", 0), ops.size(frame.out.context.region.batch), 1
     dims = [(*sides[axis], stride) for axis, stride in zip(matrix.axes, matrix.strides, strict=True)]
+    if matrix.halves:
+        first, end, size, stride = dims[-2]
+        dims[-2:-1] = (0, 2, 2, matrix.halves), (first, end, size // 2, stride)
     if runs := matrix.runs:
         (first, _, size, stride), length = dims[-2], runs.subaxis.step
         within = first % length if size < length else 0, length, min(size, length), stride

@@ -20,7 +20,7 @@ class Span:
     moved: Index = 0  # inside a K loop, how far it has come; `index` stays where the loop began
     stride: int = 0  # how far a round of the K loop moves, if that is further than `size`
     aligned: bool = True  # `first` is a multiple of `size`
-    half: Expr | None = None  # where the tile holds two accumulators side by side: 0 or 1, the axis "h"
+    half: Expr | None = None  # where the tile holds two weights side by side: 0 or 1, the axis "h"
 
     @property
     def size(self) -> int:
@@ -28,10 +28,8 @@ class Span:
 
     def at(self, out: Emitter, places: Expr) -> "Span":
         """Some of the positions of a span of m or n, by their places in it."""
-        width = self.size // 2 if self.half else self.size
-        index = out.let("n", self.first + (places % width if self.half else places))
-        mask = self.mask and out.let("n_mask", binary("<", index, self.end))
-        return replace(self, index=index, mask=mask, half=self.half and places // width)
+        index = out.let("n", self.first + places)
+        return replace(self, index=index, mask=self.mask and out.let("n_mask", binary("<", index, self.end)))
 
 
 @dataclass(frozen=True)

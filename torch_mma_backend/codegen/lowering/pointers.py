@@ -7,6 +7,7 @@ from ...ir.dtype import DType
 from ...ir.indexing import Access, SubAxis, Term
 from ...ir.program import Memory, Tiles
 from ...ir.sizes import Size, divisor
+from ...planning.one_dot import TwoTensors
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Expr, Induction, Shape, broadcast
 from .frame import Frame, Span
@@ -73,7 +74,7 @@ class Pointers:
         missing = tuple(span.size if axis in self.varies and side == 1 else 1 for (axis, span), side in sides)
         if math.prod(missing) > 1 or (self.varies and not vectors):
             vectors.append(ops.zeros(missing, DType.I32))
-        base = ops.total([self.frame.out.tensor(self.memory.tensor), *scalars])
+        base = ops.total([self._base(), *scalars])
         assert isinstance(base, Expr)
         return base + ops.total(vectors)
 
@@ -100,6 +101,14 @@ class Pointers:
         else:
             value = ops.repeat_to(value, self.frame.shape)
         return ops.store(self.addresses(), value, ops.both([self.mask, allowed]))
+
+    def _base(self) -> Expr:
+        out, memory = self.frame.out, self.memory
+        first = out.tensor(memory.tensor)
+        if not isinstance(memory, TwoTensors) or (half := self.frame.spans["n"].half) is None:
+            return first
+        gives = replace(first.type, shape=half.shape)
+        return self.frame.orient("n", ops.call("either_tensor", first, out.tensor(memory.second), half, gives=gives))
 
     def _swizzle(self, tiles: Tiles) -> tuple[Shape, tuple[int, ...]]:
         """The block's factors in memory order, and the permutation to the tile's order."""

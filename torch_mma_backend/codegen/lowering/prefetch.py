@@ -38,7 +38,7 @@ def prefetch_weights(out: Emitter, section: Section, place: Place) -> None:
         if memory.gather or not memory.access.axes >= {"k", "n"}:
             continue
         depth = min(schedule.tile[2] * next_power_of_two(schedule.stages), next_power_of_two(typical(k, 2**20)))
-        sampling = _sampling(memory, {"n": schedule.tile[1], "k": depth}, _LINE // op.dtype.bytes)
+        sampling = _sampling(memory, {"n": out.context.columns(section), "k": depth}, _LINE // op.dtype.bytes)
         while (
             sampling and depth > 1 and math.prod(max(size // step, 1) for size, step in sampling.values()) > _MOST_LINES
         ):

@@ -25,14 +25,14 @@ def count_tiles(context: Context) -> Index:
 def one_tile_each(out: Emitter, first_program: Index) -> None:
     """A program for each tile. Sections lie side by side along N, and a program runs the one that its column is in."""
     context = out.context
-    sections, columns, xcds = context.region.sections, context.schedule.tile[1], context.target.xcds
+    sections, xcds = context.region.sections, context.target.xcds
     program = ops.call("remap_over_xcds", _PROGRAM, _PROGRAMS, xcds, gives=INT) if xcds > 1 else _PROGRAM
     place, tile_n = _locate(out, out.let("tile", out.widen(program) + first_program), _tiles_n(context, *sections))
     if context.region.is_chain:
         emit_chain(out, place)
         return
     if len(sections) == 1:
-        _only_tile(out, sections[0], replace(place, n_start=tile_n * columns))
+        _only_tile(out, sections[0], replace(place, n_start=tile_n * context.columns(sections[0])))
         return
     for i, section in enumerate(sections):
         first, end = _tiles_n(context, *sections[:i]), _tiles_n(context, *sections[: i + 1])
@@ -41,7 +41,8 @@ def one_tile_each(out: Emitter, first_program: Index) -> None:
         out.add(Comment(f"Section {i}"))
         # Under if and else, Triton would give each section shared memory of its own.
         with out.when(ops.both([after, before])):
-            _only_tile(out, section, replace(place, n_start=out.name("n_start", (tile_n - first) * columns)))
+            start = out.name("n_start", (tile_n - first) * context.columns(section))
+            _only_tile(out, section, replace(place, n_start=start))
 
 
 def _only_tile(out: Emitter, section: Section, place: Place) -> None:
@@ -58,20 +59,20 @@ def persistent(out: Emitter) -> None:
     if schedule.dependent_launch:
         tiles_n = _tiles_n(context, region.sections[0])
         place, tile_n = _locate(out, out.let("first_tile", _PROGRAM % (in_a_column * tiles_n)), tiles_n)
-        prefetch_weights(out, region.sections[0], replace(place, n_start=tile_n * schedule.tile[1]))
+        prefetch_weights(out, region.sections[0], replace(place, n_start=tile_n * context.columns(region.sections[0])))
     for i, section in enumerate(region.sections):
         done = in_a_column * _tiles_n(context, *region.sections[:i])
         first = (_PROGRAM + _PROGRAMS - done % _PROGRAMS) % _PROGRAMS if i else _PROGRAM
         hints = {}
         # Flattened with two accumulators, ptxas waits after every wgmma.
-        if len(section.products) == 1 and not promotes and not region.statistics:
+        if (len(section.products) == 1 or context.one_dot(section)) and not promotes and not region.statistics:
             hints["flatten"] = True
         if schedule.warp_specialize:
             hints["warp_specialize"] = True
         tile = out.var("tile", INT)
         with out.loop("tiles", tile, (first, in_a_column * _tiles_n(context, section), _PROGRAMS), **hints):
             place, tile_n = _locate(out, tile, _tiles_n(context, section))
-            starts = out.name("m_start", place.m_start), out.name("n_start", tile_n * schedule.tile[1])
+            starts = out.name("m_start", place.m_start), out.name("n_start", tile_n * context.columns(section))
             emit_tile(out, section, replace(place, m_start=starts[0], n_start=starts[1]))
 
 
@@ -85,7 +86,7 @@ def _tiles_m(context: Context) -> Index:
 def _tiles_n(context: Context, *sections: Section) -> Index:
     if context.region.is_chain:
         return 1  # a program takes whole rows
-    return ops.total(ops.count_tiles(ops.size(section.n), context.schedule.tile[1]) for section in sections)
+    return ops.total(ops.count_tiles(ops.size(section.n), context.columns(section)) for section in sections)
 
 
 def _locate(out: Emitter, tile: Expr, tiles_n: Index) -> tuple[Place, Index]:

@@ -31,7 +31,7 @@ Epilogue = Callable[[Section, Frame, Mapping[int, Expr]], None]
 
 def emit_tile(out: Emitter, section: Section, place: Place, epilogue: Epilogue = emit_epilogue) -> None:
     region, schedule = out.context.region, out.context.schedule
-    rows, columns, _ = schedule.tile
+    rows, columns = schedule.tile[0], out.context.columns(section)
     frame = Frame(
         out, {"m": _rows(out, place, rows), "n": _columns(out, section, place.n_start, columns)}, place.scalars
     )
@@ -75,5 +75,5 @@ def _rows(out: Emitter, place: Place, size: int) -> Span:
 
 def _columns(out: Emitter, section: Section, start: Index, size: int) -> Span:
     # A subtile may lie past the end even where its own width divides N.
-    whole = divides(out.context.schedule.tile[1], section.n)
+    whole = divides(out.context.columns(section), section.n)
     return make_span(out, "n", start, size, ops.size(section.n), whole=whole)

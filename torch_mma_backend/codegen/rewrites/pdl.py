@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..context import Context
 from ..kernel_ir.nodes import Assign, Block, Call, Comment, Effect, Expr, If, Statement, operands, walk
 
-_ADDRESS_ARITHMETIC = ("+", "[]", ".to", "either_tensor", "prefetch_l2")
+_ADDRESS_ARITHMETIC = ("+", "[]", ".to", "tl.cast", "either_tensor", "prefetch_l2")
 
 
 def sink_wait(body: Block, context: Context) -> Block:
