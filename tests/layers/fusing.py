@@ -34,8 +34,8 @@ def fused(fn, *calls, target=AMD, dynamic=False, exact=False, machine_code=False
     """Each call is a tuple of arguments. Its results, and its arguments afterwards, must be eager's."""
     left, operators, rewrite = set(), [], pipeline.rewrite
 
-    def spy(scope, decisions):
-        rewrite(scope, decisions)
+    def spy(scope, *records):
+        rewrite(scope, *records)
         left.update({aten_name(node) for node in scope.graph.nodes if not viewed(node)} - _NO_KERNEL)
         operators.extend(scope.graph.find_nodes(op="call_function", target=torch.ops.mma.region.default))
 

@@ -40,7 +40,7 @@ def test_forming_changes_nothing_and_the_rewritten_graph_is_in_order(steps):
     before = str(scope.graph)
     decisions = form_regions(scope)
     assert str(scope.graph) == before
-    rewrite(scope, decisions)
+    rewrite(scope, decisions, windows={})
     scope.graph.lint()
     assert len(calls(scope.graph)) == len(decisions.claimed)
     assert not scope.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
@@ -72,7 +72,7 @@ def test_a_pass_between_forming_and_rewriting_can_give_two_regions_a_new_tensor(
     for call, fused in changes.items():
         decisions.claimed[call] = replace(decisions.claimed[call], fused=fused)
         flow.connect(call, fused.inputs, fused.outputs)
-    rewrite(scope, decisions)
+    rewrite(scope, decisions, windows={})
 
     scope.graph.lint()
     writes, reads = calls(scope.graph)

@@ -13,9 +13,8 @@ def over_both(frame: Frame, both: BothWeights) -> Frame:
     """The frame with twice the columns."""
     out, span = frame.out, frame.spans["n"]
     if both.interleaved:
-        return frame.with_span(
-            "n", make_span(out, "n", 2 * span.first, 2 * span.size, 2 * span.end, whole=not span.mask)
-        )
+        doubled = make_span(out, "n", 2 * span.first, 2 * span.size, 2 * span.end, whole=not span.mask)
+        return frame.with_span("n", doubled)
     places = out.arange(2 * span.size)
     return frame.with_span("n", replace(span.at(out, places % span.size), half=out.let("half", places // span.size)))
 
