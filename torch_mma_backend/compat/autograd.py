@@ -95,9 +95,9 @@ def _call(node: Any, given: list[Tensor | None]) -> Sequence[Tensor | None]:
     device = next((each.device for each in given if each is not None), None)
     filled = [
         torch.zeros(kind.shape, dtype=kind.dtype, device=device) if each is None else each
-        for each, kind in zip(given, node._input_metadata, strict=True)
+        for each, kind in zip(given, node._input_metadata, strict=True)  # type: ignore[attr-defined]
     ]
     results = node.apply(*filled)
     results = results if isinstance(results, tuple) else (results,)
-    needed = (each for each, needs in zip(results, node.needs_input_grad, strict=False) if needs)  # type: ignore[attr-defined]
-    return [None if each is None else next(needed) for each, _ in node.next_functions]  # type: ignore[attr-defined]
+    needed = (each for each, needs in zip(results, node.needs_input_grad, strict=False) if needs)
+    return [None if each is None else next(needed) for each, _ in node.next_functions]

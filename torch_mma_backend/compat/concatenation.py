@@ -24,7 +24,8 @@ def concatenate(pieces: Sequence[Any], dim: int, order: Sequence[int], placed: S
     storage, start, buffers, copies = ir.StorageBox(whole), sympy.Integer(0), [], []
     for i, piece in enumerate(pieces):
         end = start + piece.get_size()[dim]
-        destination, start = ir.SliceView.create(storage, dim, start, end, clamp=False), end
+        destination: Any = ir.SliceView.create(storage, dim, start, end, clamp=False)
+        start = end
         if i in placed and _has_strides(piece, strides):
             piece.data.data.layout = ir.NonOwningLayout(destination)
             buffers.append(piece.data.data)

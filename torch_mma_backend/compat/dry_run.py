@@ -60,8 +60,8 @@ def dry_wrappers(observer: Observer) -> Iterator[None]:
 
     def call_and_count(wrapper: Any, name: str, *args: Any, **kwargs: Any) -> None:
         call_kernel(wrapper, name, *args, **kwargs)
-        if V.graph.scheduler.current_node.is_gpu():
-            wrapper.writeline(f"mma_launched({name!r}, {_kernel_bytes(V.graph.scheduler.current_node)})")
+        if (node := V.graph.scheduler.current_node) and node.is_gpu():
+            wrapper.writeline(f"mma_launched({name!r}, {_kernel_bytes(node)})")
 
     def load(graph: Any, code: Any) -> ModuleType:
         graph.cache_key, graph.cache_path, graph.cache_linemap = "dry", "", []
@@ -116,7 +116,7 @@ def _part(dep: Any) -> tuple[object, int]:
 
 
 def _hint(size: Any) -> int:
-    sizes = V.graph.sizevars
+    sizes: Any = V.graph.sizevars
     return int((getattr(sizes, "optimization_hint", None) or sizes.size_hint)(size, fallback=0))
 
 

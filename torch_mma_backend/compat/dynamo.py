@@ -53,7 +53,7 @@ def uncached() -> Iterator[None]:
 
 def backward_at_once() -> AbstractContextManager[Any]:
     """A backward graph is compiled with its forward, and not when it is first called."""
-    return autograd_config.patch(force_non_lazy_backward_lowering=True)  # type: ignore[no-any-return]
+    return autograd_config.patch(force_non_lazy_backward_lowering=True)
 
 
 def ends_in_break(gm: GraphModule) -> bool:

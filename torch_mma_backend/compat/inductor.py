@@ -29,7 +29,7 @@ class Chain(CustomGraphPass):
     """The passes that the user set, then ours. Of two chains the later replaces the earlier, so ours run once."""
 
     def __init__(self, theirs: Any, ours: GraphPass | None, key: Callable[[], str]) -> None:
-        self.theirs = [
+        self.theirs: list[Any] = [
             inner for each in _listed(theirs) for inner in (each.theirs if isinstance(each, Chain) else [each])
         ]
         self.ours, self.key = ours, key

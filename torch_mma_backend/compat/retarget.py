@@ -105,7 +105,7 @@ def like(tensor: Tensor, device: torch.device) -> Tensor:
         else:
             made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
     made.requires_grad_(tensor.requires_grad)
-    return made if tensor.is_leaf else _NotALeaf.apply(made)  # type: ignore[no-any-return]
+    return made if tensor.is_leaf else _NotALeaf.apply(made)
 
 
 class _NotALeaf(torch.autograd.Function):
@@ -157,7 +157,7 @@ def _attention(
         unfused: Callable[..., tuple[Tensor, ...]] = aten._scaled_dot_product_attention_math
         return unfused(*tensors, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
     if attn_mask is None and query.dtype in _HALF and head == value.shape[-1] <= _FLASH_HEAD:
-        return aten._scaled_dot_product_flash_attention(*tensors, dropout_p, is_causal, scale=scale)[0]  # type: ignore[no-any-return]
+        return aten._scaled_dot_product_flash_attention(*tensors, dropout_p, is_causal, scale=scale)[0]
     if enable_gqa:
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
     bias = None if attn_mask is None else _bias(attn_mask, query.dtype).expand(*query.shape[:-1], key.shape[-2])

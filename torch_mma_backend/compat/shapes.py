@@ -21,7 +21,8 @@ def expression(size: torch.SymInt) -> sympy.Expr:
 
 def example_value(size: int | torch.SymInt) -> int | None:
     """The size in the call that is being compiled, with no guard. None if it depends on data."""
-    return size if isinstance(size, int) else size.node.hint
+    hint: Any = size if isinstance(size, int) else size.node.hint
+    return hint
 
 
 def expected(size: int | torch.SymInt, least: int) -> int:
@@ -29,7 +30,7 @@ def expected(size: int | torch.SymInt, least: int) -> int:
     if isinstance(size, int):
         return size
     high = proven_range(size, expression(size))[1]
-    return max(size.node.hint or 0, least if high is None else min(least, high))
+    return max(example_value(size) or 0, least if high is None else min(least, high))
 
 
 def require(condition: bool | torch.SymBool, message: str) -> None:

@@ -106,11 +106,11 @@ class _Substitution:
         return builder.add(replace(op, args=(index,), memory=replace(memory, access=access, gather=dim)))
 
     def _as_expression(self, subaxis: SubAxis) -> Access | None:
-        above = self.known and divided(self.known, subaxis.step)
+        above = divided(self.known, subaxis.step) if self.known else None
         if above is None or subaxis.leading:
-            return above and above[0]
+            return above[0] if above else None
         within = divided(above[0], subaxis.extent)
-        return within and within[1]
+        return within[1] if within else None
 
     def _as_value(self, subaxis: SubAxis) -> int:
         builder, step = self.builder, subaxis.step

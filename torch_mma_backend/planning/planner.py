@@ -98,7 +98,7 @@ def _rank(
     others: list[Ranked] = []
     removals: tuple[Removal, ...] = ()
     for form in forms:
-        heads = []
+        heads: list[Ranked] = []
         for each in _with_one_dot(form):
             ranked, removed = _rank_form(each, selection, target, pointers, filtered)
             heads, others, removals = [*heads, ranked[0]], [*others, *ranked[1:]], removals + removed

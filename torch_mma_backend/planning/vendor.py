@@ -82,7 +82,7 @@ def vendor_path(region: Region, target: Target) -> VendorPath | str:
             return _Planner(region, target).plan()
         if (bands := cut_into_bands(region)) is None:
             raise _NoPath("its GEMM would write the whole product, which can't be cut into bands of a fixed size")
-        rest = bands.rest and _Planner(bands.rest, target).plan()
+        rest = _Planner(bands.rest, target).plan() if bands.rest else None
         return replace(_Planner(bands.each, target).plan(), band=bands.symbol, rest=rest)
     except _NoPath as refusal:
         return str(refusal)

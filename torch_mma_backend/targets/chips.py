@@ -136,7 +136,7 @@ TARGETS: dict[str, Target] = {target.name: target for target in _MAIN}
 SIBLINGS: dict[str, Target] = {target.name: target for target in _SIBLINGS}
 
 # Products whose matrix cores differ from their target's: a pattern for the device's name, and factors on the rates.
-_FULL_RATE = {"f16": 2, "bf16": 2, "fp8": 2, "tf32": 2}  # GeForce cards sum in f32 at half rate, and these don't
+_FULL_RATE = dict.fromkeys(("f16", "bf16", "fp8", "tf32"), 2.0)  # GeForce sums in f32 at half rate, and these don't
 RATE_FACTORS: tuple[tuple[str, dict[str, float]], ...] = (
     (r"\bH20\b", dict.fromkeys(("f16", "bf16", "fp8", "i8", "tf32"), 148 / (989 * 78 / 132)) | {"f64": 1 / 40}),
     (r"\bH800\b", {"f64": 1 / 64}),

@@ -74,9 +74,9 @@ _GRADIENT = "gradient "
 def _leaves(results: Sequence[Tensor]) -> list[Tensor]:
     seen, unseen = dict[Any, None](), [torch.autograd.graph.get_gradient_edge(each).node for each in results]
     while unseen:
-        if (node := unseen.pop()) is not None and node not in seen:
+        if (node := unseen.pop()) not in seen:
             seen[node] = None
-            unseen += (each for each, _ in node.next_functions)
+            unseen += (each for each, _ in node.next_functions if each is not None)
     return [node.variable for node in seen if hasattr(node, "variable")]
 
 

@@ -50,7 +50,7 @@ def _function_in(path: Path, name: str) -> Callable[[], Any]:
         inspect.signature(function).bind()
     except TypeError as error:
         raise MmaError(f"{path}:{name} must take no arguments, but is {error}.") from error
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 def _from_function(

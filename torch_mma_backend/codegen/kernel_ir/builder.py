@@ -4,7 +4,7 @@ import builtins
 import keyword
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 from .nodes import Assign, Block, Expr, For, If, Index, Statement, Type, Var, reads, statements, writes
 
@@ -45,6 +45,10 @@ class KernelBuilder(Names):
         (var,) = self.unpack(value, **{stem: value.type})
         return var
 
+    @overload
+    def name(self, stem: str, value: Expr) -> Expr: ...
+    @overload
+    def name(self, stem: str, value: Index) -> Index: ...
     def name(self, stem: str, value: Index) -> Index:
         """As `let`, but a number or a variable stays as it is."""
         return value if isinstance(value, int | Var) else self.let(stem, value)

@@ -56,7 +56,7 @@ def codes_as_subnormals(out: Emitter, words: Expr, bits: int, zero: Expr | None,
     if zero is not None:
         addend = out.let("addend", ops.cast(binary("*", ops.cast(zero, DType.F32), -shrink), dtype))
     upper, in_half = out.let("upper", binary(">>", words, 8)), 16 // bits
-    pairs = {}
+    pairs: dict[tuple[int, int], Expr] = {}
     for field in range(in_half):
         shift = field * bits % 8  # a byte's upper nibble stays where it is, and gets a smaller factor
         codes = binary("&", words if field * bits < 8 else upper, Bits((2**bits - 1 << shift) * 0x10001))
@@ -71,7 +71,7 @@ def codes_in_mantissas(out: Emitter, words: Expr, zero: Expr | None) -> Unpacked
     which costs accuracy beside an outlier.
     """
     base, bits = UNIT_BIT[DType.BF16]
-    pairs = {}
+    pairs: dict[tuple[int, int], Expr] = {}
     for field in range(4):
         codes = binary(">>", words, 4 * field) if field else words
         pairs[field, field + 4] = out.let("pair", _halves(_and_or(out, codes, 0x000F000F, bits * 0x10001), DType.BF16))
@@ -87,14 +87,13 @@ def look_up_in_registers(out: Emitter, words: Expr, table: Memory, dtype: DType)
     """
     planes, factor = _byte_planes(out, table, dtype)
     selectors = _nibble_selectors if out.context.target.arch.platform.selector_bits == 4 else _byte_selectors
-    pairs = {}
+    pairs: dict[tuple[int, int], Expr] = {}
     for fields, within_half, between_halves in selectors(out, words):
-        low, high = (
-            out.let(
-                name, _permute(out, *(_permute(out, *half, within_half) for half in (p[:2], p[2:])), between_halves)
-            )
-            for name, p in zip(("low_bytes", "high_bytes"), planes, strict=True)
-        )
+        looked_up = []
+        for name, plane in zip(("low_bytes", "high_bytes"), planes, strict=True):
+            first, second = (_permute(out, plane[i], plane[i + 1], within_half) for i in (0, 2))
+            looked_up.append(out.let(name, _permute(out, first, second, between_halves)))
+        low, high = looked_up
         for i, j in (0, 2), (1, 3), (0, 1), (2, 3):
             if fields[j] == fields[i] + 2:
                 pair = _permute(out, low, high, _selector(out, i, i + 4, j, j + 4))

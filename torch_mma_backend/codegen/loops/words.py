@@ -59,7 +59,9 @@ def _load_by_lane(memory: Memory, frame: Frame, cache: str | None) -> Expr:
     words = frame.coarse("k", along_k.subaxis.step).spans["k"]
     lane, each = out.let("lane", out.arange(columns * LANES)), words.size // LANES
     rows = frame.with_span("n", frame.spans["n"].at(out, lane // 64 * 16 + lane % 16))
-    word = out.let("word", words.first + ops.place(lane // 16 % LANES * each, 0, 2) + ops.place(out.arange(each), 1, 2))
+    start = lane // 16 % LANES * each
+    assert isinstance(start, Expr)
+    word = out.let("word", words.first + ops.place(start, 0, 2) + ops.place(out.arange(each), 1, 2))
     first = Pointers.of(memory.without("k"), rows).addresses() + word
     pointers = out.let("word_ptrs", Induction(first, words.stride, first.type))
     mask = ops.both([rows.mask("n"), words.mask and binary("<", word, words.end - words.moved)])

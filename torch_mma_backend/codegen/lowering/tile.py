@@ -26,7 +26,7 @@ class Place:
     k_range: tuple[Index, Index] | None = None
 
 
-Epilogue = Callable[[Section, Frame, Mapping[int, Expr]], None]
+Epilogue = Callable[[Section, Frame, Mapping[int, Expr]], object]
 
 
 def emit_tile(out: Emitter, section: Section, place: Place, epilogue: Epilogue = emit_epilogue) -> None:

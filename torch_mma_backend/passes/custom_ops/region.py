@@ -65,7 +65,7 @@ def _lower_in_place(spec: str, inputs: list[Any], overwritten: list[Any], findin
         [(x, _expressions(buffer.strides)) for x, buffer in zip(inputs, region.inputs, strict=True)],
         [
             lowering.Output(
-                o.dtype.torch, *map(_expressions, (o.shape, o.strides)), next(existing) if o.mutated else None
+                o.dtype.torch, _expressions(o.shape), _expressions(o.strides), next(existing) if o.mutated else None
             )
             for o in region.outputs
         ],
@@ -75,7 +75,8 @@ def _lower_in_place(spec: str, inputs: list[Any], overwritten: list[Any], findin
 
 def _may_be_in_place(node: Node) -> bool:
     """Not if a tile could read, through another argument, what an earlier tile has overwritten."""
-    inputs, overwritten = torch.fx.map_arg(node.args[1:3], lambda each: each.meta["val"])
+    tensors: Any = torch.fx.map_arg(node.args[1:3], lambda each: each.meta["val"])
+    inputs, overwritten = tensors
     return bool(overwritten) and not any(shapes.share_storage(a, b) for a in inputs for b in overwritten)
 
 

@@ -41,8 +41,8 @@ class Columns:
         if not is_static(seed.n) or seed.n < 4:
             return None
         seeds = tuple(each for half in range(2) if (each := seed.half(gap, half)))
-        memories = tuple(each for half in range(2) if (each := half_of(memory, gap, half)))
-        views = {view: each for view, index_map in self.views.items() if (each := paired(index_map, gap))}
+        memories = tuple(moved for half in range(2) if (moved := half_of(memory, gap, half)))
+        views = {view: pairs for view, index_map in self.views.items() if (pairs := paired(index_map, gap))}
         return (
             Columns(seeds, memories, views)
             if (len(seeds), len(memories), len(views)) == (2, 2, len(self.views))

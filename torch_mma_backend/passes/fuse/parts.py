@@ -45,7 +45,8 @@ def _pieces(
 ) -> list[tuple[Placed, int]]:
     """Each piece with its width, if the operand is a `cat` along K beneath its views and one cast."""
     flow, reader = scope.flow, Reader(scope, Builder(), found.node)
-    node, index_map, casts = operand.node, operand.index_map, []
+    node, index_map = operand.node, operand.index_map
+    casts: list[Node] = []
     while not flow.producer(node):
         if aten_name(node) == "convert_element_type" and not casts:
             casts.append(node)

@@ -175,7 +175,7 @@ class Reader:
         if piece:
             found = piece.of_source(index_map) if self._covers(index_map, view) else None
             return None if found is None else (piece.source, found)
-        found = source and self._rearranged(view, source, index_map)
+        found = self._rearranged(view, source, index_map) if source else None
         return None if source is None or found is None else (source, found)
 
     def _rearranged(self, view: Node, source: Node, index_map: IndexMap) -> IndexMap | None:

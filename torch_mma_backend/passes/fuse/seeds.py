@@ -53,7 +53,7 @@ class Seed:
 
         def move(memory: Memory) -> Memory | None:
             access = memory.access.window("n", start, n)
-            return access and replace(memory, access=access)
+            return replace(memory, access=access) if access else None
 
         return self._moved(move, n)
 

@@ -15,14 +15,27 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...compat import graph as ops
-from ...compat import shapes
 from ...ir.dtype import DType
 from ...ir.indexing import Access, IndexMap, broadcast_from
 from ...ir.program import Builder, IndexedDim, Memory
 from ...ir.region import Store
 from ...ir.sizes import Size, is_static, normal
-from ..graph.nodes import RESHAPES, argument, aten_name, base_of, dtype_of, fake, is_data_dependent, viewed
+from ..graph.nodes import (
+    RESHAPES,
+    are_equally_long,
+    argument,
+    aten_name,
+    base_of,
+    dtype_of,
+    fake,
+    faking,
+    is_data_dependent,
+    is_same_view,
+    op_name,
+    share_storage,
+    viewed,
+    written_as,
+)
 from ..graph.scope import Scope
 
 aten = torch.ops.aten
@@ -75,7 +88,7 @@ def update_at(node: Node, anchor: Node, scope: Scope) -> Update | None:
         return None  # Inductor would compute both in one loop, as it does for the gradient of a slice
     if not scope.flow.may_overwrite(overwritten, anchor, set(nodes)):
         return None
-    wraps = ops.written_as(node) != "index_copy"  # which takes no negative index
+    wraps = written_as(node) != "index_copy"  # which takes no negative index
     update = Update(tuple(nodes), value, destination, overwritten, indices, wraps)
     return update if _can_index(update, scope) else None
 
@@ -183,12 +196,12 @@ def _destination(nodes: Sequence[Node], root: Node) -> Any:
             assert isinstance(reshaped, Node)
             view = fake(reshaped)
             continue
-        if base_of(updated) is not base_of(root) or not shapes.is_same_view(fake(updated), view):
+        if base_of(updated) is not base_of(root) or not is_same_view(fake(updated), view):
             return None
         if aten_name(node) in _SCATTERS:
-            with shapes.faking(view):
+            with faking(view):
                 view = _SCATTERS[aten_name(node)](view, *torch.fx.map_arg(node.args[2:], fake), **node.kwargs)
-    return view if shapes.share_storage(view, fake(root)) else None
+    return view if share_storage(view, fake(root)) else None
 
 
 def _is_plain(overwritten: Node, result: Node, scope: Scope) -> bool:
@@ -208,7 +221,7 @@ def _unsorting(node: Node) -> Update | None:
     if not isinstance(value, Node) or not isinstance(indices, list | tuple) or len(indices) != 1:
         return None
     order = _inverted(indices[0]) if isinstance(indices[0], Node) else None
-    if order is None or not shapes.statically_known_true(fake(order).shape[0] == fake(value).shape[0]):
+    if order is None or not are_equally_long(order, value):
         return None
     return Update((node,), value, fake(node), None, (order,))
 
@@ -225,12 +238,12 @@ def _inverted(inverse: Node) -> Node | None:
             return None
     if not isinstance(order, Node) or _sorted_by(order) is None or fake(inverse).dim() != 1:
         return None
-    return order if shapes.statically_known_true(fake(order).shape[0] == fake(inverse).shape[0]) else None
+    return order if are_equally_long(order, inverse) else None
 
 
 def _sorted_by(node: Node) -> Node | None:
     """The vector whose sort gave these indices, which are therefore a permutation."""
-    call = node.args[0] if node.args[1:] == (1,) and ops.op_name(node) == "getitem" else None
+    call = node.args[0] if node.args[1:] == (1,) and op_name(node) == "getitem" else None
     if not isinstance(call, Node) or aten_name(call) != "sort" or fake(node).dim() != 1 or argument(call, "descending"):
         return None
     return call.all_input_nodes[0]

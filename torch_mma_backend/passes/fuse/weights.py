@@ -14,12 +14,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.fx import Node
 
-from ...compat import graph as ops
 from ...ir.dtype import DType
 from ...ir.index_expressions import as_dimension, fitted, fixed, flat_index
 from ...ir.indexing import Access, Dimension, IndexMap, broadcast_from, reshape, spread
 from ...ir.program import IndexedDim, Op, Program, needed
-from ...ir.sizes import Size, bounds, is_static, prod, quotient
+from ...ir.sizes import Size, bounds, prod, quotient
 from ...ir.substitution import NoSubstitution, expression_of, position_of, select, substitute
 from ..graph.dequantised import Dequantised, elements, is_stored
 from ..graph.nodes import (
@@ -28,11 +27,13 @@ from ..graph.nodes import (
     argument,
     aten_name,
     base_of,
+    constant_of,
     dtype_of,
     fake,
     op_name,
     our_name,
     permutation,
+    values_of,
     viewed,
 )
 from .reader import Reader, Unreadable
@@ -153,8 +154,8 @@ class WeightReader:
         dim, start, step = self._slice(cut, view, whole)
         if aten_name(cut) in ("select", "unbind"):
             index_map = (*index_map[:dim], (), *index_map[dim:])
-        index = Access.of(index_map[dim : dim + 1], (step,), start)
-        return self._indexed(whole, index_map, {dim: self._position(index, scope.shape(whole)[dim])})
+        along = Access.of(index_map[dim : dim + 1], (step,), start)
+        return self._indexed(whole, index_map, {dim: self._position(along, scope.shape(whole)[dim])})
 
     def _slice(self, cut: Node, piece: Node, whole: Node) -> tuple[int, int, int]:
         """The dimension, the first position and the step of a slice, a selection or one piece of a split."""
@@ -259,7 +260,7 @@ class WeightReader:
         count = quotient(self.scope.shape(base)[dim], length)
         is_interleaved = step == count or length == 1
         written = start if is_interleaved else quotient(start, length) if step == 1 else None
-        if written is None or not is_static(count) or dtype_of(piece) is not dtype_of(base):
+        if written is None or not isinstance(count, int) or dtype_of(piece) is not dtype_of(base):
             raise NotFused("it is written in slices that are not provably equal")
         if is_interleaved:
             within, which = self._cut(index_map[dim], length, count)
@@ -315,10 +316,10 @@ _MOVES: dict[str, Callable[[WeightReader, Node, IndexMap], int]] = {
 
 def _constant_values(node: Node) -> Sequence[int] | None:
     """Of an integer tensor that the program itself spells out, such as a list of indices."""
-    tensor = ops.constant_of(node)
+    tensor = constant_of(node)
     if tensor is None or tensor.is_floating_point() or dtype_of(node) in (None, DType.BOOL):
         return None
-    return ops.values_of(tensor) if tensor.numel() <= _MAX_CONSTANT else None
+    return values_of(tensor) if tensor.numel() <= _MAX_CONSTANT else None
 
 
 def _with(index_map: IndexMap, dim: int, *dimensions: Dimension) -> IndexMap:

@@ -10,8 +10,14 @@ from torch.fx import Node
 from ...compat import graph as ops
 from ...compat import shapes
 from ...compat.graph import argument as argument
+from ...compat.graph import constant_of as constant_of
 from ...compat.graph import namespace as namespace
 from ...compat.graph import op_name as op_name
+from ...compat.graph import values_of as values_of
+from ...compat.graph import written_as as written_as
+from ...compat.shapes import faking as faking
+from ...compat.shapes import is_same_view as is_same_view
+from ...compat.shapes import share_storage as share_storage
 from ...ir.dtype import DType
 
 RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "alias", "detach")
@@ -85,7 +91,7 @@ def call_beside(source: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
     node.meta = {key: source.meta[key] for key in _INHERITED if key in source.meta}
     if ops.is_checkpointed(source):
         ops.never_save(node)  # even where a selective policy saves `source`
-    with shapes.faking(fake(source)):
+    with faking(fake(source)):
         node.meta["val"] = op(*torch.fx.map_arg(args, fake), **torch.fx.map_arg(kwargs, fake))
     return node
 
@@ -94,3 +100,8 @@ def example_elements(node: Node) -> int | None:
     """How many elements it has in the call that is being compiled, unless that depends on data."""
     sizes = [shapes.example_value(size) for size in fake(node).shape]
     return None if None in sizes else math.prod(int(size or 0) for size in sizes)
+
+
+def are_equally_long(first: Node, second: Node) -> bool:
+    """Whether their first dimensions are provably equal."""
+    return shapes.statically_known_true(fake(first).shape[0] == fake(second).shape[0])

@@ -37,7 +37,9 @@ class Piece:
         """The source's subaxes that say which piece, and those that count within it."""
         shape = (self.count, self.length) if self.step == 1 else (self.length, self.count)
         parts = reshape((index_map[self.dim],), shape) if self.count else None
-        return parts and ((parts[0], parts[1]) if self.step == 1 else (parts[1], parts[0]))
+        if parts is None:
+            return None
+        return (parts[0], parts[1]) if self.step == 1 else (parts[1], parts[0])
 
     def of_view(self, index_map: IndexMap, within: Dimension) -> IndexMap:
         """The view's index map, from the source's."""

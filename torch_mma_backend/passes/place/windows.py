@@ -29,9 +29,9 @@ def share_kernels(decisions: Decisions) -> dict[Node, dict[int, Window]]:
         windows = {i: found for i, buffer in enumerate(region.inputs) if (found := _window(region, buffer))}
         alike[_through(region, windows)] |= dict.fromkeys(calls, windows)
     passed = {}
-    for calls in alike.values():
-        for call, windows in calls.items():
-            if varying := {i: each for i, each in windows.items() if any(other[i] != each for other in calls.values())}:
+    for steps in alike.values():
+        for call, windows in steps.items():
+            if varying := {i: each for i, each in windows.items() if any(other[i] != each for other in steps.values())}:
                 claimed = decisions.claimed[call]
                 fused = replace(claimed.fused, region=_through(claimed.fused.region, varying))
                 decisions.claimed[call], passed[call] = replace(claimed, fused=fused), varying

@@ -76,7 +76,8 @@ class ChainedKernel:
 
     @cached_property
     def dots(self) -> list[Dot]:
-        found, (_, slab, depth), every = [], self.schedule.tile, walks(self.chain)
+        found: list[Dot] = []
+        (_, slab, depth), every = self.schedule.tile, walks(self.chain)
         for i, (section, part) in enumerate(zip(self.chain.sections, self.work.sections, strict=True)):
             columns, slabs = self._columns(i)
             in_slabs = set(stored(self.chain.sections[i - 1])) if i and every[i - 1] is Walk.SLABS else set()
