@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,7 @@ from torch_mma_backend.ir.plan import Schedule
 from torch_mma_backend.runtime.assembly import Assembly
 from torch_mma_backend.runtime.check import compile_and_check
 from torch_mma_backend.runtime.module import module_for
+from torch_mma_backend.tools import formats
 
 M, N, K = 16, 14336, 4096
 TARGETS = "sm_90", "sm_80", "gfx942"
@@ -46,11 +48,16 @@ def _bytes(dtype: torch.dtype, codes: torch.dtype) -> Layer:
     return layer, (_empty(codes, N, K), _empty(dtype, N, K // 128, 1))
 
 
+def _checkpoint(layout: formats.Format, dtype: torch.dtype) -> Layer:
+    return layout.linear, layout.random(N, K, dtype, "meta")
+
+
 FORMATS: dict[str, Callable[[torch.dtype], Layer]] = {
     "int4": _int4,
     "int4-groups-of-32": lambda dtype: _int4(dtype, 32),
     "int8": lambda dtype: _bytes(dtype, torch.int8),
     "fp8": lambda dtype: _bytes(dtype, torch.float8_e4m3fn),
+    **{name: partial(_checkpoint, each) for name, each in formats.FORMATS.items()},
 }
 
 

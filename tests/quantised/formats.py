@@ -41,3 +41,14 @@ def mx(rows, k, bits, target):
         scales = scales.view(-1, 4, 32, scales.shape[1] // 4, 4).permute(0, 3, 2, 1, 4)
     values = values * 2.0 ** powers.repeat_interleave(32, 1)
     return codes.to(DEVICE), scales.flatten().view(torch.float8_e8m0fnu).to(DEVICE), values.to(DEVICE)
+
+
+def nvfp4(rows, k):
+    """The same for NVFP4, whose scales are always swizzled."""
+    codes = torch.randint(256, (rows, k // 2), dtype=torch.uint8)
+    factors = (torch.rand(rows, k // 16) * 8).to(torch.float8_e4m3fn).float()
+    factors[0, :2] = torch.tensor([448, 2**-9])
+    values = _E2M1[torch.stack((codes & 15, codes >> 4), -1).flatten(1).long()] * factors.repeat_interleave(16, 1)
+    scales = F.pad(factors, (0, -(k // 16) % 4, 0, -rows % 128))
+    scales = scales.view(-1, 4, 32, scales.shape[1] // 4, 4).permute(0, 3, 2, 1, 4).flatten().to(torch.float8_e4m3fn)
+    return codes.view(torch.float4_e2m1fn_x2).to(DEVICE), scales.to(DEVICE), values.to(DEVICE)

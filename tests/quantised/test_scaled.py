@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.quantised.formats import blocks, fp8, fp8_of, mx
+from tests.quantised.formats import blocks, fp8, fp8_of, mx, nvfp4
 from tests.support import AMD, DEVICE, GPU, both_vendors, compiled, findings, launches, rand, regions, runnable
 from torch_mma_backend.targets import lookup
 
@@ -13,12 +13,15 @@ ON_A_GPU_WITH_FP8 = GPU is None or GPU.arch.reachable(*[GPU.arch.widened_fp8[0]]
 needs_fp8 = pytest.mark.skipif(not ON_A_GPU_WITH_FP8, reason="this GPU has no fp8 instruction")
 
 
-def assert_product(fn, args, want, target, dynamic=False):
+def assert_product(fn, args, want, target, dynamic=False, candidate="auto"):
     with launches() as kernels:
-        got = compiled(fn, target, dynamic)(*args)
+        got = compiled(fn, target, dynamic, candidate=candidate)(*args)
     # Hopper's fp8 instruction keeps 14 bits of a sum.
     tolerance = max(torch.finfo(got.dtype).eps, 2**-10 if GPU else 2**-20)
     torch.testing.assert_close(got.double(), want, rtol=tolerance, atol=tolerance * want.abs().max().item())
+    if candidate == "vendor":
+        assert not regions(kernels)
+        return None
     (kernel,) = regions(kernels)
     return kernel
 
@@ -95,6 +98,73 @@ def test_mx_through_the_first_version_of_the_operator():
         left @ right.T,
         target,
     )
+
+
+@pytest.mark.seam
+@pytest.mark.parametrize(
+    ("target", "rows", "levels", "candidate", "instruction"),
+    [
+        ("sm_120", 5, 2, "auto", "mxf4nvf4.block_scale.scale_vec::4X"),
+        ("gfx942", 5, 1, "auto", "v_mfma"),
+        ("sm_100", 20, 2, "vendor", ""),
+        pytest.param("sm_100", 133, 1, "auto", "kind::mxf4nvf4", marks=pytest.mark.slow),
+        pytest.param("sm_120", 133, 1, "vendor", "", marks=pytest.mark.slow),
+        pytest.param("sm_90", 133, 2, 1, "bf16", marks=pytest.mark.slow),
+    ],
+)
+def test_nvfp4(target, rows, levels, candidate, instruction):
+    (a, sa, left), (b, sb, right), outer = nvfp4(rows, 288), nvfp4(144, 288), rand(2, 1)
+
+    def scaled(a, b, sa, sb, outer_a, outer_b):
+        if levels == 1:
+            return torch._scaled_mm(a, b.T, sa, sb, out_dtype=torch.float32)
+        recipe = [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
+        swizzle = [F.SwizzleType.SWIZZLE_32_4_4, F.SwizzleType.NO_SWIZZLE]
+        both = [sa, outer_a], recipe, [sb, outer_b], recipe
+        return F.scaled_mm(a, b.T, *both, swizzle, swizzle, output_dtype=torch.float32)
+
+    if torch.__version__ < "2.12":
+        torch.compiler.allow_in_graph(scaled)
+    want = left @ right.T * (outer.double().prod() if levels == 2 else 1)
+    args = a, b, sa, sb, outer[0].clone(), outer[1].clone()
+    kernel = assert_product(lambda *args: scaled(*args), args, want, *runnable(target), candidate=candidate)
+    assert not kernel or GPU or instruction in kernel.context.schedule.intrinsic
+
+
+@needs_fp8
+@pytest.mark.seam
+@pytest.mark.parametrize(
+    ("groups", "target", "candidate"),
+    [
+        ("rows", "sm_90", "auto"),
+        ("rows", "sm_90", "vendor"),
+        ("k", "gfx950", "auto"),
+        ("batch", "sm_90", "vendor"),
+        pytest.param("rows", "gfx950", 1, marks=pytest.mark.slow),
+        pytest.param("k", "sm_90", 1, marks=pytest.mark.slow),
+        pytest.param("batch", "sm_89", "auto", marks=pytest.mark.slow),
+    ],
+)
+def test_scaled_groups(groups, target, candidate):
+    """One group is empty, and some rows or some of K come after the last."""
+    (target,), m, n, k = runnable(target), 70, 48, 96
+    a, b = (fp8(3 * lines, k, fp8_of(target)).view(3, lines, k).to(DEVICE) for lines in (m, n))
+    sa, sb, spans = rand(3, m), rand(3, n), [slice(0, 16), slice(16, 16), slice(16, 64)]
+    ends = torch.tensor([each.stop for each in spans], dtype=torch.int32, device=DEVICE)
+    left, right = a.double() * sa[..., None], b.double() * sb[..., None]
+    if groups == "batch":
+        args, want = (a, b, sa, sb, None), left @ right.mT
+    elif groups == "rows":
+        args = a[0], b, sa[0], sb, ends
+        want = torch.cat([*(left[0, span] @ right[i].T for i, span in enumerate(spans)), left.new_zeros(6, n)])
+    else:
+        args = a[0], b[0], sa.flatten(), sb.flatten(), ends
+        want = torch.stack([a[0, :, s].double() @ b[0, :, s].double().T for s in spans]) * sa[..., None] * sb[:, None]
+
+    def fn(a, b, sa, sb, ends):
+        return torch._scaled_grouped_mm(a, b.mT, sa, sb, ends, out_dtype=torch.bfloat16).relu()
+
+    assert_product(fn, args, want.relu(), target, candidate=candidate)
 
 
 @pytest.mark.parametrize(

@@ -60,9 +60,13 @@ class LaunchPlan:
         return list({step.kernel.name: step.kernel for step in self.steps if isinstance(step, KernelLaunch)}.values())
 
     @property
+    def workspaces(self) -> list[Buffer]:
+        return [step.buffer for step in self.steps if isinstance(step, Allocate)]
+
+    @property
     def guards(self) -> list[Guard]:
         """The allocator aligns a workspace, so that needs none."""
-        given = {Aligned(step.buffer.name) for step in self.steps if isinstance(step, Allocate)}
+        given = {Aligned(each.name) for each in self.workspaces}
         return list(dict.fromkeys(guard for kernel in self.kernels for guard in kernel.guards if guard not in given))
 
 

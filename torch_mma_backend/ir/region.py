@@ -130,10 +130,19 @@ class Groups:
 class Scaling(StrEnum):
     BLOCK = "block"  # an f32 scale for each 128 of K
     MX = "mx"  # a power of two, as one byte, for each 32
+    NVFP4 = "nvfp4"  # an e4m3 scale for each 16
 
     @property
     def block_size(self) -> int:
-        return 128 if self is Scaling.BLOCK else 32
+        return {Scaling.BLOCK: 128, Scaling.MX: 32, Scaling.NVFP4: 16}[self]
+
+    @property
+    def dtype(self) -> DType:
+        """Of a scale, as a kernel loads it."""
+        return {Scaling.BLOCK: DType.F32, Scaling.MX: DType.U8, Scaling.NVFP4: DType.E4M3}[self]
+
+
+MICROSCALED = (Scaling.MX, Scaling.NVFP4)  # which `tl.dot_scaled` multiplies
 
 
 @dataclass(frozen=True)

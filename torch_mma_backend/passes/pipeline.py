@@ -7,6 +7,7 @@ from torch.fx import Graph
 from ..runtime.history import Finding
 from .fuse.chains import form_chains
 from .fuse.form import Decisions, form_regions
+from .fuse.handoff import hand_over_norms
 from .graph.scope import Scope
 from .lower.joins import lower_joins
 from .lower.out_dtype import spell_out_dtype
@@ -51,7 +52,8 @@ def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
 
     # Match, fuse and claim. These only make records, so a pass across regions can follow them and change any.
     scope, decisions = _form(graph, settings)
-    form_chains(scope, decisions)  # after any other fusion, which knows no chains
+    form_chains(scope, decisions)
+    hand_over_norms(scope, decisions)
     write_in_place(scope, decisions)
     joins = place_in_slices(scope, decisions)
     windows = share_kernels(decisions)

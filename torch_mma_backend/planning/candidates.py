@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from ..ir.dtype import DType
 from ..ir.plan import Kind, Schedule
-from ..ir.region import Scaling
+from ..ir.region import MICROSCALED, Scaling
 from ..ir.sizes import cdiv, next_power_of_two
 from ..targets import Family, Intrinsic, Target, emits_scaled, emitted, shared_load
 from ..targets.emission import WARP_GROUP
@@ -226,7 +226,7 @@ def _pads_needlessly(work: Work, tile: Shape, swap: bool, intrinsic: Intrinsic |
         reach = intrinsic.m, 1  # wgmma and tcgen05 come in every width
     if swap:
         reach = reach[::-1]
-    most = 128 if work.scaling is Scaling.MX else 64
+    most = 128 if work.scaling in MICROSCALED else 64
     sides = zip("mn", tile, reach, work.multiples, strict=False)
     return any(side > max(work.side(axis), MIN_SIDE, min(own, most), least) for axis, side, own, least in sides)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..ir.dtype import DType
-from ..ir.region import Scaling, Types
+from ..ir.region import MICROSCALED, Types
 from ..targets import Intrinsic, Target
 from .distribution import fitting
 
@@ -30,8 +30,8 @@ def select(types: Types, target: Target) -> Selection:
     """An exact accumulator first, then a wider float, and never a narrower one."""
     lhs, rhs, wanted, arch = types.lhs, types.rhs, types.accumulator, target.arch
     note = ""
-    if types.scaling is Scaling.MX:
-        if native := arch.block_scaled(lhs):
+    if types.scaling in MICROSCALED:
+        if native := arch.block_scaled(lhs, types.scaling.block_size):
             return Selection(native, lhs, rhs, wanted, f"{target.name} multiplies block-scaled {lhs} natively")
         note = f"widening: {target.name} has no block-scaled instruction, so {lhs} is widened in registers; "
         lhs = rhs = DType.BF16
@@ -50,7 +50,7 @@ def select(types: Types, target: Target) -> Selection:
 
 def unsupported(types: Types, target: Target) -> str | None:
     """Why no kernel can multiply these types. One kind of fp8 is never read as another."""
-    if types.scaling is Scaling.MX:
+    if types.scaling in MICROSCALED:
         other = [each for each in (types.lhs, types.rhs) if each.endswith("fnuz")]
         return f"MX has no format for {other[0]}" if other else None
     if types.lhs.is_fp8 and not target.arch.reachable(types.lhs, types.rhs):

@@ -14,7 +14,7 @@ from ..ir.dtype import DType
 from ..ir.indexing import Access, SubAxis, Term, spread
 from ..ir.pairs import half_of
 from ..ir.program import Builder, Memory, Op, Program, map_memory, windowed
-from ..ir.region import Buffer, Product, Region, Scaling, Section, Store, plain
+from ..ir.region import MICROSCALED, Buffer, Product, Region, Scaling, Section, Store, plain
 from ..ir.sizes import Size, Symbol, bounds, cdiv, divides, is_static, normal
 from ..targets import Target
 from .bands import count_bands, cut_into_bands
@@ -92,9 +92,17 @@ def _after_its_rows(region: Region) -> Region:
     return parts[1] if (parts := unfuse(region)) else region
 
 
+def copied_bytes(region: Region, target: Target) -> Size:
+    """What the vendor's path holds on each call for operands that it can't read, such as a dequantised weight."""
+    path = vendor_path(region, target)
+    paths = () if isinstance(path, str) else (path, *path.parts)
+    return normal(sum(out.span * out.dtype.bytes for each in paths for copy in each.copies for out in copy.outputs))
+
+
 def waits_for_host(region: Region, target: Target) -> bool:
     """Whether the vendor's path reads the groups' sizes back, which stalls the GPU and can't be captured."""
-    return bool(region.groups) and not (target.arch.has_grouped_gemm and region.types.lhs is DType.BF16)
+    lhs = region.types.lhs
+    return bool(region.groups) and not (lhs.is_fp8 or (target.arch.has_grouped_gemm and lhs is DType.BF16))
 
 
 class _Planner:
@@ -123,7 +131,8 @@ class _Planner:
             calls = [self._call(section, each, fused) for each in products]
             call, dtype, took = calls[0]
             value = fused.value if fused and took else value
-            if section.accumulators == len(products) == 1 and (result := self._stored_directly(section, value, dtype)):
+            is_alone = section.accumulators == len(products) == 1 and not call.allocates
+            if is_alone and (result := self._stored_directly(section, value, dtype)):
                 self.calls.append(replace(call, result=result))
                 return None
             memories = [self._into_workspace(section, call, dtype) for call, dtype, _ in calls]
@@ -168,7 +177,7 @@ class _Planner:
     def _stored_directly(self, section: Section, value: int, dtype: DType) -> View | None:
         (first, *others), extents = section.stores, self._result_extents(section)
         is_all = not others and first.value == value and section.epilogue[value].dtype is dtype
-        if not is_all or self.region.groups or not is_strided(first.memory):
+        if not is_all or not is_strided(first.memory):
             return None
         view = _view(first.memory, extents)
         return view if self.types.lhs.bits > 8 or view.strides == (section.n, 1) else None
@@ -200,6 +209,8 @@ class _Planner:
         return read
 
     def _call(self, section: Section, each: Product, fused: LibraryEpilogue | None) -> _Step:
+        if self.types.lhs.is_fp8 and (self.region.groups or self.batch):
+            return self._fp8_grouped(section, each, fused)
         if self.region.groups:
             return self._grouped(section, each, fused)
         if self.types.lhs is DType.I8:
@@ -239,7 +250,7 @@ class _Planner:
             fused = None
         scales: list[View | None] | None = None
         if types.scaling:
-            if fused is None:
+            if fused is None and types.scaling is not Scaling.NVFP4:  # whose second level of scales is left to us
                 raise _NoPath("its block-scaled GEMM can't add this bias")
             scales = [self._block_scale(*side, each.k) for side in zip(each.scales, "mn", (m, n), strict=True)]
         elif fused and [scale.access.axes for scale in fused.scales] == [set(), set()]:
@@ -248,11 +259,12 @@ class _Planner:
             rows, columns = _view(fused.scales[0], {"m": m, "n": 1}), _view(fused.scales[1], {"m": 1, "n": n})
             is_rowwise = fused.scales[0].access.axes <= {"m"} and fused.scales[1].access.axes == {"n"}
             scales = [rows, columns] if is_rowwise and rows.strides[0] == columns.strides[1] == 1 else None
-        dtype = types.result if scales else DType.F32
-        options: dict[str, View | DType | bool] = {"bias": bias} if scales and bias else {}
+        took = bool(scales and fused)
+        dtype = types.result if took else DType.F32
+        options: dict[str, View | DType | bool] = {"bias": bias} if took and bias else {}
         options |= {"out_dtype": dtype, "use_fast_accum": types.fast_accumulation}
         operands = self._fp4(section, each) if types.lhs is DType.E2M1 else self._operands(section, each, inner="k")
-        return _pending("_scaled_mm", [*operands, *(scales or (None, None))], options), dtype, scales is not None
+        return _pending("_scaled_mm", [*operands, *(scales or (None, None))], options), dtype, took
 
     def _fp4(self, section: Section, each: Product) -> list[View]:
         views = []
@@ -261,24 +273,27 @@ class _Planner:
             assert memory
             extents = {axis: each.k // 2 if axis == "k" else lines for axis in axes}
             views.append(_view(replace(memory, access=memory.access.coarse("k", 2)), extents))
-            if not self.target.arch.platform.has_mxfp4_gemm or not _is_aligned(views[-1], DType.U8, axes.index("k")):
-                raise _NoPath("torch's MXFP4 GEMM is for ROCm, and for operands that are contiguous along K")
+            if self.types.scaling is Scaling.MX and not self.target.arch.platform.has_mxfp4_gemm:
+                raise _NoPath("torch's MXFP4 GEMM is for ROCm")
+            if not _is_aligned(views[-1], DType.U8, axes.index("k")):
+                raise _NoPath("its fp4 GEMM needs operands that are contiguous along K")
         return [replace(view, dtype=str(DType.E2M1)) for view in views]
 
     def _block_scale(self, scale: Program, axis: str, lines: Size, k: int) -> View:
         """The scales as `torch._scaled_mm` wants them, which is how the program will have passed them."""
         memory, arch = plain(scale), self.target.arch
         assert memory
-        if self.types.scaling is Scaling.MX:
+        if (scaling := self.types.scaling) in MICROSCALED:
             buffer, is_swizzled = self.region.buffer(memory.tensor), len(memory.access.along("k")) > 1
-            if not arch.block_scaled(self.types.lhs) or is_swizzled != arch.platform.swizzles_mx_scales:
+            block, dtype = scaling.block_size, "float8_e8m0fnu" if scaling is Scaling.MX else None
+            if not arch.block_scaled(self.types.lhs, block) or is_swizzled != arch.platform.swizzles_mx_scales:
                 raise _NoPath(f"it has no MX GEMM for {self.target.name} and this layout of scales")
             if is_static(lines):
-                count = cdiv(lines, 128) * 128 * cdiv(k, 128) * 4
+                count = cdiv(lines, 128) * 128 * cdiv(k, 4 * block) * 4
                 if is_static(buffer.span) and memory.access.offset + count <= buffer.span:
-                    return View(memory.tensor, (count,), (1,), memory.access.offset, "float8_e8m0fnu")
+                    return View(memory.tensor, (count,), (1,), memory.access.offset, dtype)
             elif memory.access.offset == 0:
-                return View(memory.tensor, (buffer.span,), (1,), 0, "float8_e8m0fnu")
+                return View(memory.tensor, (buffer.span,), (1,), 0, dtype)
             raise _NoPath("its MX GEMM needs scales that are padded to 128 lines")
         (step,), (line,) = memory.access.along("k"), memory.access.along(axis) or (_ONE_LINE,)
         shape, strides = (line.subaxis.extent, step.subaxis.extent), (line.stride, step.stride)
@@ -299,6 +314,24 @@ class _Planner:
         operands = self._operands(section, each, dtype, inner="any")
         call = _pending("_grouped_mm", operands, {"offs": View(groups.ends, (groups.count,), (1,))})
         return replace(call, allocates=True), dtype, fused == LibraryEpilogue(fused.value)
+
+    def _fp8_grouped(self, section: Section, each: Product, fused: LibraryEpilogue | None) -> _Step:
+        """For groups of rows, or a batch."""
+        groups, types, n = self.region.groups, self.types, section.n
+        fits = divides(16, n) and divides(16, each.k) and types.lhs is types.rhs is DType.E4M3
+        if not self.target.arch.has_fp8_grouped_gemm or not fits or types.result is not DType.BF16:
+            raise _NoPath("its grouped fp8 GEMM is for e4m3 on Hopper, with N and K that are multiples of 16")
+        if groups and (groups.axis == "k" or groups.count > _MAX_GROUPS):
+            raise _NoPath(f"its grouped fp8 GEMM is timed only for groups of rows, and at most {_MAX_GROUPS}")
+        extents = self.batch | {"m": self.region.m}, ({"g": groups.count} if groups else self.batch) | {"n": n}
+        given = list(zip(fused.scales, extents, strict=False)) if fused and not fused.bias else []
+        scales = [_view(scale, sizes) for scale, sizes in given if scale.access.axes <= set(sizes)]
+        if len(scales) != 2 or any(view.strides[-1] != 1 for view in scales):
+            raise _NoPath("its grouped fp8 GEMM needs contiguous scales for rows and for columns")
+        options: dict[str, View | DType | bool] = {"offs": View(groups.ends, (groups.count,), (1,))} if groups else {}
+        options |= {"out_dtype": types.result, "use_fast_accum": types.fast_accumulation}
+        call = _pending("_scaled_grouped_mm", [*self._operands(section, each, inner="k"), *scales], options)
+        return replace(call, allocates=True), types.result, True
 
     def _operands(self, section: Section, each: Product, dtype: DType | None = None, inner: str = "") -> list[View]:
         """With `inner`, rows are 16-byte aligned and contiguous along "k", or along "any" axis."""

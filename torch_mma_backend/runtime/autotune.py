@@ -21,7 +21,7 @@ from ..ir.sizes import evaluate
 from ..planning.candidates import refinements
 from ..planning.ranges import size_ranges
 from ..planning.validity import valid_among
-from ..planning.vendor import vendor_path, waits_for_host
+from ..planning.vendor import copied_bytes, vendor_path, waits_for_host
 from ..planning.work import summarise
 from . import tuning
 from .check import compilers
@@ -60,6 +60,8 @@ def decide(spec: Spec, variant: Variant, planned: Choice, args: Sequence[Any], c
     if not spec.tuned or planned.schedule == VENDOR:
         return planned
     key, failed = tuning.key_of(spec, variant), dict(planned.failures)
+    if _may_use_vendor(spec) and (reason := _why_copies_dont_fit(spec, args)):
+        failed[VENDOR], planned = reason, replace(planned, notes=(*planned.notes, reason))
     schedules = [schedule for schedule in candidates(spec, variant, planned.schedule) if schedule not in failed]
     stored = _stored(spec, variant, failed)
     record = max(stored, key=lambda each: (_settles(each, spec, schedules), len(each.times)))
@@ -104,6 +106,18 @@ def _may_use_vendor(spec: Spec) -> bool:
     return (
         spec.autotune_vendor and not isinstance(vendor_path(region, target), str) and not waits_for_host(region, target)
     )
+
+
+def _why_copies_dont_fit(spec: Spec, args: Sequence[Any]) -> str | None:
+    """A model is quantised so that it fits. The other half of what is free stays for its activations and caches."""
+    copied, device = copied_bytes(spec.region, spec.target), args[len(spec.region.inputs)].device
+    if copied == 0 or device.type != "cuda":
+        return None
+    needed = evaluate(copied, Example.of(spec.region, args).values)
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    if needed <= free / 2:
+        return None
+    return f"the vendor's path would write {needed / 1e6:.3g} MB of operands, and {free / 1e6:.3g} MB are free"
 
 
 def _settles(record: _Record, spec: Spec, schedules: list[Schedule]) -> bool:

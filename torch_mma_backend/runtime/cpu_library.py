@@ -1,6 +1,6 @@
 """What a generated file finds under the name `torch` when its tensors are on the CPU.
 
-It is torch, but for the GEMMs that only a GPU has: those with a wider result, and `_scaled_mm` in all its forms.
+It is torch, but for the GEMMs that only a GPU has: those with a wider result, and those with scales.
 """
 
 from functools import partialmethod
@@ -37,6 +37,16 @@ class CpuLibrary:
         scale_a, scale_b = self._spread(scale_a, *a.shape), self._spread(scale_b, *b.shape)
         return out.copy_(((a * scale_a) @ (b * scale_b).T).float() + bias)
 
+    def _scaled_grouped_mm(
+        self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor | None = None, **unused: object
+    ) -> Tensor:
+        a, b = a.double() * scale_a[..., None], b.double() * scale_b[:, None]
+        if offs is None:
+            return (a @ b).bfloat16()
+        *groups, rest = a.tensor_split(offs.tolist())
+        unwritten = rest.new_full((len(rest), b.shape[-1]), torch.nan)
+        return torch.cat([*(rows @ weight for rows, weight in zip(groups, b, strict=True)), unwritten]).bfloat16()
+
     def _spread(self, scales: Tensor, lines: int, k: int) -> Tensor:
         """A scale for each element of an operand."""
         if scales.dtype == torch.float32:
@@ -44,10 +54,11 @@ class CpuLibrary:
             height = 1 if len(scales) == lines else lines if len(scales) == 1 else 128
             depth = k if scales.shape[1] == 1 else 128
             return scales.repeat_interleave(height, 0).repeat_interleave(depth, 1)[:lines, :k]
-        scales, width = scales.float(), cdiv(k, 128) * 4
+        block = 16 if scales.dtype == torch.float8_e4m3fn else 32
+        scales, width = scales.float(), cdiv(k, 4 * block) * 4
         if self._swizzled_scales:
             scales = scales.view(-1, width // 4, 32, 4, 4).permute(0, 3, 2, 1, 4)
-        return scales.reshape(-1, width).repeat_interleave(32, 1)[:lines, :k]
+        return scales.reshape(-1, width).repeat_interleave(block, 1)[:lines, :k]
 
 
 def _widened(operand: Tensor) -> Tensor:

@@ -69,6 +69,9 @@ class _Evaluator:
         for each in section.products:
             sums[each.accumulator] = sums.get(each.accumulator, 0) + self._product(section, each)
         at = self._positions(b=self.region.batch, m=self.region.m, n=section.n)
+        if (groups := self.region.groups) and groups.axis == "m":
+            group = torch.bucketize(at["m"], self.args[groups.ends], right=True)
+            at = {**at, "g": group.clamp(max=groups.count - 1)}
         values = self._values(section.epilogue, at, sums)
         if ranking := self.region.ranking:
             at = {**at, ranking.axis: at[ranking.axis].narrow(list(at).index(ranking.axis), 0, ranking.count)}
@@ -104,7 +107,7 @@ class _Evaluator:
         value = value.to(torch.float32 if types.lhs.is_float and types.lhs.bits <= 16 else torch.float64)
         if each.scales:
             scale = self._values(each.scales[side], at)[-1]
-            value = value * (scale.view(torch.float8_e8m0fnu).float() if types.scaling is Scaling.MX else scale)
+            value = value * (scale.view(torch.float8_e8m0fnu).float() if types.scaling is Scaling.MX else scale.float())
         return value.expand([positions.numel() for positions in at.values()])
 
     def _values(self, program: Program, at: Positions, sums: Mapping[int, Tensor] | None = None) -> list[Tensor]:

@@ -38,6 +38,7 @@ class Architecture:
     rounds_bf16: bool = True  # in one instruction; elsewhere it takes about seven
     truncates_fp8_sums: bool = False  # the fp8 instruction's accumulator keeps about 14 bits, not f32's 24
     has_grouped_gemm: bool = False  # torch has one for bf16 that needs no sizes on the host
+    has_fp8_grouped_gemm: bool = False  # torch has one with scales for rows and columns
     has_block_scaled_gemm: bool = False  # cuBLAS takes an f32 scale for each 128 of K
     ldmatrix: tuple[Ldmatrix, ...] = field(default=(), repr=False)
     widened_fp8: tuple[DType, ...] = (DType.E4M3, DType.E5M2)  # run as f16 where no instruction takes them
@@ -62,9 +63,10 @@ class Architecture:
         """The instructions that `tl.dot` can become for these inputs, without converting them."""
         return self._reachable.get((a, b), ())
 
-    def block_scaled(self, a: DType) -> tuple[Intrinsic, ...]:
+    def block_scaled(self, a: DType, block: int = 32) -> tuple[Intrinsic, ...]:
         """The instructions that `tl.dot_scaled` can become. Those for e4m3 take e5m2 too."""
-        return tuple(i for i in self.intrinsics if i.scaled and i.a is (DType.E4M3 if a.is_fp8 else a))
+        wanted = DType.E4M3 if a.is_fp8 else a, block
+        return tuple(i for i in self.intrinsics if i.scaled and (i.a, i.scale_block) == wanted)
 
     def converts(self, fp8: DType) -> bool:
         """Whether Triton can widen this kind of fp8."""
@@ -150,6 +152,7 @@ def _nvidia(
         has_pdl=capability >= 90,
         tensor_memory_columns=tensor_memory_columns,
         has_grouped_gemm=capability in (90, 100),
+        has_fp8_grouped_gemm=capability == 90,
         has_block_scaled_gemm=capability == 90,
         truncates_fp8_sums=capability in (89, 90),
         ldmatrix=ldmatrix.forms(capability),

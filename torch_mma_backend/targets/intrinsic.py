@@ -35,6 +35,7 @@ class Intrinsic:
     result: DType
     blocks: int = 1
     scaled: bool = False  # takes a scale for each run of K
+    scale_block: int = field(default=32, repr=False)  # the length of that run
     layouts: Layouts | None = field(default=None, repr=False, hash=False)
     reachable: bool = field(default=True, repr=False, hash=False)
     reach: str = field(repr=False, hash=False)  # how Triton gets to it, or why it can't

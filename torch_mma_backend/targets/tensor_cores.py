@@ -25,8 +25,17 @@ _FP8_SIGNATURES: tuple[Signature, ...] = tuple(
 )
 _KINDS = {DType.F16: "f16", DType.BF16: "f16", DType.TF32: "tf32", DType.I8: "i8"}
 _SCALED = "tl.dot_scaled"
-_SCALED_SYNC = {DType.E4M3: "mxf8f6f4.block_scale.scale_vec::1X", DType.E2M1: "mxf4nvf4.block_scale.scale_vec::2X"}
-_SCALED_TCGEN05 = {DType.E4M3: "mxf8f6f4.block_scale", DType.E2M1: "mxf4.block_scale"}
+# For each type and length of a scale's run, the instruction's kind.
+_SCALED_SYNC = {
+    (DType.E4M3, 32): "mxf8f6f4.block_scale.scale_vec::1X",
+    (DType.E2M1, 32): "mxf4nvf4.block_scale.scale_vec::2X",
+    (DType.E2M1, 16): "mxf4nvf4.block_scale.scale_vec::4X",
+}
+_SCALED_TCGEN05 = {
+    (DType.E4M3, 32): "mxf8f6f4.block_scale",
+    (DType.E2M1, 32): "mxf4.block_scale",
+    (DType.E2M1, 16): "mxf4nvf4.block_scale",
+}
 
 
 def _ptx(*dtypes: DType) -> str:
@@ -54,12 +63,13 @@ def layouts(m: int, n: int, k: int, a: DType) -> Layouts:
 def mma_sync(capability: int) -> tuple[Intrinsic, ...]:
     signatures = (*_SIGNATURES, (DType.F64,) * 3, *(_FP8_SIGNATURES if capability >= 89 else ()))
     plain = tuple(_mma_sync(capability, *signature) for signature in signatures)
-    return plain + tuple(_scaled_mma_sync(*each) for each in _SCALED_SYNC.items() if capability >= 120)
+    return plain + tuple(_scaled_mma_sync(*each, kind) for each, kind in _SCALED_SYNC.items() if capability >= 120)
 
 
-def _scaled_mma_sync(a: DType, kind: str) -> Intrinsic:
+def _scaled_mma_sync(a: DType, block: int, kind: str) -> Intrinsic:
     plain = _mma_sync(120, a, a, DType.F32)
-    return replace(plain, name=f"mma.sync.aligned.m16n8k{plain.k}.row.col.kind::{kind}", scaled=True, reach=_SCALED)
+    name = f"mma.sync.aligned.m16n8k{plain.k}.row.col.kind::{kind}"
+    return replace(plain, name=name, scaled=True, scale_block=block, reach=_SCALED)
 
 
 def _mma_sync(capability: int, a: DType, b: DType, c: DType) -> Intrinsic:
@@ -133,9 +143,9 @@ def tcgen05(int8: bool = True) -> tuple[Intrinsic, ...]:
     return plain + tuple(
         replace(
             like, name=f"tcgen05.mma.cta_group::1.kind::{kind}", a=a, b=a, k=K_BITS // a.bits, scaled=True,
-            reach=f"{_SCALED}, with 128 rows",
+            scale_block=block, reach=f"{_SCALED}, with 128 rows",
         )
-        for a, kind in _SCALED_TCGEN05.items()
+        for (a, block), kind in _SCALED_TCGEN05.items()
         for like in plain
         if like.types == (DType.E4M3, DType.E4M3, DType.F32) and like.m == 128 and like.n >= 32
     )  # fmt: skip

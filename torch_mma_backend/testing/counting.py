@@ -16,9 +16,10 @@ from ..runtime import loader
 from ..runtime.autotune import is_autotuning
 from ..runtime.kernels import GpuKernel, InterpretedKernel
 
+_GROUPED = ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 # Where each operator has its left operand.
 _LEFT_OPERAND = {
-    **dict.fromkeys(["mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm", "_grouped_mm"], 0),
+    **dict.fromkeys(["mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm", *_GROUPED], 0),
     **dict.fromkeys(["_weight_int8pack_mm", "_weight_int4pack_mm", "_linear_pointwise", "_mkl_linear"], 0),
     **dict.fromkeys(["addmm", "baddbmm", "addmv", "addbmm", "_addmm_activation"], 1),
 }
@@ -82,7 +83,7 @@ def _operator_flops(name: str, args: Sequence[Any], result: Any) -> int:
     if name not in _LEFT_OPERAND:
         return 0
     left = args[_LEFT_OPERAND[name]]
-    if name == "addbmm" or (name == "_grouped_mm" and left.dim() == 2):
+    if name == "addbmm" or (name in _GROUPED and left.dim() == 2):
         return int(2 * left.numel() * result.shape[-1])
     return int(2 * result.numel() * left.shape[-1])
 

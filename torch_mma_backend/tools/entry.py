@@ -17,6 +17,7 @@ from ..planning.dispatch import predicted
 from ..planning.narrow import narrow_dimension
 from ..planning.resources import Resources, resident_programs
 from ..planning.selection import accumulator_cast
+from ..planning.vendor import copied_bytes
 from ..runtime.assembly import Assembly
 from ..runtime.check import compile_and_check
 from ..runtime.choice import Choice, choices
@@ -105,6 +106,14 @@ def _filters(plan: Plan) -> dict[str, str]:
     return {"filters": "; ".join(lines)} if lines else {}
 
 
+def _vendor_copies(spec: Spec) -> dict[str, str]:
+    copied = copied_bytes(spec.region, spec.target)
+    if copied == 0 or not (spec.autotune_vendor or spec.candidate == "vendor"):
+        return {}
+    size = f"{copied / 1e6:.3g} MB" if isinstance(copied, int) else f"{describe(copied)} bytes"
+    return {"vendor": f"its path, where it is chosen, writes and holds {size} of operands on each call"}
+
+
 def packed_memories(region: Region) -> dict[str, list[Memory]]:
     """The packed tensors, by their role in the product."""
     found = {
@@ -191,5 +200,5 @@ def _decisions(spec: Spec) -> dict[str, Any]:
         "accumulator_cast": accumulator_cast(plan.accumulator, region.types.result),
         "encodings": {role: first.tiles.encoding.to_dict() for role, (first, *_) in packed.items() if first.tiles},
         "packed_bytes": describe(normal(sum(math.prod(each.shape) * each.dtype.bytes for each in copies))),
-        "decisions": dict(plan.reasons) | _filters(plan),
+        "decisions": dict(plan.reasons) | _filters(plan) | _vendor_copies(spec),
     }

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ..codegen.launch import Allocate, KernelLaunch, plan_launch
+from ..codegen.launch import KernelLaunch, plan_launch
 from ..ir.plan import VENDOR, Schedule, Variant
 from ..ir.program import Memory, axes_of
 from ..ir.region import Buffer, Region
@@ -50,7 +50,7 @@ def _traffic(spec: Spec, schedule: Schedule, items: tuple[tuple[str, int], ...])
     region = spec.region
     plan = plan_launch("counted", region, schedule, spec.target, evaluate(region.m, values))
     calls = [step for step in plan.steps if isinstance(step, LibraryCall)]
-    workspaces = [step.buffer for step in plan.steps if isinstance(step, Allocate)]
+    workspaces = plan.workspaces
     parts = [step.kernel.context.region for step in plan.steps if isinstance(step, KernelLaunch)]
     buffers = {each.name: each for each in (*(b for part in parts for b in part.buffers), *region.buffers, *workspaces)}
     workspaces += [buffers[each.result.tensor] for each in calls if each.allocates]

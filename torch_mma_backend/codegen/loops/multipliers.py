@@ -123,6 +123,6 @@ class Swapped(Multiplier):
 def multiplier_for(context: Context) -> Multiplier:
     if context.schedule.kind is Kind.GEMV:
         return Gemv(context)
-    kinds = {None: Dot, Scaling.BLOCK: BlockScaledDot, Scaling.MX: MxDot}
+    kinds = {None: Dot, Scaling.BLOCK: BlockScaledDot, Scaling.MX: MxDot, Scaling.NVFP4: MxDot}
     multiplier = kinds[context.region.types.scaling](context)
     return Swapped(context, multiplier) if context.schedule.swap else multiplier

@@ -80,6 +80,8 @@ class Pointers:
 
     def in_loop(self) -> Expr:
         """The addresses in this round of a K loop."""
+        if isinstance(self.frame.spans["k"].moved, int):  # a short statistic takes no loop
+            return self.addresses()
         if (step := self.step) is None:
             return self.addresses(moving=True)
         first = self.addresses()

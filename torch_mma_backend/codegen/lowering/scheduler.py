@@ -11,6 +11,7 @@ from ..kernel_ir.nodes import INT, Comment, Expr, Index, binary
 from .chain import emit_chain
 from .emitter import Emitter
 from .prefetch import prefetch_weights
+from .statistics import has_statistic_loops
 from .tile import Place, emit_tile
 
 _PROGRAM = ops.call("tl.program_id", 0, gives=INT)
@@ -65,7 +66,8 @@ def persistent(out: Emitter) -> None:
         first = (_PROGRAM + _PROGRAMS - done % _PROGRAMS) % _PROGRAMS if i else _PROGRAM
         hints = {}
         # Flattened with two accumulators, ptxas waits after every wgmma.
-        if (len(section.products) == 1 or context.one_dot(section)) and not promotes and not region.statistics:
+        is_one_dot = len(section.products) == 1 or context.one_dot(section)
+        if is_one_dot and not promotes and not has_statistic_loops(context):
             hints["flatten"] = True
         if schedule.warp_specialize:
             hints["warp_specialize"] = True

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from ...ir.program import loads
 from ...ir.region import Section
 from ...ir.sizes import divides
 from ..kernel_ir import ops
@@ -39,6 +40,9 @@ def emit_tile(out: Emitter, section: Section, place: Place, epilogue: Epilogue =
     # Rows after the last group belong to no expert, and read nothing.
     has_expert = binary("<", place.scalars["g"], region.groups.count) if region.groups and place.m_end else None
     accumulators = emit_loops(section, frame, place.k_range, has_expert)
+    if region.groups and has_expert and any("g" in memory.access.axes for _, memory in loads(section.epilogue)):
+        expert = out.let("expert", ops.where(has_expert, place.scalars["g"], 0))
+        frame = replace(frame, scalars={**place.scalars, "g": expert})
     if schedule.dependent_launch:
         out.add(Effect(ops.call("tl.extra.cuda.gdc_launch_dependents")))
     if accumulators:

@@ -29,7 +29,7 @@ _MAX_PARTS = 4
 
 def seed_in_parts(found: Contraction, scope: Scope, rematerialises: Callable[[Node], bool]) -> Seed | None:
     """None where the operand is no such `cat`, or is as well read whole."""
-    if found.groups or found.types.scaling or not found.types.lhs.is_float or found.types.lhs.bits < 16:
+    if found.groups or found.block_scales or not found.types.lhs.is_float or found.types.lhs.bits < 16:
         return None
     for side, placed in enumerate((found.lhs, found.rhs)):
         if pieces := _pieces(placed, found, scope, rematerialises):

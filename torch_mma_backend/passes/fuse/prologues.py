@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch.fx import Node
 
+from ...ir.factoring import reading_statistics
 from ...ir.program import axes_of
 from ..graph.nodes import aten_name, base_of
 from ..match.matmuls import is_contraction, operands
@@ -20,10 +21,7 @@ def is_all_for(reader: Reader, rematerialises: Callable[[Node], bool]) -> bool:
     Otherwise Inductor's kernel would stay, and write the result as cheaply as not.
     """
     flow, program, computed = reader.scope.flow, tuple(reader.builder.ops), {node for node, _ in reader.computed}
-    axes, normalised = axes_of(program), set[int]()
-    for i, op in enumerate(program):
-        if op.kind == "statistic" or normalised.intersection(op.args):
-            normalised.add(i)
+    axes, normalised = axes_of(program), reading_statistics(program)
     pending = [node for (node, _), value in reader.computed.items() if value in normalised and "k" in axes[value]]
     seen = set(pending)
     while pending:

@@ -9,7 +9,7 @@ from ...ir.dtype import DType
 from ...ir.indexing import Term
 from ...ir.pairs import half_of
 from ...ir.program import Builder, Memory, Op, Program, axes_of, loads, map_memory
-from ...ir.region import Product, Scaling, plain
+from ...ir.region import Product, plain
 from ...ir.sizes import Size, cdiv, is_static
 from ...ir.values import EXACT, whole_range
 from ...planning.coverage import has_few_rows, prologue_pays
@@ -20,6 +20,7 @@ from ..graph.nodes import ZERO_PADDED, aten_name, fake
 from ..graph.scope import Scope
 from ..match.contraction import Contraction, Placed, Refusal
 from .norms import name_of
+from .nvfp4 import widened
 from .prologues import is_all_for
 from .reader import TOO_LARGE, Reader, Unreadable
 from .weights import NotFused, WeightReader
@@ -80,6 +81,8 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
     notes: list[str] = []
 
     def operand(placed: Placed, axes: str, extents: tuple[Size, Size, Size], depth: Size | None = None) -> Program:
+        if found.widens_nvfp4:
+            return widened(scope.memory(placed.node, placed.index_map), found.block_scales[axes == "kn"])
         if found.types.lhs is DType.E2M1:
             return (Op("load", DType.U8, memory=scope.memory(placed.node, placed.index_map)),)
         reader = Reader(scope, Builder(), found.node, rematerialises, in_prologue=True, depth=depth)
@@ -114,8 +117,10 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
         )
     except Unreadable as error:
         raise Refusal(f"an operand can't be read: {error}") from error
-    dtype = DType.U8 if found.types.scaling is Scaling.MX else DType.F32
-    scales = tuple((Op("load", dtype, memory=memory),) for memory in found.block_scales)
+    if found.widens_nvfp4:
+        notes.append(f"widening: {found.target.name} has no NVFP4 instruction, so it is widened in registers")
+    scaling = found.types.scaling
+    scales = tuple((Op("load", scaling.dtype, memory=memory),) for memory in found.block_scales if scaling)
     return Seed(found, Product(lhs, rhs, found.k, scales=scales), program, found.n, tuple(fused), tuple(notes))
 
 

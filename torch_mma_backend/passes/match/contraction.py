@@ -41,3 +41,8 @@ class Contraction:
     scales: tuple[Placed, ...] = ()
     block_scales: tuple[Memory, ...] = ()  # those that vary along K
     groups: tuple[Node, int, str] | None = None  # their ends, their count and their axis
+
+    @property
+    def widens_nvfp4(self) -> bool:
+        """Whether the chip has no instruction for it, so that prologues apply the block scales."""
+        return bool(self.block_scales) and self.types.scaling is None

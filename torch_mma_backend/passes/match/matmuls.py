@@ -14,7 +14,7 @@ from ...ir.sizes import Size, is_static, normal, prod
 from ..graph.nodes import argument, aten_name, dtype_of, fake, namespace, op_name
 from ..graph.scope import Scope
 from .contraction import Contraction, Placed, Refusal
-from .scales import SCALED, with_scales
+from .scales import SCALED, SCALED_GROUPS, with_scales
 
 # Each operator's names for its left operand, right operand and bias.
 OPERANDS = {
@@ -26,6 +26,8 @@ OPERANDS = {
     "_grouped_mm": ("self", "mat2", "bias"),
     "_scaled_mm": ("self", "mat2", "bias"),
     "_scaled_mm_v2": ("self", "mat2", "bias"),
+    "_scaled_grouped_mm": ("self", "mat2", "bias"),
+    "_scaled_grouped_mm_v2": ("self", "mat2", "bias"),
     "convolution": ("input", "weight", "bias"),
 }
 _MATMUL_WORDS = {"mm", "bmm", "addmm", "matmul", "gemm", "gemv", "linear", "qlinear"}
@@ -60,11 +62,12 @@ def match(node: Node, scope: Scope) -> Contraction:
     if any(fake(each).device != device for each in (lhs, rhs, bias) if each):
         raise Refusal("its operands are on different devices")
     blank = Contraction(node, target, _types(node, scope), 1, 1, 1, 1, Placed(lhs, ()), Placed(rhs, ()), ())
-    place = {"convolution": _convolution, "_grouped_mm": _grouped}.get(aten_name(node), _matmul)
+    name = aten_name(node)
+    place = _convolution if name == "convolution" else _grouped if name in ("_grouped_mm", *SCALED_GROUPS) else _matmul
     found = place(blank, scope)
-    if aten_name(node) in SCALED:
+    if name in SCALED:
         found = with_scales(found, scope)
-    alpha, beta = (1 if (each := argument(node, name)) is None else each for name in ("alpha", "beta"))
+    alpha, beta = (1 if (each := argument(node, key)) is None else each for key in ("alpha", "beta"))
     if not isinstance(alpha, int | float) or not isinstance(beta, int | float):
         raise Refusal("alpha or beta is not a plain number")
     if alpha == 0:

@@ -1,4 +1,4 @@
-"""The scales of `_scaled_mm`: for a tensor, a row or a column, for blocks of 128, or MX."""
+"""The scales of `_scaled_mm`: for a tensor, a row or a column, for blocks of 128, MX or NVFP4."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,10 +15,11 @@ from ..graph.nodes import argument, aten_name, fake
 from ..graph.scope import Scope
 from .contraction import Contraction, Placed, Refusal
 
-SCALED = ("_scaled_mm", "_scaled_mm_v2")
+SCALED_GROUPS = ("_scaled_grouped_mm", "_scaled_grouped_mm_v2")
+SCALED = ("_scaled_mm", "_scaled_mm_v2", *SCALED_GROUPS)
 
 # torch.nn.functional.ScalingType
-_TENSOR, _LINE, _MX, _BLOCK_1X128, _BLOCK_128X128 = 0, 1, 3, 4, 5
+_TENSOR, _LINE, _NVFP4, _MX, _BLOCK_1X128, _BLOCK_128X128 = range(6)
 _BLOCK = Scaling.BLOCK.block_size
 
 
@@ -31,6 +32,7 @@ class _Scales:
     size: Size
     recipe: int | None  # the first version of the operator leaves it to the shape
     swizzled: bool
+    outer: Node | None = None  # NVFP4's second level, for the whole tensor
 
 
 def with_scales(found: Contraction, scope: Scope) -> Contraction:
@@ -41,11 +43,19 @@ def with_scales(found: Contraction, scope: Scope) -> Contraction:
     dtypes = {fake(scales.node).dtype for scales in both}
     if any(fake(scales.node).device != fake(node).device for scales in both):
         raise Refusal("its scales are on another device")
+    if aten_name(node) in SCALED_GROUPS:
+        return replace(found, scales=tuple(_of_groups(scales, found, scope) for scales in both))
+    is_fp4 = found.types.lhs is DType.E2M1
+    if is_fp4 and dtypes == {torch.float8_e4m3fn} and all(scales.recipe in (None, _NVFP4) for scales in both):
+        return _nvfp4(_unpacked(found), both, scope)
+    if any(scales.outer for scales in both):
+        raise Refusal("it has two levels of scales, which we take only for NVFP4")
     if dtypes == {torch.float8_e8m0fnu} and all(scales.recipe in (None, _MX) for scales in both):
-        found = _unpacked(found) if found.types.lhs is DType.E2M1 else found
-        return _along_k(found, Scaling.MX, [_mx(scales, _static_k(found), scope) for scales in both])
-    if dtypes != {torch.float32} or found.types.lhs is DType.E2M1:
-        raise Refusal(f"its scales are {' and '.join(sorted(map(str, dtypes)))}, and we take float32 with fp8, or MX")
+        found = _unpacked(found) if is_fp4 else found
+        return _along_k(found, Scaling.MX, [_mx(scales, _static_k(found), Scaling.MX, scope) for scales in both])
+    if dtypes != {torch.float32} or is_fp4:
+        given = " and ".join(sorted(map(str, dtypes)))
+        raise Refusal(f"its scales are {given}, and we take float32 with fp8, MX or NVFP4")
     if all(scales.recipe in (None, _TENSOR, _LINE) and _is_outside_k(scales, scope) for scales in both):
         return replace(found, scales=tuple(_outside_k(scales, found.result, scope) for scales in both))
     return _along_k(found, Scaling.BLOCK, [_block(scales, _static_k(found), scope) for scales in both])
@@ -53,13 +63,43 @@ def with_scales(found: Contraction, scope: Scope) -> Contraction:
 
 def _scales_of(found: Contraction, letter: str, axis: str, size: Size) -> _Scales:
     scale, recipe, swizzle = (argument(found.node, f"{name}_{letter}") for name in ("scale", "recipe", "swizzle"))
-    if aten_name(found.node) == "_scaled_mm":
-        assert isinstance(scale, Node)
-        return _Scales(scale, axis, size, None, swizzled=found.target.arch.platform.swizzles_mx_scales)
+    if isinstance(scale, Node):
+        swizzled = found.target.arch.platform.swizzles_mx_scales or fake(scale).dtype == torch.float8_e4m3fn
+        return _Scales(scale, axis, size, None, swizzled)
     lists: Any = scale, recipe, swizzle
-    if len(lists[0]) != 1 or len(lists[1]) != 1:
-        raise Refusal("it has two levels of scales, as NVFP4 has, and we take one")
-    return _Scales(lists[0][0], axis, size, lists[1][0], any(lists[2]))
+    levels, recipes, swizzles = lists
+    if not levels or len(levels) != len(recipes) or list(recipes[1:]) not in ([], [_TENSOR]):
+        raise Refusal("its second level of scales is not one for the whole tensor")
+    return _Scales(levels[0], axis, size, recipes[0], any(swizzles), *levels[1:])
+
+
+def _of_groups(scales: _Scales, found: Contraction, scope: Scope) -> Placed:
+    """A scale for each row or column. Where each group has its own lines, it has its own scales too."""
+    line = found.result[-2 if scales.axis == "m" else -1]
+    if found.groups is None:
+        index_map: IndexMap = (found.result[0], line)
+    elif found.groups[2] == "k":
+        index_map = (found.result[0] + line,)
+    else:
+        index_map = (line,) if scales.axis == "m" else (*spread("g", found.groups[1]), line)
+    shape = tuple(prod(subaxis.extent for subaxis in dimension) for dimension in index_map)
+    is_plain = fake(scales.node).dtype == torch.float32 and scales.recipe in (None, _LINE) and not scales.outer
+    if not is_plain or found.types.lhs is DType.E2M1 or scope.shape(scales.node) != shape:
+        raise Refusal("in a grouped product we take fp8, with a float32 scale for each row and each column")
+    return Placed(scales.node, index_map)
+
+
+def _nvfp4(found: Contraction, both: list[_Scales], scope: Scope) -> Contraction:
+    outer, arch = [scales.outer for scales in both if scales.outer], found.target.arch
+    if any(fake(each).dtype != torch.float32 or prod(scope.shape(each)) != 1 for each in outer):
+        raise Refusal("its second level of scales is not one float32")
+    found = _along_k(found, Scaling.NVFP4, [_mx(scales, _static_k(found), Scaling.NVFP4, scope) for scales in both])
+    found = replace(found, scales=tuple(Placed(each, ((),) * fake(each).dim()) for each in outer))
+    if arch.block_scaled(DType.E2M1, Scaling.NVFP4.block_size):
+        return found
+    if not arch.converts(DType.E4M3):
+        raise Refusal(f"Triton can't convert its e4m3 scales on {found.target.name}")
+    return replace(found, types=replace(found.types, lhs=DType.BF16, rhs=DType.BF16, scaling=None))
 
 
 def _static_k(found: Contraction) -> int:
@@ -96,8 +136,9 @@ def _block(scales: _Scales, k: int, scope: Scope) -> Memory:
     raise Refusal(f"the shape of its scales, {list(shape)}, is not provably that of a tensor's, a line's or blocks'")
 
 
-def _mx(scales: _Scales, k: int, scope: Scope) -> Memory:
+def _mx(scales: _Scales, k: int, scaling: Scaling, scope: Scope) -> Memory:
     """Whatever their shape, MX scales are one contiguous run of bytes: one for each 32 of K in each line.
+    NVFP4's are laid out alike, with one for each 16.
 
     A line is a row of the left operand or a column of the right. Unswizzled, line follows line, so with K = 256 the
     scale of line 200 and k = 160, which is the line's scale 5, is byte 200 * 8 + 5.
@@ -106,7 +147,7 @@ def _mx(scales: _Scales, k: int, scope: Scope) -> Memory:
     [line % 32][line // 32][scale]. The same scale is then in tile (1, 1) of 2 x 2, where it is scale 1 of line 72:
     byte (1 * 2 + 1) * 512 + (72 % 32) * 16 + (72 // 32) * 4 + 1.
     """
-    axis, count, block = scales.axis, prod(scope.shape(scales.node)), Scaling.MX.block_size
+    axis, count, block = scales.axis, prod(scope.shape(scales.node)), scaling.block_size
     width = cdiv(k, 4 * block) * 4
     if k % block or not (scales.swizzled or width * block == k):
         raise Refusal(f"K={k} is not whole rows of MX scales")

@@ -41,7 +41,7 @@ def insert_packs(graph: Graph, settings: Settings) -> None:
         packer = _Packer(found, scope)
         packable = aten_name(node) != "convolution" and not unsupported(found.types, found.target)
         packable = packable and 0 not in (found.m, found.n, found.k, found.batch)
-        packable = packable and not found.types.scaling
+        packable = packable and not found.block_scales
         if mode != "full" and found.rhs.node in derived and packer.pack_codes(weights, packable):
             continue
         with graph.inserting_before(node):

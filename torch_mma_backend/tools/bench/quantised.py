@@ -1,13 +1,14 @@
 """Llama-8B's projections in quantised formats, written as users write them, beside bf16 and torch's own kernels."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .problems import Maker, Problem, Rival, normal
+from .. import formats
+from .problems import Device, Maker, Problem, Rival, normal
 
 _SHAPES = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 _ROWS = (1, 4, 16)
@@ -23,8 +24,8 @@ FORMATS = ("w_int8", "w_fp8", "w_int4", "int8", "fp8")
 @cache
 def quantised() -> tuple[Problem, ...]:
     return tuple(
-        in_format(f"llama3-8b.{layer}.{kind}.m{m}", kind, m, n, k)
-        for kind in FORMATS
+        (in_format if kind in FORMATS else _checkpoint)(f"llama3-8b.{layer}.{kind}.m{m}", kind, m, n, k)
+        for kind in (*FORMATS, *formats.FORMATS)
         for layer, (n, k) in _SHAPES.items()
         for m in _ROWS
     )
@@ -51,11 +52,34 @@ def in_format(name: str, kind: str, m: int, n: int, k: int) -> Problem:
     else:
         makers = [_fp8(m, k), _fp8(n, k), _scales(f32, 1, m, 1), _scales(f32, small, 1, n)]
         function, wide, own = _fp8_by_fp8, _widened, Rival(_fp8_by_fp8)
-    bf16 = Rival(F.linear, lambda first, *rest: (x(first.device), normal(_BF16, n, k, scale=small)(first.device)))
-    weight, *activations = (each.nbytes for each in (makers[1]("meta"), makers[0]("meta")))
-    weight += sum(make("meta").nbytes for make in makers[2:])
-    traffic = weight + sum(activations) + m * n * _BF16.itemsize
-    rivals = {"bf16": bf16, "torch": own}
+    return _problem(name, kind, (m, n, k), function, makers, wide, {"torch": own})
+
+
+def _checkpoint(name: str, kind: str, m: int, n: int, k: int) -> Problem:
+    layout = formats.FORMATS[kind]
+
+    def make(i: int, device: Device) -> Tensor:
+        return layout.random(n, k, _BF16, device)[i]
+
+    makers = [normal(_BF16, m, k), *(partial(make, i) for i in range(len(layout.random(n, k, _BF16, "meta"))))]
+    return _problem(name, kind, (m, n, k), layout.linear, makers, None, {})
+
+
+def _problem(
+    name: str,
+    kind: str,
+    sizes: tuple[int, int, int],
+    function: Callable[..., Tensor],
+    makers: list[Maker],
+    wide: Callable[..., Tensor] | None,
+    rivals: dict[str, Rival],
+) -> Problem:
+    m, n, k = sizes
+    x, wide_weight = normal(_BF16, m, k), normal(_BF16, n, k, scale=k**-0.5)
+    bf16 = Rival(F.linear, lambda first, *rest: (x(first.device), wide_weight(first.device)))
+    weight = sum(make("meta").nbytes for make in makers[1:])
+    traffic = weight + makers[0]("meta").nbytes + m * n * _BF16.itemsize
+    rivals = {"bf16": bf16, **rivals}
     return Problem(name, "decode", 2 * m * n * k, _BF16, function, tuple(makers), weight, traffic, kind, wide, rivals)
 
 

@@ -63,11 +63,14 @@ def load_step(args: Namespace, device: str) -> tuple["Step", str]:
     """What `add_model`'s arguments ask for, and its description."""
     import torch
 
-    from .. import workload
+    from .. import hub, workload
+    from ..quantised_models import follow_quantization_config
 
     asked = args.dtype and getattr(torch, args.dtype)
     model, inputs = workload.load(args.model, device, asked, getattr(torch, args.hub_dtype))
-    return workload.step_of(model, inputs, args.step, args.batch, args.length)
+    quantised = follow_quantization_config(model) if device == "meta" and hub.is_model(model) else ""
+    step, description = workload.step_of(model, inputs, args.step, args.batch, args.length)
+    return step, ". ".join(filter(None, (description, quantised)))
 
 
 def check_tokens(args: Namespace) -> None:

@@ -1,5 +1,6 @@
 """`torch-mma explain MODEL`."""
 
+import sys
 from argparse import ArgumentParser, Namespace
 
 from .arguments import add_model, add_options, add_outputs, add_target, check_tokens, load_step, write_outputs
@@ -25,8 +26,7 @@ def run(args: Namespace) -> int:
     options = with_target(dict(args.options), args.target)
     resolve_target(split_options(options)[0])  # a mistake shows before any download
     step, description = load_step(args, "meta")
-    if not args.json:
-        print(f"{description}.\n", flush=True)
+    print(f"{description}.\n", flush=True, file=sys.stderr if args.json else sys.stdout)
     with torch.set_grad_enabled(step.backward):
         write_outputs(explain_step(step, options, args.dynamic, compares=not args.no_compare), args)
     return 0

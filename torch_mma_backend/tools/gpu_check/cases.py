@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import chains, recipes, reductions
+from ..formats import FORMATS
+from . import chains, layers, recipes, reductions
 from .case import LAST, Case, dense
 
 
@@ -53,9 +54,19 @@ CASES = (
     Case("fp8.block-scales", recipes.fp8_in_blocks, (2048, 2048, 7168), "wgmma"),
     Case("mxfp8", recipes.mx(8), (2048, 2048, 2048), "wgmma"),
     Case("mxfp4", recipes.mx(4), (2048, 2048, 2048), "wgmma", _OURS),
+    Case("nvfp4", recipes.mx(4, 16), (2048, 2048, 2048), "wgmma"),
+    *(Case(f"checkpoint.{name}", recipes.checkpoint(name), (16, 4096, 4096)) for name in FORMATS),
+    Case("experts.fp8", recipes.fp8_experts, (4099, 2048, 768), "wgmma"),
     Case("experts.gathered-and-gated", recipes.experts(gathered=True, gated=True), (4096, 1536, 2048), "wgmma", _MANY),
     Case("experts.prefill", recipes.experts(), (4099, 2048, 768), "wgmma"),
     Case("experts.decode", recipes.experts(), (16, 2048, 768)),
+    Case("experts.unsorted", layers.experts_unsorted, (4099, 2048, 768), "wgmma"),
+    Case("norm.between-products", layers.norm_between_products, (2048, 4096, 4096), "wgmma tma", _MANY),
+    Case("norm.prologue", layers.rms_norm, (4, 6144, 4096), "", _MANY),
+    Case("norm.dynamic-rows", layers.layer_norm, (8, 3072, 768), dtype=_F16, more_rows=(3, 29, 1000)),
+    Case("rotary.decode", layers.rotary_into_a_cache, (4, 1024, 4096), "", _MANY),
+    Case("rotary.prefill", layers.rotary_into_a_cache, (2048, 1024, 4096), "wgmma"),
+    Case("quantised-rows", layers.quantised_rows, (24, 4096, 4096), dtype=_F32),
     Case("gathered-rows", recipes.gathered_rows, (2048, 256, 2048), "wgmma"),
     Case("split-k.decode", EPILOGUE, (16, 1024, 16384), "split-k", _MANY),
     Case("split-k.dynamic-rows", LINEAR, (8, 1024, 8192), "split-k", more_rows=(3, 29, 100, 2049)),

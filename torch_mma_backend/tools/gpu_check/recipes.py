@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...ir.dtype import DType
 from ...runtime.reference import E2M1_VALUES
-from .case import Call, Draw, Recipe
+from ..formats import FORMATS
+from .case import Call, Draw, NotOnTarget, Recipe
 
 _GROUP = 128
 _EXPERTS = 8
@@ -37,6 +39,14 @@ def int4_weights(draw: Draw, m: int, n: int, k: int) -> Call:
 
     packed, scales = draw.integers(0, 255, n, k // 2, dtype=torch.uint8), draw.scales(n, k // _GROUP, 1, near=k**-0.5)
     return Call(function, (draw.normal(m, k), packed, scales))
+
+
+def checkpoint(name: str) -> Recipe:
+    def recipe(draw: Draw, m: int, n: int, k: int) -> Call:
+        layout = FORMATS[name]
+        return Call(layout.linear, (draw.normal(m, k), *layout.random(n, k, draw.dtype, draw.device)))
+
+    return recipe
 
 
 def int8_by_int8(row_major: bool) -> Recipe:
@@ -73,18 +83,22 @@ def fp8_in_blocks(draw: Draw, m: int, n: int, k: int) -> Call:
     return Call(function, (draw.fp8(m, k), draw.fp8(n, k), *scales), exact)
 
 
-def mx(bits: int) -> Recipe:
+def mx(bits: int, block: int = 32) -> Recipe:
+    """With blocks of 16 it is NVFP4."""
+
     def function(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
         return torch.ops.aten._scaled_mm(a, b.T, scale_a, scale_b, out_dtype=torch.bfloat16)
 
     def recipe(draw: Draw, m: int, n: int, k: int) -> Call:
-        (a, scale_a, left), (b, scale_b, right) = (_mx_operand(draw, lines, k, bits) for lines in (m, n))
+        if block == 16 and not draw.target.arch.converts(DType.E4M3):
+            raise NotOnTarget(f"{draw.target.name} can't convert e4m3 scales")
+        (a, scale_a, left), (b, scale_b, right) = (_mx_operand(draw, lines, k, bits, block) for lines in (m, n))
         return Call(function, (a, b, scale_a, scale_b), lambda *tensors: left @ right.T)
 
     return recipe
 
 
-def _mx_operand(draw: Draw, lines: int, k: int, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+def _mx_operand(draw: Draw, lines: int, k: int, bits: int, block: int) -> tuple[Tensor, Tensor, Tensor]:
     """The codes, their scales as the target's vendor lays them out, and the values that they stand for."""
     if bits == 8:
         codes = draw.normal(lines, k, dtype=torch.float8_e4m3fn)
@@ -94,16 +108,15 @@ def _mx_operand(draw: Draw, lines: int, k: int, bits: int) -> tuple[Tensor, Tens
         table = torch.tensor(E2M1_VALUES, dtype=torch.float64, device=draw.device)
         values = table[torch.stack((pairs & 15, pairs >> 4), -1).flatten(1).long()]
         codes = pairs.view(torch.float4_e2m1fn_x2)
-    powers = draw.integers(-2, 2, lines, k // 32)
-    scales = F.pad(powers + 127, (0, -(k // 32) % 4, 0, -lines % 128)).to(torch.uint8)
-    if draw.target.arch.vendor == "nvidia":
+    factors = 2.0 ** draw.integers(-2, 2, lines, k // block)
+    scales = F.pad(factors, (0, -(k // block) % 4, 0, -lines % 128), value=1)
+    if draw.target.arch.vendor == "nvidia" or block == 16:
         scales = scales.view(-1, 4, 32, scales.shape[1] // 4, 4).permute(0, 3, 2, 1, 4)
-    return codes, scales.flatten().view(torch.float8_e8m0fnu), values * 2.0 ** powers.repeat_interleave(32, 1)
+    dtype = torch.float8_e4m3fn if block == 16 else torch.float8_e8m0fnu
+    return codes, scales.flatten().to(dtype), values * factors.repeat_interleave(block, 1)
 
 
 def experts(gathered: bool = False, gated: bool = False) -> Recipe:
-    """The groups are ragged, and one is empty."""
-
     def with_product(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def function(x: Tensor, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
             y = product(x[rows] if gathered else x, weights.mT, ends)
@@ -113,15 +126,34 @@ def experts(gathered: bool = False, gated: bool = False) -> Recipe:
         return function
 
     def recipe(draw: Draw, m: int, n: int, k: int) -> Call:
-        shares = 0.03, 0.2, 0.2, 0.21, 0.5, 0.77, 0.9, 1
-        ends = torch.tensor([round(m * share) for share in shares], dtype=torch.int32, device=draw.device)
+        ends = group_ends(draw, m)
         tensors = draw.normal(m, k), draw.integers(0, m - 1, m), draw.normal(_EXPERTS, n, k, scale=k**-0.5), ends
-        return Call(with_product(torch.ops.aten._grouped_mm), tensors, with_product(_group_by_group))
+        return Call(with_product(torch.ops.aten._grouped_mm), tensors, with_product(group_by_group))
 
     return recipe
 
 
-def _group_by_group(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+def fp8_experts(draw: Draw, m: int, n: int, k: int) -> Call:
+    def function(x: Tensor, weights: Tensor, rows: Tensor, columns: Tensor, ends: Tensor) -> Tensor:
+        return torch.ops.aten._scaled_grouped_mm(x, weights.mT, rows, columns, ends, out_dtype=torch.bfloat16)
+
+    def exact(x: Tensor, weights: Tensor, rows: Tensor, columns: Tensor, ends: Tensor) -> Tensor:
+        return group_by_group(x * rows[:, None], weights.mT * columns[:, None], ends)
+
+    x, weights = draw.fp8(m, k), draw.fp8(_EXPERTS, n, k)
+    if x.dtype != torch.float8_e4m3fn and not x.is_cuda:
+        raise NotOnTarget("torch traces this operator with fnuz types only on that GPU")
+    scales = (draw.scales(*shape, dtype=torch.float32) for shape in ((m,), (_EXPERTS, n)))
+    return Call(function, (x, weights, *scales, group_ends(draw, m)), exact)
+
+
+def group_ends(draw: Draw, m: int) -> Tensor:
+    """The groups are ragged, and one is empty."""
+    shares = 0.03, 0.2, 0.2, 0.21, 0.5, 0.77, 0.9, 1
+    return torch.tensor([round(m * share) for share in shares], dtype=torch.int32, device=draw.device)
+
+
+def group_by_group(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     parts = x.tensor_split(ends.tolist()[:-1])
     return torch.cat([part @ weight for part, weight in zip(parts, weights, strict=True)])
 

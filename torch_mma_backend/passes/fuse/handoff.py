@@ -1,0 +1,185 @@
+"""Shares an RMSNorm of many rows between the region before it and the region after it.
+
+    h = x + a @ wo                        the writer also stores `h * gain`, and sums of `h * h` over runs of columns
+    y = (h * rsqrt(mean(h * h)) * gain) @ w       the reader adds those up, and scales `(h * gain) @ w` row by row
+
+Both keep plain operands, so TMA still serves them. With few rows the norm is the reader's prologue instead.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch.fx import Graph, Node
+
+from ...ir.factoring import WIDE_RANGE, Factors, factor_row_scale, reading_statistics
+from ...ir.indexing import Access, SubAxis, spread
+from ...ir.program import Builder, Combine, Memory, Op, Program, Reduction, loads, map_memory
+from ...ir.region import Buffer, Region, Section, Statistic, Store, plain
+from ...ir.sizes import cdiv, is_static
+from ...ir.verify import verify_region
+from ...planning.handoff import RUNS, handoff_pays
+from ..graph.nodes import fake, faking
+from ..graph.scope import Scope
+from .form import Decisions
+from .norms import has_two_results, name_of
+from .reader import Reader
+from .regions import FusedRegion
+
+_ROWS = "unscaled_rows"
+_K_AS_N = {"m": "m", "k": "n"}
+
+
+@dataclass(frozen=True)
+class _Norm:
+    """What a reader's left operand is made of. Its programs have the graph's names for tensors and statistics."""
+
+    factors: Factors
+    statistics: dict[int, Statistic]
+    names: tuple[str, ...]  # of its operators
+
+    @property
+    def programs(self) -> list[Program]:
+        return [self.factors.rows, *(each.program for each in self.statistics.values())]
+
+
+def hand_over_norms(scope: Scope, decisions: Decisions) -> None:
+    options, flow = scope.settings.options, scope.flow
+    if options.batch_invariant or not options.cross_region:
+        return  # the number of rows would decide where the operand is rounded
+    for call in list(decisions.claimed):
+        reader = decisions.claimed[call].fused
+        if call not in flow or (norm := _norm_before(reader, call, scope)) is None:
+            continue
+        tensors = {m.tensor: scope.tensors[m.tensor] for program in norm.programs for _, m in loads(program)}
+        earlier = flow.in_order(filter(None, map(flow.producer, tensors.values())))
+        if not earlier or not flow.no_write_between(earlier[-1], call):
+            continue
+        others = [node for node in tensors.values() if flow.producer(node) is not earlier[-1]]
+        if flow.to_hoist(others, earlier[-1], set()) != []:
+            continue
+        if pair := _handed(decisions.claimed[earlier[-1]].fused, reader, norm, scope):
+            for each, fused in zip((earlier[-1], call), pair, strict=True):
+                decisions.claimed[each] = replace(decisions.claimed[each], fused=fused)
+                flow.connect(each, fused.arguments, fused.outputs)
+
+
+def _is_flat(region: Region) -> bool:
+    is_special = region.groups or region.is_chain or region.ranking or any(each.tiles for each in region.memories())
+    return region.batch == 1 and is_static(region.m) and not is_special
+
+
+def _norm_before(fused: FusedRegion, call: Node, scope: Scope) -> _Norm | None:
+    """None unless all the region's products take one normalised operand, which nothing else needs."""
+    region, lhs = fused.region, fused.region.products[0].lhs
+    if not _is_flat(region) or region.statistics or not is_static(region.k) or (memory := plain(lhs)) is None:
+        return None
+    if lhs[0].dtype not in WIDE_RANGE or scope.flow.is_born_in_memory(fused.first.lhs.node):
+        return None
+    uses = sum(each.tensor == memory.tensor for each in region.memories())
+    if any(each.lhs != lhs for each in region.products) or uses > len(region.products):
+        return None
+    reader = Reader(scope, Builder(), fused.first.node, lambda user: user is call, in_prologue=True, depth=region.k)
+    operand, _ = reader.builder.finish([reader.read(fused.first.lhs.node, fused.first.lhs.index_map)])
+    statistics = {i: scope.statistics[i] for i in scope.statistics.used_by([operand])}
+    if not statistics or (factors := factor_row_scale(operand)) is None or any(op.memory for op in factors.scale):
+        return None
+    if any(each.combine is not Combine.SUM or reading_statistics(each.program) for each in statistics.values()):
+        return None
+    computed, scaled = {node for node, _ in reader.computed}, reading_statistics(tuple(reader.builder.ops))
+    users = (user for (node, _), i in reader.computed.items() if i in scaled for user in scope.flow.consumers(node))
+    if not all(user is call or user in computed or has_two_results(user) for user in users):
+        return None
+    norm = _Norm(factors, statistics, tuple(map(name_of, scope.flow.in_order(computed))))
+    ops = [op for program in norm.programs for op in program]
+    return None if any(op.kind == "scalar" or (op.memory and op.memory.tiles) for op in ops) else norm
+
+
+def _handed(
+    writer: FusedRegion, reader: FusedRegion, norm: _Norm, scope: Scope
+) -> tuple[FusedRegion, FusedRegion] | None:
+    """Both as they become, if the writer's tiles have the rows and that pays."""
+    before, m, k = (writer.region, reader.region), reader.region.m, reader.region.k
+    if not _is_flat(writer.region) or (writer.region.m, [each.n for each in writer.region.sections]) != (m, [k]):
+        return None
+    if any(each.name == _ROWS for each in writer.region.outputs):
+        return None
+    for run in RUNS:
+        buffers = [Buffer.dense(_ROWS, norm.factors.rows[-1].dtype, m, k)]
+        for i, each in enumerate(norm.statistics.values()):
+            buffers.append(Buffer.dense(f"row_sums{i}", each.program[-1].dtype, m, cdiv(k, run)))
+        nodes = [_new_tensor(each, writer.outputs[0]) for each in buffers]
+        if (writing := _writing(writer, norm, buffers, run, scope)) is None:
+            return None
+        writing, reading = replace(writing, outputs=[*writer.outputs, *nodes]), _reading(reader, norm, buffers, nodes)
+        if handoff_pays(before, (writing.region, reading.region), reader.first.target):
+            return writing, reading
+    return None
+
+
+def _new_tensor(buffer: Buffer, like: Node) -> Node:
+    node = Graph().placeholder(buffer.name)
+    with faking(fake(like)):
+        node.meta["val"] = fake(like).new_empty(buffer.shape, dtype=buffer.dtype.torch)
+    return node
+
+
+def _matrix(buffer: Buffer, axis: str, step: int = 1) -> Memory:
+    rows, columns = buffer.shape
+    along = () if columns == 1 else (SubAxis(axis, step, columns),)
+    return Memory(buffer.name, Access.of((*spread("m", rows), along), buffer.strides))
+
+
+def _writing(writer: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], run: int, scope: Scope) -> FusedRegion | None:
+    """What the norm would load of the writer's results, it takes from the tile."""
+    region, (section,), builder = writer.region, writer.region.sections, Builder()
+    values = builder.splice(section.epilogue)
+    stores = [store.renumbered(values) for store in section.stores]
+    written = {node: buffer.name for node, buffer in zip(writer.outputs, region.outputs, strict=True)}
+    inputs = dict(zip(region.inputs, writer.inputs, strict=True))
+
+    def renamed(memory: Memory) -> Memory:
+        node = scope.tensors.get(memory.tensor)
+        if node and node not in written and node not in inputs.values():
+            inputs[scope.buffer(f"norm{len(inputs)}", node)] = node
+        names = written | {each: buffer.name for buffer, each in inputs.items()}
+        return replace(memory.renamed(_K_AS_N), tensor=names[node] if node else "")
+
+    programs = [map_memory(program, renamed) for program in norm.programs]
+    held: dict[Memory | None, int] = {store.memory: store.value for store in stores if store.index is None}
+    if any(m.tensor in written.values() and m not in held for program in programs for _, m in loads(program)):
+        return None
+    rows, *terms = (builder.splice(each, lambda op: held.get(op.memory))[-1] for each in programs)
+    stores.append(Store(rows, _matrix(buffers[0], "n")))
+    for term, buffer in zip(terms, buffers[1:], strict=True):
+        sums = builder.add(Op("reduce", buffer.dtype, (term,), reduction=Reduction(Combine.SUM, "n", run)))
+        stores.append(Store(sums, _matrix(buffer, "n", run)))
+    section = replace(section, epilogue=tuple(builder.ops), stores=tuple(stores))
+    region = replace(region, sections=(section,), inputs=tuple(inputs), outputs=(*region.outputs, *buffers))
+    notes = (*writer.notes, "it also writes the next norm's unscaled rows and partial sums")
+    return replace(writer, region=verify_region(region), inputs=list(inputs.values()), notes=notes)
+
+
+def _reading(reader: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], nodes: Sequence[Node]) -> FusedRegion:
+    region, (rows, *sums) = reader.region, buffers
+    numbers: dict[int | None, int] = {number: i for i, number in enumerate(norm.statistics)}
+    (old,) = region.products[0].lhs
+    assert old.memory
+    lhs = (replace(old, memory=_matrix(rows, "k")),)
+    scale = tuple(replace(op, index=numbers.get(op.index)) for op in norm.factors.scale)
+
+    def scaled(section: Section) -> Section:
+        builder = Builder()
+        factor = builder.splice(scale)[-1]
+        values = builder.splice(
+            section.epilogue, lambda op: builder.apply("mul", builder.add(op), factor) if op.kind == "product" else None
+        )
+        products = tuple(replace(each, lhs=lhs) for each in section.products)
+        return Section(section.n, products, tuple(builder.ops), tuple(s.renumbered(values) for s in section.stores))
+
+    kept = {b: node for b, node in zip(region.inputs, reader.inputs, strict=True) if b.name != old.memory.tensor}
+    totals = (Statistic(Combine.SUM, (Op("load", b.dtype, memory=_matrix(b, "k")),), b.shape[1]) for b in sums)
+    region = replace(
+        region, sections=tuple(map(scaled, region.sections)), inputs=(*buffers, *kept), statistics=tuple(totals)
+    )
+    fused = tuple(dict.fromkeys((*norm.names, *reader.fused)))
+    return replace(reader, region=verify_region(region), inputs=[*nodes, *kept.values()], fused=fused)
