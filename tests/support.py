@@ -165,6 +165,9 @@ def whole(*shape, dtype=torch.float32, low=-2, high=2):
 def assert_same(got, want, exact=False):
     """Equal in dtype, shape and strides, and close in value."""
     for ours, eager in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        if eager is None:
+            assert ours is None
+            continue
         tolerance = 0 if exact else TOLERANCE.get(eager.dtype, 0)
         torch.testing.assert_close(ours, eager, rtol=tolerance, atol=tolerance, equal_nan=True)
         significant = [dim for dim, size in enumerate(eager.shape) if size > 1 and eager.numel()]

@@ -5,7 +5,18 @@ import torch
 import torch.nn.functional as F
 
 import torch_mma_backend as mma
-from tests.chains.programs import meta, mlp, mlp_arguments, specs_of, vision_arguments, vision_mlp, widths_of
+from tests.chains.programs import (
+    at_any_size,
+    meta,
+    mlp,
+    mlp_arguments,
+    specs_of,
+    vision_arguments,
+    vision_mlp,
+    widths_of,
+)
+from tests.layers.fusing import fused
+from tests.support import whole
 from torch_mma_backend.ir.plan import Kind
 
 ROWS = 2**20
@@ -66,14 +77,20 @@ def test_a_reader_that_needs_other_rows_or_a_part_of_one_stays_apart(fn):
     assert [each.region.is_chain for each in specs] == [False, False]
 
 
+@pytest.mark.numeric
 def test_no_read_moves_past_a_write():
     def fn(x, w, v):
         hidden = (x @ w).relu()
         torch.ops.mma_test.bump_(v)
+        torch.ops.mma_test.bump_(x)
         return hidden @ v
 
-    torch.library.custom_op("mma_test::bump_", lambda v: None, mutates_args=["v"], schema="(Tensor(a!) v) -> ()")
-    assert widths_of(fn, meta(ROWS, 64), meta(64, 64), meta(64, 64)) == [[64], [64]]
+    def bump_(tensor: torch.Tensor) -> None:
+        tensor.add_(1)
+
+    torch.library.custom_op("mma_test::bump_", bump_, mutates_args=["tensor"])
+    with at_any_size():
+        fused(fn, (whole(40, 16), whole(16, 16), whole(16, 16)), exact=True)
 
 
 def test_an_intermediate_that_is_used_elsewhere_is_stored_too():

@@ -125,11 +125,13 @@ def test_the_unchained_form_is_timed_by_default_and_its_win_is_kept_in_the_tunin
     spec = chain("narrow", "sm_90")
     variant, apart = spec.plan.variants[0], of_kind(spec, Kind.UNCHAINED)
     times = {VENDOR: 9.0, variant.schedule: 5.0, apart: 4.0}
-    assert autotune.candidates(spec, variant, variant.schedule) == list(times)
+    args = [meta(*each.shape) for each in spec.region.buffers]
+    timed = autotune.candidates(spec, variant, variant.schedule)
+    assert [each for each in timed if each in times] == list(times)
     with mock.patch.object(autotune, "time_candidates", return_value=times):
-        assert autotune.decide(spec, variant, Choice(variant.schedule), (), lambda call: 0).schedule == apart
+        assert autotune.decide(spec, variant, Choice(variant.schedule), args, lambda call: 0).schedule == apart
     assert tuning.read(tuning.default_path()) == {tuning.key_of(spec, variant): times}
-    assert autotune.decide(spec, variant, Choice(variant.schedule), (), None).schedule == apart
+    assert autotune.decide(spec, variant, Choice(variant.schedule), args, None).schedule == apart
 
 
 def test_the_report_has_one_entry_for_a_chain():

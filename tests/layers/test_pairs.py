@@ -77,13 +77,15 @@ def example(tokens=TOKENS, heads=3):
     return *(whole(*shape, dtype=torch.float16) for shape in shapes), torch.randint(9, (tokens,), device=DEVICE)
 
 
-@pytest.mark.parametrize(
-    "rotate", [halves, rotated_apart, rolled, flipped, neighbours, every_two, by_matrices, as_complex]
-)
+@pytest.mark.parametrize("rotate", [halves, rotated_apart, rolled, flipped, neighbours, every_two, by_matrices])
 def test_a_rotary_embedding_is_an_epilogue(rotate):
     ran = fused(rotating(rotate), example(), exact=True)
     assert not ran.left
     assert [len(region.products) for region in ran.regions] == [2]
+
+
+def test_complex_numbers_are_left_to_inductor():
+    assert "view_as_complex" in fused(rotating(as_complex), example(), exact=True).left
 
 
 @pytest.mark.parametrize(("tokens", "heads"), [(1, 3), (TOKENS, 1)])

@@ -1,6 +1,7 @@
 """Every target and type: the planned instruction is in the assembly, it fits, and its numbers are right."""
 
 import itertools
+import re
 from dataclasses import replace
 
 import pytest
@@ -86,7 +87,9 @@ def test_large_products_on_hopper_are_persistent_wgmma_with_tma():
 @pytest.mark.seam
 @pytest.mark.parametrize(("target", "m"), [("sm_90", 1), ("sm_90", 16), ("gfx942", 16), ("gfx942", 4096)])
 def test_loads_are_16_bytes(target, m):
-    assert build(product(m, 4096, 4096, weights=2), target).assert_sound().assembly.load_bytes == 16
+    assembly = build(product(m, 4096, 4096, weights=2), target).assert_sound().assembly
+    assert assembly.load_bytes == 16
+    assert not re.search(r"ld\.global\.b16|load_ushort", assembly.main_loop)
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ def test_a_decoder_layer_has_four_matmul_kernels(name):
     model = small(name, torch.bfloat16)
     with torch.no_grad():
         found = findings(lambda inputs: model(**inputs).logits, example(model), coverage="auto")
-    regions = [each.spec.region for each in found if each.modules and ".layers.0." in each.modules[0]]
-    assert [len(region.products) for region in regions] == [3, 1, 2, 1]
-    assert len(regions[2].outputs) == 1, "gate and up never reach memory"
+    found = [each for each in found if each.modules and ".layers.0." in each.modules[0]]
+    assert [each.products for each in found] == [3, 1, 2, 1]
+    assert len(found[2].spec.region.outputs) == 1, "gate and up never reach memory"
 
 
 @pytest.mark.skipif(bool(GPU), reason="it stands in for a GPU")

@@ -1,10 +1,11 @@
 """Models from configs, against a float64 run. The quick ones are the README's part of the suite."""
 
 import pytest
+import torch
 from torch import bfloat16, float16, float32
 
 from tests.models.zoo import example, small
-from tests.support import options_for, runnable
+from tests.support import AMD, DEVICE, NVIDIA, options_for, rand, runnable
 from torch_mma_backend.testing import assert_accurate
 
 pytestmark = pytest.mark.numeric
@@ -31,6 +32,11 @@ def assert_all_ours(name, matmuls):
         case("qwen2", float16, "sm_80", "dynamic", FULL),
         case("resnet", float32, "gfx90a", "static", SLOW),
         case("vit", bfloat16, "gfx1201", "static", SLOW),
+        case("qwen3", float16, "sm_90", "static", SLOW),
+        case("gpt_oss", bfloat16, "gfx942", "static", SLOW),
+        case("qwen3_moe", bfloat16, "sm_90", "static", FULL),
+        case("gemma3_text", bfloat16, "gfx950", "dynamic", FULL),
+        case("deepseek_v3", bfloat16, "sm_90", "static", FULL),
         case("llama", float32, "sm_100", "dynamic", FULL),
         case("qwen2", bfloat16, "gfx950", "static", FULL),
         case("gemma", bfloat16, "sm_120", "static", FULL),
@@ -58,3 +64,14 @@ def test_gradients(name, dtype, target, dynamic, report):
     result = assert_accurate(model, **example(model), dynamic=dynamic, backward=True, options=options_for(target))
     assert {f"{each}.grad" for each, _ in model.named_parameters()} <= set(result.errors)
     assert_all_ours(name, report(result).matmuls)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [AMD, pytest.param(NVIDIA, marks=pytest.mark.full)])
+def test_a_diffusion_transformer(target, report):
+    diffusers = pytest.importorskip("diffusers")
+    model = diffusers.DiTTransformer2DModel(4, 16, num_layers=1, sample_size=8, num_embeds_ada_norm=10)
+    steps, labels = torch.tensor([[3, 7], [1, 2]], device=DEVICE)
+    args = rand(2, 4, 8, 8, dtype=bfloat16), steps, labels
+    result = report(assert_accurate(model.to(DEVICE, bfloat16).eval(), *args, options=options_for(target)))
+    assert_all_ours("dit", result.matmuls)

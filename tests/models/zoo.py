@@ -13,6 +13,11 @@ _DECODER = _ENCODER | {"num_key_value_heads": 2, "head_dim": 16, "vocab_size": V
 _NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 _GPT2 = {"n_embd": 64, "n_head": 4, "n_layer": 1, "vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": None}
 _T5 = {"d_model": 64, "d_kv": 16, "d_ff": 160, "num_heads": 4, "num_layers": 1, "dropout_rate": 0.0}
+_DEEPSEEK = {
+    "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16,
+    "v_head_dim": 16, "first_k_dense_replace": 0, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1,
+    "topk_group": 1, "moe_intermediate_size": 48,
+}  # fmt: skip
 
 # Transformers' model type: its task, and its config.
 CONFIGS = {
@@ -20,6 +25,11 @@ CONFIGS = {
     "qwen2": ("CausalLM", _DECODER),
     "gemma": ("CausalLM", _DECODER),
     "mixtral": ("CausalLM", _DECODER | {"num_local_experts": 4}),
+    "qwen3": ("CausalLM", _DECODER),
+    "qwen3_moe": ("CausalLM", _DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}),
+    "gemma3_text": ("CausalLM", _DECODER),
+    "gpt_oss": ("CausalLM", _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "deepseek_v3": ("CausalLM", _DECODER | _DEEPSEEK),
     "gpt2": ("CausalLM", _GPT2 | {"use_cache": False, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}),
     "bert": ("TokenClassification", _ENCODER | _NO_DROPOUT | {"vocab_size": VOCABULARY, "num_labels": 9}),
     "t5": ("Seq2SeqLM", _T5 | {"vocab_size": VOCABULARY, "feed_forward_proj": "gated-gelu", "use_cache": False}),

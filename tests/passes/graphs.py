@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.support import AMD, DEVICE, GPU, forget_kernels
 from torch_mma_backend.options import Options
+from torch_mma_backend.passes.graph.nodes import op_name
 from torch_mma_backend.passes.graph.scope import Scope
 from torch_mma_backend.passes.settings import Precision, Settings
 from torch_mma_backend.runtime.kernels import LoadedKernel
@@ -29,7 +30,9 @@ def without_compilers(packs_too=False):
 
     def runs_in_eager(node):
         namespace = getattr(node.target, "namespace", None)
-        wanted = namespace in ("aten", "prims") or (packs_too and namespace == "mma")
+        wanted = namespace in ("aten", "prims") or (
+            packs_too and namespace == "mma" and op_name(node) not in ("window", "join")
+        )
         return wanted and torch.is_tensor(node.meta.get("val"))
 
     with ExitStack() as stack:

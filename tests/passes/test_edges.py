@@ -172,7 +172,7 @@ def test_the_name_of_a_users_operator_changes_nothing():
 @pytest.mark.parametrize(
     ("then", "claimed"),
     [
-        (lambda y, r: y.abs().amax(-1), False),
+        (lambda y, r: y.abs().amax(-1), True),
         (lambda y, r: (y * 0.125 + r).softmax(-1), False),
         (lambda y, r: y.abs(), True),
         (lambda y, r: (y > 0).any(-1), True),

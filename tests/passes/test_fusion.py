@@ -107,8 +107,8 @@ def test_the_square_before_a_norm_stays_with_inductor():
     assert "add" in {op.kind for op in region.ops()}
 
 
-def test_a_norm_before_a_product_stays_with_inductor():
-    (found,) = findings(lambda x, g, w: F.rms_norm(x, (64,), g) @ w, rand(4, 64), rand(64), rand(64, 32))
+def test_a_norm_of_an_inputs_many_rows_stays_with_inductor():
+    (found,) = findings(lambda x, g, w: F.rms_norm(x, (64,), g) @ w, rand(40, 64), rand(64), rand(64, 32))
     assert found.claimed
     assert not found.fused
 

@@ -95,7 +95,7 @@ def in_small_bands():
 
 @pytest.mark.numeric
 @pytest.mark.usefixtures("quick")
-@pytest.mark.parametrize(("m", "n"), [(9, 420), (300, 130)])
+@pytest.mark.parametrize(("m", "n"), [(130, 420), (300, 130)])
 def test_the_vendors_bands_give_eagers_numbers(m, n):
     def fn(x, w, bias, labels):
         y = torch.addmm(bias, x, w)

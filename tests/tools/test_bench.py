@@ -165,11 +165,11 @@ def test_there_are_79_problems_and_each_has_a_reference():
 def test_the_small_suite_has_weights_under_15m_elements_at_up_to_256_rows():
     problems = suite.select(["small"], ["*"])
     assert len({each.name for each in problems}) == 60
-    assert {each.m for each in problems} >= {1, 256}
+    assert {len(each.tensors("meta")[0]) for each in problems} == {1, 8, 32, 128, 256}
     for each in problems:
         tensors = each.tensors("meta")
-        assert each.m <= 256
-        assert each.weight_bytes == 2 * each.n * each.k < 2 * 15e6
+        assert each.flops == len(tensors[0]) * each.weight_bytes
+        assert each.weight_bytes < 2 * 15e6
         assert [t.shape for t in each.reference(*tensors)] == [t.shape for t in each.function(*tensors)]
 
 

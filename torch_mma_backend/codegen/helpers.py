@@ -74,9 +74,9 @@ def prefetch_l2(pointers: tl.tensor) -> None:
 
 @triton.jit
 def either_tensor(first: tl.tensor, second: tl.tensor, half: tl.tensor) -> tl.tensor:
-    """By arithmetic on addresses, from which Triton still sees their alignment. `tl.where` gives 2-byte loads."""
+    """Both must be 16-byte aligned. A `tl.where` of pointers gives 2-byte loads, or fails to compile for AMD."""
     start = first.to(tl.int64)
-    return (start + half.to(tl.int64) * (second.to(tl.int64) - start)).to(first.dtype)
+    return tl.multiple_of((start + half.to(tl.int64) * (second.to(tl.int64) - start)).to(first.dtype), [16, 16])
 
 
 @triton.jit

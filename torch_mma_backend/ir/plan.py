@@ -53,7 +53,7 @@ class Schedule:
     @property
     def needs_alignment(self) -> bool:
         """Whether a call may turn out unfit for it, and must then run its variant's `unaligned` schedule."""
-        return self.kind is Kind.PERSISTENT or self.dequantises
+        return self.kind is Kind.PERSISTENT or self.dequantises or self.one_dot
 
     def __str__(self) -> str:
         if self.kind is Kind.VENDOR:

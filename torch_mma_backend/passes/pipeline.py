@@ -20,6 +20,7 @@ from .prepare.casts import guard_casts, release_casts
 from .prepare.checks import fit_scalars, reject_invalid
 from .prepare.insert_packs import insert_packs, release_weights
 from .prepare.recompute import recompute_dequantisations
+from .prepare.snapshots import keep_snapshots
 from .reduce.joint import prepare_reductions
 from .reduce.split import split_reductions
 from .report.findings import findings_of
@@ -48,6 +49,7 @@ def after_joint(graph: Graph, settings: Settings) -> None:
 def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
     """On a forward or a backward graph."""
     release_weights(graph)
+    keep_snapshots(graph)
     align(graph, settings)
 
     # Match, fuse and claim. These only make records, so a pass across regions can follow them and change any.

@@ -27,6 +27,7 @@ class Finding:
     spec: Spec | None = None
     kind: str = "matmul"  # or "convolution" or "attention", which we never take, and report beside the matmuls
     is_gradient: bool = False
+    products: int = 1  # as the program has them, however the kernel cuts or pairs their columns
 
 
 _graphs: dict[str, None] = {}

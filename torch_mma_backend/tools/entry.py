@@ -175,7 +175,7 @@ class Entry:
             "gradient": finding.is_gradient,
             "claimed": finding.claimed,
             "reason": finding.reason,
-            "products": len(spec.region.products) if spec else 1,
+            "products": finding.products,
             "chain": [each.n for each in spec.region.sections] if spec and spec.region.is_chain else [],
             "narrow_dim": narrow_dimension(finding.m, finding.n).axis,
             "accumulator": None,

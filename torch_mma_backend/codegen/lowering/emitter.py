@@ -45,12 +45,13 @@ class Emitter(KernelBuilder):
     def tensor(self, name: str) -> Var:
         return self._views.get(name) or self.parameters[name].var
 
+    def aligned(self, name: str) -> Var:
+        """A tensor that starts at a multiple of 16 bytes. A call in which it doesn't runs the fallback."""
+        return self.declare(replace(self.parameters[name], guards=(Aligned(name),)))
+
     def as_words(self, name: str) -> str:
-        """The name of the same tensor as int32. A call in which it is misaligned runs the fallback."""
-        tensor, words = self.parameters[name], Type(DType.I32, kind="pointer")
-        self.declare(replace(tensor, guards=(Aligned(name),)))
-        view = self.let(
-            f"{name}_words", ops.call(".to", tensor.var, ops.call("tl.pointer_type", DType.I32), gives=words)
-        )
+        """The name of the same tensor as int32."""
+        pointer, words = ops.call("tl.pointer_type", DType.I32), Type(DType.I32, kind="pointer")
+        view = self.let(f"{name}_words", ops.call(".to", self.aligned(name), pointer, gives=words))
         self._views[view.name] = view
         return view.name

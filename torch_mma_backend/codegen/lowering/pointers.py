@@ -109,8 +109,8 @@ class Pointers:
         first = out.tensor(memory.tensor)
         if not isinstance(memory, TwoTensors) or (half := self.frame.spans["n"].half) is None:
             return first
-        gives = replace(first.type, shape=half.shape)
-        return self.frame.orient("n", ops.call("either_tensor", first, out.tensor(memory.second), half, gives=gives))
+        half, both = self.frame.orient("n", half), map(out.aligned, (memory.tensor, memory.second))
+        return ops.call("either_tensor", *both, half, gives=replace(first.type, shape=half.shape))
 
     def _swizzle(self, tiles: Tiles) -> tuple[Shape, tuple[int, ...]]:
         """The block's factors in memory order, and the permutation to the tile's order."""

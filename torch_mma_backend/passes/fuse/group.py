@@ -133,6 +133,10 @@ class FusionGroup:
             and (beyond := index_map_of(node, self.values[source].index_map, self.scope)) is not None
         ):
             self.values[node] = replace(self.values[source], index_map=beyond)
+        elif source in self.values and self.values[source].run > 1 and aten_name(node) == "expand":
+            is_only_broadcast = all(is_pointwise(user) for user in self.flow.users(node))
+            if is_only_broadcast and fake(node).dim() == fake(source).dim():
+                self.values[node] = self.values[source]  # as `F.normalize` spreads each norm over its run
         return node in self.values
 
     def _is_pair(self, which: Dimension) -> bool:

@@ -38,6 +38,7 @@ class SectionDraft:
     group: FusionGroup
     cut: Cut
     section: Section
+    halved: int = 0  # how many of its weights are two in one, as gate and up may be
 
     @property
     def roots(self) -> list[Node]:
@@ -69,6 +70,7 @@ class FusedRegion:
     notes: tuple[str, ...]
     saves: bool  # whether those spare any traffic
     overwritten: tuple[Node, ...] = ()  # what each mutated output holds before the call
+    halved: int = 0  # as in `SectionDraft`
 
     @property
     def arguments(self) -> list[Node]:
@@ -159,7 +161,7 @@ class Fuser:
         for gap in draft.group.gaps if 2 * len(products) <= _MAX_PRODUCTS else ():
             pairs = [pair for each in products if (pair := each.in_pairs(gap))]
             if len(pairs) == len(products) and is_better(paired := grown(pairs)):
-                return paired
+                return replace(paired, halved=len(pairs)) if 2 * gap == first.seeds[0].n else paired
         return draft
 
     def _partner(self, draft: SectionDraft, taken: set[Node], tried: set[Node]) -> Seed | None:
@@ -233,6 +235,7 @@ class Fuser:
             tuple(dict.fromkeys(notes)),
             prologue or any(draft.cut.saves for draft in drafts),
             tuple(overwritten[node] for node in outputs if node in overwritten),
+            sum(draft.halved for draft in drafts),
         )
 
 

@@ -1,10 +1,12 @@
 """Eager's checks of arguments, where Inductor would compute something instead."""
 
+from typing import Any
+
 import torch
 from torch.fx import Graph
 
 from ...compat import graph as ops
-from ...compat.shapes import require, statically_known_true
+from ...compat.shapes import faking, require, statically_known_true
 from ...errors import MmaError
 from ...ir.dtype import DType
 from ..graph.nodes import aten_name, dtype_of, fake
@@ -36,6 +38,19 @@ def reject_invalid(graph: Graph) -> None:
     for node in filter(lambda node: aten_name(node) in SCALED, graph.nodes):
         lhs, rhs = map(fake, operands(node)[:2])
         require(lhs.shape[-1] == rhs.shape[-2], f"The operands of {aten_name(node)} disagree about K.")
+    for node in filter(lambda node: aten_name(node) == "index_put", graph.nodes):
+        _require_value_to_fit(*torch.fx.map_arg(node.args[:3], fake))
+
+
+def _require_value_to_fit(tensor: Any, indices: Any, value: Any) -> None:
+    """This also tells the graph that a cache's positions are as many as the tokens, where both are dynamic."""
+    if any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices):
+        return
+    with faking(tensor):
+        wanted = torch.ops.aten.index.Tensor(tensor, indices).shape
+    for size, other in zip(value.shape[::-1], wanted[::-1], strict=False):
+        if statically_known_true(size != 1):
+            require(size == other, "shape mismatch: the value cannot be broadcast to the indexing result.")
 
 
 def fit_scalars(graph: Graph) -> None:

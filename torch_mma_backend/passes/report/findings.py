@@ -69,6 +69,7 @@ def _claimed(claimed: Claimed, scope: Scope) -> Finding:
     return Finding(
         name, region.batch, region.m, region.n, k, dtype,
         True, claimed.reason, _modules(*fused.roots), fused.fused, fused.notes, claimed.spec(scope.settings),
+        products=len(fused.roots) + fused.halved,
     )  # fmt: skip
 
 

@@ -96,6 +96,7 @@ class Links:
             fused=tuple(dict.fromkeys([*writer.fused, *reader.fused])),
             notes=tuple(dict.fromkeys([*writer.notes, *reader.notes])),
             saves=True,
+            halved=writer.halved + reader.halved,
         )
         call = flow.add_call(REGION, first, hoisted)
         flow.connect(call, fused.inputs, fused.outputs)

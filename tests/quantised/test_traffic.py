@@ -1,0 +1,113 @@
+"""What each checkpoint format moves and holds at a real size, and what `explain` makes of a quantised config."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+
+import torch_mma_backend as mma
+from tests.support import GPU, entries, findings
+from torch_mma_backend.ir.plan import VENDOR
+from torch_mma_backend.planning.work import bytes_read
+from torch_mma_backend.runtime import autotune
+from torch_mma_backend.runtime.choice import Choice
+from torch_mma_backend.tools import hub
+from torch_mma_backend.tools.cli import main
+from torch_mma_backend.tools.formats import FORMATS
+from torch_mma_backend.tools.quantised_models import follow_quantization_config
+
+M, N, K = 16, 14336, 4096
+SLOW = pytest.mark.slow
+
+
+def layer(name, n=N):
+    x = torch.empty(M, K, dtype=torch.bfloat16, device="meta")
+    return FORMATS[name].linear, x, *FORMATS[name].random(n, K, torch.bfloat16, "meta")
+
+
+@pytest.mark.skipif(bool(GPU), reason="it stands in for a GPU")
+@pytest.mark.parametrize("target", ["sm_90", pytest.param("gfx942", marks=SLOW)])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name == "nf4" else SLOW) for name in FORMATS])
+def test_bytes_are_within_a_tenth_of_the_packed_weight(name, target):
+    fn, *args = layer(name)
+    least = sum(each.nbytes for each in args) + M * N * 2
+    with torch.no_grad():
+        ours = mma.compare(fn, *args, target=target).to_dict()["mma"]
+    assert least <= ours["bytes"] <= 1.1 * least
+    assert ours["peak_bytes"] < least + N * K / 8
+
+
+def test_the_report_says_what_the_vendors_path_would_hold():
+    (entry,) = entries(*layer("compressed-tensors", 128), coverage="auto")
+    assert "holds 1.05 MB" in entry["decisions"]["vendor"]
+
+
+@pytest.mark.parametrize(("free", "fits"), [(200e6, False), (300e6, True)])
+def test_the_vendor_never_writes_a_wide_weight_that_does_not_fit(free, fits):
+    (found,) = findings(*layer("nf4"), coverage="auto")
+    spec, (variant,) = found.spec, found.spec.plan.variants
+    on_a_gpu = {"device": torch.device("cuda"), "itemsize": 2, "shape": (), "stride": tuple, "data_ptr": int}
+    args, times = [mock.Mock(**on_a_gpu) for _ in spec.region.buffers], {VENDOR: 1.0, variant.schedule: 2.0}
+    memory = {"mem_get_info": lambda _: (free, 0), "memory_reserved": lambda _: 0, "memory_allocated": lambda _: 0}
+
+    def measured(spec, variant, schedules, *unused):
+        return autotune._Record(autotune.Method.ALONE, {each: times.get(each) for each in schedules})
+
+    with mock.patch.multiple(torch.cuda, **memory), mock.patch.object(autotune, "_measure", measured):
+        choice = autotune.decide(spec, variant, Choice(variant.schedule), args, lambda call: 0)
+    assert (choice.schedule == VENDOR) == fits
+    assert fits or "would write 117 MB of operands, and 200 MB are free" in choice.notes[0]
+
+
+def saved(path, quantization_config, kind="llama", **sizes):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=1, **sizes)
+    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    (path / "config.json").write_text(json.dumps(config.to_dict() | {"quantization_config": quantization_config}))
+    return str(path)
+
+
+def packed_findings(path, length):
+    model = hub.load(path, torch.bfloat16, weights=False)
+    said, inputs = follow_quantization_config(model), hub.example_inputs(model, 1, length)
+    with torch.no_grad():
+        found = findings(lambda inputs: model(**inputs).logits, inputs, target="sm_90", coverage="auto")
+    packed = [each for each in found if each.spec and bytes_read(each.spec.region.products[0].rhs, "kn") < 0.8]
+    return said, packed, [note for each in found for note in each.notes if "dequantised weight" in note]
+
+
+_INT4 = {"weights": {"num_bits": 4, "group_size": 128, "symmetric": True}, "targets": ["Linear"]}
+_PACKED = {"format": "pack-quantized", "config_groups": {"group_0": _INT4}, "ignore": ["lm_head", "re:.*down_proj"]}
+CONFIGS = {
+    "gptq": ({"quant_method": "gptq", "bits": 4, "group_size": -1, "modules_to_not_convert": ["self_attn"]}, 3),
+    "gptq-act-order": ({"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True}, 7),
+    "awq": ({"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM"}, 7),
+    "nf4": ({"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, 7),
+    "compressed-tensors": ({"quant_method": "compressed-tensors", **_PACKED}, 6),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name == "gptq" else SLOW) for name in CONFIGS])
+def test_a_configs_weights_are_read_packed(name, tmp_path):
+    config, count = CONFIGS[name]
+    said, packed, written = packed_findings(saved(tmp_path, config), 4)
+    assert said.startswith(f"{count} of its weights are {name},")
+    assert (sum(each.products for each in packed), written) == (count, [])
+
+
+@SLOW
+def test_gpt_oss_experts_read_mxfp4(tmp_path):
+    config = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    path = saved(tmp_path, config, "gpt_oss", num_local_experts=32, layer_types=["full_attention"])
+    said, packed, written = packed_findings(path, 16)
+    assert said.startswith("2 of its weights are mxfp4")
+    assert ([each.spec.region.groups.count for each in packed], written) == ([32, 32], [])
+
+
+def test_an_unknown_method_is_named(tmp_path, capsys):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 64}
+    path = saved(tmp_path, {"quant_method": "hqq"}, **sizes)
+    with mock.patch("torch_mma_backend.tools.explain.explain_step"):
+        assert main(["explain", path, "--target", "sm_80"]) == 0
+    assert "We don't know its quantization_config (method 'hqq')" in capsys.readouterr().out
