@@ -94,7 +94,7 @@ def _sass_loop(cubin: bytes) -> int:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        sass = subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+        sass = subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.PIPE)
     labels = {found[1]: found.start() for found in re.finditer(r"^(\.L_x_\d+):", sass, re.MULTILINE)}
     loops = (sass[labels[found[1]] : found.end()] for found in re.finditer(r"BRA.*\((\.L_x_\d+)\)", sass))
     return min(len(re.findall(r"/\*[0-9a-f]{4,}\*/", loop)) for loop in loops if "MMA" in loop)

@@ -10,7 +10,9 @@ from tests.layers.fusing import fused
 from tests.machine_code.built import build
 from tests.support import AMD, NVIDIA, findings, options_for, rand
 from torch_mma_backend.ir.plan import Kind
+from torch_mma_backend.targets import lookup
 from torch_mma_backend.testing import assert_accurate
+from torch_mma_backend.tools.gpu_check.cases import CASES
 
 M, K, N = 40, 200, 48
 NORMS = {
@@ -27,7 +29,11 @@ NORMS = {
 
 @pytest.fixture
 def at_any_size():
-    with mock.patch("torch_mma_backend.passes.fuse.handoff.handoff_pays", return_value=True):
+    with (
+        mock.patch("torch_mma_backend.passes.fuse.handoff.handoff_pays", return_value=True),
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
         yield
 
 
@@ -92,7 +98,7 @@ def test_a_norm_that_is_needed_anyway_stays_with_inductor(at_any_size):
 @pytest.mark.seam
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
-def test_llamas_pair_keeps_its_main_loops(target):
+def test_llamas_pair_keeps_its_main_loops(target, at_any_size):
     shapes = (2048, 4096), (2048, 4096), (4096,), (4096, 4096), (14336, 4096), (14336, 4096)
     *inputs, wo, gate, up = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
     found = findings(block("rms"), *inputs, wo.T, gate.T, up.T, target=target)
@@ -100,3 +106,9 @@ def test_llamas_pair_keeps_its_main_loops(target):
     for each in found:
         built = build(each.spec.region, target).assert_sound()
         assert (built.schedule.kind is Kind.PERSISTENT) if target == "sm_90" else built.assembly.load_bytes == 16
+
+
+def test_gpu_checks_case_reaches_it():
+    case = next(case for case in CASES if case.name == "norm.between-products")
+    (call,) = case.calls(lookup("sm_90"), "meta")
+    assert findings(call.function, *call.tensors, target="sm_90")[1].spec.region.statistics

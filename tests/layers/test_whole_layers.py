@@ -19,7 +19,8 @@ SLOW = pytest.mark.slow
         pytest.param(8, "gfx942", {}, 5, marks=SLOW),
         pytest.param(8, "sm_90", {"head_norms": True}, 5, marks=SLOW),
         pytest.param(1, "sm_90", {"one_weight": True, "neighbours": True}, 5, marks=SLOW),
-        pytest.param(2048, "sm_90", {}, 6, marks=SLOW),
+        pytest.param(2048, "sm_90", {}, 7, marks=SLOW),
+        pytest.param(256, "sm_90", {}, 6, marks=SLOW),
         pytest.param(2048, "gfx942", {"head_norms": True}, 6, marks=SLOW),
     ],
 )

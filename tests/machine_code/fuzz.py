@@ -27,6 +27,7 @@ from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.kernels import TooLarge
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import SIBLINGS, TARGETS
+from torch_mma_backend.tools.formats import FORMATS
 
 SIZES = (1, 2, 3, 8, 13, 16, 17, 32, 40, 64, 100, 128, 256, 520, 768, 1024, 1364, 2048, 4096, 8192, 14336, 50257)
 HIDDEN = (1, 8, 16, 48, 64, 64, 96, 128, 200, 256, 384, 1000)
@@ -55,6 +56,7 @@ class Problem:
         }
         self.tf32, self.f16_accumulation = pick.random() < 0.5, pick.random() < 0.1
         kinds = [self.dense] * 3 + [self.gated, self.siblings, self.batched, self.prologue, self.gathered, self.chain]
+        kinds += [self.normed, self.handed_over, self.rotary, self.checkpoint, self.nvfp4]
         result = pick.choice([*kinds, self.weight_only, self.int8, self.fp8, self.grouped, self.convolution])()
         if result:
             self.tensor("bias", "n", dtype=result)
@@ -137,6 +139,49 @@ class Problem:
             self.lines.append("y = " + activation.format(f"F.linear(y, w{i})"))
         return self.dtype
 
+    def normed(self):
+        self.operands("w")
+        self.tensor("gain", "k")
+        norm = self.random.choice(["F.rms_norm(x, gain.shape, gain)", "F.layer_norm(x, gain.shape, gain, gain)"])
+        self.lines.append(f"y = F.linear({norm}, w)")
+        return self.dtype
+
+    def handed_over(self):
+        self.dynamic = ""
+        self.operands("w", "v")
+        self.lines += ["h = F.linear(x, w).relu()", "return h, F.rms_norm(h, h.shape[-1:]) @ v"]
+
+    def rotary(self):
+        head, self.dynamic = self.random.choice([16, 64, 128, 256]), "m" if "m" in self.dynamic else ""
+        self.n = head * self.random.choice([1, 3, 8, 32])
+        self.operands("w")
+        self.tensor("turn", ["m", 1, head // 2], layout="rows")
+        self.tensor("at", "m", dtype=torch.int64)
+        self.tensor("cache", [1000, self.n // head, head], layout="rows")
+        cut, join = self.random.choice([("y.chunk(2, -1)", "cat"), ("y[..., ::2], y[..., 1::2]", "stack")])
+        self.lines.append(f"y = F.linear(x, w).unflatten(1, (-1, {head}))")
+        if self.random.random() < 0.5:
+            self.lines.append(f"y = F.rms_norm(y, [{head}])")
+        self.lines += [f"a, b = {cut}", f"cache[at] = torch.{join}((a * turn - b, b * turn + a), -1).flatten(2)"]
+
+    def checkpoint(self):
+        self.n, self.k = (-(-size // 128) * 128 for size in (self.n, self.k))
+        self.dynamic, name = "m" if "m" in self.dynamic else "", self.random.choice(list(FORMATS))
+        self.tensor("x", "mk")
+        tensors = {f"t{i}": each for i, each in enumerate(FORMATS[name].random(self.n, self.k, self.dtype, "meta"))}
+        self.args |= tensors
+        self.lines.append(f"y = FORMATS[{name!r}].linear(x, {', '.join(tensors)})")
+        return self.dtype
+
+    def nvfp4(self):
+        self.n, self.k, self.dynamic = -(-self.n // 128) * 128, -(-self.k // 64) * 64, ""
+        self.tensor("x", ["m", self.k // 2], torch.float4_e2m1fn_x2, "rows")
+        self.tensor("w", [self.k // 2, "n"], torch.float4_e2m1fn_x2, "columns")
+        for name, lines in ("sa", -(-self.m // 128) * 128), ("sb", self.n):
+            self.tensor(name, [lines * self.k // 16], torch.float8_e4m3fn)
+        self.lines.append("y = torch._scaled_mm(x, w, sa, sb, out_dtype=torch.bfloat16)")
+        return torch.bfloat16
+
     def weight_only(self):
         self.k, self.dynamic = -(-self.k // 128) * 128, self.dynamic.replace("k", "").replace("n", "")
         self.tensor("x", "mk")
@@ -194,6 +239,13 @@ class Problem:
             self.tensor("grad", "mn", layout="rows")
             self.lines.append("return torch._grouped_mm(x.T, grad, ends)")
             return None
+        if self.random.random() < 0.25:
+            self.tensor("w", [count, "k", "n"], torch.float8_e4m3fn, "columns")
+            self.tensor("x", "mk", torch.float8_e4m3fn, "rows")
+            self.tensor("sa", "m", torch.float32)
+            self.tensor("sb", [count, "n"], torch.float32, "rows")
+            self.lines.append("y = torch._scaled_grouped_mm(x, w, sa, sb, ends, out_dtype=torch.bfloat16)")
+            return self.dtype
         self.tensor("w", [count, "k", "n"], layout=self.random.choice(["rows", "columns"]))
         self.lines.append("y = torch._grouped_mm(x, w, ends)")
         if self.random.random() < 0.5:
@@ -219,7 +271,7 @@ class Problem:
 
     def specs(self):
         torch.compiler.reset()
-        exec(self.source, space := {"torch": torch, "F": F, "__name__": __name__})
+        exec(self.source, space := {"torch": torch, "F": F, "FORMATS": FORMATS, "__name__": __name__})
         with self.precision(), torch.no_grad(), at_any_size():
             found = findings(space["fn"], *self.args.values(), target=self.target, **self.options)
         return [each.spec for each in found if each.spec]

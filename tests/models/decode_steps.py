@@ -2,9 +2,9 @@
 
 import torch
 
+import torch_mma_backend as mma
 from tests.models.zoo import transformers
 from torch_mma_backend.tools import hub
-from torch_mma_backend.tools.compare import compare_step
 
 _KV = {"num_attention_heads": 32, "num_key_value_heads": 8}
 _QWEN_MOE = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
@@ -27,8 +27,8 @@ def calls(name, layers):
     config = transformers.AutoConfig.for_model(kind, num_hidden_layers=layers, **settings)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    with torch.no_grad():
-        found = compare_step(hub.decode_step(model, 16, 511), {"mma.target": "sm_90"}).to_dict()
+    step = hub.decode_step(model, 16, 511)
+    found = mma.compare(step.fn, target="sm_90", **step.kwargs).to_dict()
     return [[each["name"] for each in found[side]["calls"]] for side in ("mma", "inductor")]
 
 

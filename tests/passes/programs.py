@@ -51,6 +51,12 @@ _LAYERS = [
     "({0}).clamp(0, 2)", "({0}).clamp(0, 2)", "({0}).sign()", "({h} + {0}).clamp(-2, 2)",
     "({0}).clamp(0, 2) * ({1}).sign()",
 ]  # fmt: skip
+_NORMS = ["{x} * ({x} * {x}).sum(-1, True).sign()", "{x} - {x}.amax(-1, True)", "{x} * {x}.abs().amax(-1, True).sign()"]
+_PAIRINGS = [
+    "{y} + torch.cat((-{y}[..., 8:], {y}[..., :8]), -1) * {t}",
+    "{y} * {t} + torch.stack((-{y}[..., 1::2], {y}[..., ::2]), -1).flatten(-2)",
+    "{y} - {y}.amax(-1, True) + {y}.roll(8, -1) * {t}",
+]
 # How a weight is dequantised, the type of its codes, how many a byte holds, and how many share a scale.
 _FORMATS = [
     ("{w}.to({s}.dtype) * {s}", torch.int8, 1, None),
@@ -95,7 +101,7 @@ class Program:
         steps = {
             self.product: 2.5, self.pointwise: 6, self.view: 3, self.mutate: 1.5,
             self.join: 1.5, self.update: 0.8, self.reduce: 1.5, self.recur: 0.2,
-            self.layers: 0.6, self.search: 0.6,
+            self.layers: 0.6, self.search: 0.6, self.normed: 0.5, self.rotated: 0.6, self.looked_up: 0.4,
             self.integer_product: 0.4, self.quantised_product: 0.6, self.scaled_product: 0.2, self.grouped_product: 0.5,
         }  # fmt: skip
         for _ in range(self.random.randint(3, 10)):
@@ -318,6 +324,33 @@ class Program:
         if self.random.random() < 0.3:
             scores, dim = f"({self.input(width, a.shape[-1], usable=False)} @ {a}.mT)", -2
         self.emit(self.random.choice(_REDUCTIONS).format(x=scores, y=-2, dim=dim))
+
+    def normed(self):
+        """A row's statistic before a product. Whole numbers allow no square root, so it is a sign or a maximum."""
+        a = self.small_operand()
+        weight = self.input(a.shape[-1], self.random.choice(self.widths), usable=False)
+        self.emit(f"({self.random.choice(_NORMS).format(x=a)}) @ {weight}")
+
+    def rotated(self):
+        """Columns in pairs, perhaps reduced over each head, and perhaps written to a cache."""
+        a, heads = self.small_operand(lambda value: len(value.shape) == 2), self.random.choice([1, 3])
+        y = self.emit(f"({self.tower(a, 16 * heads)}).clamp(-2, 2).unflatten(-1, (-1, 16))")
+        y = self.emit(self.random.choice(_PAIRINGS).format(y=y, t=self.input(a.shape[0], 1, 16)))
+        if y and self.random.random() < 0.6:
+            rows = max(len(each) for each in y.tensors) + 5
+            positions = (torch.randperm(rows, generator=self.generator)[: len(each)] - 2 for each in y.tensors)
+            self.write(f"{self.input(rows, heads, 16)}[{self.given(positions, usable=False)}] = {y}")
+
+    def looked_up(self):
+        """A weight through a table, or with scales that are gathered along K."""
+        (a, _, k), n = self.aligned_operand(self.dtype, 8), self.random.choice(self.widths)
+        codes = self.input(n, k // 2, dtype=torch.uint8, low=0, high=255, usable=False)
+        nibbles = f"torch.stack(({codes} & 15, {codes} >> 4), -1).flatten(1)"
+        if self.random.random() < 0.5:
+            self.emit(f"F.linear({a}, {self.input(16, low=-2, high=2, usable=False)}[{nibbles}.long()])")
+        else:
+            scales, groups = self.input(n, 3, usable=False), self.input(k, dtype=torch.int64, high=2, usable=False)
+            self.emit(f"F.linear({a}, ({nibbles} & 3) * {scales}[:, {groups}])")
 
     def recur(self):
         """An unrolled loop over the slices of one tensor."""

@@ -17,7 +17,7 @@ class CompressedTensorsLinear(nn.Module):
     def __init__(self, weight):
         super().__init__()
         quantization = pytest.importorskip("compressed_tensors.quantization")
-        from compressed_tensors.compressors import pack_to_int32, unpack_from_int32
+        from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
         from compressed_tensors.quantization.lifecycle.forward import quantize
 
         arguments = quantization.QuantizationArgs(num_bits=4, group_size=32, symmetric=True)

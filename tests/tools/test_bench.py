@@ -123,6 +123,7 @@ def test_a_deep_or_a_large_file_is_not_resumed(tmp_path):
     "make",
     [
         *(lambda kind=kind: in_format(kind, kind, 4, 64, 256) for kind in FORMATS),
+        lambda: models.loss_step("loss", models.Config(32, 96, 4, 2, 1, 200), 12),
         lambda: models.decoder("decoder", models.Config(64, 96, 4, 2, 1, 50), 2, 1, 8),
         problem,
     ],

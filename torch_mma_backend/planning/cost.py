@@ -114,11 +114,15 @@ def predict_grid(
     if schedule.kind is not Kind.PERSISTENT:
         seconds += platform.load_latency * (waves - 1) / resident  # each new program starts with an empty pipeline
     if schedule.split_k > 1:
-        partials = 2 * schedule.split_k * work.batch * work.m * sum(p.n * p.accumulators for p in work.sections) * 4
-        seconds += platform.second_launch + _PARTIAL_SUMS * partials / target.bandwidth
+        seconds += platform.second_launch + _PARTIAL_SUMS * partial_sum_bytes(work, schedule) / target.bandwidth
     padding = 1 - work.flops / (program.flops * programs) if program.flops * programs else 0
     bound = "memory" if in_memory > on_unit else "compute" if multiplying > fetching else "L2"
     return Cost(seconds, programs, programs / (units * resident), max(padding, 0), bound)
+
+
+def partial_sum_bytes(work: Work, schedule: Schedule) -> int:
+    """What a split of K writes, and reads again."""
+    return 2 * schedule.split_k * work.batch * work.m * sum(part.n * part.accumulators for part in work.sections) * 4
 
 
 def normalising_seconds(work: Work, target: Target) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..ir.dtype import DType
-from ..ir.program import Program, loads
+from ..ir.program import Memory, Program, loads
 from ..ir.region import Product, Region, Scaling, plain
 from ..ir.sizes import Size, bounds, is_static, typical
 from ..options import Options
@@ -123,12 +123,20 @@ def prologue_pays(
         return Verdict(True, "each range of rows is planned both with it and with a first kernel that computes it")
     if grouped and program[-1].memory and program[-1].memory.gather:
         return Verdict(True, "a grouped product loads through pointers anyway")
-    useful = bytes_read(program, axes)
-    read = sum(op.dtype.bytes * share(each, axes) * waste(each, op.dtype.bytes, axes) for op, each in loads(program))
-    if read < dtype.bytes:
-        return Verdict(True, "the operand is narrower in memory than in the product")
     first, second, other = (typical(size, _TYPICAL) for size in extents)
     elements, repeats = first * second, -(-other // _TILE)
+
+    def loaded(memory: Memory, size: int) -> float:
+        """Bytes for each element. A gather can't bring in more than its table, such as the groups' scales."""
+        wanted = size * share(memory, axes) * waste(memory, size, axes)
+        return (
+            min(wanted, size * memory.span / max(elements, 1)) if memory.gather and is_static(memory.span) else wanted
+        )
+
+    read = sum(loaded(memory, op.dtype.bytes) for op, memory in loads(program))
+    useful = min(bytes_read(program, axes), read)
+    if read < dtype.bytes:
+        return Verdict(True, "the operand is narrower in memory than in the product")
     saved = LAUNCH + 2 * elements * dtype.bytes / target.bandwidth
     each = 2 * arithmetic(program, axes) / target.vector_peak + (read - dtype.bytes) / (_L2_SPEEDUP * target.bandwidth)
     added = elements * ((repeats - 1) * each + _PIPELINE_LOSS * 2 * other / target.peak(dtype))

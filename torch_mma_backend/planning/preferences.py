@@ -11,12 +11,13 @@ from ..ir.plan import Kind, Removal, Schedule
 from ..targets import Intrinsic, Target
 from ..targets.emission import WARP_GROUP
 from .candidates import Candidate, loads_bytewise
-from .cost import count_programs
+from .cost import count_programs, partial_sum_bytes
 from .data_tiling import MIN_SIDE
 from .resources import Resources
 from .work import Work
 
 _LONG_STREAM = 2**23  # bytes, for which every unit should be loading
+_MOST_UNITS = 0.7
 _PING_PONG_TILE = 256 * 128 * 64  # the least for which Triton schedules 8 warps so, with 16-bit operands
 
 
@@ -37,6 +38,11 @@ class Setting:
     @cached_property
     def is_large(self) -> bool:
         return min(self.work.m, self.work.n) >= 512 and self.work.flops > 2**34
+
+    @cached_property
+    def is_packed(self) -> bool:
+        """Whether a weight is quantised, and is unpacked in the K loop."""
+        return bool(self.work.dequantisation) or any(0 < b.bytes < 1 for loop in self.work.loops for b in loop.rhs)
 
     @cached_property
     def has_tma(self) -> bool:
@@ -113,10 +119,19 @@ def _plays_ping_pong_if_large(setting: Setting, schedule: Schedule, intrinsic: I
     return schedule.warps == 8 and k >= 64 and m * n * k * weights >= _PING_PONG_TILE
 
 
+def _writes_few_partial_sums(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
+    """Where tiles of 64 columns leave much of the chip idle, a split is worth any number of them."""
+    work = setting.work
+    if schedule.split_k == 1 or not setting.is_packed or work.n / 64 < _MOST_UNITS * setting.target.units:
+        return True
+    return partial_sum_bytes(work, schedule) <= work.bytes / 10
+
+
 def _occupies_every_unit(setting: Setting, schedule: Schedule, intrinsic: Intrinsic | None) -> bool:
     work = setting.work
     streams = min(work.m, work.n) <= 64 and work.bytes >= _LONG_STREAM
-    return not streams or count_programs(work, schedule) >= 0.95 * setting.target.units
+    share = _MOST_UNITS if setting.is_packed else 0.95  # narrower tiles would repeat more of the unpacking's overhead
+    return not streams or count_programs(work, schedule) >= share * setting.target.units
 
 
 # fmt: off
@@ -135,6 +150,8 @@ FILTERS = (
            _fills_lanes, final=False),
     Filter("whole lines", "it reads quantised weights in pieces under a cache line, which Triton pipelines badly",
            _reads_whole_lines, final=False),
+    Filter("few partial sums", "its split of K would add over a tenth to the bytes of a quantised weight",
+           _writes_few_partial_sums, final=False),
     Filter("every unit", "a long stream of weights needs every SM or CU to be loading",
            _occupies_every_unit, final=False),
     Filter("ping-pong", "a large product needs 8 warps and a large tile for Triton's ping-pong schedule",

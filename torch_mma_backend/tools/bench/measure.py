@@ -93,7 +93,8 @@ class Bench:
             "inductor": torch.compile(function, dynamic=False),
             "max-autotune": torch.compile(function, dynamic=False, mode="max-autotune-no-cudagraphs"),
         }
-        runners = {"mma": Rival(self._ours(problem)), **{name: Rival(peers[name]) for name in self.peers}}
+        compared = {"mma": self._ours(problem), **{name: peers[name] for name in self.peers}}
+        runners = {name: Rival(problem.step(each)) for name, each in compared.items()}
         row: Row = {key: {} for key in ("times_us", "spread", "first_call_s", "peak_bytes", "errors")}
         for name, runner in {**runners, **problem.rivals}.items():
             try:
@@ -160,7 +161,8 @@ def _inaccuracy(result: Any, exact: Any, problem: Problem, tensors: tuple[Tensor
     errors, rounding = distances(result), torch.finfo(problem.dtype).eps
     if all(error <= rounding for error in errors):
         return None
-    for error, eager in zip(errors, distances(problem.function(*problem.spare(tensors))), strict=True):
+    in_eager = problem.step(problem.function)(*problem.spare(tensors))
+    for error, eager in zip(errors, distances(in_eager), strict=True):
         if not error <= _ERROR_FACTOR * eager + rounding:
             return f"wrong: its error against float64 is {error:.2g}, and eager's {eager:.2g}"
     return None

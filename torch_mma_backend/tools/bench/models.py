@@ -25,6 +25,7 @@ class Config:
 
 
 _LLAMA_8B = Config(4096, 14336, 32, 8, 32, 128256)
+_LLAMA_1B = Config(2048, 8192, 32, 8, 16, 128256)
 _SMOLLM2 = Config(576, 1536, 9, 3, 30, 49152)
 
 
@@ -34,6 +35,8 @@ def models() -> tuple[Problem, ...]:
         decoder("llama3-8b.model.decode.b1", _LLAMA_8B, 1, 1, 512),
         decoder("llama3-8b.model.decode.b16", _LLAMA_8B, 16, 1, 512),
         decoder("llama3-8b.model.prefill.t2048", _LLAMA_8B, 1, 2048, 2048),
+        decoder("llama3.2-1b.model.decode.b1", _LLAMA_1B, 1, 1, 512),
+        loss_step("llama3.2-1b.loss.train.t4096", _LLAMA_1B, 4096),
         decoder("smollm2-135m.model.decode.b1", _SMOLLM2, 1, 1, 512),
         decoder("smollm2-135m.model.prefill.t512", _SMOLLM2, 1, 512, 512),
     )
@@ -55,6 +58,23 @@ def decoder(name: str, config: Config, batch: int, tokens: int, context: int) ->
         partial(_forward, lambda tensor: tensor), tuple(makers), 2 * weights, 2 * weights,
         exact=partial(_forward, Tensor.double),
     )  # fmt: skip
+
+
+def loss_step(name: str, config: Config, tokens: int) -> Problem:
+    """The output head and cross-entropy, forward and backward."""
+
+    def loss(x: Tensor, head: Tensor, labels: Tensor) -> Tensor:
+        logits = F.linear(x, head)
+        return F.cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)), labels)
+
+    def labels(device: torch.device | str) -> Tensor:
+        return torch.randint(config.vocabulary, (tokens,), device=device)
+
+    x, head = normal(_BF16, tokens, config.width), normal(_BF16, config.vocabulary, config.width, scale=0.02)
+    weights = config.vocabulary * config.width
+    return Problem(
+        name, "train", 6 * tokens * weights, _BF16, loss, (x, head, labels), 2 * weights, 4 * weights, trained=2
+    )
 
 
 def _ones(size: int, device: torch.device | str) -> Tensor:

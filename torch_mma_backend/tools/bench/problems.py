@@ -47,6 +47,18 @@ class Problem:
     exact: Callable[..., Any] | None = None  # takes the tensors as they are, where `function` can't take float64
     rivals: Mapping[str, Rival] = field(default_factory=dict)
     updated: int = 0  # how many of the first tensors it writes in place
+    trained: int = 0  # how many of the first tensors get a gradient of its result, which is then a loss
+
+    def step(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, followed by the backward pass if there is one."""
+
+        def with_gradients(*tensors: Tensor) -> tuple[Tensor, ...]:
+            leaves = [each.detach().requires_grad_() for each in tensors[: self.trained]]
+            with torch.enable_grad():
+                loss = function(*leaves, *tensors[self.trained :])
+                return loss.detach(), *torch.autograd.grad(loss, leaves)
+
+        return with_gradients if self.trained else function
 
     def tensors(self, device: Device) -> tuple[Tensor, ...]:
         """Fresh random inputs. The device may be "meta"."""

@@ -61,7 +61,7 @@ CASES = (
     Case("experts.prefill", recipes.experts(), (4099, 2048, 768), "wgmma"),
     Case("experts.decode", recipes.experts(), (16, 2048, 768)),
     Case("experts.unsorted", layers.experts_unsorted, (4099, 2048, 768), "wgmma"),
-    Case("norm.between-products", layers.norm_between_products, (2048, 4096, 4096), "wgmma tma", _MANY),
+    Case("norm.between-products", layers.norm_between_products, (264, 4096, 4096), "wgmma", _MANY),
     Case("norm.prologue", layers.rms_norm, (4, 6144, 4096), "", _MANY),
     Case("norm.dynamic-rows", layers.layer_norm, (8, 3072, 768), dtype=_F16, more_rows=(3, 29, 1000)),
     Case("rotary.decode", layers.rotary_into_a_cache, (4, 1024, 4096), "", _MANY),
