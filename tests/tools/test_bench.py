@@ -127,7 +127,7 @@ def test_a_deep_or_a_large_file_is_not_resumed(tmp_path):
         lambda: models.decoder("decoder", models.Config(64, 96, 4, 2, 1, 50), 2, 1, 8),
         problem,
     ],
-    ids=[*FORMATS, "decoder", "max-autotune"],
+    ids=[*FORMATS, "loss", "decoder", "max-autotune"],
 )
 def test_every_kind_of_problem(make):
     peers = ["eager", "max-autotune"][: 1 + (make is problem)]

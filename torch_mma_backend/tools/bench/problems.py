@@ -70,7 +70,7 @@ class Problem:
 
     def reference(self, *tensors: Tensor) -> Any:
         """The result, computed in float64."""
-        return (self.exact or in_float64(self.function))(*tensors)
+        return (self.exact or in_float64(self.step(self.function)))(*tensors)
 
 
 def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
