@@ -21,9 +21,13 @@ def examples(page):
 @pytest.mark.parametrize(
     "page", [each for each in PAGES if examples(each) and each != RECIPES], ids=lambda page: page.name
 )
-def test_examples(page, tmp_path, monkeypatch):
+def test_examples(page, tmp_path, monkeypatch, capsys):
+    """A block marked `output` is part of what they print."""
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(examples(page)), page.name, "exec"), {"__name__": "__main__"})
+    printed = capsys.readouterr().out
+    for block in re.findall(r"^```output\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+        assert block in printed, printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

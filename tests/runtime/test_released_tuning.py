@@ -38,7 +38,7 @@ def test_each_winner_is_chosen_with_no_timing(name, target):
     (found,) = findings(fn, *args, target=target, coverage="all" if name == "prefill" else "auto")
     winners = {min(times, key=times.get) for times in tuning.read(RELEASED).values()}
     for variant in found.spec.plan.variants:
-        choice = autotune.decide(found.spec, variant, Choice(variant.schedule), args, None)
+        choice = autotune.decide(found.spec, variant, Choice(variant.schedule), (), None)
         assert choice.schedule in winners and "took 1.0 us" in choice.notes[-1], variant.limits
 
 

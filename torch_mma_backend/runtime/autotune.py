@@ -110,8 +110,8 @@ def _may_use_vendor(spec: Spec) -> bool:
 
 def _why_copies_dont_fit(spec: Spec, args: Sequence[Any]) -> str | None:
     """A model is quantised so that it fits. The other half of what is free stays for its activations and caches."""
-    copied, device = copied_bytes(spec.region, spec.target), args[len(spec.region.inputs)].device
-    if copied == 0 or device.type != "cuda":
+    copied = copied_bytes(spec.region, spec.target)
+    if copied == 0 or not args or (device := args[len(spec.region.inputs)].device).type != "cuda":
         return None
     needed = evaluate(copied, Example.of(spec.region, args).values)
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
