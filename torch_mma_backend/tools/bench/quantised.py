@@ -61,7 +61,8 @@ def _checkpoint(name: str, kind: str, m: int, n: int, k: int) -> Problem:
     def make(i: int, device: Device) -> Tensor:
         return layout.random(n, k, _BF16, device)[i]
 
-    makers = [normal(_BF16, m, k), *(partial(make, i) for i in range(len(layout.random(n, k, _BF16, "meta"))))]
+    makers = [normal(_BF16, m, k)]
+    makers += [partial(make, i) for i in range(len(layout.random(n, k, _BF16, "meta")))]
     return _problem(name, kind, (m, n, k), layout.linear, makers, None, {})
 
 
