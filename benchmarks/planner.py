@@ -18,7 +18,6 @@ from torch_mma_backend.planning.planner import plan_region, predicted, rank
 from torch_mma_backend.planning.selection import select
 from torch_mma_backend.tools.table import plain_table
 
-FOLDER = Path(__file__).resolve().parents[2] / "shared" / "reference" / "timings"
 _TOP = 5
 
 
@@ -112,7 +111,7 @@ def winners(found: Iterable[Case]) -> list[dict[str, str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, nargs="?", default=FOLDER, help="of sweep-*.json and winners-*.json")
+    parser.add_argument("folder", type=Path, help="of sweep-*.json and winners-*.json")
     folder = parser.parse_args().folder
     if not any(folder.glob("sweep-*.json")) or not any(folder.glob("winners-*.json")):
         parser.error(f"{folder} needs files named sweep-*.json and winners-*.json")
