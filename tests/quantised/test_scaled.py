@@ -69,6 +69,7 @@ def test_block_scales(target, rows, heights):
     [
         (*runnable("gfx950"), 5, 384),
         (*runnable("sm_90"), 133, 256),
+        pytest.param(*runnable("gfx942"), 37, 384, marks=pytest.mark.seam),
         pytest.param(*runnable("sm_100"), 3, 1056, marks=pytest.mark.slow),
     ],
 )
@@ -86,7 +87,27 @@ def test_mx(bits, target, rows, k):
     def fn(*args):
         return scaled(*args) * 2
 
-    assert "tl.dot_scaled" in assert_product(fn, (a, b, sa, sb), 2 * left @ right.T, target).source
+    source = assert_product(fn, (a, b, sa, sb), 2 * left @ right.T, target).source
+    arch = lookup(target).arch
+    assert ("tl.dot_scaled" in source) == (arch.vendor == "nvidia" or arch.name == "CDNA4")
+
+
+@pytest.mark.seam
+def test_mx_scales_at_the_ends_of_their_range():
+    (target,) = runnable("gfx942")
+    a, b = (torch.full((32, 128), 4.0, device=DEVICE).to(torch.float8_e4m3fn) for _ in range(2))
+    sa, sb = (torch.full((32, 4), each, dtype=torch.uint8, device=DEVICE) for each in (127, 200))
+    sa[0], sa[1, 2] = 0, 255  # 2**-127, and NaN
+
+    def fn(a, b, sa, sb):
+        return torch._scaled_mm(a, b.T, sa, sb, out_dtype=torch.float32)
+
+    with launches() as kernels:
+        got = compiled(fn, target)(a, b, sa.view(torch.float8_e8m0fnu), sb.view(torch.float8_e8m0fnu))
+    want = torch.full((32, 32), 128 * 16 * 2.0**73, device=DEVICE)
+    want[0], want[1] = 128 * 16 * 2.0**-54, torch.nan
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+    assert regions(kernels)
 
 
 def test_mx_through_the_first_version_of_the_operator():

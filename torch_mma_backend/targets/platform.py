@@ -27,6 +27,7 @@ class Platform:
     # Triton
     default_stages: int
     widens_16_bits_to_f64: bool  # a dot compiles whose f64 operand comes from 16 bits or fewer
+    widens_mx: bool  # `tl.dot_scaled` compiles on a chip that has no instruction for it, in Triton 3.6 too
     # The vendor's library, as torch reaches it
     swizzles_mx_scales: bool
     has_mxfp4_gemm: bool
@@ -49,6 +50,7 @@ CUDA = Platform(
     barrier_bytes=128,
     default_stages=3,
     widens_16_bits_to_f64=False,
+    widens_mx=True,
     swizzles_mx_scales=True,
     has_mxfp4_gemm=False,
 )
@@ -69,6 +71,7 @@ ROCM = Platform(
     barrier_bytes=0,
     default_stages=2,
     widens_16_bits_to_f64=True,
+    widens_mx=False,
     swizzles_mx_scales=False,
     has_mxfp4_gemm=True,
 )

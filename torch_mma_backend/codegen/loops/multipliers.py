@@ -79,6 +79,37 @@ class MxDot(Multiplier):
         return ops.call("tl.dot_scaled", *sides, accumulator, gives=accumulator.type)
 
 
+class WidenedMxDot(Dot):
+    """Scales both operands in registers and multiplies them as bf16, which holds each scaled element exactly."""
+
+    def step(self, accumulator: Expr, lhs: Operand, rhs: Operand) -> Expr:
+        for left, right in zip(_widened(lhs), _widened(rhs), strict=True):
+            accumulator = self.dot(left, right, accumulator)
+        return accumulator
+
+
+def _widened(operand: Operand) -> list[Expr]:
+    """Scaled bf16 tiles: one for fp8, and for e2m1 one of the low nibbles and one of the high."""
+    assert operand.scales
+    # An e8m0 scale is an f32's exponent. Its ends are 2**-127 and NaN, which both set the top bit of the mantissa.
+    exponent = ops.cast(operand.scales, DType.I32)
+    at_an_end = binary("==", exponent % 255, 0)
+    bits = binary("|", binary("<<", exponent, 23), ops.cast(at_an_end, DType.I32) * ops.Bits(0x400000))
+    scales = ops.fill(ops.bitcast(bits, DType.F32), operand.tile.shape)
+    if operand.dtype is DType.E2M1:
+        pairs = ops.cast(operand.tile, DType.I32)
+        values = [_e2m1(pairs), _e2m1(binary(">>", pairs, 4))]
+    else:
+        values = [ops.cast(operand.tile, DType.F32)]
+    return [ops.cast(binary("*", each, scales), DType.BF16, fp_downcast_rounding="rtz") for each in values]
+
+
+def _e2m1(codes: Expr) -> Expr:
+    """The low nibble as f32. Its sign, exponent and mantissa, placed in an f32's, give the value over 2**126."""
+    sign, magnitude = binary("<<", binary("&", codes, 8), 28), binary("<<", binary("&", codes, 7), 22)
+    return binary("*", ops.bitcast(binary("|", sign, magnitude), DType.F32), 2.0**126)
+
+
 class Gemv(Multiplier):
     """For one row or one column: each lane multiplies and adds its own share of K, and the lanes meet at the end."""
 
@@ -124,5 +155,8 @@ def multiplier_for(context: Context) -> Multiplier:
     if context.schedule.kind is Kind.GEMV:
         return Gemv(context)
     kinds = {None: Dot, Scaling.BLOCK: BlockScaledDot, Scaling.MX: MxDot, Scaling.NVFP4: MxDot}
-    multiplier = kinds[context.region.types.scaling](context)
+    types, arch = context.region.types, context.target.arch
+    if not arch.platform.widens_mx and not arch.block_scaled(types.lhs):
+        kinds[Scaling.MX] = WidenedMxDot
+    multiplier = kinds[types.scaling](context)
     return Swapped(context, multiplier) if context.schedule.swap else multiplier
