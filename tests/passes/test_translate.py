@@ -20,6 +20,7 @@ UNARY = [
     torch.isnan, torch.isinf, torch.logical_not, F.silu, F.mish, F.hardswish, F.leaky_relu, F.softplus, F.elu,
     lambda y: y.clamp(-1, 2), lambda y: y**2, lambda y: y**3, lambda y: y**-1, lambda y: y**1.5, lambda y: 2**y,
     lambda y: y.bool(), lambda y: y.double(), lambda y: y.bfloat16(), lambda y: y > 0.5, lambda y: y.sign(),
+    torch.asinh,
 ]  # fmt: skip
 BINARY = [
     torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum, torch.fmod, torch.remainder, torch.eq,
@@ -67,7 +68,7 @@ def test_every_float_function_is_in_a_list_above():
     assert {row.name for row in OPERATORS.values() if row.takes is Takes.FLOATS} <= listed
 
 
-@pytest.mark.parametrize(("name", "arity"), [("asinh", 1), ("atan2", 2)])
+@pytest.mark.parametrize(("name", "arity"), [("acosh", 1), ("atan2", 2)])
 def test_a_new_row_is_all_that_translation_needs(name, arity, monkeypatch):
     function = getattr(torch, name)
     monkeypatch.setitem(OPERATORS, name, Operator(name, arity, Takes.FLOATS, 20, f"libdevice.{name}", function))

@@ -78,6 +78,7 @@ _ROWS = (
     _test("le", "<="),
     _test("gt", ">"),
     _test("ge", ">="),
+    _function("asinh", 20),
     _function("atan", 20),
     _function("ceil", 1, "tl"),
     _function("cos", 20),
