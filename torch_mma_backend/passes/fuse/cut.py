@@ -43,7 +43,7 @@ def choose_cut(group: FusionGroup) -> Cut:
     before = counted[tuple(bare)]
 
     def rank(cut: tuple[Node, ...]) -> tuple[float, int, int]:
-        """Among equals, Inductor has the better of loading whole tiles, and the kernel of arithmetic."""
+        """The fastest cut. Of equals, the one that loads the fewest large side inputs, then the one that fuses most."""
         kept, tile = cost.kept(cut), min(cost.bytes[node] for node, each in members.items() if not each.parents) / 8
         return counted[cut].seconds, sum(cost.bytes[each] > tile for each in cost.side_inputs(kept)), -len(kept)
 
@@ -58,7 +58,15 @@ def _fits(written: Iterable[Node]) -> bool:
 
 
 def _proposals(cost: CutCost) -> Iterator[set[Node]]:
-    """For all the members, and again for those that need no tensor written for them and no strided access."""
+    """Sets of members that the kernel might write. There are up to three:
+
+    1. every member that something outside the kernel uses;
+    2. those that must end up in memory, and the cheapest from which Inductor can compute what its loops use;
+    3. the cheapest from which Inductor can compute both.
+
+    They are proposed for the whole group, and again for its `cheap` members alone: those that need no strided access,
+    and no side input that Inductor would have to write for them.
+    """
     members = cost.members
     cheap: set[Node] = set()
     for node, member in members.items():
@@ -93,8 +101,8 @@ def _escaping(cost: CutCost, inside: Set[Node]) -> set[Node]:
 def _minimum_cut(cost: CutCost, inside: Set[Node], read: Set[Node], written: Set[Node]) -> set[Node]:
     """The cheapest members from which Inductor can compute all of `read`. Those in `written` need only be read.
 
-    Each member is two vertices, and the edge between them costs its bytes. The other edges have no capacity, so they
-    can't be cut. For `(x @ w).float().square().sum(-1)` in bf16, with the bytes of each element:
+    Each member is two vertices, and the edge between them costs writing it and reading it back. The other edges are
+    unlimited, so they can't be cut. For `(x @ w).float().square().sum(-1)` in bf16, with the bytes of each element:
 
         kernel -> [mm 2] -> [float 4] -> [square 4] -> Inductor
 
@@ -128,7 +136,12 @@ def section_of(group: FusionGroup, cut: Cut) -> Section:
 def fold_sums(
     program: Program, results: list[int], count: int, rounding: DType
 ) -> tuple[Program, list[int], list[int]]:
-    """Let products that are only added share an accumulator. Also returns each product's accumulator."""
+    """Let products that are only added share an accumulator.
+
+    For `a @ b + c @ d`, the epilogue `add(acc0, acc1)` becomes `acc0`, into which both K loops sum. The products are
+    then no longer rounded to `rounding` one by one. Returns the new program, the places of `results` in it, and the
+    accumulator of each of the `count` products, here [0, 0].
+    """
     uses = Counter([*(arg for op in program for arg in op.args), *results])
     merged: list[Any] = list(range(count))
     builder, values = Builder(), []

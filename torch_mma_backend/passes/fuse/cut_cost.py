@@ -32,7 +32,7 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Loop:
-    """Something that Inductor computes from a member, or from this share of it."""
+    """A pointwise or reduction loop of Inductor's, not a K loop: `user` reads this `share` of a member's elements."""
 
     member: Node
     user: Node
@@ -41,7 +41,7 @@ class Loop:
 
 @dataclass
 class _Kernel:
-    """Inductor fuses the loops of one stage that read the same tensor."""
+    """One of Inductor's kernels. It fuses the loops that read the same tensor and have one `Dataflow.stage`."""
 
     stage: int
     users: set[Node]

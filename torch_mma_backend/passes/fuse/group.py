@@ -1,4 +1,10 @@
-"""Grows a fusion group: from its products, through views, over the operators that follow."""
+"""Grows a fusion group: from its products, through views, over the operators that follow.
+
+Take `(x @ w).view(m, heads, 128).relu() * scale`. The product, `relu` and `mul` are members, which the kernel computes.
+The view is only a value: the product's registers under another index map. `scale` is a side input, which it loads.
+
+Where columns are taken in pairs (`ir/pairs.py`), a value may have two halves, and each rule computes both.
+"""
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
@@ -38,9 +44,9 @@ class Member:
     """A node whose values the kernel has in registers."""
 
     stores: tuple[Store, ...]  # how to write it, should something else need it
-    parents: tuple[Node, ...] = ()
+    parents: tuple[Node, ...] = ()  # the members that it is computed from; a product has none
     side_inputs: tuple[Node, ...] = ()  # the tensors that computing it loads
-    fused: tuple[str, ...] = ()
+    fused: tuple[str, ...] = ()  # the names of its operators, for the report
     is_rearranged: bool = False  # it is made of pairs or of reductions, or it is an update
     elements: Size | None = None  # how many the stores write, where that may be only a part of the node
     update: Update | None = None
@@ -63,10 +69,12 @@ class FusionGroup:
         self.members: dict[Node, Member] = {}
         self.values: dict[Node, Value] = {}
         self.in_pairs = False
-        self.gaps: dict[int, None] = {}  # with which its columns, taken in pairs, would let it grow further
+        # The distances between two columns that an operator combines, such as 64 for a rotary embedding over heads
+        # of 128. Growth stops there, and `Fuser` tries again with the columns in pairs.
+        self.gaps: dict[int, None] = {}
         self._views: dict[Node, list[Node]] = {}  # of each product: those that hold this section's columns
         self._results: dict[Node, Node] = {}  # of each update, by its first node
-        self._needs: list[Node] = []  # all of which must be able to move before the anchor together
+        self._needs: list[Node] = []  # what the members read from outside, which must all be there by the anchor
 
     def start(self, columns: Columns) -> None:
         node, results = columns.node, tuple(map(self._accumulate, columns.seeds))
@@ -93,7 +101,10 @@ class FusionGroup:
             self.notes.append(f"the rest of the epilogue is left to Inductor: it has over {_MAX_NODES} operators")
 
     def uses(self, member: Node) -> Iterator[tuple[Node, Node]]:
-        """As `Dataflow.uses`, for this section's columns. A user that leads only to members is named by those."""
+        """As `Dataflow.uses`, for this section's columns.
+
+        A user is given as the node that would be a member: `var_mean` as its two results, an update as its last node.
+        """
         for own in self._views.get(member, [member]):
             for view, user in self.flow.uses(own):
                 users = self.flow.users(user) if has_two_results(user) else [self._results.get(user, user)]
@@ -149,7 +160,7 @@ class FusionGroup:
         """Whether the node has become a member that others may compute on."""
         if dtype_of(node) is None or fake(node).device != fake(self.anchor).device:
             return False
-        for rule in self._update, self._pointwise, self._reduce, self._concatenate, self._swap, self._finish:
+        for rule in self._update, self._pointwise, self._reduce, self._concatenate, self._swap, self._store_only:
             if rule(node):
                 break
         return node in self.values
@@ -169,7 +180,7 @@ class FusionGroup:
 
             return Translation(node, self.scope, self.builder, value_of).result(own)
 
-        return self._join(node, inside, index_map, compute, min(each.run for each in inside))
+        return self._add_value(node, inside, index_map, compute, min(each.run for each in inside))
 
     def _reduce(self, node: Node) -> bool:
         """Over each head or block of columns."""
@@ -197,9 +208,10 @@ class FusionGroup:
         def compute(half: int, own: IndexMap, read: Read) -> int:
             return found.result(self.builder, value.ops if PAIR in subaxes else [value.half(half)], count, total)
 
-        return self._join(node, [value], found.of_result(value.index_map), compute, extent)
+        return self._add_value(node, [value], found.of_result(value.index_map), compute, extent)
 
     def _concatenate(self, node: Node) -> bool:
+        """A `cat` of two values, as in `cat([-second, first], -1)`. They become the halves of a pair."""
         pieces, dtype = node.args[0] if aten_name(node) == "cat" and self.in_pairs else None, dtype_of(node)
         if not isinstance(pieces, list | tuple) or not all(each in self.values for each in pieces) or not dtype:
             return False
@@ -207,9 +219,12 @@ class FusionGroup:
         if (index_map := concatenated(node, values)) is None:
             return False
         run = min(each.run for each in values)
-        return self._join(node, values, index_map, lambda half, *_: self.builder.cast(values[half].ops[0], dtype), run)
+        return self._add_value(
+            node, values, index_map, lambda half, *_: self.builder.cast(values[half].ops[0], dtype), run
+        )
 
     def _swap(self, node: Node) -> bool:
+        """A flip or a roll that exchanges the halves of a pair. The kernel just takes the other half's value."""
         dim, source = swapped_dim(node), next(iter(node.all_input_nodes), None)
         if dim is None or source not in self.values:
             return False
@@ -217,9 +232,10 @@ class FusionGroup:
         parts = reshape((value.index_map[dim],), (2, size // 2))
         if not parts or not self._is_pair(parts[0]):
             return False
-        return self._join(node, [value], value.index_map, lambda half, *_: value.half(1 - half), value.run)
+        return self._add_value(node, [value], value.index_map, lambda half, *_: value.half(1 - half), value.run)
 
     def _update(self, node: Node) -> bool:
+        """A write of a value into a part of another tensor, such as a KV cache. See `updates.py`."""
         update = update_at(node, self.anchor, self.scope)
         if update is None or (value := self.values.get(update.value)) is None or value.run > 1:
             return False
@@ -228,14 +244,15 @@ class FusionGroup:
             each_half = zip(value.ops, halves(value.index_map), strict=True)
             return [store_of(update, *each, self.scope, self.builder, read) for each in each_half]
 
-        if member := self._member([value], update.needs, stores, update.nodes[aten_name(node) == "copy"]):
+        # An update that starts with a `copy` is reported under the name of the node after it.
+        if member := self._try_member([value], update.needs, stores, update.nodes[aten_name(node) == "copy"]):
             elements = prod(self.scope.shape(update.value))
             self.members[update.result] = replace(member, is_rearranged=True, elements=elements, update=update)
             self._results[node] = update.result
         return member is not None
 
-    def _finish(self, node: Node) -> bool:
-        """Packed tiles, and the runs of a whole axis. Nothing computes on those."""
+    def _store_only(self, node: Node) -> bool:
+        """A pack, `mma.reduce_runs` or `mma.top_k`: a member that is only stored, so the group ends there."""
         value = self.values.get(node.all_input_nodes[0]) if node.all_input_nodes else None
         if value is None or len(value.ops) > 1 or value.run > 1:
             return False
@@ -247,7 +264,7 @@ class FusionGroup:
             self.members[node] = Member((store,), (value.member,), fused=(reduction_name(node),))
         return node in self.members
 
-    def _join(
+    def _add_value(
         self,
         node: Node,
         inside: Sequence[Value],
@@ -265,14 +282,15 @@ class FusionGroup:
             ]
 
         outside = [each for each in tensor_arguments(node) if each not in self.values]
-        if member := self._member(inside, outside, stores, node):
+        if member := self._try_member(inside, outside, stores, node):
             self.members[node] = replace(member, is_rearranged=len(member.stores) > 1 or run > 1)
             self.values[node] = Value(node, tuple(store.value for store in member.stores), index_map, run)
         return member is not None
 
-    def _member(
+    def _try_member(
         self, inside: Sequence[Value], outside: list[Node], stores: Callable[[Read], list[Store]], named: Node
     ) -> Member | None:
+        """None if what it reads from `outside` can't be there in time, or the epilogue would pass a limit."""
         if self.flow.to_hoist([*self._needs, *outside], self.anchor, self.forbidden) is None:
             return None
         before, reads = set(self.reader.computed), list[int]()

@@ -130,7 +130,10 @@ def _matrix(buffer: Buffer, axis: str, step: int = 1) -> Memory:
 
 
 def _writing(writer: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], run: int, scope: Scope) -> FusedRegion | None:
-    """What the norm would load of the writer's results, it takes from the tile."""
+    """The writer, also storing `buffers`: the unscaled rows, then each statistic's sums over `run` columns.
+
+    Where the norm loads a result of the writer, it takes that from the tile. None if it wants other elements.
+    """
     region, (section,), builder = writer.region, writer.region.sections, Builder()
     values = builder.splice(section.epilogue)
     stores = [store.renumbered(values) for store in section.stores]
@@ -160,6 +163,7 @@ def _writing(writer: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], run: i
 
 
 def _reading(reader: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], nodes: Sequence[Node]) -> FusedRegion:
+    """The reader, multiplying the unscaled rows. It adds up the partial sums, and scales each row of its products."""
     region, (rows, *sums) = reader.region, buffers
     numbers: dict[int | None, int] = {number: i for i, number in enumerate(norm.statistics)}
     (old,) = region.products[0].lhs

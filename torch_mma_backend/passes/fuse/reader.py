@@ -55,8 +55,9 @@ class Reader:
     towards that. Take `h = x.half()`, which feeds both `h @ wq` and `h @ wk`. As library calls, each would need `h` in
     memory. But the second product may yet cast `x` in its own prologue, so the first does, and `h` is never written.
 
-    Given K as `depth`, it turns reductions over that many elements of a row into statistics. Otherwise it may use only
-    those in `statistics`, which its region has anyway.
+    The argument `depth` is K, the length of a row, and has nothing to do with the method `depth` or `MAX_DEPTH`.
+    Given it, the reader turns reductions over a whole row into statistics. Otherwise it may use only those in
+    `statistics`, which its region has anyway.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class Reader:
         self.rematerialises, self.in_prologue = rematerialises, in_prologue
         self.computed: dict[tuple[Node, IndexMap], int] = {}
         self.statistics: set[int] = set()
-        self.met_limit, self._depth = False, depth
+        self.met_limit, self._row_length = False, depth
         self._depths: list[int] = []
         self._reads_tile = False  # whether the value being read varies along both m and n
 
@@ -146,9 +147,9 @@ class Reader:
             return False
         if our_name(node) == "unset_encoding":
             return True  # so that its views are followed
-        takes_rows = self._depth is not None or self.statistics
+        takes_rows = self._row_length is not None or self.statistics
         is_special = _is_gather(node) or self._has_equal_pieces(node) or (takes_rows and reduced_by(node))
-        if not (is_pointwise(node) or is_special or (self._depth is not None and is_fp8_cast(node, self.scope))):
+        if not (is_pointwise(node) or is_special or (self._row_length is not None and is_fp8_cast(node, self.scope))):
             return False
         return aten_name(node) in SOURCES or not self._is_written(node)
 
@@ -224,21 +225,21 @@ class Reader:
         """A reduction with one result for each row."""
         scope, builder, known = self.scope, self.builder, self.scope.statistics
         rows = Access.of(index_map, scope.strides(reduced.node))
-        if self._depth is None:
+        if self._row_length is None:
             program = known.results.get((reduced.node, rows))
             if program is None or not self.statistics.issuperset(known.used_by([program])):
                 raise _NotInMemory
             return builder.splice(program)[-1]
         sizes = [scope.shape(reduced.source)[dim] for dim in reduced.dims]
-        if not rows.axes <= {"m"} or prod(sizes) != self._depth:
+        if not rows.axes <= {"m"} or prod(sizes) != self._row_length:
             raise _NotInMemory
 
         def total(combine: Combine, parts: Sequence[int]) -> int:
-            statistic = Statistic(combine, builder.finish(parts)[0], self._depth)
+            statistic = Statistic(combine, builder.finish(parts)[0], self._row_length)
             return builder.add(Op("statistic", builder.dtype(parts[0]), index=known.number(statistic)))
 
         row = self._read(reduced.source, reduced.of_source(index_map, spread("k", *sizes)), limit)
-        result = reduced.result(builder, [row], self._depth, total)
+        result = reduced.result(builder, [row], self._row_length, total)
         known.results[reduced.node, rows] = builder.finish([result])[0]
         return result
 

@@ -144,6 +144,11 @@ class Fuser:
         return parts if gains else [whole]
 
     def _draft(self, first: Columns, anchor: Node, taken: set[Node], *, whole_rows: bool) -> SectionDraft:
+        """One section. Its group is grown afresh with each partner, and then with its columns in pairs.
+
+        In `silu(x @ gate) * (x @ up)`, the first group loads `x @ up` as a side input. The second has it as a product.
+        """
+
         def grown(products: list[Columns]) -> SectionDraft:
             group = FusionGroup(self.scope, anchor, taken | {each.node for each in products}, whole_rows=whole_rows)
             for each in products:

@@ -50,7 +50,7 @@ class Seed:
         return *(program for each in self.products for program in each.programs), self.program
 
     def window(self, start: int, n: int) -> "Seed | None":
-        """The same for `n` columns from `start`."""
+        """The seed of just `n` of its columns, from `start`: V's, say, where Q, K and V are one weight."""
 
         def move(memory: Memory) -> Memory | None:
             access = memory.access.window("n", start, n)
@@ -59,7 +59,7 @@ class Seed:
         return self._moved(move, n)
 
     def half(self, gap: int, half: int) -> "Seed | None":
-        """The same for one column of each pair."""
+        """The seed of the first or the second column of each pair. See `ir/pairs.py`."""
         if 2 * gap == self.n:
             return self.window(half * gap, gap)
         return self._moved(lambda memory: half_of(memory, gap, half), self.n // 2)
@@ -81,7 +81,7 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
     notes: list[str] = []
 
     def operand(placed: Placed, axes: str, extents: tuple[Size, Size, Size], depth: Size | None = None) -> Program:
-        if found.widens_nvfp4:
+        if found.widens_nvfp4:  # `block_scales` has the left operand's, then the right's
             return widened(scope.memory(placed.node, placed.index_map), found.block_scales[axes == "kn"])
         if found.types.lhs is DType.E2M1:
             return (Op("load", DType.U8, memory=scope.memory(placed.node, placed.index_map)),)

@@ -1,1 +1,1 @@
-"""Stage 4: rewrites the graph to call the regions."""
+"""Rewrites the graph to call the regions."""

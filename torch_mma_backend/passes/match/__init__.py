@@ -1,1 +1,1 @@
-"""Stage 2: finds contractions, and maps their tensors onto the axes b, m, n and k."""
+"""Finds contractions, and maps their tensors onto the axes b, m, n and k."""

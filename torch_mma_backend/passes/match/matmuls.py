@@ -106,7 +106,7 @@ def _placed(blank: Contraction, lhs: IndexMap, rhs: IndexMap, result: IndexMap, 
     return replace(blank, lhs=Placed(blank.lhs.node, lhs), rhs=Placed(blank.rhs.node, rhs), result=result, **rest)
 
 
-def _inner(k: Size, other: Size) -> Size:
+def _common_k(k: Size, other: Size) -> Size:
     if k != other and is_static(k) and is_static(other):
         raise Refusal("the operands disagree about K")
     return other if is_static(other) else k
@@ -114,7 +114,7 @@ def _inner(k: Size, other: Size) -> Size:
 
 def _matmul(blank: Contraction, scope: Scope) -> Contraction:
     *batch, m, n = scope.shape(blank.node)
-    k = _inner(scope.shape(blank.lhs.node)[-1], scope.shape(blank.rhs.node)[-2])
+    k = _common_k(scope.shape(blank.lhs.node)[-1], scope.shape(blank.rhs.node)[-2])
     rows, columns, depth = spread("m", m), spread("n", n), spread("k", k)
     if not batch:
         return _placed(blank, rows + depth, depth + columns, rows + columns, m=m, n=n, k=k)
@@ -148,7 +148,7 @@ def _grouped(blank: Contraction, scope: Scope) -> Contraction:
         raise Refusal("its groups divide the columns, and we divide only rows or K")
     if not is_static(count) or count == 0 or (count > 1 and scope.strides(ends) != (1,)):
         raise Refusal("the number of groups is dynamic, or their offsets are not contiguous")
-    m, n, k = left[0], right[-1], _inner(left[1], right[-2])
+    m, n, k = left[0], right[-1], _common_k(left[1], right[-2])
     rows, columns, depth = spread("m", m), spread("n", n), spread("k", k)
     if len(right) == 3:
         rhs = spread("g", count) + depth + columns
@@ -157,7 +157,7 @@ def _grouped(blank: Contraction, scope: Scope) -> Contraction:
     return _placed(blank, rows + depth, depth + columns, result, batch=count, m=m, n=n, k=k, groups=(ends, count, "k"))
 
 
-def _window(node: Node, name: str) -> list[int]:
+def _per_spatial_dim(node: Node, name: str) -> list[int]:
     sizes = argument(node, name)
     assert isinstance(sizes, list | tuple)
     return list(sizes) * (fake(node).dim() - 2 if len(sizes) == 1 else 1)
@@ -166,7 +166,7 @@ def _window(node: Node, name: str) -> list[int]:
 def _is_matmul(node: Node) -> bool:
     """A convolution whose windows don't overlap: 1x1, or a patch embedding."""
     kernel = list(fake(operands(node)[1]).shape[2:])
-    window = [_window(node, name) for name in ("stride", "padding", "dilation")]
+    window = [_per_spatial_dim(node, name) for name in ("stride", "padding", "dilation")]
     if not all(isinstance(size, int) for sizes in (kernel, *window) for size in sizes):
         return False
     if argument(node, "transposed") or argument(node, "groups") != 1 or any(window[1]):
@@ -183,7 +183,9 @@ def _convolution(blank: Contraction, scope: Scope) -> Contraction:
     else:
         channel, *offsets = spread("k", channels, *kernel)
     # A position moves by the stride, even where the window is smaller than that.
-    gaps = [spread("_", step // size)[0] for size, step in zip(kernel, _window(blank.node, "stride"), strict=True)]
+    gaps = [
+        spread("_", step // size)[0] for size, step in zip(kernel, _per_spatial_dim(blank.node, "stride"), strict=True)
+    ]
     pixels = (position + gap + offset for position, gap, offset in zip(positions, gaps, offsets, strict=True))
     (column,), bias = spread("n", n), operands(blank.node)[2]
     return _placed(

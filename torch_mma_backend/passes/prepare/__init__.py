@@ -1,1 +1,1 @@
-"""Stage 1: small edits to the graph, which keep or put matmuls in a form that fuses well."""
+"""Small edits to the graph, which keep or put matmuls in a form that fuses well."""
