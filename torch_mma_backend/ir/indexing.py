@@ -2,7 +2,9 @@
 
 The axes are b (batch), m, n and k; g is the group of a grouped matmul and s the split of K. A view never moves data,
 so it only regroups sub-axes, which are pieces `axis // step % extent`. A sub-axis of _ is always 0, and leaves a gap.
-An axis that is named by a number stands still at that number, as in `w[:, 3]`.
+An axis that is named by a number stands still at that number, as in `w[:, 3]`. The axis p picks one of two paired
+columns (`pairs.py`), and h one of two weights in a dot (`planning/one_dot.py`).
+
 For `y = x @ w` with m = 18 and n = 24, `y.view(2, 9, 4, 6).permute(0, 2, 1, 3)` has the index map
 
     (m // 9,  n // 6,  m % 9,  n % 6)
@@ -54,7 +56,10 @@ IndexMap = tuple[Dimension, ...]
 
 
 def spread(axis: str, *extents: Size) -> IndexMap:
-    """Dimensions of these sizes that together, in row-major order, count through `axis`."""
+    """Dimensions of these sizes that together, in row-major order, count through `axis`.
+
+    `spread("m", 2, 9)` is the index map `(m // 9, m % 9)`.
+    """
     return tuple(
         () if extent == 1 else (SubAxis(axis, prod(extents[i + 1 :]), extent, all(e == 1 for e in extents[:i])),)
         for i, extent in enumerate(extents)
@@ -160,7 +165,10 @@ class Access:
         return terms[0].stride if len(terms) == 1 and terms[0].is_linear else None
 
     def advance(self, axis: str, by: int) -> Size | None:
-        """How far the offset moves when `axis` grows by `by`, if that is the same everywhere."""
+        """How far the offset moves when `axis` grows by `by`, if that is the same everywhere.
+
+        `n // 6 * 54 + n % 6` moves by 108 when n grows by 12. For 4 there is no one answer.
+        """
         moved = 0
         for term in self.along(axis):
             subaxis = term.subaxis

@@ -20,7 +20,7 @@ class Schedule:
     """One way to run a region. Every schedule is right at every size; only its speed varies."""
 
     kind: Kind
-    tile: tuple[int, int, int]
+    tile: tuple[int, int, int]  # along m, n and k, whether or not the operands are swapped
     warps: int = 4
     stages: int = 1
     intrinsic: str | None = None
@@ -28,9 +28,9 @@ class Schedule:
     tf32: bool = False
     split_k: int = 1
     swap: bool = False  # compute the transposed product, with the right operand on the left
-    mfma_size: int = 0
-    kpack: int = 1
-    dependent_launch: bool = False
+    mfma_size: int = 0  # AMD: Triton's `matrix_instr_nonkdim`; 0 leaves it unset
+    kpack: int = 1  # AMD: how many instructions' worth of K a lane reads from LDS at once
+    dependent_launch: bool = False  # NVIDIA's programmatic dependent launch, PDL
     warp_specialize: bool = False
     dequantises: bool = False  # the loop for quantised weights: word loads, and each group's scale after its dot
     waves_per_eu: int = 0  # AMD: the occupancy that the register allocator aims for; 0 leaves it free

@@ -1,7 +1,9 @@
 """Pointwise programs: what a kernel computes before and after its products.
 
 A program is a list of operations, each naming its arguments by position. Every conversion is
-explicit, so an operation's arguments already have the type that it computes in.
+explicit, so an operation's arguments already have the type that it computes in. A "value" is such a position, an int.
+
+A program in a grid, as in `tl.program_id`, is another thing. Planning and the tile schedulers count those.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -186,11 +188,11 @@ def number(op: Op) -> bool | int | float:
     return float(op.literal) if op.dtype.is_float else int(op.literal)
 
 
-def _holds(wide: DType, narrow: DType) -> bool:
+def _is_wider_float(wide: DType, narrow: DType) -> bool:
     return wide.is_float and narrow.is_float and wide.bits > narrow.bits
 
 
-def _stepping_stone(source: DType, dtype: DType) -> DType | None:
+def _intermediate_type(source: DType, dtype: DType) -> DType | None:
     """The type through which eager converts, where that can show in the result."""
     if dtype.is_float and dtype.bits == 16 and (source is DType.F64 or (not source.is_float and source.bits > 8)):
         return DType.F32
@@ -229,9 +231,9 @@ class Builder:
             return value
         if op.kind == "constant":
             return self.constant(number(op), dtype)
-        if op.kind == "cast" and _holds(op.dtype, self.dtype(op.args[0])):
+        if op.kind == "cast" and _is_wider_float(op.dtype, self.dtype(op.args[0])):
             return self.cast(op.args[0], dtype)
-        if (step := _stepping_stone(op.dtype, dtype)) is not None:
+        if (step := _intermediate_type(op.dtype, dtype)) is not None:
             value = self.cast(value, step)
         return self.apply("cast", value, dtype=dtype)
 

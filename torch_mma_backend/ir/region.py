@@ -1,4 +1,4 @@
-"""A fused region: everything that one launch computes."""
+"""A fused region: everything that one call computes. Under some schedules, such as split-K, that is several kernels."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -192,6 +192,7 @@ class Region:
 
     @property
     def n(self) -> Size:
+        """The columns of all its sections together; of a chain, those of its last."""
         return self.sections[-1].n if self.is_chain else sum(section.n for section in self.sections)
 
     @property
@@ -254,7 +255,7 @@ class Region:
 
     @property
     def scalars(self) -> list[Size]:
-        """The symbolic sizes that programs compute with."""
+        """The symbolic sizes that programs compute with, as in `y / m`. These are "size" ops, not "scalar" ops."""
         return list(dict.fromkeys(op.size for op in self.ops() if op.kind == "size"))
 
     @cached_property

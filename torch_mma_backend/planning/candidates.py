@@ -172,7 +172,7 @@ def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DTy
     m, n, k = map(max, (work.side("m"), work.side("n"), next_power_of_two(work.k)), work.multiples)
     least_k = max(32 // dtype.bytes, MIN_SIDE, shape[2], work.multiples[2])
     depths = dict.fromkeys(max(min(k_bytes // dtype.bytes, k, _MAX_DEPTH), least_k) for k_bytes in budgets.k_bytes)
-    faces = list(_faces(min(m, 2 * MAX_SIDE), min(n, 2 * MAX_SIDE), shape, group, budgets))
+    faces = list(_output_tiles(min(m, 2 * MAX_SIDE), min(n, 2 * MAX_SIDE), shape, group, budgets))
     if any(part.reductions for part in work.sections):
         # A tile holds whole runs, even where the budgets would give it less.
         for side, warps in itertools.product((16, 32, 64, 128), (4, 8)):
@@ -191,8 +191,12 @@ def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DTy
 
 
 @lru_cache(maxsize=4096)
-def _faces(m: int, n: int, shape: Shape, group: int, budgets: Budgets) -> tuple[tuple[int, int, int], ...]:
-    """Rows, columns and warps: IREE's distribution under each budget, turned either way, and once more drawn out."""
+def _output_tiles(m: int, n: int, shape: Shape, group: int, budgets: Budgets) -> tuple[tuple[int, int, int], ...]:
+    """Rows, columns and warps: the m x n faces of tiles, from IREE's distribution under each budget.
+
+    It distributes both m x n and n x m. A square face also gives one of half the rows and twice the columns, as
+    128x128 gives 64x256. With a square instruction, each face is offered transposed too.
+    """
     unit = shape[0] * shape[1] // (group * MIN_SIDE**2) or 1
     found: dict[tuple[int, int, int], None] = {}
     for warps, mn_tiles in itertools.product(budgets.warps, budgets.mn_tiles):
@@ -213,14 +217,14 @@ def _faces(m: int, n: int, shape: Shape, group: int, budgets: Budgets) -> tuple[
 
 
 def holds_whole_tiles(work: Work, tile: Shape) -> bool:
-    """Whether the tile is whole packed tiles, and has one scale for each row."""
+    """Whether each side is a multiple of `work.multiples`, and under `Scaling.BLOCK` the depth is one block."""
     if work.scaling is Scaling.BLOCK and tile[2] != work.scaling.block_size:
         return False
     return not any(side % multiple for side, multiple in zip(tile, work.multiples, strict=True))
 
 
 def _pads_needlessly(work: Work, tile: Shape, swap: bool, intrinsic: Intrinsic | None) -> bool:
-    """A side is longer than the narrow dimension only to reach an instruction."""
+    """Whether a side is longer than both the problem and the instruction need: 64 rows for m = 16 on mma.sync."""
     reach = (intrinsic.m, intrinsic.n) if intrinsic else (1, 1)
     if intrinsic and not (intrinsic.family.in_registers or intrinsic.scaled):
         reach = intrinsic.m, 1  # wgmma and tcgen05 come in every width

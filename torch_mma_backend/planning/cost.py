@@ -2,6 +2,8 @@
 
 Its times only rank, and are not measurements. The constants marked "fitted", here and in `targets`, were fitted to half
 of the published timings that `python -m benchmarks.planner` reads; it reports on the other half.
+
+A unit is an SM or a CU, and a program is one of the grid's, a thread block or a workgroup.
 """
 
 import math
@@ -54,7 +56,7 @@ class ProgramWork:
 
     steps: float = 0
     flops: float = 0
-    fetched: float = 0  # bytes from L2, weighted by `_effort`
+    fetched: float = 0  # bytes from L2, as `_weighted_bytes` counts them
     stored: float = 0  # bytes
     arithmetic: float = 0  # vector instructions, in prologues and the epilogue
     restagings: float = 0  # steps that store a computed operand to shared memory for wgmma
@@ -87,9 +89,9 @@ def predict_grid(
 ) -> Cost:  # fmt: skip
     """So many programs, which between them move `moved` bytes over the memory bus, and multiply at `rate`."""
     units, platform = target.units, target.arch.platform
-    rounds = cdiv(programs, units)
-    resident = 1 if schedule.kind is Kind.PERSISTENT else max(min(resources.resident, rounds), 1)
-    waves, ahead = cdiv(rounds, resident), max(schedule.stages - 1, 1)
+    per_unit = cdiv(programs, units)  # the programs of the busiest unit
+    resident = 1 if schedule.kind is Kind.PERSISTENT else max(min(resources.resident, per_unit), 1)
+    waves, ahead = cdiv(per_unit, resident), max(schedule.stages - 1, 1)
 
     simds_used = min(resident * schedule.warps / _SIMDS, 1)
     vector_share = 1 if resident * schedule.warps > _SIMDS else _LONE_WARP * simds_used
@@ -103,12 +105,12 @@ def predict_grid(
     waiting = program.steps * (_STEP + _EXPOSED_LATENCY * platform.load_latency / ahead)
     barriers = program.steps * _STEP + program.restagings * _RESTAGING  # which other programs on the unit fill
     barriers += program.stalls * platform.load_latency
-    on_unit = max(rounds * alone, waves * waiting) + rounds * barriers / resident
+    on_unit = max(per_unit * alone, waves * waiting) + per_unit * barriers / resident
 
     whole_waves, rest = divmod(programs, units * resident)
     in_flight = min(ahead / max(program.steps, 1), 1)
-    in_memory = whole_waves * _streaming(units * resident, moved / programs, in_flight, target) if programs else 0
-    in_memory += _streaming(rest, moved / max(programs, 1), in_flight, target)
+    in_memory = whole_waves * _wave_seconds(units * resident, moved / programs, in_flight, target) if programs else 0
+    in_memory += _wave_seconds(rest, moved / max(programs, 1), in_flight, target)
 
     seconds = LAUNCH + platform.load_latency + max(on_unit, in_memory) + _OVERLAP_LOSS * min(on_unit, in_memory)
     if schedule.kind is not Kind.PERSISTENT:
@@ -132,7 +134,7 @@ def normalising_seconds(work: Work, target: Target) -> float:
     return platform.second_launch + len(work.statistics) * platform.load_latency + moved / target.bandwidth
 
 
-def _streaming(programs: int, program_bytes: float, in_flight: float, target: Target) -> float:
+def _wave_seconds(programs: int, program_bytes: float, in_flight: float, target: Target) -> float:
     """The memory's time for a wave. By Little's law, with too small a share of it `in_flight` the bus isn't full."""
     total = programs * program_bytes
     if not total:
@@ -156,10 +158,10 @@ def _program_work(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, t
             steps = weight * cdiv(loop.k, k * schedule.split_k)
             program.steps += steps
             program.flops += steps * 2 * m * n * k * len(loop.rhs)
-            program.fetched += steps * k * rows * _effort(loop.lhs, m, k)
+            program.fetched += steps * k * rows * _weighted_bytes(loop.lhs, m, k)
             program.arithmetic += steps * k * m * _prologue(loop.lhs, not schedule.swap, schedule, intrinsic)
             for rhs in loop.rhs:
-                program.fetched += steps * k * columns * _effort(rhs, n, k)
+                program.fetched += steps * k * columns * _weighted_bytes(rhs, n, k)
                 if schedule.dequantises:
                     program.arithmetic += steps * k * n * instructions_for_each_weight(work, schedule, target)
                 else:
@@ -193,7 +195,7 @@ def _prologue(operand: Operand, on_the_left: bool, schedule: Schedule, intrinsic
     return instructions * max(copies, 1)
 
 
-def _effort(operand: Operand, side: int, depth: int) -> float:
+def _weighted_bytes(operand: Operand, side: int, depth: int) -> float:
     """Bytes, weighted by how many load instructions they take, and by the cache lines that they leave half read."""
     row = _LINE if operand.swizzled or side == 1 else operand.bytes * (depth if operand.k_contiguous else side)
     return operand.bytes * max(8 / operand.load_bytes, 1) * (1 + _UNREAD_LINE * (_LINE / min(max(row, 16), _LINE) - 1))

@@ -35,7 +35,10 @@ class Ranked:
 
 @dataclass(frozen=True)
 class _Form:
-    """One way to see a region's main kernel. Its schedules get the `flags`, and take `before` seconds longer."""
+    """A region's main kernel as it is, or without its norm (`unfused`), or with two weights in one dot (`one_dot`).
+
+    `flags` are those fields of `Schedule`. `before` is the seconds of the kernel that then normalises the rows first.
+    """
 
     region: Region
     work: Work

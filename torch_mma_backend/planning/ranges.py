@@ -28,7 +28,10 @@ def _ranges(axis: str, size: Size, cuts: tuple[int, ...]) -> list[tuple[Limits, 
 
 
 def size_ranges(region: Region) -> list[tuple[Limits, Sizes]]:
-    """Each range's limits and the sizes that stand for it. A call belongs to the first that it fits."""
+    """Each range's limits and the sizes that stand for it. A call belongs to the first that it fits.
+
+    With only m dynamic and unbounded, they end at 1, 16, 64, 256 and 1024, each planned at its end; then come the rest.
+    """
     sizes = {"m": region.m, "n": region.n, "k": region.k}
     cuts = _cuts(region)
     batch = typical(region.batch, _BATCH)

@@ -23,7 +23,7 @@ class Operand:
     load_bytes: int  # bytes that one load can take
     k_contiguous: bool
     arithmetic: int  # instructions for each element, in a prologue
-    computed: bool
+    computed: bool  # it has a prologue, other than a plain gather
     swizzled: bool
     shared: bool = False  # by all of a batch
 
@@ -57,7 +57,7 @@ class Work:
     sections: tuple[SectionWork, ...]
     operand_bytes: int  # of an element, as the instruction takes it
     groups: int  # of rows, each with its own right operand
-    multiples: tuple[int, int, int]  # a tile must be whole packed tiles, and whole rows of scales
+    multiples: tuple[int, int, int]  # of a tile's m, n and k: whole packed tiles, reduced runs and blocks of scales
     scaling: Scaling | None = None
     promotes: bool = False  # fp8 partial sums must be added up in f32
     narrow: Narrow | None = None  # of the size range that is being planned
