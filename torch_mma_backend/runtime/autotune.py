@@ -64,8 +64,8 @@ def decide(spec: Spec, variant: Variant, planned: Choice, args: Sequence[Any], c
         failed[VENDOR], planned = reason, replace(planned, notes=(*planned.notes, reason))
     schedules = [schedule for schedule in candidates(spec, variant, planned.schedule) if schedule not in failed]
     stored = _stored(spec, variant, failed)
-    record = max(stored, key=lambda each: (_settles(each, spec, schedules), len(each.times)))
-    if clock and len(schedules) > 1 and not _settles(record, spec, schedules):
+    record = max(stored, key=lambda each: (_is_conclusive(each, spec, schedules), len(each.times)))
+    if clock and len(schedules) > 1 and not _is_conclusive(record, spec, schedules):
         everything = list(dict.fromkeys([*schedules, *(schedule for each in stored for schedule in each.times)]))
         try:
             record = _measure(spec, variant, everything, args, clock)
@@ -96,7 +96,7 @@ def candidates(spec: Spec, variant: Variant, planned: Schedule) -> list[Schedule
 def build_soon(spec: Spec, variant: Variant) -> list[Future[Run]]:
     """Start compiling what will be timed beside the planned kernel, unless the tuning file spares the timing."""
     schedules = candidates(spec, variant, variant.schedule) if spec.tuned and not spec.interpreted else []
-    if not schedules or any(_settles(each, spec, schedules) for each in _stored(spec, variant, ())):
+    if not schedules or any(_is_conclusive(each, spec, schedules) for each in _stored(spec, variant, ())):
         return []
     return [compilers().submit(_build, spec, variant, each) for each in schedules if each != variant.schedule]
 
@@ -120,8 +120,12 @@ def _why_copies_dont_fit(spec: Spec, args: Sequence[Any]) -> str | None:
     return f"the vendor's path would write {needed / 1e6:.3g} MB of operands, and {free / 1e6:.3g} MB are free"
 
 
-def _settles(record: _Record, spec: Spec, schedules: list[Schedule]) -> bool:
-    """Whether a record stands in for timing these. Its kernels may be others, since an earlier release chose them."""
+def _is_conclusive(record: _Record, spec: Spec, schedules: list[Schedule]) -> bool:
+    """Whether a record makes it needless to time `schedules`.
+
+    It must have enough of our kernels, and the vendor if that is a candidate. The kernels need not be the same ones,
+    since an earlier release may have chosen them.
+    """
     wanted = min(len(set(schedules) - {VENDOR}), _MAX_AUTOTUNE_CANDIDATES) if spec.max_autotune else 1
     return len(record.times.keys() - {VENDOR}) >= wanted and (VENDOR in record.times or VENDOR not in schedules)
 
@@ -218,6 +222,6 @@ def _time_candidates(
 
 
 def _build(spec: Spec, variant: Variant, schedule: Schedule) -> Run:
-    program = module_for(spec, variant, schedule)
-    program.machine_code(schedule)
-    return program.launch(schedule)
+    loaded = module_for(spec, variant, schedule)
+    loaded.machine_code(schedule)
+    return loaded.launch(schedule)

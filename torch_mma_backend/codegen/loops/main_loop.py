@@ -22,7 +22,10 @@ KRange = tuple[Index, Index]
 
 
 def emit_loops(section: Section, frame: Frame, k_range: KRange | None, condition: Expr | None) -> dict[int, Expr]:
-    """Each accumulator as an M x N tile, in the type that epilogues compute in. Unless `condition`, they are zeros."""
+    """Each accumulator as an M x N tile, in the type that epilogues compute in.
+
+    If there is a `condition`, the loops run only where it holds, and the sums are otherwise zeros.
+    """
     both = frame.out.context.one_dot(section)
     if both is None:
         return _sums(section, frame, k_range, condition)

@@ -34,7 +34,10 @@ class Span:
 
 @dataclass(frozen=True)
 class Frame:
-    """A tile. `spans` is in the order of its dimensions, and `scalars` has its batch, group and split."""
+    """The indices of a tile. `spans` is in the order of its dimensions, and `scalars` has its batch, group and split.
+
+    An epilogue's frame has spans for m and n. A K loop adds one for k, and `pick("mk")` is then the left operand's.
+    """
 
     out: Emitter
     spans: Mapping[str, Span]

@@ -49,7 +49,11 @@ def prefetch_weights(out: Emitter, section: Section, place: Place) -> None:
 
 
 def _sampling(memory: Memory, sizes: dict[str, int], line: int) -> Sampling | None:
-    """`line` is in elements. None where neighbours in memory are no neighbours in the tile."""
+    """The positions that touch each cache line once. `line` is in elements.
+
+    For 64 columns of bf16 that are contiguous along k, 512 deep, it is `{"n": (64, 1), "k": (512, 64)}`. In a packed
+    tensor, the axis "e" counts the elements of one packed tile. None if the memory is contiguous along neither n nor k.
+    """
     if tiles := memory.tiles:
         within = math.prod(tiles.encoding.inner_tiles), line
         return {**{axis: (size, tiles.extent(axis)) for axis, size in sizes.items()}, "e": within}

@@ -50,12 +50,14 @@ def emit_tile(out: Emitter, section: Section, place: Place, epilogue: Epilogue =
     parts = math.gcd(schedule.subtiles, columns // region.tile_multiple("n")) if accumulators else 1
     if parts == 1:
         if out.context.persistent:
-            frame = _again(frame, section, place, columns)
+            frame = _reindexed(frame, section, place, columns)
         epilogue(section, frame, accumulators)
         return
     subtiles = {index: _subtiles(out, value, parts) for index, value in accumulators.items()}
     for i in range(parts):
-        part = _again(frame, section, replace(place, n_start=place.n_start + i * columns // parts), columns // parts)
+        part = _reindexed(
+            frame, section, replace(place, n_start=place.n_start + i * columns // parts), columns // parts
+        )
         epilogue(section, part, {index: pieces[i] for index, pieces in subtiles.items()})
 
 
@@ -65,8 +67,8 @@ def _subtiles(out: Emitter, tile: Expr, parts: int) -> list[Expr]:
     return [piece for half in split_columns(out, tile) for piece in _subtiles(out, half, parts // 2)]
 
 
-def _again(frame: Frame, section: Section, place: Place, columns: int) -> Frame:
-    """Indices that are computed after the K loops hold no registers during them."""
+def _reindexed(frame: Frame, section: Section, place: Place, columns: int) -> Frame:
+    """The frame with m and n computed again after the K loops, so that they hold no registers during them."""
     rows = _rows(frame.out, place, frame.shape[0])
     return replace(frame, spans={"m": rows, "n": _columns(frame.out, section, place.n_start, columns)})
 
