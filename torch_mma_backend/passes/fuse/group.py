@@ -3,7 +3,7 @@
 Take `(x @ w).view(m, heads, 128).relu() * scale`. The product, `relu` and `mul` are members, which the kernel computes.
 The view is only a value: the product's registers under another index map. `scale` is a side input, which it loads.
 
-Where columns are taken in pairs (`ir/pairs.py`), a value may have two halves, and each rule computes both.
+Where columns are taken in pairs (`ir/pairs.py`), a value may have two halves, with an operation for each.
 """
 
 import heapq
