@@ -61,6 +61,22 @@ def test_nothing_is_left_between_the_products(norm, k, at_any_size):
 
 
 @pytest.mark.numeric
+def test_a_region_between_two_norms_reads_one_and_writes_the_other(at_any_size):
+    def fn(x, gains, weights):
+        h = x + x @ weights[0]
+        for gain, weight in zip(gains, weights[1:], strict=True):
+            h = h + NORMS["rms"](h, gain) @ weight
+        return h
+
+    def flat(x, *rest):
+        return fn(x, rest[:3], rest[3:])
+
+    ran = fused(flat, (rand(M, 72), *(rand(72) for _ in range(3)), *(rand(72, 72) * 0.1 for _ in range(4))))
+    assert not ran.left
+    assert [len(region.statistics) for region in ran.regions] == [0, 1, 1, 1]
+
+
+@pytest.mark.numeric
 @pytest.mark.seam
 @pytest.mark.parametrize(
     ("target", "candidate"),

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.passes.graphs import scope_of
-from tests.support import DEVICE, check, entries, whole
+from tests.support import DEVICE, check, compiled, entries, launches, regions, whole
 from torch_mma_backend.ir.operators import OPERATORS, Operator, Takes
 from torch_mma_backend.passes.fuse.form import form_regions
 
@@ -61,6 +61,20 @@ def test_floats(dtype):
         kernel for kernel in kernels if any(op.kind not in ("product", "load") for op in kernel.context.region.ops())
     ]
     assert len(fused) >= len(UNARY) + len(BINARY) - 1  # a cast to the product's own type is nothing
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_remainders_and_powers_round_a_scalar_first(dtype):
+    functions = [lambda y: y % 0.1, lambda y: y.fmod(0.3), lambda y: y**1.7, lambda y: 1.01**y]
+    rows = [torch.full((16, 2), 50, dtype=dtype, device=DEVICE) for _ in functions]
+    columns = torch.ones(2, 16, dtype=dtype, device=DEVICE)
+
+    def fn(rows, columns):
+        return [function(a @ columns) for function, a in zip(functions, rows, strict=True)]
+
+    with launches() as kernels:
+        torch.testing.assert_close(compiled(fn)(rows, columns), fn(rows, columns), rtol=0, atol=0)
+    assert_all_fused(regions(kernels))
 
 
 def test_every_float_function_is_in_a_list_above():

@@ -101,12 +101,15 @@ def _handed(
     before, m, k = (writer.region, reader.region), reader.region.m, reader.region.k
     if not _is_flat(writer.region) or (writer.region.m, [each.n for each in writer.region.sections]) != (m, [k]):
         return None
-    if any(each.name == _ROWS for each in writer.region.outputs):
+    if any(each.name.endswith(_ROWS) for each in writer.region.outputs):
         return None
+    # A region between two norms reads one set of these buffers, and writes another.
+    taken = {each.name for region in before for each in (*region.inputs, *region.outputs)}
+    prefix = next(each for each in ("", "next_", "third_") if each + _ROWS not in taken)
     for run in RUNS:
-        buffers = [Buffer.dense(_ROWS, norm.factors.rows[-1].dtype, m, k)]
+        buffers = [Buffer.dense(prefix + _ROWS, norm.factors.rows[-1].dtype, m, k)]
         for i, each in enumerate(norm.statistics.values()):
-            buffers.append(Buffer.dense(f"row_sums{i}", each.program[-1].dtype, m, cdiv(k, run)))
+            buffers.append(Buffer.dense(f"{prefix}row_sums{i}", each.program[-1].dtype, m, cdiv(k, run)))
         nodes = [_new_tensor(each, writer.outputs[0]) for each in buffers]
         if (writing := _writing(writer, norm, buffers, run, scope)) is None:
             return None

@@ -28,6 +28,7 @@ _SHIFTS = {
     "__rshift__": "shr",
 }
 _EXTREMES = {"maximum": "maximum", "minimum": "minimum", "clamp_min": "maximum", "clamp_max": "minimum"}
+_ROUND_SCALARS = ("fmod", "remainder", "pow")  # in eager, `x % 0.1` divides by 0.1 as x's type holds it
 _QUANTISED_FROM = (DType.F16, DType.BF16, DType.F32)
 SOURCES = ("full", "scalar_tensor", "iota")
 # The operators that are written here in terms of the table's, and the result types for which that is right.
@@ -160,7 +161,7 @@ class Translation:
         if name == "pow" and isinstance(args[1], int | float):
             return self._power(operand(args[0]), args[1])
         arity = OPERATORS[name].arity if name in OPERATORS else len(args)
-        return self._arithmetic(name, *map(operand, args[:arity]))
+        return self._arithmetic(name, *(operand(arg, rounded=name in _ROUND_SCALARS) for arg in args[:arity]))
 
     def _arithmetic(self, name: str, x: int, *rest: int) -> int:
         apply, like, test = self.apply, self._like, self._test
@@ -227,7 +228,7 @@ class Translation:
         if exponent in (0.5, -0.5):
             return apply("sqrt" if exponent > 0 else "rsqrt", x)
         if exponent not in (1, 2, 3, -1, -2):
-            return apply("pow", x, self._like(exponent, x))
+            return apply("pow", x, self._operand(exponent, rounded=True))
         power = x
         for _ in range(int(abs(exponent)) - 1):
             power = apply("mul", power, x)
