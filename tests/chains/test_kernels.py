@@ -52,7 +52,8 @@ def of_kind(spec, kind):
 def test_the_chosen_kernel_is_chained_and_sound(name, target):
     built = build(chain(name, target).region, target).assert_sound()
     assert built.schedule.kind is Kind.CHAINED
-    assert built.assembly.load_bytes == 16
+    (_, n, k), lanes = built.schedule.tile, built.schedule.warps * built.target.arch.warp_size
+    assert built.assembly.load_bytes == min(16, 2 * n * k // lanes)  # a lane's share of a small weight tile is less
 
 
 @SEAM
