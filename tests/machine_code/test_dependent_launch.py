@@ -25,7 +25,7 @@ LAST = 999  # the last candidate is the planned one with PDL
             for target in ("sm_90", "sm_100")
             for name, region in {
                 "TMA": product(4096, 4096, 4096),
-                "GEMV": product(1, 4096, 4096),
+                "GEMV": product(1, 4096, 14336),
                 "split": product(16, 512, 16384),
                 "gated": product(ROWS, 14336, 4096, weights=2),
                 "row-major": product(32, 4096, 1024, layout="nn", batch=4),

@@ -41,7 +41,7 @@ def grid():
 @pytest.mark.parametrize(("name", "target"), list(grid()))
 def test_machine_code_at_real_sizes(name, target):
     built = build(region_of(name, target), target).assert_sound()
-    assert built.assembly.uses_tma() or built.assembly.load_bytes() == 16
+    assert built.assembly.uses_tma or built.assembly.load_bytes == 16
 
 
 @SLOW

@@ -3,7 +3,6 @@
 import ast
 import textwrap
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 
 from ..ir.operators import STRUCTURAL
@@ -40,7 +39,7 @@ def generate(region: Region, plan: Plan, target: Target) -> Module:
     kernels = [kernel for launch in launches.values() for kernel in launch.kernels]
     used = {each for kernel in kernels for each in _outside_names(kernel)}
     functions = [
-        *(source for helper, source in _helpers().items() if helper in used),
+        *(source for helper, source in _HELPERS.items() if helper in used),
         *(kernel.source for kernel in kernels),
         *map(print_launch, launches.values()),
         print_dispatcher(region, plan, [launches[variant.schedule].name for variant in plan.variants]),
@@ -109,8 +108,7 @@ def _outside_names(kernel: Kernel) -> set[str]:
     return {name.partition(".")[0] for name in names}
 
 
-@cache
-def _helpers() -> dict[str, str]:
+def _read_helpers() -> dict[str, str]:
     """The source of each function of `helpers.py`. None of them calls another."""
     source = Path(__file__).with_name("helpers.py").read_text(encoding="utf-8")
     lines, functions = source.splitlines(keepends=True), ast.parse(source).body
@@ -119,3 +117,6 @@ def _helpers() -> dict[str, str]:
         for each in functions
         if isinstance(each, ast.FunctionDef)
     }
+
+
+_HELPERS = _read_helpers()  # on import: the compiler's threads must not parse at once

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -28,6 +27,8 @@ from triton.runtime.jit import JITFunction
 
 from torch_mma_backend.compat.gate import compiling
 from torch_mma_backend.errors import CompileError, MmaError, OptionError
+
+from .syntax import PARSING
 
 __all__ = [
     "Launcher",
@@ -58,13 +59,13 @@ _CHECKSUM = "mma.sha256"
 CompiledKernel.module = None
 
 
-def _parse_in_turn(function: JITFunction, parse: Any = JITFunction.parse, turn: Any = threading.RLock()) -> Any:  # noqa: B008
-    with turn:
+def _parse_in_turn(function: JITFunction, parse: Any = JITFunction.parse) -> Any:
+    with PARSING:
         return parse(function)
 
 
 if sys.version_info < (3, 11, 8) or (3, 12) <= sys.version_info < (3, 12, 2):
-    JITFunction.parse = _parse_in_turn  # there, two threads in `ast.parse` raise a SystemError
+    JITFunction.parse = _parse_in_turn
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """Watching the operators that a program really runs, compiled or not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
 from torch._library.custom_ops import OPDEFS
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
@@ -52,10 +53,30 @@ def _is_written_in_torch(func: Any) -> bool:
     return definition is not None and set(definition._backend_fns) == {None}
 
 
+class GroupsInFloat64(TorchFunctionMode):
+    """Runs experts' products group by group where they are in float64, which `grouped_mm` refuses."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_grouped = func in (torch._grouped_mm, torch.ops.aten._grouped_mm, torch.ops.aten._grouped_mm.default)
+        if not is_grouped or args[0].dtype != torch.float64 or (args[0].dim(), args[1].dim()) != (2, 3):
+            return func(*args, **kwargs)
+        *groups, beyond = args[0].tensor_split((args[2] if len(args) > 2 else kwargs["offs"]).tolist())
+        products = [rows @ weight for rows, weight in zip(groups, args[1], strict=True)]
+        return torch.cat([*products, beyond.new_zeros(len(beyond), args[1].shape[2])])
+
+
 def named_tensors(tree: Any, stem: str) -> dict[str, torch.Tensor]:
     """The tensors in nested containers, by names such as `stem[0]['logits']`."""
-    leaves, _ = tree_flatten_with_path(tree)
-    return {stem + keystr(path): leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
+    # Diffusers' outputs are mappings that torch can flatten, but not with their keys.
+    leaves, _ = tree_flatten_with_path(tree, lambda each: isinstance(each, Mapping) and type(each) is not dict)
+    found: dict[str, torch.Tensor] = {}
+    for path, leaf in leaves:
+        if isinstance(leaf, Mapping):
+            found |= named_tensors(dict(leaf), stem + keystr(path))
+        elif isinstance(leaf, torch.Tensor):
+            found[stem + keystr(path)] = leaf
+    return found
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:

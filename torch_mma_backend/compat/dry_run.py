@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import MmaError
 from .retarget import META
+from .syntax import parse
 
 # Settings that need a device, or that would let a cache skip the wrapper.
 PATCHES = {
@@ -137,7 +138,7 @@ def _load(text: str, constants: dict[str, Tensor], observer: Observer) -> Module
         **{name: _moved(value) for name, value in constants.items()},
     }
     module = ModuleType("dry_wrapper")
-    for statement in ast.parse(text).body:
+    for statement in parse(text).body:
         # A torch with no CUDA can't import the function for the current stream.
         if not (isinstance(statement, ast.ImportFrom) and statement.names[0].asname in stand_ins):
             exec(compile(ast.Module([statement], []), module.__name__, "exec"), vars(module))

@@ -15,6 +15,7 @@ from .narrow import Narrow
 from .one_dot import BothWeights, both_weights, suits_one_dot
 
 _DYNAMIC_EXTENT = 4096
+_DYNAMIC_GROUP = 32
 
 
 @dataclass(frozen=True)
@@ -148,9 +149,16 @@ def traffic(program: Program, axes: str) -> list[tuple[Op, Memory, float]]:
             picked = [axis for axis in axes if axis in own[op.args[0]]]
             positions = math.prod(_extent(program, axis) for axis in picked)
             part = share(replace(memory, gather=None), "".join(axis for axis in axes if axis not in picked))
-            part *= min(typical(memory.gather.size, positions) / positions, 1) if memory.access.terms else 0
+            part *= _table_share(memory.gather.size, positions, program) if memory.access.terms else 0
         found.append((op, memory, op.dtype.bytes * part))
     return found
+
+
+def _table_share(size: Size, positions: int, program: Program) -> float:
+    """A table's entries for each position. A dynamic table is taken to be for groups, unless it is an axis long."""
+    terms = (term for op in program if op.memory for term in op.memory.access.terms)
+    is_an_axis = any(term.subaxis.step * term.subaxis.extent == size for term in terms)
+    return min(typical(size, positions if is_an_axis else max(positions // _DYNAMIC_GROUP, 1)) / positions, 1)
 
 
 def bytes_read(program: Program, axes: str) -> float:

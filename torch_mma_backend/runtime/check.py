@@ -106,6 +106,9 @@ def _in_order(spec: Spec, variant: Variant) -> list[Schedule]:
         ranked = ranked_schedules(spec, variant)
         first = min(spec.candidate, len(ranked) - 1)
         schedules = [ranked[first], *schedules[first + 1 :], *schedules[:first]]
+    else:  # with no timing to speak for it, what a filter removed comes last
+        removed = {schedule for each in variant.removals for schedule in each.schedules}
+        schedules[1:] = sorted(schedules[1:], key=removed.__contains__)
     if has_vendor:
         schedules.insert(0 if spec.candidate == "vendor" else len(schedules), VENDOR)
     return schedules

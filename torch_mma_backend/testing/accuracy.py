@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from ..backend import backend
 from ..compat import dynamo
-from ..compat.dispatch import map_tensors, named_tensors
+from ..compat.dispatch import GroupsInFloat64, map_tensors, named_tensors
 from ..errors import OptionError
 from ..options import split_options, with_target
 from .counting import MatmulCount, count_matmuls
@@ -118,7 +118,7 @@ def _run(
     leaves = named_tensors(args, "args") | named_tensors(kwargs, "kwargs")
     if isinstance(model, Module):
         leaves |= (model.double() if in_float64 else model).named_parameters()
-    with torch.enable_grad() if backward else torch.no_grad():
+    with torch.set_grad_enabled(backward), GroupsInFloat64() if in_float64 else nullcontext():
         output = wrap(model)(*args, **kwargs)
     tensors = named_tensors(output, "output")
     if not tensors:

@@ -17,6 +17,8 @@ from torch_mma_backend.compat.interpreter.builder import SEMANTIC
 from torch_mma_backend.compat.interpreter.numerics import AS_BITS, LIBDEVICE, STORAGE, encode
 from torch_mma_backend.errors import MmaError
 
+from ..syntax import parse
+
 Function = Callable[..., Any]
 Patch = tuple[object, str, object]
 
@@ -121,7 +123,7 @@ def as_python(kernel: JITFunction) -> Function:
     if (function := kernel.__dict__.get("_mma_interpreted")) is not None:
         return function
     original = kernel.fn
-    definition: Any = _Rewriter().visit(ast.parse(kernel.src).body[0])
+    definition: Any = _Rewriter().visit(parse(kernel.src).body[0])
     definition.returns, definition.args.defaults = None, []
     for parameter in definition.args.args:
         parameter.annotation = None
@@ -131,7 +133,7 @@ def as_python(kernel: JITFunction) -> Function:
     scope |= {name: cell.cell_contents for name, cell in cells}
     # An enclosing function supplies our names without adding them to the kernel's module.
     name, definition.name = definition.name, "_mma_function"
-    module: Any = ast.parse(f"def enclose({', '.join(scope)}): return _mma_function")
+    module: Any = parse(f"def enclose({', '.join(scope)}): return _mma_function")
     decorators = "".join(kernel.raw_src).partition("def ")[0].count("\n")
     ast.increment_lineno(ast.fix_missing_locations(definition), original.__code__.co_firstlineno + decorators - 1)
     module.body[0].body.insert(0, definition)
