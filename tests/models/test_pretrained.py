@@ -47,7 +47,12 @@ BOTH_TYPES_ON_BOTH_VENDORS = cases(
 @BOTH_TYPES_ON_BOTH_VENDORS
 def test_gpt2(dtype, target, dynamic, report):
     name = "distilbert/distilgpt2"
-    inputs = encode(name, "The President of the United") | {"use_cache": False}
+    # GPT-2's error is nearly one number for each token, so a comparison with eager's needs many tokens.
+    text = (
+        "After three days of talks in Geneva, which had begun badly and ended long past midnight, the two delegations "
+        "signed a treaty on trade, fishing and the use of rivers. The first to speak was the President of the United"
+    )
+    inputs = encode(name, text) | {"use_cache": False}
     output = accurate(pretrained(name, "AutoModelForCausalLM", dtype), inputs, target, dynamic, report)
     assert tokenizer(name).decode(output.logits[0, -1].argmax()) == " States"
 

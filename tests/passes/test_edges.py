@@ -79,7 +79,8 @@ def test_a_number_that_overflows_raises_as_in_eager(then):
     args = whole(20, 16, **INT8), whole(16, 8, **INT8)
     with pytest.raises(RuntimeError, match=r"without overflow|outside the representable range"):  # by torch's version
         fn(*args)
-    with pytest.raises(RuntimeError, match=r"The value 1000 in \w+ cannot be converted to int8 without overflow"):
+    ours = r"The value 1000 in \w+ cannot be converted to int8 without overflow"
+    with pytest.raises(RuntimeError, match=f"{ours}|1000 is outside the representable range"):  # 2.16's tracing sees it
         compiled(fn)(*args)
 
 

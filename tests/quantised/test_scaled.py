@@ -95,8 +95,8 @@ def test_mx(bits, target, rows, k):
 @pytest.mark.seam
 def test_mx_scales_at_the_ends_of_their_range():
     (target,) = runnable("gfx942")
-    a, b = (torch.full((32, 128), 4.0, device=DEVICE).to(torch.float8_e4m3fn) for _ in range(2))
-    sa, sb = (torch.full((32, 4), each, dtype=torch.uint8, device=DEVICE) for each in (127, 200))
+    a, b = (torch.full((128, 128), 4.0, device=DEVICE).to(torch.float8_e4m3fn) for _ in range(2))
+    sa, sb = (torch.full((128, 4), each, dtype=torch.uint8, device=DEVICE) for each in (127, 200))
     sa[0], sa[1, 2] = 0, 255  # 2**-127, and NaN
 
     def fn(a, b, sa, sb):
@@ -104,7 +104,7 @@ def test_mx_scales_at_the_ends_of_their_range():
 
     with launches() as kernels:
         got = compiled(fn, target)(a, b, sa.view(torch.float8_e8m0fnu), sb.view(torch.float8_e8m0fnu))
-    want = torch.full((32, 32), 128 * 16 * 2.0**73, device=DEVICE)
+    want = torch.full((128, 128), 128 * 16 * 2.0**73, device=DEVICE)
     want[0], want[1] = 128 * 16 * 2.0**-54, torch.nan
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
     assert regions(kernels)

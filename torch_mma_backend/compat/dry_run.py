@@ -128,6 +128,7 @@ def _load(text: str, constants: dict[str, Tensor], observer: Observer) -> Module
     stand_ins = {
         "async_compile": _Idle(),
         "get_raw_stream": _Idle(),
+        "triton_helpers": _Idle(),
         "mma_loader": SimpleNamespace(load=observer.region, note=_Idle()),
         "mma_launched": observer.launched,
         "empty_strided_cuda": empty(META),
@@ -139,8 +140,10 @@ def _load(text: str, constants: dict[str, Tensor], observer: Observer) -> Module
     }
     module = ModuleType("dry_wrapper")
     for statement in parse(text).body:
+        if isinstance(statement, ast.FunctionDef) and statement.decorator_list:
+            vars(module)[statement.name] = _Idle()  # torch 2.16 defines its kernels in the wrapper itself
         # A torch with no CUDA can't import the function for the current stream.
-        if not (isinstance(statement, ast.ImportFrom) and statement.names[0].asname in stand_ins):
+        elif not (isinstance(statement, ast.ImportFrom) and statement.names[0].asname in stand_ins):
             exec(compile(ast.Module([statement], []), module.__name__, "exec"), vars(module))
         vars(module).update(stand_ins)
     call = module.call

@@ -44,6 +44,7 @@ def stand_in_gpu(properties: Any) -> Iterator[None]:
         "torch._inductor.compile_fx._check_triton_bf16_support": None,
         "torch._inductor.scheduler.has_triton": True,
         "torch._inductor.fx_passes.pad_mm.has_triton": True,
+        "torch._inductor.fx_passes.pad_mm.has_triton_for_device": True,
         "torch.utils._triton.has_triton": True,
     }
     if not torch.cuda.is_available():
@@ -51,8 +52,6 @@ def stand_in_gpu(properties: Any) -> Iterator[None]:
     target = GPUTarget("cuda", 10 * properties.major + properties.minor, 32)
     with ExitStack() as stack:
         stack.enter_context(_forgetting_the_device())
-        if not torch.cuda.is_available():
-            stack.enter_context(without_a_driver())
         if not torch.cuda.is_available():
             stack.enter_context(without_a_driver())
         for name, answer in answers.items():
