@@ -109,6 +109,8 @@ def _in_order(spec: Spec, variant: Variant) -> list[Schedule]:
     else:  # with no timing to speak for it, what a filter removed comes last
         removed = {schedule for each in variant.removals for schedule in each.schedules}
         schedules[1:] = sorted(schedules[1:], key=removed.__contains__)
+        if variant.unaligned and variant.unaligned not in schedules:
+            schedules.append(variant.unaligned)  # ptxas serialises some epilogues in every persistent kernel
     if has_vendor:
         schedules.insert(0 if spec.candidate == "vendor" else len(schedules), VENDOR)
     return schedules
