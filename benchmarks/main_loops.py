@@ -101,7 +101,7 @@ def _sass_loop(cubin: bytes) -> int:
 
 
 def main(names: list[str]) -> None:
-    print("| Format, bf16 / f16 |", " | ".join(TARGETS), "|\n|---|", "---|" * len(TARGETS), sep=" ")
+    print("| Format, bf16 / f16 |", " | ".join(TARGETS), "|\n|---|" + "---|" * len(TARGETS))
     for name in names:
         cells = []
         for target in TARGETS:
