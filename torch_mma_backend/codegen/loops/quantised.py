@@ -20,7 +20,7 @@ from ..lowering.frame import Frame, split_columns
 from ..lowering.programs import Expansion
 from .loads import PointerLoads
 from .multipliers import Dot
-from .unpacking import in_dot_order, unpack
+from .unpacking import Table, in_dot_order, load_table, unpack
 from .words import load_words
 
 
@@ -29,6 +29,7 @@ class _Slab:
     """What is loaded for one dot. The group's values are columns."""
 
     frame: Frame
+    table: Table | None
     words: Expr | None
     zero: Expr | None
     scale: Expr | None
@@ -50,14 +51,16 @@ def _load(reading: Dequantisation, frame: Frame, frames: list[Frame]) -> list[_S
     programs = reading.words and reading.words.zero, reading.scale, reading.offset
     groups = [_group_values(program, frame, frames) if program else [None] * len(frames) for program in programs]
     words = load_words(reading.words, frame.pick("nk"), reading.slab) if reading.words else [None] * len(frames)
-    return [_Slab(each.pick("nk"), *values) for each, *values in zip(frames, words, *groups, strict=True)]
+    memory = reading.words.table.memory if reading.words and reading.words.table else None
+    table = load_table(frame.out, memory, frame.out.context.region.types.lhs) if memory else None
+    return [_Slab(each.pick("nk"), table, *values) for each, *values in zip(frames, words, *groups, strict=True)]
 
 
 def _multiply(accumulator: Var, activations: Expr, reading: Dequantisation, slab: _Slab) -> None:
     out, dot, scale = slab.frame.out, Dot(slab.frame.out.context).dot, slab.scale
     bias = None
     if reading.words and slab.words:
-        unpacked = unpack(out, slab.words, reading.words, slab.zero, activations.dtype)
+        unpacked = unpack(out, slab.words, reading.words, slab.table, slab.zero, activations.dtype)
         run = out.context.target.arch.platform.k_width
         weights, activations = in_dot_order(unpacked, activations, reading.words.fields.order, run)
         if unpacked.factor:

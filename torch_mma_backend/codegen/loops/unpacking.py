@@ -29,10 +29,17 @@ class Unpacked:
     bias: Expr | None = None
 
 
-def unpack(out: Emitter, words: Expr, packing: Words, zero: Expr | None, dtype: DType) -> Unpacked:
-    if packing.table:
-        assert packing.table.memory
-        return look_up_in_registers(out, words, packing.table.memory, dtype)
+@dataclass(frozen=True)
+class Table:
+    """16 values in registers: their low bytes as four words, their high bytes likewise, and what to multiply by."""
+
+    planes: list[list[Expr]]
+    factor: Expr | None
+
+
+def unpack(out: Emitter, words: Expr, packing: Words, table: Table | None, zero: Expr | None, dtype: DType) -> Unpacked:
+    if table:
+        return look_up_in_registers(out, words, table, dtype)
     fields = packing.fields
     if fields.signed:  # flipping each sign bit adds half the range
         signs = sum(1 << (i + 1) * fields.bits - 1 for i in range(len(fields.order)))
@@ -79,18 +86,17 @@ def codes_in_mantissas(out: Emitter, words: Expr, zero: Expr | None) -> Unpacked
     return Unpacked(pairs, bias=bias if zero is None else ops.cast(zero, DType.F32) + bias)
 
 
-def look_up_in_registers(out: Emitter, words: Expr, table: Memory, dtype: DType) -> Unpacked:
+def look_up_in_registers(out: Emitter, words: Expr, table: Table, dtype: DType) -> Unpacked:
     """For a table of 16 values, such as NF4's or MXFP4's, which stays in eight registers.
 
     A byte permute picks four of eight bytes at once. So the low bytes of four codes' values take three: one in each
     half of the table, and one between those by the codes' top bits. The high bytes take three more, and pairing two.
     """
-    planes, factor = _byte_planes(out, table, dtype)
     selectors = _nibble_selectors if out.context.target.arch.platform.selector_bits == 4 else _byte_selectors
     pairs: dict[tuple[int, int], Expr] = {}
     for fields, within_half, between_halves in selectors(out, words):
         looked_up = []
-        for name, plane in zip(("low_bytes", "high_bytes"), planes, strict=True):
+        for name, plane in zip(("low_bytes", "high_bytes"), table.planes, strict=True):
             first, second = (_permute(out, plane[i], plane[i + 1], within_half) for i in (0, 2))
             looked_up.append(out.let(name, _permute(out, first, second, between_halves)))
         low, high = looked_up
@@ -98,7 +104,7 @@ def look_up_in_registers(out: Emitter, words: Expr, table: Memory, dtype: DType)
             if fields[j] == fields[i] + 2:
                 pair = _permute(out, low, high, _selector(out, i, i + 4, j, j + 4))
                 pairs[fields[i], fields[j]] = out.let("pair", _halves(pair, dtype))
-    return Unpacked(pairs, factor)
+    return Unpacked(pairs, table.factor)
 
 
 def in_dot_order(unpacked: Unpacked, activations: Expr, order: Sequence[int], run: int) -> tuple[Expr, Expr]:
@@ -143,8 +149,7 @@ def _byte_selectors(out: Emitter, words: Expr) -> list[tuple[Sequence[int], Expr
     ]
 
 
-def _byte_planes(out: Emitter, table: Memory, dtype: DType) -> tuple[list[list[Expr]], Expr | None]:
-    """The low bytes of the table's 16 values as four words, the high bytes likewise, and what to multiply by."""
+def load_table(out: Emitter, table: Memory, dtype: DType) -> Table:
     assert table.gather
     pointers = out.tensor(table.tensor) + ops.size(table.access.offset) + ops.arange(16) * ops.size(table.gather.stride)
     values: Expr = out.let("table", ops.load(pointers, None))
@@ -161,7 +166,7 @@ def _byte_planes(out: Emitter, table: Memory, dtype: DType) -> tuple[list[list[E
         ]
         for shift in (0, 8)
     ]
-    return planes, factor
+    return Table(planes, factor)
 
 
 def _packed_fma(out: Emitter, codes: Expr, exponent: int, addend: Expr) -> Expr:
