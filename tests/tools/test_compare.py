@@ -67,6 +67,16 @@ def test_a_slice_counts_as_its_own_elements():
     assert theirs["bytes"] == ours["bytes"] + 2 * 2 * m * n
 
 
+def test_a_library_call_with_no_meta_kernel_is_counted():
+    def fn(a, b, scale):
+        return torch._scaled_mm(a, b.T, scale, scale, out_dtype=torch.bfloat16)
+
+    a, b = (torch.empty(256, 512, dtype=torch.float8_e4m3fn, device="meta") for _ in range(2))
+    _, theirs = counts(fn, a, b, torch.empty((), device="meta"))
+    assert theirs["launches"] == 1
+    assert theirs["bytes"] == pytest.approx(2 * 256 * 512 + 2 * 256 * 256, abs=8)
+
+
 def test_inductor_pads_unaligned_operands_as_it_would_on_a_gpu():
     m, n, k = 2048, 2051, 2053
     _, theirs = counts(torch.mm, empty(m, k), empty(k, n))

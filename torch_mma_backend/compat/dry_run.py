@@ -190,7 +190,10 @@ class _Calls(TorchDispatchMode):
         if given and _depends_on_values(func):
             raise MmaError(f"What this program launches depends on its tensors' values, which {name} reads.")
         to_host = name == "copy_" and not args[0].is_meta  # there are no values to copy
-        result = args[0] if to_host else func(*args, **kwargs)
+        if isinstance(kwargs.get("out"), Tensor):
+            result = kwargs["out"]  # some, such as `_scaled_mm.out`, have no meta kernel
+        else:
+            result = args[0] if to_host else func(*args, **kwargs)
         known = {id(each.untyped_storage()) for each in given}
         fresh = [each for each in _on_device(result) if id(each.untyped_storage()) not in known]
         for storage in {id(each.untyped_storage()): each.untyped_storage() for each in fresh}.values():
