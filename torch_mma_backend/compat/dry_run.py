@@ -58,11 +58,13 @@ class Observer(Protocol):
 def dry_wrappers(observer: Observer) -> Iterator[None]:
     """Graphs that Inductor compiles inside the block take meta tensors, and launch nothing."""
     call_kernel = PythonWrapperCodegen.generate_kernel_call
+    counted = weakref.WeakSet[Any]()  # a `foreach` node may become several kernels
 
     def call_and_count(wrapper: Any, name: str, *args: Any, **kwargs: Any) -> None:
         call_kernel(wrapper, name, *args, **kwargs)
         if (node := V.graph.scheduler.current_node) and node.is_gpu():
-            wrapper.writeline(f"mma_launched({name!r}, {_kernel_bytes(node)})")
+            wrapper.writeline(f"mma_launched({name!r}, {0 if node in counted else _kernel_bytes(node)})")
+            counted.add(node)
 
     def load(graph: Any, code: Any) -> ModuleType:
         graph.cache_key, graph.cache_path, graph.cache_linemap = "dry", "", []

@@ -12,6 +12,7 @@ from .graph.scope import Scope
 from .lower.joins import lower_joins
 from .lower.out_dtype import spell_out_dtype
 from .lower.rewrite import rewrite
+from .lower.vector_sums import spell_vector_sums
 from .place.in_place import write_in_place
 from .place.slices import place_in_slices
 from .place.windows import share_kernels
@@ -64,6 +65,7 @@ def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
     rewrite(scope, decisions, windows)
     lower_joins(joins)
     spell_out_dtype(graph)
+    spell_vector_sums(decisions)
     record(graph, findings)
 
 

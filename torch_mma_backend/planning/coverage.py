@@ -16,6 +16,8 @@ from .sectors import waste
 from .selection import select, unsupported
 from .work import Work, arithmetic, bytes_read, share, summarise
 
+JOINS_LOOPS = "Inductor sums this product with a vector in the kernel that computes the other operand"
+
 _FEW_ROWS = 128
 _NORMALISED_ROWS = 32
 _LARGE_FLOPS = 1e9
@@ -35,8 +37,19 @@ class Verdict:
     reason: str
 
 
-def claim(region: Region, target: Target, options: Options, *, fused: bool = False, wide_bias: bool = False) -> Verdict:
-    """`fused` says that the operators which it took in save traffic, and `wide_bias` that it is `addmm(out_dtype=)`."""
+def claim(
+    region: Region,
+    target: Target,
+    options: Options,
+    *,
+    fused: bool = False,
+    wide_bias: bool = False,
+    joins_loops: bool = False,
+) -> Verdict:
+    """`fused` says that the operators which it took in save traffic, and `wide_bias` that it is `addmm(out_dtype=)`.
+
+    `joins_loops` says that Inductor would make it a reduction, within the kernel that computes its large operand.
+    """
     if refusal := unsupported(region.types, target):
         return Verdict(False, refusal)
     if any(bounds(size)[1] == 0 for size in region.extents):
@@ -55,6 +68,8 @@ def claim(region: Region, target: Target, options: Options, *, fused: bool = Fal
         return Verdict(True, f"the vendor has no MX kernel for {target.name}")
     if wide_bias:
         return Verdict(True, "Inductor has no addmm with out_dtype, so the bias would take a pass of its own")
+    if joins_loops:
+        return Verdict(False, JOINS_LOOPS)
     work = summarise(region, sizes_near(region, LARGE))
     if loss := _loss(region, work, target):
         return Verdict(False, loss)

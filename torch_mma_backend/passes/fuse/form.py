@@ -1,6 +1,7 @@
 """Forms the regions of a whole graph, as records, and decides which of them are ours."""
 
 from dataclasses import dataclass, field
+from math import prod
 
 import torch
 from torch.fx import Node
@@ -8,7 +9,7 @@ from torch.fx import Node
 from ...planning.coverage import claim
 from ...runtime.spec import Spec
 from ..custom_ops.region import REGION
-from ..graph.nodes import fake
+from ..graph.nodes import aten_name, fake
 from ..graph.scope import Scope
 from ..match.contraction import Refusal
 from ..settings import Settings
@@ -72,8 +73,9 @@ def _decide(node: Node, fuser: Fuser) -> Claimed | Refused:
     except Refusal as refusal:
         return Refused(str(refusal))
     wide_bias = any(root.target is torch.ops.aten.addmm.dtype for root in fused.roots)
+    options, joins_loops = fuser.scope.settings.options, _joins_loops(fused, fuser.scope)
     verdict = claim(
-        fused.region, fused.first.target, fuser.scope.settings.options, fused=fused.saves, wide_bias=wide_bias
+        fused.region, fused.first.target, options, fused=fused.saves, wide_bias=wide_bias, joins_loops=joins_loops
     )
     if verdict.taken:
         return Claimed(fused, verdict.reason)
@@ -81,3 +83,13 @@ def _decide(node: Node, fuser: Fuser) -> Claimed | Refused:
     if fused.fused and not fused.saves:
         notes += (f"fusing {', '.join(fused.fused)} would save neither bytes nor a launch",)
     return Refused(verdict.reason, notes, fused)
+
+
+def _joins_loops(fused: FusedRegion, scope: Scope) -> bool:
+    """Whether it was an `mv` or a `dot`, and would load its large operand from one of Inductor's kernels."""
+    first = fused.first
+    by_vector = first.node.target is torch.ops.aten.mm.default and first.n == 1
+    if not by_vector or aten_name(first.rhs.node) != "unsqueeze" or len(fused.roots) > 1:
+        return False
+    size = prod(scope.shape(first.lhs.node))
+    return any(prod(scope.shape(each)) == size and not scope.flow.is_born_in_memory(each) for each in fused.inputs)

@@ -67,7 +67,8 @@ def _is_better_joined(node: Node, scope: Scope) -> bool:
     if flow.is_written(node) or len(pieces) > _MOST_INLINED:
         return True
     from_library = [each for each in pieces if is_contraction(each) and not flow.producer(each)]
-    if all(flow.producer(whole_of(each)) or each in from_library for each in pieces):
+    is_repeated = len(set(pieces)) < len(pieces)  # and so must be copied
+    if not is_repeated and all(flow.producer(whole_of(each)) or each in from_library for each in pieces):
         return True
     # These are the cases in which it writes the `cat` all the same.
     shared = any(user is not node and not needs_memory(user) for each in pieces for user in flow.users(each))

@@ -1,0 +1,60 @@
+"""No program takes more launches than under Inductor, or over 1.02 times its bytes."""
+
+import pytest
+import torch
+
+from tests.passes.traffic import judge, judge_program
+from tests.support import assert_same, compiled, launches, regions, whole
+from torch_mma_backend.tools.bench import suite
+
+ON_CHIP = ("retrieval.max", "retrieval.argmax", "retrieval.top-10", "k-means", "clip.loss", "mlp.64-wide")
+
+
+def empty(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+def repeated_piece(x, a, b):
+    y, z = (x @ a).relu(), (x @ b).relu()
+    return torch.cat([y, z, z], 1).mT.contiguous().to(torch.int8)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        pytest.param(lambda x, v: (x - x.amax(-1, True)) @ v, [(4096, 1024), (1024,)], id="mv after a reduction"),
+        pytest.param(lambda v: (v - v.amax()) @ (v - v.amax()), [(1000,)], id="dot after a reduction"),
+        pytest.param(repeated_piece, [(512, 64), (64, 256), (64, 512)], id="a piece twice in a cat"),
+    ],
+)
+def test_what_inductor_fuses_is_not_torn_apart(fn, shapes):
+    found = judge(fn, *(empty(*shape) for shape in shapes))
+    assert not found.is_worse, found
+
+
+@pytest.mark.numeric
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_product_with_a_vector_that_inductor_sums_is_right(dtype):
+    def fn(a, b, v):
+        y = a @ b
+        return (y - y.amax(-1, True)) @ v
+
+    args = whole(200, 16, dtype=dtype), whole(16, 24, dtype=dtype), whole(24, dtype=dtype)
+    with launches() as kernels:
+        assert_same(compiled(fn, coverage="auto")(*args), fn(*args))
+    assert [each.context.region.n for each in regions(kernels)] == [24]
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 2)) for seed in range(24)])
+def test_random_programs(seed):
+    found = judge_program(seed)
+    assert not found.is_worse or found.excuse, found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("problem", suite.select(["other-models"], ["*"]), ids=lambda each: each.name)
+def test_other_models(problem):
+    found = judge(problem.function, *problem.tensors("meta"))
+    assert not found.is_worse, found
+    if problem.name in ON_CHIP:
+        assert found.ours["bytes"] <= found.theirs["bytes"] / 4
