@@ -99,8 +99,10 @@ def add_outputs(parser: ArgumentParser, *, as_json: bool = True) -> None:
 
 
 def write_outputs(report: "Report", args: Namespace) -> None:
-    print(json.dumps(report.to_dict(), indent=2) if args.json else report)
-    save_outputs(report, args)
+    try:
+        save_outputs(report, args)  # first, since a reader such as `head` may end the process
+    finally:
+        print(json.dumps(report.to_dict(), indent=2) if args.json else report)
 
 
 def save_outputs(report: "Report", args: Namespace) -> None:
