@@ -13,5 +13,6 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def fresh_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_MMA_TUNING_FILE", str(tmp_path / "tuning.json"))
+    monkeypatch.setenv("COLUMNS", "120")  # reports wrap at the terminal's width
     torch.compiler.reset()
     torch.manual_seed(0)

@@ -52,7 +52,8 @@ def test_a_mistake_is_one_line(words, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_explain_needs_only_a_config(capsys, tmp_path):
+def test_explain_needs_only_a_config(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")  # where a layer's name must still stay on one line
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "num_hidden_layers": 2}
     transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **sizes).save_pretrained(tmp_path)

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 _NARROWEST, _WIDEST = 60, 120
+_GAP = 2  # between columns
 
 
 def _width() -> int:
@@ -29,7 +30,19 @@ def grid(heads: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> s
         table.add_column(head, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
+    names, *others = zip(heads, *rows, strict=True)
+    taken = sum(max(_longest_word([head]), *map(len, cells)) + _GAP for head, *cells in others[-numbers:])
+    table.columns[0].width = _names_width(names, _width() - taken - _GAP * (len(others) > numbers))
     return printed(table, _width())
+
+
+def _names_width(names: Sequence[str], room: int) -> int:
+    """Half of the room that numbers leave, or up to three quarters where that keeps a layer's name on one line."""
+    return min(max(map(len, names)), max(room // 2, min(_longest_word(names), room * 3 // 4)))
+
+
+def _longest_word(cells: Sequence[str]) -> int:
+    return max(len(word) for cell in cells for word in cell.split(" "))
 
 
 def printed(table: Table, width: int) -> str:
