@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from tests.quantised.formats import blocks, fp8, fp8_of, mx, nvfp4
 from tests.support import AMD, DEVICE, GPU, both_vendors, compiled, findings, launches, rand, regions, runnable
+from torch_mma_backend.compat import triton_release
 from torch_mma_backend.targets import lookup
 
 pytestmark = pytest.mark.numeric
@@ -89,7 +90,9 @@ def test_mx(bits, target, rows, k):
 
     source = assert_product(fn, (a, b, sa, sb), 2 * left @ right.T, target).source
     arch = lookup(target).arch
-    assert ("tl.dot_scaled" in source) == (arch.vendor == "nvidia" or arch.name == "CDNA4")
+    assert ("tl.dot_scaled" in source) == (
+        arch.vendor == "nvidia" or arch.name == "CDNA4" or triton_release() >= (3, 8)
+    )
 
 
 @pytest.mark.seam

@@ -17,7 +17,16 @@ def require_triton() -> str:
         from triton import __version__ as version
     except ImportError as error:
         raise MmaError(f"The mma backend needs Triton, which can't be imported ({error}). {_FIX}") from error
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TRITON:
+    if _release(version) < _OLDEST_TRITON:
         oldest = ".".join(map(str, _OLDEST_TRITON))
         raise MmaError(f"The mma backend needs Triton {oldest} or later, not {version}. Remove it. {_FIX}")
     return str(version)
+
+
+def triton_release() -> tuple[int, ...]:
+    """`(3, 8)` for Triton 3.8.1."""
+    return _release(require_triton())
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))

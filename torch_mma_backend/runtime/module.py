@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ..codegen.module import generate
+from ..compat import triton_release
 from ..compat.compiler import MachineCode
 from ..compat.gate import compiling
 from ..ir.plan import Kind, Plan, Schedule, Variant
@@ -27,7 +28,7 @@ class LoadedModule:
     """Runs the file as it was generated, but for the objects behind its kernels' names."""
 
     def __init__(self, spec: Spec, plan: Plan) -> None:
-        self.generated = generate(spec.region, plan, spec.target)
+        self.generated = generate(spec.region, plan, replace(spec.target, triton=triton_release()))
         self.namespace = _execute(self.generated.name, self.generated.source)
         if spec.interpreted:
             self.namespace["torch"] = CpuLibrary(swizzled_scales=spec.target.arch.platform.swizzles_mx_scales)

@@ -26,6 +26,7 @@ class Target:
     # FLOP/s of one unit, so that peaks follow the number of units.
     unit_rates: tuple[tuple[DType, float], ...] = field(repr=False, hash=False)
     unit_vector_rate: float = field(repr=False, hash=False)
+    triton: tuple[int, ...] = field(default=(3, 6), repr=False)  # the version that code is written for, or any later
 
     @property
     def vector_peak(self) -> float:

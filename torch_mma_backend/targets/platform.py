@@ -27,7 +27,7 @@ class Platform:
     # Triton
     default_stages: int
     widens_16_bits_to_f64: bool  # a dot compiles whose f64 operand comes from 16 bits or fewer
-    widens_mx: bool  # `tl.dot_scaled` compiles on a chip that has no instruction for it, in Triton 3.6 too
+    widens_mx_since: tuple[int, int]  # the version from which `tl.dot_scaled` compiles for a chip that lacks it
     # The vendor's library, as torch reaches it
     swizzles_mx_scales: bool
     has_mxfp4_gemm: bool
@@ -50,7 +50,7 @@ CUDA = Platform(
     barrier_bytes=128,
     default_stages=3,
     widens_16_bits_to_f64=False,
-    widens_mx=True,
+    widens_mx_since=(3, 6),
     swizzles_mx_scales=True,
     has_mxfp4_gemm=False,
 )
@@ -71,7 +71,7 @@ ROCM = Platform(
     barrier_bytes=0,
     default_stages=2,
     widens_16_bits_to_f64=True,
-    widens_mx=False,
+    widens_mx_since=(3, 8),
     swizzles_mx_scales=False,
     has_mxfp4_gemm=True,
 )

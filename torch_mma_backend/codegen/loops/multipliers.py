@@ -99,6 +99,8 @@ def _widened(operand: Operand) -> list[Expr]:
     if operand.dtype is DType.E2M1:
         pairs = ops.cast(operand.tile, DType.I32)
         values = [_e2m1(pairs), _e2m1(binary(">>", pairs, 4))]
+    elif operand.dtype is DType.E4M3:
+        values = [ops.call("e4m3_to_f32", operand.tile, gives=Type(DType.F32, operand.tile.shape))]
     else:
         values = [ops.cast(operand.tile, DType.F32)]
     return [ops.cast(binary("*", each, scales), DType.BF16, fp_downcast_rounding="rtz") for each in values]
@@ -156,7 +158,7 @@ def multiplier_for(context: Context) -> Multiplier:
         return Gemv(context)
     kinds = {None: Dot, Scaling.BLOCK: BlockScaledDot, Scaling.MX: MxDot, Scaling.NVFP4: MxDot}
     types, arch = context.region.types, context.target.arch
-    if not arch.platform.widens_mx and not arch.block_scaled(types.lhs):
+    if context.target.triton < arch.platform.widens_mx_since and not arch.block_scaled(types.lhs):
         kinds[Scaling.MX] = WidenedMxDot
     multiplier = kinds[types.scaling](context)
     return Swapped(context, multiplier) if context.schedule.swap else multiplier
