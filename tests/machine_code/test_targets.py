@@ -128,7 +128,7 @@ def test_packed_weights_bypass_lds_on_mi300(m):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "target",
-    ["gfx942", "gfx1100", *(pytest.param(each, marks=pytest.mark.full) for each in ("gfx90a", "gfx950", "gfx1201"))],
+    ["gfx942", *(pytest.param(each, marks=pytest.mark.full) for each in ("gfx90a", "gfx950", "gfx1100", "gfx1201"))],
 )
 def test_full_tiling_gives_the_reference_encodings(target):
     table, checked = reference.load("encodings.json"), 0

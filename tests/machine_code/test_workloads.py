@@ -23,12 +23,17 @@ def region_of(fn, tensors, target):
     return found.spec.region
 
 
-@pytest.mark.parametrize(
-    "problem",
-    [pytest.param(each, id=each.name, marks=[pytest.mark.slow] * (each.name not in QUICK)) for each in workloads()],
-)
-def test_workload(problem):
-    for target in "sm_90", "gfx942", "gfx1100":
+def problems():
+    """CI takes every problem for sm_90 and gfx942, and every fourth for gfx1100."""
+    for i, each in enumerate(workloads()):
+        slow = [pytest.mark.slow] * (each.name not in QUICK)
+        yield pytest.param(each, ("sm_90", "gfx942"), id=each.name, marks=slow)
+        yield pytest.param(each, ("gfx1100",), id=f"{each.name}-gfx1100", marks=pytest.mark.full if i % 4 else slow)
+
+
+@pytest.mark.parametrize(("problem", "targets"), list(problems()))
+def test_workload(problem, targets):
+    for target in targets:
         region = region_of(problem.function, problem.tensors("meta"), target)
         built, work = build(region, target).assert_sound(), summarise(region, sizes_near(region, 1))
         if all(operand.load_bytes == 16 for loop in work.loops for operand in (loop.lhs, *loop.rhs)) and work.k > 32:
@@ -92,3 +97,15 @@ def test_block_scales(height, target, rows):
         lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb.T, out_dtype=torch.bfloat16), tensors, target
     )
     assert build(region, target).assert_sound().assembly.load_bytes == 16
+
+
+@pytest.mark.seam
+def test_widening_mx_fp8_takes_few_instructions_for_each_element():
+    """With a plain cast of E4M3 to f32, the loop has 80 for each element that a wave's lane multiplies."""
+    (a, sa, _), (b, sb, _) = (mx(lines, 1024, 8, "gfx942") for lines in (16, 4096))
+    region = region_of(
+        lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb, out_dtype=torch.bfloat16), (a, b, sa, sb), "gfx942"
+    )
+    built = build(region, "gfx942").assert_sound()
+    rows, columns, depth = built.schedule.tile
+    assert len(built.assembly.main_loop.splitlines()) < 40 * (rows + columns) * depth / 64

@@ -40,7 +40,7 @@ def accurate(model, inputs, target, dynamic, report, left=()):
 
 
 BOTH_TYPES_ON_BOTH_VENDORS = cases(
-    (F16, "gfx942", False), (BF16, "sm_90", False), (BF16, "gfx942", True, FULL), (F16, "sm_90", True, FULL)
+    (F16, "gfx942", False), (BF16, "sm_90", False, FULL), (BF16, "gfx942", True, FULL), (F16, "sm_90", True, FULL)
 )
 
 
@@ -58,7 +58,7 @@ def test_gpt2(dtype, target, dynamic, report):
 
 
 @cases(
-    (BF16, "gfx942", False),
+    (BF16, "gfx942", False, FULL),
     (F16, "sm_90", True),
     (F16, "gfx942", False, FULL),
     (BF16, "sm_90", False, FULL),

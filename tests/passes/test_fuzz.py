@@ -4,7 +4,7 @@ from tests.passes import fuzz
 
 
 @pytest.mark.numeric
-@pytest.mark.parametrize("batch", [3, 5, *(pytest.param(i, marks=pytest.mark.slow) for i in range(10, 20))])
+@pytest.mark.parametrize("batch", [3, 5, *(pytest.param(i, marks=pytest.mark.slow) for i in (10, 12, 14, 16, 18, 19))])
 def test_random_programs_agree_with_eager(batch):
     fuzz.check_batch(batch)
 

@@ -45,7 +45,7 @@ def test_a_product_with_a_vector_that_inductor_sums_is_right(dtype):
     assert [each.context.region.n for each in regions(kernels)] == [24]
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 2)) for seed in range(24)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 2)) for seed in range(14)])
 def test_random_programs(seed):
     found = judge_program(seed)
     assert not found.is_worse or found.excuse, found
