@@ -6,7 +6,7 @@ import pytest
 
 from tests.planning.regions import BF16, F32, ROWS, product
 from torch_mma_backend.ir.printing import format_region
-from torch_mma_backend.ir.program import Op
+from torch_mma_backend.ir.program import Builder, Op
 from torch_mma_backend.ir.verify import MalformedIR, verify_region
 
 LINEAR = product(ROWS, 64, 32, epilogue=("bias",))
@@ -45,3 +45,9 @@ def test_the_verifier(position, op, cause):
     epilogue = (*section.epilogue[:position], op, *section.epilogue[position + 1 :])
     with pytest.raises(MalformedIR, match=cause):
         verify_region(replace(LINEAR, sections=(replace(section, epilogue=epilogue),)))
+
+
+def test_equal_constants_keep_their_own_signs():
+    builder = Builder()
+    values = [builder.constant(each, BF16) for each in (0.0, -0.0, 0, 1.001)]
+    assert [builder.ops[each].literal for each in values] == ["0.0", "-0.0", "0.0", "1.0"]

@@ -9,6 +9,7 @@ A program in a grid, as in `tl.program_id`, is another thing. Planning and the t
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import lru_cache
 
 import torch
 
@@ -265,4 +266,10 @@ def needed(ops: Sequence[Op], results: Iterable[int]) -> list[int]:
 
 
 def _round(value: bool | int | float, exact: torch.dtype, dtype: DType) -> bool | int | float:
+    return _round_once(value, repr(value), exact, dtype)
+
+
+@lru_cache(maxsize=4096)
+def _round_once(value: bool | int | float, spelling: str, exact: torch.dtype, dtype: DType) -> bool | int | float:
+    """A fake tensor takes a millisecond to make. The spelling tells -0.0 from 0.0, which are equal as keys."""
     return torch.tensor(value, dtype=exact, device="cpu").to(dtype.torch).item()
