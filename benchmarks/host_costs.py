@@ -1,11 +1,14 @@
-"""What we cost on the host, which needs no GPU: a launch, and the passes.
+"""What we cost on the host, which needs no GPU: a launch, the passes, and a cold compile.
 
 Run `python -m benchmarks.host_costs` in a checkout.
 """
 
 import gc
+import os
+import tempfile
 import time
 import timeit
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -19,7 +22,9 @@ from tests.stand_in import stand_in_driver
 from tests.support import findings
 from torch_mma_backend.ir import codec
 from torch_mma_backend.passes import pipeline
-from torch_mma_backend.runtime import loader
+from torch_mma_backend.runtime import autotune, loader
+from torch_mma_backend.runtime.check import compile_and_check
+from torch_mma_backend.runtime.kernels import TooLarge
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import TARGETS
 from torch_mma_backend.tools.block import Block
@@ -64,6 +69,28 @@ def pass_seconds(layers: int) -> float:
     return sum(spent)
 
 
+def cold_compile_seconds(target: str, tokens: int) -> tuple[int, float, float]:
+    """A layer's distinct regions; the processor time of their planned kernels; and with the others that a GPU times."""
+    with torch.device("meta"), torch.no_grad():
+        model, x = Block(4096).bfloat16(), torch.empty(1, tokens, 4096, dtype=torch.bfloat16)
+        specs = dict.fromkeys(each.spec for each in findings(model, x, target=target) if each.spec)
+    ranges = [(spec, variant) for spec in specs for variant in spec.plan.variants]
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TRITON_CACHE_DIR=empty):
+        start = _processor_seconds()
+        planned = [compile_and_check(spec, variant).schedule for spec, variant in ranges]
+        middle = _processor_seconds()
+        for (spec, variant), first in zip(ranges, planned, strict=True):
+            for schedule in autotune.candidates(spec, variant, first):
+                with suppress(TooLarge):
+                    module_for(spec, variant, schedule).machine_code(schedule)
+        return len(specs), middle - start, _processor_seconds() - start
+
+
+def _processor_seconds() -> float:
+    """Of this process and of its assemblers."""
+    return sum(os.times()[:4])
+
+
 if __name__ == "__main__":
     for target in "sm_90", "gfx942":
         for dynamic in False, True:
@@ -71,3 +98,7 @@ if __name__ == "__main__":
             print(f"{target}, {dynamic=}: {ours:.2f} us against {theirs:.2f} us: {ours / theirs:.2f}")
     few, many = (min(pass_seconds(layers) for _ in range(3)) for layers in (4, 40))
     print(f"Passes: {few:.3f} s for 4 layers and {many:.3f} s for 40: {many / few:.1f} times")
+    for target in "sm_90", "gfx942":
+        for tokens in 16, 2048:
+            regions, one, three = cold_compile_seconds(target, tokens)
+            print(f"Cold compile, {target}, {tokens} tokens, {regions} regions: {one:.1f} s; of three, {three:.1f} s")
