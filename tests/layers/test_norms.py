@@ -1,11 +1,14 @@
 """Norms and quantisation, as a prologue with few rows and across two kernels with many."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tests.layers.fusing import fused
-from tests.support import AMD, NVIDIA, rand, whole
+from tests.machine_code.built import build
+from tests.support import AMD, NVIDIA, findings, rand, runnable, whole
 from torch_mma_backend.targets import lookup
 
 pytestmark = pytest.mark.numeric
@@ -44,6 +47,24 @@ def test_a_norm_of_few_rows_is_a_prologue(name):
     ran = fused(normed(name), example())
     assert not ran.left
     assert len(ran.operators) == 1
+
+
+@pytest.mark.parametrize("name", ["rms", "layer"])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_gfx950_loads_a_norms_weight_as_a_vector(name, tokens):
+    assert not fused(normed(name), example(tokens), target=runnable("gfx950")[0], machine_code=True).left
+
+
+@pytest.mark.seam
+def test_a_norms_weight_compiles_for_gfx950_with_eight_warps():
+    x, gain, w = (
+        torch.empty(*shape, dtype=torch.bfloat16, device="meta") for shape in ((32, 512), (512,), (8192, 512))
+    )
+    with torch.no_grad():
+        (found,) = findings(lambda x, gain, w: F.linear(F.rms_norm(x, [512], gain), w), x, gain, w, target="gfx950")
+    (variant,) = found.spec.plan.variants
+    schedule = replace(variant.schedule, tile=(32, 128, 128), warps=8, stages=2, split_k=1, swap=False, unfused=False)
+    assert build(found.spec.region, "gfx950", schedule).assert_sound().assembly.load_bytes == 16
 
 
 @pytest.mark.parametrize("candidate", [0, 1, "vendor"])

@@ -50,6 +50,9 @@ class Pointers:
             grain = grain_along(access, "k", tile)
             frame, access = tile.coarse("k", grain), access.coarse("k", grain)
         varies = frozenset(frame.spans) if whole or tiles else access.axes & set(frame.spans)
+        if varies == {"k"} and not memory.gather and tile.out.context.target.arch.loads_into_lds:
+            # Such as a norm's weight. As a matrix of one row it would go through LDS, which fails in some layouts.
+            frame = frame.pick(("k",))
         return Pointers(memory, tile, frame, access, varies)
 
     def indexed_by(self, index: Expr, axes: frozenset[str]) -> "Pointers":
@@ -93,7 +96,7 @@ class Pointers:
         if (tiles := self.memory.tiles) and tiles.swizzled:
             shape, order = self._swizzle(tiles)
             return ops.reshape(ops.permute(ops.reshape(value, shape), order), self.tile.shape)
-        return value
+        return self.tile.orient("k", value) if len(self.frame.spans) < len(self.tile.spans) else value
 
     def store(self, value: Expr, allowed: Expr | None = None) -> Expr:
         if (tiles := self.memory.tiles) and tiles.swizzled:
