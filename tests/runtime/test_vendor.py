@@ -14,7 +14,19 @@ from torch._subclasses import FakeTensorMode
 import torch_mma_backend as mma
 from tests.quantised.formats import blocks, fp8_of, mx
 from tests.quantised.test_weight_only import Quantised
-from tests.support import AMD, DEVICE, NVIDIA, assert_same, both_vendors, compiled, findings, rand, runnable, whole
+from tests.support import (
+    AMD,
+    DEVICE,
+    NVIDIA,
+    assert_same,
+    both_vendors,
+    compiled,
+    findings,
+    launches,
+    rand,
+    runnable,
+    whole,
+)
 from torch_mma_backend.ir.plan import VENDOR
 from torch_mma_backend.runtime.kernels import InterpretedKernel
 from torch_mma_backend.runtime.module import module_for
@@ -285,3 +297,14 @@ def test_assert_accurate_accepts_a_region_that_chose_the_vendor():
     model, x = nn.Sequential(nn.Linear(64, 32), nn.GELU()).to(DEVICE, F16), rand(8, 64, dtype=F16)
     count = assert_accurate(model, x, target=AMD, options={"mma.candidate": "vendor"}).matmuls
     assert (count.flops, count.delegated_flops) == (0, 2 * 8 * 64 * 32)
+
+
+@pytest.mark.parametrize("candidate", ["vendor", 0])
+def test_a_product_that_the_program_overwrites_needs_no_call(candidate):
+    def fn(a, b, c):
+        return (a @ b).copy_(c.clone())
+
+    args = whole(14, 32), whole(32, 24), whole(24, 14).T
+    with launches() as kernels:
+        assert_same(compiled(fn, candidate=candidate)(*args), fn(*args))
+    assert kernels

@@ -84,7 +84,7 @@ def _steps(name: str, region: Region, schedule: Schedule, target: Target, rows: 
         for i, copy in enumerate(path.copies):
             yield Allocate(copy.outputs[0])
             work.append(pointwise(f"{suffix}_operand{i}", copy, typical(copy.m, rows)))
-        if not path.calls[0].allocates:
+        if path.products and not path.calls[0].allocates:  # there are none if the program overwrites the product
             yield from map(Allocate, path.products)
         work += path.calls
         if path.epilogue:
