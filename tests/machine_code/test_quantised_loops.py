@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-import triton
 
 from benchmarks.main_loops import FORMATS, count
+from torch_mma_backend.compat import triton_release
 
 slow = pytest.mark.slow
 
@@ -14,11 +14,18 @@ slow = pytest.mark.slow
     ("name", "target", "dtype", "most"),
     [
         ("int4", "sm_90", torch.bfloat16, 3),
-        ("int4", "gfx942", torch.bfloat16, 3.1 if triton.__version__.startswith("3.6.") else 3),
+        ("int4", "gfx942", torch.bfloat16, 3.1 if triton_release() == (3, 6) else 3),
         pytest.param("int4", "sm_90", torch.float16, 3, marks=slow),
         pytest.param("int4", "gfx942", torch.float16, 3, marks=slow),
-        pytest.param("int4", "sm_80", torch.bfloat16, 3.5, marks=slow),
+        ("int4", "sm_80", torch.bfloat16, 3.5),
         pytest.param("int4", "sm_80", torch.float16, 3.5, marks=slow),
+        pytest.param("int4", "gfx950", torch.bfloat16, 3, marks=slow),
+        pytest.param("awq", "sm_90", torch.bfloat16, 3.2, marks=slow),
+        pytest.param("awq", "gfx942", torch.float16, 4.5, marks=slow),
+        pytest.param("nf4", "sm_90", torch.bfloat16, 4.5, marks=slow),
+        pytest.param("nvfp4", "sm_90", torch.bfloat16, 5, marks=slow),
+        pytest.param("nvfp4", "sm_120", torch.bfloat16, 5.1, marks=slow),
+        pytest.param("mxfp4", "sm_90", torch.bfloat16, 5, marks=slow),
         pytest.param("int8", "sm_90", torch.bfloat16, 4, marks=slow),
         pytest.param("fp8", "gfx942", torch.bfloat16, 8, marks=slow),
     ],

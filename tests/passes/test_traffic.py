@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.passes.traffic import judge, judge_program
-from tests.support import assert_same, compiled, launches, regions, whole
+from tests.support import assert_same, compiled, findings, launches, regions, whole
 from torch_mma_backend.tools.bench import suite
 
 ON_CHIP = ("retrieval.max", "retrieval.argmax", "retrieval.top-10", "k-means", "clip.loss", "mlp.64-wide")
@@ -19,17 +19,34 @@ def repeated_piece(x, a, b):
     return torch.cat([y, z, z], 1).mT.contiguous().to(torch.int8)
 
 
+def overwritten(x, a, c, b):
+    return (x @ a).relu().copy_(c.clone()), c @ b
+
+
 @pytest.mark.parametrize(
     ("fn", "shapes"),
     [
         pytest.param(lambda x, v: (x - x.amax(-1, True)) @ v, [(4096, 1024), (1024,)], id="mv after a reduction"),
         pytest.param(lambda v: (v - v.amax()) @ (v - v.amax()), [(1000,)], id="dot after a reduction"),
         pytest.param(repeated_piece, [(512, 64), (64, 256), (64, 512)], id="a piece twice in a cat"),
+        pytest.param(overwritten, [(512, 64), (64, 256), (512, 256), (256, 64)], id="an overwritten product"),
+        pytest.param(lambda x, a, b: ((x @ a).relu() @ b, x + 1), [(512, 64), (64, 256), (256, 0)], id="into nothing"),
     ],
 )
 def test_what_inductor_fuses_is_not_torn_apart(fn, shapes):
     found = judge(fn, *(empty(*shape) for shape in shapes))
     assert not found.is_worse, found
+
+
+@pytest.mark.numeric
+@pytest.mark.parametrize("candidate", ["vendor", 0])
+def test_a_product_that_the_program_overwrites_is_never_computed(candidate):
+    args = whole(14, 32), whole(32, 24), whole(24, 14).T, whole(24, 8)
+    with launches() as kernels:
+        assert_same(compiled(overwritten, candidate=candidate)(*args), overwritten(*args))
+    assert len(regions(kernels)) == (candidate == 0)
+    dropped, last = findings(overwritten, *args)
+    assert "never reads its values" in dropped.reason and last.claimed
 
 
 @pytest.mark.numeric

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.quantised.spellings import E2M1
 from tests.support import (
     AMD,
     DEVICE,
+    GPU,
     NVIDIA,
     assert_same,
     both_vendors,
@@ -19,6 +21,7 @@ from tests.support import (
     findings,
     launches,
     rand,
+    runnable,
     whole,
 )
 from torch_mma_backend.ir.bits import fields_of
@@ -73,28 +76,29 @@ def layer(name, group, dtype):
     return fn, (packed, scale.to(dtype), zero.to(dtype))
 
 
-def run_dequantising(fn, args, target):
-    """Under the best schedule of that kind, which at small sizes may not be the plan."""
+def run_dequantising(fn, args, target, wanted=lambda schedule: True):
+    """Under the best wanted schedule of that kind, which at small sizes may not be the plan."""
     with torch.no_grad():
         (spec,) = (each.spec for each in findings(fn, *args, target=target, dynamic=False))
     (variant,) = spec.plan.variants
-    schedule = next(
-        each.schedule for each in rank(spec.region, variant.sizes, spec.target) if each.schedule.dequantises
-    )
+    ranked = (each.schedule for each in rank(spec.region, variant.sizes, spec.target))
+    schedule = next(each for each in ranked if each.dequantises and wanted(each))
     plan = replace(spec.plan, variants=(replace(variant, schedule=schedule, alternatives=()),))
     with pytest.MonkeyPatch.context() as patch, torch.no_grad(), launches() as kernels:
         patch.setattr(type(spec), "plan", property(lambda self: plan))
         module_for.cache_clear()
         result = compiled(fn, target, candidate=0, inductor={"fx_graph_cache": False})(*args)
     module_for.cache_clear()
-    return result, kernels[0].context.schedule
+    return result, kernels[0]
 
 
-def assert_within_eagers_error(fn, args, target):
-    got, schedule = run_dequantising(fn, args, target)
+def assert_within_eagers_error(fn, args, target, **how):
+    """Returns how the kernel read its first weight."""
+    got, kernel = run_dequantising(fn, args, target, **how)
     exact = fn(*(each.double() if each.dtype is args[0].dtype else each for each in args))
     ours, eager = ((each - exact).square().mean().sqrt() for each in (got, fn(*args)))
-    assert schedule.dequantises and ours <= 1.5 * eager, (ours, eager)
+    assert kernel.context.schedule.dequantises and ours <= 1.5 * eager, (ours, eager)
+    return dequantisations(kernel.context.region)[0].on(kernel.context.target)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +116,139 @@ def assert_within_eagers_error(fn, args, target):
 def test_formats(name, target, dtype, group, rows):
     fn, tensors = layer(name, group, dtype)
     assert_within_eagers_error(fn, (rand(rows, K, dtype=dtype), *tensors), target)
+
+
+@pytest.mark.seam
+@pytest.mark.parametrize("target", [pytest.param(each, marks=slow) for each in runnable("sm_80", "gfx950", "gfx908")])
+def test_chips_that_give_a_lane_other_neighbours(target):
+    fn, tensors = layer("int4", 32, torch.bfloat16)
+    assert_within_eagers_error(fn, (rand(16, K, dtype=torch.bfloat16), *tensors), target)
+
+
+def in_order(*order):
+    def unpack(words):
+        shifts = torch.tensor(order, dtype=torch.int32, device=words.device) * 4
+        return words[..., None] >> shifts & 15
+
+    return unpack
+
+
+# The codes' type, how many an element holds, and how they unpack along N.
+ALONG_N = {
+    "awq": (torch.int32, 8, in_order(0, 4, 1, 5, 2, 6, 3, 7)),
+    "words in order": (torch.int32, 8, in_order(*range(8))),
+    "pairs of pairs": (torch.int32, 8, in_order(0, 1, 4, 5, 2, 3, 6, 7)),
+    "high nibble first": (torch.uint8, 2, lambda p: torch.stack((p >> 4, p & 15), -1)),
+    "signed": (torch.int8, 2, lambda p: torch.stack((p << 4 >> 4, p >> 4), -1)),
+    "int8": (torch.int8, 1, lambda p: p),
+}
+
+
+def along_n(name, n, group, dtype):
+    kind, count, unpack = ALONG_N[name]
+    packed = whole(K, n // count, dtype=kind, low=torch.iinfo(kind).min, high=torch.iinfo(kind).max)
+    scale, zero = (rand(K // group, 1, n).abs() + 0.1) / 512, whole(K // group, 1, n, dtype=torch.int8, low=0, high=15)
+
+    def weight(packed, scale, zero):
+        return ((unpack(packed).reshape(-1, group, n).to(scale.dtype) - zero) * scale).flatten(0, 1)
+
+    return weight, (packed, scale.to(dtype), zero)
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "dtype", "group", "rows"),
+    [
+        pytest.param("awq", NVIDIA, torch.bfloat16, 128, 16, marks=pytest.mark.seam),
+        pytest.param("awq", AMD, torch.bfloat16, 64, 3, marks=slow),
+        pytest.param("awq", AMD, torch.float16, 128, 21, marks=slow),
+        pytest.param("words in order", NVIDIA, torch.float16, 16, 3, marks=slow),
+        pytest.param("pairs of pairs", AMD, torch.bfloat16, 32, 16, marks=slow),
+        pytest.param("high nibble first", NVIDIA, torch.bfloat16, 64, 21, marks=slow),
+        pytest.param("signed", AMD, torch.bfloat16, 128, 16, marks=slow),
+        pytest.param("int8", NVIDIA, torch.float16, 128, 16, marks=slow),
+    ],
+)
+def test_codes_along_n(name, target, dtype, group, rows):
+    weight, tensors = along_n(name, 72, group, dtype)
+    args = rand(rows, K, dtype=dtype), *tensors
+    assert assert_within_eagers_error(lambda x, *tensors: x @ weight(*tensors), args, target).along_n
+
+
+@slow
+def test_codes_along_n_in_paired_columns():
+    weight, tensors = along_n("awq", 128, 128, torch.float16)
+
+    def fn(x, *tensors):
+        first, second = (x @ weight(*tensors)).view(-1, 2, 64).chunk(2, -1)
+        return torch.cat((first - second * 0.5, second + first * 0.5), -1)
+
+    assert assert_within_eagers_error(fn, (rand(5, K, dtype=torch.float16), *tensors), NVIDIA).along_n
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 4, 3, 5, 6, 7), (4, 5, 6, 7, 0, 1, 2, 3)])
+def test_codes_along_n_that_pair_unevenly_are_unpacked_one_at_a_time(order):
+    def fn(x, packed, scale):
+        return x @ (in_order(*order)(packed).reshape(-1, 128, 72) * scale).flatten(0, 1)
+
+    _, (packed, scale, _) = along_n("awq", 72, 128, torch.float16)
+    (found,) = findings(fn, rand(16, K, dtype=torch.float16), packed, scale)
+    assert not any(each.words for each in dequantisations(found.spec.region))
+
+
+def short_groups(name, dtype, k):
+    """Scales from end to end of their range, and for NVFP4 a table that would overflow f16 if it met them as it is."""
+    packed, table = whole(N, k // 2, dtype=torch.uint8, low=0, high=255), torch.tensor(E2M1, device=DEVICE).to(dtype)
+    if name == "mxfp4":
+        exponents = whole(N, k // 32, 1, dtype=torch.uint8, low=118, high=126)
+        exponents[0], exponents[1, 0] = 0, 150
+
+        def weight(packed, table, exponents):
+            return torch.ldexp(table[low_first(packed).long()].view(N, -1, 32), exponents.int() - 127)
+
+        return weight, (packed, table, exponents)
+    scales = torch.rand(N, k // 16, 1, device=DEVICE) * 448
+    scales[0] = 2**-9
+
+    def weight(packed, table, scales, outer):
+        return table[low_first(packed).long()].view(N, -1, 16) * (scales.float() / outer)
+
+    return weight, (packed, table * 100, scales.to(torch.float8_e4m3fn), torch.tensor([3e6], device=DEVICE))
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "dtype", "wgmma"),
+    [
+        pytest.param("nvfp4", NVIDIA, torch.float16, True, marks=pytest.mark.seam),
+        pytest.param("nvfp4", NVIDIA, torch.bfloat16, False, marks=slow),
+        pytest.param("nvfp4", AMD, torch.float16, False, marks=slow),
+        pytest.param("nvfp4", AMD, torch.bfloat16, False, marks=slow),
+        pytest.param("mxfp4", NVIDIA, torch.bfloat16, True, marks=slow),
+        pytest.param("mxfp4", NVIDIA, torch.bfloat16, False, marks=slow),
+    ],
+)
+def test_short_groups_are_scaled_before_the_dot(name, target, dtype, wgmma):
+    if GPU and GPU.name != "sm_90":
+        pytest.skip("the cases name Hopper's instructions")
+    k = 608  # ends inside a slab
+    weight, tensors = short_groups(name, dtype, k)
+
+    def fn(x, *tensors):
+        return F.linear(x, weight(*tensors).view(N, k).to(x.dtype))
+
+    args = rand(16, k, dtype=dtype), *tensors
+    reading = assert_within_eagers_error(fn, args, target, wanted=lambda schedule: schedule.uses_wgmma == wgmma)
+    assert reading.words.short_scale and reading.slab == 128
+
+
+@pytest.mark.parametrize(("dtype", "scales"), [(torch.float16, torch.float16), (torch.bfloat16, torch.float32)])
+def test_a_short_scale_that_could_overflow_or_be_rounded_is_not_applied_in_16_bits(dtype, scales):
+    def fn(x, packed, table, scale):
+        return F.linear(x, (table[low_first(packed).long()].view(N, -1, 32) * scale).flatten(1).to(x.dtype))
+
+    tensors = whole(N, K // 2, dtype=torch.uint8, low=0), rand(16, dtype=dtype), rand(N, K // 32, 1, dtype=scales)
+    (found,) = findings(fn, rand(16, K, dtype=dtype), *tensors, target=NVIDIA)
+    (reading,) = dequantisations(found.spec.region)
+    assert reading.words and reading.slab == 32 and not reading.prescaled
 
 
 @both_vendors

@@ -22,7 +22,6 @@ from tests.support import (
     both_vendors,
     compiled,
     findings,
-    launches,
     rand,
     runnable,
     whole,
@@ -297,14 +296,3 @@ def test_assert_accurate_accepts_a_region_that_chose_the_vendor():
     model, x = nn.Sequential(nn.Linear(64, 32), nn.GELU()).to(DEVICE, F16), rand(8, 64, dtype=F16)
     count = assert_accurate(model, x, target=AMD, options={"mma.candidate": "vendor"}).matmuls
     assert (count.flops, count.delegated_flops) == (0, 2 * 8 * 64 * 32)
-
-
-@pytest.mark.parametrize("candidate", ["vendor", 0])
-def test_a_product_that_the_program_overwrites_needs_no_call(candidate):
-    def fn(a, b, c):
-        return (a @ b).copy_(c.clone())
-
-    args = whole(14, 32), whole(32, 24), whole(24, 14).T
-    with launches() as kernels:
-        assert_same(compiled(fn, candidate=candidate)(*args), fn(*args))
-    assert kernels

@@ -219,6 +219,13 @@ def halves(pairs: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def pair_neighbours(x: tl.tensor) -> tl.tensor:
+    """Each two 16-bit neighbours of a row as one register, behind a new first axis."""
+    low, high = tl.split(tl.reshape(x.to(tl.uint16, bitcast=True), (1, x.shape[0], x.shape[1] // 2, 2)))
+    return low.to(tl.int32) | high.to(tl.int32) << 16
+
+
+@triton.jit
 def twice(x: tl.tensor) -> tl.tensor:
     """A 16-bit float in both halves of a register."""
     return x.to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001

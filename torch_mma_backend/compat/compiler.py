@@ -25,6 +25,7 @@ from triton.runtime.driver import driver
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
+from torch_mma_backend.compat import triton_release
 from torch_mma_backend.compat.gate import compiling
 from torch_mma_backend.errors import CompileError, MmaError, OptionError
 
@@ -306,11 +307,10 @@ def _shortcut(run: Any, function: int, metadata: object) -> tuple[Callable[..., 
     if type(run).__name__ == "CudaLauncher" and not any(
         getattr(run, name, 0) for name in ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
     ):
-        version = triton.__version__.split(".")[:2]
-        if version == ["3", "6"] and not hasattr(run, "kernel_signature"):
+        if triton_release() == (3, 6) and not hasattr(run, "kernel_signature"):
             flags = (run.launch_cooperative_grid, run.launch_pdl)
             return run.launch, (function, *flags, None, None, *no_hooks), False
-        if version in (["3", "8"], ["3", "9"]):
+        if triton_release() in ((3, 8), (3, 9)):
             flags = (run.launch_cooperative_grid, run.launch_pdl)
             layout = (run.arg_annotations, run.kernel_signature)
             return run.launch, (function, *flags, *no_hooks, None, None, *layout), True

@@ -1,7 +1,7 @@
 """Which bits of a loaded word a value is, however the program spells its shifts, masks and selections.
 
 For `where(k % 2 == 1, byte >> 4, byte & 15)` the answer is "bits 0 to 3 at even k, and bits 4 to 7 at odd k". It comes
-from running the program once for each k within a word, on bits that are names instead of values.
+from running the program once for each k within a word, on bits that are names instead of values. Along n it is alike.
 """
 
 import operator
@@ -27,40 +27,45 @@ _ON_INTEGERS: dict[str, Callable[..., int]] = {
 
 @dataclass(frozen=True)
 class Fields:
-    """Codes that lie side by side along k in 32-bit words."""
+    """Codes that lie side by side in 32-bit words."""
 
+    axis: str  # along which they do: k, or n
     memory: Memory
     dtype: DType  # of the tensor's elements, of which a word may hold several
     bits: int  # of a code
-    order: tuple[int, ...]  # for each k within a word, which field it is, counted from the lowest bits
+    order: tuple[int, ...]  # for each position within a word, which field it is, counted from the lowest bits
     signed: bool
 
 
-def fields_of(program: Program, value: int) -> Fields | None:
-    """None unless the value is, at every k, one whole field of 4 or 8 bits, and no two share one."""
+def fields_of(program: Program, value: int, axis: str = "k") -> Fields | None:
+    """None unless the value is, all along the axis, one whole field of 4 or 8 bits, and no two share one."""
     live = needed(program, [value])
     found = loads(tuple(program[i] for i in live))
     if len(found) != 1:
         return None
-    ((op, memory),), steps = found, found[0][1].access.along("k")
-    if op.dtype not in (DType.U8, DType.I8, DType.I16, DType.I32) or memory.gather or memory.tiles or len(steps) != 1:
+    ((op, memory),) = found
+    if op.dtype not in (DType.U8, DType.I8, DType.I16, DType.I32) or memory.gather or memory.tiles:
         return None
-    in_element = steps[0].subaxis.step
-    if not steps[0].subaxis.leading or in_element not in (op.dtype.bits // 4, op.dtype.bits // 8):
+    steps = [term.subaxis.step for term in memory.access.along(axis)]
+    in_element = next((each for each in (op.dtype.bits // 8, op.dtype.bits // 4) if each in steps), None)
+    if in_element is None:
         return None
     bits = op.dtype.bits // in_element
+    steps.remove(in_element)
+    if not all(isinstance(step, int) and step % (WORD_BITS // bits) == 0 for step in steps):
+        return None
     fields = []
-    for k in range(WORD_BITS // bits):
+    for at in range(WORD_BITS // bits):
         values: dict[int, _Value] = {}
         for i in live:
             args = [values[arg] for arg in program[i].args]
-            first_bit = k // in_element * op.dtype.bits
-            values[i] = _step(program[i], args, k, WORD_BITS // bits, first_bit)
+            first_bit = at // in_element * op.dtype.bits
+            values[i] = _step(program[i], args, axis, at, WORD_BITS // bits, first_bit)
         fields.append(_field(values[value], bits))
     order = tuple(field[0] for field in fields if field)
     signs = {field[1] for field in fields if field}
     return (
-        Fields(memory, op.dtype, bits, order, signs.pop())
+        Fields(axis, memory, op.dtype, bits, order, signs.pop())
         if len(set(order)) == len(fields) and len(signs) == 1
         else None
     )
@@ -76,7 +81,7 @@ def _field(value: _Value, bits: int) -> tuple[int, bool] | None:
     return (lowest[1] // bits, above != {0}) if above in ({0}, {value[bits - 1]}) else None
 
 
-def _step(op: Op, args: list[_Value], k: int, period: int, first_bit: int) -> _Value:
+def _step(op: Op, args: list[_Value], axis: str, at: int, period: int, first_bit: int) -> _Value:
     """Every value is extended to 64 bits, as its type says."""
     if op.dtype.is_float or None in args:
         return None
@@ -87,9 +92,11 @@ def _step(op: Op, args: list[_Value], k: int, period: int, first_bit: int) -> _V
     if op.kind == "position" and op.memory:
         access = op.memory.access
         repeats = (
-            access.axes <= {"k"} and access.advance("k", period) == 0 and all(isinstance(s, int) for s in access.sizes)
+            access.axes <= {axis}
+            and access.advance(axis, period) == 0
+            and all(isinstance(s, int) for s in access.sizes)
         )
-        return _wrapped(_bits(access.at({"k": k})), op.dtype) if repeats else None
+        return _wrapped(_bits(access.at({axis: at})), op.dtype) if repeats else None
     if op.kind == "where":
         return args[1 if args[0] else 2] if isinstance(args[0], int) else None
     if op.kind == "cast":

@@ -51,6 +51,10 @@ class Schedule:
         return 4 if self.mfma_size and self.split_k == 1 and not self.swap and m * n >= 256 * 256 else 1
 
     @property
+    def uses_wgmma(self) -> bool:
+        return (self.intrinsic or "").startswith("wgmma")
+
+    @property
     def needs_alignment(self) -> bool:
         """Whether a call may turn out unfit for it, and must then run its variant's `unaligned` schedule."""
         return self.kind is Kind.PERSISTENT or self.dequantises or self.one_dot

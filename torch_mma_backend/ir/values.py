@@ -1,5 +1,6 @@
 """What is known of a program's values before it runs."""
 
+import struct
 from functools import lru_cache
 
 import torch
@@ -16,6 +17,21 @@ EXACT = {DType.BF16: 2**8, DType.F16: 2**11, DType.F32: 2**11, DType.F64: 2**53}
 def whole_range(program: Program, value: int) -> Range | None:
     """The least and the greatest that a value can be, if it is always a whole number, as quantised codes are."""
     return _whole_ranges(program)[value]
+
+
+def trailing_zeros(program: Program, value: int) -> int:
+    """How many of a 32-bit value's lowest bits are always 0. An f32 with 16 of them is a bf16."""
+    op = program[value]
+    if op.dtype not in (DType.I32, DType.F32):
+        return 0
+    if op.kind == "constant":
+        (bits,) = struct.unpack("i", struct.pack("f" if op.dtype.is_float else "i", number(op)))
+        return (bits & -bits).bit_length() - 1 if bits else 32
+    if op.kind == "shl" and (by := program[op.args[1]]).kind == "constant":
+        return int(number(by))
+    if op.kind in ("bitcast", "maximum", "minimum", "where"):
+        return min(trailing_zeros(program, arg) for arg in op.args[-2:])
+    return 0
 
 
 @lru_cache(maxsize=256)

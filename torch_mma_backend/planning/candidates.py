@@ -14,7 +14,7 @@ from ..targets.emission import WARP_GROUP
 from .cost import count_programs
 from .data_tiling import MIN_SIDE
 from .distribution import Budget, Shape, distribute
-from .quantised import quantised_tiles
+from .quantised import keeps_weights_in_registers, quantised_tiles
 from .selection import Selection, accumulator_dtype
 from .work import Operand, Work
 
@@ -132,7 +132,8 @@ def _dequantising(work: Work, selection: Selection, target: Target) -> Iterator[
         # In the other families, lanes share a row in other ways.
         if actual and actual.family in (Family.MMA_SYNC, Family.WGMMA, Family.MFMA):
             for schedule in _pipelines(work, replace(base, intrinsic=actual.name), actual, target, tma=False):
-                if schedule.stages == 2 or target.arch.platform.has_cp_async:  # words go straight to registers
+                suits_stages = schedule.stages == 2 or target.arch.platform.has_cp_async  # words go to registers
+                if suits_stages and keeps_weights_in_registers(work, schedule, target):
                     yield replace(schedule, kpack=1), actual
 
 

@@ -2,6 +2,9 @@
 
 The code may also go through a table of 16 values. Zero point, scale and offset are the same over groups along k. Only
 roundings to the operand's own type, or to a wider one, are looked through.
+
+Where a table's groups are as short as NVFP4's or MXFP4's, a dot for each costs more than a multiply on each pair of
+weights. Such a weight is also read as `(table[code] * short_scale) * scale`, if the type holds the short scale exactly.
 """
 
 import math
@@ -13,24 +16,28 @@ from ..ir.dtype import DType
 from ..ir.indexing import Access, Term
 from ..ir.program import Builder, Memory, Op, Program, axes_of, loads
 from ..ir.region import Region
-from ..ir.sizes import divides, divisor, quotient
-from ..ir.values import EXACT, whole_range
+from ..ir.sizes import bounds, divisor
+from ..ir.values import EXACT, trailing_zeros, whole_range
 from ..targets import Target
 
 SLAB = 128  # the most of K that one dot takes
 LANES = 4  # that share a row of a matrix instruction's left operand
 _LEAST_WORDS = 4 * LANES  # of one column, in a round: 16 bytes for each lane
 _LEAST_GROUP = 16  # the K of one matrix instruction
+_SHORT_GROUP = 32
+
+_Factor = tuple[str, int]  # "mul" or "div", and by which value
 
 
 @dataclass(frozen=True)
 class Words:
-    """Codes that can be loaded 32 bits at a time. `memory` counts in words."""
+    """Codes that can be loaded 32 bits at a time. `memory` counts in words, or in their halves if they lie along n."""
 
     memory: Memory
     fields: Fields
     zero: Program | None  # exact in the operand's type; for signed codes, a whole number
     table: Op | None  # the load that gathers from it
+    short_scale: Program | None = None  # in the operand's type; it multiplies the table's value before the dot
 
 
 @dataclass(frozen=True)
@@ -40,19 +47,30 @@ class Dequantisation:
     offset: Program | None  # in f32
     slab: int  # so much of K has one zero point, scale and offset
     words: Words | None
+    prescaled: "Dequantisation | None" = None  # the same weight, with a short scale
 
     def on(self, target: Target) -> "Dequantisation":
         """What a chip can do of it. A byte doesn't fit bf16's mantissa, so there it takes packed arithmetic."""
+        has_packed = self.unscaled[-1].dtype is DType.F16 or target.arch.has_packed_bf16
+        if self.prescaled and (has_packed or self.words is None):
+            return self.prescaled
         if self.words is None:
             return self
-        if self.words.fields.bits == 8 and self.unscaled[-1].dtype is DType.BF16 and not target.arch.has_packed_bf16:
+        if self.words.fields.bits == 8 and not has_packed:
             return replace(self, words=None)
         return replace(self, slab=min(self.slab, self.depth))
 
     @property
+    def along_n(self) -> Fields | None:
+        """The codes, if they lie side by side along n."""
+        return self.words.fields if self.words and self.words.fields.axis == "n" else None
+
+    @property
     def depth(self) -> int:
-        """The least K of a tile."""
-        return _LEAST_WORDS * len(self.words.fields.order) if self.words else self.slab
+        """The least K of a tile. With a short scale it is two slabs, which wgmma needs."""
+        if self.words and self.words.short_scale:
+            return 2 * self.slab
+        return _LEAST_WORDS * len(self.words.fields.order) if self.words and not self.along_n else self.slab
 
 
 def dequantisations(region: Region) -> list[Dequantisation]:
@@ -60,7 +78,10 @@ def dequantisations(region: Region) -> list[Dequantisation]:
     if region.types.scaling or (region.groups and region.groups.axis == "k"):
         return []
     found = [each for product in region.products if (each := dequantisation(product.rhs))]
-    kinds = {(each.slab, each.words and each.words.fields.bits) for each in found}
+    kinds = {
+        (each.slab, each.words and each.words.fields.bits, each.along_n and each.along_n.order, bool(each.prescaled))
+        for each in found
+    }
     return found if len(found) == len(region.products) and len(kinds) == 1 else []
 
 
@@ -82,14 +103,14 @@ class _Reader:
 
     def read(self) -> Dequantisation | None:
         builder, value = self.builder, self._unrounded(len(self.program) - 1)
-        offset = scale = None
+        offset, factors = None, list[_Factor]()
         if (step := self._with_group_value(value, "add", "sub")) and self._with_group_value(step[0], "mul", "div"):
             offset = self._f32(step[1], negated=self.program[value].kind == "sub")
             value = step[0]
         while step := self._with_group_value(value, "mul", "div"):
-            scale = builder.apply(self.program[value].kind, self._or_one(scale), self._f32(step[1]))
+            factors.append((self.program[value].kind, step[1]))
             value = step[0]
-        code, zero = value, None
+        scale, code, zero = self._product(factors), value, None
         if step := self._with_group_value(value, "add", "sub"):
             code, zero = step[0], self._f32(step[1], negated=self.program[value].kind == "add")
             if not self._is_exact(step[1]) and self.program[value].dtype.is_float:
@@ -97,11 +118,44 @@ class _Reader:
                 shift = builder.apply("mul", zero, self._or_one(scale))
                 offset = builder.apply("sub", builder.constant(0, DType.F32) if offset is None else offset, shift)
                 value, zero = code, None
-        words = self._words(value, code, zero)
-        if not (words or self._is_exact(value) or self._is_rounded(value)) or not self._reads_codes(value):
-            return None
+        words = self._words(value, code, zero, self.slab)
         unscaled = builder.finish([builder.cast(self.values[value], self.dtype)])[0]
-        return Dequantisation(unscaled, self._program(scale), self._program(offset), self.slab, words)
+        prescaled = self._prescaled(unscaled, value, factors) if offset is None and zero is None else None
+        if not (words or prescaled or self._is_exact(value) or self._is_rounded(value)) or not self._reads_codes(value):
+            return None
+        return Dequantisation(unscaled, self._program(scale), self._program(offset), self.slab, words, prescaled)
+
+    def _prescaled(self, unscaled: Program, value: int, factors: list[_Factor]) -> Dequantisation | None:
+        """Of `table[code] * (e4m3 / outer)`, only the e4m3 changes within a slab. The rest stays after the dot."""
+        factors = [each for factor in factors for each in self._taken_apart(*factor)]
+        short = [each for each in factors if self.grains[each[1]] < SLAB]
+        if self.slab > _SHORT_GROUP or len(short) != 1 or short[0][0] != "mul" or not self._may_prescale(short[0][1]):
+            return None
+        words = self._words(value, value, None, SLAB)
+        if words is None or words.table is None:
+            return None
+        words = replace(words, short_scale=self._program(self.builder.cast(self.values[short[0][1]], self.dtype)))
+        scale = self._product([each for each in factors if each not in short])
+        return Dequantisation(unscaled, self._program(scale), None, SLAB, words)
+
+    def _taken_apart(self, kind: str, value: int) -> list[_Factor]:
+        op = self.program[value := self._unrounded(value)]
+        if kind != "mul" or op.kind not in ("mul", "div") or op.dtype is not DType.F32 or self.grains[value] == SLAB:
+            return [(kind, value)]
+        return self._taken_apart("mul", op.args[0]) + self._taken_apart(op.kind, op.args[1])
+
+    def _may_prescale(self, scale: int) -> bool:
+        """The product is then rounded once. f16 has the range for an e4m3 times a table that is scaled to below 2."""
+        if self.dtype is DType.F16:
+            return self.program[scale].dtype in (DType.E4M3, DType.E4M3FNUZ)
+        is_f32 = self.program[scale].dtype is DType.F32
+        return self._is_exact(scale) or (is_f32 and trailing_zeros(self.program, scale) >= 16)
+
+    def _product(self, factors: list[_Factor]) -> int | None:
+        scale = None
+        for kind, value in factors:
+            scale = self.builder.apply(kind, self._or_one(scale), self._f32(value))
+        return scale
 
     def _with_group_value(self, value: int, *kinds: str) -> tuple[int, int] | None:
         """For `x * s` or the like, where only s is the same over a group: x before its roundings, and s."""
@@ -135,16 +189,18 @@ class _Reader:
         found = (op for op, axes in zip(part, axes_of(part), strict=True) if op.kind == "load" and axes >= {"k", "n"})
         return any(not op.dtype.is_float or op.dtype.is_fp8 for op in found)
 
-    def _words(self, value: int, code: int, zero: int | None) -> Words | None:
+    def _words(self, value: int, code: int, zero: int | None, slab: int) -> Words | None:
         op, table = self.program[code], None
         if op.memory and op.memory.gather and not op.memory.access.terms and zero is None:
             if op.memory.gather.size != 16 or not op.dtype.is_float or op.dtype is DType.F64:
                 return None
             code, table = op.args[0], op
-        fields = fields_of(self.program, code)
-        if fields is None or (memory := _as_words(fields)) is None or self.slab < LANES * len(fields.order):
+        if (fields := fields_of(self.program, code)) and (memory := _as_words(fields)):
+            if slab < LANES * len(fields.order):
+                return None
+        elif table or not (fields := fields_of(self.program, code, "n")) or not (memory := _as_halves(fields)):
             return None
-        if not _pairs_evenly(fields.order, 2 if table else len(fields.order) // 2):
+        if not pair_gap(fields.order, 2 if table else len(fields.order) // 2):
             return None
         if table:
             return Words(memory, fields, None, table) if fields.bits == 4 and not fields.signed else None
@@ -189,23 +245,36 @@ def _grains(program: Program) -> list[int]:
     return grains
 
 
-def _pairs_evenly(order: tuple[int, ...], apart: int) -> bool:
-    """Whether fields that are so far `apart` in a word, and so share a register, are all equally far apart along k."""
+def pair_gap(order: tuple[int, ...], apart: int) -> int | None:
+    """Fields that are so far `apart` in a word share a register. How far apart they are along their axis, if evenly."""
     lows = [field for field in range(len(order)) if not field & apart]
-    gaps = {order.index(field + apart) - order.index(field) for field in lows}
-    return len(gaps) == 1 and (gap := gaps.pop()) in (1, 2, 4) and not any(order.index(field) & gap for field in lows)
+    gap, *others = {order.index(field + apart) - order.index(field) for field in lows}
+    return None if others or gap not in (1, 2, 4) or any(order.index(field) & gap for field in lows) else gap
 
 
 def _as_words(fields: Fields) -> Memory | None:
-    """Narrower elements must be contiguous along k, in rows of whole words."""
-    in_word, access = WORD_BITS // fields.dtype.bits, fields.memory.access
-    if in_word == 1:
-        return fields.memory
-    (along_k,) = access.along("k")
-    others = [term for term in access.terms if term is not along_k]
-    sizes = access.offset, along_k.subaxis.extent, *(term.stride for term in others)
-    if along_k.stride != 1 or not all(isinstance(size, int) and divides(in_word, size) for size in sizes):
+    along_k, *others = fields.memory.access.along("k")
+    if others or not along_k.subaxis.leading:
         return None
-    words = replace(along_k.subaxis, step=len(fields.order), extent=along_k.subaxis.extent // in_word)
-    terms = (Term(words, 1), *(Term(term.subaxis, quotient(term.stride, in_word)) for term in others))
-    return replace(fields.memory, access=Access(terms, access.offset // in_word))
+    return fields.memory if fields.dtype is DType.I32 else _in_units(fields, WORD_BITS)
+
+
+def _as_halves(fields: Fields) -> Memory | None:
+    """With n counted in halves too. There are more of them than of int32 words, and offsets must still fit 32 bits."""
+    memory = _in_units(fields, WORD_BITS // 2)
+    if memory is None or (fields.dtype is DType.I32 and bounds(memory.access.span)[1] >= 2**31):
+        return None
+    return replace(memory, access=memory.access.coarse("n", len(fields.order) // 2))
+
+
+def _in_units(fields: Fields, bits: int) -> Memory | None:
+    """The same tensor in elements of so many bits. It must be contiguous along the codes' axis, in whole words."""
+    access, own = fields.memory.access, fields.dtype.bits
+    inner = min(access.along(fields.axis), key=lambda term: term.subaxis.step)
+    others = [term for term in access.terms if term is not inner]
+    sizes = access.offset, inner.subaxis.extent, *(term.stride for term in others)
+    if inner.stride != 1 or not all(isinstance(size, int) and size * own % WORD_BITS == 0 for size in sizes):
+        return None
+    units = replace(inner.subaxis, step=bits // fields.bits, extent=inner.subaxis.extent * own // bits)
+    terms = (Term(units, 1), *(Term(term.subaxis, term.stride * own // bits) for term in others))
+    return replace(fields.memory, access=Access(terms, access.offset * own // bits))

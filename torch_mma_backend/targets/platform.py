@@ -12,7 +12,6 @@ class Platform:
     # ptxas schedules inline PTX like its own. LLVM doesn't see into AMD's assembly, and would leave out the wait
     # states that a matrix instruction needs after it.
     allows_inline_assembly: bool
-    k_width: int  # the neighbours along K that Triton gives a lane, of a 16-bit operand that was computed
     selector_bits: int  # of a byte permute, for each byte that it picks
     # Loads
     has_cp_async: bool  # pointer loads of 4 bytes or more reach shared memory without passing through registers
@@ -38,7 +37,6 @@ CUDA = Platform(
     tile_rows_in_flight=8,
     trap="trap;",
     allows_inline_assembly=True,
-    k_width=2,
     selector_bits=4,
     has_cp_async=True,
     address_registers=2,
@@ -59,7 +57,6 @@ ROCM = Platform(
     tile_rows_in_flight=4,
     trap="s_trap 2",
     allows_inline_assembly=False,
-    k_width=4,
     selector_bits=8,
     has_cp_async=False,
     address_registers=1.5,

@@ -16,7 +16,7 @@ from ..parameters import Parameter, Role
 from .loads import block_scales, loads_for
 from .multipliers import Multiplier, Operand, multiplier_for
 from .one_dot import over_both, split_sums
-from .quantised import quantised_round
+from .quantised import quantised_round, quantised_sums
 
 KRange = tuple[Index, Index]
 
@@ -46,7 +46,10 @@ def _sums(section: Section, frame: Frame, k_range: KRange | None, condition: Exp
                     quantised_round(products, inside, accumulators)
                 else:
                     _round(products, inside, multiplier, accumulators)
-    results = {index: multiplier.finish(each) for index, each in accumulators.items()}
+    sums: Mapping[int, Expr] = accumulators
+    if schedule.dequantises:
+        sums = {index: quantised_sums(each, section.products[0], out.context.target) for index, each in sums.items()}
+    results = {index: multiplier.finish(each) for index, each in sums.items()}
     return {index: ops.cast(each, DType.F32) if each.dtype is DType.F16 else each for index, each in results.items()}
 
 
@@ -56,7 +59,7 @@ def k_loop(frame: Frame, k: Size, k_range: KRange | None) -> Iterator[Frame]:
     out, depth = frame.out, frame.out.context.schedule.tile[2]
     start, end, length, whole = share_of_k(frame, k, k_range)
     index, counter = out.let("k", start + out.arange(depth)), out.var("k0", INT)
-    if _has_wgmma(out.context) and _may_be_empty(k, k_range, out.context):
+    if out.context.schedule.uses_wgmma and _may_be_empty(k, k_range, out.context):
         # Where the loop might not run, ptxas waits after every wgmma. So it runs a round that is all masked.
         length, whole = out.name("k_length", ops.call("tl.maximum", length, 1, gives=INT)), False
     elif not isinstance(length, int) and not _may_be_empty(k, k_range, out.context):
@@ -69,10 +72,6 @@ def k_loop(frame: Frame, k: Size, k_range: KRange | None) -> Iterator[Frame]:
     with out.loop("k", counter, (0, length, depth), **hints):
         mask = None if whole else out.let("k_mask", binary("<", index, end - counter))
         yield frame.with_span("k", Span(index, start, end, mask, counter, aligned=k_range is None))
-
-
-def _has_wgmma(context: Context) -> bool:
-    return (context.schedule.intrinsic or "").startswith("wgmma")
 
 
 def _is_short_of_registers(context: Context) -> bool:

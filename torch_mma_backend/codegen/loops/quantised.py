@@ -2,7 +2,7 @@
 
     weights on the left   only that operand goes from registers straight into the instruction, and 16 rows fit the right
     scale after the dot   one multiply-add for each row and group, in f32, in place of a multiply for each weight
-    word loads            where the codes lie side by side along K: see `words`
+    word loads            where the codes lie side by side: see `words` for along K, and `columns` for along N
     no conversion         each code's bits become a float's where they are: see `unpacking`
 
 `planning/dequantisation.py` has the conditions. A round is cut into slabs along K, each with one scale and one dot.
@@ -14,14 +14,17 @@ from dataclasses import dataclass
 from ...ir.program import Program
 from ...ir.region import Product
 from ...planning.dequantisation import Dequantisation, dequantisation
+from ...planning.quantised import k_width
+from ...targets import Target
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Expr, Var, binary
 from ..lowering.frame import Frame, split_columns
 from ..lowering.programs import Expansion
+from .columns import in_column_order, in_row_order, load_pairs
 from .loads import PointerLoads
 from .multipliers import Dot
-from .unpacking import Table, in_dot_order, load_table, unpack
-from .words import load_words
+from .unpacking import Table, in_dot_order, load_table, look_up_in_registers, unpack
+from .words import is_split_for_wgmma, load_words
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class _Slab:
     zero: Expr | None
     scale: Expr | None
     offset: Expr | None
+    short_scale: Expr | None  # a column for each short group
 
 
 def quantised_round(products: list[Product], frame: Frame, accumulators: Mapping[int, Var]) -> None:
@@ -47,12 +51,26 @@ def quantised_round(products: list[Product], frame: Frame, accumulators: Mapping
             _multiply(accumulators[product.accumulator], activations, reading, slabs[i])
 
 
+def quantised_sums(accumulator: Expr, product: Product, target: Target) -> Expr:
+    """After the last round, with a row for each column of the weights, in order."""
+    reading = dequantisation(product.rhs)
+    fields = reading and reading.on(target).along_n
+    return in_column_order(accumulator, fields) if fields else accumulator
+
+
 def _load(reading: Dequantisation, frame: Frame, frames: list[Frame]) -> list[_Slab]:
-    programs = reading.words and reading.words.zero, reading.scale, reading.offset
-    groups = [_group_values(program, frame, frames) if program else [None] * len(frames) for program in programs]
-    words = load_words(reading.words, frame.pick("nk"), reading.slab) if reading.words else [None] * len(frames)
-    memory = reading.words.table.memory if reading.words and reading.words.table else None
-    table = load_table(frame.out, memory, frame.out.context.region.types.lhs) if memory else None
+    packing, nothing, table = reading.words, [None] * len(frames), None
+    programs = packing and packing.zero, reading.scale, reading.offset
+    groups = [_group_values(program, frame, frames, reading) if program else nothing for program in programs]
+    load = load_pairs if reading.along_n else load_words
+    words = load(packing, frame.pick("nk"), reading.slab) if packing else nothing
+    short = packing and packing.short_scale
+    if packing and short and is_split_for_wgmma(packing, frame.out.context.schedule):
+        groups.append(_group_values(short, frame, frames, reading))
+    else:
+        groups.append([_columns(short, each, 1, reading) for each in frames] if short else nothing)
+    if packing and packing.table and (memory := packing.table.memory):
+        table = load_table(frame.out, memory, reading.unscaled[-1].dtype, prescaled=bool(packing.short_scale))
     return [_Slab(each.pick("nk"), table, *values) for each, *values in zip(frames, words, *groups, strict=True)]
 
 
@@ -60,9 +78,16 @@ def _multiply(accumulator: Var, activations: Expr, reading: Dequantisation, slab
     out, dot, scale = slab.frame.out, Dot(slab.frame.out.context).dot, slab.scale
     bias = None
     if reading.words and slab.words:
-        unpacked = unpack(out, slab.words, reading.words, slab.table, slab.zero, activations.dtype)
-        run = out.context.target.arch.platform.k_width
-        weights, activations = in_dot_order(unpacked, activations, reading.words.fields.order, run)
+        if slab.table:
+            unpacked = look_up_in_registers(out, slab.words, slab.table, slab.short_scale, activations.dtype)
+        else:
+            unpacked = unpack(out, slab.words, reading.words.fields, slab.zero, activations.dtype)
+        if reading.along_n:
+            lowest = unpacked.pairs[min(unpacked.pairs)]
+            weights, activations = ops.reshape(lowest, slab.frame.shape), ops.transpose(activations)
+        else:
+            run = k_width(reading, out.context.schedule, out.context.target)
+            weights, activations = in_dot_order(unpacked, activations, reading.words.fields.order, run)
         if unpacked.factor:
             scale = unpacked.factor if scale is None else binary("*", scale, unpacked.factor)
         bias = unpacked.bias
@@ -86,12 +111,12 @@ def _fma(a: Expr, b: Expr, c: Expr) -> Expr:
     return ops.call("tl.fma", a, b, c, gives=c.type)
 
 
-def _group_values(program: Program, frame: Frame, slabs: list[Frame]) -> list[Expr]:
-    """A zero point, scale or offset, as a column for each slab."""
+def _group_values(program: Program, frame: Frame, slabs: list[Frame], reading: Dequantisation) -> list[Expr]:
+    """A zero point, scale or offset, for each slab."""
     if not frame.out.context.target.arch.platform.has_cp_async:
-        return [_columns(program, slab, 1) for slab in slabs]
+        return [_columns(program, slab, 1, reading) for slab in slabs]
     # One load for the round, since cp.async takes 4 bytes or more.
-    values = _columns(program, frame, len(slabs))
+    values = _columns(program, frame, len(slabs), reading)
     if not values.shape or values.shape[1] == 1:
         return [values] * len(slabs)
     pieces = [ops.repeat_to(values, (values.shape[0], len(slabs)))]
@@ -100,9 +125,11 @@ def _group_values(program: Program, frame: Frame, slabs: list[Frame]) -> list[Ex
     return pieces
 
 
-def _columns(program: Program, frame: Frame, count: int) -> Expr:
+def _columns(program: Program, frame: Frame, least: int, reading: Dequantisation) -> Expr:
     frame = frame.pick("nk")
     values = Expansion(program, frame).value(len(program) - 1)
-    mask = frame.coarse("k", frame.shape[1] // count).mask("k")
+    if reading.along_n:
+        values = in_row_order(values, reading.along_n)
+    mask = frame.coarse("k", frame.shape[1] // max((least, *values.shape[1:]))).mask("k")
     # Past the end of K the activations are zeros, which an infinite scale would turn into NaN.
     return frame.out.name("group", ops.where(mask, ops.repeat_to(values, mask.shape), 0.0) if mask else values)

@@ -7,9 +7,10 @@ order, so the activations are permuted to match: they are few, and the weights a
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...ir.bits import Fields
 from ...ir.dtype import DType
 from ...ir.program import Memory
-from ...planning.dequantisation import LANES, Words
+from ...planning.dequantisation import LANES
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Expr, Type, binary, broadcast
 from ..kernel_ir.ops import Bits
@@ -37,10 +38,7 @@ class Table:
     factor: Expr | None
 
 
-def unpack(out: Emitter, words: Expr, packing: Words, table: Table | None, zero: Expr | None, dtype: DType) -> Unpacked:
-    if table:
-        return look_up_in_registers(out, words, table, dtype)
-    fields = packing.fields
+def unpack(out: Emitter, words: Expr, fields: Fields, zero: Expr | None, dtype: DType) -> Unpacked:
     if fields.signed:  # flipping each sign bit adds half the range
         signs = sum(1 << (i + 1) * fields.bits - 1 for i in range(len(fields.order)))
         words = out.let("unsigned", binary("^", words, Bits(signs - 2**32)))
@@ -86,12 +84,16 @@ def codes_in_mantissas(out: Emitter, words: Expr, zero: Expr | None) -> Unpacked
     return Unpacked(pairs, bias=bias if zero is None else ops.cast(zero, DType.F32) + bias)
 
 
-def look_up_in_registers(out: Emitter, words: Expr, table: Table, dtype: DType) -> Unpacked:
+def look_up_in_registers(out: Emitter, words: Expr, table: Table, scale: Expr | None, dtype: DType) -> Unpacked:
     """For a table of 16 values, such as NF4's or MXFP4's, which stays in eight registers.
 
     A byte permute picks four of eight bytes at once. So the low bytes of four codes' values take three: one in each
     half of the table, and one between those by the codes' top bits. The high bytes take three more, and pairing two.
+    `scale` has a column for each short group.
     """
+    while scale and scale.shape[1] < words.shape[1]:
+        # After a broadcast in place of these joins, Triton would send the weights through shared memory.
+        scale = out.let("word_scale", ops.reshape(ops.join(scale, scale), (scale.shape[0], 2 * scale.shape[1])))
     selectors = _nibble_selectors if out.context.target.arch.platform.selector_bits == 4 else _byte_selectors
     pairs: dict[tuple[int, int], Expr] = {}
     for fields, within_half, between_halves in selectors(out, words):
@@ -103,7 +105,9 @@ def look_up_in_registers(out: Emitter, words: Expr, table: Table, dtype: DType) 
         for i, j in (0, 2), (1, 3), (0, 1), (2, 3):
             if fields[j] == fields[i] + 2:
                 pair = _permute(out, low, high, _selector(out, i, i + 4, j, j + 4))
-                pairs[fields[i], fields[j]] = out.let("pair", _halves(pair, dtype))
+                pairs[fields[i], fields[j]] = out.let(
+                    "pair", _packed_mul(out, pair, scale) if scale else _halves(pair, dtype)
+                )
     return Unpacked(pairs, table.factor)
 
 
@@ -149,12 +153,12 @@ def _byte_selectors(out: Emitter, words: Expr) -> list[tuple[Sequence[int], Expr
     ]
 
 
-def load_table(out: Emitter, table: Memory, dtype: DType) -> Table:
+def load_table(out: Emitter, table: Memory, dtype: DType, *, prescaled: bool) -> Table:
     assert table.gather
     pointers = out.tensor(table.tensor) + ops.size(table.access.offset) + ops.arange(16) * ops.size(table.gather.stride)
     values: Expr = out.let("table", ops.load(pointers, None))
     factor = None
-    if dtype is DType.F16 and values.dtype is not dtype:  # its range may be too small
+    if dtype is DType.F16 and (prescaled or values.dtype is not dtype):  # its range may be too small
         values = out.let("table", ops.cast(values, DType.F32))
         factor = out.let("table_unit", ops.call("leading_power_of_two", values, gives=Type(DType.F32)))
         values = binary("/", values, factor)
@@ -174,11 +178,19 @@ def _packed_fma(out: Emitter, codes: Expr, exponent: int, addend: Expr) -> Expr:
     dtype = addend.dtype
     if not out.context.target.arch.platform.allows_inline_assembly:
         pairs = _halves(codes, dtype)
-        addend = ops.reshape(addend, (*addend.shape, 1)) if addend.shape else addend
+        addend = ops.join(addend, addend) if addend.shape else addend
         return ops.call("tl.fma", pairs, ops.full(2.0**exponent, dtype), addend, gives=pairs.type)
     factor = exponent + 15 << 10 if dtype is DType.F16 else exponent + 127 << 7
     both = ops.call("twice", addend, gives=Type(DType.I32, addend.shape))
     return _halves(_ptx(f"fma.rn.{dtype.short}x2 $0, $1, $2, $3;", codes, Bits(factor * 0x10001), both), dtype)
+
+
+def _packed_mul(out: Emitter, pairs: Expr, scale: Expr) -> Expr:
+    dtype = scale.dtype
+    if not out.context.target.arch.platform.allows_inline_assembly:
+        return binary("*", _halves(pairs, dtype), ops.join(scale, scale))
+    both = ops.call("twice", scale, gives=Type(DType.I32, scale.shape))
+    return _halves(_ptx(f"fma.rn.{dtype.short}x2 $0, $1, $2, $3;", pairs, both, 0), dtype)
 
 
 def _and_or(out: Emitter, value: Expr, mask: int, bits: int) -> Expr:

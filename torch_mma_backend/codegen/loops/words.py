@@ -7,6 +7,7 @@ lead Triton to that layout. Any other would be right too, but would send the wid
 from dataclasses import replace
 
 from ...ir.dtype import DType
+from ...ir.plan import Schedule
 from ...ir.program import Memory
 from ...planning.dequantisation import LANES, SLAB, Words
 from ..kernel_ir import ops
@@ -20,14 +21,24 @@ def load_words(packing: Words, frame: Frame, slab: int) -> list[Expr]:
     """For each slab of the round, its words as [n, words]."""
     out, memory, in_word = frame.out, packing.memory, len(packing.fields.order)
     if packing.fields.dtype is not DType.I32:
-        memory = replace(memory, tensor=out.as_words(memory.tensor))
+        memory = replace(memory, tensor=out.viewed_as(memory.tensor, DType.I32))
     cache = ".cg" if out.context.schedule.streams_weights else None
     if out.context.schedule.mfma_size:
         along_k = memory.access.along("k")[0].stride == 1
         load = _load_by_lane if along_k else _load
         return [load(memory, each, cache) for each in frame.cut("k", slab)]
-    loaded = [_load(memory, each, cache) for each in frame.cut("k", min(SLAB, frame.shape[1]))]
+    depth = frame.shape[1] if is_split_for_wgmma(packing, out.context.schedule) else min(SLAB, frame.shape[1])
+    loaded = [_load(memory, each, cache) for each in frame.cut("k", depth)]
     return [piece for words in loaded for piece in _split(out, words, slab // in_word)]
+
+
+def is_split_for_wgmma(packing: Words, schedule: Schedule) -> bool:
+    """Whether words and their short scales are loaded for a whole round, and then split into slabs.
+
+    Two loads that meet in the weights compete for their layout. For wgmma, Triton finds the right one only if it has
+    to split both; for mma.sync, only if it splits neither, and the words are loaded first.
+    """
+    return bool(packing.short_scale) and schedule.uses_wgmma
 
 
 def _load(memory: Memory, frame: Frame, cache: str | None) -> Expr:

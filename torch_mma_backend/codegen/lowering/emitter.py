@@ -49,9 +49,10 @@ class Emitter(KernelBuilder):
         """A tensor that starts at a multiple of 16 bytes. A call in which it doesn't runs the fallback."""
         return self.declare(replace(self.parameters[name], guards=(Aligned(name),)))
 
-    def as_words(self, name: str) -> str:
-        """The name of the same tensor as int32."""
-        pointer, words = ops.call("tl.pointer_type", DType.I32), Type(DType.I32, kind="pointer")
-        view = self.let(f"{name}_words", ops.call(".to", self.aligned(name), pointer, gives=words))
+    def viewed_as(self, name: str, dtype: DType) -> str:
+        """The name of the same tensor as int32 words, or as their int16 halves."""
+        pointer, gives = ops.call("tl.pointer_type", dtype), Type(dtype, kind="pointer")
+        stem = f"{name}_words" if dtype is DType.I32 else f"{name}_halves"
+        view = self.let(stem, ops.call(".to", self.aligned(name), pointer, gives=gives))
         self._views[view.name] = view
         return view.name

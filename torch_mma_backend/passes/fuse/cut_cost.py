@@ -17,7 +17,8 @@ from ...ir.sizes import Size, evaluate, prod, symbols_of, typical
 from ...planning.cost import LAUNCH
 from ...planning.sectors import waste
 from ..graph.destinations import may_lie_in, may_write_back, whole_of
-from ..graph.nodes import aten_name, fake, needs_memory
+from ..graph.liveness import reads_values
+from ..graph.nodes import fake, needs_memory
 from .group import FusionGroup, Member
 
 _TYPICAL = 1024  # of each dynamic size
@@ -161,7 +162,7 @@ class CutCost:
             return False
         others = (user for user in self.flow.consumers(tensor) if user not in self.inside and not needs_memory(user))
         return self.is_forced(tensor) or any(
-            self.flow.stage(user) == stage and _reads_it(user, tensor) for user in others
+            self.flow.stage(user) == stage and reads_values(user, tensor) for user in others
         )
 
     def _bytes_of(self, node: Node, elements: Size | None = None) -> float:
@@ -172,11 +173,6 @@ def _waste(node: Node, member: Member) -> float:
     """The halves of a pair fill each other's sectors."""
     most = max(waste(store.memory, fake(node).itemsize, "mn") for store in member.stores)
     return max(most / len(member.stores), 1)
-
-
-def _reads_it(user: Node, tensor: Node) -> bool:
-    """A write back to an input names it without reading it."""
-    return not (aten_name(user) in ("copy", "copy_") and user.args[0] is tensor)
 
 
 def _estimate(size: Size) -> int:

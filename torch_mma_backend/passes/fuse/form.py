@@ -9,6 +9,7 @@ from torch.fx import Node
 from ...planning.coverage import claim
 from ...runtime.spec import Spec
 from ..custom_ops.region import REGION
+from ..graph.liveness import never_read
 from ..graph.nodes import aten_name, fake
 from ..graph.scope import Scope
 from ..match.contraction import Refusal
@@ -49,7 +50,10 @@ def form_regions(scope: Scope) -> Decisions:
     """In the graph's order. Each region sees the earlier ones in `scope.flow`, and the graph is left as it is."""
     flow, decisions = scope.flow, Decisions()
     flow.drop_dead_code()
-    fuser = Fuser(scope)
+    fuser, unread = Fuser(scope), never_read(scope.graph)
+    for node in [each for each in fuser.pending if each in unread]:
+        decisions.refused[node] = Refused("the program never reads its values, so Inductor drops it")
+        fuser.done(node)
     for node in list(fuser.pending):
         if node not in fuser.pending or node not in flow:
             continue  # an earlier region has taken it, or its only use

@@ -56,6 +56,8 @@ CASES = (
     Case("mxfp4", recipes.mx(4), (2048, 2048, 2048), "wgmma", _OURS),
     Case("nvfp4", recipes.mx(4, 16), (2048, 2048, 2048), "wgmma"),
     *(Case(f"checkpoint.{name}", recipes.checkpoint(name), (16, 4096, 4096)) for name in FORMATS),
+    *(Case(f"checkpoint.{name}-f16", recipes.checkpoint(name), (5, 14336, 4096), "wgmma swap", _OURS, _F16)
+      for name in ("awq", "nvfp4")),
     Case("experts.fp8", recipes.fp8_experts, (4099, 2048, 768), "wgmma"),
     Case("experts.gathered-and-gated", recipes.experts(gathered=True, gated=True), (4096, 1536, 2048), "wgmma", _MANY),
     Case("experts.prefill", recipes.experts(), (4099, 2048, 768), "wgmma"),
