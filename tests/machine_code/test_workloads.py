@@ -8,6 +8,7 @@ from tests.quantised.formats import blocks, fp8_of, mx
 from tests.support import findings
 from torch_mma_backend.ir.plan import Kind
 from torch_mma_backend.planning.cost import count_programs
+from torch_mma_backend.planning.planner import plan_region
 from torch_mma_backend.planning.ranges import sizes_near
 from torch_mma_backend.planning.work import summarise
 from torch_mma_backend.tools.bench.problems import workloads
@@ -76,17 +77,23 @@ def test_quantised(kind, target, rows):
         assert built.assembly.load_bytes == 16
 
 
+def mx_region(bits, target, rows):
+    (a, sa, _), (b, sb, _) = (mx(lines, 1024, bits, target) for lines in (rows, 4096))
+    return region_of(
+        lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb, out_dtype=torch.bfloat16), (a, b, sa, sb), target
+    )
+
+
 @pytest.mark.parametrize(
     ("bits", "target", "rows"),
     cases([8, 4], ["gfx950", "sm_100", "sm_120", "sm_90", "gfx942"], {(8, "gfx950", 16), (4, "sm_100", 4096)}),
 )
 def test_mx(bits, target, rows):
-    (a, sa, _), (b, sb, _) = (mx(lines, 1024, bits, target) for lines in (rows, 4096))
-    region = region_of(
-        lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb, out_dtype=torch.bfloat16), (a, b, sa, sb), target
-    )
+    region = mx_region(bits, target, rows)
     built = build(region, target).assert_sound()
     assert ("scale" in built.schedule.intrinsic) == (target in ("gfx950", "sm_100", "sm_120"))
+    if "scale" not in built.schedule.intrinsic and rows == 4096:  # each candidate that is passed over takes seconds
+        assert built.schedule == plan_region(region, built.target).variants[0].schedule
 
 
 @pytest.mark.parametrize(("height", "target", "rows"), cases([128], ["sm_90", "gfx942"], {(128, "sm_90", 4096)}))
@@ -102,10 +109,6 @@ def test_block_scales(height, target, rows):
 @pytest.mark.seam
 def test_widening_mx_fp8_takes_few_instructions_for_each_element():
     """With a plain cast of E4M3 to f32, the loop has 80 for each element that a wave's lane multiplies."""
-    (a, sa, _), (b, sb, _) = (mx(lines, 1024, 8, "gfx942") for lines in (16, 4096))
-    region = region_of(
-        lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb, out_dtype=torch.bfloat16), (a, b, sa, sb), "gfx942"
-    )
-    built = build(region, "gfx942").assert_sound()
+    built = build(mx_region(8, "gfx942", 16), "gfx942").assert_sound()
     rows, columns, depth = built.schedule.tile
     assert len(built.assembly.main_loop.splitlines()) < 40 * (rows + columns) * depth / 64

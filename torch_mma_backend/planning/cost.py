@@ -14,7 +14,7 @@ from ..ir.plan import Kind, Schedule
 from ..ir.sizes import cdiv
 from ..targets import Family, Intrinsic, Target
 from .quantised import instructions_for_each_weight
-from .resources import Resources
+from .resources import Resources, widens_mx
 from .work import Loop, Operand, Work
 
 LAUNCH = 2e-6  # seconds between two dependent kernels
@@ -22,6 +22,7 @@ _STEP = 40e-9  # a round of a K loop, with its barrier
 _STORE_RATE = 32  # bytes that a unit writes to L2 in a clock
 _SIMDS = 4
 _LINE = 128  # bytes
+_WIDENING = 4  # instructions that scale an MX element and make it a bf16, at the least
 
 # Fitted
 _EXPOSED_LATENCY = 0.15  # the share of a load's latency that a round waits for, with one stage in flight
@@ -166,6 +167,8 @@ def _program_work(work: Work, schedule: Schedule, intrinsic: Intrinsic | None, t
                     program.arithmetic += steps * k * n * instructions_for_each_weight(work, schedule, target)
                 else:
                     program.arithmetic += steps * k * n * _prologue(rhs, schedule.swap, schedule, intrinsic)
+            if widens_mx(work, intrinsic):
+                program.arithmetic += steps * k * (m + n * len(loop.rhs)) * _WIDENING
             if _restages(loop, schedule, intrinsic):
                 program.restagings += steps
     return program

@@ -6,6 +6,7 @@ to the next schedule if the first spills.
 
 from dataclasses import dataclass
 
+from ..ir.dtype import DType
 from ..ir.plan import Kind, Schedule
 from ..ir.region import Scaling
 from ..targets import Family, Intrinsic, Target
@@ -13,6 +14,8 @@ from .quantised import loop_registers
 from .work import Loop, Operand, SectionWork, Work
 
 _BASE_REGISTERS = 24
+# Registers for each MX element that a lane widens, counted in compiled kernels. A fragment's nibble takes twice this.
+_WIDENED_TILE, _WIDENED_MMA_FRAGMENT, _WIDENED_MFMA_FRAGMENT = 0.7, 0.25, 0.15
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,20 @@ def _converts_fragments(operand: Operand, intrinsic: Intrinsic, target: Target) 
     return operand.computed and whole_bytes and intrinsic.family.in_registers and target.arch.platform.has_cp_async
 
 
+def widens_mx(work: Work, intrinsic: Intrinsic | None) -> bool:
+    """Whether both operands are scaled and widened to bf16 in registers, for want of an instruction that takes them."""
+    return work.scaling is Scaling.MX and intrinsic is not None and not intrinsic.scaled
+
+
 def _shared(work: Work, part: SectionWork, schedule: Schedule, intrinsic: Intrinsic | None, target: Target) -> int:
     if schedule.kind is Kind.GEMV:
         return 1024
     # The stage that is being multiplied needs no buffer if its fragments are in registers.
     reads_shared = intrinsic is not None and not intrinsic.family.in_registers
+    if reads_shared and widens_mx(work, intrinsic):
+        m, n, k = schedule.tile
+        codes = sum(elements * operand.bytes for operand, elements in _operands(part.loops[0], schedule))
+        return int(codes * max(schedule.stages - 1, 1)) + (m if schedule.swap else n) * k * DType.BF16.bytes
     if reads_shared or schedule.kind is Kind.PERSISTENT or target.arch.loads_into_lds:
         buffers = schedule.stages
     else:
@@ -79,6 +91,8 @@ def _shared(work: Work, part: SectionWork, schedule: Schedule, intrinsic: Intrin
         return size
 
     total = max(sum(staged(*each) for each in _operands(loop, schedule)) for loop in part.loops)
+    if widens_mx(work, intrinsic):
+        total += sum(elements for _, elements in _operands(part.loops[0], schedule)) / Scaling.MX.block_size
     if schedule.kind is Kind.PERSISTENT:
         total += schedule.tile[0] * schedule.tile[1] // schedule.subtiles * part.traffic
     return int(total) + target.arch.platform.barrier_bytes
@@ -140,13 +154,16 @@ def _loading(work: Work, loop: Loop, schedule: Schedule, intrinsic: Intrinsic | 
         if operand.swizzled and platform.has_cp_async:
             total += elements / lanes / 2  # it comes back from shared memory to be reordered
     if schedule.kind is Kind.GEMV or (intrinsic and not intrinsic.family.in_registers):
-        return total
+        return total + (_WIDENED_TILE * (m + n) * k / lanes if widens_mx(work, intrinsic) else 0)
     if intrinsic is None:
         return total + 3 * (m * n / lanes) ** 0.5 * min(k, 16) * work.operand_bytes / 4
     # Fragments: each warp holds its rows of A and its columns of B for a stretch of K.
     side = (m * n / schedule.warps) ** 0.5
     rows = min(side, m, n)
     columns = m * n / schedule.warps / rows
+    if widens_mx(work, intrinsic):
+        each = _WIDENED_MMA_FRAGMENT if intrinsic.family is Family.MMA_SYNC else _WIDENED_MFMA_FRAGMENT
+        total += each / max(loop.lhs.bytes, loop.rhs[0].bytes, 0.5) * (rows + columns) * k / arch.warp_size
     # LLVM reads twice as far ahead, unless Triton's ping-pong schedule cuts the tile of 8 warps into slices.
     reads_ahead = not (
         platform.has_cp_async
