@@ -188,7 +188,9 @@ def _packed_fma(out: Emitter, codes: Expr, exponent: int, addend: Expr) -> Expr:
 def _packed_mul(out: Emitter, pairs: Expr, scale: Expr) -> Expr:
     dtype = scale.dtype
     if not out.context.target.arch.platform.allows_inline_assembly:
-        return binary("*", _halves(pairs, dtype), ops.join(scale, scale))
+        wide = dtype if dtype is DType.F16 else DType.F32  # gfx950 rounds a cast in hardware, but no bf16 product
+        product = binary("*", *(ops.cast(each, wide) for each in (_halves(pairs, dtype), ops.join(scale, scale))))
+        return ops.cast(product, dtype)
     both = ops.call("twice", scale, gives=Type(DType.I32, scale.shape))
     return _halves(_ptx(f"fma.rn.{dtype.short}x2 $0, $1, $2, $3;", pairs, both, 0), dtype)
 
