@@ -82,7 +82,7 @@ def register() -> None:
         dynamo.register_backend(backend, name="mma")
 
 
-class Context(Protocol):
+class Compilation(Protocol):
     """What our passes must know of the compilation that they are part of."""
 
     def settings(self, graph: Graph) -> Settings | None:
@@ -144,7 +144,7 @@ def read_settings(
 
 
 def with_our_passes(
-    options: Options, patches: Mapping[str, Any], context: Context, record: pipeline.Record
+    options: Options, patches: Mapping[str, Any], context: Compilation, record: pipeline.Record
 ) -> dict[str, Any]:
     """Inductor's settings, with our passes after any that they or the global config have."""
     require_triton()
@@ -160,7 +160,7 @@ def with_our_passes(
     return {**defaults, **patches, **chains}
 
 
-def _run_pass(hook: str, context: Context, record: pipeline.Record, graph: Graph) -> None:
+def _run_pass(hook: str, context: Compilation, record: pipeline.Record, graph: Graph) -> None:
     if (settings := context.settings(graph)) is None:
         return
     if hook == "joint_custom_pre_pass":

@@ -13,7 +13,7 @@ from ..targets import Family, Intrinsic, Target, emits_scaled, emitted, shared_l
 from ..targets.emission import WARP_GROUP
 from .cost import count_programs
 from .data_tiling import MIN_SIDE
-from .distribution import Budget, Shape, distribute
+from .distribution import MNK, Budget, distribute
 from .quantised import keeps_weights_in_registers, quantised_tiles
 from .selection import Selection, accumulator_dtype
 from .work import Operand, Work
@@ -148,7 +148,7 @@ def instruction_for(schedule: Schedule, selection: Selection, target: Target) ->
     return emitted(target, *types, selection.accumulator, (m, n, k), schedule.warps, schedule.mfma_size)
 
 
-def _has_short_rows(work: Work, tile: Shape, swap: bool) -> bool:
+def _has_short_rows(work: Work, tile: MNK, swap: bool) -> bool:
     """Triton has no tcgen05 layout for a right operand whose rows in shared memory are under 16 bytes."""
     on_the_right = [operand for loop in work.loops for operand in ((loop.lhs,) if swap else loop.rhs)]
     return tile[1] * work.operand_bytes < 16 and any(not each.k_contiguous or each.computed for each in on_the_right)
@@ -159,7 +159,7 @@ def _same_inputs(actual: Intrinsic | None, selection: Selection) -> bool:
     return actual is None or actual.scaled or {actual.a, actual.b} == {selection.lhs, selection.rhs}
 
 
-def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DType) -> Iterable[tuple[Shape, int]]:
+def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DType) -> Iterable[tuple[MNK, int]]:
     """Tiles as the instruction sees them, with their warps. Ragged sizes are rounded up first."""
     group = WARP_GROUP if intrinsic and not intrinsic.family.in_registers else 1
     if intrinsic is None:
@@ -192,7 +192,7 @@ def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DTy
 
 
 @lru_cache(maxsize=4096)
-def _output_tiles(m: int, n: int, shape: Shape, group: int, budgets: Budgets) -> tuple[tuple[int, int, int], ...]:
+def _output_tiles(m: int, n: int, shape: MNK, group: int, budgets: Budgets) -> tuple[tuple[int, int, int], ...]:
     """Rows, columns and warps: the m x n faces of tiles, from IREE's distribution under each budget.
 
     It distributes both m x n and n x m. A square face also gives one of half the rows and twice the columns, as
@@ -217,14 +217,14 @@ def _output_tiles(m: int, n: int, shape: Shape, group: int, budgets: Budgets) ->
     return tuple(found)
 
 
-def holds_whole_tiles(work: Work, tile: Shape) -> bool:
+def holds_whole_tiles(work: Work, tile: MNK) -> bool:
     """Whether each side is a multiple of `work.multiples`, and under `Scaling.BLOCK` the depth is one block."""
     if work.scaling is Scaling.BLOCK and tile[2] != work.scaling.block_size:
         return False
     return not any(side % multiple for side, multiple in zip(tile, work.multiples, strict=True))
 
 
-def _pads_needlessly(work: Work, tile: Shape, swap: bool, intrinsic: Intrinsic | None) -> bool:
+def _pads_needlessly(work: Work, tile: MNK, swap: bool, intrinsic: Intrinsic | None) -> bool:
     """Whether a side is longer than both the problem and the instruction need: 64 rows for m = 16 on mma.sync."""
     reach = (intrinsic.m, intrinsic.n) if intrinsic else (1, 1)
     if intrinsic and not (intrinsic.family.in_registers or intrinsic.scaled):

@@ -10,7 +10,7 @@ from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.encoding import TILE_INDICES, Encoding
 from torch_mma_backend.targets import Architecture, Axis, Intrinsic, Layouts, Target
 
-Narrow = tuple[Literal["m", "n"], int]
+NarrowSide = tuple[Literal["m", "n"], int]
 
 MIN_SIDE = 16  # the shortest side of a tile
 PLAIN_SIDE = 128
@@ -35,7 +35,7 @@ class Tiling:
         return math.prod(self.subgroups_mn) * (1 if self.intrinsic.family.in_registers else 4)
 
 
-def full_tiling(target: Target, a: DType, b: DType, c: DType, narrow: Narrow | None) -> Tiling | None:
+def full_tiling(target: Target, a: DType, b: DType, c: DType, narrow: NarrowSide | None) -> Tiling | None:
     """Encodings of both inputs and the accumulator, or None if no instruction has exactly these types.
 
     `narrow` is the narrow dimension and its size, rounded up to a power of two.
@@ -81,7 +81,7 @@ def lane_run(target: Target, a: DType, b: DType, c: DType, role: str, stored: DT
     return math.prod(axis.thread for axis in layout.axes), run
 
 
-def swizzled_tiling(arch: Architecture, intrinsic: Intrinsic, narrow: Narrow | None) -> Tiling:
+def swizzled_tiling(arch: Architecture, intrinsic: Intrinsic, narrow: NarrowSide | None) -> Tiling:
     """Fill a lane's registers with a near-square block of instructions, and spread its columns over SIMDs."""
     a, b, c = _lane_bits(intrinsic)
     count_k = _intrinsics_k(arch, intrinsic)
@@ -208,7 +208,7 @@ def _plain(rows: int, columns: int, dims: tuple[int, int]) -> Encoding:
     return Encoding((rows, columns), dims, (rows, columns), (*TILE_INDICES, 2, 3))
 
 
-def _plain_tiling(arch: Architecture, like: Intrinsic, narrow: Narrow | None) -> Tiling:
+def _plain_tiling(arch: Architecture, like: Intrinsic, narrow: NarrowSide | None) -> Tiling:
     """K-contiguous tiles. One of under 64 rows goes to mma.sync, or for fp8, which that lacks, keeps 64."""
     options = [i for i in arch.reachable(like.a, like.b) if i.c is like.c]
     sides = {"m": PLAIN_SIDE, "n": PLAIN_SIDE}

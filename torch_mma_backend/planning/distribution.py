@@ -7,7 +7,7 @@ from math import gcd
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.targets import Intrinsic
 
-Shape = tuple[int, int, int]
+MNK = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class Budget:
 @dataclass(frozen=True)
 class Distribution:
     subgroups: tuple[int, int]  # along M and N
-    tiles: Shape  # instructions that one subgroup runs along M, N and K
+    tiles: MNK  # instructions that one subgroup runs along M, N and K
 
-    def tile(self, shape: Shape) -> Shape:
+    def tile(self, shape: MNK) -> MNK:
         """The workgroup's tile, for an instruction of this shape."""
         return (
             self.subgroups[0] * self.tiles[0] * shape[0],
@@ -33,7 +33,7 @@ class Distribution:
         )
 
 
-def distribute(sizes: Shape, shape: Shape, budget: Budget) -> Distribution:
+def distribute(sizes: MNK, shape: MNK, budget: Budget) -> Distribution:
     """Spend the budget on a problem of `sizes`, which are rounded up to whole instructions.
 
     M gets the square root of the budget if it has more than enough tiles for that, and N the rest.

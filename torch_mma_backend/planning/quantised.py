@@ -8,7 +8,7 @@ from ..ir.plan import Schedule
 from ..ir.program import loads
 from ..targets import Family, Target
 from .dequantisation import LANES, Dequantisation
-from .distribution import Shape
+from .distribution import MNK
 from .work import Work
 
 _MOST_ROWS = 64  # with more, multiplying is the bound, and a tile's partial sums would double its registers
@@ -18,7 +18,7 @@ _UNPACKING, _LOOKUP, _PRESCALING, _CONVERTING = 1.4, 2.9, 0.7, 3
 _PERMUTING = 4  # for each activation
 
 
-def quantised_tiles(work: Work, target: Target) -> Iterator[tuple[Shape, int]]:
+def quantised_tiles(work: Work, target: Target) -> Iterator[tuple[MNK, int]]:
     """Tiles as M x N x K, with their warps. Each warp takes its own 16 or 32 columns of the weights."""
     if not work.dequantisation or work.side("m") > _MOST_ROWS or work.multiples[2] > 1 or work.multiples[0] > 16:
         return

@@ -3,10 +3,9 @@
 Each word is loaded as two 16-bit halves. A half and the same half of the next k make a register, which holds a pair
 for each of four columns (two, of 8-bit codes). A shift that depends on the row brings that row's pair to the bottom.
 
-A lane can only use one register for several rows if they lie far apart. So the dot's rows are in the order
-(field, word, half). Of AWQ's 16 columns in two words, that is 0 1 8 9, 2 3 10 11, 4 5 12 13, 6 7 14 15. Each group's
-values are put in that order too, and the sums are put back after the loop. Any order would be right; this one lets
-Triton read shared memory with `ldmatrix.trans`.
+The dot's rows are in the order (field, word, half). For AWQ's 16 columns in two words, that is 0 1 8 9, 2 3 10 11,
+4 5 12 13, 6 7 14 15. Neighbouring lanes then want neighbouring halves, which `ldmatrix.trans` gives them. Each group's
+values are put in that order too, and the sums are put back after the loop.
 """
 
 from dataclasses import replace

@@ -14,7 +14,7 @@ from ..kernel_ir.nodes import INT, Effect, Expr, Index, Var, binary
 from ..lowering.frame import Frame, Span
 from ..parameters import Parameter, Role
 from .loads import block_scales, loads_for
-from .multipliers import Multiplier, Operand, multiplier_for
+from .multipliers import Multiplier, OperandTile, multiplier_for
 from .one_dot import over_both, split_sums
 from .quantised import quantised_round, quantised_sums
 
@@ -116,7 +116,7 @@ def _round(products: list[Product], frame: Frame, multiplier: Multiplier, accumu
             if types.scaling and program not in loaded:
                 loaded[program] = block_scales(program, frame.pick(order), types.scaling)
         scales = [loaded[each] for each in product.scales]
-        operands = Operand(left, types.lhs, *scales[:1]), Operand(right, types.rhs, *scales[1:])
+        operands = OperandTile(left, types.lhs, *scales[:1]), OperandTile(right, types.rhs, *scales[1:])
         accumulator = accumulators[product.accumulator]
         out.update(accumulator, multiplier.step(accumulator, *operands))
 

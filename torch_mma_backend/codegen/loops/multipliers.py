@@ -21,7 +21,7 @@ class Orders(NamedTuple):
     accumulator: str
 
 
-class Operand(NamedTuple):
+class OperandTile(NamedTuple):
     tile: Expr
     dtype: DType  # of its elements, two of which may share a byte of the tile
     scales: Expr | None = None
@@ -39,7 +39,7 @@ class Multiplier:
     def scale_orders(self) -> Sequence[str]:
         return self.orders[:2]
 
-    def step(self, accumulator: Expr, lhs: Operand, rhs: Operand) -> Expr:
+    def step(self, accumulator: Expr, lhs: OperandTile, rhs: OperandTile) -> Expr:
         """The accumulator after this round."""
         raise NotImplementedError
 
@@ -49,7 +49,7 @@ class Multiplier:
 
 
 class Dot(Multiplier):
-    def step(self, accumulator: Expr, lhs: Operand, rhs: Operand) -> Expr:
+    def step(self, accumulator: Expr, lhs: OperandTile, rhs: OperandTile) -> Expr:
         return self.dot(lhs.tile, rhs.tile, accumulator)
 
     def dot(self, left: Expr, right: Expr, accumulator: Expr | None) -> Expr:
@@ -62,7 +62,7 @@ class Dot(Multiplier):
 class BlockScaledDot(Dot):
     """A round is one block of K, whose sum is scaled in f32."""
 
-    def step(self, accumulator: Expr, lhs: Operand, rhs: Operand) -> Expr:
+    def step(self, accumulator: Expr, lhs: OperandTile, rhs: OperandTile) -> Expr:
         scale = reduce(lambda a, b: binary("*", a, b), filter(None, (lhs.scales, rhs.scales)))
         return accumulator + binary("*", self.dot(lhs.tile, rhs.tile, None), scale)
 
@@ -74,7 +74,7 @@ class MxDot(Multiplier):
     def scale_orders(self) -> Sequence[str]:
         return "mk", "nk"
 
-    def step(self, accumulator: Expr, lhs: Operand, rhs: Operand) -> Expr:
+    def step(self, accumulator: Expr, lhs: OperandTile, rhs: OperandTile) -> Expr:
         sides = (argument for side in (lhs, rhs) for argument in (side.tile, side.scales, side.dtype.short))
         return ops.call("tl.dot_scaled", *sides, accumulator, gives=accumulator.type)
 
@@ -82,13 +82,13 @@ class MxDot(Multiplier):
 class WidenedMxDot(Dot):
     """Scales both operands in registers and multiplies them as bf16, which holds each scaled element exactly."""
 
-    def step(self, accumulator: Expr, lhs: Operand, rhs: Operand) -> Expr:
+    def step(self, accumulator: Expr, lhs: OperandTile, rhs: OperandTile) -> Expr:
         for left, right in zip(_widened(lhs), _widened(rhs), strict=True):
             accumulator = self.dot(left, right, accumulator)
         return accumulator
 
 
-def _widened(operand: Operand) -> list[Expr]:
+def _widened(operand: OperandTile) -> list[Expr]:
     """Scaled bf16 tiles: one for fp8, and for e2m1 one of the low nibbles and one of the high."""
     assert operand.scales
     # An e8m0 scale is an f32's exponent. Its ends are 2**-127 and NaN, which both set the top bit of the mantissa.
@@ -119,7 +119,7 @@ class Gemv(Multiplier):
     def orders(self) -> Orders:
         return Orders("km", "kn", "kn") if self.context.schedule.tile[0] == 1 else Orders("mk", "nk", "mk")
 
-    def step(self, accumulator: Expr, lhs: Operand, rhs: Operand) -> Expr:
+    def step(self, accumulator: Expr, lhs: OperandTile, rhs: OperandTile) -> Expr:
         dtype = accumulator.dtype
         left, right = (each if each.dtype is dtype else ops.cast(each, dtype) for each in (lhs.tile, rhs.tile))
         if dtype.is_float:
@@ -146,7 +146,7 @@ class Swapped(Multiplier):
     def scale_orders(self) -> Sequence[str]:
         return self.inner.scale_orders if isinstance(self.inner, MxDot) else super().scale_orders
 
-    def step(self, accumulator: Expr, lhs: Operand, rhs: Operand) -> Expr:
+    def step(self, accumulator: Expr, lhs: OperandTile, rhs: OperandTile) -> Expr:
         return self.inner.step(accumulator, rhs, lhs)
 
     def finish(self, accumulator: Expr) -> Expr:

@@ -20,12 +20,12 @@ from .epilogue import emit_epilogue
 from .frame import Frame, Span, make_span
 from .programs import Expansion
 from .statistics import with_statistics
-from .tile import Place
+from .tile import TilePlace
 
 Sums = dict[Span, dict[int, Var]]  # for each piece of a section's columns, its accumulators
 
 
-def emit_chain(out: Emitter, place: Place) -> None:
+def emit_chain(out: Emitter, place: TilePlace) -> None:
     region, rows = out.context.region, out.context.schedule.tile[0]
     span = make_span(out, "m", place.m_start, rows, ops.size(region.m), whole=divides(rows, region.m))
     chain = _Chain(with_statistics(Frame(out, {"m": span}, place.scalars)))

@@ -16,7 +16,7 @@ from ..kernel_ir.nodes import Effect, Index
 from ..loops.main_loop import share_of_k
 from .emitter import Emitter
 from .frame import Frame, Span
-from .tile import Place
+from .tile import TilePlace
 
 _LINE = 128  # bytes
 _MOST_LINES = 1024
@@ -24,7 +24,7 @@ _MOST_LINES = 1024
 Sampling = dict[str, tuple[int, int]]  # for each axis, how many positions there are, and every how many to take
 
 
-def prefetch_weights(out: Emitter, section: Section, place: Place) -> None:
+def prefetch_weights(out: Emitter, section: Section, place: TilePlace) -> None:
     """The tiles that fill the first K loop's pipeline. A group's weights depend on what the kernel before writes."""
     schedule = out.context.schedule
     if not (schedule.dependent_launch and section.products) or out.context.region.groups:

@@ -15,7 +15,7 @@ from .emitter import Emitter
 from .frame import Frame, make_span
 from .pointers import Pointers
 from .programs import Expansion
-from .tile import Place, emit_tile
+from .tile import TilePlace, emit_tile
 
 _NO_SCORE = -(2**31)  # below every value of `ordered_bits`
 
@@ -35,7 +35,7 @@ def emit_ranking(out: Emitter, first_program: Index) -> None:
     if section.products:
         results = [_sweep(out, section, start, scalars)]
     else:
-        results = _merge(out, section, Place(start, 0, scalars))
+        results = _merge(out, section, TilePlace(start, 0, scalars))
     spans = {
         other: make_span(out, other, start, side, ops.size(kept), whole=divides(side, kept)),
         ranking.axis: make_span(out, "rank", 0, ranking.width, ranking.count, whole=_fills(section, ranking)),
@@ -68,12 +68,12 @@ def _sweep(out: Emitter, section: Section, start: Index, scalars: Mapping[str, I
         out.update(best, ops.call("keep_best", best, bits, first, ranking.count, gives=holds))
 
     with out.loop("tiles", first, (scalars["s"] * step, ops.size(ranked), _sweeps(context) * step)):
-        place = Place(start, first, scalars) if other == "m" else Place(first, start, scalars)
+        place = TilePlace(start, first, scalars) if other == "m" else TilePlace(first, start, scalars)
         emit_tile(out, section, place, keep)
     return best
 
 
-def _merge(out: Emitter, section: Section, place: Place) -> list[Expr]:
+def _merge(out: Emitter, section: Section, place: TilePlace) -> list[Expr]:
     """What each store writes."""
     ranking, results = _ranking(out.context), list[Expr]()
 

@@ -12,7 +12,7 @@ from .chain import emit_chain
 from .emitter import Emitter
 from .prefetch import prefetch_weights
 from .statistics import has_statistic_loops
-from .tile import Place, emit_tile
+from .tile import TilePlace, emit_tile
 
 _PROGRAM = ops.call("tl.program_id", 0, gives=INT)
 _PROGRAMS = ops.call("tl.num_programs", 0, gives=INT)
@@ -46,7 +46,7 @@ def one_tile_each(out: Emitter, first_program: Index) -> None:
             _only_tile(out, section, replace(place, n_start=start))
 
 
-def _only_tile(out: Emitter, section: Section, place: Place) -> None:
+def _only_tile(out: Emitter, section: Section, place: TilePlace) -> None:
     prefetch_weights(out, section, place)
     emit_tile(out, section, place)
 
@@ -91,7 +91,7 @@ def _tiles_n(context: Context, *sections: Section) -> Index:
     return ops.total(ops.count_tiles(ops.size(section.n), context.columns(section)) for section in sections)
 
 
-def _locate(out: Emitter, tile: Expr, tiles_n: Index) -> tuple[Place, Index]:
+def _locate(out: Emitter, tile: Expr, tiles_n: Index) -> tuple[TilePlace, Index]:
     """From a tile's number to its batch, its split and its rows; and its column of tiles."""
     region, schedule, arch = out.context.region, out.context.schedule, out.context.target.arch
     tiles_m, tiles_n = out.name("tiles_m", _tiles_m(out.context)), out.name("tiles_n", tiles_n)
@@ -107,10 +107,10 @@ def _locate(out: Emitter, tile: Expr, tiles_n: Index) -> tuple[Place, Index]:
     if tiles_m != 1 and tiles_n != 1:
         order = ops.call("grouped_order", within, tiles_m, tiles_n, arch.platform.tile_rows_in_flight)
         tile_m, tile_n = out.unpack(order, tile_m=INT, tile_n=INT)
-    return _within_group(out, Place(tile_m * schedule.tile[0], 0, scalars), tile_m), tile_n
+    return _within_group(out, TilePlace(tile_m * schedule.tile[0], 0, scalars), tile_m), tile_n
 
 
-def _within_group(out: Emitter, place: Place, tile_m: Index) -> Place:
+def _within_group(out: Emitter, place: TilePlace, tile_m: Index) -> TilePlace:
     region, groups = out.context.region, out.context.region.groups
     if groups is None:
         return place

@@ -17,7 +17,7 @@ from .statistics import with_statistics
 
 
 @dataclass(frozen=True)
-class Place:
+class TilePlace:
     """Where a tile lies. In a grouped product, its group gives the end of its rows or its range of K."""
 
     m_start: Index
@@ -30,7 +30,7 @@ class Place:
 Epilogue = Callable[[Section, Frame, Mapping[int, Expr]], object]
 
 
-def emit_tile(out: Emitter, section: Section, place: Place, epilogue: Epilogue = emit_epilogue) -> None:
+def emit_tile(out: Emitter, section: Section, place: TilePlace, epilogue: Epilogue = emit_epilogue) -> None:
     region, schedule = out.context.region, out.context.schedule
     rows, columns = schedule.tile[0], out.context.columns(section)
     frame = Frame(
@@ -67,13 +67,13 @@ def _subtiles(out: Emitter, tile: Expr, parts: int) -> list[Expr]:
     return [piece for half in split_columns(out, tile) for piece in _subtiles(out, half, parts // 2)]
 
 
-def _reindexed(frame: Frame, section: Section, place: Place, columns: int) -> Frame:
+def _reindexed(frame: Frame, section: Section, place: TilePlace, columns: int) -> Frame:
     """The frame with m and n computed again after the K loops, so that they hold no registers during them."""
     rows = _rows(frame.out, place, frame.shape[0])
     return replace(frame, spans={"m": rows, "n": _columns(frame.out, section, place.n_start, columns)})
 
 
-def _rows(out: Emitter, place: Place, size: int) -> Span:
+def _rows(out: Emitter, place: TilePlace, size: int) -> Span:
     m = out.context.region.m
     whole = place.m_end is None and divides(size, m)
     return make_span(out, "m", place.m_start, size, place.m_end or ops.size(m), whole=whole)

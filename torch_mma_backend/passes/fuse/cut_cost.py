@@ -16,7 +16,7 @@ from torch.fx import Node
 from ...ir.sizes import Size, evaluate, prod, symbols_of, typical
 from ...planning.cost import LAUNCH
 from ...planning.sectors import waste
-from ..graph.destinations import may_lie_in, may_write_back, whole_of
+from ..graph.destinations import beneath_views, may_lie_in, may_write_back
 from ..graph.liveness import reads_values
 from ..graph.nodes import fake, needs_memory
 from .group import FusionGroup, Member
@@ -25,14 +25,14 @@ _TYPICAL = 1024  # of each dynamic size
 
 
 @dataclass(frozen=True)
-class Traffic:
+class CutTraffic:
     launches: int  # of Inductor's kernels
     bytes: float
     seconds: float  # of the launches, and of the sectors that hold those bytes
 
 
 @dataclass(frozen=True)
-class Loop:
+class InductorLoop:
     """A pointwise or reduction loop of Inductor's, not a K loop: `user` reads this `share` of a member's elements."""
 
     member: Node
@@ -64,15 +64,15 @@ class CutCost:
             self.sectors[node] = self.sectors.get(node, 0) + sectors
         self.inside = {*self.members, *(node for node, _ in group.reader.computed)}
         self.wanted: dict[Node, None] = {}
-        self.loops: list[Loop] = []
+        self.loops: list[InductorLoop] = []
         for node in self.members:
             for view, user in group.uses(node):
                 if user in self.members:
                     continue
-                if needs_memory(user) or (whole_of(view) is node and self._lands_in(view, user)):
+                if needs_memory(user) or (beneath_views(view) is node and self._lands_in(view, user)):
                     self.wanted[node] = None
                 else:
-                    self.loops.append(Loop(node, user, min(self._bytes_of(view) / max(self.bytes[node], 1), 1)))
+                    self.loops.append(InductorLoop(node, user, min(self._bytes_of(view) / max(self.bytes[node], 1), 1)))
 
     def is_forced(self, side_input: Node) -> bool:
         """Whether Inductor would write it only so that our kernel can load it."""
@@ -98,7 +98,7 @@ class CutCost:
             if (node in offered or not member.parents) and (node in read or node in self.wanted)
         ]
 
-    def traffic(self, written: list[Node]) -> Traffic:
+    def traffic(self, written: list[Node]) -> CutTraffic:
         inside, loaded = set(written), self.side_inputs(self.kept(written))
         forced = [each for each in loaded if self.is_forced(each)]
         kernels = self._kernels(inside)
@@ -110,7 +110,7 @@ class CutCost:
             theirs + sum(sizes[each] for each in (*written, *loaded)) for sizes in (self.bytes, self.sectors)
         )
         launches = len(kernels) + len(forced)
-        return Traffic(launches, moved, launches * LAUNCH + sectors / self.target.bandwidth)
+        return CutTraffic(launches, moved, launches * LAUNCH + sectors / self.target.bandwidth)
 
     def _lands_in(self, view: Node, user: Node) -> bool:
         """Whether the user is a copy that `place` will spare."""
@@ -122,10 +122,10 @@ class CutCost:
             return True
         return may_lie_in(view, user, flow) and flow.is_written(user)
 
-    def _loops(self, written: Set[Node]) -> list[Loop]:
-        return [*self.loops, *(Loop(node, node) for node in self.wanted if node not in written)]
+    def _loops(self, written: Set[Node]) -> list[InductorLoop]:
+        return [*self.loops, *(InductorLoop(node, node) for node in self.wanted if node not in written)]
 
-    def _reads(self, loop: Loop, written: Set[Node]) -> set[Node]:
+    def _reads(self, loop: InductorLoop, written: Set[Node]) -> set[Node]:
         """The tensors from which Inductor computes the loop's member."""
         reads, seen, pending, stage = set(), set(), [loop.member], self.flow.stage(loop.user)
         while pending:

@@ -16,7 +16,7 @@ from ...ir.program import Builder, Program, axes_of, loads, windowed
 from ...ir.region import Product
 from ...ir.sizes import is_static
 from ...planning.coverage import parts_pay
-from ..graph.destinations import pieces_of, whole_of
+from ..graph.destinations import beneath_views, pieces_of
 from ..graph.nodes import argument, aten_name, dtype_of, tensor_arguments
 from ..graph.scope import Scope
 from ..match.contraction import Contraction, Placed, Refusal
@@ -67,7 +67,7 @@ def _pieces(
     if any(user not in casts and not rematerialises(user) for each in (node, *casts) for user in flow.consumers(each)):
         return []  # someone else has it written
     # A library call or a loop writes its piece straight into the `cat`, and so do we. Only the others are copied.
-    copied = [each for each in pieces if flow.is_born_in_memory(each) and not _is_product(whole_of(each), scope)]
+    copied = [each for each in pieces if flow.is_born_in_memory(each) and not _is_product(beneath_views(each), scope)]
     if not copied and not casts:
         return []
 

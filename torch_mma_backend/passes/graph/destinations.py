@@ -28,7 +28,7 @@ def is_elementwise(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ()) and not writes_memory(node)
 
 
-def whole_of(view: Node) -> Node:
+def beneath_views(view: Node) -> Node:
     """The node beneath the views that only rearrange it: each of its elements is in `view`, once."""
     while (source := viewed(view)) and aten_name(view) in (*RESHAPES, "permute"):
         if not shapes.share_storage(fake(view), fake(source)):
@@ -52,7 +52,7 @@ def may_lie_in(piece: Node, joined: Node, flow: Dataflow) -> bool:
     """Whether a tensor can be its own slice of `joined`, so that all its readers find it there."""
     if pieces_of(joined).count(piece) != 1:
         return False
-    source = whole_of(piece)
+    source = beneath_views(piece)
     others = [(view, user) for view, user in flow.uses(source) if (view, user) != (piece, joined)]
     for view, user in others:
         if our_name(user) != "region" and not (only_reads(user) and _is_view_of(view, piece)):
@@ -78,7 +78,7 @@ def may_write_back(value: Node, write: Node, place: Node, readers: Set[Node], fl
         return False
     if not all(shapes.statically_known_true(a == b) for a, b in zip(ours.shape, theirs.shape, strict=True)):
         return False
-    for view, user in flow.uses(whole_of(value)):
+    for view, user in flow.uses(beneath_views(value)):
         is_reader = only_reads(user) or our_name(user) == "region"
         if user is not write and not (is_reader and _is_view_of(view, value)):
             return False

@@ -15,7 +15,7 @@ from ...ir.relayout import with_buffer
 from ...ir.verify import verify_region
 from ..fuse.form import Decisions
 from ..fuse.regions import FusedRegion
-from ..graph.destinations import may_write_back, whole_of
+from ..graph.destinations import beneath_views, may_write_back
 from ..graph.nodes import aten_name, base_of
 from ..graph.scope import Scope
 from .moving import commit, move_tensor
@@ -27,7 +27,7 @@ def write_in_place(scope: Scope, decisions: Decisions) -> None:
         destination, value = write.args[:2]
         if not isinstance(value, Node) or not isinstance(destination, Node):
             continue
-        call = flow.producer(whole_of(value))
+        call = flow.producer(beneath_views(value))
         if call not in decisions.claimed or not may_write_back(value, write, call, {call}, flow):
             continue
         changed = move_tensor(value, scope.strides(destination), scope, decisions)

@@ -9,7 +9,7 @@ from ...ir.relayout import relaid
 from ...ir.sizes import Size
 from ..fuse.form import Decisions
 from ..fuse.regions import FusedRegion
-from ..graph.destinations import whole_of
+from ..graph.destinations import beneath_views
 from ..graph.nodes import base_of
 from ..graph.scope import Scope
 
@@ -18,7 +18,7 @@ Changes = dict[Node, FusedRegion]  # by their calls, the writer's first
 
 def move_tensor(view: Node, strides: Sequence[Size], scope: Scope, decisions: Decisions) -> Changes | None:
     """What the regions become if `view`, which rearranges a region's output, is that output and has these strides."""
-    source, changes = whole_of(view), {}
+    source, changes = beneath_views(view), {}
     writer = scope.flow.producer(source)
     assert writer
     for call in dict.fromkeys([writer, *(user for user in scope.flow.consumers(source) if user in decisions.claimed)]):

@@ -14,7 +14,7 @@ from ...ir.sizes import normal
 from ...planning.sectors import sectors
 from ..fuse.form import Decisions
 from ..fuse.regions import FusedRegion
-from ..graph.destinations import is_elementwise, may_lie_in, pieces_of, whole_of
+from ..graph.destinations import beneath_views, is_elementwise, may_lie_in, pieces_of
 from ..graph.nodes import ZERO_PADDED, argument, aten_name, base_of, fake, needs_memory
 from ..graph.scope import Scope
 from ..match.matmuls import is_contraction
@@ -43,9 +43,9 @@ def place_in_slices(scope: Scope, decisions: Decisions) -> dict[Node, Join]:
             continue
         placed = []
         for i, piece in enumerate(pieces_of(node)):
-            is_shared = node in overwritten and len(list(scope.flow.consumers(whole_of(piece)))) > 1
-            if whole_of(piece) not in taken and not is_shared and _place(piece, node, scope, decisions):
-                taken |= {whole_of(piece), piece}
+            is_shared = node in overwritten and len(list(scope.flow.consumers(beneath_views(piece)))) > 1
+            if beneath_views(piece) not in taken and not is_shared and _place(piece, node, scope, decisions):
+                taken |= {beneath_views(piece), piece}
                 placed.append(i)
         if placed:
             order = [dim for dim in range(fake(node).dim()) if dim not in order] + order
@@ -68,7 +68,7 @@ def _is_better_joined(node: Node, scope: Scope) -> bool:
         return True
     from_library = [each for each in pieces if is_contraction(each) and not flow.producer(each)]
     is_repeated = len(set(pieces)) < len(pieces)  # and so must be copied
-    if not is_repeated and all(flow.producer(whole_of(each)) or each in from_library for each in pieces):
+    if not is_repeated and all(flow.producer(beneath_views(each)) or each in from_library for each in pieces):
         return True
     # These are the cases in which it writes the `cat` all the same.
     shared = any(user is not node and not needs_memory(user) for each in pieces for user in flow.users(each))
@@ -76,7 +76,7 @@ def _is_better_joined(node: Node, scope: Scope) -> bool:
 
 
 def _place(piece: Node, joined: Node, scope: Scope, decisions: Decisions) -> bool:
-    flow, source = scope.flow, whole_of(piece)
+    flow, source = scope.flow, beneath_views(piece)
     writer = flow.producer(source)
     if writer not in decisions.claimed or not may_lie_in(piece, joined, flow):
         return False

@@ -24,7 +24,7 @@ _MAX_MEMBERS = 192
 
 
 @dataclass(frozen=True)
-class Family:
+class ProductFamily:
     product: Node
     scores: Scores
     target: Target
@@ -46,7 +46,7 @@ def is_elementwise(node: Node) -> bool:
     return dtype_of(node) is not None and (is_pointwise(node) or torch.Tag.pointwise in tags)
 
 
-def families(graph: Graph, settings: Settings, symbols: Symbols, *, joint: bool) -> Iterator[Family]:
+def families(graph: Graph, settings: Settings, symbols: Symbols, *, joint: bool) -> Iterator[ProductFamily]:
     """Those that are only reduced and are worth it, each found once the caller has dealt with the one before."""
     order = {node: i for i, node in enumerate(graph.nodes)}
     for node in [each for each in order if aten_name(each) in PRODUCTS]:
@@ -57,7 +57,7 @@ def families(graph: Graph, settings: Settings, symbols: Symbols, *, joint: bool)
             continue
         wanted = settings.options.coverage == "all" and max(scores.rows, scores.n) > RUN["n"]
         if (wanted or reducing_pays(scores, target)) and (found := _follow(node, symbols, order, joint)):
-            yield Family(node, scores, target, *found)
+            yield ProductFamily(node, scores, target, *found)
             order = {each: i for i, each in enumerate(graph.nodes)}
 
 

@@ -10,7 +10,7 @@ from ..graph.nodes import argument, aten_name, fake, tensor_arguments
 from ..graph.symbols import Symbols
 from ..settings import Settings
 from .editor import Editor, Unsuited, descendants
-from .family import Family, families, is_backward
+from .family import ProductFamily, families, is_backward
 from .recompute import recompute_in_bands
 from .slicing import Slicer
 from .split import try_split
@@ -45,7 +45,7 @@ def prepare_reductions(graph: Graph, settings: Settings) -> None:
             editor.keep()
 
 
-def _may_recompute(family: Family, settings: Settings) -> bool:
+def _may_recompute(family: ProductFamily, settings: Settings) -> bool:
     if aten_name(family.product) not in ("mm", "addmm") or family.scores.n <= BAND_MULTIPLE:
         return False
     return settings.options.coverage == "all" or recomputing_pays(family.scores, family.target)
@@ -61,7 +61,7 @@ def _keep_shift(node: Node, editor: Editor) -> None:
         editor.replace(node, editor(aten.add.Tensor, value, editor(aten.neg.default, shift)))
 
 
-def _slice_operand(node: Node, family: Family, editor: Editor) -> None:
+def _slice_operand(node: Node, family: ProductFamily, editor: Editor) -> None:
     """`(x @ w)[:, :-1]` is `x[:, :-1] @ w`, which has no rows for its kernel to skip."""
     (source,), (dim, start, end, step) = tensor_arguments(node), (argument(node, each) for each in _SLICE)
     assert isinstance(dim, int)

@@ -19,7 +19,7 @@ from torch.fx import Node
 from ...planning.reductions import band_count, band_width
 from ..graph.nodes import BAND, argument, aten_name, dtype_of, fake, is_data_dependent, tensor_arguments, viewed
 from .editor import Editor, Unsuited, descendants
-from .family import Family, is_backward, is_elementwise
+from .family import ProductFamily, is_backward, is_elementwise
 from .slicing import Bound, Slicer
 
 aten = torch.ops.aten
@@ -27,7 +27,7 @@ _SPARE_BANDS = 2  # of a dynamic width, so that the last, which takes the remain
 _DYNAMIC_MULTIPLE = 16
 
 
-def recompute_in_bands(family: Family, sinks: list[Node], editor: Editor) -> None:
+def recompute_in_bands(family: ProductFamily, sinks: list[Node], editor: Editor) -> None:
     """`sinks` are those of the backward pass. Raises Unsuited if a member or a sink needs one of their results."""
     later = descendants(sinks)
     if later & {*family.members, *sinks}:
@@ -53,7 +53,7 @@ def recompute_in_bands(family: Family, sinks: list[Node], editor: Editor) -> Non
             sinks[-1].prepend(node)  # it used an earlier sink, whose result is now known only here
 
 
-def _bands(family: Family, editor: Editor) -> list[tuple[Bound, Bound, Bound]]:
+def _bands(family: ProductFamily, editor: Editor) -> list[tuple[Bound, Bound, Bound]]:
     """The start, the end and the width of each."""
     n, count = editor.size(family.product, 1), band_count(family.scores)
     if isinstance(n, int):
@@ -68,7 +68,7 @@ def _bands(family: Family, editor: Editor) -> list[tuple[Bound, Bound, Bound]]:
     return list(zip(starts, [*starts[1:], n], widths, strict=True))
 
 
-def _columns(member: Node, family: Family) -> int:
+def _columns(member: Node, family: ProductFamily) -> int:
     """The dimension that is the product's columns."""
     for dim, dimension in enumerate(family.members[member]):
         if dimension == family.members[family.product][-1]:
@@ -76,7 +76,7 @@ def _columns(member: Node, family: Family) -> int:
     raise Unsuited
 
 
-def _member(sink: Node, family: Family) -> tuple[int, Node]:
+def _member(sink: Node, family: ProductFamily) -> tuple[int, Node]:
     """Which argument of the sink is of the family."""
     found = [(i, each) for i, each in enumerate(sink.args) if isinstance(each, Node) and each in family.members]
     if len(found) != 1 or aten_name(sink) not in ("mm", "sum") or not fake(sink).is_floating_point():
@@ -89,7 +89,7 @@ def _summed_dims(sink: Node, member: Node) -> list[int]:
     return [dim % fake(member).dim() for dim in given or range(fake(member).dim())]
 
 
-def _joined_along(sink: Node, family: Family) -> int | None:
+def _joined_along(sink: Node, family: ProductFamily) -> int | None:
     """The dimension of the sink's result along which the bands lie side by side. None if they are added."""
     side, member = _member(sink, family)
     dim = _columns(member, family)
@@ -118,7 +118,7 @@ def _part(sink: Node, slicer: Slicer, so_far: Node | None) -> Node:
     return editor(multiply.default, *tensors) if fake(member).dtype == wide else editor(multiply.dtype, *tensors, wide)
 
 
-def _spell_out_scatters(family: Family, editor: Editor) -> None:
+def _spell_out_scatters(family: ProductFamily, editor: Editor) -> None:
     """The gradient of a gather is scattered into zeros as large as the product. As a comparison, it takes no memory."""
     pending = [each for member in family.members if is_backward(member) for each in tensor_arguments(member)]
     seen = set(family.members)

@@ -12,7 +12,7 @@ from ...ir.sizes import prod
 from ..graph.nodes import RESHAPES, argument, aten_name, fake, permutation, tensor_arguments, viewed
 from ..match.matmuls import operands
 from .editor import Editor, Unsuited
-from .family import Family, is_elementwise
+from .family import ProductFamily, is_elementwise
 
 aten = torch.ops.aten
 Bound = int | Node
@@ -47,7 +47,7 @@ def _resized(shape: Any, dim: int, size: Bound) -> list[Bound]:
 class Slicer:
     """For positions `start` to `end`, which are `size` in number."""
 
-    def __init__(self, family: Family, editor: Editor, start: Bound, end: Bound, size: Bound) -> None:
+    def __init__(self, family: ProductFamily, editor: Editor, start: Bound, end: Bound, size: Bound) -> None:
         self.family, self.editor, self.start, self.end, self.size = family, editor, start, end, size
         self._known: dict[tuple[Node, int], Node] = {}
 

@@ -27,7 +27,7 @@ from ..graph.nodes import argument, aten_name, fake, is_data_dependent, our_name
 from ..graph.symbols import Symbols
 from ..settings import Settings
 from .editor import Editor, Unsuited, descendants
-from .family import Family, families
+from .family import ProductFamily, families
 from .slicing import source_dim, view_again
 
 aten = torch.ops.aten
@@ -36,7 +36,7 @@ _NO_RUN = 2**31 - 1
 
 @dataclass(frozen=True)
 class Split:
-    family: Family
+    family: ProductFamily
     editor: Editor
 
     def is_fused(self, flow: Dataflow) -> bool:
@@ -52,7 +52,7 @@ def split_reductions(graph: Graph, settings: Settings) -> list[Split]:
     return [each for each in found if each]
 
 
-def try_split(family: Family, sinks: list[Node], symbols: Symbols) -> Split | None:
+def try_split(family: ProductFamily, sinks: list[Node], symbols: Symbols) -> Split | None:
     editor = Editor(family.product, symbols)
     splitter = _Splitter(family, editor, sinks)
     try:
@@ -74,7 +74,7 @@ class _Shifted:
 
 
 class _Splitter:
-    def __init__(self, family: Family, editor: Editor, sinks: list[Node]) -> None:
+    def __init__(self, family: ProductFamily, editor: Editor, sinks: list[Node]) -> None:
         self.family, self.edit, self.count = family, editor, len(sinks)
         self.late = descendants(sinks) & family.members.keys()
         self._known: dict[tuple[Node, int, str], Node] = {}

@@ -24,7 +24,7 @@ _FRAGMENT_REGISTERS = 48  # the most that a warp holds of a weight, where instru
 
 
 @dataclass(frozen=True)
-class Dot:
+class DotWork:
     """One `tl.dot` of the kernel's source, over all of the tile's rows."""
 
     section: int
@@ -75,8 +75,8 @@ class ChainedKernel:
         return (self._sides(n), 1) if walks(self.chain)[i] is Walk.HELD else ([slab], cdiv(n, slab))
 
     @cached_property
-    def dots(self) -> list[Dot]:
-        found: list[Dot] = []
+    def dots(self) -> list[DotWork]:
+        found: list[DotWork] = []
         (_, slab, depth), every = self.schedule.tile, walks(self.chain)
         for i, (section, part) in enumerate(zip(self.chain.sections, self.work.sections, strict=True)):
             columns, slabs = self._columns(i)
@@ -86,11 +86,11 @@ class ChainedKernel:
                 depths, steps = ([step], cdiv(loop.k, step)) if step else (self._sides(loop.k), 1)
                 in_loop = bool(step) or every[i] is not Walk.HELD
                 found += (
-                    Dot(i, n, k, slabs * steps, in_loop, rhs) for n in columns for k in depths for rhs in loop.rhs
+                    DotWork(i, n, k, slabs * steps, in_loop, rhs) for n in columns for k in depths for rhs in loop.rhs
                 )
         return found
 
-    def _intrinsic(self, dot: Dot) -> Intrinsic | None:
+    def _intrinsic(self, dot: DotWork) -> Intrinsic | None:
         selection, schedule = select(self.chain.types, self.target), self.schedule
         types, tile = (selection.lhs, selection.rhs, selection.accumulator), (schedule.tile[0], dot.columns, dot.depth)
         return emitted(self.target, *types, tile, schedule.warps, schedule.mfma_size)

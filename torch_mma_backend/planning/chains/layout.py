@@ -37,27 +37,27 @@ class Walk(StrEnum):
     SWEPT = "swept"  # a slab at a time, and only stored
 
 
-class Piece(NamedTuple):
+class RowPiece(NamedTuple):
     first: int
     size: int
 
 
-def pieces(width: int, region: Region, target: Target) -> list[Piece]:
+def pieces(width: int, region: Region, target: Target) -> list[RowPiece]:
     """Powers of two that cover a held row: 64 and 32 for 96, and 128 for 100.
 
     With sums in tensor memory there is one, since Triton miscompiles a loop with two dots into one accumulator there.
     """
     whole = max(next_power_of_two(width), MIN_SIDE)
     if target.arch.tensor_memory_columns:
-        return [Piece(0, whole)]
+        return [RowPiece(0, whole)]
     largest = min(_PIECE_BYTES // region.types.lhs.bytes, whole)
-    found = [Piece(first, largest) for first in range(0, width - largest + 1, largest)]
+    found = [RowPiece(first, largest) for first in range(0, width - largest + 1, largest)]
     first, rest = len(found) * largest, width % largest
     size = max(next_power_of_two(rest), MIN_SIDE)
     tail = max(next_power_of_two(rest - size // 2), MIN_SIDE)
     if rest and size // 2 + tail < size:
-        return [*found, Piece(first, size // 2), Piece(first + size // 2, tail)]
-    return [*found, Piece(first, size)] if rest else found
+        return [*found, RowPiece(first, size // 2), RowPiece(first + size // 2, tail)]
+    return [*found, RowPiece(first, size)] if rest else found
 
 
 @lru_cache(maxsize=256)
