@@ -24,7 +24,7 @@ from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.tools import formats
 
 M, N, K = 16, 14336, 4096
-TARGETS = "sm_90", "sm_80", "gfx942"
+TARGETS = "sm_90", "sm_80", "gfx942", "gfx950"
 
 Layer = tuple[Callable[..., Tensor], tuple[Tensor, ...]]  # a function of the input and of these
 
