@@ -25,7 +25,7 @@ def trailing_zeros(program: Program, value: int) -> int:
     if op.dtype not in (DType.I32, DType.F32):
         return 0
     if op.kind == "constant":
-        (bits,) = struct.unpack("i", struct.pack("f" if op.dtype.is_float else "i", number(op)))
+        bits = int.from_bytes(struct.pack(">f", number(op))) if op.dtype.is_float else int(number(op))
         return (bits & -bits).bit_length() - 1 if bits else 32
     if op.kind == "shl" and (by := program[op.args[1]]).kind == "constant":
         return int(number(by))
