@@ -25,6 +25,7 @@ slow = pytest.mark.slow
         pytest.param("nf4", "sm_90", torch.bfloat16, 4.5, marks=slow),
         pytest.param("nvfp4", "sm_90", torch.bfloat16, 5, marks=slow),
         pytest.param("nvfp4", "sm_120", torch.bfloat16, 5.1, marks=slow),
+        pytest.param("nvfp4", "sm_80", torch.bfloat16, 5.5, marks=slow),
         pytest.param("mxfp4", "sm_90", torch.bfloat16, 5, marks=slow),
         pytest.param("int8", "sm_90", torch.bfloat16, 4, marks=slow),
         pytest.param("fp8", "gfx942", torch.bfloat16, 8, marks=slow),

@@ -274,11 +274,27 @@ def test_codes_that_start_inside_a_word_take_the_other_kernel(target):
     assert_same(got, fn(x, packed, scale, zero))
 
 
-def test_every_e4m3_value_converts_exactly_where_no_instruction_does_it():
+@pytest.mark.parametrize("target", runnable("gfx942", "sm_80"))
+def test_every_e4m3_value_converts_exactly_where_no_instruction_does_it(target):
     codes = torch.zeros(256, 16, dtype=torch.uint8, device=DEVICE)
     codes[:, 0] = torch.arange(256)
     x = torch.eye(16, dtype=torch.bfloat16, device=DEVICE)
-    check(lambda x, w: F.linear(x, w.to(x.dtype)), x, codes.view(torch.float8_e4m3fn), target=AMD, exact=True)
+    weight = codes.view(torch.float8_e4m3fn)
+    (kernel,) = check(lambda x, w: F.linear(x, w.to(x.dtype)), x, weight, target=target, exact=True)
+    assert kernel.context.region.products[0].rhs[0].dtype is DType.E4M3
+
+
+@pytest.mark.seam
+@pytest.mark.parametrize("candidate", ["auto", pytest.param("vendor", marks=slow)])
+def test_e4m3_is_read_as_bytes_where_triton_has_no_such_type(candidate):
+    def fn(x, w, column, residual):
+        return F.linear(x, w.to(x.dtype)) * column.to(x.dtype) + residual.to(x.dtype)
+
+    x, (target,) = whole(5, 72, dtype=torch.float16), runnable("sm_86")
+    narrow = [whole(*shape).to(torch.float8_e4m3fn) for shape in ((N, 72), (N,), (5, N))]
+    with launches() as kernels:
+        check(fn, x, *narrow, target=target, exact=True, candidate=candidate)
+    assert any(each.dtype is DType.E4M3 for kernel in kernels for each in kernel.context.region.inputs)
 
 
 def test_a_weight_that_is_not_linear_in_its_code_is_no_dequantisation():

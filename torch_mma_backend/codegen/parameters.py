@@ -6,6 +6,7 @@ from enum import StrEnum
 from ..ir.dtype import DType
 from ..ir.region import Buffer, Region
 from ..ir.sizes import Size, is_static, monomials, symbols_of
+from ..targets import Target
 from .kernel_ir import ops
 from .kernel_ir.nodes import INT, Expr, Index, Type, Var
 
@@ -76,7 +77,7 @@ def address(tensor: Expr) -> Expr:
     return ops.call(".data_ptr", tensor, gives=INT)
 
 
-def region_parameters(region: Region) -> list[Parameter]:
+def region_parameters(region: Region, target: Target) -> list[Parameter]:
     """All that a kernel of the region might take. It keeps those that it reads."""
     found = []
     for buffer in region.buffers:
@@ -84,7 +85,8 @@ def region_parameters(region: Region) -> list[Parameter]:
         if buffer.on_host:
             found.append(Parameter(var, Role.SCALAR, var.dtype.signature, ops.call(".item", var)))
         else:
-            found.append(Parameter(var, Role.POINTER, f"*{buffer.dtype.signature}", var))
+            dtype = DType.U8 if buffer.dtype.is_fp8 and not target.arch.converts(buffer.dtype) else buffer.dtype
+            found.append(Parameter(var, Role.POINTER, f"*{dtype.signature}", var))
     strides = symbols_of(_doubtful_alignments(region))
     for symbol in region.index_symbols:
         var = Var(symbol.name, INT)

@@ -72,6 +72,10 @@ class Architecture:
         """Whether Triton can widen this kind of fp8."""
         return fp8 in self.widened_fp8 or bool(self.reachable(fp8, fp8))
 
+    def reads(self, fp8: DType) -> bool:
+        """Where Triton doesn't know E4M3, a kernel takes such a tensor as bytes, and widens them by their bits."""
+        return fp8 is DType.E4M3 or self.converts(fp8)
+
     @cached_property
     def _reachable(self) -> dict[tuple[DType, DType], tuple[Intrinsic, ...]]:
         plain = [i for i in self.intrinsics if i.reachable and not i.scaled]

@@ -11,6 +11,7 @@ from ...ir.region import Scaling
 from ..context import Context
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Expr, Type, binary
+from ..lowering.peepholes import e4m3_to_f32
 
 
 class Orders(NamedTuple):
@@ -100,7 +101,7 @@ def _widened(operand: OperandTile) -> list[Expr]:
         pairs = ops.cast(operand.tile, DType.I32)
         values = [_e2m1(pairs), _e2m1(binary(">>", pairs, 4))]
     elif operand.dtype is DType.E4M3:
-        values = [ops.call("e4m3_to_f32", operand.tile, gives=Type(DType.F32, operand.tile.shape))]
+        values = [e4m3_to_f32(operand.tile)]
     else:
         values = [ops.cast(operand.tile, DType.F32)]
     return [ops.cast(binary("*", each, scales), DType.BF16, fp_downcast_rounding="rtz") for each in values]

@@ -21,7 +21,7 @@ def greatest(values: Sequence[Index]) -> Index:
 class Emitter(KernelBuilder):
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.parameters = {each.name: each for each in region_parameters(context.region)}
+        self.parameters = {each.name: each for each in region_parameters(context.region, context.target)}
         super().__init__([*self.parameters, "INDEX"])
         self._views: dict[str, Var] = {}
         self.index_type: DType | Var | None = DType.I64 if context.always_wide else None

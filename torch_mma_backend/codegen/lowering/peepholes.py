@@ -33,13 +33,16 @@ def at_one_grain(values: Sequence[Expr]) -> list[Expr]:
     return [ops.repeat_to(each, finest) for each in values]
 
 
+def e4m3_to_f32(codes: Expr) -> Expr:
+    return ops.call("e4m3_to_f32", codes, gives=Type(DType.F32, codes.shape))
+
+
 def e4m3_by_its_bits(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
     """Where a chip has no instruction for E4M3, Triton's own conversion takes over 25 for each value."""
     op, arch = program[value], frame.out.context.target.arch
     if op.kind != "cast" or program[op.args[0]].dtype is not DType.E4M3 or arch.reachable(DType.E4M3, DType.E4M3):
         return None
-    codes = values[op.args[0]]
-    exact = ops.call("e4m3_to_f32", codes, gives=Type(DType.F32, codes.shape))
+    exact = e4m3_to_f32(values[op.args[0]])
     if op.dtype in UNIT_BIT:
         return ops.cast(exact, op.dtype, fp_downcast_rounding="rtz")
     return exact if op.dtype is DType.F32 else None

@@ -106,6 +106,8 @@ class Expansion:
             case "bitcast":
                 return ops.bitcast(args[0], op.dtype)
             case "cast":
+                if args[0].dtype is DType.E4M3 and not self.out.context.target.arch.converts(DType.E4M3):
+                    args[0] = peepholes.e4m3_to_f32(args[0])
                 return binary("!=", args[0], 0) if op.dtype is DType.BOOL else ops.cast(args[0], op.dtype)
         return self._arithmetic(op, peepholes.at_one_grain(args))
 

@@ -101,7 +101,7 @@ class Reader:
         device = fake(self.anchor).device
         target = scope.settings.target(device)
         assert target
-        if dtype is None or (dtype.is_fp8 and not target.arch.converts(dtype)):
+        if dtype is None or (dtype.is_fp8 and not target.arch.reads(dtype)):
             raise Unreadable(f"Triton can't convert {tensor.dtype} on {target.name}")
         if tensor.dim() == 0 and tensor.device.type == "cpu" and dtype.bits >= 32:
             if scope.settings.cuda_graphs and device.type != "cpu":
