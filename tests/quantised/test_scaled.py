@@ -202,6 +202,14 @@ def test_one_kind_of_fp8_is_never_read_as_another(target, dtype):
     assert str(dtype).removeprefix("torch.") in found.reason
 
 
+def test_mx_e4m3_is_left_to_inductor_where_triton_has_no_such_type():
+    a, scales, _ = mx(128, 128, 8, "sm_80")
+    (found,) = findings(
+        lambda a, s: torch._scaled_mm(a, a.T, s, s, out_dtype=torch.bfloat16), a, scales, target="sm_80"
+    )
+    assert not found.claimed and "can't convert torch.float8_e4m3fn on sm_80" in found.reason
+
+
 @needs_fp8
 @pytest.mark.seam
 def test_operands_that_disagree_about_a_dynamic_k_raise():

@@ -75,6 +75,9 @@ class Seed:
 
 def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], bool]) -> Seed:
     """`rematerialises` is true of the other contractions that may yet fuse the same prologue. See `Reader`."""
+    for dtype in found.types.lhs, found.types.rhs:
+        if dtype.is_fp8 and not found.target.arch.converts(dtype):
+            raise Refusal(f"an operand can't be read: Triton can't convert {dtype.torch} on {found.target.name}")
     m = _ROWS_WHEN_INVARIANT if scope.settings.options.batch_invariant else found.m
     takes_statistics = found.batch == 1 and not found.groups and not found.block_scales and has_few_rows(m)
     fused: list[str] = []
