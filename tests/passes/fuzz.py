@@ -69,7 +69,7 @@ def _calls(run, inputs, dynamic):
     return tree_leaves(found)
 
 
-def check(programs, setup):
+def check(programs, setup, with_compilers=False):
     """Assert that the programs, as one graph, equal eager. Returns the kernels that ran."""
     torch.compiler.reset()
     exec(source_of(programs), names := {**NAMES, "__name__": __name__})
@@ -77,7 +77,7 @@ def check(programs, setup):
     dynamic = None if setup.dynamic else False
     run = compiled(fn, setup.target, dynamic, data_tiling=setup.data_tiling, candidate=setup.candidate)
     want = _calls(fn, inputs, setup.dynamic)
-    with nullcontext() if setup.candidate == "auto" else without_compilers():
+    with nullcontext() if with_compilers or setup.candidate == "auto" else without_compilers():
         with at_any_size() if setup.chains else nullcontext(), launches() as kernels:
             got = _calls(run, inputs, setup.dynamic)
         torch.testing.assert_close(got, want, rtol=0, atol=0)
@@ -105,11 +105,15 @@ def check_batch(batch):
 
 
 def _failure(programs, setup):
-    try:
-        check(programs, setup)
-    except Exception:  # noqa: BLE001 - whatever is raised is a finding, and is printed
-        return f"{source_of(programs)}\n{traceback.format_exc(limit=-3)}"
-    return None
+    """Confirmed with the compilers. Without them, Inductor itself gets some strides and some writes to views wrong."""
+    for with_compilers in False, True:
+        try:
+            check(programs, setup, with_compilers)
+        except Exception:  # noqa: BLE001 - whatever is raised is a finding, and is printed
+            failure = f"{source_of(programs)}\n{traceback.format_exc(limit=-3)}"
+        else:
+            return None
+    return failure
 
 
 def main(first, count):
