@@ -105,9 +105,8 @@ def look_up_in_registers(out: Emitter, words: Expr, table: Table, scale: Expr | 
         for i, j in (0, 2), (1, 3), (0, 1), (2, 3):
             if fields[j] == fields[i] + 2:
                 pair = _permute(out, low, high, _selector(out, i, i + 4, j, j + 4))
-                pairs[fields[i], fields[j]] = out.let(
-                    "pair", _packed_mul(out, pair, scale) if scale else _halves(pair, dtype)
-                )
+                weights = _packed_mul(out, pair, scale) if scale else _halves(pair, dtype)
+                pairs[fields[i], fields[j]] = out.let("pair", weights)
     return Unpacked(pairs, table.factor)
 
 
