@@ -10,7 +10,7 @@ def test_random_programs_agree_with_eager(batch):
 
 
 def test_the_command_goes_on_after_a_failure_and_prints_the_program(monkeypatch, capsys):
-    def check(programs, setup):
+    def check(programs, setup, with_compilers):
         assert all(program.seed != 8 for program in programs)
 
     monkeypatch.setattr(fuzz, "check", check)
