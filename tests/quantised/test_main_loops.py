@@ -175,6 +175,16 @@ def test_codes_along_n(name, target, dtype, group, rows):
 
 
 @slow
+def test_codes_along_n_that_start_inside_a_word_take_the_other_kernel():
+    weight, (packed, *rest) = along_n("high nibble first", 72, 128, torch.float16)
+    shifted = torch.empty(packed.numel() + 1, dtype=packed.dtype, device=DEVICE)[1:].view_as(packed).copy_(packed)
+    x = rand(16, K, dtype=torch.float16)
+    got, kernel = run_dequantising(lambda x, *tensors: x @ weight(*tensors), (x, shifted, *rest), NVIDIA)
+    assert_same(got, x @ weight(packed, *rest))
+    assert not kernel.context.schedule.dequantises
+
+
+@slow
 def test_codes_along_n_in_paired_columns():
     weight, tensors = along_n("awq", 128, 128, torch.float16)
 

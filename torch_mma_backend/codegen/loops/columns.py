@@ -17,7 +17,7 @@ from ..kernel_ir import ops
 from ..kernel_ir.nodes import Expr, Type, binary
 from ..kernel_ir.ops import Bits
 from ..lowering.frame import Frame
-from ..lowering.pointers import Pointers
+from .words import load_tile
 
 
 def load_pairs(packing: Words, frame: Frame, slab: int) -> list[Expr]:
@@ -25,13 +25,11 @@ def load_pairs(packing: Words, frame: Frame, slab: int) -> list[Expr]:
     out, fields = frame.out, packing.fields
     in_half = len(fields.order) // 2
     memory = replace(packing.memory, tensor=out.viewed_as(packing.memory.tensor, DType.I16))
-    cache = ".cg" if out.context.schedule.streams_weights else None
     shifts = sum(field * fields.bits << 8 * i for i, field in enumerate(f for f in fields.order if f < in_half))
     shift = out.let("shift", binary("&", binary(">>", Bits(shifts), ops.arange(in_half) * 8), 255))
     slabs: list[Expr] = []
     for each in frame.coarse("n", in_half).cut("k", slab):
-        pointers = Pointers.of(memory, each, whole=True)
-        halves = out.let("halves_tile", pointers.load(pointers.in_loop(), 0, cache))
+        halves = load_tile(memory, each)
         pairs = ops.call("pair_neighbours", halves, gives=Type(DType.I32, (1, each.shape[0], slab // 2)))
         shifted = binary(">>", pairs, ops.place(shift, 0, 3))
         slabs.append(out.let("words", ops.reshape(shifted, (frame.shape[0], slab // 2))))

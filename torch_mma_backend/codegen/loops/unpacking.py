@@ -180,8 +180,7 @@ def _packed_fma(out: Emitter, codes: Expr, exponent: int, addend: Expr) -> Expr:
         addend = ops.join(addend, addend) if addend.shape else addend
         return ops.call("tl.fma", pairs, ops.full(2.0**exponent, dtype), addend, gives=pairs.type)
     factor = exponent + 15 << 10 if dtype is DType.F16 else exponent + 127 << 7
-    both = ops.call("twice", addend, gives=Type(DType.I32, addend.shape))
-    return _halves(_ptx(f"fma.rn.{dtype.short}x2 $0, $1, $2, $3;", codes, Bits(factor * 0x10001), both), dtype)
+    return _ptx_fma(dtype, codes, Bits(factor * 0x10001), _twice(addend))
 
 
 def _packed_mul(out: Emitter, pairs: Expr, scale: Expr) -> Expr:
@@ -190,8 +189,15 @@ def _packed_mul(out: Emitter, pairs: Expr, scale: Expr) -> Expr:
         wide = dtype if dtype is DType.F16 else DType.F32  # gfx950 rounds a cast in hardware, but no bf16 product
         product = binary("*", *(ops.cast(each, wide) for each in (_halves(pairs, dtype), ops.join(scale, scale))))
         return ops.cast(product, dtype)
-    both = ops.call("twice", scale, gives=Type(DType.I32, scale.shape))
-    return _halves(_ptx(f"fma.rn.{dtype.short}x2 $0, $1, $2, $3;", pairs, both, 0), dtype)
+    return _ptx_fma(dtype, pairs, _twice(scale), 0)
+
+
+def _ptx_fma(dtype: DType, *registers: Expr | int) -> Expr:
+    return _halves(_ptx(f"fma.rn.{dtype.short}x2 $0, $1, $2, $3;", *registers), dtype)
+
+
+def _twice(value: Expr) -> Expr:
+    return ops.call("twice", value, gives=Type(DType.I32, value.shape))
 
 
 def _and_or(out: Emitter, value: Expr, mask: int, bits: int) -> Expr:

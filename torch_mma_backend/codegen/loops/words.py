@@ -22,13 +22,12 @@ def load_words(packing: Words, frame: Frame, slab: int) -> list[Expr]:
     out, memory, in_word = frame.out, packing.memory, len(packing.fields.order)
     if packing.fields.dtype is not DType.I32:
         memory = replace(memory, tensor=out.viewed_as(memory.tensor, DType.I32))
-    cache = ".cg" if out.context.schedule.streams_weights else None
     if out.context.schedule.mfma_size:
         along_k = memory.access.along("k")[0].stride == 1
-        load = _load_by_lane if along_k else _load
-        return [load(memory, each, cache) for each in frame.cut("k", slab)]
+        load = _load_by_lane if along_k else load_tile
+        return [load(memory, each) for each in frame.cut("k", slab)]
     depth = frame.shape[1] if is_split_for_wgmma(packing, out.context.schedule) else min(SLAB, frame.shape[1])
-    loaded = [_load(memory, each, cache) for each in frame.cut("k", depth)]
+    loaded = [load_tile(memory, each) for each in frame.cut("k", depth)]
     return [piece for words in loaded for piece in _split(out, words, slab // in_word)]
 
 
@@ -41,9 +40,13 @@ def is_split_for_wgmma(packing: Words, schedule: Schedule) -> bool:
     return bool(packing.short_scale) and schedule.uses_wgmma
 
 
-def _load(memory: Memory, frame: Frame, cache: str | None) -> Expr:
+def load_tile(memory: Memory, frame: Frame) -> Expr:
     pointers = Pointers.of(memory, frame, whole=True)
-    return frame.out.let("words", pointers.load(pointers.in_loop(), 0, cache))
+    return frame.out.let("words", pointers.load(pointers.in_loop(), 0, _cache_hint(frame.out)))
+
+
+def _cache_hint(out: Emitter) -> str | None:
+    return ".cg" if out.context.schedule.streams_weights else None
 
 
 def _split(out: Emitter, words: Expr, width: int) -> list[Expr]:
@@ -60,7 +63,7 @@ def _split(out: Emitter, words: Expr, width: int) -> list[Expr]:
     return [out.let("words", ops.reshape(ops.permute(each, (1, 2, 0)), (columns, width))) for each in pieces]
 
 
-def _load_by_lane(memory: Memory, frame: Frame, cache: str | None) -> Expr:
+def _load_by_lane(memory: Memory, frame: Frame) -> Expr:
     """For MFMA, whose words then pass through neither LDS nor shuffles.
 
     Triton deals the rows of a load to lanes in order. So the load has a row for each lane: of 64, lane i takes column
@@ -76,5 +79,6 @@ def _load_by_lane(memory: Memory, frame: Frame, cache: str | None) -> Expr:
     first = Pointers.of(memory.without("k"), rows).addresses() + word
     pointers = out.let("word_ptrs", Induction(first, words.stride, first.type))
     mask = ops.both([rows.mask("n"), words.mask and binary("<", word, words.end - words.moved)])
-    by_lane = ops.reshape(ops.load(pointers, mask, 0, cache_modifier=cache), (columns // 16, LANES, 16, each))
+    loaded = ops.load(pointers, mask, 0, cache_modifier=_cache_hint(out))
+    by_lane = ops.reshape(loaded, (columns // 16, LANES, 16, each))
     return out.let("words", ops.reshape(ops.permute(by_lane, (0, 2, 1, 3)), (columns, words.size)))
