@@ -14,7 +14,7 @@ from ..planning.dispatch import predicted
 from ..planning.resources import resident_programs
 from ..planning.vendor import vendor_path
 from .choice import Choice, Failures
-from .kernels import TooLarge
+from .kernels import Refused
 from .module import module_for
 from .spec import Spec
 
@@ -77,7 +77,7 @@ def _compile_and_check(spec: Spec, variant: Variant, failures: Failures) -> Choi
             continue
         try:
             codes = module_for(spec, variant, schedule).machine_code(schedule)
-        except TooLarge as error:
+        except Refused as error:
             flaws[schedule] = str(error)
             continue
         except CompileError as error:

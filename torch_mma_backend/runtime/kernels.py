@@ -16,8 +16,16 @@ from ..errors import CompileError, MmaError
 _ALIGNED = (Role.POINTER, Role.STRIDE)
 
 
-class TooLarge(CompileError):
-    """The kernel was built, and doesn't fit the chip. Estimates are rough, so that is no cause for a warning."""
+class Refused(CompileError):
+    """The kernel was built, and must not run. Another candidate steps in, which is no cause for a warning."""
+
+
+class TooLarge(Refused):
+    """The kernel doesn't fit the chip, although the planner's rough estimate said that it would."""
+
+
+class Hazardous(Refused):
+    """The machine code has one of the known hazards of `targets/hazards.py`."""
 
 
 class LoadedKernel:
