@@ -15,6 +15,7 @@ from torch_mma_backend.compat.compiler import inspect_kernel
 from torch_mma_backend.ir.plan import VENDOR
 from torch_mma_backend.planning.vendor import vendor_path
 from torch_mma_backend.runtime import history, loader
+from torch_mma_backend.runtime.autotune import is_autotuning
 from torch_mma_backend.runtime.check import _in_order, compile_soon, ranked_schedules
 from torch_mma_backend.runtime.choice import Choice, choices
 from torch_mma_backend.runtime.kernels import GpuKernel, InterpretedKernel, LoadedKernel
@@ -63,14 +64,15 @@ def findings(fn, *args, target=AMD, dynamic=None, **options):
 
 @contextmanager
 def launches():
-    """Yields a list that gains a `codegen.kernel.Kernel` for each launch of ours."""
+    """Yields a list that gains a `codegen.kernel.Kernel` for each launch of ours, but for autotuning's."""
     seen = []
 
     def spy(cls):
         original = cls.__getitem__
 
         def counted(self, grid):
-            seen.append(self.kernel)
+            if not is_autotuning():
+                seen.append(self.kernel)
             return original(self, grid)
 
         return mock.patch.object(cls, "__getitem__", counted)
@@ -80,8 +82,9 @@ def launches():
 
 
 def forget_kernels():
-    """Make the next call choose and compile again. Loaded wrappers hold on to their kernels, so those go too."""
-    for cached in (loader.load, module_for, compile_soon, PyCodeCache):
+    """Make the next call choose and compile again."""
+    loader.reset()
+    for cached in (module_for, compile_soon, PyCodeCache):
         cached.cache_clear()
 
 

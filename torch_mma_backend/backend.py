@@ -68,7 +68,7 @@ class Backend:
         """Called by `torch.compiler.reset`."""
         self._noticed.clear()
         history.forget()
-        loader.forget_warnings()
+        loader.reset()
         if self._used_cuda_graphs:
             inductor.reset_cuda_graphs()
 

@@ -26,25 +26,27 @@ from ..planning.work import summarise
 from . import tuning
 from .check import compilers
 from .choice import Choice
-from .clocks import Call, CaptureError, Clock, Method, chained, device_clock
+from .clocks import CaptureError, Clock, Method, Timed, chained, device_clock
 from .examples import Example
-from .kernels import TooLarge
+from .kernels import Refused
 from .module import Run, module_for
 from .scratch import Scratch
 from .spec import Spec
 from .tuning import Times
 
-__all__ = ["build_soon", "candidates", "decide", "device_clock", "is_autotuning", "time_candidates"]
+__all__ = ["build_soon", "candidates", "clock_for", "decide", "device_clock", "is_autotuning", "time_candidates"]
 
 log = logging.getLogger(__name__)
 
-Timer = Callable[[Sequence[Call]], float]  # the microseconds that one of the calls takes
+Timer = Callable[[Sequence[Timed]], float]  # the microseconds that one of the calls takes
 
 _CANDIDATES = 3
 _MAX_AUTOTUNE_CANDIDATES = 5
 _SHORT = 50e-6  # seconds at the roofline; beside a longer kernel, the microseconds around a launch hardly count
 _THREAD = "mma-timing"
 _FAILURES = (RuntimeError, TritonError)
+
+interpreter_clock: Clock | None = None  # the interpreter's times mean nothing, so only `testing.autotuning` sets one
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,11 @@ class _Record:
 
     method: Method
     times: Times
+
+
+def clock_for(spec: Spec) -> Clock | None:
+    """None where kernels are neither checked nor timed."""
+    return interpreter_clock if spec.interpreted else device_clock
 
 
 def decide(spec: Spec, variant: Variant, planned: Choice, args: Sequence[Any], clock: Clock | None) -> Choice:
@@ -95,7 +102,7 @@ def candidates(spec: Spec, variant: Variant, planned: Schedule) -> list[Schedule
 
 def build_soon(spec: Spec, variant: Variant) -> list[Future[Run]]:
     """Start compiling what will be timed beside the planned kernel, unless the tuning file spares the timing."""
-    schedules = candidates(spec, variant, variant.schedule) if spec.tuned and not spec.interpreted else []
+    schedules = candidates(spec, variant, variant.schedule) if spec.tuned and clock_for(spec) else []
     if not schedules or any(_is_conclusive(each, spec, schedules) for each in _stored(spec, variant, ())):
         return []
     return [compilers().submit(_build, spec, variant, each) for each in schedules if each != variant.schedule]
@@ -207,7 +214,7 @@ def _time_candidates(
                     raise MmaError(f"its numbers differ from those of {next(iter(launches))}")
             except torch.OutOfMemoryError:
                 raise
-            except TooLarge as error:
+            except Refused as error:
                 log.info("%s: dropped %s from autotuning: %s", name, schedule, error)
             except _FAILURES as error:
                 warnings.warn(f"{name}: dropped {schedule} from autotuning: {error}", stacklevel=2)
@@ -217,7 +224,10 @@ def _time_candidates(
                 launches[schedule] = builds[schedule].result()
     scratch.fill(exact=False)
     arguments = scratch.layers(spec.target.l2_bytes) if layers else [scratch.args]
-    timed = {schedule: timer([partial(launch, *each) for each in arguments]) for schedule, launch in launches.items()}
+    timed = {
+        schedule: timer([Timed.of(schedule, launch, *each) for each in arguments])
+        for schedule, launch in launches.items()
+    }
     return {schedule: timed.get(schedule) for schedule in schedules}
 
 

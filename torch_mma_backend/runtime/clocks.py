@@ -2,15 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from enum import StrEnum
-from functools import cache
+from functools import cache, partial
 
 import torch
 from triton.testing import do_bench
 
 from ..errors import MmaError
+from ..ir.plan import Schedule
 
 Call = Callable[[], object]
-Clock = Callable[[Call], float]  # the microseconds that a call takes on the device
+
+
+class Timed(partial[object]):
+    """A call that is to be timed, which knows whose it is."""
+
+    schedule: Schedule
+
+    @staticmethod
+    def of(schedule: Schedule, function: Callable[..., object], *args: object) -> "Timed":
+        call = Timed(function, *args)
+        call.schedule = schedule
+        return call
+
+
+Clock = Callable[[Timed], float]  # the microseconds that a call takes on the device
 
 
 class Method(StrEnum):
@@ -27,9 +42,9 @@ def device_clock(call: Call) -> float:
     return 1000 * do_bench(call, warmup=2, rep=10, return_mode="median")
 
 
-def chained(clock: Clock, calls: Sequence[Call]) -> float:
+def chained(clock: Clock, calls: Sequence[Timed]) -> float:
     """The microseconds that one of the calls takes, when a graph runs them all."""
-    return clock(_capture(calls).replay) / len(calls)
+    return clock(Timed.of(calls[0].schedule, _capture(calls).replay)) / len(calls)
 
 
 def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:

@@ -4,8 +4,9 @@ import threading
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -25,19 +26,38 @@ from .spec import Spec
 __all__ = ["load", "note"]
 
 _choosing = threading.RLock()  # two ranges that are autotuned at once would time each other
-loaded: dict[Spec, "LoadedRegion"] = {}
+loaded: dict[Spec, "LoadedRegion"] = {}  # since the last reset
+_alive: WeakValueDictionary[Spec, "LoadedRegion"] = WeakValueDictionary()  # also those that a cached wrapper holds
 _uncalled: dict[Spec, None] = {}
 _warned: set[str] = set()  # the targets for which a failed compile has been reported
-forget_warnings = _warned.clear
 
 
-@lru_cache(maxsize=1024)
 def load(text: str) -> Run:
     """Takes the region's inputs, its outputs, then its symbols. A range of sizes compiles when first called."""
-    spec = codec.loads(Spec, text)
-    region = loaded[spec] = LoadedRegion(spec)
-    _uncalled[spec] = None
-    return region.run
+    return region_for(codec.loads(Spec, text)).run
+
+
+def region_for(spec: Spec) -> "LoadedRegion":
+    """Equal layers share one region, in every graph."""
+    if spec not in loaded:
+        loaded[spec] = _alive.get(spec) or _alive.setdefault(spec, LoadedRegion(spec))
+        _uncalled[spec] = None
+    return loaded[spec]
+
+
+def reopen() -> None:
+    """Make every range choose its kernel again at its next call."""
+    with _choosing:
+        for region in list(_alive.values()):
+            region.reopen()
+
+
+def reset() -> None:
+    """Forget every region and every choice. Inductor's cached wrappers outlive this, and their regions start afresh."""
+    with _choosing:
+        reopen()
+        for state in loaded, _uncalled, choices, _warned:
+            state.clear()
 
 
 class LoadedRegion:
@@ -45,12 +65,16 @@ class LoadedRegion:
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
+        self._slots = {variant: f"range_{i}" for i, variant in enumerate(spec.plan.variants)}
+        self._names: dict[str, Any] = {}
+        exec(print_dispatcher(spec.region, spec.plan, list(self._slots.values())), self._names)
+        self.run: Run = self._names["run"]
+        self.reopen()
+
+    def reopen(self) -> None:
         self.example: Example | None = None  # of the first call
         self.chosen: dict[Variant, Choice] = {}
-        self._slots = {variant: f"range_{i}" for i, variant in enumerate(spec.plan.variants)}
-        self._names: dict[str, Any] = {slot: partial(self._first_call, each, ()) for each, slot in self._slots.items()}
-        exec(print_dispatcher(spec.region, spec.plan, list(self._names)), self._names)
-        self.run: Run = self._names["run"]
+        self._names.update({slot: partial(self._first_call, variant, ()) for variant, slot in self._slots.items()})
 
     def _first_call(self, variant: Variant, failures: Failures, *args: Any) -> None:
         self.example = self.example or Example.of(self.spec.region, args)
@@ -62,8 +86,9 @@ class LoadedRegion:
         with _choosing:
             # Nothing can be timed during a capture, so the choice stays open.
             provisional = args and args[len(spec.region.inputs)].is_cuda and torch.cuda.is_current_stream_capturing()
+            loaded[spec] = self
             _uncalled.pop(spec, None)
-            clock = autotune.device_clock if args and not (provisional or spec.interpreted) else None
+            clock = autotune.clock_for(spec) if args and not provisional else None
             _compile_side_by_side(spec, variant, timed=clock is not None)
             choice = choices[spec, variant] = autotune.decide(
                 spec, variant, compile_and_check(spec, variant, failures), args, clock

@@ -24,7 +24,7 @@ def warm_up() -> int:
     Returns how many ranges had not been called yet. It touches neither the model's tensors nor the random state.
     """
     specs = dict.fromkeys(each.spec for each in history.findings() if each.claimed)
-    regions = [loader.loaded[spec] for spec in specs if spec in loader.loaded]
+    regions = [loader.region_for(spec) for spec in specs if spec]
     if any(not each.spec.interpreted for each in regions) and _is_capturing():
         raise MmaError("mma.warm_up() can't time anything while a CUDA graph is being captured. Call it before.")
     ranges = [(region, variant) for region in regions for variant in region.spec.plan.variants]
@@ -67,7 +67,7 @@ def _warm(region: LoadedRegion, variant: Variant) -> None:
 def _timing_arguments(region: LoadedRegion, variant: Variant, example: Example) -> list[Any]:
     """None where nothing is to be timed, no call can reach the range, or its tensors don't fit."""
     spec = region.spec
-    may_time = spec.tuned and not spec.interpreted
+    may_time = spec.tuned and autotune.clock_for(spec)
     if may_time and example.variant_of(spec.plan) == variant and example.is_within_its_tensors():
         with suppress(torch.OutOfMemoryError):
             return example.arguments(example.device)

@@ -2,5 +2,6 @@
 
 from .accuracy import Accuracy, Error, assert_accurate
 from .counting import MatmulCount, count_matmuls
+from .tuning import autotuning
 
-__all__ = ["Accuracy", "Error", "MatmulCount", "assert_accurate", "count_matmuls"]
+__all__ = ["Accuracy", "Error", "MatmulCount", "assert_accurate", "autotuning", "count_matmuls"]
