@@ -12,6 +12,7 @@ from torch.fx import Node
 from ...ir.program import loads
 from ...ir.region import Region
 from ...ir.relayout import with_buffer
+from ...ir.sizes import prod
 from ...ir.verify import verify_region
 from ..fuse.form import Decisions
 from ..fuse.regions import FusedRegion
@@ -57,14 +58,20 @@ def _overwriting(fused: FusedRegion, value: Node, destination: Node) -> FusedReg
 
 
 def _reads_what_it_writes(region: Region, old: str, new: str) -> bool:
-    """Whether every load of `old` is in an epilogue that stores `new` through the very same access."""
+    """Whether each element of `old` is loaded only by the thread that then stores it in `new`.
+
+    That takes an epilogue which loads and stores through one access, with an element for each of the tile's. A value
+    for a whole row or run is loaded by many warps, or by many programs, and one of them may store it before another
+    has loaded it.
+    """
     elsewhere = [each.program for each in region.statistics] + [p for each in region.products for p in each.programs]
     if any(memory.tensor == old for program in elsewhere for _, memory in loads(program)):
         return False
     for section in region.sections:
         stored = {replace(store.memory, tensor=old) for store in section.stores if store.memory.tensor == new}
-        if any(
-            memory.tensor == old and (memory not in stored or memory.gather) for _, memory in loads(section.epilogue)
-        ):
-            return False
+        elements = prod([region.batch, region.m, section.n])
+        for memory in (memory for _, memory in loads(section.epilogue) if memory.tensor == old):
+            is_broadcast = prod(term.subaxis.extent for term in memory.access.terms) != elements
+            if memory not in stored or memory.gather or is_broadcast:
+                return False
     return True
