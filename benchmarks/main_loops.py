@@ -4,9 +4,7 @@
 """
 
 import re
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,12 +12,13 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from triton import knobs
 
 import torch_mma_backend as mma
+from torch_mma_backend.compat.compiler import disassemble
 from torch_mma_backend.ir.plan import Schedule
 from torch_mma_backend.runtime.assembly import Assembly
 from torch_mma_backend.runtime.check import compile_and_check
+from torch_mma_backend.runtime.kernels import product_kernel
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.tools import formats
 
@@ -79,22 +78,18 @@ def count(layer: Layer, dtype: torch.dtype, target: str) -> Count | None:
         return None
     (variant,) = spec.plan.variants
     schedule = compile_and_check(spec, variant).schedule
-    compiled = module_for(spec, variant, schedule).kernels(schedule)[0].compile()
+    compiled = product_kernel(module_for(spec, variant, schedule).kernels(schedule)).compile()
     if "amdgcn" in compiled.asm:
         assembly = Assembly(compiled.asm["amdgcn"])
         instructions = len(re.findall(r"^\s+[a-z]", assembly.main_loop, re.MULTILINE))
     else:
-        assembly, instructions = Assembly(compiled.asm["ptx"]), _sass_loop(compiled.kernel)
+        assembly, instructions = Assembly(compiled.asm["ptx"]), _sass_loop(disassemble(compiled))
     weights = schedule.tile[1] * schedule.tile[2] * len(spec.region.products)
     return Count(schedule, instructions * schedule.warps * spec.target.arch.warp_size / weights, assembly.load_bytes)
 
 
-def _sass_loop(cubin: bytes) -> int:
+def _sass_loop(sass: str) -> int:
     """The instructions of the shortest loop that multiplies. PTX would not do, since ptxas merges much of it."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        sass = subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.PIPE)
     labels = {found[1]: found.start() for found in re.finditer(r"^(\.L_x_\d+):", sass, re.MULTILINE)}
     loops = (sass[labels[found[1]] : found.end()] for found in re.finditer(r"BRA.*\((\.L_x_\d+)\)", sass))
     return min(len(re.findall(r"/\*[0-9a-f]{4,}\*/", loop)) for loop in loops if "MMA" in loop)

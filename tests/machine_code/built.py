@@ -3,8 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from tests.support import findings
 from torch_mma_backend.runtime.assembly import Assembly
 from torch_mma_backend.runtime.check import compile_and_check
+from torch_mma_backend.runtime.kernels import product_kernel
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.spec import Chip, Spec
 from torch_mma_backend.targets import lookup
@@ -29,10 +33,22 @@ def spec_for(region, target, **flags):
     return Spec(region, Chip.of(lookup(target)), **flags)
 
 
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def traced(fn, *args, target="sm_90", dynamic=False):
+    """The one region of a program."""
+    with torch.no_grad():
+        (found,) = findings(fn, *args, target=target, dynamic=dynamic)
+    assert found.claimed, found.reason
+    return found.spec.region
+
+
 def build(region, target, schedule=None, size_range=0):
     """What a GPU would launch for one of the region's ranges of sizes."""
     spec = spec_for(region, target)
     variant = spec.plan.variants[size_range]
     schedule = schedule or compile_and_check(spec, variant).schedule
-    code = module_for(spec, variant, schedule).machine_code(schedule)[0]
+    code = product_kernel(module_for(spec, variant, schedule).kernels(schedule)).machine_code()
     return Built(schedule, code, Assembly(code.assembly), spec.target)

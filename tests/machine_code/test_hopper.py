@@ -6,24 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.machine_code.built import build, spec_for
+from tests.machine_code.built import build, meta, spec_for, traced
 from tests.planning.regions import product
-from tests.support import GPU, assert_same, findings, launches, whole
+from tests.support import GPU, assert_same, launches, whole
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.plan import Kind, Schedule
 from torch_mma_backend.ir.sizes import Symbol
 from torch_mma_backend.runtime.module import module_for
 
 pytestmark = pytest.mark.seam
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def traced(fn, *args):
-    (found,) = findings(fn, *args, target="sm_90", dynamic=False)
-    return found.spec.region
 
 
 def gated(y):

@@ -8,7 +8,9 @@ from tests.machine_code.built import build, spec_for
 from tests.planning.regions import BF16, F16, ROWS, product
 from tests.runtime.test_launch import loaded, tensors
 from tests.support import GPU, assert_same, whole
+from torch_mma_backend.compat import triton_release
 from torch_mma_backend.runtime.module import module_for
+from torch_mma_backend.targets.hazards import PING_PONG_READS
 
 GELU = ("bias", "gelu")
 REGIONS = {
@@ -40,8 +42,9 @@ def test_the_planned_kernel(target, name):
     assert schedule.tile[2] >= 64
     assert built.code.registers <= 256, "two waves share each SIMD"
     assert built.assembly.load_bytes == 16
+    would_race = schedule.tile == (256, 128, 64) and triton_release() < PING_PONG_READS.fixed_in
     if target == "gfx942":
-        assert "s_setprio" in built.assembly.main_loop, "Triton's ping-pong schedule"
+        assert ("s_setprio" in built.assembly.main_loop) != would_race, "Triton's ping-pong schedule"
 
 
 @pytest.mark.seam

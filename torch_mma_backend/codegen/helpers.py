@@ -68,6 +68,12 @@ def trap_if_any(outside: tl.tensor, TRAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def wait_for_wgmma() -> None:
+    """Wait until no wgmma is in flight, so that the registers of its operand may be written again."""
+    tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def prefetch_l2(pointers: tl.tensor) -> None:
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
 

@@ -15,6 +15,7 @@ from .lowering.emitter import WIDE, Emitter, greatest
 from .parameters import Guard, Parameter, Role, Within
 from .printers.kernel import print_kernel
 from .rewrites import REWRITES
+from .rewrites.ping_pong import must_avoid_ping_pong
 
 FIRST_PROGRAM = Var("first_program", INT)
 
@@ -35,6 +36,11 @@ class Kernel:
         return print_kernel(self.name, self.parameters, self.body)
 
     @property
+    def multiplies(self) -> bool:
+        """Otherwise it serves one that does: it normalises rows first, say, or sums a split K."""
+        return bool(self.context.region.products)
+
+    @property
     def options(self) -> dict[str, object]:
         schedule = self.context.schedule
         optional = {
@@ -43,8 +49,9 @@ class Kernel:
             "waves_per_eu": schedule.waves_per_eu,
             "launch_pdl": schedule.dependent_launch,
         }
+        stages = 1 if must_avoid_ping_pong(self.body, self.context) else schedule.stages
         # Without contraction every operation of an epilogue rounds, as it does in eager.
-        always = {"num_warps": schedule.warps, "num_stages": schedule.stages, "enable_fp_fusion": False}
+        always = {"num_warps": schedule.warps, "num_stages": stages, "enable_fp_fusion": False}
         return always | {name: value for name, value in optional.items() if value}
 
     @property

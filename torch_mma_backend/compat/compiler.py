@@ -35,10 +35,12 @@ __all__ = [
     "Launcher",
     "MachineCode",
     "OutOfResources",
+    "assembly_of",
     "compile_kernel",
     "current_device",
     "current_stream",
     "direct_launcher",
+    "disassemble",
     "gpu_target",
     "inspect_kernel",
     "on_chip_memory",
@@ -188,7 +190,7 @@ def _cache_entry(source: ASTSource, gpu: GPUTarget, options: dict[str, object]) 
 def _matches_checksum(compiled: CompiledKernel, entry: Path) -> bool:
     """Compare with the checksum left by the first use of this entry, or leave one."""
     metadata = json.dumps(compiled.metadata._asdict(), default=vars, sort_keys=True)
-    digest = hashlib.sha256(compiled.kernel + (metadata + _assembly(compiled)).encode()).digest()
+    digest = hashlib.sha256(compiled.kernel + (metadata + assembly_of(compiled)).encode()).digest()
     with suppress(OSError):
         if recorded := (entry / _CHECKSUM).read_bytes():
             return recorded == digest
@@ -197,13 +199,22 @@ def _matches_checksum(compiled: CompiledKernel, entry: Path) -> bool:
     return True
 
 
-def _assembly(compiled: CompiledKernel) -> str:
-    return compiled.asm.get("ptx") or compiled.asm.get("amdgcn") or ""
+def assembly_of(compiled: CompiledKernel) -> str:
+    """Its PTX or its AMDGCN."""
+    if assembly := compiled.asm.get("ptx") or compiled.asm.get("amdgcn"):
+        return assembly
+    raise MmaError(f"Triton kept no assembly for {compiled.name}. Unset TRITON_STORE_BINARY_ONLY.")
+
+
+def disassemble(compiled: CompiledKernel) -> str:
+    """The SASS of an NVIDIA kernel, read from the very bytes that would be loaded."""
+    with _as_compile_error(compiled.name):
+        return _read_cubin(compiled, knobs.nvidia.nvdisasm.path, "--print-code")
 
 
 def inspect_kernel(compiled: CompiledKernel) -> MachineCode:
     """The assembly of a kernel and the resources it takes, found without a driver."""
-    assembly = _assembly(compiled)
+    assembly = assembly_of(compiled)
     notes: tuple[str, ...] = ()
     if compiled.metadata.target.backend == "cuda":
         with _as_compile_error(compiled.name):
@@ -211,13 +222,11 @@ def inspect_kernel(compiled: CompiledKernel) -> MachineCode:
             notes = _ptxas_notes(compiled) if "wgmma.mma_async" in assembly else ()
         registers = _number("REG", usage)
         spills = (_number("STACK", usage) + _number("LOCAL", usage)) // 4
-    elif assembly:
+    else:
         # vgpr_count includes the accumulation registers, except on gfx908, where they are a file apart.
         apart = _number("; NumVgprs", assembly) + _number("; NumAgprs", assembly, default=0)
         registers = max(_number(".vgpr_count", assembly), apart)
         spills = _number(".vgpr_spill_count", assembly)
-    else:
-        raise MmaError(f"Triton kept no assembly for {compiled.name}. Unset TRITON_STORE_BINARY_ONLY.")
     shared_bytes, columns = on_chip_memory(compiled)
     return MachineCode(assembly, shared_bytes, registers, spills, columns, notes)
 
@@ -233,7 +242,7 @@ def _ptxas_notes(compiled: CompiledKernel) -> tuple[str, ...]:
     if path := cache.get_file(_NOTES):
         return tuple(Path(path).read_text(encoding="utf-8", errors="replace").splitlines())
     with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
-        file.write(_assembly(compiled))
+        file.write(assembly_of(compiled))
         file.flush()
         contraction = f"--fmad={str(compiled.metadata.enable_fp_fusion).lower()}"
         command = [get_ptxas(90).path, "-v", contraction, "--gpu-name=sm_90a", file.name, "-o", os.devnull]
@@ -245,14 +254,18 @@ def _ptxas_notes(compiled: CompiledKernel) -> tuple[str, ...]:
 
 
 def _resource_usage(compiled: CompiledKernel) -> str:
+    usage = _read_cubin(compiled, knobs.nvidia.cuobjdump.path, "--dump-resource-usage")
+    return usage.partition(f"Function {compiled.name}:")[2]
+
+
+def _read_cubin(compiled: CompiledKernel, tool: str, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.kernel)
         file.flush()
-        command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        result = subprocess.run([tool, option, file.name], capture_output=True, text=True, check=False)
     if result.returncode:
-        raise MmaError(f"cuobjdump can't read {compiled.name}: {result.stderr.strip()}")
-    return result.stdout.partition(f"Function {compiled.name}:")[2]
+        raise MmaError(f"{Path(tool).name} can't read {compiled.name}: {result.stderr.strip()}")
+    return result.stdout
 
 
 def _number(label: str, text: str, default: int | None = None) -> int:

@@ -8,11 +8,13 @@ from ..ir.program import Memory
 from ..ir.region import Region, plain
 from ..ir.sizes import Size, bounds, divides, is_static, monomials, normal, prod
 from ..targets import Target
+from ..targets.hazards import SMALL_TMA_TENSOR
 from .one_dot import TwoTensors, both_weights
 
 INT32_LIMIT = 2**31
 # Indices run past a size by up to a tile before they are masked.
 _TILE_MARGIN = 2**16
+SMALL_TMA_BYTES = 128 * 1024
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,22 @@ def _within_runs(access: Access) -> tuple[Access, Term | None]:
     return Access((*others, Term(replace(within.subaxis, leading=True), within.stride)), access.offset), runs
 
 
+def doubtful_tma_bytes(memory: Memory, dtype: DType, target: Target) -> Size | None:
+    """The bytes that a tensor spans, if it has gaps and may be small enough for `SMALL_TMA_TENSOR`."""
+    span = normal(memory.access.span - memory.access.offset)
+    is_dense = span == prod(term.subaxis.extent for term in memory.access.terms)
+    spanned = normal(span * dtype.bytes)
+    if is_dense or not SMALL_TMA_TENSOR.affects(target) or bounds(spanned)[0] > SMALL_TMA_BYTES:
+        return None
+    return spanned
+
+
+def is_too_small_for_tma(memory: Memory, dtype: DType, target: Target) -> bool:
+    """Whether every call has that hazard. If only some may, the launch checks."""
+    spanned = doubtful_tma_bytes(memory, dtype, target)
+    return spanned is not None and bounds(spanned)[1] <= SMALL_TMA_BYTES
+
+
 def tma_refusal(region: Region, target: Target, *, one_dot: bool = False) -> str | None:
     """Why the region's operands can't be loaded by TMA, if they can't."""
     if not target.arch.has_tma:
@@ -77,6 +95,8 @@ def tma_refusal(region: Region, target: Target, *, one_dot: bool = False) -> str
                 return "an operand is computed or packed"
             if not as_matrix(memory, operand[0].dtype, axes):
                 return "an operand's rows are not contiguous and 16-byte aligned"
+            if is_too_small_for_tma(memory, operand[0].dtype, target):
+                return "an operand is small and has gaps, for which the driver makes a faulty descriptor"
     if any(map(is_static, large_offsets(region, target))):
         return "offsets need 64 bits"
     return None

@@ -29,13 +29,17 @@ class Assembly:
         return max(names, key=len, default=found)
 
     @cached_property
-    def main_loop(self) -> str:
-        """The shortest loop that multiplies; the whole kernel if K takes no loop."""
+    def loops(self) -> list[str]:
+        """The text from each label to each branch back to it, the shortest first."""
         labels = {found[1]: found.start() for found in _LABEL.finditer(self.text)}
         branches = ((labels.get(found[1], len(self.text)), found.end()) for found in _BRANCH.finditer(self.text))
-        loops = sorted((self.text[start:end] for start, end in branches if start < end), key=len)
+        return sorted((self.text[start:end] for start, end in branches if start < end), key=len)
+
+    @cached_property
+    def main_loop(self) -> str:
+        """The shortest loop that multiplies; the whole kernel if K takes no loop."""
         wanted = _MATRIX if _MATRIX.search(self.text) else _MULTIPLY
-        return next(filter(wanted.search, loops), self.text)
+        return next(filter(wanted.search, self.loops), self.text)
 
     @property
     def shared_loads(self) -> list[str]:

@@ -14,7 +14,7 @@ from ..planning.dispatch import predicted
 from ..planning.resources import resident_programs
 from ..planning.vendor import vendor_path
 from .choice import Choice, Failures
-from .kernels import Refused
+from .kernels import Refused, product_kernel
 from .module import module_for
 from .spec import Spec
 
@@ -118,7 +118,10 @@ def _in_order(spec: Spec, variant: Variant) -> list[Schedule]:
 
 def _score(spec: Spec, variant: Variant, schedule: Schedule, codes: list[MachineCode]) -> tuple[_Score, str]:
     """Also says what is wrong with the machine code, if anything is."""
-    code, spills = codes[0], sum(each.spills for each in codes)
+    kernels = module_for(spec, variant, schedule).kernels(schedule)
+    code = product_kernel(kernels).machine_code()
+    spills = sum(each.spills for each in codes)
+    serialised = next((each for each in codes if each.serialises_wgmma), None)
     planned = predicted(spec.region, variant.sizes, spec.target, schedule)
     resident = resident_programs(spec.target, schedule.warps, code.shared_bytes, code.registers)
     resources = replace(planned.resources, resident=min(resident, planned.resources.resident))
@@ -128,11 +131,11 @@ def _score(spec: Spec, variant: Variant, schedule: Schedule, codes: list[Machine
     flaw = ""
     if spills:
         flaw = f"it spills {spills} registers"
-    elif code.serialises_wgmma:
-        flaw = f"ptxas serialises its wgmma {code.assembler_notes[0].split()[0]}"
+    elif serialised:
+        flaw = f"ptxas serialises its wgmma {serialised.assembler_notes[0].split()[0]}"
     elif seconds > planned.cost.seconds * _NOISE:
         flaw = f"its occupancy is {resident}, where {planned.resources.resident} was planned"
-    return _Score(spills, code.serialises_wgmma, seconds), flaw
+    return _Score(spills, serialised is not None, seconds), flaw
 
 
 def _is_good_enough(spec: Spec, variant: Variant, scores: dict[Schedule, _Score], upcoming: Schedule) -> bool:

@@ -12,6 +12,8 @@ from ..compat import compiler
 from ..compat.compiler import MachineCode, current_device, current_stream
 from ..compat.interpreter import interpret
 from ..errors import CompileError, MmaError
+from .assembly import Assembly
+from .hazards import find_hazards
 
 _ALIGNED = (Role.POINTER, Role.STRIDE)
 
@@ -40,7 +42,10 @@ class LoadedKernel:
         return {p.name: p.type or ("i64" if wide else "i32") for p in self.kernel.parameters}
 
     def compile(self, misaligned: frozenset[str] = frozenset(), wide: bool = False) -> Any:
-        """Machine code that trusts every pointer and stride to be aligned but those named."""
+        """Machine code that trusts every pointer and stride to be aligned but those named.
+
+        All that is ever launched comes from here. Raises `Refused` for machine code that must not run.
+        """
         kernel, parameters = self.kernel, self.kernel.parameters
         wide = wide or kernel.context.always_wide
         compiled = compiler.compile_kernel(
@@ -57,6 +62,9 @@ class LoadedKernel:
             raise TooLarge(f"it needs {shared_bytes} bytes of shared memory, of {arch.shared_bytes}")
         if columns > arch.tensor_memory_columns:
             raise TooLarge(f"it needs {columns} columns of tensor memory, of {arch.tensor_memory_columns}")
+        assembly = Assembly(compiler.assembly_of(compiled))
+        for hazard, evidence in find_hazards(kernel, assembly, partial(compiler.disassemble, compiled)):
+            raise Hazardous(f"it {hazard.harm} ({evidence})")
         return compiled
 
     def load(self, *args: Any, **options: object) -> None:
@@ -75,6 +83,11 @@ class LoadedKernel:
         if self._machine_code is None:
             self._machine_code = compiler.inspect_kernel(self.compile())
         return self._machine_code
+
+
+def product_kernel(kernels: Sequence[LoadedKernel]) -> LoadedKernel:
+    """The kernel that a schedule describes: the first of a launch's that multiplies. A norm's may come before it."""
+    return next(loaded for loaded in kernels if loaded.kernel.multiplies)
 
 
 class InterpretedKernel(LoadedKernel):

@@ -22,6 +22,7 @@ from ..runtime.assembly import Assembly
 from ..runtime.check import compile_and_check
 from ..runtime.choice import Choice, choices
 from ..runtime.history import Finding
+from ..runtime.kernels import product_kernel
 from ..runtime.module import module_for
 from ..runtime.spec import Spec
 
@@ -34,7 +35,7 @@ def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict
     program = None if choice.by_reference else module_for(spec, variants[0], schedule)
     kernels, vendor = program.kernels(schedule) if program else [], schedule.kind is Kind.VENDOR
     # Around the vendor's GEMM we have kernels for operands and epilogues, or none.
-    code = MachineCode("", 0, 0, 0, 0) if vendor else kernels[0].machine_code()
+    code = MachineCode("", 0, 0, 0, 0) if vendor else product_kernel(kernels).machine_code()
     assembly = Assembly(code.assembly)
     intrinsic = assembly.intrinsic(spec.target)
     if intrinsic != schedule.intrinsic:
@@ -66,7 +67,7 @@ def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict
         "tma": assembly.uses_tma,
         "load_bytes": assembly.load_bytes,
         "shared_loads": assembly.shared_loads,
-        "second_pass": kernels[1].kernel.name if schedule.split_k > 1 else None,
+        "second_pass": kernels[-1].kernel.name if schedule.split_k > 1 else None,
         "reason": variants[0].reason,
         "narrow_dim": variants[0].narrow_dim,
         "filters": [_removal(each) for each in variants[0].removals],

@@ -210,6 +210,13 @@ def operands(statement: Statement) -> Any:
     return ()
 
 
+def calls(block: Block, *functions: str) -> Iterator[Call]:
+    """Every call of one of these functions, in any statement of the block."""
+    for value in walk([operands(statement) for statement in statements(block)]):
+        if isinstance(value, Call) and value.function in functions:
+            yield value
+
+
 def reads(statement: Statement) -> set[str]:
     return {each.name for each in walk(operands(statement)) if isinstance(each, Var)}
 

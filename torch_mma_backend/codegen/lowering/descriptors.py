@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from ...ir.program import Memory
 from ...ir.sizes import Size
-from ...planning.addressing import Matrix
+from ...planning.addressing import SMALL_TMA_BYTES, Matrix, doubtful_tma_bytes
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import INT, OPAQUE, Expr, Index, Type, Var
-from ..parameters import Aligned, Guard, Multiple, Parameter, Role
+from ..parameters import Aligned, Guard, Multiple, Parameter, Role, Within
 from .frame import Frame
 
 
@@ -59,6 +59,8 @@ def _declare(
     dtype = tensor.var.dtype
     guards: list[Guard] = [Aligned(memory.tensor), *(known.guards if known else ())]
     guards += [Multiple(size, 16 // dtype.bytes) for size in matrix.unproven]
+    if (spanned := doubtful_tma_bytes(memory, dtype, out.context.target)) is not None:
+        guards.append(Within(ops.size(spanned), least=SMALL_TMA_BYTES + 1))
     var = known.var if known else out.var(f"{memory.tensor}_desc", OPAQUE)
     signature = f"tensordesc<{dtype.signature}{list(block)}>"
     return out.declare(Parameter(var, Role.DESCRIPTOR, signature, argument, tuple(guards)))

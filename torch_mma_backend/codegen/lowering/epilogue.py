@@ -7,7 +7,7 @@ from ...ir.dtype import DType
 from ...ir.program import Memory
 from ...ir.region import Section, Store
 from ...ir.sizes import divides, is_static
-from ...planning.addressing import Matrix, as_matrix
+from ...planning.addressing import Matrix, as_matrix, is_too_small_for_tma
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Effect, Expr
 from .descriptors import tma_load, tma_store
@@ -26,9 +26,14 @@ def emit_epilogue(
         if op.kind == "load" and op.memory and (matrix := _rows(op.memory, op.dtype, frame)):
             given[value] = tma_load(frame, op.memory, matrix)
     expansion = Expansion(program, frame, [value for store in section.stores for value in store.values], given)
-    if any(frame.out.context.region.buffer(store.memory.tensor).mutated for store in section.stores):
+    stored = {store.memory.tensor for store in section.stores}
+    if updated := {value for value, op in enumerate(program) if op.memory and op.memory.tensor in stored}:
         for store in section.stores:
-            expansion.value(store.value)  # all that is read in place, before any of it is overwritten
+            for value in store.values:
+                expansion.value(value)  # all that is read in place, before any of it is overwritten
+        if not updated <= given.keys():  # every warp waits for what TMA loads
+            # The warp that stores an element need not be the one that loaded it.
+            frame.out.add(Effect(ops.call("tl.debug_barrier")))
     for store in section.stores:
         frame.out.add(Effect(_store(store, section, expansion)))
     return expansion
@@ -59,6 +64,10 @@ def _stored_rows(memory: Memory, dtype: DType, frame: Frame, section: Section) -
 
 def _rows(memory: Memory, dtype: DType, frame: Frame) -> Matrix | None:
     """An epilogue's tile that TMA can move: row-major, with rows of 16 bytes or more."""
-    fits = frame.out.context.persistent and frame.spans["n"].size * dtype.bytes >= 16
-    matrix = as_matrix(memory, dtype, "mn") if fits else None
-    return matrix if matrix and matrix.axes[-1] == "n" else None
+    context = frame.out.context
+    if not context.persistent or frame.spans["n"].size * dtype.bytes < 16:
+        return None
+    matrix = as_matrix(memory, dtype, "mn")
+    if matrix is None or matrix.axes[-1] != "n" or is_too_small_for_tma(memory, dtype, context.target):
+        return None
+    return matrix

@@ -204,6 +204,8 @@ class Operations(InterpreterBuilder):
             raise MmaError("A kernel trapped: index out of bounds.")
         if text.startswith("prefetch"):  # it has no effect, but its addresses are checked
             data = self.memory.load(operands[0].data.astype(np.uint64), STORAGE["uint8"]).astype(np.int32)
+        elif text.startswith("wgmma.wait_group"):  # here every dot has ended when it returns
+            data = np.zeros(1, np.int32)
         else:
             data = instructions.execute(text, [each.data for each in operands])
         result = TensorHandle(data, tl.int32)
