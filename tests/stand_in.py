@@ -13,6 +13,7 @@ from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_mma_backend.compat.compiler import gpu_target
+from torch_mma_backend.runtime import numeric_check, passed
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,12 @@ def stand_in_driver(target, shared_bytes, record=True):
     compiler.max_shared_mem.cache_clear()
     driver.set_active(stand_in)
     try:
-        with mock.patch.object(compiler.CompiledKernel, "_init_handles", load_and_remember):
+        with (
+            mock.patch.object(compiler.CompiledKernel, "_init_handles", load_and_remember),
+            # Nothing is computed, so every kernel counts as checked.
+            mock.patch.multiple(passed, has=lambda mark: True, add=_do_nothing),
+            mock.patch.object(numeric_check, "_difference", _do_nothing),
+        ):
             yield stand_in
     finally:
         # Triton would hand our modules to the next driver to unload, and reuse this target for the device.

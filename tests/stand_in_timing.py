@@ -11,7 +11,6 @@ from unittest import mock
 import torch
 
 from torch_mma_backend.runtime import clocks
-from torch_mma_backend.runtime.scratch import Scratch
 
 _CLEARING = 1000.0  # microseconds, which keep Triton's number of repeats small
 
@@ -22,6 +21,7 @@ class Device:
     def __init__(self, driver, microseconds):
         self.driver, self.microseconds, self.now = driver, microseconds, 0.0
         self.graphs, self.capturing, self.launches, self.can_capture = [], None, [], True
+        self.generator = Generator()
 
     def append(self, launch):
         if self.capturing is None:
@@ -44,6 +44,20 @@ class Device:
             yield
         finally:
             self.driver.stream = before
+
+
+class Generator:
+    def __init__(self):
+        self.state = object()
+
+    def graphsafe_get_state(self):
+        return self.state
+
+    def graphsafe_set_state(self, state):
+        self.state = state
+
+    def clone_state(self):
+        return object()
 
 
 class Stream:
@@ -69,8 +83,12 @@ class Graph:
     def __init__(self, device):
         self.device, self.launches = device, []
 
-    def capture_begin(self, capture_error_mode="global"):
+    def pool(self):
+        return self.memory
+
+    def capture_begin(self, pool=None, capture_error_mode="global"):
         device = self.device
+        self.memory, self.random_state = pool or object(), device.generator.state
         assert device.driver.stream != 0, "the default stream can't be captured"
         if not device.can_capture:
             raise RuntimeError("operation not permitted when stream is capturing")
@@ -106,6 +124,8 @@ def timed_device(driver, microseconds):
         "current_stream": lambda index=None: Stream(driver.stream),
         "current_device": driver.get_current_device,
         "is_current_stream_capturing": lambda: device.capturing is not None,
+        "set_device": lambda index: None,
+        "default_generators": [device.generator],
         "synchronize": device.synchronize,
         "Event": lambda enable_timing: Event(device),
         "CUDAGraph": lambda: Graph(device),
@@ -123,5 +143,5 @@ def timed_device(driver, microseconds):
         stack.enter_context(mock.patch.multiple(driver, create=True, **benchmarking))
         stack.enter_context(mock.patch.object(torch.Tensor, "is_cuda", True))
         stack.enter_context(mock.patch.object(torch, "mm", vendor))
-        stack.enter_context(mock.patch.object(Scratch, "agrees", lambda self: True))
+        stack.enter_context(mock.patch.dict(clocks._last_graphs, clear=True))
         yield device

@@ -15,11 +15,11 @@ from torch_mma_backend.compat.compiler import inspect_kernel
 from torch_mma_backend.ir.plan import VENDOR
 from torch_mma_backend.planning.vendor import vendor_path
 from torch_mma_backend.runtime import history, loader
-from torch_mma_backend.runtime.autotune import is_autotuning
 from torch_mma_backend.runtime.check import _in_order, compile_soon, ranked_schedules
 from torch_mma_backend.runtime.choice import Choice, choices
 from torch_mma_backend.runtime.kernels import GpuKernel, InterpretedKernel, LoadedKernel
-from torch_mma_backend.runtime.module import module_for
+from torch_mma_backend.runtime.module import LoadedModule, module_for
+from torch_mma_backend.runtime.worker import is_autotuning
 from torch_mma_backend.targets import from_device
 
 GPU = from_device(torch.cuda.get_device_properties()) if torch.cuda.is_available() else None
@@ -94,6 +94,7 @@ def planned_kernels_only():
     with (
         mock.patch(f"{_in_order.__module__}._compile_and_check", lambda *args: Choice(_in_order(*args[:2])[0])),
         mock.patch.object(InterpretedKernel, "compile"),
+        mock.patch.object(LoadedModule, "compile"),
         mock.patch.object(InterpretedKernel, "machine_code", lambda self: inspect_kernel(LoadedKernel.compile(self))),
     ):
         forget_kernels()

@@ -23,7 +23,7 @@ from torch_mma_backend.ir.plan import Kind
 from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.reference import run_reference
-from torch_mma_backend.runtime.scratch import Scratch
+from torch_mma_backend.runtime.scratch import Scratch, Values
 
 pytestmark = pytest.mark.numeric
 
@@ -159,7 +159,7 @@ def test_every_candidate_the_vendor_and_the_reference_agree_with_eager(target):
 def test_autotunings_values_stay_finite_through_a_deep_chain():
     (spec,) = specs_of(mlp, *mlp_arguments(16, [64] * 12, sparse, dtype=torch.float16))
     scratch = Scratch(spec.region, module_for(spec).namespace["example"](DEVICE))
-    scratch.fill(exact=True)
+    scratch.fill(Values.WHOLE)
     run_reference(spec.region, *scratch.args)
     assert 0 < scratch.args[-1].abs().max() < 2048
 

@@ -10,7 +10,7 @@ from tests.machine_code.built import spec_for
 from tests.planning.regions import product
 from tests.support import GPU, NVIDIA, both_vendors, findings, rand
 from torch_mma_backend.ir.plan import VENDOR
-from torch_mma_backend.runtime import autotune
+from torch_mma_backend.runtime import autotune, clocks, numeric_check
 from torch_mma_backend.runtime.choice import Choice
 
 pytestmark = pytest.mark.numeric
@@ -26,8 +26,16 @@ def setting(target=NVIDIA, **flags):
 
 
 def ticking(*times):
-    remaining = itertools.chain(times, itertools.repeat(99.0))
-    return mock.Mock(side_effect=lambda call: (call(), next(remaining))[1])
+    """The candidates take these times, in the order in which they are first timed."""
+    remaining, known = itertools.chain(times, itertools.repeat(99.0)), {}
+
+    def clock(call):
+        if call.schedule not in known:
+            call()
+            known[call.schedule] = next(remaining)
+        return known[call.schedule]
+
+    return mock.Mock(side_effect=clock)
 
 
 @pytest.mark.parametrize("vendor_wins", [True, False])
@@ -36,7 +44,7 @@ def test_the_faster_is_kept_and_timed_once(vendor_wins):
     before, state, clock = [each.clone() for each in args], torch.get_rng_state(), ticking(4 if vendor_wins else 6, 5)
     choices = [autotune.decide(spec, variant, planned, args, clock) for _ in range(2)]
     assert [choice.schedule for choice in choices] == [VENDOR if vendor_wins else variant.schedule] * 2
-    assert clock.call_count == 4
+    assert clock.call_count == 4 * clocks._ROUNDS
     assert "took 5.0 us" in choices[0].notes[-1]
     assert all(map(torch.equal, args, before))
     assert torch.equal(state, torch.get_rng_state())
@@ -65,9 +73,9 @@ def test_stored_timings_never_bring_in_the_vendor_where_it_is_ruled_out():
 
 @pytest.mark.parametrize("broken", [lambda a, b, c, out: out.fill_(3), mock.Mock(side_effect=RuntimeError("no"))])
 def test_a_candidate_that_disagrees_or_fails_is_dropped_with_a_warning(broken):
-    build = autotune._build
+    build = numeric_check.build
     with (
-        mock.patch.object(autotune, "_build", lambda *args: build(*args) if args[2] == VENDOR else broken),
+        mock.patch.object(numeric_check, "build", lambda *args: build(*args) if args[2] == VENDOR else broken),
         pytest.warns(UserWarning, match="dropped tiled"),
     ):
         assert autotune.decide(*setting(), ticking(9, 1)).schedule == VENDOR

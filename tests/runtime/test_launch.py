@@ -12,7 +12,8 @@ from tests.planning.regions import ROWS, product
 from tests.stand_in import stand_in_driver
 from tests.support import forget_kernels
 from torch_mma_backend.ir import codec
-from torch_mma_backend.runtime import check, loader
+from torch_mma_backend.ir.plan import VENDOR
+from torch_mma_backend.runtime import check, clocks, loader
 from torch_mma_backend.targets import TARGETS
 
 pytestmark = pytest.mark.seam
@@ -109,9 +110,8 @@ def test_a_graphs_regions_compile_side_by_side():
 
 
 def test_the_first_call_autotunes_and_a_capture_puts_that_off(monkeypatch):
-    clock = mock.Mock(side_effect=[9.0, 5.0, 6.0, 6.0])
+    clock = mock.Mock(side_effect=lambda call: 9.0 if call.schedule == VENDOR else 5.0)
     monkeypatch.setattr("torch_mma_backend.runtime.autotune.device_clock", clock)
-    monkeypatch.setattr("torch_mma_backend.runtime.scratch.Scratch.agrees", lambda self: True)  # nothing is computed
     with loaded(product(16, 256, 256), "sm_90", tuned=True, autotune_vendor=True) as (run, driver):
         args = tensors(16, 256, 256)
         with (
@@ -122,5 +122,5 @@ def test_the_first_call_autotunes_and_a_capture_puts_that_off(monkeypatch):
         assert (clock.call_count, len(driver.launches)) == (0, 1)
         run(*args)
         run(*args)
-    assert clock.call_count == 4
+    assert clock.call_count == 4 * clocks._ROUNDS
     assert [args[2].data_ptr() in launch.args for launch in driver.launches] == [True, *[False] * 3, True, True]

@@ -21,7 +21,7 @@ from torch_mma_backend.runtime import autotune, loader, tuning
 from torch_mma_backend.runtime.choice import Choice, choices
 from torch_mma_backend.runtime.clocks import Method
 from torch_mma_backend.runtime.module import module_for
-from torch_mma_backend.runtime.scratch import Scratch
+from torch_mma_backend.runtime.scratch import Scratch, Values
 from torch_mma_backend.tools.timing import graph_clock
 
 pytestmark = [pytest.mark.seam, pytest.mark.skipif(bool(GPU), reason="it stands in for a GPU")]
@@ -123,7 +123,7 @@ def test_a_record_that_lacks_a_candidate_is_timed_anew_with_its_own_kernels_amon
 def test_every_regions_candidates_are_built_side_by_side_unless_the_file_has_their_times():
     other = spec_for(product(16, 512, 256), "sm_90", **DEFAULT)
     (variant,) = other.plan.variants
-    with gpu() as (run, _), mock.patch.object(autotune, "_build", wraps=autotune._build) as building:
+    with gpu() as (run, _), mock.patch.object(autotune, "build", wraps=autotune.build) as building:
         run_other = loader.load(codec.dumps(other))
         run(*tensors(*SHAPE))
         built = [call.args[2] for call in building.call_args_list if call.args[0] == other]
@@ -135,7 +135,7 @@ def test_every_regions_candidates_are_built_side_by_side_unless_the_file_has_the
 def test_a_weight_on_the_left_rotates_too_and_keeps_its_layout_and_values():
     args = tensors(64, 4, 32, skew=3)
     scratch = Scratch(product(64, 4, 32), args)
-    scratch.fill(exact=False)
+    scratch.fill(Values.NORMAL)
     layers = scratch.layers(l2_bytes=16384)
     assert len({layer[0].data_ptr() for layer in layers}) == len(layers) == 8
     assert all(torch.equal(layer[0], layers[0][0]) and layer[0].data_ptr() % 16 == 6 for layer in layers)

@@ -15,7 +15,7 @@ from tests.planning.regions import product
 from tests.runtime.test_launch import ROWS, loaded, tensors
 from tests.support import GPU, assert_same, compiled, forget_kernels, launches, rand
 from torch_mma_backend.compat import compiler
-from torch_mma_backend.ir.plan import Sizes
+from torch_mma_backend.ir.plan import VENDOR, Sizes
 from torch_mma_backend.ir.sizes import Symbol, evaluate
 from torch_mma_backend.runtime import autotune, history, loader
 from torch_mma_backend.runtime.examples import Example
@@ -60,9 +60,12 @@ def test_a_hundred_new_row_counts_compile_nothing(fn):
 @pytest.mark.skipif(bool(GPU), reason="it stands in for a GPU")
 def test_each_range_is_timed_at_its_own_size_and_loaded(monkeypatch, capsys):
     timed, time_candidates = [], autotune.time_candidates
-    monkeypatch.setattr(autotune, "device_clock", mock.Mock(side_effect=[9.0, 5.0, 6.0, 6.0] * 6))
-    monkeypatch.setattr(autotune, "time_candidates", lambda *a: timed.append(len(a[3][0])) or time_candidates(*a))
-    monkeypatch.setattr("torch_mma_backend.runtime.scratch.Scratch.agrees", lambda self: True)  # nothing is computed
+    monkeypatch.setattr(autotune, "device_clock", lambda call: 9.0 if call.schedule == VENDOR else 5.0)
+    monkeypatch.setattr(
+        autotune,
+        "time_candidates",
+        lambda check, *a, **k: timed.append(len(check.output)) or time_candidates(check, *a, **k),
+    )
     with loaded(product(ROWS, 128, 64), "sm_80", tuned=True, autotune_vendor=True) as (run, driver):
         spec = next(spec for spec, region in loader.loaded.items() if region.run is run)
         monkeypatch.setattr(history, "findings", lambda: [history.Finding("mm", 1, 1, 1, 1, "", True, "", spec=spec)])

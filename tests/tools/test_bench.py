@@ -73,11 +73,12 @@ def test_the_sweep_reports_the_cost_models_loss(capsys):
     ticks = itertools.chain([1.0, 5.0], itertools.repeat(4.0))  # a copy comes before it
     timed = []
 
-    def the_first_few(spec, variant, schedules, *rest):
+    def the_first_few(check, schedules, *rest):
+        variant = check.variant
         timed.extend(schedules)
         assert {s for removal in variant.removals for s in removal.schedules} <= set(schedules)
         assert variant.removals
-        return time_candidates(spec, variant, schedules[:3], *rest)
+        return time_candidates(check, schedules[:3], *rest)
 
     with mock.patch.object(autotune, "time_candidates", the_first_few):
         assert suite.run(replace(bench(sweep=True), clock=lambda calls: [next(ticks)] * 3), [problem()]) == 0

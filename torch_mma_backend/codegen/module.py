@@ -34,7 +34,7 @@ class Module:
 
 
 def generate(region: Region, plan: Plan, target: Target) -> Module:
-    name = _name(verify_region(region), plan)
+    name = name_of(verify_region(region), plan)
     launches = _plan_launches(name, region, plan, target)
     kernels = [kernel for launch in launches.values() for kernel in launch.kernels]
     used = {each for kernel in kernels for each in _outside_names(kernel)}
@@ -70,7 +70,7 @@ def _plan_launches(name: str, region: Region, plan: Plan, target: Target) -> dic
     return launches
 
 
-def _name(region: Region, plan: Plan) -> str:
+def name_of(region: Region, plan: Plan) -> str:
     """Such as `mma_bf16_narrow_m_add_erf`, for the profiler."""
     words = ["mma", region.types.lhs.short]
     if plan.narrow_dim:

@@ -334,7 +334,7 @@ class _Planner:
         return replace(call, allocates=True), types.result, True
 
     def _operands(self, section: Section, each: Product, dtype: DType | None = None, inner: str = "") -> list[View]:
-        """With `inner`, rows are 16-byte aligned and contiguous along "k", or along "any" axis."""
+        """With `inner`, rows are 16-byte aligned and contiguous along "k", or "any" axis that groups don't cut."""
         groups, views = self.region.groups, []
         for operand, side, lines in (each.lhs, "m", self.region.m), (each.rhs, "n", section.n):
             batch = {} if groups else self.batch
@@ -343,11 +343,11 @@ class _Planner:
             extents = batch | ({"m": lines, "k": each.k} if side == "m" else {"k": each.k, "n": lines})
             memory, wanted = plain(operand), dtype or operand[-1].dtype
             view = _view(memory, extents) if memory and is_strided(memory) and operand[0].dtype is wanted else None
-            dims = [list(extents).index(axis) for axis in (("k", side) if inner == "any" else ("k",))]
+            # A group may start anywhere, and the library asserts on the device if that cuts a contiguous axis.
+            axes = [axis for axis in ("k", side) if not groups or axis != groups.axis] if inner == "any" else ["k"]
+            dims = [list(extents).index(axis) for axis in axes]
             if view is None or (inner and not any(_is_aligned(view, wanted, dim) for dim in dims)):
-                # A group along K may start anywhere, so K can't be the aligned axis.
-                along = side if groups and groups.axis == "k" else "k"
-                view = _view(self._copy(operand, wanted, extents, along, aligned=bool(inner)), extents)
+                view = _view(self._copy(operand, wanted, extents, axes[0], aligned=bool(inner)), extents)
             views.append(view)
         return views
 

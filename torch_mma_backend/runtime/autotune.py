@@ -1,21 +1,17 @@
 """Times a range's schedules against each other on the user's own GPU, and against the vendor's GEMM."""
 
 import logging
-import threading
-import warnings
-from collections.abc import Callable, Container, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from collections.abc import Callable, Container, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import Progress
-from triton import TritonError
 
-from ..errors import MmaError
+from ..codegen.module import name_of
+from ..errors import CompileError
 from ..ir.plan import VENDOR, Kind, Schedule, Sizes, Variant
 from ..ir.sizes import evaluate
 from ..planning.candidates import refinements
@@ -23,28 +19,28 @@ from ..planning.ranges import size_ranges
 from ..planning.validity import valid_among
 from ..planning.vendor import copied_bytes, vendor_path, waits_for_host
 from ..planning.work import summarise
-from . import tuning
+from . import tuning, worker
 from .check import compilers
-from .choice import Choice
-from .clocks import CaptureError, Clock, Method, Timed, chained, device_clock
+from .choice import Choice, warn_of_failure
+from .clocks import Calls, CaptureError, Clock, Method, Timed, alone, chained, device_clock
 from .examples import Example
 from .kernels import Refused
-from .module import Run, module_for
-from .scratch import Scratch
+from .module import Run, build
+from .numeric_check import CannotJudge, NumericCheck
+from .roles import can_repeat
 from .spec import Spec
 from .tuning import Times
 
-__all__ = ["build_soon", "candidates", "clock_for", "decide", "device_clock", "is_autotuning", "time_candidates"]
+__all__ = ["build_soon", "candidates", "clock_for", "decide", "device_clock", "time_candidates"]
 
 log = logging.getLogger(__name__)
 
-Timer = Callable[[Sequence[Timed]], float]  # the microseconds that one of the calls takes
+Timer = Callable[[Calls], Mapping[Schedule, float]]  # the microseconds that one of each candidate's calls takes
 
 _CANDIDATES = 3
 _MAX_AUTOTUNE_CANDIDATES = 5
 _SHORT = 50e-6  # seconds at the roofline; beside a longer kernel, the microseconds around a launch hardly count
-_THREAD = "mma-timing"
-_FAILURES = (RuntimeError, TritonError)
+_MARGIN = 0.02  # a gain on the vendor that is smaller than this is a tie
 
 interpreter_clock: Clock | None = None  # the interpreter's times mean nothing, so only `testing.autotuning` sets one
 
@@ -62,35 +58,59 @@ def clock_for(spec: Spec) -> Clock | None:
     return interpreter_clock if spec.interpreted else device_clock
 
 
-def decide(spec: Spec, variant: Variant, planned: Choice, args: Sequence[Any], clock: Clock | None) -> Choice:
-    """The fastest schedule, by the tuning file or else by timing at the sizes of `args`, if there is a clock."""
+def decide(
+    spec: Spec,
+    variant: Variant,
+    planned: Choice,
+    args: Sequence[Any],
+    clock: Clock | None,
+    check: NumericCheck | None = None,
+) -> Choice:
+    """The fastest schedule, by the tuning file or else by timing at the sizes of `args`, if there is a clock.
+
+    A caller that checks the winner itself passes its `check`, so that the reference is computed once.
+    """
     if not spec.tuned or planned.schedule == VENDOR:
         return planned
-    key, failed = tuning.key_of(spec, variant), dict(planned.failures)
+    key = tuning.key_of(spec, variant)
+    failed = dict(planned.failures)
     if _may_use_vendor(spec) and (reason := _why_copies_dont_fit(spec, args)):
-        failed[VENDOR], planned = reason, replace(planned, notes=(*planned.notes, reason))
+        failed[VENDOR] = reason
+        planned = planned.noting(reason)
     schedules = [schedule for schedule in candidates(spec, variant, planned.schedule) if schedule not in failed]
-    stored = _stored(spec, variant, failed)
-    record = max(stored, key=lambda each: (_is_conclusive(each, spec, schedules), len(each.times)))
-    if clock and len(schedules) > 1 and not _is_conclusive(record, spec, schedules):
-        everything = list(dict.fromkeys([*schedules, *(schedule for each in stored for schedule in each.times)]))
+
+    def best_record() -> _Record:
+        stored = _stored(spec, variant, failed)
+        return max(stored, key=lambda record: (_is_conclusive(record, spec, schedules), len(record.times)))
+
+    def is_settled() -> bool:
+        return _is_conclusive(best_record(), spec, schedules)
+
+    if clock and len(schedules) > 1 and can_repeat(spec.region) and not is_settled():
+        earlier = (schedule for record in _stored(spec, variant, failed) for schedule in record.times)
+        everything = list(dict.fromkeys([*schedules, *earlier]))
         try:
-            record = _measure(spec, variant, everything, args, clock)
+            measured = _measure(spec, variant, everything, check or NumericCheck(spec, variant, args), clock)
         except torch.OutOfMemoryError:
-            return replace(planned, notes=(*planned.notes, "there was too little free memory for a race"))
-        tuning.store().put(replace(key, method=record.method), record.times)
-    timed = sorted(((time, each) for each, time in record.times.items() if time is not None), key=lambda t: t[0])
-    if not timed:
+            planned = planned.noting("nothing was timed: there was too little free memory")
+        except CannotJudge:
+            safest = VENDOR if VENDOR in schedules else planned.schedule
+            planned = replace(planned, schedule=safest).noting("nothing was timed, as nothing could be checked")
+        else:
+            # Ranks time side by side. The first to finish decides for all, so that their last bits agree.
+            tuning.store().put(replace(key, method=measured.method), measured.times, unless=is_settled)
+    record = best_record()
+    if not (timed := tuning.fastest_first(record.times)):
         return planned
-    results = "; ".join(f"{schedule} took {time:.1f} us" for time, schedule in timed)
+    results = "; ".join(f"{schedule} took {time:.1f} us" for schedule, time in timed)
     if record.method is Method.CHAINED:
         results += " (each chained in a graph)"
     log.info("%s: %s", key.problem, results)
-    return replace(planned, schedule=timed[0][1], notes=(*planned.notes, f"raced: {results}"))
+    return replace(planned, schedule=timed[0][0]).noting(f"raced: {results}")
 
 
 def candidates(spec: Spec, variant: Variant, planned: Schedule) -> list[Schedule]:
-    """The first is the one whose numbers the others must match."""
+    """What a GPU times. Of those that take equally long, the first wins."""
     ours = list(dict.fromkeys([planned, *variant.alternatives]))
     if spec.max_autotune:
         ours = [*ours[:_MAX_AUTOTUNE_CANDIDATES], *refinements(planned, spec.target)]
@@ -105,7 +125,7 @@ def build_soon(spec: Spec, variant: Variant) -> list[Future[Run]]:
     schedules = candidates(spec, variant, variant.schedule) if spec.tuned and clock_for(spec) else []
     if not schedules or any(_is_conclusive(each, spec, schedules) for each in _stored(spec, variant, ())):
         return []
-    return [compilers().submit(_build, spec, variant, each) for each in schedules if each != variant.schedule]
+    return [compilers().submit(build, spec, variant, each) for each in schedules if each != variant.schedule]
 
 
 def _may_use_vendor(spec: Spec) -> bool:
@@ -131,10 +151,13 @@ def _is_conclusive(record: _Record, spec: Spec, schedules: list[Schedule]) -> bo
     """Whether a record makes it needless to time `schedules`.
 
     It must have enough of our kernels, and the vendor if that is a candidate. The kernels need not be the same ones,
-    since an earlier release may have chosen them.
+    since an earlier release may have chosen them. One in which all of ours were dropped settles nothing: each
+    process finds that out, and warns of it, for itself.
     """
     wanted = min(len(set(schedules) - {VENDOR}), _MAX_AUTOTUNE_CANDIDATES) if spec.max_autotune else 1
-    return len(record.times.keys() - {VENDOR}) >= wanted and (VENDOR in record.times or VENDOR not in schedules)
+    ours = [time for schedule, time in record.times.items() if schedule != VENDOR]
+    has_enough = len(ours) >= wanted and any(time is not None for time in ours)
+    return has_enough and (VENDOR in record.times or VENDOR not in schedules)
 
 
 def _stored(spec: Spec, variant: Variant, failed: Container[Schedule]) -> list[_Record]:
@@ -153,15 +176,30 @@ def _stored(spec: Spec, variant: Variant, failed: Container[Schedule]) -> list[_
     return records
 
 
-def _measure(spec: Spec, variant: Variant, schedules: list[Schedule], args: Sequence[Any], clock: Clock) -> _Record:
+def _measure(spec: Spec, variant: Variant, schedules: list[Schedule], check: NumericCheck, clock: Clock) -> _Record:
     """All in one way. Alone, a kernel of a few microseconds would be lost in the time that its events take."""
-    if args[len(spec.region.inputs)].is_cuda and _is_short(spec, args):
-        try:
-            times = time_candidates(spec, variant, schedules, args, partial(chained, clock), layers=True)
-            return _Record(Method.CHAINED, times)
-        except CaptureError as error:
-            log.info("timing each launch alone, since one can't be captured: %s", error)
-    return _Record(Method.ALONE, time_candidates(spec, variant, schedules, args, lambda calls: clock(calls[0])))
+    method = Method.CHAINED if check.output.is_cuda and _is_short(spec, check.args) else Method.ALONE
+
+    def timer(calls: Calls) -> Mapping[Schedule, float]:
+        nonlocal method
+        if method is Method.CHAINED:
+            try:
+                return chained(clock, calls)
+            except CaptureError as error:
+                log.info("timing each launch alone, since one can't be captured: %s", error)
+                method = Method.ALONE
+        return alone(clock, calls)
+
+    times = time_candidates(check, schedules, timer, layers=method is Method.CHAINED)
+    return _Record(method, _with_ties(times))
+
+
+def _with_ties(times: Times) -> Times:
+    """A kernel of ours that is not clearly faster than the vendor is recorded as its equal, and so loses."""
+    if (vendor := times.get(VENDOR)) is None:
+        return times
+    ties = [schedule for schedule, time in times.items() if time is not None and 0 < vendor - time <= _MARGIN * vendor]
+    return times | dict.fromkeys(ties, vendor)
 
 
 def _is_short(spec: Spec, args: Sequence[Any]) -> bool:
@@ -171,67 +209,31 @@ def _is_short(spec: Spec, args: Sequence[Any]) -> bool:
     return max(work.bytes / target.bandwidth, work.flops / target.peak(region.types.lhs)) < _SHORT
 
 
-def time_candidates(
-    spec: Spec, variant: Variant, schedules: list[Schedule], args: Sequence[Any], timer: Timer, layers: bool = False
-) -> Times:
-    """Check each schedule against the first that runs, then time it, all on scratch tensors.
+def time_candidates(check: NumericCheck, schedules: list[Schedule], timer: Timer, layers: bool = False) -> Times:
+    """Check each schedule against the reference, then time those that pass, all on scratch tensors.
 
-    With `layers`, the timer gets many calls, whose weights are more than L2 holds.
-
-    It runs on a thread of its own. Inductor sends what the calling thread allocates to a CUDA graph's private pool,
-    which would keep the scratch tensors for good.
+    With `layers`, the timer gets many calls of each, whose weights are more than L2 holds. Raises CannotJudge.
     """
-    out = args[len(spec.region.inputs)]
-    stream = torch.cuda.current_stream(out.device) if out.is_cuda else None
-
-    def on_the_same_stream() -> Times:
-        with torch.no_grad(), torch.cuda.stream(stream) if stream else nullcontext():
-            return _time_candidates(spec, variant, schedules, args, timer, layers)
-
-    with ThreadPoolExecutor(1, _THREAD) as pool:
-        return pool.submit(on_the_same_stream).result()
-
-
-def is_autotuning() -> bool:
-    """Whether this thread's launches are autotuning's, and so no part of the model's work."""
-    return threading.current_thread().name.startswith(_THREAD)
-
-
-def _time_candidates(
-    spec: Spec, variant: Variant, schedules: list[Schedule], args: Sequence[Any], timer: Timer, layers: bool
-) -> Times:
-    name, scratch = module_for(spec).generated.name, Scratch(spec.region, args)
-    builds = {schedule: compilers().submit(_build, spec, variant, schedule) for schedule in schedules}
+    spec = check.spec
+    builds = {schedule: compilers().submit(build, spec, check.variant, schedule) for schedule in schedules}
     launches: dict[Schedule, Run] = {}
     console = Console(stderr=True)
     hidden = not (spec.max_autotune and console.is_terminal)
     with Progress(console=console, transient=True, disable=hidden, redirect_stdout=False, redirect_stderr=False) as bar:
-        scratch.fill(exact=True)
-        for schedule in bar.track(schedules, description=f"Tuning {name}"):
+        for schedule in bar.track(schedules, description=f"Tuning {name_of(spec.region, spec.plan)}"):
             try:
-                scratch.run(builds[schedule].result())
-                if launches and not scratch.agrees():
-                    raise MmaError(f"its numbers differ from those of {next(iter(launches))}")
-            except torch.OutOfMemoryError:
-                raise
+                launch = builds[schedule].result()
+                if not check.fault(schedule):
+                    launches[schedule] = launch
             except Refused as error:
-                log.info("%s: dropped %s from autotuning: %s", name, schedule, error)
-            except _FAILURES as error:
-                warnings.warn(f"{name}: dropped {schedule} from autotuning: {error}", stacklevel=2)
-            else:
-                if not launches:
-                    scratch.keep_as_expected()
-                launches[schedule] = builds[schedule].result()
-    scratch.fill(exact=False)
-    arguments = scratch.layers(spec.target.l2_bytes) if layers else [scratch.args]
-    timed = {
-        schedule: timer([Timed.of(schedule, launch, *each) for each in arguments])
-        for schedule, launch in launches.items()
-    }
+                log.info("dropped %s from autotuning: %s", schedule, error)
+            except CompileError as error:
+                warn_of_failure(spec, str(error), f"autotuning dropped {schedule}")
+
+    def time() -> Mapping[Schedule, float]:
+        scratch = check.scratch_for_timing()
+        arguments = scratch.layers(spec.target.l2_bytes) if layers else [scratch.args]
+        return timer({s: [Timed.of(s, launch, *args) for args in arguments] for s, launch in launches.items()})
+
+    timed = worker.beside(check.output, time) if launches else {}
     return {schedule: timed.get(schedule) for schedule in schedules}
-
-
-def _build(spec: Spec, variant: Variant, schedule: Schedule) -> Run:
-    loaded = module_for(spec, variant, schedule)
-    loaded.machine_code(schedule)
-    return loaded.launch(schedule)

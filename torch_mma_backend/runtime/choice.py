@@ -1,6 +1,7 @@
 """Which schedule serves each range of sizes in this process."""
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 
 from ..ir.plan import Schedule, Variant
 from .spec import Spec
@@ -16,6 +17,22 @@ class Choice:
     notes: tuple[str, ...] = ()
     failures: Failures = ()
     by_reference: bool = False  # nothing compiles, not even the epilogue of the vendor's path
+    checked: bool = False  # it has passed the numeric check on this GPU
+
+    def noting(self, note: str) -> "Choice":
+        return replace(self, notes=(*self.notes, note))
 
 
 choices: dict[tuple[Spec, Variant], Choice] = {}
+warned: set[str] = set()  # the targets for which a failed compile has been reported
+
+
+def warn_of_failure(spec: Spec, cause: str, consequence: str) -> None:
+    """Warn once for each target, since what stops one kernel, such as a full disk, often stops all."""
+    if spec.chip.name not in warned:
+        warned.add(spec.chip.name)
+        warnings.warn(
+            f"An mma kernel could not be compiled, so {consequence}. {cause.rstrip('.')}. "
+            "mma.what_ran() lists any others.",
+            stacklevel=2,
+        )

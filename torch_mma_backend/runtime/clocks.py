@@ -1,16 +1,20 @@
 """The two ways to time a launch on a GPU. Their times differ by microseconds, so they are never compared."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from functools import cache, partial
+from statistics import median
 
 import torch
 from triton.testing import do_bench
 
+from ..compat.capture import begin_capture
 from ..errors import MmaError
 from ..ir.plan import Schedule
 
-Call = Callable[[], object]
+_ROUNDS = 5
+
+_last_graphs: dict[int, torch.cuda.CUDAGraph] = {}  # each keeps alive the one memory pool of its device's captures
 
 
 class Timed(partial[object]):
@@ -26,6 +30,7 @@ class Timed(partial[object]):
 
 
 Clock = Callable[[Timed], float]  # the microseconds that a call takes on the device
+Calls = Mapping[Schedule, Sequence[Timed]]  # for each candidate, launches with different weights
 
 
 class Method(StrEnum):
@@ -37,28 +42,51 @@ class CaptureError(MmaError):
     """The launches can't be captured in a CUDA graph."""
 
 
-def device_clock(call: Call) -> float:
+def device_clock(call: Timed) -> float:
     """With a cold L2, as a model's weights meet it. Clearing it also hides the host's share of a launch."""
-    return 1000 * do_bench(call, warmup=2, rep=10, return_mode="median")
+    return 1000 * do_bench(call, warmup=1, rep=4, return_mode="median")
 
 
-def chained(clock: Clock, calls: Sequence[Timed]) -> float:
-    """The microseconds that one of the calls takes, when a graph runs them all."""
-    return clock(Timed.of(calls[0].schedule, _capture(calls).replay)) / len(calls)
+def alone(clock: Clock, calls: Calls) -> dict[Schedule, float]:
+    """The microseconds that each candidate's first launch takes."""
+    return _in_turns(clock, [launches[0] for launches in calls.values()])
 
 
-def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+def chained(clock: Clock, calls: Calls) -> dict[Schedule, float]:
+    """The microseconds that one of each candidate's launches takes, when a graph runs them all."""
+    replays = [Timed.of(schedule, _capture(launches).replay) for schedule, launches in calls.items()]
+    return {schedule: time / len(calls[schedule]) for schedule, time in _in_turns(clock, replays).items()}
+
+
+def _in_turns(clock: Clock, calls: list[Timed]) -> dict[Schedule, float]:
+    """The median of several rounds, each of which starts with another candidate.
+
+    A GPU's clock rises as it wakes and falls as it heats, and other work comes and goes. All candidates get a share.
+    """
+    samples: dict[Schedule, list[float]] = {call.schedule: [] for call in calls}
+    for turn in range(_ROUNDS if calls else 0):
+        first = turn % len(calls)
+        for call in calls[first:] + calls[:first]:
+            samples[call.schedule].append(clock(call))
+    return {schedule: median(times) for schedule, times in samples.items()}
+
+
+def _capture(calls: Sequence[Timed]) -> torch.cuda.CUDAGraph:
     """This runs inside someone's model, which rules out `do_bench_cudagraph` and `torch.cuda.graph`.
 
     The first forbids other threads, such as a data loader's, to call CUDA meanwhile. Both empty the allocator's cache.
+
+    A capture's memory pool stays reserved after its graph is gone, so all share one, which holds only workspaces.
     """
-    ours, theirs = _capture_stream(torch.cuda.current_device()), torch.cuda.current_stream()
+    device = torch.cuda.current_device()
+    ours = _capture_stream(device)
+    theirs = torch.cuda.current_stream()
     graph = torch.cuda.CUDAGraph()
     ours.wait_stream(theirs)
     try:
         with torch.cuda.stream(ours):
             calls[0]()  # the vendor's library sets itself up for each stream, which a capture doesn't allow
-            graph.capture_begin(capture_error_mode="thread_local")
+            begin_capture(graph, _last_graphs[device].pool() if device in _last_graphs else None)
             try:
                 for call in calls:
                     call()
@@ -70,6 +98,7 @@ def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
         raise CaptureError(str(error)) from error
     finally:
         theirs.wait_stream(ours)
+    _last_graphs[device] = graph
     return graph
 
 

@@ -104,7 +104,7 @@ class Example:
         return all(evaluate(reached, values) <= evaluate(held, values) for reached, held in spans)
 
     def arguments(self, device: torch.device) -> list[Any]:
-        """Zeros, which are valid as indices and as padding, and groups of equal size."""
+        """Zeros, which no kernel is launched on. A check takes their layouts, and makes up values of its own."""
         region, values = self.region, self.values
 
         def zeros(buffer: Buffer, skew: int) -> torch.Tensor:
@@ -115,10 +115,6 @@ class Example:
 
         skews = self.skews or [0] * len(region.buffers)
         tensors = {buffer.name: zeros(buffer, skew) for buffer, skew in zip(region.buffers, skews, strict=True)}
-        if groups := region.groups:
-            total = evaluate(getattr(region, groups.axis), values)
-            ends = torch.arange(1, groups.count + 1, device=device) * total // groups.count
-            tensors[groups.ends].copy_(ends // 16 * 16 if groups.axis == "k" else ends)
         return [*tensors.values(), *(values[symbol.name] for symbol in region.symbols)]
 
 

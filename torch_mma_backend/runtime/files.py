@@ -1,15 +1,18 @@
 """Reads and writes files of results, within a limit on their size."""
 
+import json
 import os
 import shutil
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
+from typing import Any
 
 from ..errors import MmaError
 
 MAX_BYTES = 64 << 20
 LIMIT = f"{MAX_BYTES >> 20} MB"
+MAX_VALUES = 5_000_000  # a tuning file of 64 MB has about 4 million
 _PIPE_SECONDS = 5
 
 
@@ -25,6 +28,19 @@ def read_limited(path: Path, what: str) -> bytes:
     return data
 
 
+def read_json(path: Path, what: str, **options: Any) -> Any:
+    """`[{}, {}, ...]` would take 30 times its size to parse, so the values are counted first."""
+    data = read_limited(path, what)
+    if _count_values(data) > MAX_VALUES:
+        raise MmaError(f"{what} {path} has more values than the limit of {MAX_VALUES:,}.")
+    return json.loads(data, **options)
+
+
+def _count_values(data: bytes) -> int:
+    """At least as many as there are, since each but the outermost follows a comma or a bracket."""
+    return sum(map(data.count, (b",", b"[", b"{")))
+
+
 def require_regular(path: Path, what: str) -> None:
     """What a pipe or a device gives can't be read again, nor added to. A missing file will be a regular one."""
     if path.exists() and not path.is_file():
@@ -35,8 +51,8 @@ def replace_whole(path: Path, text: str, what: str) -> None:
     """A reader sees the old file or the new one, whenever this is interrupted. The permissions stay."""
     require_regular(path, what)
     data = text.encode()
-    if len(data) > MAX_BYTES:
-        raise MmaError(f"{what} {path} would grow larger than the limit of {LIMIT}.")
+    if len(data) > MAX_BYTES or _count_values(data) > MAX_VALUES:
+        raise MmaError(f"{what} {path} would grow larger than the limit of {LIMIT} or {MAX_VALUES:,} values.")
     draft = Path(f"{path}.new")
     draft.unlink(missing_ok=True)
     with draft.open("xb") as file:

@@ -14,6 +14,7 @@ from ..compat.interpreter import interpret
 from ..errors import CompileError, MmaError
 from .assembly import Assembly
 from .hazards import find_hazards
+from .serving import announce_new_code
 
 _ALIGNED = (Role.POINTER, Role.STRIDE)
 
@@ -46,6 +47,7 @@ class LoadedKernel:
 
         All that is ever launched comes from here. Raises `Refused` for machine code that must not run.
         """
+        announce_new_code()
         kernel, parameters = self.kernel, self.kernel.parameters
         wide = wide or kernel.context.always_wide
         compiled = compiler.compile_kernel(

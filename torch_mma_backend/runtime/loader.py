@@ -1,10 +1,10 @@
 """The entry point of compiled graphs: `load(spec)` gives the function that their wrappers call."""
 
 import threading
-import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from functools import partial
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,12 +14,14 @@ from ..codegen.printers.launcher import print_dispatcher
 from ..errors import CompileError
 from ..ir import codec
 from ..ir.plan import Variant
-from . import autotune
-from .check import compile_and_check, compile_soon
-from .choice import Choice, Failures, choices
+from . import admission, autotune, serving
+from .admission import Errors
+from .check import compile_soon
+from .choice import Choice, choices, warn_of_failure, warned
 from .examples import Example
 from .history import note
 from .module import Run, module_for
+from .numeric_check import CannotJudge, NumericCheck
 from .reference import run_reference
 from .spec import Spec
 
@@ -29,9 +31,9 @@ _choosing = threading.RLock()  # two ranges that are autotuned at once would tim
 loaded: dict[Spec, "LoadedRegion"] = {}  # since the last reset
 _alive: WeakValueDictionary[Spec, "LoadedRegion"] = WeakValueDictionary()  # also those that a cached wrapper holds
 _uncalled: dict[Spec, None] = {}
-_warned: set[str] = set()  # the targets for which a failed compile has been reported
 
 
+@lru_cache(maxsize=1024)
 def load(text: str) -> Run:
     """Takes the region's inputs, its outputs, then its symbols. A range of sizes compiles when first called."""
     return region_for(codec.loads(Spec, text)).run
@@ -56,7 +58,8 @@ def reset() -> None:
     """Forget every region and every choice. Inductor's cached wrappers outlive this, and their regions start afresh."""
     with _choosing:
         reopen()
-        for state in loaded, _uncalled, choices, _warned:
+        load.cache_clear()
+        for state in loaded, _uncalled, choices, warned:
             state.clear()
 
 
@@ -74,41 +77,71 @@ class LoadedRegion:
     def reopen(self) -> None:
         self.example: Example | None = None  # of the first call
         self.chosen: dict[Variant, Choice] = {}
-        self._names.update({slot: partial(self._first_call, variant, ()) for variant, slot in self._slots.items()})
+        self._errors: dict[Variant, Errors] = {variant: {} for variant in self._slots}
+        self._names.update({slot: self._open_slot(variant) for variant, slot in self._slots.items()})
 
-    def _first_call(self, variant: Variant, failures: Failures, *args: Any) -> None:
+    def _open_slot(self, variant: Variant) -> Run:
+        return lambda *args: self._first_call(variant, {}, *args)
+
+    def _first_call(self, variant: Variant, failures: Errors, *args: Any) -> None:
         self.example = self.example or Example.of(self.spec.region, args)
         self.choose(variant, args, failures)(*args)
 
-    def choose(self, variant: Variant, args: Sequence[Any], failures: Failures = ()) -> Run:
-        """Compile the range's kernel, autotune it at the sizes of `args` if there are any, and fill its slot."""
+    def choose(self, variant: Variant, args: Sequence[Any], failures: Errors, is_made_up: bool = False) -> Run:
+        """Compile the range's kernel, check and autotune it at the sizes of `args` if there are any, and fill its slot.
+
+        `failures` are ruled out from now on. The slot stays open if a later call could check what this one could not.
+        """
         spec = self.spec
         with _choosing:
-            # Nothing can be timed during a capture, so the choice stays open.
-            provisional = args and args[len(spec.region.inputs)].is_cuda and torch.cuda.is_current_stream_capturing()
             loaded[spec] = self
             _uncalled.pop(spec, None)
-            clock = autotune.clock_for(spec) if args and not provisional else None
+            self._errors[variant] |= failures
+            is_captured = bool(args) and _is_captured(spec, args)
+            clock = autotune.clock_for(spec) if args and not is_captured else None
             _compile_side_by_side(spec, variant, timed=clock is not None)
-            choice = choices[spec, variant] = autotune.decide(
-                spec, variant, compile_and_check(spec, variant, failures), args, clock
-            )
-            _warn(spec, choice)
-            if choice.by_reference:
-                launch: Run = partial(run_reference, spec.region)
-            else:
-                launch = module_for(spec, variant, choice.schedule).launch(choice.schedule)
+            choice = choices[spec, variant] = admission.settle(spec, variant, args, clock, self._errors[variant])
+            if choice.failures:
+                instead = "torch's own operators, which are slow," if choice.by_reference else choice.schedule
+                warn_of_failure(spec, choice.failures[0][1], f"{instead} stepped in")
+            run = self._serving(variant, choice)
+            if not is_captured:
+                self.chosen[variant] = choice
+                is_open = is_made_up and not choice.checked and autotune.clock_for(spec)
+                self._names[self._slots[variant]] = self._open_slot(variant) if is_open else run
+        return run
 
-            def guarded(*args: Any) -> None:
-                """A misaligned or a very large call gets machine code of its own, whose compile may fail too."""
-                try:
-                    launch(*args)
-                except CompileError as error:
-                    self._first_call(variant, (*choice.failures, (choice.schedule, str(error))), *args)
+    def admit(self, variant: Variant, choice: Choice, args: Sequence[Any]) -> None:
+        """Check the machine code that these arguments get, if it can be checked. Raises CompileError if it is wrong."""
+        if choice.checked and not _is_captured(self.spec, args):
+            with _choosing, suppress(CannotJudge):
+                admission.admit(NumericCheck(self.spec, variant, args), choice.schedule)
 
-            if not provisional:
-                self._names[self._slots[variant]], self.chosen[variant] = guarded, choice
+    def _serving(self, variant: Variant, choice: Choice) -> Run:
+        if choice.by_reference:
+            launch: Run = partial(run_reference, self.spec.region)
+        else:
+            launch = module_for(self.spec, variant, choice.schedule).launch(choice.schedule)
+        admit = partial(self.admit, variant, choice)
+        call = serving.call
+
+        def guarded(*args: Any) -> None:
+            """A misaligned or a very large call gets machine code of its own, which may be wrong or not compile."""
+            call.pending = admit, args
+            try:
+                return launch(*args)
+            except CompileError as error:
+                failures = {choice.schedule: error.with_traceback(None)}
+            finally:
+                call.pending = None
+            return self._first_call(variant, failures, *args)
+
         return guarded
+
+
+def _is_captured(spec: Spec, args: Sequence[Any]) -> bool:
+    """Nothing can be checked or timed while a CUDA graph is being captured."""
+    return args[len(spec.region.inputs)].is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _compile_side_by_side(called: Spec, like: Variant, *, timed: bool) -> None:
@@ -122,14 +155,3 @@ def _compile_side_by_side(called: Spec, like: Variant, *, timed: bool) -> None:
     if timed:
         builds += [build for each in ranges for build in autotune.build_soon(*each)]
     wait(builds)
-
-
-def _warn(spec: Spec, choice: Choice) -> None:
-    if choice.failures and spec.chip.name not in _warned:
-        _warned.add(spec.chip.name)
-        instead = "torch's own operators, which are slow," if choice.by_reference else choice.schedule
-        warnings.warn(
-            f"An mma kernel could not be compiled, so {instead} stepped in. {choice.failures[0][1].rstrip('.')}. "
-            "mma.what_ran() lists any others.",
-            stacklevel=2,
-        )

@@ -6,6 +6,7 @@ import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -16,6 +17,7 @@ from ..codegen.module import generate
 from ..compat import triton_release
 from ..compat.compiler import MachineCode
 from ..compat.gate import compiling
+from ..errors import CompileError
 from ..ir.plan import Kind, Plan, Schedule, Variant
 from .cpu_library import CpuLibrary
 from .kernels import GpuKernel, InterpretedKernel, LoadedKernel
@@ -23,13 +25,22 @@ from .spec import Spec
 
 Run = Callable[..., None]
 
+# What a fault in our own code generation raises. MalformedIR is an AssertionError.
+_OUR_FAULTS = (
+    AssertionError, ArithmeticError, AttributeError, LookupError, NameError, RuntimeError, StopIteration, SyntaxError,
+    TypeError, ValueError,
+)  # fmt: skip
+
 
 class LoadedModule:
     """Runs the file as it was generated, but for the objects behind its kernels' names."""
 
     def __init__(self, spec: Spec, plan: Plan) -> None:
-        self.generated = generate(spec.region, plan, replace(spec.target, triton=triton_release()))
-        self.namespace = _execute(self.generated.name, self.generated.source)
+        try:
+            self.generated = generate(spec.region, plan, replace(spec.target, triton=triton_release()))
+            self.namespace = _execute(self.generated.name, self.generated.source)
+        except _OUR_FAULTS as error:
+            raise CompileError(f"Generating its code failed with {type(error).__name__}: {error}") from error
         if spec.interpreted:
             self.namespace["torch"] = CpuLibrary(swizzled_scales=spec.target.arch.platform.swizzles_mx_scales)
         stand_in = InterpretedKernel if spec.interpreted else GpuKernel
@@ -55,6 +66,10 @@ class LoadedModule:
     def kernels(self, schedule: Schedule) -> list[LoadedKernel]:
         return [self.namespace[kernel.name] for kernel in self.generated.launches[schedule].kernels]
 
+    def compile(self, schedule: Schedule) -> None:
+        """Raise CompileError unless the machine code for the usual call compiles, fits, and is free of hazards."""
+        self.machine_code(schedule)
+
     def machine_code(self, schedule: Schedule) -> list[MachineCode]:
         return [kernel.machine_code() for kernel in self.kernels(schedule)]
 
@@ -73,9 +88,17 @@ def module_for(spec: Spec, variant: Variant | None = None, schedule: Schedule | 
     if variant is None or schedule is None:
         return LoadedModule(spec, spec.plan)
     if schedule == variant.schedule:
-        return module_for(spec)
+        with suppress(CompileError):  # it may be another range's kernel that can't be generated
+            return module_for(spec)
     alone = replace(variant, limits=(), schedule=schedule, reason=f"in place of {variant.schedule}")
     return LoadedModule(spec, replace(spec.plan, variants=(alone,)))
+
+
+def build(spec: Spec, variant: Variant, schedule: Schedule) -> Run:
+    """A candidate's launch function, once its usual machine code is compiled and accepted. Raises CompileError."""
+    module = module_for(spec, variant, schedule)
+    module.compile(schedule)
+    return module.launch(schedule)
 
 
 def _execute(name: str, source: str) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Runs a region with torch's own operators, one at a time.
 
-This is what a region means. It is also the last resort, where Triton can build no kernel at all.
+This is what a region means, so every kernel is checked against it. It is also the last resort, where Triton can build
+no kernel at all. It works on a block of the result and a part of K at a time, and so needs little memory at any size.
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,147 +14,271 @@ from torch import Tensor
 from ..ir.dtype import DType
 from ..ir.encoding import unpack
 from ..ir.operators import OPERATORS
-from ..ir.program import Combine, Memory, Op, Program, Reduction, number
+from ..ir.program import Combine, IndexedDim, Memory, Op, Program, Reduction, number
 from ..ir.region import Product, Region, Scaling, Section
 from ..ir.sizes import Size, evaluate
 from ..planning.selection import accumulator_dtype
+from .bounds import Bounded
 
 E2M1_VALUES = [sign * value for sign in (1.0, -1.0) for value in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+
+_SIDE = 1024  # no value of a block has more elements than a square of this side
 
 Positions = Mapping[str, Tensor]  # for each axis, its positions, shaped so that they broadcast
 
 
 def run_reference(region: Region, *args: Any) -> None:
     """Takes what a generated file's `run` takes."""
-    with torch.no_grad():
-        evaluator = _Evaluator(region, args)
-        for section in region.sections:
-            evaluator.run(section)
+    Evaluator(region, args).run()
 
 
-def _combined(values: Tensor, combine: Combine) -> Tensor:
-    """Over the last dimension."""
-    function: Any = {Combine.SUM: torch.sum, Combine.MAX: torch.amax, Combine.MIN: torch.amin}[combine]
-    return function(values, -1, keepdim=True).to(values.dtype)
+def _pieces(whole: range, size: int) -> list[range]:
+    return [whole[start : start + size] for start in range(0, len(whole), size)]
 
 
-def _reduced(value: Tensor, reduction: Reduction, at: Positions) -> Tensor:
-    dim = list(at).index(reduction.axis)
-    value = torch.broadcast_tensors(value, at[reduction.axis])[0].movedim(dim, -1)
-    runs = [_combined(run, reduction.combine).expand_as(run) for run in value.split(reduction.extent, -1)]
-    return torch.cat(runs, -1).movedim(-1, dim)
+def _fitting(*others: int) -> int:
+    """The longest side that a block can have beside each of these, as a power of two."""
+    return 1 << max(_SIDE**2 // max(*others, 1), 1).bit_length() - 1
 
 
-def _ranked(value: Tensor, op: Op, at: Positions) -> Tensor:
-    assert op.ranking
-    value, dim = torch.broadcast_tensors(value, *at.values())[0], list(at).index(op.ranking.axis)
-    ordered = value.sort(dim=dim, descending=op.ranking.largest, stable=True)
-    return (ordered.values if op.dtype.is_float else ordered.indices).narrow(dim, 0, op.ranking.count)
+def _joined(parts: Sequence[Bounded], dim: int) -> Bounded:
+    value = torch.cat([part.value for part in parts], dim)
+    if all(part.error is None for part in parts):
+        return Bounded(value)
+    return Bounded(value, torch.cat([part.margin.expand_as(part.value) for part in parts], dim))
 
 
-class _Evaluator:
-    def __init__(self, region: Region, args: tuple[Any, ...]) -> None:
+class Evaluator:
+    """Its values carry no errors. `oracle.Oracle` overrides the public methods below `run` to bound them."""
+
+    sums_of_a_product = 1
+
+    def __init__(self, region: Region, args: Sequence[Any]) -> None:
         names = [buffer.name for buffer in region.buffers] + [symbol.name for symbol in region.symbols]
-        self.region, self.args = region, dict(zip(names, args, strict=True))
+        self.region = region
+        self.args = dict(zip(names, args, strict=True))
         self.device = self.args[region.outputs[0].name].device
         for buffer in map(region.buffer, region.on_chip):
-            self.args[buffer.name] = torch.empty(self._size(buffer.span), dtype=buffer.dtype.torch, device=self.device)
-        self.statistics: dict[int | None, Tensor] = {}
-        for i, each in enumerate(region.statistics):
-            at = self._positions(b=region.batch, m=region.m, k=each.k)
-            values = torch.broadcast_tensors(self._values(each.program, at)[-1], at["k"])[0]
-            self.statistics[i] = _combined(values, each.combine)
+            self.args[buffer.name] = torch.empty(self.size(buffer.span), dtype=buffer.dtype.torch, device=self.device)
+        self._ends = self.args[region.groups.ends].tolist() if region.groups else []
+        self._statistics: list[Bounded] = []
+        self._best: dict[Op, tuple[Bounded, Tensor]] = {}  # a top-k's values and positions, in the blocks so far
 
-    def run(self, section: Section) -> None:
+    @torch.no_grad()
+    def run(self) -> None:
+        for statistic in self.region.statistics:
+            self._statistics.append(self._statistic(statistic.program, statistic.combine, self.size(statistic.k)))
+        for section in self.region.sections:
+            for block in self._blocks(section):
+                self._run_block(section, *block)
+
+    def compute(self, op: Op, args: Sequence[Bounded]) -> Bounded:
+        """An operator, a cast or a bitcast."""
+        values = [arg.value for arg in args]
+        if op.kind == "bitcast":
+            return Bounded(values[0].view(op.dtype.torch))
+        return Bounded((values[0] if op.kind == "cast" else OPERATORS[op.kind].reference(*values)).to(op.dtype.torch))
+
+    def combine(self, values: Bounded, combine: Combine) -> Bounded:
+        """Reduce the last dimension."""
+        function: Any = {Combine.SUM: torch.sum, Combine.MAX: torch.amax, Combine.MIN: torch.amin}[combine]
+        return Bounded(function(values.value, -1, keepdim=True).to(values.value.dtype))
+
+    def multiply(self, lhs: Bounded, rhs: Bounded) -> Tensor:
+        """The `sums_of_a_product` over a part of K, stacked."""
+        return (lhs.value @ rhs.value)[None]
+
+    def accumulator(self, sums: Tensor) -> Bounded:
+        """The accumulator that has these sums, over all of K."""
+        lhs = self.region.types.lhs
+        return Bounded((sums[0] if lhs.is_float else sums[0].long()).to(accumulator_dtype(lhs).torch))
+
+    def rows(self, index: Bounded, dim: IndexedDim) -> Tensor:
+        """The positions that an index stands for. One that is out of range fails as it does in eager."""
+        every = torch.arange(self.size(dim.size), device=self.device)
+        rows = index.value.long()
+        return every[rows] if dim.wraps else every.index_select(0, rows.flatten()).view(rows.shape)
+
+    def load(self, memory: Memory, offsets: Tensor, *index: Bounded) -> Bounded:
+        return Bounded(self.flat(memory.tensor)[offsets])
+
+    def store(self, memory: Memory, offsets: Tensor, value: Bounded, *index: Bounded) -> None:
+        """`offsets` and `value` have one shape."""
+        self.flat(memory.tensor)[offsets] = value.value
+
+    def places(self, best: Bounded, positions: Tensor) -> Bounded:
+        """The positions of a top-k, whose values are in order along the last dimension."""
+        return Bounded(positions)
+
+    def flat(self, name: str) -> Tensor:
+        tensor = self.args[name]
+        return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()], [1])
+
+    def size(self, size: Size) -> int:
+        return evaluate(size, self.args)
+
+    def _statistic(self, program: Program, combine: Combine, k: int) -> Bounded:
+        def of(batch: range, rows: range) -> Bounded:
+            at = self._positions(b=batch, m=rows, k=range(k))
+            return self.combine(self._whole(self._values(program, at)[-1], at), combine)
+
+        m = range(self.size(self.region.m))
+        batches = _pieces(range(self.size(self.region.batch)), _fitting(len(m) * k))
+        return _joined([_joined([of(batch, rows) for rows in _pieces(m, _fitting(k))], 1) for batch in batches], 0)
+
+    def _blocks(self, section: Section) -> Iterator[tuple[range, range, range]]:
+        """A block holds whole runs of each reduction. Those of one top-k follow each other."""
+        region = self.region
+        b, m, n = (range(self.size(size)) for size in (region.batch, region.m, section.n))
+        depth = min(max((self.size(product.k) for product in section.products), default=1), _SIDE)
+        least = region.ranking.width if region.ranking else 1
+        width = max(_fitting(min(len(m), _SIDE), depth), region.tile_multiple("n"), least)
+        columns = min(width, len(n))
+        height = max(_fitting(columns, depth), region.tile_multiple("m"), least)
+        rows = min(height, len(m))
+        is_by_group = region.groups and region.groups.axis == "k"
+        count = 1 if is_by_group else _fitting(rows * columns, rows * depth, depth * columns)
+        blocks = list(itertools.product(_pieces(b, count), _pieces(m, height), _pieces(n, width)))
+        if region.ranking and region.ranking.axis == "m":
+            blocks.sort(key=lambda block: (block[0].start, block[2].start))
+        return iter(blocks)
+
+    def _run_block(self, section: Section, b: range, m: range, n: range) -> None:
+        region = self.region
         sums: dict[int, Tensor] = {}
-        for each in section.products:
-            sums[each.accumulator] = sums.get(each.accumulator, 0) + self._product(section, each)
-        at = self._positions(b=self.region.batch, m=self.region.m, n=section.n)
-        if (groups := self.region.groups) and groups.axis == "m":
+        for product in section.products:
+            sums[product.accumulator] = sums.get(product.accumulator, 0) + self._product(product, b, m, n)
+        at = self._positions(b=b, m=m, n=n)
+        if (groups := region.groups) and groups.axis == "m":
             group = torch.bucketize(at["m"], self.args[groups.ends], right=True)
             at = {**at, "g": group.clamp(max=groups.count - 1)}
-        values = self._values(section.epilogue, at, sums)
-        if ranking := self.region.ranking:
-            at = {**at, ranking.axis: at[ranking.axis].narrow(list(at).index(ranking.axis), 0, ranking.count)}
+        if (ranking := region.ranking) and (m if ranking.axis == "m" else n).start == 0:
+            self._best.clear()
+        values = self._values(section.epilogue, at, {i: self.accumulator(total) for i, total in sums.items()})
+        if ranking:
+            at = self._positions(**{"b": b, "m": m, "n": n, ranking.axis: range(ranking.count)})
         for store in section.stores:
-            value, *index = (values[each] for each in store.values)
-            offsets, value = torch.broadcast_tensors(self._offsets(store.memory, at, *index), value)
-            self._flat(store.memory.tensor)[offsets] = value
+            value, *index = (values[i] for i in store.values)
+            offsets = torch.broadcast_tensors(self._offsets(store.memory, at, *index), value.value)[0]
+            self.store(store.memory, offsets, value.expand(offsets.shape), *index)
 
-    def _product(self, section: Section, each: Product) -> Tensor:
-        region, groups = self.region, self.region.groups
-        rows, columns = {"m": region.m, "k": each.k}, {"k": each.k, "n": section.n}
+    def _product(self, product: Product, b: range, m: range, n: range) -> Tensor:
+        groups = self.region.groups
+        k = range(self.size(product.k))
+        sums = torch.zeros(self.sums_of_a_product, len(b), len(m), len(n), dtype=self._wide, device=self.device)
+        spans = list(itertools.pairwise([0, *self._ends]))
         if groups is None:
-            lhs, rhs = self._operand(each, 0, b=region.batch, **rows), self._operand(each, 1, b=region.batch, **columns)
-            total = lhs @ rhs
+            parts = [(m, k, {"b": b})]
+        elif groups.axis == "k":
+            parts = [(m, k[slice(*spans[b.start])], {"g": range(1)})]
         else:
-            lhs = self._operand(each, 0, b=1, **rows)[0]
-            rhs = self._operand(each, 1, g=groups.count if groups.axis == "m" else 1, **columns)
-            spans = [slice(*span) for span in itertools.pairwise([0, *self.args[groups.ends].tolist()])]
-            if groups.axis == "k":
-                total = torch.stack([lhs[:, span] @ rhs[0, span] for span in spans])
-            else:
-                total = lhs.new_zeros(1, len(lhs), rhs.shape[-1])
-                for span, weight in zip(spans, rhs, strict=True):
-                    total[0, span] = lhs[span] @ weight
-        return (total if region.types.lhs.is_float else total.long()).to(accumulator_dtype(region.types.lhs).torch)
+            overlaps = (range(max(start, m.start), min(end, m.stop)) for start, end in spans)
+            parts = [(rows, k, {"g": range(group, group + 1)}) for group, rows in enumerate(overlaps) if rows]
+        for rows, depth, batch in parts:
+            for part in _pieces(depth, _fitting(len(b) * len(rows), len(b) * len(n))):
+                lhs = self._operand(product, 0, b=range(1) if groups else b, m=rows, k=part)
+                rhs = self._operand(product, 1, **batch, k=part, n=n)
+                sums[:, :, rows.start - m.start : rows.stop - m.start] += self.multiply(lhs, rhs)
+        return sums
 
-    def _operand(self, each: Product, side: int, **extents: Size) -> Tensor:
-        """In a type whose products and sums are exact enough: a GPU has no integer matmul for every shape."""
-        types, at = self.region.types, self._positions(**extents)
-        value = self._values(each.operands[side], at)[-1]
+    @property
+    def _wide(self) -> torch.dtype:
+        """A type whose products and sums are exact enough: a GPU has no integer matmul for every shape."""
+        lhs = self.region.types.lhs
+        return torch.float32 if lhs.is_float and lhs.bits <= 16 else torch.float64
+
+    def _operand(self, product: Product, side: int, **ranges: range) -> Bounded:
+        types = self.region.types
+        at = self._positions(**ranges)
+        operand = self._values(product.operands[side], at)[-1]
+        value = operand.value
         if types.lhs is DType.E2M1:
             value = torch.tensor(E2M1_VALUES, device=self.device)[value >> at["k"] % 2 * 4 & 15]
-        value = value.to(torch.float32 if types.lhs.is_float and types.lhs.bits <= 16 else torch.float64)
-        if each.scales:
-            scale = self._values(each.scales[side], at)[-1]
-            value = value * (scale.view(torch.float8_e8m0fnu).float() if types.scaling is Scaling.MX else scale.float())
-        return value.expand([positions.numel() for positions in at.values()])
+        operand = Bounded(value.to(self._wide), operand.error)
+        if product.scales:
+            scale = self._values(product.scales[side], at)[-1]
+            factor = (scale.value.view(torch.float8_e8m0fnu) if types.scaling is Scaling.MX else scale.value).float()
+            operand = self.compute(Op("mul", DType.F32), [operand, Bounded(factor, scale.error)])
+        return self._whole(operand, at)
 
-    def _values(self, program: Program, at: Positions, sums: Mapping[int, Tensor] | None = None) -> list[Tensor]:
-        values: list[Tensor] = []
+    def _values(self, program: Program, at: Positions, sums: Mapping[int, Bounded] | None = None) -> list[Bounded]:
+        values: list[Bounded] = []
         for op in program:
-            values.append(self._value(op, [values[arg] for arg in op.args], at, sums or {}).to(op.dtype.torch))
+            value = self._value(op, [values[arg] for arg in op.args], at, sums or {})
+            if value.value.dtype != op.dtype.torch:
+                value = self.compute(Op("cast", op.dtype), [value])
+            values.append(value)
         return values
 
-    def _value(self, op: Op, args: list[Tensor], at: Positions, sums: Mapping[Any, Tensor]) -> Tensor:
-        if op.kind in OPERATORS:
-            return OPERATORS[op.kind].reference(*args)
-        if op.kind == "cast":
-            return args[0]
-        if op.kind == "bitcast":
-            return args[0].view(op.dtype.torch)
+    def _value(self, op: Op, args: list[Bounded], at: Positions, sums: Mapping[Any, Bounded]) -> Bounded:
+        if op.kind in OPERATORS or op.kind in ("cast", "bitcast"):
+            return self.compute(op, args)
         if op.kind == "product":
             return sums[op.index]
         if op.kind == "statistic":
-            return self.statistics[op.index]
+            return self._statistics[op.index or 0].map(lambda rows: rows[at["b"], at["m"], 0])
         if op.ranking:
-            return _ranked(args[0], op, at)
+            return self._ranked(args[0], op, at)
         if op.reduction:
-            return _reduced(args[0], op.reduction, at)
+            return self._reduced(args[0], op.reduction, at)
         if op.memory is None:
-            value = number(op) if op.kind == "constant" else self._size(op.size)
-            return torch.full((), value, dtype=op.dtype.torch, device=self.device)
+            value = number(op) if op.kind == "constant" else self.size(op.size)
+            return Bounded(torch.full((), value, dtype=op.dtype.torch, device=self.device))
         if op.kind == "scalar":
-            return self.args[op.memory.tensor].to(self.device)
+            return Bounded(self.args[op.memory.tensor].to(self.device))
         offsets = self._offsets(op.memory, at, *args)
-        return offsets if op.kind in ("position", "checked") else self._flat(op.memory.tensor)[offsets]
+        if op.kind in ("position", "checked"):
+            return Bounded(offsets, args[0].error if args else None)
+        return self.load(op.memory, offsets, *args)
 
-    def _positions(self, **extents: Size) -> Positions:
-        ranges = (torch.arange(self._size(size), device=self.device) for size in extents.values())
+    def _reduced(self, value: Bounded, reduction: Reduction, at: Positions) -> Bounded:
+        dim = list(at).index(reduction.axis)
+        line = value.map(lambda tensor: torch.broadcast_tensors(tensor, at[reduction.axis])[0].movedim(dim, -1))
+        length = line.value.shape[-1]
+        split = length - length % reduction.extent
+
+        def runs(start: int, stop: int, extent: int) -> Bounded:
+            grouped = line.map(lambda tensor: tensor[..., start:stop].unflatten(-1, (-1, extent)))
+            return self.combine(grouped, reduction.combine).map(lambda run: run.expand_as(grouped.value).flatten(-2))
+
+        parts = (0, split, reduction.extent), (split, length, length - split)
+        return _joined([runs(*part) for part in parts if part[1] > part[0]], -1).map(lambda run: run.movedim(-1, dim))
+
+    def _ranked(self, value: Bounded, op: Op, at: Positions) -> Bounded:
+        """Merge a block into the best so far. One more is kept than is asked for, to see how close it came."""
+        assert op.ranking
+        count = op.ranking.count
+        dim = list(at).index(op.ranking.axis)
+        line = self._whole(value, at).map(lambda tensor: tensor.movedim(dim, -1))
+        positions = at[op.ranking.axis].flatten().expand_as(line.value)
+        if op in self._best:
+            line = _joined([self._best[op][0], line], -1)
+            positions = torch.cat([self._best[op][1], positions], -1)
+        order = line.value.argsort(dim=-1, descending=op.ranking.largest, stable=True)[..., : count + 1]
+        best = Bounded(line.value.gather(-1, order), None if line.error is None else line.error.amax(-1, keepdim=True))
+        self._best[op] = best, positions.gather(-1, order)
+        result = best if op.dtype.is_float else self.places(*self._best[op])
+        return result.map(lambda tensor: tensor[..., :count].movedim(-1, dim))
+
+    def _positions(self, **ranges: range) -> Positions:
         shapes = [-1, 1, 1], [1, -1, 1], [1, 1, -1]
-        return {axis: each.view(shape) for axis, each, shape in zip(extents, ranges, shapes, strict=True)}
+        return {
+            axis: torch.arange(span.start, span.stop, device=self.device).view(shape)
+            for (axis, span), shape in zip(ranges.items(), shapes, strict=True)
+        }
 
-    def _offsets(self, memory: Memory, at: Positions, *index: Tensor) -> Tensor:
-        offsets = torch.full((1, 1, 1), self._size(memory.access.offset), device=self.device)
+    @staticmethod
+    def _whole(value: Bounded, at: Positions) -> Bounded:
+        return value.expand(torch.broadcast_shapes(*(positions.shape for positions in at.values())))
+
+    def _offsets(self, memory: Memory, at: Positions, *index: Bounded) -> Tensor:
+        offsets = torch.full((1, 1, 1), self.size(memory.access.offset), device=self.device)
         if dim := memory.gather:
-            every, rows = torch.arange(self._size(dim.size), device=self.device), index[0].long()
-            picked = every[rows] if dim.wraps else every.index_select(0, rows.flatten()).view(rows.shape)
-            offsets = offsets + picked * self._size(dim.stride)
+            offsets = offsets + self.rows(index[0], dim) * self.size(dim.stride)
         for term in memory.access.terms:
-            subaxis = at[term.subaxis.axis] // self._size(term.subaxis.step)
-            subaxis = subaxis if term.subaxis.leading else subaxis % self._size(term.subaxis.extent)
-            offsets = offsets + subaxis * self._size(term.stride)
+            subaxis = at[term.subaxis.axis] // self.size(term.subaxis.step)
+            subaxis = subaxis if term.subaxis.leading else subaxis % self.size(term.subaxis.extent)
+            offsets = offsets + subaxis * self.size(term.stride)
         if tiles := memory.tiles:
             encoding, (first, second) = tiles.encoding, tiles.encoding.inner_tiles
             order = torch.arange(first * second, device=self.device).view(1, 1, *encoding.memory_shape)
@@ -161,10 +286,3 @@ class _Evaluator:
             within = within.T if encoding.transposed else within
             offsets = offsets + within[at[tiles.axes[0]] % first, at[tiles.axes[1]] // tiles.grain % second]
         return offsets
-
-    def _flat(self, name: str) -> Tensor:
-        tensor = self.args[name]
-        return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()], [1])
-
-    def _size(self, size: Size) -> int:
-        return evaluate(size, self.args)

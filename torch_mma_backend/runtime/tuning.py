@@ -5,7 +5,7 @@ import os
 import reprlib
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
@@ -16,11 +16,11 @@ from filelock import FileLock
 from ..compat import require_triton
 from ..errors import MmaError
 from ..ir import codec
-from ..ir.plan import Schedule, Variant
+from ..ir.plan import VENDOR, Schedule, Variant
 from ..ir.sizes import Size, is_static
 from ..planning.work import Operand, summarise
 from .clocks import Method
-from .files import read_limited, replace_whole, require_regular
+from .files import read_json, replace_whole, require_regular
 from .spec import Spec
 
 FORMAT = 2  # format 1 has no `method`, as it timed every launch alone
@@ -66,10 +66,16 @@ def key_of(spec: Spec, variant: Variant) -> Key:
     return Key(f"{spec.chip.chip} ({spec.chip.name}, {spec.chip.units} units)", require_triton(), " ".join(words))
 
 
+def fastest_first(times: Times) -> list[tuple[Schedule, float]]:
+    """The vendor keeps a tie. Among our kernels, the earlier one does."""
+    timed = [(schedule, time) for schedule, time in times.items() if time is not None]
+    return sorted(timed, key=lambda pair: (pair[1], pair[0] != VENDOR))
+
+
 def read(path: Path) -> Records:
     """Raises MmaError for a file that is damaged, newer or too large."""
     try:
-        data = json.loads(read_limited(path, _WHAT), parse_float=_number)
+        data = read_json(path, _WHAT, parse_float=_number)
         if type(data["format"]) is int and data["format"] > FORMAT:
             raise MmaError(
                 f"The tuning file {path} has format {data['format']}, and this release reads up to {FORMAT}. "
@@ -124,12 +130,14 @@ def _has_type(value: Any, hint: Any) -> bool:
     return type(value) is (str if issubclass(hint, str) else hint)
 
 
-def merge_into(path: Path, records: Mapping[Key, Times]) -> None:
-    """Add to a file, or make it."""
+def merge_into(path: Path, records: Mapping[Key, Times], unless: Callable[[], bool] = lambda: False) -> bool:
+    """Add to a file, or make it. `unless` is asked while no other process can write. Returns whether it added."""
     path = path.resolve()
     require_regular(path, _WHAT)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock", timeout=_LOCK_SECONDS):
+        if unless():
+            return False
         merged = read(path) if path.exists() else {}
         for key, times in records.items():
             merged[key] = merged.get(key, {}) | times
@@ -138,6 +146,7 @@ def merge_into(path: Path, records: Mapping[Key, Times]) -> None:
             for key, times in sorted(merged.items())
         )
         replace_whole(path, f'{{"format": {FORMAT}, "records": [\n' + ",\n".join(lines) + "\n]}\n", _WHAT)
+    return True
 
 
 class TuningFile:
@@ -145,14 +154,14 @@ class TuningFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self._records, self._writable = path, Records(), True
-        self._seen: tuple[int, int] | None = None
+        self._seen: tuple[int, ...] | None = None
 
     def get(self, key: Key) -> Times:
         """Also finds what another process has written since."""
         try:
             require_regular(self.path, _WHAT)
             status = self.path.stat()
-            if self._seen != (seen := (status.st_mtime_ns, status.st_size)):
+            if self._seen != (seen := (status.st_ino, status.st_mtime_ns, status.st_size)):
                 self._seen = seen
                 self._records |= read(self.path)
         except FileNotFoundError:
@@ -161,13 +170,14 @@ class TuningFile:
             self._give_up(error)
         return self._records.get(key, {})
 
-    def put(self, key: Key, times: Times) -> None:
-        self._records[key] = self._records.get(key, {}) | times
+    def put(self, key: Key, times: Times, unless: Callable[[], bool] = lambda: False) -> None:
+        """Keep the times, unless another process turns out to have been first."""
         try:
-            if self._writable:
-                merge_into(self.path, {key: times})
+            if self._writable and not merge_into(self.path, {key: times}, unless):
+                return
         except (MmaError, OSError) as error:
             self._give_up(error)
+        self._records[key] = self._records.get(key, {}) | times
 
     def _give_up(self, error: Exception) -> None:
         if self._writable:

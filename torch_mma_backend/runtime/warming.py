@@ -1,6 +1,8 @@
 """`warm_up`: does now all the compiling and timing that later calls would do."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +11,15 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from ..errors import CompileError, MmaError
 from ..ir.plan import Variant
-from . import autotune, history, loader
+from ..ir.sizes import evaluate
+from . import autotune, history, loader, serving
+from .admission import Errors
 from .check import compile_soon
 from .examples import Example
 from .loader import LoadedRegion
 from .module import module_for
 
+_ROWS_TO_CHECK = 2**16
 _META = torch.device("meta")
 
 
@@ -27,6 +32,9 @@ def warm_up() -> int:
     regions = [loader.region_for(spec) for spec in specs if spec]
     if any(not each.spec.interpreted for each in regions) and _is_capturing():
         raise MmaError("mma.warm_up() can't time anything while a CUDA graph is being captured. Call it before.")
+    # A region in a branch that was never taken has had no call. It is taken to be where the others are.
+    devices = [region.example.device for region in regions if region.example and not region.spec.interpreted]
+    device = devices[0] if devices else torch.device("cuda")
     ranges = [(region, variant) for region in regions for variant in region.spec.plan.variants]
     new = [(region, variant) for region, variant in ranges if variant not in region.chosen]
     for region, variant in new:
@@ -38,7 +46,7 @@ def warm_up() -> int:
         disable=not (ranges and console.is_terminal), redirect_stdout=False, redirect_stderr=False,
     ) as progress:  # fmt: skip
         for region, variant in progress.track(ranges, description="Warming up mma kernels"):
-            _warm(region, variant)
+            _warm(region, variant, torch.device("cpu") if region.spec.interpreted else device)
     return len(new)
 
 
@@ -46,29 +54,43 @@ def _is_capturing() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
 
 
-def _warm(region: LoadedRegion, variant: Variant) -> None:
-    spec = region.spec
-    # A region in a branch that was never taken has had no call.
-    first = region.example or Example(spec.region, torch.device("cpu" if spec.interpreted else "cuda"), {})
-    example = first.resized(variant.sizes)
+def _warm(region: LoadedRegion, variant: Variant, device: torch.device) -> None:
+    example = (region.example or Example(region.spec.region, device, {})).resized(variant.sizes)
     with torch.cuda.device(example.device) if example.device.type == "cuda" else nullcontext():
-        if variant not in region.chosen:
-            region.choose(variant, _timing_arguments(region, variant, example))
-        while not (choice := region.chosen[variant]).by_reference:
-            try:
-                module = module_for(spec, variant, choice.schedule)
-                for each in example.specialisations(variant):
-                    module.rehearse(choice.schedule, each.arguments(_META))
-                return
-            except CompileError as error:
-                region.choose(variant, (), (*choice.failures, (choice.schedule, str(error))))
+        failures = {} if variant not in region.chosen else _load(region, variant, example)
+        while failures or variant not in region.chosen:
+            is_reached = example.variant_of(region.spec.plan) == variant
+            region.choose(variant, _arguments(region, example) if is_reached else [], failures, is_made_up=True)
+            failures = _load(region, variant, example)
 
 
-def _timing_arguments(region: LoadedRegion, variant: Variant, example: Example) -> list[Any]:
-    """None where nothing is to be timed, no call can reach the range, or its tensors don't fit."""
-    spec = region.spec
-    may_time = spec.tuned and autotune.clock_for(spec)
-    if may_time and example.variant_of(spec.plan) == variant and example.is_within_its_tensors():
+def _load(region: LoadedRegion, variant: Variant, example: Example) -> Errors:
+    """Load and check the machine code that the range's other calls need. Returns its candidate, if that fails."""
+    choice = region.chosen[variant]
+    if choice.by_reference:
+        return {}
+    most_rows = max(variant.sizes.m, _ROWS_TO_CHECK)
+
+    def admit(other: Example, _: Sequence[Any]) -> None:
+        # The one with 64-bit offsets has billions of elements, which a warm-up does not allocate.
+        if evaluate(other.region.m, other.values) <= most_rows and (args := _arguments(region, other)):
+            region.admit(variant, choice, args)
+
+    try:
+        module = module_for(region.spec, variant, choice.schedule)
+        for other in example.specialisations(variant):
+            serving.call.pending = partial(admit, other), ()
+            module.rehearse(choice.schedule, other.arguments(_META))
+    except CompileError as error:
+        return {choice.schedule: error.with_traceback(None)}
+    finally:
+        serving.call.pending = None
+    return {}
+
+
+def _arguments(region: LoadedRegion, example: Example) -> list[Any]:
+    """There are none where nothing is checked, or where the tensors don't fit."""
+    if autotune.clock_for(region.spec) and example.is_within_its_tensors():
         with suppress(torch.OutOfMemoryError):
             return example.arguments(example.device)
     return []

@@ -13,8 +13,8 @@ from unittest import mock
 from ..compat.dispatch import Watch
 from ..ir.sizes import evaluate
 from ..runtime import loader
-from ..runtime.autotune import is_autotuning
 from ..runtime.kernels import GpuKernel, InterpretedKernel
+from ..runtime.worker import is_autotuning
 
 _GROUPED = ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 # Where each operator has its left operand.

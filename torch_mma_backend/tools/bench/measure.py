@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 
 from ...compat.dispatch import named_tensors
+from ...ir.plan import Schedule
 from ...ir.sizes import cdiv
 from ...planning.dispatch import every_candidate
 from ...runtime import autotune, history
 from ...runtime.check import compile_and_check
 from ...runtime.choice import choices
+from ...runtime.clocks import Calls
 from ...runtime.module import module_for
+from ...runtime.numeric_check import CannotJudge, NumericCheck
 from ...targets import Target
 from ..explain import explain
 from ..timing import Sampler
@@ -128,7 +131,14 @@ class Bench:
         ranked = every_candidate(spec.region, variant.sizes, spec.target)
         candidates = list(dict.fromkeys([planned, *(each.schedule for each in ranked)]))
         args = module_for(spec).namespace["example"](self.device)
-        times = autotune.time_candidates(spec, variant, candidates, args, lambda calls: median(clock(calls)), True)
+
+        def timer(calls: Calls) -> dict[Schedule, float]:
+            return {schedule: median(clock(launches)) for schedule, launches in calls.items()}
+
+        try:
+            times = autotune.time_candidates(NumericCheck(spec, variant, args), candidates, timer, True)
+        except CannotJudge:
+            return {"times_us": {}}
         timed = {schedule: time for schedule, time in times.items() if time is not None}
         best = min(timed, key=timed.__getitem__)
         return {

@@ -12,7 +12,7 @@ import torch
 
 from ...compat import require_triton
 from ...errors import MmaError, unknown
-from ...runtime.files import read_limited, replace_whole
+from ...runtime.files import read_json, replace_whole
 from ...runtime.tuning import is_measurement
 from . import plots, summary
 from .measure import Bench
@@ -85,7 +85,7 @@ def run(
 
 def _earlier(file: Path, setting: dict[str, Any]) -> list[dict[str, Any]]:
     try:
-        earlier = json.loads(read_limited(file, _WHAT))
+        earlier = read_json(file, _WHAT)
         changed = [name for name, value in setting.items() if earlier[name] != value]
         rows = earlier["problems"]
         if not (isinstance(rows, list) and all(map(_is_row, rows))):

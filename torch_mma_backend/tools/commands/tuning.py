@@ -30,8 +30,8 @@ def run(args: Namespace) -> int:
         return 0
     rows = []
     for key, times in sorted(records.items()):
-        time, winner = min(((t, str(s)) for s, t in times.items() if t is not None), default=(float("nan"), "none"))
-        cells = key.chip, key.triton, key.problem, key.method, winner, f"{time:.1f}"
+        winner, time = next(iter(tuning.fastest_first(times)), ("none", float("nan")))
+        cells = key.chip, key.triton, key.problem, key.method, str(winner), f"{time:.1f}"
         rows.append(
             dict(zip(("Chip", "Triton", "Problem", "Timed", "Fastest", "us"), map(printable, cells), strict=True))
         )

@@ -1,0 +1,50 @@
+"""Settles what serves a range: the fastest candidate whose machine code is sound and whose numbers have passed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..errors import CompileError
+from ..ir.plan import Schedule, Variant
+from . import autotune
+from .check import compile_and_check
+from .choice import Choice, Failures
+from .clocks import Clock
+from .kernels import Refused
+from .module import build
+from .numeric_check import CannotJudge, NumericCheck
+from .spec import Spec
+
+Errors = dict[Schedule, CompileError]  # the candidates that are ruled out
+
+
+class Wrong(Refused):
+    """The kernel failed the numeric check, which has warned of it."""
+
+
+def settle(spec: Spec, variant: Variant, args: Sequence[Any], clock: Clock | None, errors: Errors) -> Choice:
+    """Without a clock, nothing is launched. `errors` gains the candidates that fail here."""
+    check = NumericCheck(spec, variant, args) if clock else None
+    while True:
+        known: Failures = tuple((schedule, str(error)) for schedule, error in errors.items())
+        choice = autotune.decide(spec, variant, compile_and_check(spec, variant, known), args, clock, check)
+        failures = tuple(pair for pair in choice.failures if not isinstance(errors.get(pair[0]), Refused))
+        choice = replace(choice, failures=failures)
+        if choice.by_reference:
+            return replace(choice, checked=True)
+        try:
+            build(spec, variant, choice.schedule)  # a tuning file's winner has not been compiled yet
+            if check:
+                admit(check, choice.schedule)
+        except CompileError as error:
+            errors[choice.schedule] = error.with_traceback(None)
+        except CannotJudge as reason:
+            return choice.noting(f"its numbers were not checked: {reason}")
+        else:
+            return replace(choice, checked=check is not None)
+
+
+def admit(check: NumericCheck, schedule: Schedule) -> None:
+    """Raises Wrong unless the candidate has passed, or does now."""
+    if not check.has_passed(schedule) and (fault := check.fault(schedule)):
+        raise Wrong(fault)

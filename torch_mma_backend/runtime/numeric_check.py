@@ -1,0 +1,168 @@
+"""Runs a candidate on scratch tensors, and holds every element of its outputs to the reference."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import TritonError
+
+from ..errors import CompileError
+from ..ir.plan import Schedule, Variant
+from . import passed, worker
+from .bounds import distance, ulps
+from .module import Run, build
+from .oracle import BadIndex, Oracle
+from .scratch import Indices, Scratch, Values
+from .spec import Spec
+
+log = logging.getLogger(__name__)
+
+_ENOUGH = 1 / 8  # of each output's elements must be able to tell, or other values are tried too
+_NO_MEMORY = "there was too little free memory"
+_LAST_PLACES = 4  # in which an f32 or f64 result may always differ, as a fused multiply-add makes it
+_CHUNK = 2**22
+_FAILURES = (RuntimeError, ValueError, TypeError, LookupError, TritonError)  # of a launch, or of the vendor's library
+
+
+class CannotJudge(Exception):
+    """Nothing is known of any candidate, for the reason given."""
+
+
+@dataclass(frozen=True)
+class _Expected:
+    """On the host, so that the device never holds a second copy of the outputs."""
+
+    values: Values
+    indices: Indices
+    outputs: dict[str, Tensor]
+    errors: dict[str, Tensor]
+    read: dict[str, Tensor]  # of each padded input
+
+
+class NumericCheck:
+    """For calls with the sizes and alignments of `args`. It makes the reference when that is first needed, and once."""
+
+    def __init__(self, spec: Spec, variant: Variant, args: Sequence[Any]) -> None:
+        self.spec = spec
+        self.variant = variant
+        self.args = args
+        self.output: Tensor = args[len(spec.region.inputs)]
+        self._faults: dict[Schedule, str | None] = {}
+        self._is_filled = False
+
+    def has_passed(self, schedule: Schedule) -> bool:
+        """On this GPU, in this process or an earlier one."""
+        return passed.has(passed.mark_of(self.spec, self.variant, schedule, self.args))
+
+    def fault(self, schedule: Schedule) -> str | None:
+        """What is wrong with a candidate, if anything is. Raises CompileError, or CannotJudge."""
+        if schedule not in self._faults:
+            launch = build(self.spec, self.variant, schedule)
+            try:
+                fault = self._faults[schedule] = worker.beside(self.output, lambda: self._judge(launch))
+            except torch.OutOfMemoryError:
+                raise CannotJudge(_NO_MEMORY) from None
+            mark = passed.mark_of(self.spec, self.variant, schedule, self.args)
+            (passed.remove if fault else passed.add)(mark)
+            if fault:
+                warnings.warn(f"An mma kernel failed its check, so we dropped {schedule}: {fault}", stacklevel=2)
+        return self._faults[schedule]
+
+    def scratch_for_timing(self) -> Scratch:
+        """With realistic values, and the indices that have proved valid."""
+        self._is_filled = False
+        self._scratch.fill(Values.NORMAL, self._expected().indices)
+        return self._scratch
+
+    @cached_property
+    def _scratch(self) -> Scratch:
+        return Scratch(self.spec.region, self.args)
+
+    def _judge(self, launch: Run) -> str | None:
+        expected = self._expected()
+        scratch = self._scratch
+        if self._is_filled:
+            scratch.clear_outputs()
+        else:
+            scratch.fill(expected.values, expected.indices)
+            for name, read in expected.read.items():
+                scratch.flat(name).view(torch.uint8).view(len(read), -1).mul_(read.to(self.output.device)[:, None])
+            self._is_filled = True
+        try:
+            launch(*scratch.args)
+        except (torch.OutOfMemoryError, CompileError):
+            raise
+        except _FAILURES as error:
+            return str(error)
+        faults = (_difference(name, scratch.flat(name), expected) for name in scratch.outputs)
+        return next(filter(None, faults), None)
+
+    def _expected(self) -> _Expected:
+        if isinstance(self._reference, str):
+            raise CannotJudge(self._reference)
+        return self._reference
+
+    @cached_property
+    def _reference(self) -> _Expected | str:
+        """It is the reason, if there can be none."""
+        try:
+            return self._search()
+        except torch.OutOfMemoryError:
+            return _NO_MEMORY
+        except _FAILURES as error:
+            warnings.warn(f"An mma kernel could not be checked, since its reference failed: {error}", stacklevel=2)
+            return f"its reference failed: {error}"
+
+    def _search(self) -> _Expected | str:
+        """Take the first values with which the outputs tell enough, or else the best."""
+        best: _Expected | str = "no indices could be found that are sure to be valid"
+        best_score = 0, 0.0
+        for indices in self._scratch.index_choices():
+            with suppress(BadIndex):
+                for values in Values.WHOLE, Values.SMALL, Values.POSITIVE, Values.CALLED:
+                    oracle = self._consult(values, indices)
+                    shares = [share for share in oracle.shares if share]
+                    if (score := (len(shares), min(shares, default=0))) > best_score:
+                        best = self._kept(oracle, values, indices)
+                        best_score = score
+                    elif isinstance(best, str):
+                        best = "its results were all zero, NaN or uncertain, with every input that was tried"
+                    if min(oracle.shares, default=0) >= _ENOUGH:
+                        return best
+                if not oracle.has_repeated_stores:
+                    break
+        return best
+
+    def _consult(self, values: Values, indices: Indices) -> Oracle:
+        self._scratch.fill(values, indices)
+        oracle = Oracle(self.spec.region, self._scratch.args, self._scratch.padded)
+        oracle.run()
+        log.debug("with %s and %s, these shares of the outputs tell: %s", values, indices, oracle.shares)
+        return oracle
+
+    def _kept(self, oracle: Oracle, values: Values, indices: Indices) -> _Expected:
+        outputs = {name: self._scratch.flat(name).to("cpu", copy=True) for name in self._scratch.outputs}
+        errors = {name: oracle.errors[name].cpu() for name in outputs if name in oracle.errors}
+        return _Expected(values, indices, outputs, errors, {name: read.cpu() for name, read in oracle.read.items()})
+
+
+def _difference(name: str, flat: Tensor, expected: _Expected) -> str | None:
+    """Describe the first element of an output that is further from the reference than its error allows."""
+    for start in range(0, len(flat), _CHUNK):
+        part = slice(start, start + _CHUNK)
+        got = flat[part]
+        want = expected.outputs[name][part].to(flat.device)
+        allowed = expected.errors[name][part].to(flat.device) if name in expected.errors else 0
+        if want.is_floating_point() and want.itemsize >= 4:
+            allowed = allowed + ulps(want, _LAST_PLACES)
+        is_wrong = (distance(got, want) > allowed) & (distance(want, want) == 0)  # a NaN may be any value
+        if is_wrong.any():
+            i = int(is_wrong.nonzero()[0])
+            return f"its numbers are wrong: element {start + i} of {name} is {got[i].item()}, not {want[i].item()}"
+    return None
