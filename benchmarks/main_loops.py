@@ -32,10 +32,10 @@ def _empty(dtype: torch.dtype, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def _int4(dtype: torch.dtype, group: int = 128) -> Layer:
+def _int4(dtype: torch.dtype, group: int = 128, *, offsets: bool = False) -> Layer:
     def layer(x: Tensor, packed: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-        codes = torch.stack((packed & 15, packed >> 4), -1).view(N, -1, group)
-        return F.linear(x, ((codes.to(dtype) - zero) * scale).flatten(1))
+        codes = torch.stack((packed & 15, packed >> 4), -1).view(N, -1, group).to(dtype)
+        return F.linear(x, ((codes - 8) * scale + zero if offsets else (codes - zero) * scale).flatten(1))
 
     return layer, (_empty(torch.uint8, N, K // 2), _empty(dtype, N, K // group, 1), _empty(dtype, N, K // group, 1))
 
@@ -54,6 +54,7 @@ def _checkpoint(layout: formats.Format, dtype: torch.dtype) -> Layer:
 FORMATS: dict[str, Callable[[torch.dtype], Layer]] = {
     "int4": _int4,
     "int4-groups-of-32": lambda dtype: _int4(dtype, 32),
+    "int4-with-offsets": partial(_int4, offsets=True),
     "int8": lambda dtype: _bytes(dtype, torch.int8),
     "fp8": lambda dtype: _bytes(dtype, torch.float8_e4m3fn),
     **{name: partial(_checkpoint, each) for name, each in formats.FORMATS.items()},

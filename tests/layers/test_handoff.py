@@ -88,6 +88,14 @@ def test_rows_of_any_size_are_as_accurate_as_eagers(target, candidate, at_any_si
     assert_accurate(block("rms"), a, x, *rest, options=options_for(target, candidate=candidate))
 
 
+@pytest.mark.numeric
+def test_rows_whose_squares_overflow_become_zeros_as_in_eager(at_any_size):
+    a, x, gain, wo, gate, up = example()
+    x[0, 0], x[0, 1], x[0, 2, 0] = 1e35, 3e38, float("inf")
+    ran = fused(block("rms"), (a, x, gain.abs() + 1, wo, gate.abs(), up))
+    assert [len(region.statistics) for region in ran.regions] == [0, 1]
+
+
 @pytest.mark.parametrize(
     ("norm", "dtype", "options"),
     [

@@ -14,12 +14,16 @@ slow = pytest.mark.slow
     ("name", "target", "dtype", "most"),
     [
         ("int4", "sm_90", torch.bfloat16, 3),
-        ("int4", "gfx942", torch.bfloat16, 3.1 if triton_release() == (3, 6) else 3),
+        ("int4", "gfx942", torch.bfloat16, 6.2 if triton_release() == (3, 6) else 4.8),
+        pytest.param(
+            "compressed-tensors", "gfx942", torch.bfloat16, 4 if triton_release() == (3, 6) else 3.4, marks=slow
+        ),
+        pytest.param("int4-with-offsets", "sm_90", torch.bfloat16, 3.6, marks=slow),
         pytest.param("int4", "sm_90", torch.float16, 3, marks=slow),
         pytest.param("int4", "gfx942", torch.float16, 3, marks=slow),
         ("int4", "sm_80", torch.bfloat16, 3.5),
         pytest.param("int4", "sm_80", torch.float16, 3.5, marks=slow),
-        pytest.param("int4", "gfx950", torch.bfloat16, 3, marks=slow),
+        pytest.param("int4", "gfx950", torch.bfloat16, 3.7, marks=slow),
         pytest.param("awq", "sm_90", torch.bfloat16, 3.2, marks=slow),
         pytest.param("awq", "gfx942", torch.float16, 4.5, marks=slow),
         pytest.param("nf4", "sm_90", torch.bfloat16, 4.5, marks=slow),

@@ -109,7 +109,7 @@ def test_formats(name, target, dtype, rows):
 
 
 def test_a_scale_that_is_the_same_along_k_leaves_the_loop():
-    region = run(Quantised("int8, channel", 75, torch.bfloat16), whole(3, 75, dtype=torch.bfloat16), AMD)
+    region = run(Quantised("int8, channel", 75, torch.float16), whole(3, 75, dtype=torch.float16), AMD)
     assert [op.kind for op in region.products[0].rhs] == ["load", "cast"]
 
 

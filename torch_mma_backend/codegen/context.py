@@ -21,6 +21,11 @@ class Context:
     def persistent(self) -> bool:
         return self.schedule.kind is Kind.PERSISTENT
 
+    @property
+    def loads_tf32(self) -> bool:
+        """Whether TMA rounds f32 operands to tf32 as it loads them, which Triton can ask of it from 3.8."""
+        return self.schedule.tf32 and self.persistent and self.target.triton >= (3, 8)
+
     def one_dot(self, section: Section) -> BothWeights | None:
         return both_weights(section) if self.schedule.one_dot else None
 

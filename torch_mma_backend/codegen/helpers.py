@@ -122,6 +122,22 @@ def e4m3_to_f32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def round_to_tf32(x: tl.tensor) -> tl.tensor:
+    """Round to nearest even, where a matrix instruction would truncate.
+
+    `8191 * x` has no room for the last 13 bits of x, so `8192 * x` less that is x, rounded. It overflows from 2**115.
+    """
+    nearest = tl.fma(x, 8192.0, x * -8191.0)
+    return tl.where(tl.abs(x) < 2.0**114, nearest, x)
+
+
+@triton.jit
+def nearest_bf16(x: tl.tensor) -> tl.tensor:
+    """The f32 nearest to x that a bf16 holds, found as in `round_to_tf32`. x must be below 2**111."""
+    return tl.fma(x, 65536.0, x * -65535.0)
+
+
+@triton.jit
 def split_columns(x: tl.tensor) -> tl.tuple:
     """The left half of a tile, and the right."""
     return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))

@@ -1,17 +1,25 @@
-"""Takes a row's scale out of an operand: `gain * (x * rsqrt(s))` is `rsqrt(s)` times `gain * x`."""
+"""Takes a scale that is the same all along K out of an operand, so that it can be applied once, after the sum.
+
+The sum must not overflow where eager's, which has the scale in it, doesn't. So in the types that have the range of the
+f32 accumulator, a power of two stays in the operand, which rounds nothing.
+"""
 
 from dataclasses import dataclass
 
 from .dtype import DType
 from .program import Builder, Program, axes_of
+from .values import holds_exactly
 
 WIDE_RANGE = (DType.BF16, DType.F32)  # an f16 could overflow or underflow without its scale
+HEADROOM = 2.0**16  # how much smaller a sum is kept, where its scale is not yet known
+_EXPONENT_BITS = 0x7F800000
+_LEAST_POWER = 2.0**-100  # bf16 still holds every code times this
 
 
 @dataclass(frozen=True)
 class Factors:
     rows: Program  # reads no statistic, and is rounded once, to the operand's type
-    scale: Program  # in f32, and the same all along k
+    scale: Program  # in f32, and the same all along k; it is HEADROOM times larger for the rows being so much smaller
 
 
 def reading_statistics(program: Program) -> set[int]:
@@ -23,7 +31,10 @@ def reading_statistics(program: Program) -> set[int]:
 
 
 def factor_row_scale(operand: Program) -> Factors | None:
-    """None unless its statistics reach the operand only as a factor, which LayerNorm's mean does not."""
+    """`gain * (x * rsqrt(s))` is `rsqrt(s)` times `gain * x`.
+
+    None unless its statistics reach the operand only as a factor, which LayerNorm's mean does not.
+    """
     builder, axes, scaled = Builder(), axes_of(operand), reading_statistics(operand)
     values, scale = builder.splice(operand), builder.constant(1, DType.F32)
     value, steps = len(operand) - 1, list[tuple[str, int]]()
@@ -44,7 +55,71 @@ def factor_row_scale(operand: Program) -> Factors | None:
         else:
             return None
         value = first
-    rows = builder.cast(values[value], DType.F32)
-    for kind, other in reversed(steps):
-        rows = builder.apply(kind, rows, builder.cast(values[other], DType.F32))
+    rows, headroom = builder.cast(values[value], DType.F32), builder.constant(HEADROOM, DType.F32)
+    factors = [(kind, builder.cast(values[other], DType.F32)) for kind, other in reversed(steps)]
+    # The first factor takes the headroom. That is usually the norm's weight, so it costs nothing for each element.
+    gain = factors.pop(0)[1] if factors and factors[0][0] == "mul" else builder.constant(1, DType.F32)
+    rows = builder.apply("mul", rows, builder.apply("mul", gain, builder.constant(1 / HEADROOM, DType.F32)))
+    for kind, factor in factors:
+        rows = builder.apply(kind, rows, factor)
+    scale = builder.apply("mul", scale, headroom)
     return Factors(builder.finish([builder.cast(rows, operand[-1].dtype)])[0], builder.finish([scale])[0])
+
+
+def hoist_scales(lhs: Program, rhs: Program) -> tuple[Program, Program, list[Program]]:
+    """The operands of `x @ (codes * scale)` as those of `(x @ codes) * scale`, and the scales that follow the sum.
+
+    Where x may be near the end of f32's range, a scale of 0.01 is cut into 2**-7, which the codes keep, and 1.28.
+    """
+    places = [_codes_and_scale(operand) for operand in (lhs, rhs)]
+    may_overflow = lhs[-1].dtype in WIDE_RANGE and not all(places)
+    operands, scales = [lhs, rhs], []
+    for side, place in enumerate(places):
+        if place is None:
+            continue
+        builder, dtype = Builder(), operands[side][-1].dtype
+        values = builder.splice(operands[side])
+        codes, scale = builder.cast(values[place[0]], dtype), values[place[1]]
+        if may_overflow:
+            scale = builder.cast(scale, DType.F32)
+            power = _power_of_two_in(builder, scale)
+            codes = _times(builder, codes, power)
+            scale = builder.apply("div", scale, power)
+        operands[side] = builder.finish([codes])[0]
+        scales.append(builder.finish([scale])[0])
+    return operands[0], operands[1], scales
+
+
+def shrunk(operand: Program, by: float) -> Program:
+    """The operand divided by a power of two."""
+    builder = Builder()
+    return builder.finish([_times(builder, builder.splice(operand)[-1], builder.constant(1 / by, DType.F32))])[0]
+
+
+def _codes_and_scale(operand: Program) -> tuple[int, int] | None:
+    """The factors of `codes * scale`, if the scale is the same all along K and the operand's type holds the codes."""
+    dtype, axes, last = operand[-1].dtype, axes_of(operand), operand[-1]
+    if last.kind == "cast":  # the rounding to the operand's own type is the only one that may be skipped
+        last = operand[last.args[0]]
+    if last.kind != "mul" or dtype not in (DType.F16, *WIDE_RANGE) or not last.dtype.is_float:
+        return None
+    for codes, scale in last.args, last.args[::-1]:
+        if last.dtype.bits >= dtype.bits and not axes[scale] & {"k", "g"} and holds_exactly(dtype, operand, codes):
+            return codes, scale
+    return None
+
+
+def _power_of_two_in(builder: Builder, scale: int) -> int:
+    """The f32 scale without its sign and its mantissa, and no more than 1."""
+    bits = builder.apply("bitcast", scale, dtype=DType.I32)
+    exponent = builder.apply("and", bits, builder.constant(_EXPONENT_BITS, DType.I32))
+    power = builder.apply("bitcast", exponent, dtype=DType.F32)
+    power = builder.apply("maximum", power, builder.constant(_LEAST_POWER, DType.F32))
+    return builder.apply("minimum", power, builder.constant(1, DType.F32))
+
+
+def _times(builder: Builder, value: int, power: int) -> int:
+    """A multiplication in the value's own type, spelled as the translation of ATen's is."""
+    dtype = builder.dtype(value)
+    factors = (builder.cast(builder.cast(factor, dtype), DType.F32) for factor in (value, power))
+    return builder.cast(builder.apply("mul", *factors), dtype)

@@ -85,7 +85,7 @@ _ROWS = (
     _function("cosh", 20),
     _function("erf", 20, "tl"),
     _function("erfc", 20),
-    _function("exp", 3, "tl"),
+    _function("exp", 3),  # `tl.exp` loses up to 6 bits where the argument is large
     _function("exp2", 2, "tl"),
     _function("expm1", 20),
     _function("floor", 1, "tl"),

@@ -153,6 +153,7 @@ class Types:
     result: DType
     fast_accumulation: bool = False  # fp8 partial sums may stay in the instruction's shorter format
     scaling: Scaling | None = None
+    as_bf16: bool = False  # f16 operands are multiplied as bf16, since the f16 instruction would flush subnormals
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,22 @@ def whole_range(program: Program, value: int) -> Range | None:
     return _whole_ranges(program)[value]
 
 
+def holds_exactly(dtype: DType, program: Program, value: int) -> bool:
+    """Whether a value is a code that the type holds: an fp8 number, or a small whole one."""
+    op = program[value]
+    if op.kind == "cast" and op.dtype.is_float and program[op.args[0]].dtype.is_float:
+        return op.dtype.bits >= 16 and holds_exactly(dtype, program, op.args[0])
+    codes = whole_range(program, value)
+    return op.dtype.is_fp8 or (codes is not None and max(map(abs, codes)) <= EXACT[dtype])
+
+
+def is_power_of_two(program: Program, value: int) -> bool:
+    """Whether a value is an f32 with no bit of its mantissa set, or a conversion of one to bf16 and back."""
+    while (op := program[value]).kind == "cast" and op.dtype in (DType.BF16, DType.F32):
+        value = op.args[0]
+    return op.dtype is DType.F32 and trailing_zeros(program, value) >= 23
+
+
 def trailing_zeros(program: Program, value: int) -> int:
     """How many of a 32-bit value's lowest bits are always 0. An f32 with 16 of them is a bf16."""
     op = program[value]
@@ -29,6 +45,8 @@ def trailing_zeros(program: Program, value: int) -> int:
         return (bits & -bits).bit_length() - 1 if bits else 32
     if op.kind == "shl" and (by := program[op.args[1]]).kind == "constant":
         return int(number(by))
+    if op.kind == "and":
+        return max(trailing_zeros(program, arg) for arg in op.args)
     if op.kind in ("bitcast", "maximum", "minimum", "where"):
         return min(trailing_zeros(program, arg) for arg in op.args[-2:])
     return 0

@@ -3,6 +3,9 @@
 The code may also go through a table of 16 values. Zero point, scale and offset are the same over groups along k. Only
 roundings to the operand's own type, or to a wider one, are looked through.
 
+The scale may wait until after the dot, but nothing that is added may. A sum of `x * code` less one of `x * zero` loses
+the small activations beside a large one, and makes NaN of an infinite one.
+
 Where a table's groups are as short as NVFP4's or MXFP4's, a dot for each costs more than a multiply on each pair of
 weights. Such a weight is also read as `(table[code] * short_scale) * scale`, if the type holds the short scale exactly.
 """
@@ -13,6 +16,7 @@ from functools import lru_cache
 
 from ..ir.bits import WORD_BITS, Fields, fields_of
 from ..ir.dtype import DType
+from ..ir.factoring import HEADROOM
 from ..ir.indexing import Access, Term
 from ..ir.program import Builder, Memory, Op, Program, axes_of, loads
 from ..ir.region import Region
@@ -43,22 +47,36 @@ class Words:
 @dataclass(frozen=True)
 class Dequantisation:
     unscaled: Program  # `code - zero`, or the table's value, in the operand's type
-    scale: Program | None  # in f32
-    offset: Program | None  # in f32
+    scale: Program | None  # in f32; or in the operand's type, if that holds both it and an offset
+    offset: Program | None  # in the type of the scale
     slab: int  # so much of K has one zero point, scale and offset
     words: Words | None
     prescaled: "Dequantisation | None" = None  # the same weight, with a short scale
+    wide_zero: Program | None = None  # in f32: a zero point that the operand's type can't hold, still to be subtracted
+
+    @property
+    def scales_after_dot(self) -> bool:
+        return self.scale is not None and self.offset is None and self.wide_zero is None
+
+    @property
+    def headroom(self) -> float:
+        """The loop divides the weights by this, so that a sum with no scale yet overflows no sooner than eager's."""
+        return HEADROOM if self.scales_after_dot and self.unscaled[-1].dtype is DType.BF16 else 1
 
     def on(self, target: Target) -> "Dequantisation":
-        """What a chip can do of it. A byte doesn't fit bf16's mantissa, so there it takes packed arithmetic."""
+        """What a chip can do of it. A short scale takes packed arithmetic."""
         has_packed = self.unscaled[-1].dtype is DType.F16 or target.arch.has_packed_bf16
         if self.prescaled and (has_packed or self.words is None):
             return self.prescaled
         if self.words is None:
             return self
-        if self.words.fields.bits == 8 and not has_packed:
-            return replace(self, words=None)
         return replace(self, slab=min(self.slab, self.depth))
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """What the products of one region must have in common."""
+        codes = self.words and self.words.fields.bits, self.along_n and self.along_n.order
+        return self.slab, codes, self.headroom, self.prescaled and self.prescaled.headroom
 
     @property
     def along_n(self) -> Fields | None:
@@ -78,10 +96,7 @@ def dequantisations(region: Region) -> list[Dequantisation]:
     if region.types.scaling or (region.groups and region.groups.axis == "k"):
         return []
     found = [each for product in region.products if (each := dequantisation(product.rhs))]
-    kinds = {
-        (each.slab, each.words and each.words.fields.bits, each.along_n and each.along_n.order, bool(each.prescaled))
-        for each in found
-    }
+    kinds = {each.kind for each in found}
     return found if len(found) == len(region.products) and len(kinds) == 1 else []
 
 
@@ -103,27 +118,29 @@ class _Reader:
 
     def read(self) -> Dequantisation | None:
         builder, value = self.builder, self._unrounded(len(self.program) - 1)
-        offset, factors = None, list[_Factor]()
+        offset, factors, is_narrow = None, list[_Factor](), False
         if (step := self._with_group_value(value, "add", "sub")) and self._with_group_value(step[0], "mul", "div"):
             offset = self._f32(step[1], negated=self.program[value].kind == "sub")
-            value = step[0]
+            value, is_narrow = step[0], self._is_exact(step[1])
         while step := self._with_group_value(value, "mul", "div"):
             factors.append((self.program[value].kind, step[1]))
             value = step[0]
-        scale, code, zero = self._product(factors), value, None
+        scale, code, zero, wide_zero = self._product(factors), value, None, None
         if step := self._with_group_value(value, "add", "sub"):
             code, zero = step[0], self._f32(step[1], negated=self.program[value].kind == "add")
             if not self._is_exact(step[1]) and self.program[value].dtype.is_float:
-                # Rounding such a zero point would shift a whole group one way, so it joins the offset.
-                shift = builder.apply("mul", zero, self._or_one(scale))
-                offset = builder.apply("sub", builder.constant(0, DType.F32) if offset is None else offset, shift)
-                value, zero = code, None
+                # Rounding such a zero point would shift a whole group one way.
+                value, zero, wide_zero = code, None, zero
         words = self._words(value, code, zero, self.slab)
         unscaled = builder.finish([builder.cast(self.values[value], self.dtype)])[0]
-        prescaled = self._prescaled(unscaled, value, factors) if offset is None and zero is None else None
+        prescaled = self._prescaled(unscaled, value, factors) if offset is zero is wide_zero is None else None
         if not (words or prescaled or self._is_exact(value) or self._is_rounded(value)) or not self._reads_codes(value):
             return None
-        return Dequantisation(unscaled, self._program(scale), self._program(offset), self.slab, words, prescaled)
+        is_narrow = is_narrow and wide_zero is None and len(factors) == 1 and factors[0][0] == "mul"
+        if is_narrow and offset is not None and self._is_exact(factors[0][1]):
+            scale, offset = (builder.cast(each, self.dtype) for each in (self.values[factors[0][1]], offset))
+        scale_program, offset_program, zero_program = map(self._program, (scale, offset, wide_zero))
+        return Dequantisation(unscaled, scale_program, offset_program, self.slab, words, prescaled, zero_program)
 
     def _prescaled(self, unscaled: Program, value: int, factors: list[_Factor]) -> Dequantisation | None:
         """Of `table[code] * (e4m3 / outer)`, only the e4m3 changes within a slab. The rest stays after the dot."""

@@ -15,6 +15,7 @@ _MOST_ROWS = 64  # with more, multiplying is the bound, and a tile's partial sum
 _MOST_SLABS = 8  # each is a dot in the unrolled round
 # Instructions for each weight, counted in compiled loops
 _UNPACKING, _LOOKUP, _PRESCALING, _CONVERTING = 1.4, 2.9, 0.7, 3
+_SCALING = 2  # where an offset keeps the scale before the dot
 _PERMUTING = 4  # for each activation
 
 
@@ -39,7 +40,7 @@ def keeps_weights_in_registers(work: Work, schedule: Schedule, target: Target) -
         return True
     if reading.words.short_scale:
         return not schedule.uses_wgmma
-    return reading.words.zero is None or depth > reading.slab
+    return not (reading.words.zero or reading.offset or reading.wide_zero) or depth > reading.slab
 
 
 def instructions_for_each_weight(work: Work, schedule: Schedule, target: Target) -> float:
@@ -47,6 +48,8 @@ def instructions_for_each_weight(work: Work, schedule: Schedule, target: Target)
     unpacking = _CONVERTING if reading.words is None else _LOOKUP if reading.words.table else _UNPACKING
     if reading.words and reading.words.short_scale:
         unpacking += _PRESCALING
+    if reading.offset or reading.wide_zero:
+        unpacking += _SCALING
     return unpacking + rows / reading.slab + _PERMUTING * rows / columns
 
 

@@ -35,6 +35,9 @@ def select(types: Types, target: Target) -> Selection:
             return Selection(native, lhs, rhs, wanted, f"{target.name} multiplies block-scaled {lhs} natively")
         note = f"widening: {target.name} has no block-scaled instruction, so {lhs} is widened in registers; "
         lhs = rhs = DType.BF16
+    if types.as_bf16:
+        lhs = rhs = DType.BF16
+        note = f"{target.name} reads subnormal f16 as 0, so a backward pass multiplies in bf16, as torch's does; "
     if lhs is DType.TF32 and not arch.reachable(lhs, rhs):
         lhs = rhs = DType.F32
         note = f"tf32 is allowed, but {target.name} has no instruction for it; "

@@ -1,11 +1,12 @@
 """A region reduced to the numbers that the cost and resource models need."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..ir.operators import cost_of
-from ..ir.plan import Schedule, Sizes
+from ..ir.plan import Kind, Schedule, Sizes
 from ..ir.program import Memory, Op, Program, axes_of, loads
 from ..ir.region import Region, Scaling, Section, plain
 from ..ir.sizes import Size, cdiv, is_static, next_power_of_two, typical
@@ -16,6 +17,7 @@ from .one_dot import BothWeights, both_weights, suits_one_dot
 
 _DYNAMIC_EXTENT = 4096
 _DYNAMIC_GROUP = 32
+_ROUNDING = 3  # instructions for each element
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,13 @@ class Work:
     def under(self, schedule: Schedule) -> "Work":
         """The work of the schedule's main kernel."""
         work = self.unfused if schedule.unfused and self.unfused else self
-        return work.one_dot if schedule.one_dot and work.one_dot else work
+        work = work.one_dot if schedule.one_dot and work.one_dot else work
+        return work.rounded_in_registers if schedule.tf32 and schedule.kind is not Kind.PERSISTENT else work
+
+    @cached_property
+    def rounded_in_registers(self) -> "Work":
+        """The same work, where each operand is rounded to the instruction's type between its load and its dot."""
+        return self._with_operands(lambda old: replace(old, computed=True, arithmetic=old.arithmetic + _ROUNDING))
 
     def side(self, axis: str) -> int:
         """The longest side that a tile needs along M or N: the narrow dimension's size, if this axis is that."""
@@ -86,16 +94,14 @@ class Work:
 
     def misaligned(self) -> "Work":
         """The same work, where no load can take more than one element."""
+        slow = self._with_operands(lambda operand: replace(operand, load_bytes=self.operand_bytes))
+        return replace(slow, dequantisation=None, unfused=self.unfused and self.unfused.misaligned(), one_dot=None)
 
-        def slow(operand: Operand) -> Operand:
-            return replace(operand, load_bytes=self.operand_bytes)
-
+    def _with_operands(self, change: Callable[[Operand], Operand]) -> "Work":
         def loops(part: SectionWork) -> tuple[Loop, ...]:
-            return tuple(Loop(loop.k, slow(loop.lhs), tuple(map(slow, loop.rhs))) for loop in part.loops)
+            return tuple(Loop(loop.k, change(loop.lhs), tuple(map(change, loop.rhs))) for loop in part.loops)
 
-        sections = tuple(replace(part, loops=loops(part)) for part in self.sections)
-        unfused = self.unfused and self.unfused.misaligned()
-        return replace(self, sections=sections, dequantisation=None, unfused=unfused, one_dot=None)
+        return replace(self, sections=tuple(replace(part, loops=loops(part)) for part in self.sections))
 
     @cached_property
     def n(self) -> int:
@@ -237,6 +243,7 @@ def summarise(region: Region, sizes: Sizes, narrow: Narrow | None = None) -> Wor
     multiples, promotes = (m, n, max(k, 128) if types.scaling else k), types.lhs.is_fp8 and not types.fast_accumulation
     reading = next(iter(dequantisations(region)), None)
     work = Work(sizes.batch, sizes.m, parts, types.lhs.bytes, rows, multiples, types.scaling, promotes, narrow, reading)
+    work = work.rounded_in_registers if types.as_bf16 else work
     statistics = tuple(Loop(_concrete(each.k, depth), _operand(each.program, "mk"), ()) for each in region.statistics)
     work, unfused = replace(work, statistics=statistics), unfuse(region)
     one_dot = _as_one_dot(work, region) if suits_one_dot(region) else None

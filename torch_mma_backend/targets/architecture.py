@@ -36,6 +36,7 @@ class Architecture:
     loads_into_lds: bool = False  # AMD: copies from global memory without passing through registers
     has_packed_bf16: bool = True  # a multiply-add on two bf16 values in one register
     rounds_bf16: bool = True  # in one instruction; elsewhere it takes about seven
+    flushes_f16: bool = False  # the matrix instructions read a subnormal f16 as 0
     truncates_fp8_sums: bool = False  # the fp8 instruction's accumulator keeps about 14 bits, not f32's 24
     has_grouped_gemm: bool = False  # torch has one for bf16 that needs no sizes on the host
     has_fp8_grouped_gemm: bool = False  # torch has one with scales for rows and columns
@@ -109,6 +110,7 @@ def _cdna(
         transposes_bytes=generation >= 4,
         loads_into_lds=generation >= 4,
         rounds_bf16=generation >= 4,
+        flushes_f16=generation == 2,
         widened_fp8=widened_fp8,
         tiling_register_bits=tiling_register_bits,
     )

@@ -55,9 +55,18 @@ class Dot(Multiplier):
 
     def dot(self, left: Expr, right: Expr, accumulator: Expr | None) -> Expr:
         schedule = self.context.schedule
+        precision = "tf32" if schedule.tf32 else "ieee"
         return ops.dot(
-            left, right, accumulator, schedule.accumulator, input_precision="tf32" if schedule.tf32 else "ieee"
+            self._rounded(left), self._rounded(right), accumulator, schedule.accumulator, input_precision=precision
         )
+
+    def _rounded(self, tile: Expr) -> Expr:
+        """An operand, rounded to the type that the instruction multiplies."""
+        if self.context.schedule.tf32 and not self.context.loads_tf32:
+            return ops.call("round_to_tf32", tile, gives=tile.type)
+        if self.context.region.types.as_bf16:
+            return ops.cast(ops.cast(tile, DType.F32), DType.BF16)
+        return tile
 
 
 class BlockScaledDot(Dot):

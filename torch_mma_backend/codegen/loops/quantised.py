@@ -1,7 +1,8 @@
 """A round of the K loop for quantised weights and few rows, where arithmetic on each weight is the bound.
 
     weights on the left   only that operand goes from registers straight into the instruction, and 16 rows fit the right
-    scale after the dot   one multiply-add for each row and group, in f32, in place of a multiply for each weight
+    scale after the dot   one multiply-add for each row and group, in f32, in place of a multiply for each weight;
+                          but a weight that has an offset is computed whole, before the dot
     word loads            where the codes lie side by side: see `words` for along K, and `columns` for along N
     no conversion         each code's bits become a float's where they are: see `unpacking`
 
@@ -11,6 +12,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ...ir.dtype import DType
+from ...ir.factoring import shrunk
 from ...ir.program import Program
 from ...ir.region import Product
 from ...planning.dequantisation import Dequantisation, dequantisation
@@ -37,6 +40,7 @@ class _Slab:
     zero: Expr | None
     scale: Expr | None
     offset: Expr | None
+    wide_zero: Expr | None
     short_scale: Expr | None  # a column for each short group
 
 
@@ -52,15 +56,17 @@ def quantised_round(products: list[Product], frame: Frame, accumulators: Mapping
 
 
 def quantised_sums(accumulator: Expr, product: Product, target: Target) -> Expr:
-    """After the last round, with a row for each column of the weights, in order."""
-    reading = dequantisation(product.rhs)
-    fields = reading and reading.on(target).along_n
-    return in_column_order(accumulator, fields) if fields else accumulator
+    """After the last round, at their true size and with a row for each column of the weights, in order."""
+    found = dequantisation(product.rhs)
+    assert found
+    reading = found.on(target)
+    sums = accumulator if reading.headroom == 1 else binary("*", accumulator, reading.headroom)
+    return in_column_order(sums, reading.along_n) if reading.along_n else sums
 
 
 def _load(reading: Dequantisation, frame: Frame, frames: list[Frame]) -> list[_Slab]:
     packing, nothing, table = reading.words, [None] * len(frames), None
-    programs = packing and packing.zero, reading.scale, reading.offset
+    programs = packing and packing.zero, reading.scale, reading.offset, reading.wide_zero
     groups = [_group_values(program, frame, frames, reading) if program else nothing for program in programs]
     load = load_pairs if reading.along_n else load_words
     words = load(packing, frame.pick("nk"), reading.slab) if packing else nothing
@@ -70,41 +76,58 @@ def _load(reading: Dequantisation, frame: Frame, frames: list[Frame]) -> list[_S
     else:
         groups.append([_columns(short, each, 1, reading) for each in frames] if short else nothing)
     if packing and packing.table and (memory := packing.table.memory):
-        table = load_table(frame.out, memory, reading.unscaled[-1].dtype, prescaled=bool(packing.short_scale))
+        table = load_table(frame.out, memory, reading.unscaled[-1].dtype, reading.headroom, prescaled=bool(short))
     return [_Slab(each.pick("nk"), table, *values) for each, *values in zip(frames, words, *groups, strict=True)]
 
 
 def _multiply(accumulator: Var, activations: Expr, reading: Dequantisation, slab: _Slab) -> None:
-    out, dot, scale = slab.frame.out, Dot(slab.frame.out.context).dot, slab.scale
-    bias = None
-    if reading.words and slab.words:
-        if slab.table:
-            unpacked = look_up_in_registers(out, slab.words, slab.table, slab.short_scale, activations.dtype)
-        else:
-            unpacked = unpack(out, slab.words, reading.words.fields, slab.zero, activations.dtype)
-        if reading.along_n:
-            lowest = unpacked.pairs[min(unpacked.pairs)]
-            weights, activations = ops.reshape(lowest, slab.frame.shape), ops.transpose(activations)
-        else:
-            run = k_width(reading, out.context.schedule, out.context.target)
-            weights, activations = in_dot_order(unpacked, activations, reading.words.fields.order, run)
-        if unpacked.factor:
-            scale = unpacked.factor if scale is None else binary("*", scale, unpacked.factor)
-        bias = unpacked.bias
-    else:
-        weights, activations = PointerLoads().operand(reading.unscaled, slab.frame), ops.transpose(activations)
+    out, dot = slab.frame.out, Dot(slab.frame.out.context).dot
+    weights, activations, factor = _operands(activations, reading, slab)
+    scale = slab.scale
+    if slab.offset or slab.wide_zero:
+        weights, scale = _whole_weights(weights, factor, slab), None
+    elif factor:
+        scale = factor if scale is None else binary("*", scale, factor)
     weights, activations = out.name("weights", weights), out.name("activations", activations)
-    if not (scale or slab.offset or bias):
+    if scale is None:
         out.update(accumulator, dot(weights, activations, accumulator))
-        return
-    partial: Expr = out.let("partial", dot(weights, activations, None))
-    if slab.offset or bias:
-        sums = out.let("sums", dot(ops.full(1.0, weights.dtype, weights.shape), activations, None))
-        if bias:
-            partial = _fma(sums, binary("*", bias, -1.0), partial)
-        if slab.offset:
-            out.update(accumulator, _fma(sums, slab.offset, accumulator))
-    out.update(accumulator, _fma(partial, scale, accumulator) if scale else accumulator + partial)
+    else:
+        out.update(accumulator, _fma(out.let("partial", dot(weights, activations, None)), scale, accumulator))
+
+
+def _operands(activations: Expr, reading: Dequantisation, slab: _Slab) -> tuple[Expr, Expr, Expr | None]:
+    """The weights as [n, k] with no scale, the activations as [k, m], and a power of two that the weights lack."""
+    out, packing, dtype = slab.frame.out, reading.words, activations.dtype
+    if not (packing and slab.words):
+        program = reading.unscaled if reading.headroom == 1 else shrunk(reading.unscaled, reading.headroom)
+        return PointerLoads().operand(program, slab.frame), ops.transpose(activations), None
+    if slab.table:
+        unpacked = look_up_in_registers(out, slab.words, slab.table, slab.short_scale, dtype)
+    else:
+        unpacked = unpack(out, slab.words, packing, slab.zero, dtype, reading.headroom)
+    if reading.along_n:
+        lowest = unpacked.pairs[min(unpacked.pairs)]
+        return ops.reshape(lowest, slab.frame.shape), ops.transpose(activations), unpacked.factor
+    run = k_width(reading, out.context.schedule, out.context.target)
+    return *in_dot_order(unpacked, activations, packing.fields.order, run), unpacked.factor
+
+
+def _whole_weights(codes: Expr, factor: Expr | None, slab: _Slab) -> Expr:
+    """`(codes * factor - wide_zero) * scale + offset`, rounded once."""
+    out, dtype = slab.frame.out, codes.dtype
+    has_arithmetic = dtype is DType.F16 or out.context.target.arch.has_packed_bf16
+    if slab.scale and slab.offset and slab.scale.dtype is dtype and has_arithmetic and not slab.table:
+        codes = binary("*", codes, ops.cast(factor, dtype)) if factor else codes
+        return ops.call("tl.fma", codes, slab.scale, slab.offset, gives=codes.type)
+    weights = ops.cast(codes, DType.F32)
+    if slab.wide_zero:
+        weights = ops.call("tl.fma", weights, factor or 1.0, binary("*", slab.wide_zero, -1.0), gives=weights.type)
+    elif factor:
+        weights = binary("*", weights, factor)
+    if slab.scale:
+        offset = ops.cast(slab.offset, DType.F32) if slab.offset else 0.0
+        weights = ops.call("tl.fma", weights, ops.cast(slab.scale, DType.F32), offset, gives=weights.type)
+    return ops.cast(weights, dtype)
 
 
 def _fma(a: Expr, b: Expr, c: Expr) -> Expr:
@@ -127,7 +150,7 @@ def _group_values(program: Program, frame: Frame, slabs: list[Frame], reading: D
 
 def _columns(program: Program, frame: Frame, least: int, reading: Dequantisation) -> Expr:
     frame = frame.pick("nk")
-    values = Expansion(program, frame).value(len(program) - 1)
+    values = Expansion(program, frame, compact=True).value(len(program) - 1)
     if reading.along_n:
         values = in_row_order(values, reading.along_n)
     mask = frame.coarse("k", frame.shape[1] // max((least, *values.shape[1:]))).mask("k")

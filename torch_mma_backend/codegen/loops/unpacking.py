@@ -4,18 +4,20 @@ The two weights of a register are not neighbours along K. A dot doesn't mind, as
 order, so the activations are permuted to match: they are few, and the weights are many.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...ir.bits import Fields
 from ...ir.dtype import DType
+from ...ir.factoring import HEADROOM
 from ...ir.program import Memory
-from ...planning.dequantisation import LANES
+from ...ir.values import EXACT, whole_range
+from ...planning.dequantisation import LANES, Words
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Expr, Type, binary, broadcast
 from ..kernel_ir.ops import Bits
 from ..lowering.emitter import Emitter
-from ..lowering.peepholes import UNIT_BIT
 
 # For each type: the exponent of its least subnormal, and that of its greatest power of two.
 _EXPONENTS = {DType.F16: (-24, 15), DType.BF16: (-133, 127)}
@@ -23,11 +25,10 @@ _EXPONENTS = {DType.F16: (-24, 15), DType.BF16: (-133, 127)}
 
 @dataclass(frozen=True)
 class Unpacked:
-    """`pairs[low, high]` has those fields of each word along its last axis. A weight is `(pair - bias) * factor`."""
+    """`pairs[low, high]` has those fields of each word along its last axis. A weight is `pair * factor`."""
 
     pairs: dict[tuple[int, int], Expr]
     factor: Expr | None = None
-    bias: Expr | None = None
 
 
 @dataclass(frozen=True)
@@ -38,50 +39,77 @@ class Table:
     factor: Expr | None
 
 
-def unpack(out: Emitter, words: Expr, fields: Fields, zero: Expr | None, dtype: DType) -> Unpacked:
+def unpack(out: Emitter, words: Expr, packing: Words, zero: Expr | None, dtype: DType, headroom: float) -> Unpacked:
+    """`(code - zero) / headroom`, rounded as eager rounds `code - zero`."""
+    fields = packing.fields
     if fields.signed:  # flipping each sign bit adds half the range
         signs = sum(1 << (i + 1) * fields.bits - 1 for i in range(len(fields.order)))
         words = out.let("unsigned", binary("^", words, Bits(signs - 2**32)))
         half = float(2 ** (fields.bits - 1))
         zero = ops.full(half, dtype, (1, 1)) if zero is None else binary("+", zero, half)
     if dtype is DType.F16 or out.context.target.arch.has_packed_bf16:
-        return codes_as_subnormals(out, words, fields.bits, zero, dtype)
-    return codes_in_mantissas(out, words, zero)
+        return codes_as_subnormals(out, words, fields.bits, zero, dtype, headroom)
+    known = whole_range(packing.zero, len(packing.zero) - 1) if packing.zero else (0, 0)
+    is_exact = known is not None and max(map(abs, known)) + 2**fields.bits <= EXACT[dtype]
+    return codes_through_f32(out, words, fields, zero, headroom, is_exact=is_exact)
 
 
-def codes_as_subnormals(out: Emitter, words: Expr, bits: int, zero: Expr | None, dtype: DType) -> Unpacked:
+def codes_as_subnormals(
+    out: Emitter, words: Expr, bits: int, zero: Expr | None, dtype: DType, headroom: float
+) -> Unpacked:
     """For chips with packed arithmetic in the type: a mask and a multiply-add for each two weights.
 
     The bits of a code, with zeros above them, are the subnormal f16 `code * 2**-24`. One multiply-add takes that to
-    `(code - zero) * 2**-9`, rounded once, as eager rounds `code - zero`.
+    `(code - zero) * 2**-9`, which is as far as an f16 factor reaches.
     """
     least, greatest = _EXPONENTS[dtype]
-    shrink = 2.0 ** (least + greatest)
+    exponent = min(least + greatest, -int(math.log2(headroom)))
     addend = ops.zeros((1, 1), dtype)
     if zero is not None:
-        addend = out.let("addend", ops.cast(binary("*", ops.cast(zero, DType.F32), -shrink), dtype))
+        addend = out.let("addend", ops.cast(binary("*", ops.cast(zero, DType.F32), -(2.0**exponent)), dtype))
     upper, in_half = out.let("upper", binary(">>", words, 8)), 16 // bits
     pairs: dict[tuple[int, int], Expr] = {}
     for field in range(in_half):
         shift = field * bits % 8  # a byte's upper nibble stays where it is, and gets a smaller factor
         codes = binary("&", words if field * bits < 8 else upper, Bits((2**bits - 1 << shift) * 0x10001))
-        pairs[field, field + in_half] = out.let("pair", _packed_fma(out, codes, greatest - shift, addend))
-    return Unpacked(pairs, factor=ops.full(1 / shrink, DType.F32))
+        pairs[field, field + in_half] = out.let("pair", _packed_fma(out, codes, exponent - least - shift, addend))
+    factor = 2.0**-exponent / headroom
+    return Unpacked(pairs, None if factor == 1 else ops.full(factor, DType.F32))
 
 
-def codes_in_mantissas(out: Emitter, words: Expr, zero: Expr | None) -> Unpacked:
-    """For nibbles and bf16 on chips with no arithmetic in it: the bits `0x4300 | code` are the number `128 + code`.
+def codes_through_f32(
+    out: Emitter, words: Expr, fields: Fields, zero: Expr | None, headroom: float, *, is_exact: bool
+) -> Unpacked:
+    """For bf16 on chips with no arithmetic in it: a mask and an f32 multiply-add for each weight.
 
-    The 128 and the zero point leave after the dot, through the activations' sums. In f16 that bias would be 1,024,
-    which costs accuracy beside an outlier.
+    A code in bits 8 to 23 of a word, with zeros around it, is the f32 `code * 2**(place - 149)`. The word's other codes
+    get there by a rotation. If bf16 holds `code - zero` exactly, the weight is the upper half of the result.
     """
-    base, bits = UNIT_BIT[DType.BF16]
+    bits = fields.bits
+    addend: Expr | float = 0.0
+    if zero is not None:
+        addend = out.let("addend", binary("*", ops.cast(zero, DType.F32), -1 / HEADROOM))
+    rotated = out.let("rotated", _permute(out, words, words, _selector(out, 2, 3, 0, 1)))
+
+    def weight(field: int) -> Expr:
+        place = field * bits
+        source, place = (words, place) if 8 <= place < 24 else (rotated, (place + 16) % 32)
+        code = ops.bitcast(binary("&", source, Bits(2**bits - 1 << place)), DType.F32)
+        return out.let("weight", ops.call("tl.fma", code, 2.0 ** (149 - place) / HEADROOM, addend, gives=code.type))
+
     pairs: dict[tuple[int, int], Expr] = {}
-    for field in range(4):
-        codes = binary(">>", words, 4 * field) if field else words
-        pairs[field, field + 4] = out.let("pair", _halves(_and_or(out, codes, 0x000F000F, bits * 0x10001), DType.BF16))
-    bias = ops.full(float(base), DType.F32)
-    return Unpacked(pairs, bias=bias if zero is None else ops.cast(zero, DType.F32) + bias)
+    # Any two codes can share a register here, so along K they are neighbours, and the activations keep their order.
+    neighbours = zip(fields.order[::2], fields.order[1::2], strict=True) if fields.axis == "k" else [(0, 16 // bits)]
+    for first, second in neighbours:
+        halves = [weight(first), weight(second)]
+        if not is_exact and out.context.target.arch.rounds_bf16:
+            pair = ops.cast(ops.join(*halves), DType.BF16)
+        else:
+            halves = halves if is_exact else [ops.call("nearest_bf16", half, gives=half.type) for half in halves]
+            low, high = (ops.bitcast(half, DType.I32) for half in halves)
+            pair = _halves(_permute(out, low, high, _selector(out, 2, 3, 6, 7)), DType.BF16)
+        pairs[first, second] = out.let("pair", pair)
+    return Unpacked(pairs, None if headroom == HEADROOM else ops.full(HEADROOM / headroom, DType.F32))
 
 
 def look_up_in_registers(out: Emitter, words: Expr, table: Table, scale: Expr | None, dtype: DType) -> Unpacked:
@@ -152,7 +180,7 @@ def _byte_selectors(out: Emitter, words: Expr) -> list[tuple[Sequence[int], Expr
     ]
 
 
-def load_table(out: Emitter, table: Memory, dtype: DType, *, prescaled: bool) -> Table:
+def load_table(out: Emitter, table: Memory, dtype: DType, headroom: float, *, prescaled: bool) -> Table:
     assert table.gather
     pointers = out.tensor(table.tensor) + ops.size(table.access.offset) + ops.arange(16) * ops.size(table.gather.stride)
     values: Expr = out.let("table", ops.load(pointers, None))
@@ -161,6 +189,8 @@ def load_table(out: Emitter, table: Memory, dtype: DType, *, prescaled: bool) ->
         values = out.let("table", ops.cast(values, DType.F32))
         factor = out.let("table_unit", ops.call("leading_power_of_two", values, gives=Type(DType.F32)))
         values = binary("/", values, factor)
+    elif headroom != 1:
+        values = binary("*", ops.cast(values, DType.F32), 1 / headroom)
     bits = out.let("table_bits", ops.cast(ops.bitcast(ops.cast(values, dtype), DType.I16), DType.I32))
     planes: list[list[Expr]] = [
         [

@@ -54,7 +54,9 @@ def _declare(
     if memory.access.offset != 0:
         start = ops.call(".storage_offset", base, gives=INT) + ops.size(memory.access.offset)
         base = ops.call(".as_strided", base, (1,), (1,), start)
-    argument = ops.call("TensorDescriptor", base, list(extents), [ops.size(each) for each in strides], list(block))
+    layout = list(extents), [ops.size(each) for each in strides], list(block)
+    rounds = out.context.loads_tf32 and "k" in frame.spans
+    argument = ops.call("TensorDescriptor", base, *layout, round_f32_to_tf32=rounds or None)
     known = next((each for each in out.parameters.values() if each.argument == argument), None)
     dtype = tensor.var.dtype
     guards: list[Guard] = [Aligned(memory.tensor), *(known.guards if known else ())]

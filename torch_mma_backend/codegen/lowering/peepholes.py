@@ -10,7 +10,7 @@ from ...ir.dtype import DType
 from ...ir.indexing import Access, SubAxis, Term
 from ...ir.operators import OPERATORS
 from ...ir.program import Memory, Program, number
-from ...ir.values import whole_range
+from ...ir.values import is_power_of_two, whole_range
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Expr, Type, binary
 from .frame import Frame
@@ -23,7 +23,14 @@ _PARITY = Memory("", Access((Term(SubAxis("k", 1, 2, leading=False), 1),)))
 
 
 def cheaper(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
-    rules = e4m3_by_its_bits, truncate_exact_bf16, codes_into_mantissas, stay_in_16_bits, interleave_halves
+    rules = (
+        e4m3_by_its_bits,
+        truncate_exact_bf16,
+        truncate_scaled_bf16,
+        codes_into_mantissas,
+        stay_in_16_bits,
+        interleave_halves,
+    )
     return next(filter(None, (rule(value, program, values, frame) for rule in rules)), None)
 
 
@@ -59,6 +66,24 @@ def truncate_exact_bf16(value: int, program: Program, values: Values, frame: Fra
     return ops.cast(ops.cast(values[op.args[0]], DType.F32), DType.BF16, fp_downcast_rounding="rtz")
 
 
+def truncate_scaled_bf16(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
+    """A bf16 times a power of two needs no rounding either, and a code need not be a bf16 first."""
+    op = program[value]
+    if op.kind != "cast" or op.dtype is not DType.BF16 or frame.out.context.target.arch.has_packed_bf16:
+        return None
+    product = program[op.args[0]]
+    if product.kind != "mul" or not is_power_of_two(program, product.args[1]):
+        return None
+    source, power = product.args
+    widened = program[source]
+    if widened.kind != "cast" or not ((narrow := program[widened.args[0]]).dtype is op.dtype or narrow.dtype.is_fp8):
+        return None
+    if narrow.kind == "cast" and whole_range(program, widened.args[0]):
+        source = narrow.args[0]
+    exact = binary("*", *at_one_grain([ops.cast(values[source], DType.F32), values[power]]))
+    return ops.cast(exact, DType.BF16, fp_downcast_rounding="rtz")
+
+
 def codes_into_mantissas(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
     """In f16, the bits `0x6400 + code` are the number `1024 + code`. An addition and a subtraction convert it."""
     op = program[value]
@@ -89,7 +114,10 @@ def stay_in_16_bits(value: int, program: Program, values: Values, frame: Frame) 
     if right.kind == "cast":
         return binary(OPERATORS[wide.kind].triton, *at_one_grain(narrow))
     is_small = right.kind == "constant" and whole_range(program, wide.args[1]) and abs(number(right)) <= 256
-    return binary(OPERATORS[wide.kind].triton, narrow[0], number(right)) if is_small else None
+    is_exact = is_small or (
+        right.kind == "constant" and op.dtype is DType.BF16 and is_power_of_two(program, wide.args[1])
+    )
+    return binary(OPERATORS[wide.kind].triton, narrow[0], number(right)) if is_exact else None
 
 
 def interleave_halves(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:

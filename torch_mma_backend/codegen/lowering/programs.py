@@ -27,7 +27,8 @@ class Expansion:
     """The values of one program over one frame, each emitted at most once. `given` has those from elsewhere.
 
     A frame with k lies in a loop: its masked lanes read as zeros, and its pointers move. `cache` is a hint for the
-    loads that bring the bulk of an operand.
+    loads that bring the bulk of an operand. With `compact`, a program that is just a load stays as small as its tensor
+    allows, as a zero point does. Otherwise it is an operand, and fills the tile by itself.
     """
 
     def __init__(
@@ -37,10 +38,13 @@ class Expansion:
         results: Iterable[int] = (),
         given: Mapping[int, Expr] | None = None,
         cache: str | None = None,
+        *,
+        compact: bool = False,
     ) -> None:
         self.program, self.frame, self.out = program, frame, frame.out
         self.axes = axes_of(program)
         self._in_loop, self._given, self._cache = "k" in frame.spans, given or {}, cache
+        self._fills_tile = self._in_loop and len(program) == 1 and not compact
         self._uses = Counter([*(arg for op in program for arg in op.args), *results])
         self.values: dict[int, Expr] = {}
 
@@ -134,8 +138,7 @@ class Expansion:
         return self._load(i, op, memory)
 
     def _load(self, i: int, op: Op, memory: Memory) -> Expr:
-        # An operand that is just a load has to fill the tile by itself.
-        whole = self._in_loop and len(self.program) == 1
+        whole = self._fills_tile
         is_gathered_along_k = any("k" in self.axes[arg] for arg in op.args)
         pointers = Pointers.of(memory, self.frame, whole=whole, by_runs=not is_gathered_along_k)
         if memory.gather:

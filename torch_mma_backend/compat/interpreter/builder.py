@@ -185,11 +185,14 @@ class Operations(InterpreterBuilder):
         self.memory.store(pointer.data[lanes], value.data[lanes])
 
     def create_descriptor_load(self, descriptor: Any, indices: list[TensorHandle], *hints: object) -> Any:
-        if descriptor.padding != ir.PADDING_OPTION.PAD_NAN:
-            return super().create_descriptor_load(descriptor, indices, *hints)
-        pointer, mask = descriptor.materialize_pointers(indices)
-        padding = _rounded(np.full(pointer.data.shape, np.nan, np.float32), pointer.dtype.element_ty)
-        return self.create_masked_load(pointer, mask, padding)
+        if descriptor.padding == ir.PADDING_OPTION.PAD_NAN:
+            pointer, mask = descriptor.materialize_pointers(indices)
+            padding = _rounded(np.full(pointer.data.shape, np.nan, np.float32), pointer.dtype.element_ty)
+            tile = self.create_masked_load(pointer, mask, padding)
+        else:
+            tile = super().create_descriptor_load(descriptor, indices, *hints)
+        rounds = getattr(descriptor, "rounds_to_tf32", False)  # only a descriptor from the host can
+        return TensorHandle(numerics.nearest_tf32(tile.data), tile.dtype) if rounds else tile
 
     def create_descriptor_store(self, descriptor: Any, value: TensorHandle, indices: list[TensorHandle]) -> None:
         """TMA clips a row at the next multiple of 16 bytes, not at its last element."""

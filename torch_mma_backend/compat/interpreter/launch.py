@@ -97,7 +97,9 @@ def _argument(value: Any, kind: str) -> Any:
         return value
     if isinstance(value, TensorDescriptor):
         BUILDER.memory.add(value.base)
-        return upstream._implicit_cvt(value)
+        descriptor = upstream._implicit_cvt(value)
+        descriptor.handle.rounds_to_tf32 = getattr(value, "round_f32_to_tf32", False)  # from Triton 3.8
+        return descriptor
     if isinstance(value, tuple):
         return tuple(_argument(item, "") for item in value)
     dtype = _dtype(kind or mangle_type(value))

@@ -77,6 +77,12 @@ def to_tf32(values: np.ndarray) -> np.ndarray:
     return (values.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
 
 
+def nearest_tf32(values: np.ndarray) -> np.ndarray:
+    """As TMA rounds, with ties to even. A matrix instruction truncates."""
+    bits = values.view(np.uint32)
+    return np.where(np.isnan(values), values, to_tf32(bits + 0xFFF + (bits >> 13 & 1)))
+
+
 def unpack_e2m1(data: np.ndarray, axis: int) -> np.ndarray:
     """Two values from each byte along a negative axis, the low half first."""
     shape = list(data.shape)

@@ -1,5 +1,6 @@
 """`mma.reduce_runs` and `mma.top_k`, as operations of an epilogue."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -51,7 +52,9 @@ def _runs(node: Node, value: int, index_map: IndexMap, builder: Builder, scope: 
         top = combined(Combine.MAX, x)
         infinite = apply("eq", apply("abs", top), builder.constant(float("inf"), wide), dtype=DType.BOOL)
         shift = apply("where", infinite, builder.constant(0, wide), top)
-        result = combined(Combine.SUM, apply("exp", apply("sub", x, shift)))
+        # The cheap `exp2` errs only on terms that are far below the largest, which is 1.
+        exponent = apply("mul", apply("sub", x, shift), builder.constant(math.log2(math.e), wide))
+        result = combined(Combine.SUM, apply("exp2", exponent))
     elif kind in ("argmax", "argmin"):
         # The first that equals the extreme. If there is a NaN, the extreme is NaN and equals nothing.
         found = apply("eq", x, combined(Combine(kind.removeprefix("arg")), x), dtype=DType.BOOL)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from ...ir.dtype import DType
+from ...ir.factoring import hoist_scales
 from ...ir.indexing import Term
 from ...ir.pairs import half_of
-from ...ir.program import Builder, Memory, Op, Program, axes_of, loads, map_memory
+from ...ir.program import Builder, Memory, Op, Program, loads, map_memory
 from ...ir.region import Product, plain
 from ...ir.sizes import Size, cdiv, is_static
-from ...ir.values import EXACT, whole_range
 from ...planning.coverage import has_few_rows, prologue_pays
 from ...planning.selection import accumulator_dtype
 from ...planning.work import bytes_read
@@ -113,11 +113,10 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
     try:
         lhs = operand(found.lhs, "mk", (m * found.batch, found.k, found.n), found.k if takes_statistics else None)
         rhs = operand(found.rhs, "kn", (found.k, found.n * found.batch, m))
-        hoists = found.types.accumulator is not DType.F16
-        (lhs, row_scale), (rhs, column_scale) = (_hoist_scale(each) if hoists else (each, ()) for each in (lhs, rhs))
-        program = _scale_and_add_bias(
-            found, scope, [scale for scale in (row_scale, column_scale) if scale], lhs, rematerialises
-        )
+        hoisted: list[Program] = []
+        if found.types.accumulator is not DType.F16:
+            lhs, rhs, hoisted = hoist_scales(lhs, rhs)
+        program = _scale_and_add_bias(found, scope, hoisted, lhs, rematerialises)
     except Unreadable as error:
         raise Refusal(f"an operand can't be read: {error}") from error
     if found.widens_nvfp4:
@@ -169,32 +168,6 @@ def _scale_and_add_bias(
     program, (last,) = builder.finish([builder.cast(result, found.types.result)])
     assert last == len(program) - 1
     return program
-
-
-def _hoist_scale(operand: Program) -> tuple[Program, Program]:
-    """Split `codes * scale` where the scale is the same all along K and the operand's type holds the codes.
-
-    With a scale for each column, `x @ (codes * scale)` becomes `(x @ codes) * scale`: the K loop only converts.
-    """
-    dtype, axes = operand[-1].dtype, axes_of(operand)
-    last = operand[-1]
-    if last.kind == "cast":  # the rounding to the operand's own type is the only one that may be skipped
-        last = operand[last.args[0]]
-    if last.kind == "mul" and last.dtype.is_float and dtype.is_float and last.dtype.bits >= dtype.bits >= 16:
-        for codes, scale in last.args, last.args[::-1]:
-            if not axes[scale] & {"k", "g"} and _holds_exactly(dtype, operand, codes):
-                builder = Builder()
-                values = builder.splice(operand)
-                return builder.finish([builder.cast(values[codes], dtype)])[0], builder.finish([values[scale]])[0]
-    return operand, ()
-
-
-def _holds_exactly(dtype: DType, program: Program, value: int) -> bool:
-    op = program[value]
-    if op.kind == "cast" and op.dtype.is_float and program[op.args[0]].dtype.is_float:
-        return op.dtype.bits >= 16 and _holds_exactly(dtype, program, op.args[0])
-    codes = whole_range(program, value)
-    return op.dtype.is_fp8 or (codes is not None and max(map(abs, codes)) <= EXACT[dtype])
 
 
 def _with_padding(memory: Memory, tensor: Node) -> Memory:
