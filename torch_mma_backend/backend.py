@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import torch
 from torch.fx import Graph, GraphModule
 
-from .compat import dynamo, inductor, require_triton
+from .compat import dynamo, inductor, require_triton, scheduler
 from .errors import OptionError
 from .options import KEYS, Options, split_options
 from .passes import pipeline
 from .passes.prepare.decompositions import keep_matmuls
 from .passes.settings import Precision, Settings
-from .runtime import history, loader
+from .runtime import history, loader, overlap
 from .targets import Target, from_device, lookup
 
 _HOW_TO_INTERPRET = 'To run kernels in Triton\'s interpreter, pass CPU tensors and options={"mma.target": ...}'
@@ -46,7 +46,8 @@ class Backend:
         """`patches` are Inductor's settings, and `kwargs` go to its `compile_fx`."""
         self._used_cuda_graphs |= bool(inductor.setting(patches, "triton.cudagraphs"))
         if targets := self.targets_or_notice(devices_of(gm, inputs), options, patches):
-            return compile_with_passes(gm, inputs, options, patches, targets, self.record, **kwargs)
+            compile = partial(compile_with_passes, gm, inputs, options, patches, targets, self.record, **kwargs)
+            return overlap.compile_guarded(compile, gm, inputs)
         return inductor.compile_graph(gm, inputs, inductor.without_our_passes(patches), **kwargs)
 
     record = staticmethod(pipeline.remember)
@@ -148,6 +149,7 @@ def with_our_passes(
 ) -> dict[str, Any]:
     """Inductor's settings, with our passes after any that they or the global config have."""
     require_triton()
+    scheduler.mend_fusion_rule()
     chains = {
         hook: inductor.Chain(inductor.setting(patches, hook), partial(_run_pass, hook, context, record), context.key)
         for hook in inductor.HOOKS

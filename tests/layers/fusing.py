@@ -8,6 +8,7 @@ import torch
 
 from tests.passes.graphs import without_compilers
 from tests.support import AMD, assert_same, compiled, launches, regions
+from torch_mma_backend.compat import lowering
 from torch_mma_backend.passes import pipeline
 from torch_mma_backend.passes.graph.nodes import aten_name, viewed
 
@@ -18,16 +19,12 @@ _NO_KERNEL = {"", "copy_", "empty", "sym_size"}
 class Ran:
     kernels: list
     left: set  # the operators that Inductor had to compute
-    operators: list  # of ours, after Inductor's passes
+    operators: list  # of ours
+    copies: bool  # whether a region copied a tensor that it overwrites
 
     @property
     def regions(self):
         return [kernel.context.region for kernel in regions(self.kernels)]
-
-    @property
-    def copies(self):
-        """Whether a region copied a tensor that it overwrites."""
-        return any(node.args[2] and node.target is torch.ops.mma.region.default for node in self.operators)
 
 
 def fused(fn, *calls, target=AMD, dynamic=False, exact=False, machine_code=False, candidate=0, **options):
@@ -49,6 +46,7 @@ def fused(fn, *calls, target=AMD, dynamic=False, exact=False, machine_code=False
         torch._inductor.config.patch(fx_graph_cache=False),
         nullcontext() if machine_code else without_compilers(),
         mock.patch.object(pipeline, "rewrite", spy),
+        mock.patch.object(lowering, "copy_of", wraps=lowering.copy_of) as copy_of,
         launches() as kernels,
     ):
         for args in calls:
@@ -56,4 +54,4 @@ def fused(fn, *calls, target=AMD, dynamic=False, exact=False, machine_code=False
             assert_same(ours(*got), fn(*want), exact)
             assert_same(*([each for each in side if torch.is_tensor(each)] for side in (got, want)), exact)
     assert kernels, "no generated kernel ran"
-    return Ran(kernels, left, operators)
+    return Ran(kernels, left, operators, copy_of.called)

@@ -31,7 +31,7 @@ def without_compilers(packs_too=False):
     def runs_in_eager(node):
         namespace = getattr(node.target, "namespace", None)
         wanted = namespace in ("aten", "prims") or (
-            packs_too and namespace == "mma" and op_name(node) not in ("window", "join")
+            packs_too and namespace == "mma" and op_name(node) not in ("window", "join", "snapshot")
         )
         return wanted and torch.is_tensor(node.meta.get("val"))
 

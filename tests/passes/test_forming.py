@@ -38,7 +38,7 @@ def test_forming_changes_nothing_and_the_rewritten_graph_is_in_order(steps):
 
     scope = scope_of(fn, *(whole(16, 16) for _ in range(5)))
     before = str(scope.graph)
-    decisions = form_regions(scope)
+    decisions = form_regions(scope, failed={})
     assert str(scope.graph) == before
     rewrite(scope, decisions, windows={})
     scope.graph.lint()
@@ -50,7 +50,7 @@ def test_forming_changes_nothing_and_the_rewritten_graph_is_in_order(steps):
 def test_a_pass_between_forming_and_rewriting_can_give_two_regions_a_new_tensor():
     """The first region also writes its bare product, which is in no node of the graph, and the second reads that."""
     scope = scope_of(mlp, *(whole(16, 16) for _ in range(3)))
-    decisions, flow = form_regions(scope), scope.flow
+    decisions, flow = form_regions(scope, failed={}), scope.flow
     first, second = decisions.claimed
     writer, reader = (decisions.claimed[call].fused for call in (first, second))
     hidden, v = reader.inputs

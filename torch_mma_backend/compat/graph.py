@@ -71,6 +71,17 @@ def writes_memory(node: Node) -> bool:
     return isinstance(node.target, HigherOrderOperator) and ("mutation" in op_name(node) or "effects" in op_name(node))
 
 
+def synchronises(node: Node) -> bool:
+    """Whether the node records an event or waits for one. `control_deps` wraps those, to hold them in their place."""
+    return namespace(node) == "streams" or op_name(node) == "control_deps"
+
+
+def stream_of(node: Node) -> tuple[int, object]:
+    """The stream on which the node runs, and the memory pool from which it allocates."""
+    annotations = node.meta.get("custom", {})
+    return annotations.get("stream") or 0, annotations.get("mempool")
+
+
 def written_as(node: Node) -> str:
     """The operator that the program called, of which this node may be a decomposition."""
     original = node.meta.get("original_aten")
@@ -108,6 +119,11 @@ def is_checkpointed(node: Node) -> bool:
 def never_save(node: Node) -> None:
     """The backward pass computes the node again, if it needs it."""
     node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def never_recompute(node: Node) -> None:
+    """The backward pass gets the node, or something made of it, from the forward pass. A checkpoint's policy stands."""
+    node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def share_between_checkpoints(node: Node) -> None:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from types import ModuleType
@@ -53,14 +54,14 @@ def _listed(passes: Any) -> list[Any]:
     return list(passes) if isinstance(passes, list | tuple) else [passes] if passes else []
 
 
-def _has_our_passes(hook: Any) -> bool:
+def has_our_passes(hook: Any) -> bool:
     return any(isinstance(each, Chain) and each.ours for each in _listed(hook))
 
 
 def without_our_passes(patches: Mapping[str, Any]) -> dict[str, Any]:
     """For plain Inductor, even where the global config has our passes."""
     hooks = {name: setting(patches, name) for name in HOOKS}
-    return {**patches, **{name: Chain(hook, None, str) for name, hook in hooks.items() if _has_our_passes(hook)}}
+    return {**patches, **{name: Chain(hook, None, str) for name, hook in hooks.items() if has_our_passes(hook)}}
 
 
 def _is_inference(graph: Graph) -> bool:
@@ -126,6 +127,7 @@ def compile_graph(gm: GraphModule, inputs: Sequence[Any], patches: Mapping[str, 
 _compile_fx = fx_compiler.compile_fx
 _inside = ContextVar("inside Inductor", default=False)  # `compile_fx` calls itself
 _diversions: list[Callable[..., Any]] = []
+_diverting = threading.Lock()  # `compile_fx` is rebound exactly while there are diversions
 
 
 def divert(compile: Callable[..., Any]) -> None:
@@ -134,19 +136,21 @@ def divert(compile: Callable[..., Any]) -> None:
     Setting Inductor's global config wouldn't do. That is for one thread, a host's own pass would replace ours, and
     it has no say in the decompositions.
     """
-    if not _diversions:
-        _rebind(_compile_fx, _diverted)
-    _diversions.append(compile)
+    with _diverting:
+        _diversions.append(compile)
+        if len(_diversions) == 1:
+            _rebind(_compile_fx, _diverted)
 
 
 def stop_diverting(compile: Callable[..., Any]) -> bool:
     """False if that has been done already."""
-    if compile not in _diversions:
-        return False
-    _diversions.remove(compile)
-    if not _diversions:
-        _rebind(_diverted, _compile_fx)
-    return True
+    with _diverting:
+        if compile not in _diversions:
+            return False
+        _diversions.remove(compile)
+        if not _diversions:
+            _rebind(_diverted, _compile_fx)
+        return True
 
 
 def _rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
@@ -161,13 +165,14 @@ def _rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
 
 @functools.wraps(_compile_fx)
 def _diverted(*args: Any, **kwargs: Any) -> Any:
-    if _inside.get() or not _diversions:
+    latest = _diversions[-1:]  # another thread may take it away
+    if _inside.get() or not latest:
         return _compile_fx(*args, **kwargs)
     named = dict(inspect.signature(_compile_fx).bind(*args, **kwargs).arguments)
     gm, inputs, patches = named.pop("model_"), named.pop("example_inputs_"), named.pop("config_patches", None) or {}
     # A call that brings our passes itself has chosen its own options for them.
-    brings_ours = _has_our_passes(patches.get(HOOKS[-1]))
-    compile = compile_graph if brings_ours or not isinstance(gm, GraphModule) else _diversions[-1]
+    brings_ours = has_our_passes(patches.get(HOOKS[-1]))
+    compile = compile_graph if brings_ours or not isinstance(gm, GraphModule) else latest[0]
     return compile(gm, inputs, patches, **named)
 
 

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 import torch
 from torch._inductor import ir, lowering
-from torch._inductor.fx_passes import reinplace
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 __all__ = ["FloorDiv", "ModularIndexing"]
 
 Index = Sequence[sympy.Expr]
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,28 @@ def register(op: Any, function: Callable[..., Any]) -> None:
     lowering.register_lowering(op, type_promotion_kind=None)(function)
 
 
-def register_in_place(op: Any, in_place: Any, argument: int, allows: Callable[[torch.fx.Node], bool]) -> None:
-    """Inductor swaps in the second operator where nothing needs the old value of that argument, if `allows`."""
-    reinplace.inplaceable_ops[op] = reinplace.InplaceableOp(in_place, argument, allows)
+def current_node() -> torch.fx.Node:
+    """The node that is being lowered."""
+    return V.graph.current_node
+
+
+def once_for_graph(make: Callable[[torch.fx.Graph], Made], graph: torch.fx.Graph) -> Made:
+    """`make(graph)`, which is kept for as long as Inductor is lowering that graph."""
+    made = vars(V.graph).setdefault("_mma_made", {})
+    if (make, graph) not in made:
+        made[make, graph] = make(graph)
+    return made[make, graph]
 
 
 def copy_of(x: Any) -> Any:
     return lowering.clone(x)
+
+
+def stored_copy_of(x: Any) -> Any:
+    """A copy in a buffer of its own, so that its readers don't go back to `x`."""
+    copy = lowering.clone(x)
+    copy.realize()
+    return copy
 
 
 def stretch_of(x: Any, strides: Index, start: sympy.Expr, length: sympy.Expr) -> Any:
@@ -63,23 +78,25 @@ def call_directly(
     """Lower to a direct call on buffers that Inductor allocates. Each input comes with the strides it must have."""
     realize, exact = ir.ExternKernel.realize_input, ir.ExternKernel.require_exact_strides
     realized = [realize(exact(realize(x), strides)) for x, strides in inputs]
-    if len(outputs) == 1 and (out := outputs[0]).existing is None:
-        layout = ir.FixedLayout(device, out.dtype, _exprs(out.shape), _exprs(out.strides))
-        return [ir.TensorBox.create(_OneOutput(call, layout, realized))]
-    buffers = [_buffer_for(each, device) for each in outputs]
-    _SeveralOutputs(call, device, realized, [realize(buffer) for buffer in buffers])
-    return buffers
+    if len(outputs) == 1 and outputs[0].existing is None:
+        return [ir.TensorBox.create(_OneOutput(call, _layout(outputs[0], device), realized))]
+    existing = {i: _laid_out(each) for i, each in enumerate(outputs) if each.existing is not None}
+    kernel = _SeveralOutputs(call, device, realized, outputs, {i: realize(each) for i, each in existing.items()})
+    return [existing[i] if i in existing else ir.TensorBox.create(each) for i, each in enumerate(kernel.written)]
 
 
-def _buffer_for(output: Output, device: torch.device) -> Any:
-    shape, strides, existing = _exprs(output.shape), _exprs(output.strides), output.existing
-    if existing is None:
-        return lowering.empty_strided(shape, strides, dtype=output.dtype, device=device)
+def _laid_out(output: Output) -> Any:
+    """The tensor that is written in place, with the strides that the call needs."""
+    strides, existing = _exprs(output.strides), output.existing
     existing.realize()
     laid_out = ir.ExternKernel.require_exact_strides(existing, strides)
     if ir.ExternKernel.realize_input(laid_out).get_name() == ir.ExternKernel.realize_input(existing).get_name():
         return existing  # the very object, by which Inductor sees that copying it back to an input is needless
     return laid_out if isinstance(laid_out, ir.TensorBox) else ir.TensorBox(laid_out)
+
+
+def _layout(output: Output, device: torch.device) -> ir.Layout:
+    return ir.FixedLayout(device, output.dtype, _exprs(output.shape), _exprs(output.strides))
 
 
 def _exprs(sizes: Index) -> list[sympy.Expr]:
@@ -112,21 +129,55 @@ class _OneOutput(ir.ExternKernelOut):
         _write(self, wrapper, [*self.inputs, self])
 
 
-class _SeveralOutputs(ir.ExternKernel):
-    """Fills buffers that were allocated before it, as a user's own Triton kernel does."""
+class _Result(ir.InputsKernel):
+    """A buffer that a call with several outputs defines, as any kernel defines its result.
 
-    def __init__(self, call: Call, device: torch.device, inputs: list[Any], outputs: list[Any]) -> None:
+    A buffer that was allocated apart and then mutated would have two names. Inductor would follow only one of them, and
+    so miss its aliases and its stream.
+    """
+
+    def __init__(self, layout: ir.Layout, kernel: "_SeveralOutputs") -> None:
+        super().__init__(name=None, layout=layout, inputs=[])
+        self.kernel = kernel
+        self.name = V.graph.register_buffer(self)
+
+    def get_defining_op(self) -> Any:
+        return self.kernel
+
+    def get_operation_name(self) -> str:
+        return self.kernel.get_operation_name()
+
+    def should_allocate(self) -> bool:
+        return True
+
+
+class _SeveralOutputs(ir.ExternKernel):
+    """`existing` are the outputs that it writes in place, by their positions."""
+
+    def __init__(
+        self, call: Call, device: torch.device, inputs: list[Any], outputs: Sequence[Output], existing: dict[int, Any]
+    ) -> None:
         self.call, self.device = call, device
-        tensors = self.unwrap_storage([*inputs, *outputs])
+        tensors = self.unwrap_storage([*inputs, *existing.values()])
         super().__init__(None, ir.NoneLayout(device=device), tensors, tuple(call.sizes), python_kernel_name=call.stem)
-        self.mutation_outputs = [ir.MutationOutput(ir.NoneLayout(device=device), out, self) for out in outputs]
+        self.read, overwritten = tensors[: len(inputs)], iter(tensors[len(inputs) :])
+        self.written: list[Any] = [
+            next(overwritten) if i in existing else _Result(_layout(each, device), self)
+            for i, each in enumerate(outputs)
+        ]
+        self.results = [each for i, each in enumerate(self.written) if i not in existing]
+        self.mutation_outputs = [ir.MutationOutput(ir.NoneLayout(device=device), x, self) for x in existing.values()]
         V.graph.register_operation(self)
 
     def codegen(self, wrapper: Any) -> None:
-        _write(self, wrapper, list(self.inputs))
+        for result in self.results:
+            if result.get_name() in V.graph.removed_buffers:  # nothing reads it, but the call still writes it
+                V.graph.removed_buffers.remove(result.get_name())
+                wrapper.codegen_allocation(result)
+        _write(self, wrapper, [*self.read, *self.written])
 
     def get_outputs(self) -> list[ir.Buffer]:
-        return list(self.mutation_outputs)
+        return [*self.results, *self.mutation_outputs]
 
     def get_device(self) -> torch.device:
         return self.device
@@ -134,7 +185,7 @@ class _SeveralOutputs(ir.ExternKernel):
 
 def current_value() -> Any:
     """The fake result of the node that is being lowered."""
-    return V.graph.current_node.meta["val"]
+    return current_node().meta["val"]
 
 
 def rearrange(x: Any, source: Callable[[Index], Index], padded: Sequence[int] = ()) -> Any:

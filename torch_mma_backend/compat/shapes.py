@@ -86,6 +86,15 @@ def faking(like: torch.Tensor) -> Iterator[None]:
         yield
 
 
+def are_alike(first: object, second: object) -> bool:
+    """Whether both are tensors, and provably have one type, one device and one shape."""
+    if not isinstance(first, torch.Tensor) or not isinstance(second, torch.Tensor):
+        return False
+    if (first.dtype, first.device, first.dim()) != (second.dtype, second.device, second.dim()):
+        return False
+    return all(statically_known_true(a == b) for a, b in zip(first.shape, second.shape, strict=True))
+
+
 def is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two views of one storage provably have the same elements in the same places."""
     ours, theirs = ([*each.shape, *each.stride(), each.storage_offset()] for each in (first, second))

@@ -30,12 +30,24 @@ def print_dispatcher(region: Region, plan: Plan, launches: list[str]) -> str:
     lines, sizes = [], {"m": region.m, "n": region.n, "k": region.k}
     if empty := [f"{_size(size)} == 0" for size in (region.batch, region.m, region.n) if bounds(size)[0] <= 0]:
         lines += [f"if {' or '.join(empty)}:", "    return"]
+    lines += _apart(region)
     for axis in dict.fromkeys(axis for variant in plan.variants for axis, _ in variant.limits):
         lines.append(f"{axis} = {_size(sizes[axis])}")
     for variant, launch in zip(plan.variants, launches, strict=True):
         call = f"return {launch}({_arguments(region)})"
         lines += [f"if {variant.condition}:", f"    {call}"] if variant.limits else [call]
     return _function("run", _arguments(region), lines)
+
+
+def _apart(region: Region) -> Iterator[str]:
+    """Copies each input that overlaps an output which is written in place. Only a call can show that it does."""
+    for output in (buffer for buffer in region.outputs if buffer.mutated):
+        yield f"written = {output.name}.data_ptr()"
+        for read in (buffer for buffer in region.inputs if not buffer.on_host):
+            before, after = _size(-read.span * read.dtype.bytes), _size(output.span * output.dtype.bytes)
+            yield f"if {before} < {read.name}.data_ptr() - written < {after}:"
+            copy = f"{read.name}.as_strided({_sizes([read.span])}, [1]).clone()"
+            yield f"    {read.name} = {copy}.as_strided({_sizes(read.shape)}, {_sizes(read.strides)})"
 
 
 def print_example(region: Region) -> str:

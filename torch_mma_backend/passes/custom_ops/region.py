@@ -5,21 +5,20 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch.fx import Node
 
 from ...compat import lowering, shapes
 from ...ir import codec
 from ...ir.sizes import Size
 from ...runtime.spec import Spec
 from ..graph.symbols import graph_expression
+from .final import being_lowered
 from .library import LIBRARY
 
+# `overwritten` has an entry for each output. A mutated output starts as that tensor, and is written over it. To
+# Inductor's passes the operator is functional all the same, so if one of them moves a reader past it, it takes a copy.
 # One region of each graph carries the findings of all, which are noted when it runs.
-# Each mutated output starts as a copy of a tensor in `overwritten`. Inductor turns `region` into `region_`, which
-# makes no copies, wherever it would turn `index_put` into `index_put_`.
-LIBRARY.define('region(str spec, Tensor[] inputs, Tensor[] overwritten, str findings="") -> Tensor[]')
-LIBRARY.define('region_(str spec, Tensor[] inputs, Tensor(a!)[] overwritten, str findings="") -> Tensor[]')
-REGION, _IN_PLACE = torch.ops.mma.region.default, torch.ops.mma.region_.default
+LIBRARY.define('region(str spec, Tensor[] inputs, Tensor?[] overwritten, str findings="") -> Tensor[]')
+REGION = torch.ops.mma.region.default
 
 
 @lru_cache(maxsize=1024)
@@ -37,10 +36,10 @@ def _device(inputs: Sequence[torch.device]) -> torch.device:
 
 
 def _fake(
-    spec: str, inputs: list[torch.Tensor], overwritten: list[torch.Tensor], findings: str = ""
+    spec: str, inputs: list[torch.Tensor], overwritten: list[torch.Tensor | None], findings: str = ""
 ) -> list[torch.Tensor]:
     def sizes(each: Sequence[Size]) -> list[Any]:
-        return [shapes.symint(size, [*inputs, *overwritten]) for size in _expressions(each)]
+        return [shapes.symint(size, inputs) for size in _expressions(each)]
 
     device = _device([tensor.device for tensor in inputs])
     outputs = _parse(spec).region.outputs
@@ -48,11 +47,8 @@ def _fake(
 
 
 def _lower(spec: str, inputs: list[Any], overwritten: list[Any], findings: str = "") -> list[Any]:
-    return _lower_in_place(spec, inputs, [lowering.copy_of(each) for each in overwritten], findings)
-
-
-def _lower_in_place(spec: str, inputs: list[Any], overwritten: list[Any], findings: str = "") -> list[Any]:
-    region, existing = _parse(spec).region, iter(overwritten)
+    region = _parse(spec).region
+    existing = [x if x is None or _may_overwrite(i) else lowering.copy_of(x) for i, x in enumerate(overwritten)]
     call = lowering.Call(
         "mma_region",
         "from torch_mma_backend.runtime import loader as mma_loader",
@@ -64,24 +60,22 @@ def _lower_in_place(spec: str, inputs: list[Any], overwritten: list[Any], findin
         call,
         [(x, _expressions(buffer.strides)) for x, buffer in zip(inputs, region.inputs, strict=True)],
         [
-            lowering.Output(
-                o.dtype.torch, _expressions(o.shape), _expressions(o.strides), next(existing) if o.mutated else None
-            )
-            for o in region.outputs
+            lowering.Output(o.dtype.torch, _expressions(o.shape), _expressions(o.strides), x)
+            for o, x in zip(region.outputs, existing, strict=True)
         ],
         _device([x.get_device() for x in inputs]),
     )
 
 
-def _may_be_in_place(node: Node) -> bool:
-    """Not if a tile could read, through another argument, what an earlier tile has overwritten."""
-    tensors: Any = torch.fx.map_arg(node.args[1:3], lambda each: each.meta["val"])
-    inputs, overwritten = tensors
-    return bool(overwritten) and not any(shapes.share_storage(a, b) for a in inputs for b in overwritten)
+def _may_overwrite(output: int) -> bool:
+    """Whether the proof by which the region was formed still holds."""
+    node, effects = being_lowered()
+    arguments: Any = node.args
+    inputs, overwritten = arguments[1:3]
+    others = [each for each in (*inputs, *overwritten[:output], *overwritten[output + 1 :]) if each is not None]
+    is_apart = not any(effects.shares_memory(each, overwritten[output]) for each in others)
+    return is_apart and effects.may_overwrite(overwritten[output], node, {node})
 
 
 torch.library.register_fake(REGION, _fake, lib=LIBRARY)
-torch.library.register_fake(_IN_PLACE, _fake, lib=LIBRARY)
 lowering.register(REGION, _lower)
-lowering.register(_IN_PLACE, _lower_in_place)
-lowering.register_in_place(REGION, _IN_PLACE, 2, _may_be_in_place)

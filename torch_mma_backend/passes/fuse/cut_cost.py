@@ -16,7 +16,7 @@ from torch.fx import Node
 from ...ir.sizes import Size, evaluate, prod, symbols_of, typical
 from ...planning.cost import LAUNCH
 from ...planning.sectors import waste
-from ..graph.destinations import beneath_views, may_lie_in, may_write_back
+from ..graph.destinations import beneath_views, fits_input, fits_slice
 from ..graph.liveness import reads_values
 from ..graph.nodes import fake, needs_memory
 from .group import FusionGroup, Member
@@ -114,13 +114,11 @@ class CutCost:
 
     def _lands_in(self, view: Node, user: Node) -> bool:
         """Whether the user is a copy that `place` will spare."""
-        flow, readers = (
-            self.flow,
-            {node for node in self.inside if node not in self.members or self.members[node].parents},
-        )
-        if may_write_back(view, user, self.group.anchor, readers, flow):
+        scope = self.group.scope
+        readers = {node for node in self.inside if node not in self.members or self.members[node].parents}
+        if fits_input(view, user, self.group.anchor, readers, scope):
             return True
-        return may_lie_in(view, user, flow) and flow.is_written(user)
+        return fits_slice(view, user, scope) and self.flow.is_written(user)
 
     def _loops(self, written: Set[Node]) -> list[InductorLoop]:
         return [*self.loops, *(InductorLoop(node, node) for node in self.wanted if node not in written)]

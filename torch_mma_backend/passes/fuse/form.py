@@ -1,6 +1,8 @@
 """Forms the regions of a whole graph, as records, and decides which of them are ours."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 
 import torch
@@ -9,12 +11,15 @@ from torch.fx import Node
 from ...planning.coverage import claim
 from ...runtime.spec import Spec
 from ..custom_ops.region import REGION
+from ..failures import Failure, attempt
 from ..graph.liveness import never_read
 from ..graph.nodes import aten_name, fake
 from ..graph.scope import Scope
 from ..match.contraction import Refusal
 from ..settings import Settings
 from .regions import FusedRegion, Fuser
+
+_UNREAD = "the program never reads its values, so Inductor drops it"
 
 
 @dataclass(frozen=True)
@@ -46,25 +51,29 @@ class Decisions:
     refused: dict[Node, Refused] = field(default_factory=dict)  # by its contraction
 
 
-def form_regions(scope: Scope) -> Decisions:
-    """In the graph's order. Each region sees the earlier ones in `scope.flow`, and the graph is left as it is."""
+def form_regions(scope: Scope, failed: Mapping[Node, Failure]) -> Decisions:
+    """In the graph's order. Each region sees the earlier ones in `scope.flow`, and the graph is left as it is.
+
+    The contractions in `failed` are those of regions that an earlier round formed, and that we then couldn't build.
+    """
     flow, decisions = scope.flow, Decisions()
     flow.drop_dead_code()
     fuser, unread = Fuser(scope), never_read(scope.graph)
-    for node in [each for each in fuser.pending if each in unread]:
-        decisions.refused[node] = Refused("the program never reads its values, so Inductor drops it")
+    for node in [each for each in fuser.pending if each in unread or each in failed]:
+        decisions.refused[node] = Refused(failed[node].reason if node in failed else _UNREAD)
         fuser.done(node)
     for node in list(fuser.pending):
         if node not in fuser.pending or node not in flow:
             continue  # an earlier region has taken it, or its only use
-        decision = _decide(node, fuser)
-        if isinstance(decision, Refused):
-            decisions.refused[node] = decision
+        decision = attempt("forming a region", partial(_decide, node, fuser))
+        if not isinstance(decision, Claimed):
+            decisions.refused[node] = decision if isinstance(decision, Refused) else Refused(decision.reason)
             fuser.done(node)
             continue
         fused = decision.fused
         call = flow.add_call(REGION, node, fused.hoisted)
         flow.connect(call, fused.arguments, fused.outputs)
+        scope.effects.note_overwrites(call, fused.overwritten)
         decisions.claimed[call] = decision
         for root in fused.roots:
             fuser.done(root)

@@ -93,7 +93,7 @@ class FusionGroup:
         pending = sorted((flow.place(user), user) for user in seen)
         while pending and len(self.members) < _MAX_NODES:
             _, node = heapq.heappop(pending)
-            if flow.no_write_between(node, self.anchor) and (self._follow(node) or self._absorb(node)):
+            if self.scope.effects.may_move(node, self.anchor) and (self._follow(node) or self._absorb(node)):
                 for user in flow.users(node).keys() - seen:
                     seen.add(user)
                     heapq.heappush(pending, (flow.place(user), user))
@@ -291,7 +291,7 @@ class FusionGroup:
         self, inside: Sequence[Value], outside: list[Node], stores: Callable[[Read], list[Store]], named: Node
     ) -> Member | None:
         """None if what it reads from `outside` can't be there in time, or the epilogue would pass a limit."""
-        if self.flow.to_hoist([*self._needs, *outside], self.anchor, self.forbidden) is None:
+        if self.scope.effects.to_hoist([*self._needs, *outside], self.anchor, self.forbidden) is None:
             return None
         before, reads = set(self.reader.computed), list[int]()
 

@@ -52,10 +52,10 @@ def hand_over_norms(scope: Scope, decisions: Decisions) -> None:
             continue
         tensors = {m.tensor: scope.tensors[m.tensor] for program in norm.programs for _, m in loads(program)}
         earlier = flow.in_order(filter(None, map(flow.producer, tensors.values())))
-        if not earlier or not flow.no_write_between(earlier[-1], call):
+        if not earlier or not scope.effects.may_move(call, earlier[-1]):
             continue
         others = [node for node in tensors.values() if flow.producer(node) is not earlier[-1]]
-        if flow.to_hoist(others, earlier[-1], set()) != []:
+        if scope.effects.to_hoist(others, earlier[-1], set()) != []:
             continue
         if pair := _handed(decisions.claimed[earlier[-1]].fused, reader, norm, scope):
             for each, fused in zip((earlier[-1], call), pair, strict=True):

@@ -56,7 +56,7 @@ def _pieces(
         else:
             break
     pieces = pieces_of(node) if aten_name(node) == "cat" and not flow.producer(node) else []
-    if not 0 < len(pieces) <= _MAX_PARTS or not flow.no_write_between(node, found.node):
+    if not 0 < len(pieces) <= _MAX_PARTS or not scope.effects.may_move(node, found.node):
         return []
     dim = argument(node, "dim")
     assert isinstance(dim, int)

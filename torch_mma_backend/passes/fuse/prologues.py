@@ -36,7 +36,7 @@ def is_all_for(reader: Reader, rematerialises: Callable[[Node], bool]) -> bool:
             if (
                 not is_cast
                 or len(seen) > _SEARCH_LIMIT
-                or flow.to_hoist([user], reader.anchor, {reader.anchor}) is None
+                or reader.scope.effects.to_hoist([user], reader.anchor, {reader.anchor}) is None
             ):
                 return False
             seen.add(user)

@@ -142,8 +142,8 @@ class Reader:
         return result
 
     def _may_compute(self, node: Node) -> bool:
-        flow = self.scope.flow
-        if flow.producer(node) or not (flow.no_write_between(node, self.anchor) or aten_name(node) in SOURCES):
+        scope = self.scope
+        if scope.flow.producer(node) or not (scope.effects.may_move(node, self.anchor) or aten_name(node) in SOURCES):
             return False
         if our_name(node) == "unset_encoding":
             return True  # so that its views are followed

@@ -15,7 +15,7 @@ from ...ir.indexing import Access
 from ...ir.program import Memory, needed
 from ...ir.region import Groups, Region, Section
 from ...ir.verify import verify_region
-from ..graph.dataflow import in_one_band
+from ..graph.effects import in_one_band
 from ..graph.nodes import aten_name, viewed
 from ..graph.scope import Scope
 from ..match.contraction import Contraction, Refusal
@@ -94,6 +94,15 @@ class Fuser:
 
     def fuse(self, node: Node) -> FusedRegion:
         """Raises Refusal if the contraction can't be ours."""
+        effects = self.scope.effects
+        fused = self._fuse(node)
+        # A tile must not overwrite what another tile has yet to load. Such an update is left to Inductor.
+        while loaded := [old for old in fused.overwritten if any(effects.shares_memory(x, old) for x in fused.inputs)]:
+            effects.keep(loaded[0])
+            fused = self._fuse(node)
+        return fused
+
+    def _fuse(self, node: Node) -> FusedRegion:
         first = self._seed(node)
         drafts = self._drafts(first, node, set())
         for sibling in islice(self._family[node], _MAX_SIBLINGS_TRIED):
@@ -118,7 +127,7 @@ class Fuser:
         ours, scope, flow = first.contraction, self.scope, self.scope.flow
         if node in taken or node not in self.pending or node not in flow or not in_one_band(node, ours.node):
             return None
-        if flow.place(node) < flow.place(ours.node) or not flow.no_write_between(node, ours.node):
+        if flow.place(node) < flow.place(ours.node) or not scope.effects.may_move(node, ours.node):
             return None
         try:
             seed = self._seed(node)
@@ -130,7 +139,7 @@ class Fuser:
         if 0 in (theirs.n, theirs.k) or (ours.groups and ours.k != theirs.k):
             return None
         needs = [scope.tensors[name] for name in scope.statistics.tensors(seed.programs)]
-        return seed if flow.to_hoist(needs, ours.node, {*taken, node}) is not None else None
+        return seed if scope.effects.to_hoist(needs, ours.node, {*taken, node}) is not None else None
 
     def _drafts(self, seed: Seed, anchor: Node, taken: set[Node]) -> list[SectionDraft]:
         """One section; or one for each range that the product is cut into, if those then save Inductor a kernel."""
@@ -184,7 +193,7 @@ class Fuser:
         needs = [self.scope.tensors[name] for draft in drafts for name in self._loaded(draft.section)]
         needs += [each for draft in drafts for each in draft.overwritten.values()]
         groups = drafts[0].group.seeds[0].contraction.groups
-        return self.scope.flow.to_hoist([*needs, *(groups[:1] if groups else ())], anchor, roots | taken)
+        return self.scope.effects.to_hoist([*needs, *(groups[:1] if groups else ())], anchor, roots | taken)
 
     def _loaded(self, section: Section) -> list[str]:
         return self.scope.statistics.tensors(section.programs)

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from ...ir.dtype import DType
@@ -22,24 +21,23 @@ from ...ir.region import Store
 from ...ir.sizes import Size, is_static, normal
 from ..graph.nodes import (
     RESHAPES,
+    SCATTERS,
     are_equally_long,
     argument,
     aten_name,
     base_of,
     dtype_of,
     fake,
-    faking,
     is_data_dependent,
     is_same_view,
     op_name,
+    scattered_view,
     share_storage,
     viewed,
     written_as,
 )
 from ..graph.scope import Scope
 
-aten = torch.ops.aten
-_SCATTERS: dict[str, Any] = {"slice_scatter": aten.slice.Tensor, "select_scatter": aten.select.int}
 _PUTS = ("index_put", "_unsafe_index_put")
 
 
@@ -68,7 +66,7 @@ def update_at(node: Node, anchor: Node, scope: Scope) -> Update | None:
     name = aten_name(node)
     if name == "index":
         return _unsorting(node)
-    if name not in (*_PUTS, *_SCATTERS, "copy") or argument(node, "accumulate"):
+    if name not in (*_PUTS, *SCATTERS, "copy") or argument(node, "accumulate"):
         return None
     nodes = [node]
     while outer := _written_back(nodes[-1], scope):
@@ -86,7 +84,7 @@ def update_at(node: Node, anchor: Node, scope: Scope) -> Update | None:
         return None  # eager then orders the writes to a repeated index
     if not indices and not _is_whole_already(overwritten, scope):
         return None  # Inductor would compute both in one loop, as it does for the gradient of a slice
-    if not scope.flow.may_overwrite(overwritten, anchor, set(nodes)):
+    if not scope.effects.may_overwrite(overwritten, anchor, set(nodes)):
         return None
     wraps = written_as(node) != "index_copy"  # which takes no negative index
     update = Update(tuple(nodes), value, destination, overwritten, indices, wraps)
@@ -169,7 +167,7 @@ def _written_back(node: Node, scope: Scope) -> Node | None:
     if len(users) != 1 or not isinstance(updated, Node) or aten_name(node) in RESHAPES:
         return None
     (user,) = users
-    if aten_name(user) in _SCATTERS:
+    if aten_name(user) in SCATTERS:
         return user if user.args[1] is node and user.args[0] is not node else None
     source = viewed(updated) if aten_name(updated) in RESHAPES else None
     return user if source and aten_name(user) in RESHAPES and scope.shape(user) == scope.shape(source) else None
@@ -198,9 +196,8 @@ def _destination(nodes: Sequence[Node], root: Node) -> Any:
             continue
         if base_of(updated) is not base_of(root) or not is_same_view(fake(updated), view):
             return None
-        if aten_name(node) in _SCATTERS:
-            with faking(view):
-                view = _SCATTERS[aten_name(node)](view, *torch.fx.map_arg(node.args[2:], fake), **node.kwargs)
+        if aten_name(node) in SCATTERS:
+            view = scattered_view(node, view)
     return view if share_storage(view, fake(root)) else None
 
 
@@ -213,7 +210,7 @@ def _is_plain(overwritten: Node, result: Node, scope: Scope) -> bool:
 
 def _is_whole_already(tensor: Node, scope: Scope) -> bool:
     """Whether it takes no kernel to have the tensor in memory."""
-    return scope.flow.is_born_in_memory(tensor) or aten_name(tensor) in (*_PUTS, *_SCATTERS, "empty", "empty_strided")
+    return scope.flow.is_born_in_memory(tensor) or aten_name(tensor) in (*_PUTS, *SCATTERS, "empty", "empty_strided")
 
 
 def _unsorting(node: Node) -> Update | None:

@@ -101,8 +101,8 @@ class WeightReader:
             return self._load(node, index_map)
         if source := viewed(node):
             return self._view(node, source, index_map)
-        if not self.scope.flow.no_write_between(node, self.reader.anchor) and name not in SOURCES:
-            raise NotFused("a tensor is written between the dequantisation and the product")
+        if not self.scope.effects.may_move(node, self.reader.anchor) and name not in SOURCES:
+            raise NotFused("a write or a change of stream lies between the dequantisation and the product")
         self.computed.append(node)
         if node.target is torch.ops.aten.view.dtype:
             return self._bits(node, index_map)

@@ -45,7 +45,7 @@ def dequantised(operand: Node, scope: Scope) -> Dequantised | None:
     codes = sum(size for node, size in sizes.items() if not fake(node).is_floating_point() or fake(node).itemsize == 1)
     # One weight may be picked from many, as an expert's is, so the measure is the widest tensor on the way.
     tensors = (node for node in (*nodes, *stored) if isinstance(fake(node), torch.Tensor) and not viewed(node))
-    widest = max(elements(node) for node in tensors)
+    widest = max(map(elements, tensors), default=0)
     if 8 * codes < weight or 2 * codes < sum(sizes.values()) or sum(sizes.values()) >= widest * fake(operand).itemsize:
         return None
     return Dequantised(frozenset(nodes), frozenset(stored), weight)

@@ -1,17 +1,21 @@
-"""The copies that a kernel can spare by writing its result where they would: a `cat`, and a write to an input."""
+"""The copies that a kernel can spare by writing its result where they would: a `cat`, and a write to an input.
 
+The result then has the destination's strides. This file checks that its readers take those; `Effects` checks the rest.
+"""
+
+from collections import Counter
 from collections.abc import Set
 
 import torch
 from torch.fx import Node
 
 from ...compat import shapes
-from ...compat.graph import writes_memory
-from .dataflow import Dataflow
+from .aliases import is_write_back
 from .nodes import RESHAPES, ZERO_PADDED, aten_name, dtype_of, fake, is_data_dependent, our_name, viewed
+from .scope import Scope
 
-# Beside the pointwise operators. Others may run in place, as `index_put`, or address the storage, as `as_strided`.
-_READERS = {
+# Beside the pointwise operators. Others may address the storage, as `as_strided` does.
+_TAKE_ANY_STRIDES = {
     "mm", "addmm", "bmm", "baddbmm", "_int_mm", "_scaled_mm", "_grouped_mm", "convolution", "cat", "constant_pad_nd",
     "convert_element_type", "clone", "rev", "index", "gather", "embedding", "sum", "mean", "var_mean", "var", "amax",
     "amin", "max", "min", "argmax", "argmin", "any", "topk", "sort", "cumsum", "sym_size", "sym_numel",
@@ -19,13 +23,8 @@ _READERS = {
 }  # fmt: skip
 
 
-def only_reads(user: Node) -> bool:
-    """Whether the node is sure to leave its arguments' memory as it is, and to take them with any strides."""
-    return aten_name(user) in _READERS or is_elementwise(user)
-
-
 def is_elementwise(node: Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) and not writes_memory(node)
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def beneath_views(view: Node) -> Node:
@@ -48,38 +47,37 @@ def pieces_of(node: Node) -> list[Node]:
     return found if len(found) > 1 and len(kinds) == 1 else []
 
 
-def may_lie_in(piece: Node, joined: Node, flow: Dataflow) -> bool:
-    """Whether a tensor can be its own slice of `joined`, so that all its readers find it there."""
-    if pieces_of(joined).count(piece) != 1:
+def fits_slice(piece: Node, joined: Node, scope: Scope) -> bool:
+    """Whether a kernel can write the tensor straight into its slice of `joined`."""
+    if joined not in scope.piece_counts:
+        scope.piece_counts[joined] = Counter(pieces_of(joined))
+    if scope.piece_counts[joined][piece] != 1:
         return False
-    source = beneath_views(piece)
-    others = [(view, user) for view, user in flow.uses(source) if (view, user) != (piece, joined)]
-    for view, user in others:
-        if our_name(user) != "region" and not (only_reads(user) and _is_view_of(view, piece)):
+    return _takes_other_strides(piece, joined, scope) and scope.effects.may_lie_in(piece, joined)
+
+
+def fits_input(value: Node, write: Node, anchor: Node, readers: Set[Node], scope: Scope) -> bool:
+    """Whether `write` copies `value` to an input that a kernel at `anchor`, standing for `readers`, can write."""
+    if not is_write_back(write) or write.args[1] is not value:
+        return False
+    destination, effects = write.all_input_nodes[0], scope.effects
+    if destination.op != "placeholder" or not shapes.are_alike(fake(value), fake(destination)):
+        return False
+    if not _takes_other_strides(value, write, scope) or not effects.may_replace_input(value, write):
+        return False
+    return effects.may_overwrite(destination, anchor, readers)
+
+
+def _takes_other_strides(node: Node, copy: Node, scope: Scope) -> bool:
+    """Whether all the node's readers, but for this copy, would follow it to other strides."""
+    for view, user in scope.flow.uses(beneath_views(node)):
+        takes_any = aten_name(user) in _TAKE_ANY_STRIDES or is_elementwise(user)
+        if (view, user) != (node, copy) and our_name(user) != "region" and not (takes_any and _is_view_of(view, node)):
             return False
-    readers = flow.consumers(joined) if others else ()
-    return all(only_reads(user) or our_name(user) == "region" or user.op == "output" for user in readers)
+    return True
 
 
 def _is_view_of(view: Node | None, source: Node) -> bool:
     while view is not None and view is not source:
         view = viewed(view)
     return view is source
-
-
-def may_write_back(value: Node, write: Node, place: Node, readers: Set[Node], flow: Dataflow) -> bool:
-    """Whether `write` copies `value` to an input that a kernel at `place`, standing for `readers`, can write."""
-    if aten_name(write) != "copy_" or write.args[1] is not value:
-        return False
-    destination = write.args[0]
-    assert isinstance(destination, Node)
-    ours, theirs = fake(value), fake(destination)
-    if (ours.dtype, ours.device, ours.dim()) != (theirs.dtype, theirs.device, theirs.dim()):
-        return False
-    if not all(shapes.statically_known_true(a == b) for a, b in zip(ours.shape, theirs.shape, strict=True)):
-        return False
-    for view, user in flow.uses(beneath_views(value)):
-        is_reader = only_reads(user) or our_name(user) == "region"
-        if user is not write and not (is_reader and _is_view_of(view, value)):
-            return False
-    return destination.op == "placeholder" and flow.may_overwrite(destination, place, readers)

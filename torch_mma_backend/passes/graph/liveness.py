@@ -3,13 +3,14 @@
 import torch
 from torch.fx import Graph, Node
 
-from .nodes import aten_name, fake
+from ...compat import aliasing
+from .nodes import fake
 
 
 def reads_values(user: Node, tensor: Node) -> bool:
     """A copy takes only its layout from its destination, and a result with no elements takes nothing."""
-    if aten_name(user) in ("copy", "copy_"):
-        return tensor in user.args[1:]
+    if not aliasing.reads_values(user, tensor):
+        return False
     result = fake(user)
     is_empty = isinstance(result, torch.Tensor) and any(isinstance(size, int) and size == 0 for size in result.shape)
     return not is_empty or user.is_impure()

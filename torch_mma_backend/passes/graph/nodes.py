@@ -21,12 +21,13 @@ from ...compat.shapes import share_storage as share_storage
 from ...ir.dtype import DType
 
 RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "alias", "detach")
+SCATTERS: dict[str, Any] = {"slice_scatter": torch.ops.aten.slice.Tensor, "select_scatter": torch.ops.aten.select.int}
 READ_AS_BYTES = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)  # Triton and Inductor have no such types
 ZERO_PADDED = "mma_aligned"  # in the meta of a copy whose rows end in zeros, up to a multiple of 16 bytes
 BAND = "mma_band"  # in the meta of a node: which band of a recomputed product it belongs to
 _SPLITS = ("split", "split_with_sizes", "unbind")
 _VIEWS = (*RESHAPES, *_SPLITS, "permute", "expand", "slice", "select", "unfold", "diagonal")
-_INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "partitioner_tag", "ac_graph_id")
+_INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "partitioner_tag", "ac_graph_id", "custom")
 
 
 def fake(node: Node) -> Any:
@@ -48,6 +49,11 @@ def our_name(node: Node) -> str:
     return op_name(node) if namespace(node) == "mma" else ""
 
 
+def is_input(node: Node) -> bool:
+    """Whether the tensor exists before the graph runs."""
+    return node.op in ("placeholder", "get_attr")
+
+
 def viewed(node: Node) -> Node | None:
     """The node of which this one is a view."""
     source = node.args[0] if node.args else None
@@ -56,6 +62,12 @@ def viewed(node: Node) -> Node | None:
     if node.target is operator.getitem:
         return source if aten_name(source) in _SPLITS else None
     return source if aten_name(node) in _VIEWS and node.target is not torch.ops.aten.view.dtype else None
+
+
+def scattered_view(scatter: Node, tensor: Any) -> Any:
+    """The view of a fake tensor that a `slice_scatter` or a `select_scatter` writes."""
+    with faking(tensor):
+        return SCATTERS[aten_name(scatter)](tensor, *torch.fx.map_arg(scatter.args[2:], fake), **scatter.kwargs)
 
 
 def base_of(node: Node) -> Node:
@@ -86,13 +98,13 @@ def needs_memory(user: Node) -> bool:
 
 
 def call_beside(source: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
-    """A new node at the graph's insertion point, which belongs to the same module and pass as `source`."""
+    """A new node at the graph's insertion point, which belongs to the same module, pass and stream as `source`."""
+    with faking(fake(source)):
+        value = op(*torch.fx.map_arg(args, fake), **torch.fx.map_arg(kwargs, fake))
     node = source.graph.call_function(op, args, kwargs)
-    node.meta = {key: source.meta[key] for key in _INHERITED if key in source.meta}
+    node.meta = {key: source.meta[key] for key in _INHERITED if key in source.meta} | {"val": value}
     if ops.is_checkpointed(source):
         ops.never_save(node)  # even where a selective policy saves `source`
-    with faking(fake(source)):
-        node.meta["val"] = op(*torch.fx.map_arg(args, fake), **torch.fx.map_arg(kwargs, fake))
     return node
 
 

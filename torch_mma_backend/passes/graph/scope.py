@@ -1,4 +1,6 @@
-"""One graph, as the passes see it: its settings, its dataflow, and its tensors in the IR's terms."""
+"""One graph, as the passes see it: its settings, its dataflow and effects, and its tensors in the IR's terms."""
+
+from collections import Counter
 
 import torch
 from torch.fx import Graph, Node
@@ -11,6 +13,7 @@ from ...ir.region import Buffer
 from ...ir.sizes import Size, normal
 from ..settings import Settings
 from .dataflow import Dataflow
+from .effects import Effects
 from .nodes import READ_AS_BYTES, dtype_of, fake, viewed
 from .statistics import Statistics
 from .symbols import Symbols
@@ -20,6 +23,8 @@ class Scope:
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.graph, self.settings = graph, settings
         self.flow, self.symbols, self.statistics = Dataflow(graph), Symbols(), Statistics()
+        self.effects = Effects(self.flow)
+        self.piece_counts: dict[Node, Counter[Node]] = {}  # of each `cat` that was asked about, which may be long
         self.tensors: dict[str, Node] = {}  # what `Memory.tensor` names, until a region has names of its own
 
     def shape(self, node: Node) -> tuple[Size, ...]:

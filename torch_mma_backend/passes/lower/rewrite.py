@@ -25,7 +25,8 @@ def rewrite(scope: Scope, decisions: Decisions, windows: Mapping[Node, Mapping[i
                 inputs = [_readable(results.get(each, each)) for each in claimed.fused.inputs]
                 for i, window in windows.get(node, {}).items():
                     inputs[i] = call_beside(inputs[i], WINDOW, inputs[i], codec.dumps(window))
-                overwritten = [results.get(each, each) for each in claimed.fused.overwritten]
+                existing = (results.get(each, each) for each in claimed.fused.overwritten)
+                overwritten = [next(existing) if each.mutated else None for each in claimed.fused.region.outputs]
                 call = graph.call_function(REGION, (codec.dumps(claimed.spec(scope.settings)), inputs, overwritten))
                 call.meta = node.meta
                 for i, output in enumerate(claimed.fused.outputs):

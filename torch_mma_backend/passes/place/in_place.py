@@ -16,8 +16,8 @@ from ...ir.sizes import prod
 from ...ir.verify import verify_region
 from ..fuse.form import Decisions
 from ..fuse.regions import FusedRegion
-from ..graph.destinations import beneath_views, may_write_back
-from ..graph.nodes import aten_name, base_of
+from ..graph.destinations import beneath_views, fits_input
+from ..graph.nodes import aten_name
 from ..graph.scope import Scope
 from .moving import commit, move_tensor
 
@@ -29,17 +29,17 @@ def write_in_place(scope: Scope, decisions: Decisions) -> None:
         if not isinstance(value, Node) or not isinstance(destination, Node):
             continue
         call = flow.producer(beneath_views(value))
-        if call not in decisions.claimed or not may_write_back(value, write, call, {call}, flow):
+        if call not in decisions.claimed or not fits_input(value, write, call, {call}, scope):
             continue
         changed = move_tensor(value, scope.strides(destination), scope, decisions)
-        if changed and (fused := _overwriting(changed[call], value, destination)):
+        if changed and (fused := _overwriting(changed[call], value, destination, scope)):
             commit(changed | {call: fused}, "copy_", scope, decisions)
 
 
-def _overwriting(fused: FusedRegion, value: Node, destination: Node) -> FusedRegion | None:
+def _overwriting(fused: FusedRegion, value: Node, destination: Node, scope: Scope) -> FusedRegion | None:
     region = fused.region
     output = replace(region.outputs[fused.outputs.index(value)], mutated=True)
-    read = [i for i, node in enumerate(fused.inputs) if base_of(node) is destination]
+    read = [i for i, node in enumerate(fused.inputs) if scope.effects.shares_memory(node, destination)]
     if region.is_chain or any(fused.inputs[i] is not destination for i in read):
         return None
     for buffer in (region.inputs[i] for i in read):

@@ -14,8 +14,8 @@ from ...ir.sizes import normal
 from ...planning.sectors import sectors
 from ..fuse.form import Decisions
 from ..fuse.regions import FusedRegion
-from ..graph.destinations import beneath_views, is_elementwise, may_lie_in, pieces_of
-from ..graph.nodes import ZERO_PADDED, argument, aten_name, base_of, fake, needs_memory
+from ..graph.destinations import beneath_views, fits_slice, is_elementwise, pieces_of
+from ..graph.nodes import ZERO_PADDED, argument, aten_name, fake, needs_memory
 from ..graph.scope import Scope
 from ..match.matmuls import is_contraction
 from .moving import commit, move_tensor
@@ -35,7 +35,6 @@ class Join:
 
 def place_in_slices(scope: Scope, decisions: Decisions) -> dict[Node, Join]:
     joins: dict[Node, Join] = {}
-    overwritten = {base_of(node) for claimed in decisions.claimed.values() for node in claimed.fused.overwritten}
     taken: set[Node] = set()
     for node in [each for each in scope.flow if pieces_of(each) and not scope.flow.producer(each)]:
         order = dense_order(scope.shape(node), scope.strides(node))
@@ -43,8 +42,7 @@ def place_in_slices(scope: Scope, decisions: Decisions) -> dict[Node, Join]:
             continue
         placed = []
         for i, piece in enumerate(pieces_of(node)):
-            is_shared = node in overwritten and len(list(scope.flow.consumers(beneath_views(piece)))) > 1
-            if beneath_views(piece) not in taken and not is_shared and _place(piece, node, scope, decisions):
+            if beneath_views(piece) not in taken and _place(piece, node, scope, decisions):
                 taken |= {beneath_views(piece), piece}
                 placed.append(i)
         if placed:
@@ -78,7 +76,7 @@ def _is_better_joined(node: Node, scope: Scope) -> bool:
 def _place(piece: Node, joined: Node, scope: Scope, decisions: Decisions) -> bool:
     flow, source = scope.flow, beneath_views(piece)
     writer = flow.producer(source)
-    if writer not in decisions.claimed or not may_lie_in(piece, joined, flow):
+    if writer not in decisions.claimed or not fits_slice(piece, joined, scope):
         return False
     if not (changes := move_tensor(piece, scope.strides(joined), scope, decisions)):
         return False

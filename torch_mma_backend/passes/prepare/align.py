@@ -8,6 +8,8 @@ import torch
 from torch.fx import Graph, Node
 
 from ...compat import graph as ops
+from ..graph.dataflow import Dataflow
+from ..graph.effects import Effects
 from ..graph.nodes import ZERO_PADDED, aten_name, base_of, call_beside, fake, viewed
 from ..match.matmuls import operands
 from ..settings import Settings
@@ -20,11 +22,14 @@ _LINE = 128  # bytes
 
 
 def align(graph: Graph, settings: Settings) -> None:
+    effects = Effects(flow := Dataflow(graph))
     copies: dict[tuple[Node, int], Node] = {}  # both gradients of a layer read one matrix, one of them transposed
-    for node in list(graph.nodes):
-        if ops.writes_memory(node):
-            copies.clear()
-        elif aten_name(node) in ("mm", "addmm", "_int_mm") and settings.target(fake(node).device):
+    previous: Node | None = None
+    for node in flow:
+        if aten_name(node) in ("mm", "addmm", "_int_mm") and settings.target(fake(node).device):
+            if previous and not effects.may_share_work(previous, node):
+                copies.clear()
+            previous = node
             for operand, k, reuse in zip(operands(node)[:2], (1, 0), fake(node).shape[::-1], strict=True):
                 if operand and _at_least(reuse, _MIN_REUSE) and (inner := _inner_of_copy(operand, k)) is not None:
                     with graph.inserting_before(node):

@@ -131,10 +131,12 @@ class _Packer:
 
     def _may_read_copy(self, user: Node, leaf: Node) -> bool:
         """Not what writes the tensor, follows a write, returns a view of it, or depends on where it lies."""
-        flow = self.scope.flow
-        return not any(
-            needs_memory(each) or aten_name(each).startswith("as_strided") or not flow.no_write_between(each, leaf)
-            for each in (flow.consumers(user) if viewed(user) is leaf else [user])
+        flow, effects = self.scope.flow, self.scope.effects
+        readers = list(flow.consumers(user)) if viewed(user) is leaf else [user]
+        if any(needs_memory(each) or aten_name(each).startswith("as_strided") for each in readers):
+            return False
+        return all(
+            effects.are_in_one_stretch(each, leaf) and effects.may_share_work(each, self.found.node) for each in readers
         )
 
     def _packed_codes(self, leaf: Node, memory: Memory, after: Node | None) -> Node | None:

@@ -1,26 +1,60 @@
-"""Keeps a copy of a cache, taken between two writes to it, from becoming the cache itself.
+"""Keeps a copy of a changed input from becoming the input itself.
 
     cache[i] = a;  before = cache.clone();  cache[j] = b;  return before
 
 Inductor drops the clone, makes the first write in place, and returns the cache, which the second write has changed.
+So whatever would be read after its memory has changed gets a snapshot, which is a copy that Inductor keeps.
 """
 
-import torch
 from torch.fx import Graph, Node
 
-from ..graph.nodes import RESHAPES, aten_name, base_of, call_beside
+from ..custom_ops.snapshot import SNAPSHOT
+from ..graph.aliases import alias_source, is_write_back, view_source
+from ..graph.dataflow import Dataflow
+from ..graph.effects import Effects
+from ..graph.nodes import call_beside
 
-_UPDATES = ("index_put", "_unsafe_index_put", "slice_scatter", "select_scatter")
+
+def name_changed_inputs(graph: Graph) -> None:
+    """Where the program means a changed input itself, use the `copy_` that writes it. Any other use means a value.
+
+    Autograd spells `return cache[0]` as a view of the cache's new value. Once Inductor has dropped the clone, it spells
+    `return cache.clone()[0]` in the same way, so this runs before that.
+    """
+    write_backs: dict[Node, Node] = {}  # by the input, and by its new value
+    for node in filter(is_write_back, graph.nodes):
+        changed = node.all_input_nodes[0]
+        if changed in write_backs:
+            node.update_arg(0, write_backs[changed])  # the backward pass changes it too
+        else:
+            write_backs |= dict.fromkeys(node.all_input_nodes, node)
+    output = graph.output_node()
+    for result in output.all_input_nodes if write_backs else ():
+        views = [result]
+        while views[-1] not in write_backs and not is_write_back(views[-1]) and (source := view_source(views[-1])):
+            views.append(source)
+        if views[-1] in write_backs:
+            _redirect(output, views, write_backs[views[-1]])
 
 
 def keep_snapshots(graph: Graph) -> None:
-    returned = {base_of(each) for each in graph.output_node().all_input_nodes}
-    for write in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
-        later = base_of(write.args[1]) if isinstance(write.args[1], Node) else write
-        while aten_name(later) in (*_UPDATES, *RESHAPES) and isinstance(earlier := later.args[0], Node):
-            if earlier in returned and aten_name(earlier) in _UPDATES:
-                with graph.inserting_after(earlier):
-                    copy = call_beside(earlier, torch.ops.prims.rev.default, earlier, [])  # a copy that Inductor keeps
-                for user in earlier.users.keys() - {later, copy}:
-                    user.replace_input_with(earlier, copy)
-            later = earlier
+    flow = Dataflow(graph)
+    snapshots: dict[Node, Node] = {}
+    for tensor, user, writer in list(Effects(flow).exposures()):
+        aliases = [tensor]
+        while flow.place(aliases[-1]) > flow.place(writer) and (source := alias_source(aliases[-1])):
+            aliases.append(source)
+        if (kept := aliases[-1]) not in snapshots or snapshots[kept] > user:
+            with graph.inserting_before(writer):
+                snapshots[kept] = call_beside(writer, SNAPSHOT, kept)
+        _redirect(user, aliases, snapshots[kept])
+
+
+def _redirect(user: Node, aliases: list[Node], replacement: Node) -> None:
+    """The user takes the first of `aliases`, each of which is made from the next. Make them anew from `replacement`."""
+    for alias, source in zip(aliases[-2::-1], aliases[::-1], strict=False):
+        with user.graph.inserting_before(user):
+            copy = user.graph.node_copy(alias)
+        copy.replace_input_with(source, replacement)
+        replacement = copy
+    user.replace_input_with(aliases[0], replacement)

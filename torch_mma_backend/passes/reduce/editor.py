@@ -1,11 +1,12 @@
 """A change to a graph that can be taken back."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
+from ..failures import attempt
 from ..graph.nodes import call_beside, fake
 from ..graph.symbols import Symbols
 
@@ -13,7 +14,7 @@ aten = torch.ops.aten
 
 
 class Unsuited(Exception):
-    """The product is needed whole after all. Whoever catches this undoes the edit."""
+    """The product is needed whole after all. `Editor.tries` then undoes the edit."""
 
 
 class Editor:
@@ -61,6 +62,20 @@ class Editor:
         """`new` must be a node of this edit, and replace nothing else."""
         old.replace_all_uses_with(new)
         self.replaced[old] = new
+
+    def tries(self, edit: Callable[[], None]) -> bool:
+        """Whether the edit went through. If it raises Unsuited, or fails, all of it is taken back."""
+
+        def is_suited() -> bool:
+            try:
+                edit()
+            except Unsuited:
+                return False
+            return True
+
+        if not (is_done := attempt("keeping a product out of memory", is_suited) is True):
+            self.undo()
+        return is_done
 
     def undo(self) -> None:
         for old, new in self.replaced.items():

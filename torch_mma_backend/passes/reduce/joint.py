@@ -1,6 +1,7 @@
 """On forward and backward together: makes ready the products that the forward pass only reduces."""
 
 import operator
+from functools import cache, partial
 
 import torch
 from torch.fx import Graph, Node
@@ -13,6 +14,7 @@ from .editor import Editor, Unsuited, descendants
 from .family import ProductFamily, families, is_backward
 from .recompute import recompute_in_bands
 from .slicing import Slicer
+from .sources import Sources
 from .split import try_split
 
 aten = torch.ops.aten
@@ -20,6 +22,7 @@ aten = torch.ops.aten
 
 def prepare_reductions(graph: Graph, settings: Settings) -> None:
     symbols = Symbols()
+    sources = cache(partial(Sources, graph))  # made before the first edit, if there is any
     for family in families(graph, settings, symbols, joint=True):
         forward = [sink for sink in family.sinks if not is_backward(sink)]
         backward = [sink for sink in family.sinks if is_backward(sink)]
@@ -28,21 +31,25 @@ def prepare_reductions(graph: Graph, settings: Settings) -> None:
         if not forward or (trial := try_split(family, forward, symbols)) is None:
             continue
         trial.editor.undo()
-        late = descendants(forward)
         editor = Editor(family.product, symbols)
-        try:
-            if backward:
-                recompute_in_bands(family, backward, editor)
-            for member in family.members:
-                editor.place = member
-                if member in late and not is_backward(member):
-                    _keep_shift(member, editor)
-                elif aten_name(member) == "slice" and not is_backward(member):
-                    _slice_operand(member, family, editor)
-        except Unsuited:
-            editor.undo()
-        else:
+        if editor.tries(partial(_prepare, family, forward, backward, sources(), editor)):
             editor.keep()
+
+
+def _prepare(
+    family: ProductFamily, forward: list[Node], backward: list[Node], sources: Sources, editor: Editor
+) -> None:
+    """`forward` and `backward` are the family's sinks in each pass."""
+    late = descendants(forward)
+    if backward:
+        recompute_in_bands(family, backward, editor)
+        sources.hold(family, editor)
+    for member in family.members:
+        editor.place = member
+        if member in late and not is_backward(member):
+            _keep_shift(member, editor)
+        elif aten_name(member) == "slice" and not is_backward(member):
+            _slice_operand(member, family, editor)
 
 
 def _may_recompute(family: ProductFamily, settings: Settings) -> bool:

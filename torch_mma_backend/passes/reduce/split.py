@@ -54,15 +54,14 @@ def split_reductions(graph: Graph, settings: Settings) -> list[Split]:
 
 def try_split(family: ProductFamily, sinks: list[Node], symbols: Symbols) -> Split | None:
     editor = Editor(family.product, symbols)
-    splitter = _Splitter(family, editor, sinks)
-    try:
+
+    def split_all() -> None:
+        splitter = _Splitter(family, editor, sinks)
         for sink in sinks:
             editor.place = sink
             splitter.split(sink)
-    except Unsuited:
-        editor.undo()
-        return None
-    return Split(family, editor)
+
+    return Split(family, editor) if editor.tries(split_all) else None
 
 
 @dataclass(frozen=True)

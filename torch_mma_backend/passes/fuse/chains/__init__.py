@@ -17,6 +17,6 @@ def form_chains(scope: Scope, decisions: Decisions) -> None:
     options = scope.settings.options
     if options.batch_invariant or not options.cross_region:
         return  # the number of rows decides what is joined, and with that the order of summation
-    links = Links(scope.flow, decisions)
+    links = Links(scope, decisions)
     links.join_all(partners_across_a_batch)
     links.join_all(chained)

@@ -15,8 +15,8 @@ from ....planning.chains.layout import link_refusal
 from ....planning.ranges import LARGE, sizes_near
 from ....targets import Target
 from ...custom_ops.region import REGION
-from ...graph.dataflow import Dataflow
 from ...graph.nodes import example_elements
+from ...graph.scope import Scope
 from ..form import Claimed, Decisions
 from ..regions import FusedRegion
 
@@ -56,8 +56,8 @@ class Links:
     A bare product that was left to the vendor is one too, as LoRA's second is. Its node is the product itself.
     """
 
-    def __init__(self, flow: Dataflow, decisions: Decisions) -> None:
-        self.flow, self.decisions = flow, decisions
+    def __init__(self, scope: Scope, decisions: Decisions) -> None:
+        self.flow, self.effects, self.decisions = scope.flow, scope.effects, decisions
         found = {call: each.fused for call, each in decisions.claimed.items()}
         for node, each in decisions.refused.items():
             if each.fused and each.fused.outputs == [node] and not each.fused.fused:
@@ -65,7 +65,7 @@ class Links:
         self._links = {
             node: each
             for node, each in found.items()
-            if all(needed in flow for needed in (node, *each.inputs))
+            if all(needed in self.flow for needed in (node, *each.inputs))
             and not link_refusal(each.region, each.first.target)
         }
 
@@ -82,7 +82,7 @@ class Links:
         if writer.region.types != reader.region.types or reader.region.statistics:
             return False
         needs = [each for each in reader.inputs if each not in writer.outputs]
-        hoisted = flow.to_hoist(needs, first, {first, second}) if flow.no_write_between(first, second) else None
+        hoisted = self.effects.to_hoist(needs, first, {first, second}) if self.effects.may_move(second, first) else None
         if hoisted is None or (joined := rule(self._pair(writer, reader, second))) is None:
             return False
         region, reason = joined

@@ -1,0 +1,77 @@
+"""Decides all that will become of a graph's matmuls. It only makes records, so it can start again after a setback."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from torch.fx import Graph, Node
+
+from ..runtime.module import module_for
+from ..runtime.spec import Spec
+from .custom_ops.window import Window
+from .failures import Failure, attempt
+from .fuse.chains import form_chains
+from .fuse.form import Decisions, form_regions
+from .fuse.handoff import hand_over_norms
+from .graph.scope import Scope
+from .place.in_place import write_in_place
+from .place.slices import Join, place_in_slices
+from .place.windows import share_kernels
+from .reduce.split import split_reductions
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Placement:
+    joins: dict[Node, Join] = field(default_factory=dict)
+    windows: dict[Node, dict[int, Window]] = field(default_factory=dict)
+
+
+def decide(graph: Graph, settings: Settings) -> tuple[Scope, Decisions, Placement]:
+    """There are three setbacks, and each has a remedy that the next round applies.
+
+    - A reduction is split on trial. If its product reaches memory after all, the split is undone.
+    - If a pass across regions fails, the regions stay as they were formed.
+    - If a region's code can't be generated, its matmuls are left to Inductor.
+    """
+    splits = split_reductions(graph, settings) if settings.options.cross_region else []
+    failed: dict[Node, Failure] = {}
+    placement: Placement | Failure = Placement()
+    while True:
+        scope = Scope(graph, settings)
+        decisions = form_regions(scope, failed)
+        if unfused := [split for split in splits if not split.is_fused(scope.flow)]:
+            for split in reversed(unfused):
+                split.editor.undo()
+                splits.remove(split)
+            continue
+        if isinstance(placement, Failure):
+            _note(decisions, f"it was not joined to others or placed, because {placement.reason}")
+        elif isinstance(placement := attempt("joining regions", partial(_across_regions, scope, decisions)), Failure):
+            continue
+        if not (unbuilt := _unbuilt(scope, decisions)):
+            return scope, decisions, Placement() if isinstance(placement, Failure) else placement
+        failed |= unbuilt
+
+
+def _across_regions(scope: Scope, decisions: Decisions) -> Placement:
+    """Each of these passes may change any region's record."""
+    form_chains(scope, decisions)
+    hand_over_norms(scope, decisions)
+    write_in_place(scope, decisions)
+    joins = place_in_slices(scope, decisions)
+    return Placement(joins, share_kernels(decisions))
+
+
+def _note(decisions: Decisions, note: str) -> None:
+    for call, claimed in decisions.claimed.items():
+        decisions.claimed[call] = replace(claimed, fused=replace(claimed.fused, notes=(*claimed.fused.notes, note)))
+
+
+def _unbuilt(scope: Scope, decisions: Decisions) -> dict[Node, Failure]:
+    """The matmuls of each region whose planning or code generation fails. The others' files wait for the first call."""
+    matmuls: dict[Spec, list[Node]] = {}
+    for call, claimed in decisions.claimed.items():
+        if call in scope.flow:
+            matmuls.setdefault(claimed.spec(scope.settings), []).extend(claimed.fused.roots)
+    built = {spec: attempt("generating a kernel", partial(module_for, spec)) for spec in matmuls}
+    return {node: result for spec, result in built.items() if isinstance(result, Failure) for node in matmuls[spec]}

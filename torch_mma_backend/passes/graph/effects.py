@@ -1,0 +1,263 @@
+"""The one judge of memory effects: who may share a tensor's bytes, who reads or writes them later, and on which stream.
+
+A pass that moves a read, writes in place, places a result or recomputes a value asks here for a proof that this is
+safe, and goes without if there is none. The answers are about the graph as `Dataflow` says that it will be. Inductor's
+passes run after ours and may move a read, so our lowerings ask once more, about the graph that is really lowered.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Set
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from ...compat import graph as ops
+from ...compat.aliasing import reads_values
+from .aliases import Aliases, alias_source, is_write_back, view_source
+from .dataflow import Dataflow
+from .nodes import (
+    BAND,
+    RESHAPES,
+    SCATTERS,
+    aten_name,
+    fake,
+    is_data_dependent,
+    is_input,
+    is_same_view,
+    our_name,
+    scattered_view,
+    share_storage,
+    viewed,
+)
+
+# A search for what a node depends on gives up after this many, which keeps the passes linear.
+_SEARCH_LIMIT = 256
+
+
+class Exposure(NamedTuple):
+    tensor: Node
+    user: Node
+    writer: Node  # the first node that may overwrite the tensor
+
+
+class Effects:
+    def __init__(self, flow: Dataflow) -> None:
+        self._flow = flow
+        self._aliases = Aliases(flow)
+        self._barriers = [flow.place(node) for node in flow if ops.writes_memory(node) or ops.synchronises(node)]
+        self._overwriting: dict[Node, list[Node]] = defaultdict(list)  # our calls, by the first alias of the tensor
+        self._overwrites: set[Node] = set()  # those calls
+        self._kept: set[Node] = set()
+        self._is_exposed: dict[Node, bool] = {}
+
+    # Moving work
+
+    def are_in_one_stretch(self, first: Node, second: Node) -> bool:
+        """Whether the program neither writes a tensor nor synchronises streams between the two."""
+        barriers, place = self._barriers, self._flow.place
+        return bisect_right(barriers, place(first)) == bisect_right(barriers, place(second))
+
+    def may_share_work(self, first: Node, second: Node) -> bool:
+        """Whether what is computed for the one, such as a copy of an operand, serves the other too."""
+        return self.are_in_one_stretch(first, second) and ops.stream_of(first) == ops.stream_of(second)
+
+    def may_move(self, node: Node, anchor: Node) -> bool:
+        """Whether the node gives the same values if it is computed where `anchor` is, on the anchor's stream."""
+        if viewed(node):
+            return self.are_in_one_stretch(node, anchor)
+        flow = self._flow
+        writers = (writer for argument in flow.arguments(node) for writer in self._writers(argument))
+        is_spoilt = any(flow.place(node) < flow.place(writer) < flow.place(anchor) for writer in writers)
+        return not is_spoilt and self.may_share_work(node, anchor)
+
+    def to_hoist(self, needed: Iterable[Node], anchor: Node, forbidden: Set[Node]) -> list[Node] | None:
+        """What must move before `anchor` for `needed` to be there; None if that can't be done.
+
+        It can't if that would take one of the `forbidden` nodes, which is how fusion avoids cycles.
+        """
+        flow, found, pending = self._flow, set[Node](), list(needed)
+        while pending:
+            node = pending.pop()
+            if node in forbidden:
+                return None
+            if node in found or flow.place(node) < flow.place(anchor):
+                continue
+            if len(found) >= _SEARCH_LIMIT or not self._may_hoist(node, anchor):
+                return None
+            found.add(node)
+            pending += flow.arguments(node)
+        # Checkpointed blocks save memory only while they run one after another.
+        blocks = {ops.checkpoint_of(node) for node in found if ops.is_opaque(node)}
+        return flow.in_order(found) if len(blocks - {None, ops.checkpoint_of(anchor)}) <= 1 else None
+
+    def _may_hoist(self, node: Node, anchor: Node) -> bool:
+        if node.op == "get_attr":
+            return True
+        if node in self._overwrites or "unbacked_bindings" in node.meta or ops.is_random(node):
+            return False
+        if not self.may_move(node, anchor) or not in_one_band(node, anchor):
+            return False
+        # Collectives and other libraries' operators stay where the program put them.
+        plain = not isinstance(node.target, ops.OpOverload) and not ops.is_opaque(node)
+        return plain or ops.namespace(node) in ("aten", "prims", "mma")
+
+    # Writing in place
+
+    def may_overwrite(self, tensor: Node, anchor: Node, readers: Set[Node]) -> bool:
+        """Whether a kernel where `anchor` is may write over a tensor, if it stands for the nodes `readers`.
+
+        Every other reader of the old values must come earlier on the same stream. An input must be one that the graph
+        changes anyway. The kernel must not load the tensor through another argument, which `shares_memory` tells.
+        """
+        aliases, place = self._aliases, self._flow.place
+        first, owner = aliases.first(tensor), aliases.owner(tensor)
+        if first in self._kept:
+            return False
+        if is_input(first) and (tensor is not owner or place(aliases.write_backs[tensor]) < place(anchor)):
+            return False
+        if owner and self._has_exposed_version(owner):
+            return False
+        return all(
+            user in readers or (place(user) < place(anchor) and ops.stream_of(user) == ops.stream_of(anchor))
+            for part in self._joined_with(tensor)
+            for _, user in self._reads(part)
+        )
+
+    def shares_memory(self, first: Node, second: Node) -> bool:
+        """Whether writing over one may change the other, as far as a trace tells. Inputs are checked at launch."""
+        return self._aliases.first(first) in self._joined_with(second)
+
+    def note_overwrites(self, call: Node, tensors: Iterable[Node]) -> None:
+        """A region's call writes over these. From now on no read of them moves past it, and it moves past no read."""
+        for tensor in tensors:
+            self._overwriting[self._aliases.first(tensor)].append(call)
+            self._overwrites.add(call)
+
+    def keep(self, tensor: Node) -> None:
+        """Refuse from now on to write over the tensor."""
+        self._kept.add(self._aliases.first(tensor))
+
+    # Placing a result
+
+    def may_replace_input(self, value: Node, write_back: Node) -> bool:
+        """Whether a value may live in the input to which it is copied, so that its readers find it there."""
+        return self._is_only_read(value, write_back) and ops.stream_of(value) == ops.stream_of(write_back)
+
+    def may_lie_in(self, piece: Node, joined: Node) -> bool:
+        """Whether a tensor may live in its slice of a `cat`, so that its readers find it there."""
+        first = self._aliases.first(piece)
+        if ops.stream_of(first) != ops.stream_of(joined) or not self._is_only_read(piece, joined):
+            return False
+        has_other_readers = any(user is not joined for _, user in self._reads(piece))
+        return not (has_other_readers and self._aliases.updates(joined))
+
+    def _is_only_read(self, node: Node, copy: Node) -> bool:
+        """Whether, but for this copy, the node is neither overwritten nor handed to the caller."""
+        users = (user for _, user in self._reads(node) if user is not copy)
+        leaves = any(user.op == "output" or ops.writes_memory(user) for user in users)
+        return not leaves and not self._aliases.updates(node)
+
+    # Values that outlive their memory
+
+    def is_visible(self, node: Node) -> bool:
+        """Whether the caller holds the node's memory, and so may change it between a forward and a backward pass."""
+        is_returned = any(user.op == "output" for _, user in self._reads(node))
+        return is_returned or self.origin(node).op == "placeholder"
+
+    def origin(self, node: Node) -> Node:
+        """The node that makes these values, beneath all views and copies."""
+        return self._aliases.first(node)
+
+    def exposures(self) -> Iterator[Exposure]:
+        """Each read that would find its tensor overwritten, once Inductor has made every update in place."""
+        for owner in self._aliases.write_backs:
+            yield from self._exposures(owner)
+        for update in (update for node in self._flow if self.origin(node) is node for update in self._writers(node)):
+            destination, *operands = update.all_input_nodes
+            for operand in operands:
+                if self.origin(operand) is self.origin(destination) and not _stays_put(operand, update):
+                    yield Exposure(operand, update, update)  # as in `x[1:] = x[:-1].clone()`
+
+    def _exposures(self, owner: Node) -> Iterator[Exposure]:
+        aliases, place = self._aliases, self._flow.place
+        write_back = aliases.write_backs[owner]
+        final = aliases.first(write_back.all_input_nodes[-1])
+        for version in aliases.versions(owner):
+            for tensor, user in self._reads(version):
+                if user is write_back:
+                    is_exposed = _is_rearranged(tensor, version)  # as in `x.copy_(x.T.clone())`
+                elif is_write_back(user):
+                    is_exposed = version is not final and place(user) > place(write_back)
+                else:
+                    is_exposed = user.op == "output"
+                if is_exposed:
+                    yield Exposure(tensor, user, min(write_back, *self._writers(version), user, key=place))
+
+    def _has_exposed_version(self, owner: Node) -> bool:
+        if owner not in self._is_exposed:
+            self._is_exposed[owner] = any(self._exposures(owner))
+        return self._is_exposed[owner]
+
+    # The facts
+
+    def _reads(self, node: Node) -> Iterator[tuple[Node, Node]]:
+        """Each read of the node's values: the alias that is read, and its reader. Making an alias reads nothing."""
+        aliases, flow = self._aliases, self._flow
+        first = aliases.first(node)
+        for alias in aliases.of(node):
+            for user in flow.users(alias) if alias in flow else ():
+                if reads_values(user, alias) and (aliases.first(user) is not first or ops.writes_memory(user)):
+                    yield alias, user
+
+    def _writers(self, node: Node) -> list[Node]:
+        """The updates and the calls of ours that may write over the node."""
+        updates = [each for each in self._aliases.updates(node) if each in self._flow]
+        return [*updates, *self._overwriting.get(self._aliases.first(node), ())]
+
+    def _joined_with(self, node: Node) -> set[Node]:
+        """The first alias of the node, of each `cat` that it may be computed into, and of each piece of it."""
+        found: set[Node] = set()
+        for step in self._cats_of, self._pieces_of:
+            pending = [self._aliases.first(node)]
+            while pending:
+                found.add(first := pending.pop())
+                pending += map(self._aliases.first, step(first))
+        return found
+
+    def _cats_of(self, first: Node) -> list[Node]:
+        return [] if is_input(first) else list({user: None for _, user in self._reads(first) if _is_cat(user)})
+
+    def _pieces_of(self, first: Node) -> list[Node]:
+        pieces = self._flow.arguments(first) if _is_cat(first) and not self._flow.producer(first) else []
+        return [each for each in pieces if not is_input(self._aliases.first(each))]
+
+
+def in_one_band(first: Node, second: Node) -> bool:
+    """The bands of a recomputed product save memory only while they run one after another."""
+    return BAND not in first.meta or first.meta[BAND] == second.meta.get(BAND)
+
+
+def _is_cat(node: Node) -> bool:
+    return aten_name(node) == "cat" or our_name(node) == "join"
+
+
+def _is_rearranged(alias: Node, first: Node) -> bool:
+    """Whether an element of the alias may have another position than it has in the tensor beneath."""
+    while alias is not first and (source := alias_source(alias)):
+        if view_source(alias) and aten_name(alias) not in RESHAPES:
+            return True
+        alias = source
+    return False
+
+
+def _stays_put(operand: Node, update: Node) -> bool:
+    """Whether the update writes the operand, an alias of its destination, back where it is, as `x[0] += 1` does."""
+    while not view_source(operand) and (source := alias_source(operand)):
+        operand = source
+    destination = fake(update.all_input_nodes[0])
+    if aten_name(update) not in SCATTERS or any(map(is_data_dependent, update.all_input_nodes)):
+        return False
+    return share_storage(fake(operand), destination) and is_same_view(
+        fake(operand), scattered_view(update, destination)
+    )
