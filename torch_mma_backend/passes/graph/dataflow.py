@@ -26,6 +26,7 @@ class Dataflow:
     def __init__(self, graph: Graph) -> None:
         self._order = list(graph.nodes)
         self._places: dict[Node, Place] = {node: (i, 1) for i, node in enumerate(self._order)}
+        self._dropped: set[Node] = set()  # they keep their places, as the anchor of a region does
         # Only for the nodes whose edges differ from the graph's.
         self._users: dict[Node, dict[Node, None]] = {}
         self._arguments: dict[Node, list[Node]] = {}
@@ -37,7 +38,7 @@ class Dataflow:
             self._stages[node] = max(before, default=0)
 
     def __contains__(self, node: Node) -> bool:
-        return node in self._places
+        return node in self._places and node not in self._dropped
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self._order)
@@ -126,11 +127,12 @@ class Dataflow:
         """Drop the nodes that nothing uses, and then their arguments that nothing else uses."""
         while pending:
             node = pending.pop()
-            if node not in self._places or self.users(node) or node.op != "call_function" or node.is_impure():
+            if node not in self or self.users(node) or node.op != "call_function" or node.is_impure():
                 continue
             if isinstance(fake(node), torch.Tensor | list | tuple) and "unbacked_bindings" not in node.meta:
                 pending += self._set_arguments(node, [])
-                del self._order[self._index(node)], self._places[node]
+                del self._order[self._index(node)]
+                self._dropped.add(node)
 
     def _set_arguments(self, node: Node, arguments: Sequence[Node]) -> list[Node]:
         """Returns those that it had."""
@@ -145,8 +147,9 @@ class Dataflow:
         return former
 
     def _move(self, node: Node, place: Place) -> None:
-        if node in self._places:
+        if node in self:
             del self._order[self._index(node)]
+        self._dropped.discard(node)
         self._places[node] = place
         insort(self._order, node, key=self._places.__getitem__)
 

@@ -245,7 +245,7 @@ def _is_cat(node: Node) -> bool:
 def _is_rearranged(alias: Node, first: Node) -> bool:
     """Whether an element of the alias may have another position than it has in the tensor beneath."""
     while alias is not first and (source := alias_source(alias)):
-        if view_source(alias) and aten_name(alias) not in RESHAPES:
+        if view_source(alias) and aten_name(alias) not in RESHAPES and not ops.writes_memory(alias):
             return True
         alias = source
     return False

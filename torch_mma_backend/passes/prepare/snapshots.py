@@ -12,7 +12,7 @@ from ..custom_ops.snapshot import SNAPSHOT
 from ..graph.aliases import alias_source, is_write_back, view_source
 from ..graph.dataflow import Dataflow
 from ..graph.effects import Effects
-from ..graph.nodes import call_beside
+from ..graph.nodes import call_beside, is_input
 
 
 def name_changed_inputs(graph: Graph) -> None:
@@ -44,9 +44,10 @@ def keep_snapshots(graph: Graph) -> None:
         aliases = [tensor]
         while flow.place(aliases[-1]) > flow.place(writer) and (source := alias_source(aliases[-1])):
             aliases.append(source)
-        if (kept := aliases[-1]) not in snapshots or snapshots[kept] > user:
-            with graph.inserting_before(writer):
-                snapshots[kept] = call_beside(writer, SNAPSHOT, kept)
+        if (kept := aliases[-1]) not in snapshots or snapshots[kept] > writer:
+            # As early as its stream is known, so that a kernel which starts before the writer can stand for that.
+            with graph.inserting_before(writer if is_input(kept) else kept.next):
+                snapshots[kept] = call_beside(writer if is_input(kept) else kept, SNAPSHOT, kept)
         _redirect(user, aliases, snapshots[kept])
 
 
