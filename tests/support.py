@@ -91,8 +91,13 @@ def forget_kernels():
 @contextmanager
 def planned_kernels_only():
     """Interpret the first candidate, and build machine code only for a report. It saves a test of the passes time."""
+
+    def first(spec, variant, failures):
+        left = [schedule for schedule in _in_order(spec, variant) if schedule not in dict(failures)]
+        return Choice(left[0] if left else VENDOR, failures=failures, by_reference=not left)
+
     with (
-        mock.patch(f"{_in_order.__module__}._compile_and_check", lambda *args: Choice(_in_order(*args[:2])[0])),
+        mock.patch(f"{_in_order.__module__}._compile_and_check", first),
         mock.patch.object(InterpretedKernel, "compile"),
         mock.patch.object(LoadedModule, "compile"),
         mock.patch.object(InterpretedKernel, "machine_code", lambda self: inspect_kernel(LoadedKernel.compile(self))),

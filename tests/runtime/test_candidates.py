@@ -1,5 +1,6 @@
 """`mma.candidate`, and what steps in when a kernel doesn't compile or its machine code is poor."""
 
+import json
 import warnings
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,7 +16,11 @@ from tests.machine_code.built import spec_for
 from tests.planning.regions import product
 from tests.support import AMD, NVIDIA, assert_same, both_vendors, check, compiled, forget_kernels, launches, whole
 from torch_mma_backend.compat import compiler
+from torch_mma_backend.ir.verify import MalformedIR
+from torch_mma_backend.runtime import module
 from torch_mma_backend.runtime.check import compile_and_check, ranked_schedules
+from torch_mma_backend.runtime.choice import choices
+from torch_mma_backend.testing import autotuning
 
 pytestmark = pytest.mark.numeric
 
@@ -80,6 +85,42 @@ def test_the_next_candidate_steps_in(error):
         (kernel,) = check(layer, *arguments(), exact=True)
     assert kernel.name != names[0]
     assert "PassManager::run failed" in ran()["notes"][0]
+
+
+@pytest.mark.parametrize("error", [MalformedIR("A kernel reads acc as f32"), KeyError("k"), NotImplementedError()])
+@pytest.mark.parametrize("survivor", ["the next", "vendor", None])
+def test_a_failure_of_our_own_code_generation_is_a_failed_candidate(error, survivor):
+    generate, seen, args = module.generate, [], arguments()
+
+    def faulty(region, plan, target):
+        seen.append(schedule := plan.variants[0].schedule)
+        if not (schedule != seen[0] if survivor == "the next" else schedule.kind == survivor):
+            raise error
+        return generate(region, plan, target)
+
+    with mock.patch.object(module, "generate", faulty):
+        with autotuning(), pytest.warns(UserWarning, match=f"could not be compiled.*{type(error).__name__}") as said:
+            assert_same(compiled(layer, coverage="auto")(*args), layer(*args), exact=True)
+        assert type(error).__name__ in json.dumps(mma.what_ran().to_dict())
+    (choice,) = choices.values()
+    assert len([warning for warning in said if "mma" in str(warning.message)]) == 1
+    assert (choice.schedule.kind, choice.by_reference) == (
+        "tiled" if survivor == "the next" else "vendor",
+        not survivor,
+    )
+
+
+def test_one_range_that_cannot_be_generated_leaves_the_others_their_kernels():
+    generate = module.generate
+
+    def faulty(region, plan, target):
+        if len(plan.variants) > 1:
+            raise MalformedIR("One of them")
+        return generate(region, plan, target)
+
+    with mock.patch.object(module, "generate", faulty):
+        assert check(layer, *arguments(), dynamic=True, exact=True)
+        assert ran()["kind"] == "tiled"
 
 
 def test_then_the_vendor():

@@ -15,6 +15,7 @@ from tests.planning.regions import product
 from tests.runtime.test_launch import loaded, tensors
 from tests.stand_in_timing import timed_device
 from tests.support import GPU
+from torch_mma_backend.compat import capture
 from torch_mma_backend.ir import codec
 from torch_mma_backend.ir.plan import VENDOR
 from torch_mma_backend.runtime import autotune, loader, tuning
@@ -66,6 +67,9 @@ def test_a_short_kernels_best_three_and_the_vendor_are_chained_through_more_weig
         assert len(activations) == 1
         assert not {each.data_ptr() for each in args} & (activations | weights)
         assert (graph.mode, graph.thread is threading.main_thread()) == ("thread_local", False)
+    assert len({graph.pool() for graph in device.graphs}) == 1
+    held = {graph.random_state for graph in device.graphs}
+    assert (device.generator.state in held) == (not capture._CAPTURE_HOLDS_THE_GENERATOR)
     ((key, times),) = tuning.read(tuning.default_path()).items()
     assert key.method is Method.CHAINED
     assert times == pytest.approx(dict(zip(schedules, [4.0, 3.5, 3.5, 3.0], strict=True)))

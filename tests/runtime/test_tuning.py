@@ -166,6 +166,21 @@ def test_a_file_may_have_64_mb_and_no_more():
             assert tuning.TuningFile(path).get(KEY) == {}
 
 
+@pytest.mark.parametrize("record", [b"{},", b"[],", b"0,", b'"ab",'])
+def test_64_mb_of_empty_records_are_refused_before_they_are_parsed(record):
+    path = tuning.default_path()
+    path.write_bytes(b'{"format": 2, "records": [' + record * ((63 << 20) // len(record)) + b"{}]}")
+    with mock.patch.object(json, "loads") as parsing, pytest.raises(MmaError, match="more values than the limit"):
+        tuning.read(path)
+    assert not parsing.called
+
+
+def test_64_mb_of_real_records_are_within_the_limit_on_values():
+    for sample in FORMAT_1, FORMAT_1.with_name("tuning_released.json"):
+        data = sample.read_bytes()
+        assert files._count_values(data) / len(data) * files.MAX_BYTES < files.MAX_VALUES
+
+
 def test_a_file_never_grows_past_what_can_be_read(monkeypatch):
     tuning.merge_into(path := tuning.default_path(), {KEY: TIMES})
     monkeypatch.setattr(files, "MAX_BYTES", path.stat().st_size)

@@ -110,7 +110,7 @@ class Bench:
                     continue
                 del result, checked
                 row["peak_bytes"][name], samples = _peak_bytes(calls[0], self.device), clock(calls)
-            except RuntimeError as error:  # such as a peer with no kernel for this format, or no memory
+            except (RuntimeError, ValueError) as error:  # such as a peer with no kernel for this format, or no memory
                 row["errors"][name] = str(error).strip().partition("\n")[0]
                 continue
             low, middle, high = quantiles(samples)

@@ -13,6 +13,7 @@ from ...targets import Target
 Candidate = str | int  # a value of `mma.candidate`
 Sizes = tuple[int, int, int]  # M, N and K
 
+PLANNED = 0  # the first rank. With "auto", only the kernel that wins the timing would be held to float64.
 LAST = 999  # the last rank, which is a refinement of the planned schedule, such as PDL
 
 
@@ -66,7 +67,7 @@ class Case:
     recipe: Recipe
     sizes: Sizes
     reaches: str = ""  # what the plan for an H100 must use, of: wgmma, tma, split-k, swap, gemv, chained
-    candidates: tuple[Candidate, ...] = ("auto", "vendor", 1)
+    candidates: tuple[Candidate, ...] = (PLANNED, "vendor", 1, "auto")
     dtype: torch.dtype = torch.bfloat16
     options: Mapping[str, Any] = field(default_factory=dict)  # of torch.compile; coverage is "all" unless given
     more_rows: tuple[int, ...] = ()  # later calls, which make M dynamic

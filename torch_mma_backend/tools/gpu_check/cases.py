@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..formats import FORMATS
 from . import chains, layers, recipes, reductions
-from .case import LAST, Case, dense
+from .case import LAST, PLANNED, Case, dense
 
 
 def _gated(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
@@ -31,7 +31,8 @@ LINEAR = dense(F.linear, "mk nk n")
 EPILOGUE = dense(lambda x, w, bias, residual: F.gelu(F.linear(x, w, bias)) + residual, "mk nk n mn")
 GATED = dense(_gated, "mk nk nk")
 _AUTOTUNED = {"mma.coverage": "auto", "max_autotune": True}
-_OURS, _MANY = ("auto", 1, 2), ("auto", "vendor", 1, 2, LAST)
+_OURS = PLANNED, 1, 2, "auto"
+_MANY = PLANNED, "vendor", 1, 2, LAST, "auto"
 _F16, _F32 = torch.float16, torch.float32
 
 # fmt: off
@@ -101,6 +102,28 @@ CASES = (
     Case("f64", EPILOGUE, (512, 512, 512), dtype=torch.float64),
 )
 # fmt: on
+
+# The case that stands for each family of kernels. Their planned kernels run before all else.
+FAMILIES = {
+    "decode": "split-k.decode",
+    "GEMV": "gemv",
+    "prefill": "tma.epilogue",
+    "pointer loads": "odd-sizes",
+    "int4 decode": "int4-weights.decode",
+    "int4 prefill": "int4-weights.prefill",
+    "int8 weights": "int8-weights.prefill",
+    "experts": "experts.gathered-and-gated",
+    "fp8": "fp8.row-scales",
+    "fp8 blocks": "fp8.block-scales",
+    "MX": "mxfp8",
+    "int8": "int8",
+    "norm": "norm.prologue",
+    "cache write": "rotary.decode",
+    "chain": "chain.held",
+    "top-k": "reduce.top-k",
+    "reduction": "reduce.nearest",
+    "packed tiles": "packed.weights",
+}
 
 
 def all_cases() -> tuple[Case, ...]:

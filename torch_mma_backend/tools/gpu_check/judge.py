@@ -19,7 +19,7 @@ from .case import Call, Candidate, Case, NotOnTarget
 # is that of a long sum in a matrix core, which truncates.
 _PRECISION = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-14, torch.float64: 2**-40}
 _OUTLIER = 4  # one element may be this many times as far off
-_OUR_WARNINGS = "could not be compiled", "dropped"
+_OUR_WARNINGS = "could not be compiled", "could not be checked", "failed its check"
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...compat.scaled_mm import miscounts_mxfp4_scales
 from ...ir.dtype import DType
 from ...runtime.reference import E2M1_VALUES
 from ..formats import FORMATS
@@ -92,6 +93,8 @@ def mx(bits: int, block: int = 32) -> Recipe:
     def recipe(draw: Draw, m: int, n: int, k: int) -> Call:
         if block == 16 and not draw.target.arch.converts(DType.E4M3):
             raise NotOnTarget(f"{draw.target.name} can't convert e4m3 scales")
+        if (bits, block) == (4, 32) and miscounts_mxfp4_scales():
+            k = 128  # whose 4 scales, if they are counted as 2, are padded to 4 again
         (a, scale_a, left), (b, scale_b, right) = (_mx_operand(draw, lines, k, bits, block) for lines in (m, n))
         return Call(function, (a, b, scale_a, scale_b), lambda *tensors: left @ right.T)
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import tempfile
 import time
 import traceback
 from collections import deque
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
+from ...runtime.tuning import VARIABLE
 from ...targets import Target
 from .case import Candidate, Case
 from .judge import Verdict, judge
@@ -43,10 +45,12 @@ def run_jobs(
     """A verdict for every job, as they come. All have `seconds`, and one that takes over `patience` has hung."""
     end, waiting = time.monotonic() + seconds, deque(jobs)
     running: list[_Worker] = []
+    # Timings taken beside other workers must not reach the user's tuning file, nor an earlier run's spare a check.
+    tuning_folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     try:
         while (waiting or running) and (now := time.monotonic()) < end:
             while waiting and len(running) < workers:
-                running.append(_Worker(setup, waiting.popleft(), patience))
+                running.append(_Worker(setup, tuning_folder.name, waiting.popleft(), patience))
             wait([each.pipe for each in running], min(end, *(each.deadline for each in running)) - now)
             for worker in list(running):
                 if (verdict := worker.verdict()) is None:
@@ -61,15 +65,16 @@ def run_jobs(
     finally:
         for worker in running:
             worker.stop()
+        tuning_folder.cleanup()
     for job in (*(worker.job for worker in running), *waiting):
         yield job, Verdict("not run", "the time ran out")
 
 
 class _Worker:
-    def __init__(self, setup: Setup, job: Job, patience: float) -> None:
+    def __init__(self, setup: Setup, tuning_folder: str, job: Job, patience: float) -> None:
         context = multiprocessing.get_context("spawn")  # a forked child can't use CUDA
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(setup, theirs))
+        self.process = context.Process(target=_serve, args=(setup, tuning_folder, theirs))
         self.process.start()
         theirs.close()
         self.patience = patience
@@ -103,11 +108,10 @@ class _Worker:
         self.pipe.close()
 
 
-def _serve(setup: Setup, pipe: Connection) -> None:
+def _serve(setup: Setup, tuning_folder: str, pipe: Connection) -> None:
     """Answers each job with None when it starts, and then with its verdict."""
     os.setpgrp()
-    # Timings taken beside other workers must not reach the user's tuning file.
-    os.environ["TORCH_MMA_TUNING_FILE"] = str(setup.out / "cases-tuning.json")
+    os.environ[VARIABLE] = os.path.join(tuning_folder, "tuning.json")
     with (setup.out / "workers.log").open("ab") as log:
         for stream in 1, 2:
             os.dup2(log.fileno(), stream)
