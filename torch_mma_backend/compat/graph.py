@@ -76,10 +76,10 @@ def synchronises(node: Node) -> bool:
     return namespace(node) == "streams" or op_name(node) == "control_deps"
 
 
-def stream_of(node: Node) -> tuple[int, object]:
+def stream_of(node: Node) -> tuple[object, object]:
     """The stream on which the node runs, and the memory pool from which it allocates."""
     annotations = node.meta.get("custom", {})
-    return annotations.get("stream") or 0, annotations.get("mempool")
+    return annotations.get("stream"), annotations.get("mempool")
 
 
 def written_as(node: Node) -> str:
