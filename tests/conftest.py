@@ -1,3 +1,4 @@
+import zlib
 from contextlib import nullcontext
 
 import pytest
@@ -14,10 +15,7 @@ register()
 torch.set_num_threads(1)
 
 _SET_BY_TORCHAO = "coordinate_descent_tuning", "coordinate_descent_check_all_directions", "force_fuse_int_mm_with_mul"
-
-
-def pytest_addoption(parser):
-    parser.addoption("--autotuning", action="store_true", help="run the numeric tests as a GPU does")
+_ONE_IN = 20  # of the quick numeric tests also runs with autotuning in CI
 
 
 def pytest_configure(config):
@@ -26,15 +24,34 @@ def pytest_configure(config):
         config.addinivalue_line("filterwarnings", f"error:An mma kernel {words}")
 
 
+def pytest_generate_tests(metafunc):
+    """Without a GPU, each numeric test has a twin, `[autotuned]`, which runs what a GPU's first call does."""
+    if metafunc.definition.get_closest_marker("numeric") and not torch.cuda.is_available():
+        twin = pytest.param(True, id="autotuned", marks=pytest.mark.slow)
+        metafunc.parametrize("is_autotuned", [pytest.param(False, id=pytest.HIDDEN_PARAM), twin], indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if getattr(item, "callspec", None) and item.callspec.params.get("is_autotuned"):
+            is_slow_anyway = len(list(item.iter_markers("slow"))) > 1 or item.get_closest_marker("pretrained")
+            if is_slow_anyway or zlib.crc32(item.nodeid.encode()) % _ONE_IN:
+                item.add_marker(pytest.mark.full)
+
+
+@pytest.fixture
+def is_autotuned(request):
+    """A GPU gets the made-up clock too, so that a test which looks at the planned kernel finds it there."""
+    return getattr(request, "param", torch.cuda.is_available() and request.node.get_closest_marker("numeric"))
+
+
 @pytest.fixture(autouse=True)
-def fresh_compiler(request, tmp_path, monkeypatch):
+def fresh_compiler(is_autotuned, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_MMA_TUNING_FILE", str(tmp_path / "tuning.json"))
     monkeypatch.setenv("COLUMNS", "120")  # reports wrap at the terminal's width
     torch.compiler.reset()
     torch.manual_seed(0)
-    is_autotuned = request.node.get_closest_marker("numeric") and (
-        request.config.getoption("autotuning") or torch.cuda.is_available()
-    )
     with (
         config.patch({name: getattr(config, name) for name in _SET_BY_TORCHAO}),  # puts them back afterwards
         autotuning() if is_autotuned else nullcontext(),
