@@ -1,6 +1,8 @@
 """The numeric check catches a broken kernel of every family, and none serves before it has passed."""
 
+import gc
 import warnings
+import weakref
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -28,6 +30,7 @@ from torch_mma_backend.runtime import loader, numeric_check, passed, tuning
 from torch_mma_backend.runtime.choice import choices
 from torch_mma_backend.runtime.module import LoadedModule
 from torch_mma_backend.runtime.numeric_check import NumericCheck
+from torch_mma_backend.runtime.scratch import Scratch
 from torch_mma_backend.targets import lookup
 from torch_mma_backend.testing import autotuning
 from torch_mma_backend.tools.gpu_check.case import NotOnTarget
@@ -140,10 +143,10 @@ def served():
 
 @pytest.mark.usefixtures("quick")
 @pytest.mark.parametrize("how", ["timed", "deterministic", "batch_invariant", "one candidate", "from a tuning file"])
-def test_a_wrong_kernel_never_serves(how):
+def test_a_wrong_kernel_never_serves(how, request):
     options = {"batch_invariant": {"batch_invariant": True}, "one candidate": {"candidate": 1}}.get(how, {})
-    if how == "deterministic":
-        options = {"inductor": {"deterministic": True}}
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(how == "deterministic")
     run, args = compiled(layer, NVIDIA, coverage="auto", **options), arguments()
     with autotuning():
         if how == "from a tuning file":
@@ -155,6 +158,25 @@ def test_a_wrong_kernel_never_serves(how):
             assert_same(run(*args), layer(*args), exact=True)
     assert (served().schedule, served().checked) == (VENDOR, True)
     assert "its numbers are wrong" in str(said[0].message)
+
+
+@pytest.mark.usefixtures("quick")
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_the_scratch_tensors_are_freed_at_once(is_sound):
+    run, args, made, init = compiled(layer, NVIDIA, coverage="auto"), arguments(), [], Scratch.__init__
+    run(*args)
+
+    def spy(scratch, *rest):
+        made.append(weakref.ref(scratch))
+        init(scratch, *rest)
+
+    gc.disable()
+    try:
+        with autotuning(), mock.patch.object(Scratch, "__init__", spy), nullcontext() if is_sound else breaking(zeros):
+            run(*args)
+            assert [scratch() for scratch in made] == [None]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.usefixtures("quick")

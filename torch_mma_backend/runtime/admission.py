@@ -37,7 +37,7 @@ def settle(spec: Spec, variant: Variant, args: Sequence[Any], clock: Clock | Non
             if check:
                 admit(check, choice.schedule)
         except CompileError as error:
-            errors[choice.schedule] = error.with_traceback(None)
+            errors |= ruled_out(choice.schedule, error)
         except CannotJudge as reason:
             return choice.noting(f"its numbers were not checked: {reason}")
         else:
@@ -48,3 +48,8 @@ def admit(check: NumericCheck, schedule: Schedule) -> None:
     """Raises Wrong unless the candidate has passed, or does now."""
     if not check.has_passed(schedule) and (fault := check.fault(schedule)):
         raise Wrong(fault)
+
+
+def ruled_out(schedule: Schedule, error: CompileError) -> Errors:
+    """With a copy of the error, since its traceback would keep a call's tensors alive."""
+    return {schedule: type(error)(str(error))}

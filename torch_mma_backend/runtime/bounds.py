@@ -20,7 +20,7 @@ from ..ir.region import Types
 
 _APPROXIMATION = 128  # units in the last place, of a function such as exp, or of a row's sum
 _NEAR_A_ROOT = ("log", "log2", "log10", "sin", "cos")  # whose approximations have an absolute error too
-_FLUSHED = 2.0**-120  # a GPU may flush a subnormal result to zero
+_FLUSHED = 2.0**-100  # a GPU may flush a result near the subnormals to zero
 _DEVIATIONS = 6  # independent errors in a sum stay within this many times the root of their squares
 _LARGEST_EXACT = 256  # every accumulator, and bf16, holds the whole numbers up to this
 

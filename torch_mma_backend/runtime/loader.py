@@ -131,7 +131,7 @@ class LoadedRegion:
             try:
                 return launch(*args)
             except CompileError as error:
-                failures = {choice.schedule: error.with_traceback(None)}
+                failures = admission.ruled_out(choice.schedule, error)
             finally:
                 call.pending = None
             return self._first_call(variant, failures, *args)

@@ -13,7 +13,7 @@ from ..errors import CompileError, MmaError
 from ..ir.plan import Variant
 from ..ir.sizes import evaluate
 from . import autotune, history, loader, serving
-from .admission import Errors
+from .admission import Errors, ruled_out
 from .check import compile_soon
 from .examples import Example
 from .loader import LoadedRegion
@@ -82,7 +82,7 @@ def _load(region: LoadedRegion, variant: Variant, example: Example) -> Errors:
             serving.call.pending = partial(admit, other), ()
             module.rehearse(choice.schedule, other.arguments(_META))
     except CompileError as error:
-        return {choice.schedule: error.with_traceback(None)}
+        return ruled_out(choice.schedule, error)
     finally:
         serving.call.pending = None
     return {}
