@@ -19,6 +19,7 @@ _ONE_IN = 20  # of the quick numeric tests also runs with autotuning in CI
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "no_twin(reason): a numeric test that gets no twin with autotuning on")
     # Another kernel steps in for one that is wrong, which would hide the fault from a numeric test.
     for words in "failed its check", "could not be checked":
         config.addinivalue_line("filterwarnings", f"error:An mma kernel {words}")
@@ -26,7 +27,8 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     """Without a GPU, each numeric test has a twin, `[autotuned]`, which runs what a GPU's first call does."""
-    if metafunc.definition.get_closest_marker("numeric") and not torch.cuda.is_available():
+    marker = metafunc.definition.get_closest_marker
+    if marker("numeric") and not marker("no_twin") and not torch.cuda.is_available():
         twin = pytest.param(True, id="autotuned", marks=pytest.mark.slow)
         metafunc.parametrize("is_autotuned", [pytest.param(False, id=pytest.HIDDEN_PARAM), twin], indirect=True)
 

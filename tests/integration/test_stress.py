@@ -27,6 +27,7 @@ print("hits", counters["inductor"]["fxgraph_cache_hit"])
 """
 
 
+@pytest.mark.no_twin("a check would fill the 2 GB between the rows")
 @both_vendors
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_offsets_past_2_to_the_31(target, dynamic):

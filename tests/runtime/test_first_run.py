@@ -18,7 +18,7 @@ from torch_mma_backend.runtime import autotune, clocks, numeric_check, tuning
 from torch_mma_backend.runtime.choice import choices
 from torch_mma_backend.testing import autotuning
 
-pytestmark = [pytest.mark.numeric, pytest.mark.seam]
+pytestmark = [pytest.mark.numeric, pytest.mark.no_twin("it autotunes by itself"), pytest.mark.seam]
 BF16 = {"dtype": torch.bfloat16}
 
 

@@ -10,7 +10,7 @@ from torch_mma_backend.runtime import loader, tuning
 from torch_mma_backend.runtime.choice import choices
 from torch_mma_backend.testing import autotuning
 
-pytestmark = [pytest.mark.numeric, pytest.mark.seam]
+pytestmark = [pytest.mark.numeric, pytest.mark.no_twin("it autotunes by itself"), pytest.mark.seam]
 
 
 def layer(x, w):

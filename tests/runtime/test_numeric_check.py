@@ -37,7 +37,11 @@ from torch_mma_backend.tools.gpu_check.case import NotOnTarget
 from torch_mma_backend.tools.gpu_check.cases import CASES, FAMILIES
 from torch_mma_backend.tools.gpu_check.judge import options_of, torch_settings
 
-pytestmark = [pytest.mark.numeric, pytest.mark.filterwarnings("ignore:An mma kernel failed its check")]
+pytestmark = [
+    pytest.mark.numeric,
+    pytest.mark.no_twin("it autotunes by itself"),
+    pytest.mark.filterwarnings("ignore:An mma kernel failed its check"),
+]
 BF16 = {"dtype": torch.bfloat16}
 QUICK = {"int4-weights.decode", "rotary.decode"}
 
