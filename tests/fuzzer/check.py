@@ -1,0 +1,159 @@
+"""Compiles a step under one setup, calls it several times, and says how it differs from eager."""
+
+import random
+import traceback
+import warnings
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+from tests.chains.programs import at_any_size
+from tests.fuzzer import steps
+from tests.fuzzer.calls import Call, difference, observe
+from tests.fuzzer.quick_loops import quick_loops
+from tests.support import DEVICE, GPU, launches, planned_kernels_only, runnable
+from tests.wrappers import checked_wrappers
+from torch_mma_backend import testing
+
+HAS_STREAMS = torch.__version__ >= "2.14"  # before that, Inductor runs everything on one
+_TARGETS = runnable("sm_90", "gfx942", "sm_90", "gfx942", "sm_80", "gfx1100")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The defaults are the user's."""
+
+    target: str = _TARGETS[0]
+    dtype: torch.dtype = torch.float32
+    dynamic: bool = False
+    forced: bool = False  # every matmul is ours, and chains, shared norms and fused losses form at these small sizes
+    candidate: str | int = "auto"
+    autotuned: bool = False
+    with_compilers: bool = False  # Triton makes machine code, and Inductor builds its loops as it does for users
+
+
+@dataclass(frozen=True)
+class Case:
+    step: steps.Step
+    setup: Setup
+    calls: tuple
+
+    def __str__(self):
+        return "\n".join([self.step.source, *map(str, (self.setup, *self.calls))])
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fault: str | None = None
+    launches: int = 0  # of our kernels
+
+
+def draw(seed):
+    step, pick = steps.draw(seed, streams=HAS_STREAMS), random.Random(f"setup {seed}")
+    forced = pick.random() < 0.6
+    setup = Setup(
+        pick.choice(_TARGETS),
+        pick.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16]),
+        dynamic=pick.random() < 0.2,
+        forced=forced,
+        candidate=pick.choice(["auto"] * 4 + ["vendor", 1]) if forced else "auto",
+        autotuned=seed % 40 == 7 and hasattr(testing, "autotuning"),
+        with_compilers=seed % 100 == 13,
+    )
+    sharings = [pick.choice(["none"] * 5 + ["allocation"] * 2 + ["overlap"]), *pick.sample(_SHARINGS, 2)]
+    rows = pick.sample([5, 9, 20], 3) if setup.dynamic else [pick.choice([4, 9, 9, 20])] * 3
+    calls = [Call(3 * seed + i, *each) for i, each in enumerate(zip(rows, sharings, strict=True))]
+    return Case(step, setup, (calls[0], replace(calls[1], changed=_changeable(step, calls[1])), calls[2]))
+
+
+_SHARINGS = "none", "allocation", "overlap"
+
+
+def _changeable(step, call):
+    """The arguments that eager lets a program change between the passes."""
+    if not any(each.needs_gradient for each in step.arguments):
+        return ()
+    names = [each.name for each in step.arguments if each.kind in ("data", "weight", "state", "codes")]
+    return tuple(name for name in names if _in_eager(step, replace(call, changed=(name,)), torch.float32))
+
+
+def _function(step):
+    streams = {name: torch.Stream(DEVICE) for name in ("main", "side")}
+    exec(step.source, names := {"torch": torch, "F": F, "__name__": __name__, **streams})
+    return names["step"]
+
+
+def _in_eager(step, call, dtype):
+    """None if eager refuses the call, as it does where a tensor that it saved has changed."""
+    try:
+        return observe(_function(step), step, call, dtype)
+    except (RuntimeError, NameError, IndexError):
+        return None
+
+
+@contextmanager
+def _under(setup):
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        enter(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", "An mma kernel|The mma backend leaves some work")
+        enter(torch._dynamo.config.patch(capture_scalar_outputs=True))
+        enter(torch._inductor.config.patch(fx_graph_cache=False))
+        enter(torch._functorch.config.patch(enable_autograd_cache=False))
+        if not (setup.with_compilers or GPU):
+            enter(quick_loops())
+        if setup.autotuned:
+            enter(testing.autotuning())
+        elif not (setup.with_compilers or GPU):
+            enter(planned_kernels_only())
+        if setup.forced:
+            enter(at_any_size())
+            enter(mock.patch("torch_mma_backend.passes.fuse.handoff.handoff_pays", return_value=True))
+        yield
+
+
+def check(case, backend="mma"):
+    step, setup = case.step, case.setup
+    wanted = {call: [_in_eager(step, call, dtype) for dtype in (setup.dtype, torch.float64)] for call in case.calls}
+    options = {"mma.target": setup.target, "mma.candidate": setup.candidate} | (
+        {"mma.coverage": "all"} if setup.forced else {}
+    )
+    torch.compiler.reset()
+    compiled = torch.compile(
+        _function(step),
+        backend=backend,
+        dynamic=None if setup.dynamic else False,
+        options=options if backend == "mma" else None,
+    )
+    with _under(setup), checked_wrappers() as faults, launches() as kernels:
+        for call in (call for call in case.calls if all(wanted[call])):
+            try:
+                seen = observe(compiled, step, call, setup.dtype, dynamic=setup.dynamic)
+            except Exception as error:  # noqa: BLE001 - whatever is raised is a finding
+                return Verdict(_raised(error), len(kernels))
+            if fault := difference(seen, *wanted[call], setup.dtype) or next(iter(faults), None):
+                return Verdict(f"wrong: {fault}", len(kernels))
+    return Verdict(None, len(kernels))
+
+
+def _raised(error):
+    inner = getattr(error, "inner_exception", error)
+    place = traceback.extract_tb(inner.__traceback__)[-1]
+    return f"{type(inner).__name__}: {str(inner).strip().partition(chr(10))[0][:200]} ({place.name})"
+
+
+def kind_of(fault):
+    """Wrong results are one kind, and each type of error is another."""
+    return fault and fault.partition(":")[0]
+
+
+def is_torchs_own(case, fault):
+    """Whether plain Inductor raises the same error, as it does if a tensor that its partitioner saved has changed.
+
+    A wrong result is never excused so.
+    """
+    return kind_of(fault) != "wrong" and kind_of(check(case, "inductor").fault) == kind_of(fault)
