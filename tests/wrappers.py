@@ -5,13 +5,28 @@ from collections import defaultdict
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
+import torch
+from torch._dynamo.variables import streams
 from torch._inductor import ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.dependencies import WeakDep
 from torch._inductor.virtualized import V
 
-# On a CPU, Inductor's wrapper enters streams that it has not defined.
+from tests.support import GPU
+
+# On a CPU, Inductor's wrapper enters streams that it has not defined, and nothing can wait for one.
 _STREAMS = dict.fromkeys(["default_stream", "stream1", "stream2", "stream3"], nullcontext())
+
+_stream_by_index = streams._get_stream_by_index
+
+
+class IdleStream(nullcontext):
+    def wait_stream(self, other):
+        pass
+
+
+def _idle_at_run_time(index):
+    return _stream_by_index(index) if torch.compiler.is_compiling() else IdleStream()
 
 
 @contextmanager
@@ -30,6 +45,7 @@ def checked_wrappers():
     with (
         mock.patch.multiple(PythonWrapperCodegen, make_buffer_reuse=checked_reuse, generate=checked_generate),
         mock.patch.multiple(builtins, create=True, **_STREAMS),
+        nullcontext() if GPU else mock.patch.object(streams, "_get_stream_by_index", _idle_at_run_time),
     ):
         yield faults
 

@@ -1,22 +1,26 @@
 """Checks random steps against eager: `python -m tests.fuzzer FIRST COUNT [--no-shrink]`."""
 
 import argparse
+import gc
+import logging
 import sys
 from collections import Counter
 from dataclasses import replace
 
 import torch
 
-from tests.fuzzer.check import check, draw, is_torchs_own
+from tests.fuzzer.check import INVALID, check, draw, fuzzing, is_torchs_own
 from tests.fuzzer.shrink import shrink
 from torch_mma_backend.backend import register
 
 
 def judge(seed):
-    """The outcome's name, the case and its verdict. A case that torch itself refuses is tried again with plain calls."""
+    """The outcome's name, the case and its verdict. What torch itself refuses is tried again with plain calls."""
     case = draw(seed)
     if not (verdict := check(case)).fault:
         return "agree" if verdict.launches else "agree, with no kernel of ours", case, verdict
+    if verdict.fault == INVALID:
+        return "eager refuses it", case, verdict
     if not is_torchs_own(case, verdict.fault):
         return "FAIL", case, verdict
     case = replace(case, calls=tuple(replace(call, sharing="none", changed=()) for call in case.calls))
@@ -34,12 +38,15 @@ def main(arguments):
     register()
     torch.set_num_threads(1)
     outcomes = Counter()
-    for seed in range(given.first, given.first + given.count):
-        outcome, case, verdict = judge(seed)
-        outcomes[outcome] += 1
-        print(f"{seed}: {outcome}", *filter(None, [verdict.fault]), sep=": ", flush=True)
-        if outcome == "FAIL":
-            print(*((case,) if given.no_shrink else shrink(case, verdict.fault)), "", sep="\n", flush=True)
+    logging.getLogger("torch_mma_backend").setLevel(logging.ERROR)
+    gc.set_threshold(50_000, 20, 100)
+    with fuzzing():
+        for seed in range(given.first, given.first + given.count):
+            outcome, case, verdict = judge(seed)
+            outcomes[outcome] += 1
+            print(f"{seed}: {outcome}", *filter(None, [verdict.fault]), sep=": ", flush=True)
+            if outcome == "FAIL":
+                print(*((case,) if given.no_shrink else shrink(case, verdict.fault)), "", sep="\n", flush=True)
     print(*(f"{count} {outcome}" for outcome, count in outcomes.most_common()), sep="\n")
     return "FAIL" in outcomes
 

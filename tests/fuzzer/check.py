@@ -5,6 +5,7 @@ import traceback
 import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 from unittest import mock
 
 import torch
@@ -15,9 +16,12 @@ from tests.fuzzer import steps
 from tests.fuzzer.calls import Call, difference, observe
 from tests.fuzzer.quick_loops import quick_loops
 from tests.support import DEVICE, GPU, launches, planned_kernels_only, runnable
-from tests.wrappers import checked_wrappers
+from tests.wrappers import IdleStream, checked_wrappers
 from torch_mma_backend import testing
 
+_cases, _functions = count(), count()
+_SHARINGS = "none", "allocation", "overlap"
+INVALID = "invalid: eager refuses every call"
 HAS_STREAMS = torch.__version__ >= "2.14"  # before that, Inductor runs everything on one
 _TARGETS = runnable("sm_90", "gfx942", "sm_90", "gfx942", "sm_80", "gfx1100")
 
@@ -69,9 +73,6 @@ def draw(seed):
     return Case(step, setup, (calls[0], replace(calls[1], changed=_changeable(step, calls[1])), calls[2]))
 
 
-_SHARINGS = "none", "allocation", "overlap"
-
-
 def _changeable(step, call):
     """The arguments that eager lets a program change between the passes."""
     if not any(each.needs_gradient for each in step.arguments):
@@ -80,18 +81,40 @@ def _changeable(step, call):
     return tuple(name for name in names if _in_eager(step, replace(call, changed=(name,)), torch.float32))
 
 
-def _function(step):
-    streams = {name: torch.Stream(DEVICE) for name in ("main", "side")}
-    exec(step.source, names := {"torch": torch, "F": F, "__name__": __name__, **streams})
-    return names["step"]
+def _function(step, in_eager=False):
+    streams = {each: IdleStream() if in_eager and not GPU else torch.Stream(DEVICE) for each in ("main", "side")}
+    name = f"step_{next(_functions)}"  # by which Dynamo remembers the sizes that have varied
+    names = {"torch": torch, "F": F, "__name__": __name__, **streams}
+    exec(step.source.replace("step", name, 1), names)
+    return names[name]
 
 
 def _in_eager(step, call, dtype):
     """None if eager refuses the call, as it does where a tensor that it saved has changed."""
     try:
-        return observe(_function(step), step, call, dtype)
+        return observe(_function(step, in_eager=True), step, call, dtype)
     except (RuntimeError, NameError, IndexError):
         return None
+
+
+_interpreting = ExitStack()
+
+
+@contextmanager
+def fuzzing():
+    """Cases are checked inside this. They share our generated files and torch's fake tensors, which saves time."""
+    with _interpreting:
+        _interpreting.enter_context(planned_kernels_only())
+        yield
+
+
+@contextmanager
+def _with_machine_code():
+    _interpreting.close()
+    try:
+        yield
+    finally:
+        _interpreting.enter_context(planned_kernels_only())
 
 
 @contextmanager
@@ -104,12 +127,12 @@ def _under(setup):
         enter(torch._dynamo.config.patch(capture_scalar_outputs=True))
         enter(torch._inductor.config.patch(fx_graph_cache=False))
         enter(torch._functorch.config.patch(enable_autograd_cache=False))
+        if setup.with_compilers or setup.autotuned or GPU:
+            enter(_with_machine_code())
         if not (setup.with_compilers or GPU):
             enter(quick_loops())
         if setup.autotuned:
             enter(testing.autotuning())
-        elif not (setup.with_compilers or GPU):
-            enter(planned_kernels_only())
         if setup.forced:
             enter(at_any_size())
             enter(mock.patch("torch_mma_backend.passes.fuse.handoff.handoff_pays", return_value=True))
@@ -119,10 +142,13 @@ def _under(setup):
 def check(case, backend="mma"):
     step, setup = case.step, case.setup
     wanted = {call: [_in_eager(step, call, dtype) for dtype in (setup.dtype, torch.float64)] for call in case.calls}
+    if not any(map(all, wanted.values())):
+        return Verdict(INVALID)
     options = {"mma.target": setup.target, "mma.candidate": setup.candidate} | (
         {"mma.coverage": "all"} if setup.forced else {}
     )
-    torch.compiler.reset()
+    if next(_cases) % 50 == 0:
+        torch.compiler.reset()
     compiled = torch.compile(
         _function(step),
         backend=backend,

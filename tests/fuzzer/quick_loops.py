@@ -1,4 +1,7 @@
-"""Builds Inductor's own C++ loops in a tenth of the time: unoptimised, not vectorised, and a graph's all at once."""
+"""Builds Inductor's own C++ loops in a twentieth of the time: unoptimised, scalar, and a graph's all at once.
+
+They are built against `prefix.h` where that has all they need, and otherwise against Inductor's prefix.
+"""
 
 import ctypes
 import subprocess
@@ -14,17 +17,22 @@ from torch._inductor.async_compile import AsyncCompile
 _TORCH = Path(torch.__file__).parent
 _FLAGS = ["-std=c++20", "-O0", "-fPIC", "-w", f"-I{_TORCH / 'include'}"]
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
+_SMALL_PREFIX = f'#include "{Path(__file__).with_name("prefix.h")}"'
 _NUMBERS = {"int64_t": ctypes.c_int64, "float": ctypes.c_float, "double": ctypes.c_double}
 
 
 @cache
 def _folder():
-    """With the precompiled header. It goes when the process ends."""
-    folder = tempfile.TemporaryDirectory()
-    header = Path(folder.name, "prefix.h")
-    header.write_text(_PREFIX)
+    """It goes when the process ends."""
+    return tempfile.TemporaryDirectory()
+
+
+@cache
+def _precompiled(include):
+    header = Path(tempfile.mkdtemp(dir=_folder().name), "header.h")
+    header.write_text(include)
     subprocess.run(["g++", *_FLAGS, "-x", "c++-header", header], check=True)
-    return folder
+    return header
 
 
 class _Library:
@@ -44,11 +52,15 @@ class _Library:
         return call
 
     def _build(self):
-        folder = _folder().name
-        _, path = tempfile.mkstemp(".so", dir=folder)
-        command = ["g++", *_FLAGS, "-include", f"{folder}/prefix.h", "-pipe", "-shared", "-x", "c++", "-", "-o", path]
-        subprocess.run(command, input="\n".join(self.sources), text=True, check=True)
-        return ctypes.CDLL(path)
+        with tempfile.NamedTemporaryFile(suffix=".so", dir=_folder().name, delete=False) as library:
+            for include in _SMALL_PREFIX, _PREFIX:
+                command = ["g++", *_FLAGS, "-include", _precompiled(include), "-pipe", "-shared", "-xc++", "-"]
+                command += ["-o", library.name, *["-nostartfiles", "-nodefaultlibs", "-lgcc"] * (include != _PREFIX)]
+                built = subprocess.run(command, input="\n".join(self.sources), text=True, capture_output=True)
+                if built.returncode == 0:
+                    return ctypes.CDLL(library.name)
+                print("FALLBACK", [l for l in built.stderr.splitlines() if "error" in l][:1])
+        raise RuntimeError(built.stderr)
 
 
 def _argument(kind, value):
@@ -57,7 +69,8 @@ def _argument(kind, value):
 
 @contextmanager
 def quick_loops():
-    ctypes.CDLL(str(_TORCH / "lib" / "libc10.so"), ctypes.RTLD_GLOBAL)  # for the errors that a loop may raise
+    for library in _TORCH / "lib" / "libc10.so", "libm.so.6":  # the loops aren't linked against what they call
+        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
     libraries = [_Library()]
 
     def kernel(self, types, source):
