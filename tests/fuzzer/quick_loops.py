@@ -59,7 +59,6 @@ class _Library:
                 built = subprocess.run(command, input="\n".join(self.sources), text=True, capture_output=True)
                 if built.returncode == 0:
                     return ctypes.CDLL(library.name)
-                print("FALLBACK", [l for l in built.stderr.splitlines() if "error" in l][:1])
         raise RuntimeError(built.stderr)
 
 

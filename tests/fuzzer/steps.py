@@ -11,6 +11,7 @@ from dataclasses import dataclass
 ROWS = "rows"  # in a shape: the size that differs from call to call
 SLOTS = 24  # of a cache, which is more than any call has rows
 WIDTHS = 16, 16, 24, 32
+_ENOUGH_WEIGHTS = 5  # more matmuls take more time than they find faults
 
 _ACTIVATIONS = ["({}).clamp(-2, 2)", "({}).clamp(-2, 2)", "({}).relu().clamp(max=2)", "F.hardtanh({}, -1, 2)"]
 _COMBINATIONS = [
@@ -18,12 +19,12 @@ _COMBINATIONS = [
     "torch.addcmul({a}, {a}, {b}).clamp(-2, 2)", "torch.lerp({a}, {b}, 2).clamp(-2, 2)", "{a}.clone()", "{a} * 1",
     "torch.addcdiv({a}, {b}, torch.full_like({b}, 0.5), value=0.5).clamp(-2, 2)", "{a}.flip(0)", "{a}.roll(1, 1)",
 ]  # fmt: skip
-# Each writes the value `y`, which has a row for each token, into the state `s` of this shape.
+# Each writes the value `y`, which has a row for each of `x`, into the state `s` of this shape.
 _WRITES = [
-    ("cache", "{s}[{at}] = {y}"), ("cache", "{s}.index_copy_(0, {at}, {y})"), ("cache", "{s}[2 : 2 + len({y})] = {y}"),
+    ("cache", "{s}[{at}] = {y}"), ("cache", "{s}.index_copy_(0, {at}, {y})"), ("cache", "{s}[2 : 2 + len({x})] = {y}"),
     ("cache", "{s}.index_add_(0, {at}, {y})"), ("cache", "{s}.view(4, 6, -1)[{at} // 6, {at} % 6] = {y}"),
     ("history", "{s}[:, -1] = {y}"), ("history", "{s}[:, 0] += {y}"), ("history", "{s}[:, 1].copy_({y})"),
-    ("layers", "{s}[1, {at}] = {y}"), ("layers", "{s}[0][{at}] = {y}"), ("layers", "{s}[1, : len({y})] = {y}"),
+    ("layers", "{s}[1, {at}] = {y}"), ("layers", "{s}[0][{at}] = {y}"), ("layers", "{s}[1, : len({x})] = {y}"),
     ("state", "{s}.add_({y})"), ("state", "{s}.copy_({y})"), ("state", "{s}.mul_(-1).add_({y})"),
     ("state", "{s}.lerp_({y}, 1)"), ("state", "{s}[:, :8] = ({y})[:, 8:16]"), ("state", "{s}.sub_(2 * ({y}))"),
 ]  # fmt: skip
@@ -98,6 +99,8 @@ class _Writer:
         self.activation()
         {"stateful": self.write, "layers": self.towers, "training": self.layer, "streams": self.fork}[style]()
         for _ in range(self.random.randint(1, 4)):
+            if sum(each.kind == "weight" and len(each.shape) == 2 for each in self.arguments) >= _ENOUGH_WEIGHTS:
+                break
             self.random.choices(list(moves), list(moves.values()))[0]()
         computed = [name for name in self.widths if name.startswith("h")]
         self.results += computed[-1:] + [name for name in computed[:-1] if self.chance(0.15)]
@@ -267,7 +270,7 @@ class _Writer:
             if self.chance(0.2):
                 value = self.assign(f"({value}).clamp(-2, 2)", width)
             value = f"({value}).detach()" if self.trains else value
-            self.lines.append(line.format(s=state, y=value, at=self.slots() if "{at}" in line else ""))
+            self.lines.append(line.format(s=state, x=x, y=value, at=self.slots() if "{at}" in line else ""))
 
     def change(self):
         self.lines.append(self.random.choice(_CHANGES).format(s=self.state()[0]))
