@@ -1,0 +1,84 @@
+"""Runs a program's regions in the interpreter under the schedules that a test picks, and hands it each launch."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+from tests.support import compiled, forget_kernels
+from torch_mma_backend.ir.plan import VENDOR
+from torch_mma_backend.planning.vendor import vendor_path
+from torch_mma_backend.runtime.check import ranked_schedules
+from torch_mma_backend.runtime.kernels import InterpretedKernel, TooLarge
+from torch_mma_backend.runtime.loader import LoadedRegion
+from torch_mma_backend.runtime.module import module_for
+from torch_mma_backend.runtime.spec import Chip
+from torch_mma_backend.targets import lookup
+
+interpret = InterpretedKernel._launch  # (kernel, grid, *args), whatever stands in for it
+
+
+def planned(schedules):
+    return schedules[:1]
+
+
+def one_of_each_kind(schedules):
+    """The best of those that differ in more than their sizes."""
+    kinds = {}
+    for schedule in schedules:
+        sizeless = replace(schedule, tile=(), warps=0, stages=0, intrinsic=None, kpack=1, parts=())
+        kind = replace(sizeless, split_k=min(schedule.split_k, 2)), schedule.uses_wgmma, schedule.subtiles
+        kinds.setdefault(kind, schedule)
+    return list(kinds.values())
+
+
+def run_launches(fn, args, targets, on_kernel, *, pick=planned, on_region=None, backward=False, options=()):
+    """Compiles `fn` for the first target, and runs each region for every target. ATen computes all the rest.
+
+    `pick` takes some of a region's ranked schedules, of which the vendor's is the last. `on_kernel(kernel, grid, args)`
+    stands in for a launch, and `on_region(region, args, run)` for a region's call under one schedule.
+    """
+
+    def first_call(loaded, called_variant, failures, *values):
+        region = loaded.spec.region
+        for target in targets:
+            spec = replace(loaded.spec, chip=Chip.of(lookup(target)))
+            variant = next(variant for variant in spec.plan.variants if variant.covers(called_variant.limits))
+            schedules = ranked_schedules(spec, variant)
+            schedules += [] if isinstance(vendor_path(region, spec.target), str) else [VENDOR]
+            done = set()
+            while schedule := next((schedule for schedule in pick(schedules) if schedule not in done), None):
+                done.add(schedule)
+                run = module_for(spec, variant, schedule).launch(schedule)
+                try:
+                    on_region(region, values, run) if on_region else run(*values)
+                except TooLarge:  # a GPU would pass over it too
+                    schedules.remove(schedule)
+
+    torch.compiler.reset()
+    forget_kernels()
+    with ExitStack() as stack:
+        stack.callback(forget_kernels)
+        for context in (
+            torch._inductor.config.patch(fx_graph_cache=False, allow_buffer_reuse=False),
+            torch._functorch.config.patch(enable_autograd_cache=False),
+            mock.patch("torch._inductor.graph.should_fallback_by_default", _is_left_to_aten),
+            mock.patch.object(LoadedRegion, "_first_call", first_call),
+            mock.patch.object(InterpretedKernel, "load"),
+            mock.patch.object(InterpretedKernel, "_launch", lambda kernel, grid, *a, **_: on_kernel(kernel, grid, a)),
+            torch.set_grad_enabled(backward),
+        ):
+            stack.enter_context(context)
+        if backward:
+            args = [arg.detach().requires_grad_() if arg.is_floating_point() else arg for arg in args]
+        result = compiled(fn, targets[0], inductor=dict(options))(*args)
+        if backward:
+            result.backward(torch.randn_like(result))
+
+
+def _is_left_to_aten(node):
+    """Inductor's own kernels would each cost a run of the C++ compiler."""
+    namespace = getattr(node.target, "namespace", None)
+    is_pack = namespace == "mma" and not any(word in str(node.target) for word in ("window", "join"))
+    return (namespace in ("aten", "prims") or is_pack) and torch.is_tensor(node.meta.get("val"))

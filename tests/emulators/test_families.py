@@ -1,0 +1,110 @@
+"""Every kernel family's machine code writes what the interpreter writes, and has no race."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from tests.emulators.cases import BY_NAME, IN_CI, record_case
+from tests.emulators.launches import planned
+from tests.emulators.replay import replay
+from torch_mma_backend.ir.plan import Kind
+from torch_mma_backend.tools.gpu_check.case import NotOnTarget
+
+TARGETS = ("sm_90", "sm_80", "gfx942")
+
+
+def first(wanted):
+    """Picks a region's best schedule of which `wanted` holds."""
+    return lambda schedules: list(filter(wanted, schedules))[:1]
+
+
+@dataclass
+class Family:
+    case: str  # of gpu-check
+    is_member: object  # of a launch; one must be, on each target
+    pick: object = planned
+    most_k: int = 512
+    targets: tuple[str, ...] = TARGETS
+    most_n: int = 14336
+
+
+def schedule_of(launch):
+    return launch.kernel.context.schedule
+
+
+def region_of(launch):
+    return launch.kernel.context.region
+
+
+def suffix(text):
+    return lambda launch: launch.kernel.name.endswith(text)
+
+
+def has(*instructions):
+    return lambda launch: any(instruction in launch.assembly for instruction in instructions)
+
+
+FAMILIES = {
+    "large GEMM": Family("tma.epilogue", has("cp.async.bulk.tensor", "mma.sync", "s_setprio"), most_k=1024),
+    "ragged GEMM": Family("odd-sizes", lambda launch: "k_mask" in launch.kernel.source),
+    "weights unpacked for each tile": Family(
+        "int4-weights.prefill", lambda launch: not schedule_of(launch).dequantises
+    ),
+    "weights scaled after the dot": Family("int4-weights.decode", lambda launch: schedule_of(launch).dequantises),
+    "weights from a table": Family("checkpoint.nf4", has("prmt.b32", "v_perm_b32")),
+    "fp8 on NVIDIA": Family("fp8.fast-accumulation", has("e4m3.e4m3"), targets=("sm_90",)),
+    "fp8 on AMD": Family("fp8.decode", has("fp8_fp8"), targets=("gfx942",)),
+    "GEMV": Family("gemv", lambda launch: schedule_of(launch).kind is Kind.GEMV),
+    "split K": Family("split-k.decode", suffix("_sum"), most_k=16384),
+    "norm in the prologue": Family(
+        "norm.prologue", lambda launch: region_of(launch).statistics, first(lambda schedule: not schedule.unfused)
+    ),
+    "separate norm": Family("norm.prologue", suffix("_rows"), first(lambda schedule: schedule.unfused)),
+    "rotary into a cache": Family("rotary.decode", lambda launch: "checked_index" in launch.kernel.source),
+    "experts": Family("experts.gathered-and-gated", lambda launch: region_of(launch).groups, most_k=256),
+    "back-to-back": Family("chain.held", lambda launch: schedule_of(launch).kind is Kind.CHAINED),
+    "top-k": Family("reduce.top-k", suffix("_merge"), most_n=600),
+    "reduction": Family(
+        "reduce.nearest", lambda launch: any(op.reduction for op in region_of(launch).ops()), most_k=64
+    ),
+    "the vendor's epilogue": Family(
+        "rotary.decode",
+        lambda launch: not launch.kernel.multiplies,
+        first(lambda schedule: schedule.kind is Kind.VENDOR),
+    ),
+    "dependent launch": Family(
+        "split-k.decode", has("griddepcontrol"), first(lambda schedule: schedule.dependent_launch), 4096, ("sm_90",)
+    ),
+}
+
+
+@IN_CI
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family(name):
+    family = FAMILIES[name]
+    launches = record_case(family.case, family.targets, family.most_k, family.most_n, pick=family.pick)
+    assert {launch.kernel.context.target.name for launch in filter(family.is_member, launches)} == set(family.targets)
+    for launch in launches:
+        replay(launch)
+
+
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["sm_89", "gfx950", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("name", ["odd-sizes", "int4-weights.decode", "gemv", "norm.prologue", "reduce.nearest"])
+def test_another_target(name, target):
+    for launch in record_case(name, [target]):
+        replay(launch)
+
+
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", [name for name in BY_NAME if not name.startswith(("autotuning", "cuda-graphs"))])
+def test_a_case_of_gpu_check(name, target):
+    try:
+        launches = record_case(name, [target], 1024)
+    except NotOnTarget as error:
+        pytest.skip(str(error))
+    for launch in launches:
+        replay(launch)
