@@ -1,4 +1,4 @@
-"""Random regions, sizes, layouts, types, options and targets, each compiled within 30 s and 2 GB.
+"""Random regions, sizes, layouts, types, options and targets, each compiled within 30 s and 2 GB, with no hazard.
 
 `python -m tests.machine_code.fuzz FIRST KERNELS` starts at seed FIRST, and stops after so many kernels.
 """
@@ -294,7 +294,7 @@ class Problem:
                     yield schedule, kernel, frozenset(misaligned), may_widen and self.random.random() < 0.15
 
 
-def _compile(kernel, misaligned, wide):
+def compile_one(kernel, misaligned, wide):
     try:
         if misaligned or wide:
             kernel.compile(misaligned, wide)
@@ -302,7 +302,7 @@ def _compile(kernel, misaligned, wide):
         code = kernel.machine_code()
     except TooLarge:
         return "too large"  # which the runtime finds out too, and then steps on
-    except CompileError as error:
+    except CompileError as error:  # a known hazard too, for which the runtime would quietly step on
         return f"FAILED: {error}"
     return "spills" if code.spills else "serialised" if code.serialises_wgmma else "compiled"
 
@@ -314,7 +314,7 @@ def outcomes(seed):
     for schedule, kernel, misaligned, wide in problem.kernels():
         start = time.monotonic()
         try:
-            outcome = capped(partial(_compile, kernel, misaligned, wide))
+            outcome = capped(partial(compile_one, kernel, misaligned, wide))
         except ChildProcessError as error:
             outcome = f"FAILED: {error}"
         seconds = time.monotonic() - start

@@ -1,7 +1,10 @@
+from unittest import mock
+
 import pytest
 
 from tests.machine_code.capped import capped
-from tests.machine_code.fuzz import outcomes
+from tests.machine_code.fuzz import Problem, compile_one, outcomes
+from torch_mma_backend.targets.hazards import PACKED_ADD
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 
@@ -11,6 +14,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threade
 )
 def test_random_kernels_compile_within_the_caps(seed):
     assert [f"{outcome}\n{what}" for outcome, what in outcomes(seed) if outcome.startswith("FAILED")] == []
+
+
+@pytest.mark.seam
+def test_a_hazard_is_a_failure():
+    _, kernel, *_ = next(Problem(0).kernels())
+    with mock.patch("torch_mma_backend.runtime.kernels.find_hazards", return_value=[(PACKED_ADD, "planted")]):
+        outcome = compile_one(kernel, frozenset(), wide=True)
+    assert outcome == f"FAILED: it {PACKED_ADD.harm} (planted)"
 
 
 @pytest.mark.parametrize("runaway", [lambda: bytearray(3 << 30), lambda: sum(iter(int, 1))], ids=["memory", "time"])

@@ -1,43 +1,25 @@
 """Each known hazard: our code is free of it, and if its cure is taken away, the check refuses the kernel."""
 
-from contextlib import contextmanager
 from dataclasses import replace
-from unittest import mock
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tests.machine_code.built import build, meta, spec_for, traced
+from tests.machine_code.cures import is_present, needs, without_cure
 from tests.planning.regions import product
-from tests.support import entries, forget_kernels
-from torch_mma_backend.compat import triton_release
+from tests.support import entries
 from torch_mma_backend.ir.plan import Kind, Schedule
+from torch_mma_backend.runtime import tuning
+from torch_mma_backend.runtime.admission import settle
 from torch_mma_backend.runtime.check import compile_and_check, ranked_schedules
 from torch_mma_backend.runtime.kernels import Hazardous
 from torch_mma_backend.runtime.module import module_for
-from torch_mma_backend.targets.hazards import PING_PONG_MASK, PING_PONG_READS, WGMMA_OPERAND
+from torch_mma_backend.targets.hazards import HAZARDS, PING_PONG_MASK, PING_PONG_READS, WGMMA_OPERAND
 
 pytestmark = pytest.mark.seam
-
-
-def is_present(hazard):
-    return triton_release() < hazard.fixed_in
-
-
-def needs(hazard):
-    return pytest.mark.skipif(not is_present(hazard), reason="this Triton is free of it")
-
-
-@contextmanager
-def without_cure(rewrite, name, hazard):
-    """One of the rewrites takes a hazard to be of no target."""
-    forget_kernels()
-    try:
-        with mock.patch(f"torch_mma_backend.codegen.rewrites.{rewrite}.{name}", replace(hazard, targets=())):
-            yield
-    finally:
-        forget_kernels()
 
 
 def planned(region, target):
@@ -73,7 +55,7 @@ def test_a_wgmma_from_shared_memory_gets_no_wait(layout, batch):
 @needs(WGMMA_OPERAND)
 def test_without_the_wait_the_kernel_is_refused():
     with (
-        without_cure("wgmma", "WGMMA_OPERAND", WGMMA_OPERAND),
+        without_cure("wgmma.WGMMA_OPERAND"),
         pytest.raises(Hazardous, match=r"overwrites a wgmma's operand registers .* during HGMMA"),
     ):
         planned(int8_weights(), "sm_90")
@@ -96,11 +78,23 @@ def test_a_tile_of_two_clusters_is_still_pipelined():
 def test_a_kernel_that_races_is_passed_over_whoever_asks_for_it(candidate):
     spec = spec_for(TWO_CLUSTERS, "gfx942", candidate=candidate)
     (variant,) = spec.plan.variants
-    with without_cure("ping_pong", "PING_PONG_READS", PING_PONG_READS):
+    with without_cure("ping_pong.PING_PONG_READS"):
         choice = compile_and_check(spec, variant)
     assert choice.schedule in ranked_schedules(spec, variant)[1:]
     assert not choice.failures, "it is no cause for a warning"
     assert f"passed over {variant.schedule}: it {PING_PONG_READS.harm}" in choice.notes[0]
+
+
+@needs(PING_PONG_READS)
+def test_a_tuning_files_winner_that_races_is_passed_over():
+    spec = spec_for(TWO_CLUSTERS, "gfx942", tuned=True)
+    (variant,) = spec.plan.variants
+    sound, runner_up = variant.alternatives[:2]
+    tuning.store().put(tuning.key_of(spec, variant), {variant.schedule: 1.0, runner_up: 2.0, sound: 3.0})
+    assert settle(spec, variant, (), None, {}).schedule == variant.schedule
+    with without_cure("ping_pong.PING_PONG_READS"):
+        choice = settle(spec, variant, (), None, {})
+    assert (choice.schedule, choice.failures) == (runner_up, ())
 
 
 def test_a_loop_that_is_masked_along_k_has_no_ping_pong():
@@ -109,7 +103,7 @@ def test_a_loop_that_is_masked_along_k_has_no_ping_pong():
 
 @needs(PING_PONG_MASK)
 def test_one_that_has_it_is_refused():
-    with without_cure("ping_pong", "PING_PONG_MASK", PING_PONG_MASK), pytest.raises(Hazardous, match="masked along K"):
+    with without_cure("ping_pong.PING_PONG_MASK"), pytest.raises(Hazardous, match="masked along K"):
         planned(MASKED, "gfx942")
 
 
@@ -188,3 +182,21 @@ def test_the_kernel_that_is_checked_and_reported_is_the_products_and_not_the_nor
     assert f"{kernel['name']}_rows" in kernel["source"], "the norm has a kernel of its own"
     assert kernel["intrinsic"] == kernel["planned_intrinsic"]
     assert kernel["shared_bytes"] > 16 * 1024
+
+
+def test_the_manual_has_the_table():
+    def link(source):
+        return f"[{source.rpartition('/')[2]}]({source})"
+
+    rows = (
+        (
+            f"It {hazard.harm}.",
+            " ".join(hazard.targets),
+            hazard.versions,
+            hazard.cure,
+            " ".join(map(link, hazard.sources)),
+        )
+        for hazard in HAZARDS
+    )
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    assert table in (Path(__file__).parents[2] / "docs" / "machine-code.md").read_text(), f"It should read:\n{table}"
