@@ -14,8 +14,9 @@ from .errors import OptionError
 from .options import KEYS, Options, split_options
 from .passes import pipeline
 from .passes.prepare.decompositions import keep_matmuls
-from .passes.settings import Precision, Settings
+from .passes.settings import Settings
 from .runtime import history, loader, overlap
+from .runtime.precision import Precision
 from .targets import Target, from_device, lookup
 
 _HOW_TO_INTERPRET = 'To run kernels in Triton\'s interpreter, pass CPU tensors and options={"mma.target": ...}'
@@ -156,8 +157,8 @@ def with_our_passes(
     }
     # Our kernels mask ragged sizes, where Inductor would copy the operands to pad them.
     defaults = {"shape_padding": False}
-    if options.data_tiling == "full":
-        # An epilogue then follows an unpack, so it is Inductor's, which would skip its casts.
+    if options.data_tiling == "full" or options.batch_invariant:
+        # Inductor would skip the casts of an epilogue that follows an unpack, and of a side input at some sizes.
         defaults["emulate_precision_casts"] = True
     return {**defaults, **patches, **chains}
 

@@ -140,7 +140,7 @@ def nested_region(node: Node) -> GraphModule | None:
     return next((each for each in found if isinstance(each, GraphModule)), None)
 
 
-def is_gradient(node: Node) -> bool:
+def is_backward(node: Node) -> bool:
     """Whether autograd added the node. One that a backward graph computes again is not."""
     return node.meta.get("partitioner_tag") == "is_backward"
 

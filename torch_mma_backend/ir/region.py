@@ -145,6 +145,14 @@ class Scaling(StrEnum):
 MICROSCALED = (Scaling.MX, Scaling.NVFP4)  # which `tl.dot_scaled` multiplies
 
 
+class Follows(StrEnum):
+    """Which of torch's precision switches decide a product's types, at each call."""
+
+    MATMULS = "matmuls"
+    CONVOLUTIONS = "convolutions"
+    FORWARD_PASS = "forward pass"  # both passes compute it, as the switches stood for the first
+
+
 @dataclass(frozen=True)
 class Types:
     lhs: DType  # TF32 where torch allows it
@@ -154,6 +162,7 @@ class Types:
     fast_accumulation: bool = False  # fp8 partial sums may stay in the instruction's shorter format
     scaling: Scaling | None = None
     as_bf16: bool = False  # f16 operands are multiplied as bf16, since the f16 instruction would flush subnormals
+    follows: Follows | None = None  # None where no switch bears on these types
 
 
 @dataclass(frozen=True)

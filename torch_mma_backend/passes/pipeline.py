@@ -17,6 +17,7 @@ from .prepare.casts import guard_casts, release_casts
 from .prepare.checks import fit_scalars, reject_invalid
 from .prepare.insert_packs import insert_packs, release_weights
 from .prepare.recompute import recompute_dequantisations
+from .prepare.roundings import round_alike_in_both_passes, widen_operators
 from .prepare.snapshots import keep_snapshots, name_changed_inputs
 from .reduce.joint import prepare_reductions
 from .report.findings import findings_of
@@ -31,8 +32,10 @@ def before_joint(graph: Graph, settings: Settings) -> None:
     reject_invalid(graph)
     fit_scalars(graph)
     name_changed_inputs(graph)
+    widen_operators(graph)
     if settings.options.cross_region:
         prepare_reductions(graph, settings)
+    round_alike_in_both_passes(graph)
     guard_casts(graph)
 
 

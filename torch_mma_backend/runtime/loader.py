@@ -22,6 +22,7 @@ from .examples import Example
 from .history import note
 from .module import Run, module_for
 from .numeric_check import CannotJudge, NumericCheck
+from .precision import following_switches
 from .reference import run_reference
 from .spec import Spec
 
@@ -36,7 +37,7 @@ _uncalled: dict[Spec, None] = {}
 @lru_cache(maxsize=1024)
 def load(text: str) -> Run:
     """Takes the region's inputs, its outputs, then its symbols. A range of sizes compiles when first called."""
-    return region_for(codec.loads(Spec, text)).run
+    return following_switches(codec.loads(Spec, text), lambda spec: region_for(spec).run)
 
 
 def region_for(spec: Spec) -> "LoadedRegion":

@@ -39,6 +39,9 @@ class Spec:
     autotune_vendor: bool = False  # on a GPU, time our best three against the vendor's GEMM too
     max_autotune: bool = False  # time our best five, and what the cost model can't judge
     candidate: str | int = "auto"  # the option `mma.candidate`
+    asked: tuple[bool, str | int] | None = (
+        None  # `autotune_vendor` and `candidate`, where a switch rules the vendor out
+    )
 
     @cached_property
     def target(self) -> Target:

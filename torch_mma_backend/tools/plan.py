@@ -16,11 +16,11 @@ from ..ir.program import Builder, Memory, Op
 from ..ir.region import Buffer, Product, Region, Section, Store, Types
 from ..ir.sizes import UNBOUNDED, Size, Symbol, cdiv, is_static
 from ..options import KEYS, split_options, with_target
-from ..passes.settings import Precision
 from ..planning.coverage import claim
 from ..planning.packing import Request, materialise
 from ..planning.selection import accumulator_dtype
 from ..runtime.history import Finding
+from ..runtime.precision import Precision
 from ..runtime.spec import Chip, Spec
 from ..targets import Target
 from .report import PlanReport

@@ -9,6 +9,10 @@ from .library import LIBRARY
 LIBRARY.define("reduce_runs(Tensor x, int dim, int run, str kind) -> Tensor")
 REDUCE_RUNS = torch.ops.mma.reduce_runs.default
 
+# Each element less that same shift. It has the shape of `x`.
+LIBRARY.define("below_maximum(Tensor x, int dim, int run) -> Tensor")
+BELOW_MAXIMUM = torch.ops.mma.below_maximum.default
+
 # One of the two results of `torch.topk`.
 LIBRARY.define("top_k(Tensor x, int dim, int count, bool largest, bool positions) -> Tensor")
 TOP_K = torch.ops.mma.top_k.default
@@ -27,4 +31,5 @@ def _fake(x: torch.Tensor, dim: int, run: int, kind: str) -> torch.Tensor:
 
 
 torch.library.register_fake(REDUCE_RUNS, _fake, lib=LIBRARY)
+torch.library.register_fake(BELOW_MAXIMUM, lambda x, dim, run: torch.empty_like(x), lib=LIBRARY)
 torch.library.register_fake(TOP_K, _fake_top, lib=LIBRARY)

@@ -4,6 +4,7 @@ The products alone are always a choice, and are what Inductor would do. No other
 then launch more or move more. `cut_cost.py` counts that, and this file proposes the few cuts that are worth counting.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from torch.fx import Node
 from ...ir.dtype import DType
 from ...ir.program import Builder, Op, Program
 from ...ir.region import Section
+from ..graph.nodes import BAND
 from .cut_cost import CutCost
 from .group import FusionGroup
 from .runs import is_reduction
@@ -47,9 +49,14 @@ def choose_cut(group: FusionGroup) -> Cut:
         kept, tile = cost.kept(cut), min(cost.bytes[node] for node, each in members.items() if not each.parents) / 8
         return counted[cut].seconds, sum(cost.bytes[each] > tile for each in cost.side_inputs(kept)), -len(kept)
 
-    best = min(
-        (cut for cut, its in counted.items() if its.launches <= before.launches and its.bytes <= before.bytes), key=rank
-    )
+    if group.scope.settings.options.batch_invariant:
+        best = next((cut for cut in cuts if cut in counted), tuple(bare))  # the cost would depend on the rows
+    else:
+        # The kernels that prepare a band's side inputs serve all the other bands too.
+        most = math.inf if BAND in group.anchor.meta else before.launches
+        best = min(
+            (cut for cut, its in counted.items() if its.launches <= most and its.bytes <= before.bytes), key=rank
+        )
     return Cut(cost.kept(best), list(best), counted[best].seconds < before.seconds or bool(special))
 
 

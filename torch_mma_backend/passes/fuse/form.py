@@ -13,7 +13,7 @@ from ...runtime.spec import Spec
 from ..custom_ops.region import REGION
 from ..failures import Failure, attempt
 from ..graph.liveness import never_read
-from ..graph.nodes import aten_name, fake
+from ..graph.nodes import BAND, RECOMPUTED, aten_name, fake
 from ..graph.scope import Scope
 from ..match.contraction import Refusal
 from ..settings import Settings
@@ -85,6 +85,10 @@ def _decide(node: Node, fuser: Fuser) -> Claimed | Refused:
         fused = fuser.fuse(node)
     except Refusal as refusal:
         return Refused(str(refusal))
+    # The library would take its precision from the switches of the moment, and may refuse an `out_dtype` under them.
+    is_in_band = RECOMPUTED in node.meta or (BAND in node.meta and node.target is torch.ops.aten.mm.dtype)
+    if is_in_band:
+        return Claimed(fused, "it is part of a product that is never stored, which both passes compute alike")
     wide_bias = any(root.target is torch.ops.aten.addmm.dtype for root in fused.roots)
     options, joins_loops = fuser.scope.settings.options, _joins_loops(fused, fuser.scope)
     verdict = claim(

@@ -19,13 +19,13 @@ from ...ir.program import Builder, Combine, Memory, Op, Reduction, needed
 from ...ir.region import Store
 from ...ir.sizes import Size, is_static, prod
 from ..custom_ops.packs import packed_store
-from ..graph.nodes import aten_name, dtype_of, fake, tensor_arguments, viewed
+from ..graph.nodes import aten_name, dtype_of, fake, our_name, tensor_arguments, viewed
 from ..graph.pieces import piece_of
 from ..graph.scope import Scope
 from .columns import Columns, index_map_of
 from .norms import has_two_results, name_of, reduced_by
 from .reader import MAX_DEPTH, Reader, Unreadable
-from .runs import is_reduction, reduced, reduction_name
+from .runs import below_maximum, is_reduction, reduced, reduction_name
 from .seeds import Seed
 from .translate import Translation, is_fp8_cast, is_pointwise
 from .updates import Update, store_of, update_at
@@ -160,7 +160,15 @@ class FusionGroup:
         """Whether the node has become a member that others may compute on."""
         if dtype_of(node) is None or fake(node).device != fake(self.anchor).device:
             return False
-        for rule in self._update, self._pointwise, self._reduce, self._concatenate, self._swap, self._store_only:
+        for rule in (
+            self._update,
+            self._pointwise,
+            self._reduce,
+            self._centre,
+            self._concatenate,
+            self._swap,
+            self._store_only,
+        ):
             if rule(node):
                 break
         return node in self.values
@@ -209,6 +217,14 @@ class FusionGroup:
             return found.result(self.builder, value.ops if PAIR in subaxes else [value.half(half)], count, total)
 
         return self._add_value(node, [value], found.of_result(value.index_map), compute, extent)
+
+    def _centre(self, node: Node) -> bool:
+        """`mma.below_maximum`, which a split reduction puts before a sum."""
+        value = self.values.get(node.all_input_nodes[0]) if our_name(node) == "below_maximum" else None
+        if value is None or len(value.ops) > 1 or value.run > 1:
+            return False
+        centred = below_maximum(node, value.ops[0], value.index_map, self.builder)
+        return self._add_value(node, [value], value.index_map, lambda *_: centred, 1)
 
     def _concatenate(self, node: Node) -> bool:
         """A `cat` of two values, as in `cat([-second, first], -1)`. They become the halves of a pair."""

@@ -22,7 +22,7 @@ from ..graph.scope import Scope
 from ..match.contraction import Contraction, Placed, Refusal
 from ..match.matmuls import is_contraction
 from .reader import Reader
-from .seeds import Seed, seed_of
+from .seeds import Seed, judged_sizes, seed_of
 
 _MAX_PARTS = 4
 
@@ -103,7 +103,7 @@ def _joined(
         start += width
     read = {scope.tensors[memory.tensor] for each in products for _, memory in loads(each.operands[side])}
     unwritten = [each for each in read if not flow.is_born_in_memory(each) and not flow.is_written(each)]
-    if len(unwritten) > 1 or not parts_pay(products, side, found.batch, found.m, found.n, found.target):
+    if len(unwritten) > 1 or not parts_pay(products, side, *judged_sizes(found, scope), found.n, found.target):
         return None  # one kernel would have written the whole `cat`
     fused = ("cat", *(name for seed in seeds for name in seed.fused))
     notes = tuple(note for seed in seeds for note in seed.notes)

@@ -1,4 +1,4 @@
-"""`mma.reduce_runs` and `mma.top_k`, as operations of an epilogue."""
+"""`mma.reduce_runs`, `mma.below_maximum` and `mma.top_k`, as operations of an epilogue."""
 
 import math
 from dataclasses import replace
@@ -29,6 +29,16 @@ def reduced(node: Node, value: int, index_map: IndexMap, builder: Builder, scope
     return (_best if our_name(node) == "top_k" else _runs)(node, value, index_map, builder, scope)
 
 
+def below_maximum(node: Node, value: int, index_map: IndexMap, builder: Builder) -> int:
+    """A value less the maximum of its run, unless that is infinite. The node gives the dimension and the run."""
+    arguments: Any = node.args
+    _, dim, run, *_ = arguments
+    dtype = builder.dtype(value)
+    top = builder.add(Op("reduce", dtype, (value,), reduction=Reduction(Combine.MAX, index_map[dim][0].axis, run)))
+    infinite = builder.apply("eq", builder.apply("abs", top), builder.constant(math.inf, dtype), dtype=DType.BOOL)
+    return builder.apply("sub", value, builder.apply("where", infinite, builder.constant(0, dtype), top))
+
+
 def _best(node: Node, value: int, index_map: IndexMap, builder: Builder, scope: Scope) -> tuple[int, IndexMap]:
     arguments: Any = node.args
     _, dim, count, largest, positions = arguments
@@ -49,11 +59,8 @@ def _runs(node: Node, value: int, index_map: IndexMap, builder: Builder, scope: 
         return builder.add(Op("reduce", builder.dtype(each), (each,), reduction=Reduction(combine, subaxis.axis, run)))
 
     if kind == "exp_sum":
-        top = combined(Combine.MAX, x)
-        infinite = apply("eq", apply("abs", top), builder.constant(float("inf"), wide), dtype=DType.BOOL)
-        shift = apply("where", infinite, builder.constant(0, wide), top)
         # The cheap `exp2` errs only on terms that are far below the largest, which is 1.
-        exponent = apply("mul", apply("sub", x, shift), builder.constant(math.log2(math.e), wide))
+        exponent = apply("mul", below_maximum(node, x, index_map, builder), builder.constant(math.log2(math.e), wide))
         result = combined(Combine.SUM, apply("exp2", exponent))
     elif kind in ("argmax", "argmin"):
         # The first that equals the extreme. If there is a NaN, the extreme is NaN and equals nothing.

@@ -73,12 +73,17 @@ class Seed:
         return replace(self, product=replace(self.product, rhs=rhs), program=program, n=n)
 
 
+def judged_sizes(found: Contraction, scope: Scope) -> tuple[Size, Size]:
+    """The batch and the rows by which to judge what pays. Under batch invariance the real ones must decide nothing."""
+    return (1, _ROWS_WHEN_INVARIANT) if scope.settings.options.batch_invariant else (found.batch, found.m)
+
+
 def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], bool]) -> Seed:
     """`rematerialises` is true of the other contractions that may yet fuse the same prologue. See `Reader`."""
     for dtype in found.types.lhs, found.types.rhs:
         if dtype.is_fp8 and not found.target.arch.converts(dtype):
             raise Refusal(f"an operand can't be read: Triton can't convert {dtype.torch} on {found.target.name}")
-    m = _ROWS_WHEN_INVARIANT if scope.settings.options.batch_invariant else found.m
+    batch, m = judged_sizes(found, scope)
     takes_statistics = found.batch == 1 and not found.groups and not found.block_scales and has_few_rows(m)
     fused: list[str] = []
     notes: list[str] = []
@@ -111,8 +116,8 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
         return map_memory(program, lambda m: _with_padding(m, scope.tensors[m.tensor])) if plain(program) else program
 
     try:
-        lhs = operand(found.lhs, "mk", (m * found.batch, found.k, found.n), found.k if takes_statistics else None)
-        rhs = operand(found.rhs, "kn", (found.k, found.n * found.batch, m))
+        lhs = operand(found.lhs, "mk", (m * batch, found.k, found.n), found.k if takes_statistics else None)
+        rhs = operand(found.rhs, "kn", (found.k, found.n * batch, m))
         hoisted: list[Program] = []
         if found.types.accumulator is not DType.F16:
             lhs, rhs, hoisted = hoist_scales(lhs, rhs)

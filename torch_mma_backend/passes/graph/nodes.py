@@ -11,6 +11,7 @@ from ...compat import graph as ops
 from ...compat import shapes
 from ...compat.graph import argument as argument
 from ...compat.graph import constant_of as constant_of
+from ...compat.graph import is_backward as is_backward
 from ...compat.graph import namespace as namespace
 from ...compat.graph import op_name as op_name
 from ...compat.graph import values_of as values_of
@@ -20,11 +21,13 @@ from ...compat.shapes import is_same_view as is_same_view
 from ...compat.shapes import share_storage as share_storage
 from ...ir.dtype import DType
 
+CONVERT = torch.ops.prims.convert_element_type.default
 RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "alias", "detach")
 SCATTERS: dict[str, Any] = {"slice_scatter": torch.ops.aten.slice.Tensor, "select_scatter": torch.ops.aten.select.int}
 READ_AS_BYTES = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)  # Triton and Inductor have no such types
 ZERO_PADDED = "mma_aligned"  # in the meta of a copy whose rows end in zeros, up to a multiple of 16 bytes
 BAND = "mma_band"  # in the meta of a node: which band of a recomputed product it belongs to
+RECOMPUTED = "mma_recomputed"  # in the meta of a product that both passes compute: the forward pass's `Precision`
 _SPLITS = ("split", "split_with_sizes", "unbind")
 _VIEWS = (*RESHAPES, *_SPLITS, "permute", "expand", "slice", "select", "unfold", "diagonal")
 _INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "partitioner_tag", "ac_graph_id", "custom")
@@ -99,13 +102,18 @@ def needs_memory(user: Node) -> bool:
 
 def call_beside(source: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
     """A new node at the graph's insertion point, which belongs to the same module, pass and stream as `source`."""
-    with faking(fake(source)):
-        value = op(*torch.fx.map_arg(args, fake), **torch.fx.map_arg(kwargs, fake))
+    value = traced(source, op, args, kwargs)
     node = source.graph.call_function(op, args, kwargs)
     node.meta = {key: source.meta[key] for key in _INHERITED if key in source.meta} | {"val": value}
     if ops.is_checkpointed(source):
         ops.never_save(node)  # even where a selective policy saves `source`
     return node
+
+
+def traced(like: Node, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The fake result of a call, made in the same tracing context as that of `like`."""
+    with faking(fake(like)):
+        return op(*torch.fx.map_arg(args, fake), **torch.fx.map_arg(kwargs, fake))
 
 
 def example_elements(node: Node) -> int | None:

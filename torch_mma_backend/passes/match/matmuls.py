@@ -9,9 +9,9 @@ from torch.fx import Node
 
 from ...ir.dtype import DType
 from ...ir.indexing import IndexMap, broadcast_from, spread
-from ...ir.region import Types
+from ...ir.region import Follows, Types
 from ...ir.sizes import Size, is_static, normal, prod
-from ..graph.nodes import argument, aten_name, dtype_of, fake, namespace, op_name
+from ..graph.nodes import RECOMPUTED, argument, aten_name, dtype_of, fake, is_backward, namespace, op_name
 from ..graph.scope import Scope
 from .contraction import Contraction, Placed, Refusal
 from .scales import SCALED, SCALED_GROUPS, with_scales
@@ -94,12 +94,20 @@ def _types(node: Node, scope: Scope) -> Types:
         else:
             valid = lhs is rhs and lhs in _FLOATS and (result is lhs or (result is DType.F32 and lhs.bits == 16))
         if valid and (bias is None or dtype_of(bias) in (_FLOATS if name in SCALED else (lhs, result))):
-            types = scope.settings.precision.types(lhs, rhs, result)
-            if name == "convolution" and lhs is DType.F32 and not scope.settings.precision.tf32_convolutions:
-                return replace(types, lhs=lhs, rhs=rhs)
+            types = _precision(node, lhs, rhs, result, scope)
             return replace(types, fast_accumulation=bool(argument(node, "use_fast_accum")))
     given = ", ".join(str(fake(each).dtype) for each in (left, right, bias) if each)
     raise Refusal(f"no matrix instruction takes these types to {fake(node).dtype}: {given}")
+
+
+def _precision(node: Node, lhs: DType, rhs: DType, result: DType, scope: Scope) -> Types:
+    if (of_forward_pass := node.meta.get(RECOMPUTED)) is not None:
+        return of_forward_pass.types(lhs, rhs, result, Follows.FORWARD_PASS)
+    follows = Follows.CONVOLUTIONS if aten_name(node) == "convolution" else Follows.MATMULS
+    types = scope.settings.precision.types(lhs, rhs, result, follows)
+    target = scope.settings.target(fake(node).device)
+    assert target
+    return replace(types, as_bf16=lhs is DType.F16 and target.arch.flushes_f16 and is_backward(node))
 
 
 def _placed(blank: Contraction, lhs: IndexMap, rhs: IndexMap, result: IndexMap, **rest: Any) -> Contraction:

@@ -20,10 +20,10 @@ def recompute_dequantisations(graph: Graph, settings: Settings) -> None:
     weights = [(product, dequantised(operand, scope)) for product in products for operand in operands(product)[:2]]
     # A checkpoint's own policy stands, and eager dequantises again there too.
     recomputed = {node for _, weight in weights if weight for node in weight.nodes if not ops.is_checkpointed(node)}
-    exposed = [_exposed(weight, scope) for product, weight in weights if weight and ops.is_gradient(product)]
+    exposed = [_exposed(weight, scope) for product, weight in weights if weight and ops.is_backward(product)]
     snapshots: dict[Node, Node] = {}
     for reader, stored in sorted(set().union(*exposed), key=lambda pair: tuple(map(scope.flow.place, pair))):
-        if reader in recomputed and not ops.is_gradient(reader):
+        if reader in recomputed and not ops.is_backward(reader):
             if stored not in snapshots:
                 with graph.inserting_before(reader):
                     snapshots[stored] = call_beside(reader, SNAPSHOT, stored)

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ..failures import attempt
-from ..graph.nodes import call_beside, fake
+from ..graph.nodes import CONVERT, call_beside, fake
 from ..graph.symbols import Symbols
 
 aten = torch.ops.aten
@@ -23,6 +23,7 @@ class Editor:
     def __init__(self, place: Node, symbols: Symbols) -> None:
         self.place, self.symbols = place, symbols
         self.added: list[Node] = []
+        self.products: list[Node] = []  # those of the added nodes that compute a part of the family's product again
         self.replaced: dict[Node, Node] = {}
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Node:
@@ -31,7 +32,7 @@ class Editor:
         return self.added[-1]
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
-        return node if fake(node).dtype == dtype else self(torch.ops.prims.convert_element_type.default, node, dtype)
+        return node if fake(node).dtype == dtype else self(CONVERT, node, dtype)
 
     def number(self, value: float, like: Node) -> Node:
         return self(aten.full.default, [], value, dtype=fake(like).dtype, device=fake(like).device)
@@ -41,6 +42,8 @@ class Editor:
         wanted = self.symbols.size(fake(node).shape[dim])
         if isinstance(wanted, int):
             return wanted
+        if node in self.added:
+            return self(aten.sym_size.int, node, dim)
         for other in node.graph.nodes:
             if other is node:
                 break

@@ -13,7 +13,17 @@ from ...planning.ranges import LARGE
 from ...planning.reductions import RUN, Scores, reducing_pays
 from ...targets import Target
 from ..fuse.translate import is_pointwise
-from ..graph.nodes import RESHAPES, argument, aten_name, dtype_of, fake, permutation, tensor_arguments, viewed
+from ..graph.nodes import (
+    RESHAPES,
+    argument,
+    aten_name,
+    dtype_of,
+    fake,
+    is_backward,
+    permutation,
+    tensor_arguments,
+    viewed,
+)
 from ..graph.symbols import Symbols
 from ..match.matmuls import operands
 from ..settings import Settings
@@ -37,10 +47,6 @@ class ProductFamily:
         return not reducing_pays(self.scores, self.target)
 
 
-def is_backward(node: Node) -> bool:
-    return node.meta.get("partitioner_tag") == "is_backward"
-
-
 def is_elementwise(node: Node) -> bool:
     tags = getattr(node.target, "tags", ())
     return dtype_of(node) is not None and (is_pointwise(node) or torch.Tag.pointwise in tags)
@@ -52,7 +58,7 @@ def families(graph: Graph, settings: Settings, symbols: Symbols, *, joint: bool)
     for node in [each for each in order if aten_name(each) in PRODUCTS]:
         if node not in order or (joint and is_backward(node)):
             continue
-        target, scores = settings.target(fake(node).device), _scores(node)
+        target, scores = settings.target(fake(node).device), _scores(node, settings.options.batch_invariant)
         if not (target and scores and scores.bytes):
             continue
         wanted = settings.options.coverage == "all" and max(scores.rows, scores.n) > RUN["n"]
@@ -61,14 +67,17 @@ def families(graph: Graph, settings: Settings, symbols: Symbols, *, joint: bool)
             order = {each: i for i, each in enumerate(graph.nodes)}
 
 
-def _scores(node: Node) -> Scores | None:
-    """A dynamic size counts as large, or as its first value if that is larger. No guard follows from either."""
+def _scores(node: Node, batch_invariant: bool) -> Scores | None:
+    """A dynamic size counts as large, or as its first value if that is larger. No guard follows from either.
+
+    For batch invariance any number of rows counts as large, since a split changes the order of a row's sums.
+    """
     lhs = operands(node)[0]
     m, n = (shapes.expected(size, LARGE) for size in fake(node).shape[-2:])
     batch = shapes.expected(fake(node).shape[0], 1) if fake(node).dim() == 3 else 1
     k = shapes.expected(fake(lhs).shape[-1], 1)
     operand, result = dtype_of(lhs), dtype_of(node)
-    return Scores(batch * m, n, k, operand, result) if operand and result else None
+    return Scores(LARGE if batch_invariant else batch * m, n, k, operand, result) if operand and result else None
 
 
 def _follow(

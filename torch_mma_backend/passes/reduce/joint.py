@@ -7,15 +7,16 @@ import torch
 from torch.fx import Graph, Node
 
 from ...planning.reductions import BAND_MULTIPLE, recomputing_pays
-from ..graph.nodes import argument, aten_name, fake, tensor_arguments
+from ..graph.nodes import argument, aten_name, fake, is_backward, tensor_arguments
 from ..graph.symbols import Symbols
 from ..settings import Settings
 from .editor import Editor, Unsuited, descendants
-from .family import ProductFamily, families, is_backward
+from .family import ProductFamily, families
 from .recompute import recompute_in_bands
 from .slicing import Slicer
 from .sources import Sources
 from .split import try_split
+from .unrounded import leave_unrounded, recomputes_a_step
 
 aten = torch.ops.aten
 
@@ -34,6 +35,11 @@ def prepare_reductions(graph: Graph, settings: Settings) -> None:
         editor = Editor(family.product, symbols)
         if editor.tries(partial(_prepare, family, forward, backward, sources(), editor)):
             editor.keep()
+            if backward:
+                products = [product for product in (family.product, *editor.products) if product.users]
+                leave_unrounded(
+                    products, [*forward, *(node for node in editor.added if node.users)], settings.precision
+                )
 
 
 def _prepare(
@@ -53,7 +59,11 @@ def _prepare(
 
 
 def _may_recompute(family: ProductFamily, settings: Settings) -> bool:
-    if aten_name(family.product) not in ("mm", "addmm") or family.scores.n <= BAND_MULTIPLE:
+    if (
+        aten_name(family.product) not in ("mm", "addmm")
+        or family.scores.n <= BAND_MULTIPLE
+        or recomputes_a_step(family)
+    ):
         return False
     return settings.options.coverage == "all" or recomputing_pays(family.scores, family.target)
 

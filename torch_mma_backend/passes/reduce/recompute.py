@@ -17,9 +17,19 @@ import torch
 from torch.fx import Node
 
 from ...planning.reductions import band_count, band_width
-from ..graph.nodes import BAND, argument, aten_name, dtype_of, fake, is_data_dependent, tensor_arguments, viewed
+from ..graph.nodes import (
+    BAND,
+    argument,
+    aten_name,
+    dtype_of,
+    fake,
+    is_backward,
+    is_data_dependent,
+    tensor_arguments,
+    viewed,
+)
 from .editor import Editor, Unsuited, descendants
-from .family import ProductFamily, is_backward, is_elementwise
+from .family import ProductFamily, is_elementwise
 from .slicing import Bound, Slicer
 
 aten = torch.ops.aten
@@ -112,10 +122,12 @@ def _part(sink: Node, slicer: Slicer, so_far: Node | None) -> Node:
     wide = torch.promote_types(fake(sink).dtype, torch.float32)
     if aten_name(sink) == "sum":
         part = editor(sink.target, *args, dtype=wide)
-        return editor(aten.add.Tensor, so_far, part) if so_far else part
-    args[1 - side] = slicer.cut(args[1 - side], side)
-    multiply, tensors = (aten.addmm, [so_far, *args[:2]]) if so_far else (aten.mm, args[:2])
-    return editor(multiply.default, *tensors) if fake(member).dtype == wide else editor(multiply.dtype, *tensors, wide)
+    else:
+        args[1 - side] = slicer.cut(args[1 - side], side)
+        if fake(member).dtype == wide:
+            return editor(aten.addmm.default, so_far, *args[:2]) if so_far else editor(aten.mm.default, *args[:2])
+        part = editor(aten.mm.dtype, *args[:2], wide)  # torch 2.11 can't trace `addmm` with an `out_dtype`
+    return editor(aten.add.Tensor, so_far, part) if so_far else part
 
 
 def _spell_out_scatters(family: ProductFamily, editor: Editor) -> None:

@@ -120,4 +120,5 @@ class Slicer:
     def _multiplied(self, lhs: Node, rhs: Node, bias: Node | None) -> Node:
         node = self.family.product
         tensors = [bias, lhs, rhs] if bias else [lhs, rhs]
-        return self.editor(node.target, *tensors, *node.args[len(tensors) :], **node.kwargs)
+        self.editor.products.append(self.editor(node.target, *tensors, *node.args[len(tensors) :], **node.kwargs))
+        return self.editor.products[-1]

@@ -14,9 +14,9 @@ from ...compat import shapes
 from ..custom_ops.snapshot import SNAPSHOT
 from ..graph.dataflow import Dataflow
 from ..graph.effects import Effects
-from ..graph.nodes import call_beside, fake, tensor_arguments
+from ..graph.nodes import call_beside, fake, is_backward, tensor_arguments
 from .editor import Editor, Unsuited
-from .family import ProductFamily, is_backward
+from .family import ProductFamily
 
 _MOST_COPIED = 0.5  # of the product's bytes. With more, computing it again would save too little memory.
 

@@ -8,12 +8,13 @@ Some reductions need another one first, as the sum in `log_softmax` needs the ma
 can still be split if it is an early value plus shifts that are the same all along the dimension:
 
     sum(exp(x + shift)) = sum over runs of exp_sum(run) * exp(max(run) + shift)
-    sum(x + shift)      = sum(x) + n * shift
+    sum(x + shift)      = sum over runs of sum(run - max(run)) + length(run) * (max(run) + shift)
     gather(x + shift)   = gather(x) + shift
 """
 
 import operator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -21,10 +22,11 @@ from torch.fx import Graph, Node
 
 from ...planning.ranking import LEAST_SCORES, MOST_RANKS
 from ...planning.reductions import RUN, run_length
-from ..custom_ops.runs import REDUCE_RUNS, TOP_K
+from ..custom_ops.runs import BELOW_MAXIMUM, REDUCE_RUNS, TOP_K
 from ..graph.dataflow import Dataflow
 from ..graph.nodes import argument, aten_name, fake, is_data_dependent, our_name, tensor_arguments, viewed
 from ..graph.symbols import Symbols
+from ..graph.widen import is_asked_rounding
 from ..settings import Settings
 from .editor import Editor, Unsuited, descendants
 from .family import ProductFamily, families
@@ -146,6 +148,12 @@ class _Splitter:
         wanted = [1 if i == dim else size for i, size in enumerate(edit.symbols.sizes(fake(x).shape))]
         if list(edit.symbols.sizes(fake(index).shape)) != wanted or not fake(x).is_floating_point():
             raise Unsuited
+        casts = []
+        while (
+            x in self.late and aten_name(x) == "convert_element_type" and fake(x.all_input_nodes[0]).is_floating_point()
+        ):
+            casts.insert(0, fake(x).dtype)  # they are repeated on the one element
+            (x,) = tensor_arguments(x)
         value, weight = self._weighted(x)
         shifted = self._shifted(value, dim)
         chosen = edit(aten.eq.Tensor, edit.positions(x, dim, torch.int32), edit.cast(index, torch.int32))
@@ -160,7 +168,7 @@ class _Splitter:
         if weight:
             spread = edit(aten.expand.default, weight, [edit.size(x, each) for each in range(fake(x).dim())])
             picked = edit(aten.mul.Tensor, picked, edit(aten.gather.default, spread, dim, index))
-        return edit.cast(picked, fake(sink).dtype)
+        return reduce(edit.cast, [fake(x).dtype, *casts], picked)
 
     def _weighted(self, x: Node) -> tuple[Node, Node | None]:
         """A late value times the weights of classes, or soft labels, as its two factors."""
@@ -196,21 +204,33 @@ class _Splitter:
             weights = edit(aten.exp.default, self._shift(self._runs(early, dim, run, "max"), shifted))
             return edit(aten.mul.Tensor, self._runs(early, dim, run, "exp_sum"), weights)
         value, weight = self._weighted(x)
-        if weight is None:
-            shifted, count = self._shifted(x, dim), edit.size(x, dim)
-            total = edit(aten.sum.dim_IntList, self._runs(self._wide(shifted.early), dim, run, "sum"), [dim], True)
-            return edit(aten.mul.Tensor, self._shift(edit(aten.div.Tensor, total, count), shifted), count)
-        shifted = self._shifted(value, dim)
-        if self._is_uniform(weight, x, dim):
+        if weight and self._is_uniform(weight, x, dim):
             raise Unsuited
-        weighted = edit(aten.mul.Tensor, self._wide(shifted.early), weight)
-        total = edit(aten.sum.dim_IntList, self._runs(weighted, dim, run, "sum"), [dim], True)
-        weights = edit(aten.sum.dim_IntList, edit.cast(weight, fake(total).dtype), [dim - fake(x).dim()], True)
-        shift = self._shift(edit.number(0, total), shifted)
-        return edit(aten.add.Tensor, total, edit(aten.mul.Tensor, shift, weights))
+        # Each run is centred first. In a row of `finfo.min` the sum of x overflows, which no shift can undo.
+        shifted = self._shifted(value, dim)
+        early = self._wide(shifted.early)
+        tops, centred = self._runs(early, dim, run, "max"), edit(BELOW_MAXIMUM, early, dim, run)
+        centres = edit(aten.where.self, edit(aten.isinf.default, tops), edit.number(0, tops), tops)
+        if weight:
+            centred, lengths = edit(aten.mul.Tensor, centred, weight), self._weights_of_runs(weight, tops, x, dim, run)
+        else:
+            firsts = edit(aten.mul.Tensor, edit.positions(tops, dim, torch.int64), -run)
+            lengths = edit(aten.clamp_max.default, edit(aten.add.Tensor, firsts, edit.size(x, dim)), run)
+        shifts = edit(aten.mul.Tensor, self._shift(centres, shifted), lengths)
+        return edit(aten.add.Tensor, self._runs(centred, dim, run, "sum"), shifts)
+
+    def _weights_of_runs(self, weight: Node, runs: Node, x: Node, dim: int, run: int) -> Node:
+        """The sum of the weights over each run, shaped to broadcast against `runs`."""
+        edit, rank, count = self.edit, fake(weight).dim(), self.edit.size(runs, dim)
+        dim -= fake(x).dim() - rank
+        sizes = [edit.size(weight, each) for each in range(rank)]
+        missing = _computed(edit, operator.sub, _computed(edit, operator.mul, count, run), sizes[dim])
+        padded = edit(aten.constant_pad_nd.default, weight, [0, 0] * (rank - 1 - dim) + [0, missing])
+        by_run = edit(aten.reshape.default, padded, [*sizes[:dim], count, run, *sizes[dim + 1 :]])
+        return edit(aten.sum.dim_IntList, by_run, [dim + 1], dtype=fake(runs).dtype)
 
     def _shifted(self, x: Node, dim: int) -> _Shifted:
-        """Late roundings are dropped, since the sums over runs can't repeat them."""
+        """An operator's late rounding is dropped, since the sums over runs can't repeat it. A cast is Unsuited."""
         if x not in self.late:
             return _Shifted(x)
         if (inner := _uncast(x)) is not x:
@@ -251,13 +271,18 @@ class _Splitter:
         return self._known[x, 0, "wide"]
 
 
+def _computed(edit: Editor, function: Any, left: int | Node, right: int | Node) -> int | Node:
+    """A size from two others, which needs a node only if one of them is dynamic."""
+    return function(left, right) if isinstance(left, int) and isinstance(right, int) else edit(function, left, right)
+
+
 def _is_short(size: int | torch.SymInt) -> bool:
     return isinstance(size, int) and size <= RUN["n"]
 
 
 def _uncast(node: Node) -> Node:
-    """Beneath copies, and casts from one float type to another."""
-    while aten_name(node) in ("convert_element_type", "clone"):
+    """Beneath copies, casts to a wider float, and the roundings of operators' results."""
+    while aten_name(node) in ("convert_element_type", "clone") and not is_asked_rounding(node):
         (source,) = tensor_arguments(node)
         if not (fake(source).is_floating_point() and fake(node).is_floating_point()):
             break

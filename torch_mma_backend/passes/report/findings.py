@@ -39,7 +39,7 @@ def findings_of(scope: Scope, decisions: Decisions) -> list[Finding]:
             found.append((node, other))
         else:
             found += ((node, each) for each in nested.findings_of_call(node))
-    found = [(node, replace(each, is_gradient=True) if ops.is_gradient(node) else each) for node, each in found]
+    found = [(node, replace(each, is_gradient=True) if ops.is_backward(node) else each) for node, each in found]
     nested.keep(scope.graph, [each for _, each in found])
     findings = [each for node, each in found if not nested.is_first_call(node)]
     for each in findings:

@@ -154,6 +154,8 @@ def _chained(chain: Region, sizes: Sizes, target: Target) -> list[Ranked]:
 
 def _schedules(chain: Region, sizes: Sizes, target: Target) -> Iterator[Schedule]:
     selection, widths = select(chain.types, target), [section.n for section in chain.sections]
+    if not selection.intrinsics:
+        return  # as for a chain that formed while tf32 was on, and is called while it is off
     has_slabs, has_k_loop = set(walks(chain)) != {Walk.HELD}, any(each.k > MAX_HELD for each in chain.products)
     slabs = _SLABS if has_slabs else (next_power_of_two(max(widths)),)
     depths = [size // selection.lhs.bytes for size in _DEPTH_BYTES] if has_k_loop else [next_power_of_two(chain.k)]
