@@ -113,6 +113,8 @@ def _inherited(op: Op, args: Sequence[Bounded], result: Tensor) -> Tensor:
     total = sum((arg.margin for arg in args[1:]), args[0].margin)
     if op.kind == "bitcast" or (OPERATORS[op.kind].takes is Takes.BITS and op.dtype is not DType.BOOL):
         return torch.where(total != 0, math.inf, 0.0)
+    if OPERATORS[op.kind].is_test and args[0] is args[1]:  # a test for NaN
+        return total.isinf().float()
     if OPERATORS[op.kind].is_test:
         return ((total != 0) & (distance(args[0].value, args[1].value) <= total)).float()
     if op.kind in ("abs", "sin", "cos"):  # which are not monotonic, and have no slope above 1

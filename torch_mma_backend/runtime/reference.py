@@ -6,6 +6,7 @@ no kernel at all. It works on a block of the result and a part of K at a time, a
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -39,6 +40,15 @@ def _pieces(whole: range, size: int) -> list[range]:
 def _fitting(*others: int) -> int:
     """The longest side that a block can have beside each of these, as a power of two."""
     return 1 << max(_SIDE**2 // max(*others, 1), 1).bit_length() - 1
+
+
+def _extreme_tested(program: Program, op: Op) -> Reduction | None:
+    """The reduction, if the op asks whether a value is the greatest or the least of its run, as an argmax does."""
+    for value, extreme in itertools.permutations(op.args if op.kind == "eq" else (), 2):
+        reduction = program[extreme].reduction
+        if reduction and reduction.combine is not Combine.SUM and program[extreme].args == (value,):
+            return reduction
+    return None
 
 
 def _joined(parts: Sequence[Bounded], dim: int) -> Bounded:
@@ -207,6 +217,10 @@ class Evaluator:
             value = self._value(op, [values[arg] for arg in op.args], at, sums or {})
             if value.value.dtype != op.dtype.torch:
                 value = self.compute(Op("cast", op.dtype), [value])
+            if value.error is not None and (reduction := _extreme_tested(program, op)):
+                # A run's maximum is one of its values, so that is certain if no other comes near.
+                near = self._reduced(Bounded(value.error), replace(reduction, combine=Combine.SUM), at).value
+                value = Bounded(value.value, value.error * (near > 1))
             values.append(value)
         return values
 

@@ -35,7 +35,8 @@ def autotuning(clock: Callable[[str], float] | None = None) -> Iterator[None]:
     with (
         tempfile.TemporaryDirectory() as folder,
         _tuning_file(os.path.join(folder, "tuning.json")),
-        mock.patch.multiple(autotune, device_clock=made_up, interpreter_clock=made_up),
+        # No kernel counts as short, since the clock gives the time of one launch, and not of a graph of many.
+        mock.patch.multiple(autotune, device_clock=made_up, interpreter_clock=made_up, _SHORT=0),
         shuffled_programs(),
     ):
         loader.reopen()
