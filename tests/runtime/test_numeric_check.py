@@ -30,6 +30,7 @@ from torch_mma_backend.runtime import loader, numeric_check, passed, tuning
 from torch_mma_backend.runtime.choice import choices
 from torch_mma_backend.runtime.module import LoadedModule
 from torch_mma_backend.runtime.numeric_check import NumericCheck
+from torch_mma_backend.runtime.oracle import Oracle
 from torch_mma_backend.runtime.scratch import Scratch
 from torch_mma_backend.targets import lookup
 from torch_mma_backend.testing import autotuning
@@ -250,6 +251,28 @@ def test_values_are_found_with_which_the_result_can_tell(epilogue):
     with autotuning(), breaking(zeros):
         assert_same(compiled(fn, NVIDIA, coverage="auto")(*args), fn(*args))
     assert (served().schedule, served().checked) == (VENDOR, True)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick")
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda y: y.argmax(-1),
+        lambda y: y.float().logsumexp(-1),
+        lambda y: y.nan_to_num(),
+        lambda y: F.silu(y).unflatten(1, (-1, 128)).abs().amax(-1),
+    ],
+    ids=["argmax", "logsumexp", "nan_to_num", "amax of silu"],
+)
+def test_each_output_tells_after_a_norm_whose_sums_are_not_exact(head):
+    def fn(x, gain, w):
+        return head(F.linear(F.rms_norm(x, (512,), gain, 1e-6), w))
+
+    shares, run = [], Oracle.run
+    with autotuning(), mock.patch.object(Oracle, "run", lambda oracle: run(oracle) or shares.append(oracle.shares)):
+        compiled(fn, NVIDIA, candidate=0)(rand(8, 512, **BF16), rand(512, **BF16), rand(640, 512, **BF16))
+    assert len(shares) <= 2 and min(shares[-1]) > 0.4
 
 
 @pytest.mark.usefixtures("quick")

@@ -30,7 +30,7 @@ class Values(Enum):
     """What the tensors hold, but for those that make indices."""
 
     WHOLE = auto()  # small whole numbers, and sparse signs on the right, whose sums are the same in any order
-    SMALL = auto()  # those with a small left operand, for a result that would overflow or saturate
+    SMALL = auto()  # those with a small operand, for a result that would overflow or saturate
     POSITIVE = auto()  # those with no signs, for a logarithm or a root
     CALLED = auto()  # a copy of the call's own
     NORMAL = auto()  # for timing, since a GPU runs faster on zeros
@@ -45,7 +45,7 @@ class Indices(Enum):
     ZEROS = auto()
 
 
-_LEFT_SCALE = {Values.SMALL: 2.0**-6, Values.POSITIVE: 2.0**-6}
+_SHRUNK = {Values.SMALL: 2.0**-6, Values.POSITIVE: 2.0**-6}
 
 
 def _span(tensor: Tensor) -> int:
@@ -201,25 +201,31 @@ class Scratch:
     def _fill_floats(self, stored: _Stored, values: Values) -> None:
         name = stored.buffer.name
         roles = self._roles
+        # A norm would undo a small left operand, so the right one shrinks if it can, and else the left and the scales.
+        shrunk = _SHRUNK.get(values, 1)
+        is_quantised = not any(self._region.buffer(right).dtype.is_float for right in roles.right)
         if name not in roles.left and name not in roles.right:
             # Never zero, since a scale would hide the product. A single one is not 1, or its loss would not show.
             signs = (1,) if name in roles.scales or values is not Values.WHOLE else (1, 1, -1)
-            stored.draw_from([2] if len(stored.flat) == 1 else [sign * size for sign in signs for size in (1, 2, 4)])
+            sizes = [2] if len(stored.flat) == 1 else [sign * size for sign in signs for size in (1, 2, 4)]
+            stored.draw_from(size * (shrunk if is_quantised and name in roles.scales else 1) for size in sizes)
             return
         density = _DENSEST
         if name in roles.right:
             density = (_DEEP_TERMS if name in roles.deep else _TERMS) / max(self._size(roles.right[name]), 1)
             density = min(density**0.5 if name in roles.left else density, _DENSEST)
-        stored.draw(partial(self._operand, density, name in roles.left, values))
+        shrinks = name not in roles.deep if name in roles.right else is_quantised
+        signs = partial(self._signs, density, name in roles.left, values)
+        stored.draw(lambda uniform, first: signs(uniform, first) * (shrunk if shrinks else 1))
 
-    def _operand(self, density: float, is_left: bool, values: Values, uniform: Tensor, first: int) -> Tensor:
+    def _signs(self, density: float, is_left: bool, values: Values, uniform: Tensor, first: int) -> Tensor:
         negative = 0 if values is Values.POSITIVE else density / 2
         signs = torch.where(uniform < negative, -1.0, 1.0) * (uniform < density)
         if not is_left:
             return signs
         # Rows differ in size, so that one with another's norm shows.
         sizes = 1 + _offsets(uniform, first) // max(self._size(self._region.k), 1) % 2
-        return signs * sizes * _LEFT_SCALE.get(values, 1)
+        return signs * sizes
 
     def _size(self, size: Size) -> int:
         return evaluate(size, self._symbols)

@@ -18,18 +18,20 @@ from .check import compile_soon
 from .examples import Example
 from .loader import LoadedRegion
 from .module import module_for
+from .precision import Precision
 
 _ROWS_TO_CHECK = 2**16
 _META = torch.device("meta")
 
 
 def warm_up() -> int:
-    """Compile and autotune every size range of the graphs that have run, so that no later call of them does.
+    """Compile, check and autotune every size range of the graphs that have run, so that no later call of them does.
 
     Returns how many ranges had not been called yet. It touches neither the model's tensors nor the random state.
     """
-    specs = dict.fromkeys(each.spec for each in history.findings() if each.claimed)
-    regions = [loader.region_for(spec) for spec in specs if spec]
+    compiled = dict.fromkeys(finding.spec for finding in history.findings() if finding.claimed)
+    specs = dict.fromkeys(Precision.current().applied_to(spec) for spec in compiled if spec)
+    regions = [loader.region_for(spec) for spec in specs]
     if any(not each.spec.interpreted for each in regions) and _is_capturing():
         raise MmaError("mma.warm_up() can't time anything while a CUDA graph is being captured. Call it before.")
     # A region in a branch that was never taken has had no call. It is taken to be where the others are.

@@ -100,6 +100,7 @@ CASES = (
     Case("tf32", EPILOGUE, (2048, 2048, 1024), "wgmma", dtype=_F32, tf32=True, precision=2**-9),
     Case("f32", EPILOGUE, (100, 1024, 1024), dtype=_F32),
     Case("f64", EPILOGUE, (512, 512, 512), dtype=torch.float64),
+    Case("int4-weights.offsets", recipes.int4_with_offsets, (16, 4096, 4096)),
 )
 # fmt: on
 

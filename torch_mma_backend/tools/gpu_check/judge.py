@@ -19,6 +19,7 @@ from .case import Call, Candidate, Case, NotOnTarget
 # is that of a long sum in a matrix core, which truncates.
 _PRECISION = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-14, torch.float64: 2**-40}
 _OUTLIER = 4  # one element may be this many times as far off
+_WORTH_A_NOTE = "passed over", "its numbers were not checked"  # such as a planned kernel with a known hazard
 _OUR_WARNINGS = "could not be compiled", "could not be checked", "failed its check"
 
 
@@ -54,7 +55,8 @@ def judge(case: Case, candidate: Candidate, target: Target, on_gpu: bool) -> Ver
         return Verdict("wrong", f"{error:.3g} times as far from float64 as is allowed", reached, error)
     if troubles or not reached:
         return Verdict("failed", "; ".join(troubles) or "no kernel of ours ran", reached, error)
-    return Verdict("passed", "", reached, error)
+    notes = (note for entry in entries for kernel in entry["kernels"] for note in kernel["notes"])
+    return Verdict("passed", next((note for note in notes if note.startswith(_WORTH_A_NOTE)), ""), reached, error)
 
 
 def options_of(case: Case, candidate: Candidate, target: Target) -> dict[str, Any]:

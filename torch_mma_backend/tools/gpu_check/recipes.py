@@ -35,11 +35,22 @@ def _by_channel(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
 
 def int4_weights(draw: Draw, m: int, n: int, k: int) -> Call:
     def function(x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
-        levels = torch.stack((packed & 15, packed >> 4), -1).view(len(packed), -1, _GROUP).to(x.dtype)
-        return F.linear(x, ((levels - 8) * scales).flatten(1))
+        return F.linear(x, _scaled_nibbles(packed, scales).flatten(1))
 
     packed, scales = draw.integers(0, 255, n, k // 2, dtype=torch.uint8), draw.scales(n, k // _GROUP, 1, near=k**-0.5)
     return Call(function, (draw.normal(m, k), packed, scales))
+
+
+def int4_with_offsets(draw: Draw, m: int, n: int, k: int) -> Call:
+    def function(x: Tensor, packed: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+        return F.linear(x, (_scaled_nibbles(packed, scales) + offsets).flatten(1))
+
+    return Call(function, (*int4_weights(draw, m, n, k).tensors, draw.normal(n, k // _GROUP, 1, scale=k**-0.5)))
+
+
+def _scaled_nibbles(packed: Tensor, scales: Tensor) -> Tensor:
+    levels = torch.stack((packed & 15, packed >> 4), -1).view(len(packed), -1, _GROUP).to(scales.dtype)
+    return (levels - 8) * scales
 
 
 def checkpoint(name: str) -> Recipe:
