@@ -49,10 +49,29 @@ def launch_microseconds(target: str, dynamic: bool) -> tuple[float, float]:
     return ours, theirs
 
 
-def pass_seconds(layers: int) -> float:
+def transformer(layers: int) -> list[Any]:
+    """A function, and its arguments."""
     with torch.device("meta"):
-        model, x = torch.nn.Sequential(*(Block(512) for _ in range(layers))), torch.empty(1, 64, 512)
+        return [torch.nn.Sequential(*(Block(512) for _ in range(layers))), torch.empty(1, 64, 512)]
+
+
+def unrolled_loop(steps: int) -> list[Any]:
+    """A recurrent layer, which reads each step's input from one tensor and stacks its states in another."""
+
+    def recur(inputs: torch.Tensor, state: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        states = []
+        for step in range(steps):
+            state = (inputs[step] + state @ weight + bias).tanh()
+            states.append(state)
+        return torch.stack(states)
+
+    return [recur, *(torch.empty(shape, device="meta") for shape in [(steps, 8, 64), (8, 64), (64, 64), (64,)])]
+
+
+def pass_seconds(program: list[Any]) -> float:
+    """In our passes, which include generating each distinct kernel's source."""
     spent = []
+    module_for.cache_clear()
 
     def timed(original: Any, *args: Any, **kwargs: Any) -> None:
         gc.disable()  # a collection's time follows the whole process's heap
@@ -65,7 +84,7 @@ def pass_seconds(layers: int) -> float:
         name: partial(timed, getattr(pipeline, name)) for name in ("before_joint", "after_joint", "after_autograd")
     }
     with mock.patch.multiple(pipeline, **passes), torch.no_grad():
-        findings(model, x, target="sm_90")
+        findings(*program, target="sm_90")
     return sum(spent)
 
 
@@ -96,8 +115,9 @@ if __name__ == "__main__":
         for dynamic in False, True:
             ours, theirs = launch_microseconds(target, dynamic)
             print(f"{target}, {dynamic=}: {ours:.2f} us against {theirs:.2f} us: {ours / theirs:.2f}")
-    few, many = (min(pass_seconds(layers) for _ in range(3)) for layers in (4, 40))
-    print(f"Passes: {few:.3f} s for 4 layers and {many:.3f} s for 40: {many / few:.1f} times")
+    for program, unit, sizes in (transformer, "layers", (4, 40)), (unrolled_loop, "unrolled steps", (100, 1000)):
+        few, many = (min(pass_seconds(program(size)) for _ in range(3)) for size in sizes)
+        print(f"Passes: {few:.3f} s for {sizes[0]} {unit} and {many:.3f} s for {sizes[1]}: {many / few:.1f} times")
     for target in "sm_90", "gfx942":
         for tokens in 16, 2048:
             regions, one, three = cold_compile_seconds(target, tokens)
