@@ -22,6 +22,7 @@ from ..graph.nodes import fake, needs_memory
 from .group import FusionGroup, Member
 
 _TYPICAL = 1024  # of each dynamic size
+_MOST_USERS = 64  # that are searched for. Each step of an unrolled loop may use one bias, and would search them all.
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,8 @@ class CutCost:
         """Whether a loop of Inductor's has a side input at no cost: it computes it, or reads it for another user."""
         if tensor in self.members:
             return False
+        if len(self.flow.users(tensor)) > _MOST_USERS:
+            return self.is_forced(tensor)
         others = (user for user in self.flow.consumers(tensor) if user not in self.inside and not needs_memory(user))
         return self.is_forced(tensor) or any(
             self.flow.stage(user) == stage and reads_values(user, tensor) for user in others

@@ -160,6 +160,8 @@ class FusionGroup:
         """Whether the node has become a member that others may compute on."""
         if dtype_of(node) is None or fake(node).device != fake(self.anchor).device:
             return False
+        if len(node.all_input_nodes) > _MAX_NODES:
+            return False  # the stack of a long loop's steps, through which each step would otherwise search
         for rule in (
             self._update,
             self._pointwise,

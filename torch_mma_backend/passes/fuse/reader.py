@@ -162,8 +162,8 @@ class Reader:
         In an epilogue, it is better to have two vectors written than their sum, `rows[:, None] + columns`.
         """
         base, is_vector = base_of(node), self._reads_tile and not _fills_tile(index_map)
-        may_load = not self.in_prologue and (is_vector or self._is_written(base))
-        if not self.scope.flow.is_born_in_memory(base) and not may_load:
+        is_stored = self.scope.flow.is_born_in_memory(base)
+        if not is_stored and (self.in_prologue or not (is_vector or self._is_written(base))):
             raise _NotInMemory
         try:
             return self.load(node, index_map)

@@ -67,9 +67,10 @@ class Effects:
         if viewed(node):
             return self.are_in_one_stretch(node, anchor)
         flow = self._flow
+        start, end = flow.place(node), flow.place(anchor)
         writers = (writer for argument in flow.arguments(node) for writer in self._writers(argument))
-        is_spoilt = any(flow.place(node) < flow.place(writer) < flow.place(anchor) for writer in writers)
-        return not is_spoilt and self.may_share_work(node, anchor)
+        is_overtaken = start < end and any(start < flow.place(writer) < end for writer in writers)
+        return not is_overtaken and self.may_share_work(node, anchor)
 
     def to_hoist(self, needed: Iterable[Node], anchor: Node, forbidden: Set[Node]) -> list[Node] | None:
         """What must move before `anchor` for `needed` to be there; None if that can't be done.

@@ -30,8 +30,10 @@ def share_kernels(decisions: Decisions) -> dict[Node, dict[int, Window]]:
         alike[_through(region, windows)] |= dict.fromkeys(calls, windows)
     passed = {}
     for steps in alike.values():
+        first = next(iter(steps.values()))
+        positions = {i for windows in steps.values() for i, window in windows.items() if window != first[i]}
         for call, windows in steps.items():
-            if varying := {i: each for i, each in windows.items() if any(other[i] != each for other in steps.values())}:
+            if varying := {i: window for i, window in windows.items() if i in positions}:
                 claimed = decisions.claimed[call]
                 fused = replace(claimed.fused, region=_through(claimed.fused.region, varying))
                 decisions.claimed[call], passed[call] = replace(claimed, fused=fused), varying
