@@ -38,8 +38,6 @@ def main(arguments):
     register()
     torch.set_num_threads(1)
     outcomes = Counter()
-    logging.getLogger("torch_mma_backend").setLevel(logging.ERROR)
-    gc.set_threshold(50_000, 20, 100)
     with fuzzing():
         for seed in range(given.first, given.first + given.count):
             outcome, case, verdict = judge(seed)
@@ -52,4 +50,6 @@ def main(arguments):
 
 
 if __name__ == "__main__":
+    logging.getLogger("torch_mma_backend").setLevel(logging.ERROR)
+    gc.set_threshold(50_000, 20, 100)  # collecting takes a fifth of the time otherwise
     sys.exit(main(sys.argv[1:]))

@@ -4,6 +4,8 @@ import copy
 import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from torch._inductor.utils import fresh_cache
 
 import torch_mma_backend as mma
 from tests.support import AMD, DEVICE, GPU, NVIDIA, assert_same, compiled, launches, options_for, rand, regions
+from torch_mma_backend.compat import inductor
 
 pytestmark = [pytest.mark.numeric, pytest.mark.seam]
 OPTIONS = options_for(AMD)
@@ -72,6 +75,26 @@ def test_enable_reaches_other_threads_and_names_that_were_imported_before(operan
         enabled.disable()
     enabled.disable()
     assert not ours(direct, *operands)
+
+
+def test_enable_survives_another_thread_that_disables(operands):
+    """The disabling thread is held just before it gives Inductor its own function back."""
+    rebind, is_leaving, has_entered = inductor._rebind, Event(), Event()
+
+    def held(old, new):
+        if new is inductor._compile_fx:
+            is_leaving.set()
+            has_entered.wait(0.5)
+        rebind(old, new)
+
+    first = mma.enable(options_for(AMD))
+    with ThreadPoolExecutor(1) as thread, mock.patch.object(inductor, "_rebind", held):
+        thread.submit(first.disable)
+        is_leaving.wait()
+        second = mma.enable(options_for(AMD))
+        has_entered.set()
+    with second:
+        assert ours(torch.compile(product), *operands)
 
 
 def test_enable_keeps_the_matmuls_that_inductor_would_decompose():
