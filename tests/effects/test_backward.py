@@ -80,7 +80,8 @@ def test_a_modules_own_codes_are_saved_without_a_copy():
 
     layer = Layer()
     with launches() as kernels:
-        saved = {each.data_ptr() for each in as_shipped(layer)(whole(5, 64).requires_grad_()).grad_fn.saved_tensors}
+        result = as_shipped(layer)(whole(5, 64).requires_grad_())
+    saved = {each.data_ptr() for each in result.grad_fn.saved_tensors}
     assert kernels
     assert layer.codes.data_ptr() in saved
     assert layer.scales.data_ptr() not in saved

@@ -30,7 +30,7 @@ def formed(place, length, step=torch.sigmoid):
     def fn(x, w, c):
         return PLACES[place](x, w, c, lambda y: chain(y, length, step))
 
-    (claimed,) = form_regions(scope_of(fn, *arguments())).claimed.values()
+    (claimed,) = form_regions(scope_of(fn, *arguments()), failed={}).claimed.values()
     return claimed.fused
 
 

@@ -87,7 +87,9 @@ def test_a_new_row_is_all_that_translation_needs(name, arity, monkeypatch):
     function = getattr(torch, name)
     monkeypatch.setitem(OPERATORS, name, Operator(name, arity, Takes.FLOATS, 20, f"libdevice.{name}", function))
     args = [whole(16, 16, dtype=torch.float16) for _ in range(3)]
-    (claimed,) = form_regions(scope_of(lambda a, b, c: function(*(a @ b, c)[:arity]), *args)).claimed.values()
+    (claimed,) = form_regions(
+        scope_of(lambda a, b, c: function(*(a @ b, c)[:arity]), *args), failed={}
+    ).claimed.values()
     (op,) = (op for op in claimed.fused.region.ops() if op.kind == name)
     assert (len(op.args), op.dtype.torch) == (arity, torch.float32)
 

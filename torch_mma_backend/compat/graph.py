@@ -113,7 +113,9 @@ def checkpoint_of(node: Node) -> int | None:
 
 
 def is_checkpointed(node: Node) -> bool:
-    return "recompute" in node.meta
+    """Or marked by `never_save`. A node that is only marked by `never_recompute` is not."""
+    policy = node.meta.get("recompute")
+    return policy is not None and (policy is not CheckpointPolicy.MUST_SAVE or checkpoint_of(node) is not None)
 
 
 def never_save(node: Node) -> None:
