@@ -1,10 +1,12 @@
 """The main job on real input: a pretrained model generates, under default options, into a static cache."""
 
+import functools
+
 import pytest
 import torch
 
-from tests.models.zoo import pretrained, tokenizer, transformers
-from tests.support import DEVICE, launches, options_for, runnable
+from tests.models.zoo import pretrained, tokenizer
+from tests.support import DEVICE, compiled, launches, runnable
 
 pytestmark = [pytest.mark.numeric, pytest.mark.pretrained]
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -16,13 +18,26 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_smollm2_generates_eagers_tokens(target, beams):
     model = pretrained(NAME, "AutoModelForCausalLM", torch.bfloat16)
     prompt = tokenizer(NAME)("The capital of France is", return_tensors="pt").to(DEVICE)
-    search = {"do_sample": False, "num_beams": beams, "max_new_tokens": 5, "cache_implementation": "static"}
-    want = model.generate(**prompt, **search, disable_compile=True)
-    config = transformers.CompileConfig(backend="mma", mode=None, options=options_for(target, coverage="auto"))
-    config._compile_all_devices = True  # Transformers compiles only on a GPU otherwise
+    search = {
+        "do_sample": False,
+        "num_beams": beams,
+        "max_new_tokens": 5,
+        "cache_implementation": "static",
+        "disable_compile": True,
+    }
+    want = model.generate(**prompt, **search)
+    prefill, decode = model.forward, compiled(model.forward, target, coverage="auto")
+
+    @functools.wraps(prefill)
+    def forward(**inputs):
+        """As `generate()` compiles a greedy search. It leaves a beam search to the user."""
+        return (decode if inputs["input_ids"].shape[1] == 1 else prefill)(**inputs)
+
+    model.forward = forward
     with launches() as kernels:
-        got = model.generate(**prompt, **search, compile_config=config)
+        got = model.generate(**prompt, **search)
     assert torch.equal(got, want), tokenizer(NAME).batch_decode([*got, *want])
+    print(tokenizer(NAME).batch_decode(got), len(kernels))
     assert " Paris" in tokenizer(NAME).decode(got[0])
     written = sum(output.mutated for kernel in kernels for output in kernel.context.region.outputs)
     assert written >= model.config.num_hidden_layers * (search["max_new_tokens"] - 1), "the cache is not ours to write"

@@ -7,7 +7,7 @@ import torch
 from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch.fx import GraphModule
 
-address = torch._C._storage_address  # the same for all views of a storage
+address = torch._C._storage_address  # type: ignore[attr-defined]  # the same for all views of a storage
 
 
 def may_overlap(views: list[torch.Tensor]) -> set[int]:

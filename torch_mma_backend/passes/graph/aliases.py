@@ -86,5 +86,5 @@ def is_write_back(node: Node) -> bool:
 def _updated(node: Node) -> Node | None:
     call, index = node.args if node.target is operator.getitem else (None, None)
     if isinstance(call, Node) and our_name(call) == "region":
-        return call.args[2][index]  # type: ignore[index,return-value,call-overload]
+        return call.args[2][index]  # type: ignore[index,return-value]
     return aliasing.updated_argument(node)

@@ -68,7 +68,8 @@ class Effects:
             return self.are_in_one_stretch(node, anchor)
         flow = self._flow
         start, end = flow.place(node), flow.place(anchor)
-        writers = (writer for argument in flow.arguments(node) for writer in self._writers(argument))
+        read = (argument for argument in flow.arguments(node) if reads_values(node, argument))
+        writers = (writer for argument in read for writer in self._writers(argument))
         is_overtaken = start < end and any(start < flow.place(writer) < end for writer in writers)
         return not is_overtaken and self.may_share_work(node, anchor)
 
