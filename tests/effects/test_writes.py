@@ -61,6 +61,19 @@ def test_what_follows_a_write_in_place(then):
     assert in_place(check_step(step, whole(3, 3, 48), whole(3, 3, 48), whole(3, 16), whole(16, 48))) == 1
 
 
+def test_results_that_eager_has_apart_stay_apart():
+    def step(x, w):
+        h = (x @ w).relu()
+        return x * 1, h.clone(), h.clone(), h[1:]
+
+    args = whole(9, 16), whole(16, 16)
+    with launches() as kernels:
+        results = as_shipped(step)(*args)
+    assert kernels
+    assert_same(results, step(*args), exact=True)
+    assert len({each.untyped_storage().data_ptr() for each in (args[0], *results)}) == 5
+
+
 def test_a_slice_that_is_added_to_takes_no_snapshot():
     def step(cache, x, w):
         cache[2:5] += x @ w

@@ -17,6 +17,7 @@ from .prepare.casts import guard_casts, release_casts
 from .prepare.checks import fit_scalars, reject_invalid
 from .prepare.insert_packs import insert_packs, release_weights
 from .prepare.recompute import recompute_dequantisations
+from .prepare.results import note_results, separate_results
 from .prepare.roundings import round_alike_in_both_passes, widen_operators
 from .prepare.snapshots import keep_snapshots, name_changed_inputs
 from .reduce.joint import prepare_reductions
@@ -32,6 +33,7 @@ def before_joint(graph: Graph, settings: Settings) -> None:
     reject_invalid(graph)
     fit_scalars(graph)
     name_changed_inputs(graph)
+    note_results(graph)
     widen_operators(graph)
     if settings.options.cross_region:
         prepare_reductions(graph, settings)
@@ -42,6 +44,7 @@ def before_joint(graph: Graph, settings: Settings) -> None:
 def after_joint(graph: Graph, settings: Settings) -> None:
     """On the same graph, before it is partitioned and before freezing folds its constants."""
     release_casts(graph)
+    separate_results(graph)
     attempt("packing weights", partial(insert_packs, graph, settings))
     attempt("keeping wide weights from being saved", partial(recompute_dequantisations, graph, settings))
 
