@@ -60,6 +60,7 @@ def test_a_warm_up_finds_valid_values_for_a_computed_index():
     assert_is_autotuned(with_last_position, *args, dynamic=(0, 3), warm=True)
 
 
+@pytest.mark.slow
 def test_with_no_valid_index_to_be_found_a_warm_up_launches_nothing():
     def shifted(x, w, table, ids):
         return F.linear(x, w) + F.embedding(ids - 5000, table)

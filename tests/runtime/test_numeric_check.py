@@ -44,7 +44,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:An mma kernel failed its check"),
 ]
 BF16 = {"dtype": torch.bfloat16}
-QUICK = {"int4-weights.decode", "rotary.decode"}
+QUICK = {"int4-weights.decode"}
 
 
 def zeros(written):
@@ -212,7 +212,7 @@ def test_a_pass_is_remembered_by_later_processes_and_a_failure_is_not():
         assert not tuning.default_path().exists()
 
 
-@pytest.mark.parametrize("warmed", [False, True])
+@pytest.mark.parametrize("warmed", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_machine_code_for_a_later_misaligned_call_is_checked_too(warmed):
     def fn(w, columns):
         return (w @ columns).relu()
@@ -289,6 +289,7 @@ def test_it_refuses_to_judge_on_all_zeros_or_nan(epilogue):
     assert "not checked: its results were all zero, NaN" in served().notes[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick")
 def test_what_a_warm_up_cannot_check_is_checked_at_its_first_call():
     def fn(x, w):
