@@ -90,7 +90,10 @@ def test_the_next_candidate_steps_in(error):
 @pytest.mark.parametrize("error", [MalformedIR("A kernel reads acc as f32"), KeyError("k"), NotImplementedError()])
 @pytest.mark.parametrize("survivor", ["the next", "vendor", None])
 def test_a_failure_of_our_own_code_generation_is_a_failed_candidate(error, survivor):
-    generate, seen, args = module.generate, [], arguments()
+    """The passes try the planned kernels first, so this is what a graph from Inductor's cache would meet."""
+    generate, seen, run, args = module.generate, [], compiled(layer, coverage="auto"), arguments()
+    run(*args)
+    forget_kernels()
 
     def faulty(region, plan, target):
         seen.append(schedule := plan.variants[0].schedule)
@@ -100,7 +103,7 @@ def test_a_failure_of_our_own_code_generation_is_a_failed_candidate(error, survi
 
     with mock.patch.object(module, "generate", faulty):
         with autotuning(), pytest.warns(UserWarning, match=f"could not be compiled.*{type(error).__name__}") as said:
-            assert_same(compiled(layer, coverage="auto")(*args), layer(*args), exact=True)
+            assert_same(run(*args), layer(*args), exact=True)
         assert type(error).__name__ in json.dumps(mma.what_ran().to_dict())
     (choice,) = choices.values()
     assert len([warning for warning in said if "mma" in str(warning.message)]) == 1
@@ -111,7 +114,9 @@ def test_a_failure_of_our_own_code_generation_is_a_failed_candidate(error, survi
 
 
 def test_one_range_that_cannot_be_generated_leaves_the_others_their_kernels():
-    generate = module.generate
+    generate, run, args = module.generate, compiled(layer, dynamic=True), arguments()
+    run(*args)
+    forget_kernels()
 
     def faulty(region, plan, target):
         if len(plan.variants) > 1:
@@ -119,7 +124,7 @@ def test_one_range_that_cannot_be_generated_leaves_the_others_their_kernels():
         return generate(region, plan, target)
 
     with mock.patch.object(module, "generate", faulty):
-        assert check(layer, *arguments(), dynamic=True, exact=True)
+        assert_same(run(*args), layer(*args), exact=True)
         assert ran()["kind"] == "tiled"
 
 

@@ -88,7 +88,7 @@ def module_for(spec: Spec, variant: Variant | None = None, schedule: Schedule | 
     if variant is None or schedule is None:
         return LoadedModule(spec, spec.plan)
     if schedule == variant.schedule:
-        with suppress(CompileError):  # it may be another range's kernel that can't be generated
+        with suppress(CompileError):  # the kernel that can't be generated may be another range's
             return module_for(spec)
     alone = replace(variant, limits=(), schedule=schedule, reason=f"in place of {variant.schedule}")
     return LoadedModule(spec, replace(spec.plan, variants=(alone,)))
