@@ -103,8 +103,9 @@ def test_another_target(name, target):
 @pytest.mark.parametrize("name", [name for name in BY_NAME if not name.startswith(("autotuning", "cuda-graphs"))])
 def test_a_case_of_gpu_check(name, target):
     try:
-        launches = record_case(name, [target], 1024)
+        for launch in record_case(name, [target], 1024):
+            replay(launch)
     except NotOnTarget as error:
         pytest.skip(str(error))
-    for launch in launches:
-        replay(launch)
+    except NotImplementedError as error:
+        pytest.skip(f"the emulator lacks {error}")

@@ -122,7 +122,7 @@ _ROWS = [
     ("dot2_bf16_bf16", "b16 b32 b32 b16", _dot2_bf16),
     ("exp_f32", "f32 f32", np.exp2),
     ("log_f32", "f32 f32", np.log2),
-    ("rcp_f32 rcp_iflag_f32 s_rcp_f32", "f32 f32", np.reciprocal),
+    ("rcp_f32 rcp_iflag_f32", "f32 f32", np.reciprocal),
     ("sqrt_f32", "f32 f32", np.sqrt),
     ("rsq_f32", "f32 f32", lambda a: 1 / np.sqrt(a)),
     ("rndne_f32", "f32 f32", np.rint),

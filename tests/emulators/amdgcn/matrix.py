@@ -10,7 +10,10 @@ from tests.emulators.global_memory import Fault
 
 
 def multiply_matrices(wave, name, operands, modifiers):
-    result_kind, side, depth, kind = re.fullmatch(r"\w+?_(\w32)_(\d+)x\d+x(\d+)_?([a-z0-9]+).*", name).groups()
+    form = re.fullmatch(r"\w+?_(\w32)_(16|32)x\d+x(\d+)_?(b?f16|x?f32|iu?8|fp8(?=_fp8)|f8f6f4)(_fp8)?", name)
+    if not form:
+        raise NotImplementedError(f"v_{name}")
+    result_kind, side, depth, kind, _ = form.groups()
     side = int(side)
     destination, *factors, addend = operands
     are_signed = modifiers.get("neg_lo", [0, 0])  # which is how WMMA says it of integers

@@ -1,20 +1,11 @@
 """The scalar instructions, which compute one value for a whole wave. SCC is their condition code."""
 
 import re
-
-import numpy as np
+from dataclasses import replace
 
 from tests.emulators.amdgcn.lane_functions import COMPARISONS
-from tests.emulators.amdgcn.types import WORD, reversed_bits, signed, to_whole
-
-
-def _as_float(bits):
-    return np.uint32(bits & WORD).view(np.float32)
-
-
-def _as_bits(value):
-    return int(np.float32(value).view(np.uint32))
-
+from tests.emulators.amdgcn.types import WORD, reversed_bits, signed
+from tests.emulators.amdgcn.vector import run_vector
 
 # By their names without "s_", and where the type makes no difference, without that.
 _LEAVING_SCC = {
@@ -28,9 +19,6 @@ _LEAVING_SCC = {
     "mul": lambda a, b: a * b,
     "mul_hi_u32": lambda a, b: (a & WORD) * (b & WORD) >> 32,
     "mul_hi_i32": lambda a, b: signed(a) * signed(b) >> 32,
-    "mul_f32": lambda a, b: _as_bits(_as_float(a) * _as_float(b)),
-    "cvt_f32_u32": lambda a: _as_bits(a & WORD),
-    "cvt_u32_f32": lambda a: int(to_whole(_as_float(a), "u32")),
 }
 _SETTING_SCC_IF_NOT_ZERO = {
     "and": lambda a, b: a & b,
@@ -51,6 +39,13 @@ _SETTING_SCC_IF_NOT_ZERO = {
 }
 
 
+def _run_float(wave, instruction, name):
+    if form := re.fullmatch(r"cmp_(\w+)_(f\d+)", name):
+        wave.scc = COMPARISONS[form[1]](*(wave.read(operand, form[2]) for operand in instruction.operands))[0]
+    else:
+        run_vector(wave, replace(instruction, name=name))
+
+
 def run_scalar(wave, instruction):
     name = instruction.name.removeprefix("s_")
     stem, _, kind = name.rpartition("_")
@@ -62,6 +57,9 @@ def run_scalar(wave, instruction):
     def typed(value):
         return signed(value) if kind == "i32" else value % 2 ** int(kind[1:])
 
+    if "f32" in name or "f16" in name:  # RDNA4 has the vector unit's arithmetic for scalars too
+        _run_float(wave, instruction, name)
+        return
     if stem in ("addk", "mulk"):  # the first operand is a source too, and the constant has 16 bits
         stem = stem.removesuffix("k")
         sources = [first, signed(sources[0], 16)]

@@ -26,7 +26,7 @@ def run_vector(wave, instruction):
 
 
 def _run(wave, instruction):
-    name = instruction.name.removeprefix("v_")
+    name = instruction.name.removeprefix("v_").removeprefix("s_")  # a "v_s_" instruction writes a scalar
     _function_for(name)(wave, name, instruction.operands, instruction.modifiers)
 
 
