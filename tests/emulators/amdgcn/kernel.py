@@ -48,7 +48,7 @@ class Kernel:
         self._lds_bytes = shared_bytes
         self._arguments = b""
         self.races = set()
-        self.target = re.search(r"--(gfx\w+)", text)[1]
+        self.target = re.search(r"amdgcn_target .*-(gfx[0-9a-f]+)", text)[1]
         self.wave_size = 64 if self.target.startswith("gfx9") else 32
         self.fp8 = "e4m3fnuz" if self.target == "gfx942" else "e4m3"
         self.descriptor = defaultdict(

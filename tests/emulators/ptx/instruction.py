@@ -13,7 +13,7 @@ from tests.emulators.ptx import shared_memory
 from tests.emulators.ptx.syntax import literal_bits, split_operands
 from tests.emulators.ptx.types import NARROW_FLOATS, NUMPY, TYPES, bits_dtype, decode, element_of, size_of
 
-PARAMETERS = 1 << 40  # parameter i has this address plus i
+PARAMETERS = 1 << 30  # parameter i has this address plus i, which a kernel may hold in 32 bits
 _HINTS = re.compile(r"sync|aligned|approx|full|nc|ca|cg|cs|wb|weak|L[12]::.*")
 
 
