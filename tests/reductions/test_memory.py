@@ -78,6 +78,15 @@ def test_with_gradients_only_the_weights_exceeds_an_eighth(candidate, dynamic):
 
 
 @SLOW
+def test_each_band_adds_to_the_gradient_and_writes_no_logits():
+    x, w = empty(1, 8192, 768, grad=True), empty(50304, 768, grad=True)
+    ours, theirs = compare(language_model_loss, x, w, empty(1, 8192, dtype=torch.int64), backward=True)
+    apart = sum(call["bytes"] for call in ours["calls"] if call["backward"] and call["name"].startswith("triton"))
+    assert apart < 8192 * 50304 * 2 / 8
+    assert ours["peak_bytes"] < theirs["peak_bytes"] / 3
+
+
+@SLOW
 def test_the_off_switch_and_small_products_leave_the_reduction_to_inductor():
     fn, args = FORWARD["max"]
     for ours, theirs in compare(fn, *args, cross_region=False), compare(fn, empty(64, 128), empty(1000, 128)):

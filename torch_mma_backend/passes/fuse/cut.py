@@ -36,6 +36,8 @@ def choose_cut(group: FusionGroup) -> Cut:
     # Nothing but the product's own kernel can write packed tiles, or reduce the runs within a tile.
     # An update spares a kernel, or the inverse of a permutation.
     special = {node for node, each in members.items() if is_reduction(node) or each.update}
+    # Inductor would add up the bands' sums in one loop, and hold them all until then.
+    special |= {node for node in members if any(_is_in_later_band(user, node) for user in group.flow.users(node))}
     required = special | {node for node, each in members.items() if any(s.memory.tiles for s in each.stores)}
     cost.wanted |= dict.fromkeys(required)
     cost.loops = [loop for loop in cost.loops if loop.member not in required]
@@ -58,6 +60,10 @@ def choose_cut(group: FusionGroup) -> Cut:
             (cut for cut, its in counted.items() if its.launches <= most and its.bytes <= before.bytes), key=rank
         )
     return Cut(cost.kept(best), list(best), counted[best].seconds < before.seconds or bool(special))
+
+
+def _is_in_later_band(user: Node, node: Node) -> bool:
+    return BAND in node.meta and BAND in user.meta and node.meta[BAND] != user.meta[BAND]
 
 
 def _fits(written: Iterable[Node]) -> bool:

@@ -3,6 +3,7 @@
 Our kernels round the result of every node to its type. Inductor's round only what they store.
 """
 
+import operator
 from collections import defaultdict
 from itertools import groupby
 
@@ -75,6 +76,8 @@ def _spelled_out(graph: Graph) -> list[list[Node]]:
     found = []
     for last in graph.nodes:
         if aten_name(last) not in ("add", "fma") or not is_16_bit(last) or is_backward(last):
+            continue
+        if origins.traced_function(last) in (operator.add, operator.iadd):
             continue
         nodes = [last]
         while len(nodes) < 3 and (step := _step_before(nodes[0])):
