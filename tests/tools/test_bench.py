@@ -11,7 +11,6 @@ import torch
 
 from tests.support import DEVICE, NVIDIA, launches
 from torch_mma_backend.errors import MmaError
-from torch_mma_backend.runtime import autotune
 from torch_mma_backend.runtime.autotune import time_candidates
 from torch_mma_backend.targets import lookup
 from torch_mma_backend.tools import timing
@@ -80,7 +79,7 @@ def test_the_sweep_reports_the_cost_models_loss(capsys):
         assert variant.removals
         return time_candidates(check, schedules[:3], *rest)
 
-    with mock.patch.object(autotune, "time_candidates", the_first_few):
+    with mock.patch("torch_mma_backend.tools.bench.measure.autotune", time_candidates=the_first_few):
         assert suite.run(replace(bench(sweep=True), clock=lambda calls: [next(ticks)] * 3), [problem()]) == 0
     assert "The cost model loses 25.0%" in capsys.readouterr().out
     assert len(timed) == len(set(timed)) > 3

@@ -215,8 +215,8 @@ class Scratch:
             density = (_DEEP_TERMS if name in roles.deep else _TERMS) / max(self._size(roles.right[name]), 1)
             density = min(density**0.5 if name in roles.left else density, _DENSEST)
         shrinks = name not in roles.deep if name in roles.right else is_quantised
-        signs = partial(self._signs, density, name in roles.left, values)
-        stored.draw(lambda uniform, first: signs(uniform, first) * (shrunk if shrinks else 1))
+        operand = partial(self._signs, density, name in roles.left, values)
+        stored.draw(lambda uniform, first: operand(uniform, first) * (shrunk if shrinks else 1))
 
     def _signs(self, density: float, is_left: bool, values: Values, uniform: Tensor, first: int) -> Tensor:
         negative = 0 if values is Values.POSITIVE else density / 2
