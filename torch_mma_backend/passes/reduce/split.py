@@ -148,7 +148,7 @@ class _Splitter:
         wanted = [1 if i == dim else size for i, size in enumerate(edit.symbols.sizes(fake(x).shape))]
         if list(edit.symbols.sizes(fake(index).shape)) != wanted or not fake(x).is_floating_point():
             raise Unsuited
-        casts = []
+        casts: list[torch.dtype] = []
         while (
             x in self.late and aten_name(x) == "convert_element_type" and fake(x.all_input_nodes[0]).is_floating_point()
         ):
