@@ -42,6 +42,29 @@ def test_a_call_that_overlaps_in_another_way_than_the_first_runs_in_eager(calls,
     assert caplog.text.count("Such calls run in eager") == 1
 
 
+def accumulate(state, y):
+    state.add_(y)
+
+
+_LIBRARY = torch.library.Library("mma_tests", "FRAGMENT")
+_LIBRARY.define("accumulate(Tensor(a!) state, Tensor y) -> ()")
+_LIBRARY.impl("accumulate", accumulate, "CompositeExplicitAutograd")
+
+
+@pytest.mark.parametrize(
+    "add",
+    [lambda s, y: s.data.add_(y), lambda s, y: torch._foreach_add_([s], [y]), torch.ops.mma_tests.accumulate],
+    ids=["data", "foreach", "custom operator"],
+)
+def test_every_way_to_write_is_guarded(add):
+    def step(state, source, w):
+        add(state, (source @ w).relu())
+        return source * 2
+
+    run = as_shipped(step)
+    assert [check_call(run, step, *call) for call in (APART, SAME)] == [True, False]
+
+
 def test_inductors_caches_keep_the_graphs_for_each_overlap_apart():
     for call in APART, HALF, SAME, APART:
         torch.compiler.reset()

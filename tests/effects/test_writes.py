@@ -1,5 +1,6 @@
 """State that a step changes: what is written in place, and what must keep its old values."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -9,8 +10,19 @@ import torch.nn.functional as F
 from tests.effects.running import as_shipped, check_step, in_place, largest_allocation
 from tests.support import DEVICE, assert_same, launches, whole
 from torch_mma_backend.compat import lowering
+from torch_mma_backend.passes.prepare import snapshots as snapshot_pass
 
 pytestmark = [pytest.mark.numeric, pytest.mark.seam]
+
+
+@contextmanager
+def snapshots():
+    """Yields a mock, which is called for each snapshot that is taken."""
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        mock.patch.object(snapshot_pass, "call_beside", wraps=snapshot_pass.call_beside) as taken,
+    ):
+        yield taken
 
 
 def rolled(history, backup):
@@ -78,10 +90,9 @@ def test_a_slice_that_is_added_to_takes_no_snapshot():
     def step(cache, x, w):
         cache[2:5] += x @ w
 
-    args = whole(16384, 16), whole(3, 16), whole(16, 16)
-    with mock.patch.object(lowering.lowering, "clone", wraps=lowering.lowering.clone) as clone:
-        check_step(step, *args, inductor={"fx_graph_cache": False})
-    assert not clone.called
+    with snapshots() as taken:
+        check_step(step, whole(24, 16), whole(3, 16), whole(16, 16))
+    assert not taken.called
 
 
 def test_keys_and_values_of_one_allocation_stay_in_place():
@@ -94,6 +105,58 @@ def test_keys_and_values_of_one_allocation_stay_in_place():
         assert largest_allocation(as_shipped(decode), *args) < keys.nbytes / 4
     assert in_place([kernels[-1].context.region]) == 2
     assert_same([keys[args[-1]], values[args[-1]]], [F.linear(args[0], w) for w in args[1:3]], exact=True)
+
+
+def after_inductors_write(cache, x, w, at):
+    cache[at * 0, at + 1] = 0
+    cache[at * 0, at] = x @ w
+
+
+def keys_then_values(cache, x, w, at):
+    cache[0, at], cache[1, at] = x @ w, x @ w.T
+
+
+def saved_for_backward(cache, x, w, at):
+    y = x @ w
+    cache[at * 0, at] = y.detach()
+    return (y @ cache[0].T).sum()
+
+
+@pytest.mark.parametrize("step", [after_inductors_write, keys_then_values, saved_for_backward])
+def test_no_part_of_a_cache_is_copied(step):
+    cache, at = whole(2, 16384, 16), torch.tensor([1, 5], device=DEVICE)
+    x, w, want = whole(2, 16), whole(16, 16).requires_grad_(step is saved_for_backward), cache.clone()
+    with launches() as kernels:
+        assert largest_allocation(as_shipped(step), cache, x, w, at) < cache.nbytes / 4
+    step(want, x, w, at)
+    assert_same(cache, want, exact=True)
+    assert in_place(kernel.context.region for kernel in kernels)
+
+
+def test_two_transposes_that_cancel_take_no_snapshot():
+    def step(cache, x, w, at):
+        cache.transpose(0, 1)[at] = (x @ w).relu().view(2, 2, 8)
+
+    with snapshots() as taken:
+        check_step(step, whole(2, 24, 8), whole(2, 16), whole(16, 16), torch.tensor([1, 5], device=DEVICE))
+    assert not taken.called
+
+
+def test_a_cache_that_is_kept_as_another_type_gets_the_bits():
+    def step(cache, x, w, at):
+        cache.view(torch.float32)[at] = x @ w
+
+    at = torch.tensor([1, 5], device=DEVICE)
+    check_step(step, whole(24, 16, dtype=torch.int32), whole(2, 16), whole(16, 16), at)
+
+
+def test_rows_that_are_permuted_onto_themselves():
+    def step(x, w, order):
+        y = (x @ w).relu()
+        y[order] = y.clone()
+        return y
+
+    check_step(step, whole(24, 16), whole(16, 16), torch.randperm(24, device=DEVICE))
 
 
 def test_a_returned_view_of_a_cache_is_still_a_view_and_no_copy():

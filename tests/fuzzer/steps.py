@@ -23,6 +23,7 @@ _COMBINATIONS = [
 _WRITES = [
     ("cache", "{s}[{at}] = {y}"), ("cache", "{s}.index_copy_(0, {at}, {y})"), ("cache", "{s}[2 : 2 + len({x})] = {y}"),
     ("cache", "{s}.index_add_(0, {at}, {y})"), ("cache", "{s}.view(4, 6, -1)[{at} // 6, {at} % 6] = {y}"),
+    ("cache", "{s}.T[:, {at}] = ({y}).T"), ("layers", "{s}.transpose(0, 1)[{at}] = ({y})[:, None]"),
     ("history", "{s}[:, -1] = {y}"), ("history", "{s}[:, 0] += {y}"), ("history", "{s}[:, 1].copy_({y})"),
     ("layers", "{s}[1, {at}] = {y}"), ("layers", "{s}[0][{at}] = {y}"), ("layers", "{s}[1, : len({x})] = {y}"),
     ("state", "{s}.add_({y})"), ("state", "{s}.copy_({y})"), ("state", "{s}.mul_(-1).add_({y})"),
@@ -31,6 +32,7 @@ _WRITES = [
 _CHANGES = [
     "{s}.mul_(2)", "{s}.neg_()", "{s}.copy_({s}.roll(-1, -2))", "{s}.copy_({s}.flip(0))", "{s}[0].zero_()",
     "{s}[1:] = {s}[:-1].clone()", "{s}[..., 1:, :] = {s}[..., :-1, :].clone()", "{s}[0] = {s}[1]", "{s}[0] += 1",
+    "{s}[torch.arange(len({s}), device={s}.device).flip(0)] = {s}.clone()", "{s}.data.mul_(2)",
     "{s}.copy_({s}[torch.arange(len({s}), device={s}.device) // 2])", "torch._foreach_add_([{s}], 1)",
     "{s}[torch.arange(1, 3, device={s}.device) % len({s})] = {s}[:2] + 1",
 ]  # fmt: skip

@@ -60,6 +60,11 @@ def test_the_regions_stay_ours_where_a_pass_around_them_fails(name):
         assert widths_that_ran(layers, whole(9, 16), whole(16, 40), whole(40, 24)) == [40, 24]
 
 
+def test_a_graph_whose_rewrite_fails_halfway_is_put_back_for_inductor():
+    with failing("passes.pipeline.spell_out_dtype"):
+        assert widths_that_ran(layers, whole(9, 16), whole(16, 40), whole(40, 24)) == []
+
+
 def test_a_reduction_whose_split_fails_is_left_whole():
     with failing("passes.reduce.split.run_length"):
         assert widths_that_ran(lambda x, w: (x @ w).amax(1), whole(9, 16), whole(16, 300)) == [300]

@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.guards import compute_overlapping_tensors
-from torch.fx import GraphModule
+from torch._ops import OpOverloadPacket
+from torch.fx import GraphModule, Node
+
+from .graph import writes_memory
 
 address = torch._C._storage_address  # type: ignore[attr-defined]  # the same for all views of a storage
 
@@ -22,7 +25,24 @@ def plain_tensors(inputs: Sequence[Any]) -> list[int]:
 
 
 def changed_inputs(gm: GraphModule) -> set[int]:
-    """The positions of the inputs that one of Dynamo's graphs writes. Tracing has counted the writes."""
-    examples = (node.meta.get("example_value") for node in gm.graph.find_nodes(op="placeholder"))
-    tensors = ((i, each) for i, each in enumerate(examples) if isinstance(each, torch.Tensor))
-    return {i for i, each in tensors if not each.is_inference() and each._version}
+    """The positions of the inputs that one of Dynamo's graphs may write, directly or through a view."""
+    graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
+    nodes = [node for graph in graphs for node in graph.nodes]
+    written = [tensor for node in nodes for tensor in _tensors(node) if not tensor.is_inference() and tensor._version]
+    written += [x for node in nodes if _writes_uncounted(node) for each in node.all_input_nodes for x in _tensors(each)]
+    storages, inputs = set(map(address, written)), gm.graph.find_nodes(op="placeholder")
+    return {i for i, node in enumerate(inputs) if not storages.isdisjoint(map(address, _tensors(node)))}
+
+
+def _tensors(node: Node) -> list[torch.Tensor]:
+    example = node.meta.get("example_value")
+    return [example] if isinstance(example, torch.Tensor) and example.layout is torch.strided else []
+
+
+def _writes_uncounted(node: Node) -> bool:
+    """Tracing counts a tensor's writes in its version, but for those of `foreach`, some custom operators and Triton."""
+    target = node.target
+    if isinstance(target, OpOverloadPacket):
+        return any(schema.is_mutable for schema in target._schemas.values())
+    name = getattr(target, "__name__", "")
+    return writes_memory(node) or (name.startswith(("_foreach_", "_fused_")) and name.endswith("_"))

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from torch.fx import Graph, Node, map_arg
+
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
@@ -19,7 +21,9 @@ def attempt(doing: str, work: Callable[[], Result]) -> Result | Failure:
     """The result of `work`. If that raises, the user is warned, and the caller takes back whatever it had changed."""
     try:
         return work()
-    except Exception as error:
+    except Exception as error:  # the one place that hands a failed region to Inductor
+        if isinstance(error, Warning):
+            raise  # the user has made an error of it, as our tests have of the one below
         log.debug("The failure while %s:", doing, exc_info=True)
         cause = str(error).strip().partition("\n")[0]
         reason = f"we failed while {doing}, with {type(error).__name__}{f': {cause}' if cause else ''}"
@@ -29,3 +33,25 @@ def attempt(doing: str, work: Callable[[], Result]) -> Result | Failure:
             stacklevel=2,
         )
         return Failure(reason)
+
+
+def attempt_pass(doing: str, graph: Graph, edit: Callable[[], None]) -> None:
+    """Run a pass that edits the graph. If it fails, the graph is put back as it was."""
+    before = [(node, node.target, node.args, node.kwargs, dict(node.meta)) for node in graph.nodes]
+    if not isinstance(attempt(doing, edit), Failure):
+        return
+    output = graph.output_node()
+    stale = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+    rebuilt: dict[Node, Node] = {}
+    for node, target, args, kwargs, meta in before:
+        if node.op in ("placeholder", "output"):
+            rebuilt[node] = node
+        else:
+            with graph.inserting_before(output):
+                rebuilt[node] = graph.create_node(node.op, target, name=node.name)
+        rebuilt[node].args, rebuilt[node].kwargs = map_arg((args, kwargs), rebuilt.__getitem__)
+        rebuilt[node].meta = meta
+    for node in stale:
+        node.args, node.kwargs = (), {}
+    for node in stale:
+        graph.erase_node(node)

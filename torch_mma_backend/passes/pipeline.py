@@ -7,7 +7,7 @@ from torch.fx import Graph
 
 from ..runtime.history import Finding
 from .decide import decide
-from .failures import attempt
+from .failures import attempt_pass
 from .lower.joins import lower_joins
 from .lower.out_dtype import spell_out_dtype
 from .lower.rewrite import rewrite
@@ -32,28 +32,44 @@ def before_joint(graph: Graph, settings: Settings) -> None:
     """On forward and backward together, before Inductor's own passes."""
     reject_invalid(graph)
     fit_scalars(graph)
+    attempt_pass("preparing the graph", graph, partial(_prepare, graph, settings))
+    guard_casts(graph)
+
+
+def _prepare(graph: Graph, settings: Settings) -> None:
     name_changed_inputs(graph)
     note_results(graph)
     widen_operators(graph)
     if settings.options.cross_region:
         prepare_reductions(graph, settings)
     round_alike_in_both_passes(graph)
-    guard_casts(graph)
 
 
 def after_joint(graph: Graph, settings: Settings) -> None:
     """On the same graph, before it is partitioned and before freezing folds its constants."""
     release_casts(graph)
+    attempt_pass("choosing what is packed and saved", graph, partial(_pack_and_save, graph, settings))
+
+
+def _pack_and_save(graph: Graph, settings: Settings) -> None:
     separate_results(graph)
-    attempt("packing weights", partial(insert_packs, graph, settings))
-    attempt("keeping wide weights from being saved", partial(recompute_dequantisations, graph, settings))
+    insert_packs(graph, settings)
+    recompute_dequantisations(graph, settings)
 
 
 def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
     """On a forward or a backward graph."""
     release_weights(graph)
+    attempt_pass("adding copies", graph, partial(_add_copies, graph, settings))
+    attempt_pass("taking the graph's matmuls", graph, partial(_take_matmuls, graph, settings, record))
+
+
+def _add_copies(graph: Graph, settings: Settings) -> None:
     keep_snapshots(graph)
-    attempt("aligning operands", partial(align, graph, settings))
+    align(graph, settings)
+
+
+def _take_matmuls(graph: Graph, settings: Settings, record: Record) -> None:
     scope, decisions, placement = decide(graph, settings)
     findings = findings_of(scope, decisions)
 

@@ -68,7 +68,7 @@ def compile_guarded(compile: Callable[[], Any], gm: GraphModule, inputs: Sequenc
     def say_once() -> None:
         log.warning(
             "A compiled function changes an argument, and its arguments now share memory in another way than when it "
-            "was compiled. Such calls run in eager. To have them compiled, call a copy of the function for them."
+            "was compiled. Such calls run in eager. To have them compiled, give them a function of their own."
         )
 
     @functools.wraps(compiled)

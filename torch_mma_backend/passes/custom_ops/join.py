@@ -1,12 +1,15 @@
 """The operator that stands for a `cat` with pieces that our regions write in their slices."""
 
+from functools import partial
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from ...compat import lowering
 from ...compat.concatenation import concatenate
-from .final import being_lowered
+from ..graph.effects import Effects
+from .final import is_still_proven
 from .library import LIBRARY
 
 # The result is dense, with its dimensions in this `order`. The pieces numbered in `placed` have its strides already.
@@ -22,12 +25,13 @@ def _fake(pieces: list[torch.Tensor], dim: int, order: list[int], placed: list[i
 
 def _lower(pieces: list[Any], dim: int, order: list[int], placed: list[int], zeros: int) -> Any:
     """Inductor computes each piece into its slice, so one that must not live there is copied first."""
-    node, effects = being_lowered()
-    nodes: Any = node.args[0]
-    apart = [
-        x if effects.may_lie_in(piece, node) else lowering.copy_of(x) for x, piece in zip(pieces, nodes, strict=True)
-    ]
+    apart = [x if is_still_proven(partial(_may_lie_in, i)) else lowering.copy_of(x) for i, x in enumerate(pieces)]
     return concatenate(apart, dim, order, placed, zeros)
+
+
+def _may_lie_in(piece: int, node: Node, effects: Effects) -> bool:
+    pieces: Any = node.args[0]
+    return effects.may_lie_in(pieces[piece], node)
 
 
 torch.library.register_fake(JOIN, _fake, lib=LIBRARY)

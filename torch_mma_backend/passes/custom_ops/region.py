@@ -1,18 +1,23 @@
 """The operator that stands for a fused region, and its way into Inductor's wrapper."""
 
+import logging
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from ...compat import lowering, shapes
 from ...ir import codec
 from ...ir.sizes import Size
 from ...runtime.spec import Spec
+from ..graph.effects import Effects
 from ..graph.symbols import graph_expression
-from .final import being_lowered
+from .final import is_still_proven
 from .library import LIBRARY
+
+log = logging.getLogger(__name__)
 
 # `overwritten` has an entry for each output. A mutated output starts as that tensor, and is written over it. To
 # Inductor's passes the operator is functional all the same, so if one of them moves a reader past it, it takes a copy.
@@ -48,7 +53,10 @@ def _fake(
 
 def _lower(spec: str, inputs: list[Any], overwritten: list[Any], findings: str = "") -> list[Any]:
     region = _parse(spec).region
-    existing = [x if x is None or _may_overwrite(i) else lowering.copy_of(x) for i, x in enumerate(overwritten)]
+    existing = [
+        x if x is None or is_still_proven(partial(_may_overwrite, i)) else lowering.copy_of(x)
+        for i, x in enumerate(overwritten)
+    ]
     call = lowering.Call(
         "mma_region",
         "from torch_mma_backend.runtime import loader as mma_loader",
@@ -67,14 +75,15 @@ def _lower(spec: str, inputs: list[Any], overwritten: list[Any], findings: str =
     )
 
 
-def _may_overwrite(output: int) -> bool:
+def _may_overwrite(output: int, node: Node, effects: Effects) -> bool:
     """Whether the proof by which the region was formed still holds."""
-    node, effects = being_lowered()
     arguments: Any = node.args
     inputs, overwritten = arguments[1:3]
     others = [each for each in (*inputs, *overwritten[:output], *overwritten[output + 1 :]) if each is not None]
     is_apart = not any(effects.shares_memory(each, overwritten[output]) for each in others)
-    return is_apart and effects.may_overwrite(overwritten[output], node, {node})
+    if not (is_proven := is_apart and effects.may_overwrite(overwritten[output], node, {node})):
+        log.info("%s is copied before %s writes it, as its old values are still read", overwritten[output], node)
+    return is_proven
 
 
 torch.library.register_fake(REGION, _fake, lib=LIBRARY)

@@ -72,6 +72,7 @@ class FusionGroup:
         # The distances between two columns that an operator combines, such as 64 for a rotary embedding over heads
         # of 128. Growth stops there, and `Fuser` tries again with the columns in pairs.
         self.gaps: dict[int, None] = {}
+        self.awaited: set[Node] = set()  # the tensors that it would have updated, had they been ready
         self._views: dict[Node, list[Node]] = {}  # of each product: those that hold this section's columns
         self._results: dict[Node, Node] = {}  # of each update, by its first node
         self._needs: list[Node] = []  # what the members read from outside, which must all be there by the anchor
@@ -267,6 +268,8 @@ class FusionGroup:
             elements = prod(self.scope.shape(update.value))
             self.members[update.result] = replace(member, is_rearranged=True, elements=elements, update=update)
             self._results[node] = update.result
+        elif update.overwritten:
+            self.awaited.add(update.overwritten)
         return member is not None
 
     def _store_only(self, node: Node) -> bool:

@@ -111,7 +111,9 @@ class Fuser:
             if seed and (seed.product.lhs, seed.product.k) == (first.product.lhs, first.product.k):
                 joined = [*drafts, *self._drafts(seed, node, taken)]
                 ranks = any(op.ranking for each in joined for op in each.section.epilogue)  # which sweeps on its own
-                if not ranks and len(joined) <= _MAX_SECTIONS and self._hoisted(joined, node) is not None:
+                # In `kv[0, at] = k; kv[1, at] = v`, the second write is in place only in a launch after the first.
+                waits = any(each.group.awaited & draft.overwritten.keys() for each in joined for draft in drafts)
+                if not (ranks or waits) and len(joined) <= _MAX_SECTIONS and self._hoisted(joined, node) is not None:
                     drafts = joined
         hoisted = self._hoisted(drafts, node)
         if hoisted is None:

@@ -29,6 +29,7 @@ from ..graph.nodes import (
     dtype_of,
     fake,
     is_data_dependent,
+    is_input,
     is_same_view,
     op_name,
     scattered_view,
@@ -84,6 +85,8 @@ def update_at(node: Node, anchor: Node, scope: Scope) -> Update | None:
         return None  # eager then orders the writes to a repeated index
     if not indices and not _is_whole_already(overwritten, scope):
         return None  # Inductor would compute both in one loop, as it does for the gradient of a slice
+    if is_input(origin := scope.effects.origin(overwritten)) and origin is not overwritten:
+        return None  # Inductor would not see that the view's new value is in the input already, and copy it there
     if not scope.effects.may_overwrite(overwritten, anchor, set(nodes)):
         return None
     wraps = written_as(node) != "index_copy"  # which takes no negative index

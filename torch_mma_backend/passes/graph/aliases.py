@@ -35,7 +35,7 @@ class Aliases:
                 source = alias_source(node)
             self._first[node] = self._first[source] if source else node
             self._aliases[self._first[node]].append(node)
-            if not source and (updated := _updated(node)):
+            if not source and (updated := update_source(node)):
                 self._updates[self._first[updated]].append(node)
         self._memories = UnionFind()
         for first, updates in self._updates.items():
@@ -83,7 +83,8 @@ def is_write_back(node: Node) -> bool:
     return aten_name(node) == "copy_" and is_input(node.all_input_nodes[0])
 
 
-def _updated(node: Node) -> Node | None:
+def update_source(node: Node) -> Node | None:
+    """The node that may be overwritten to make this one."""
     call, index = node.args if node.target is operator.getitem else (None, None)
     if isinstance(call, Node) and our_name(call) == "region":
         return call.args[2][index]  # type: ignore[index,return-value]

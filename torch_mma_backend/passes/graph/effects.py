@@ -10,11 +10,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 
 from ...compat import graph as ops
 from ...compat.aliasing import reads_values
-from .aliases import Aliases, alias_source, is_write_back, view_source
+from .aliases import Aliases, alias_source, is_write_back, update_source, view_source
 from .dataflow import Dataflow
 from .nodes import (
     BAND,
@@ -26,8 +27,10 @@ from .nodes import (
     is_input,
     is_same_view,
     our_name,
+    permutation,
     scattered_view,
     share_storage,
+    tensor_leaves,
     viewed,
 )
 
@@ -39,6 +42,7 @@ class Exposure(NamedTuple):
     tensor: Node
     user: Node
     writer: Node  # the first node that may overwrite the tensor
+    is_operand: bool = False  # of an update, which may have the same tensor as its destination
 
 
 class Effects:
@@ -116,7 +120,7 @@ class Effects:
         first, owner = aliases.first(tensor), aliases.owner(tensor)
         if first in self._kept:
             return False
-        if is_input(first) and (tensor is not owner or place(aliases.write_backs[tensor]) < place(anchor)):
+        if is_input(first) and (owner is None or place(aliases.write_backs[owner]) < place(anchor)):
             return False
         if owner and self._has_exposed_version(owner):
             return False
@@ -176,10 +180,12 @@ class Effects:
         for owner in self._aliases.write_backs:
             yield from self._exposures(owner)
         for update in (update for node in self._flow if self.origin(node) is node for update in self._writers(node)):
-            destination, *operands = update.all_input_nodes
+            destination, *operands = tensor_leaves(update)
+            if _is_reinterpreted(destination):
+                yield Exposure(destination, update, update)
             for operand in operands:
                 if self.origin(operand) is self.origin(destination) and not _stays_put(operand, update):
-                    yield Exposure(operand, update, update)  # as in `x[1:] = x[:-1].clone()`
+                    yield Exposure(operand, update, update, is_operand=True)  # as in `x[1:] = x[:-1].clone()`
 
     def _exposures(self, owner: Node) -> Iterator[Exposure]:
         aliases, place = self._aliases, self._flow.place
@@ -188,7 +194,7 @@ class Effects:
         for version in aliases.versions(owner):
             for tensor, user in self._reads(version):
                 if user is write_back:
-                    is_exposed = _is_rearranged(tensor, version)  # as in `x.copy_(x.T.clone())`
+                    is_exposed = _is_rearranged(tensor, owner)  # as in `x.copy_(x.T.clone())`
                 elif is_write_back(user):
                     is_exposed = version is not final and place(user) > place(write_back)
                 else:
@@ -244,12 +250,25 @@ def _is_cat(node: Node) -> bool:
     return aten_name(node) == "cat" or our_name(node) == "join"
 
 
-def _is_rearranged(alias: Node, first: Node) -> bool:
-    """Whether an element of the alias may have another position than it has in the tensor beneath."""
-    while alias is not first and (source := alias_source(alias)):
-        if view_source(alias) and aten_name(alias) not in RESHAPES and not ops.writes_memory(alias):
+def _is_rearranged(version: Node, owner: Node) -> bool:
+    """Whether an element may have another position than it has in the input beneath. Two transposes may cancel."""
+    node, order = version, list[int]()
+    while node is not owner and (source := alias_source(node) or update_source(node)):
+        if aten_name(node) == "permute":
+            order = [permutation(node)[dim] for dim in order] if order else permutation(node)
+            order = [] if order == sorted(order) else order
+        elif view_source(node) and not ops.writes_memory(node) and (order or aten_name(node) not in RESHAPES):
             return True
-        alias = source
+        node = source
+    return bool(order)
+
+
+def _is_reinterpreted(node: Node) -> bool:
+    """Whether it views bytes as another type. Writing into that, torch 2.14 converts values where it must copy bits."""
+    while source := view_source(node):
+        if node.target is torch.ops.aten.view.dtype:
+            return True
+        node = source
     return False
 
 

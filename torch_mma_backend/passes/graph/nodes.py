@@ -90,6 +90,13 @@ def tensor_arguments(node: Node) -> list[Node]:
     return [each for each in node.all_input_nodes if isinstance(fake(each), torch.Tensor)]
 
 
+def tensor_leaves(node: Node) -> list[Node]:
+    """The nodes among its positional arguments, in order, and as often as they are passed."""
+    found: list[Node] = []
+    torch.fx.map_arg(node.args, found.append)
+    return found
+
+
 def is_data_dependent(node: Node) -> bool:
     """Whether it is, or has, a size that only running the graph tells."""
     return bool(shapes.unbacked_symbols(fake(node)))

@@ -9,17 +9,17 @@ So whatever would be read after its memory has changed gets a snapshot, which is
 from torch.fx import Graph, Node
 
 from ..custom_ops.snapshot import SNAPSHOT
-from ..graph.aliases import alias_source, is_write_back, view_source
+from ..graph.aliases import alias_source, is_write_back, update_source, view_source
 from ..graph.dataflow import Dataflow
 from ..graph.effects import Effects
-from ..graph.nodes import call_beside, is_input
+from ..graph.nodes import call_beside, is_backward, is_input
 
 
 def name_changed_inputs(graph: Graph) -> None:
     """Where the program means a changed input itself, use the `copy_` that writes it. Any other use means a value.
 
-    Autograd spells `return cache[0]` as a view of the cache's new value. Once Inductor has dropped the clone, it spells
-    `return cache.clone()[0]` in the same way, so this runs before that.
+    Autograd spells `return cache[0]` as a view of the cache's new value, and likewise what it saves of the cache. Once
+    Inductor has dropped the clone, `return cache.clone()[0]` is spelled in the same way, so this runs before that.
     """
     write_backs: dict[Node, Node] = {}  # by the input, and by its new value
     for node in filter(is_write_back, graph.nodes):
@@ -28,19 +28,27 @@ def name_changed_inputs(graph: Graph) -> None:
             node.update_arg(0, write_backs[changed])  # the backward pass changes it too
         else:
             write_backs |= dict.fromkeys(node.all_input_nodes, node)
-    output = graph.output_node()
-    for result in output.all_input_nodes if write_backs else ():
-        views = [result]
-        while views[-1] not in write_backs and not is_write_back(views[-1]) and (source := view_source(views[-1])):
-            views.append(source)
-        if views[-1] in write_backs:
-            _redirect(output, views, write_backs[views[-1]])
+    if not write_backs:
+        return
+    backward = [node for node in graph.nodes if is_backward(node) and node.op == "call_function"]
+    for user in *(node for node in backward if not view_source(node)), graph.output_node():
+        for tensor in user.all_input_nodes:
+            views = [tensor]
+            while views[-1] not in write_backs and not is_write_back(views[-1]) and (source := view_source(views[-1])):
+                views.append(source)
+            if (write_back := write_backs.get(views[-1])) is None:
+                continue
+            if user.op != "output":
+                if not update_source(views[-1]) or views[-1] > backward[0]:
+                    continue  # the old value, or a new one in memory of its own
+                backward[0].prepend(write_back)
+            _redirect(user, views, write_back)
 
 
 def keep_snapshots(graph: Graph) -> None:
     flow = Dataflow(graph)
     snapshots: dict[Node, Node] = {}
-    for tensor, user, writer in list(Effects(flow).exposures()):
+    for tensor, user, writer, is_operand in list(Effects(flow).exposures()):
         aliases = [tensor]
         while flow.place(aliases[-1]) > flow.place(writer) and (source := alias_source(aliases[-1])):
             aliases.append(source)
@@ -48,7 +56,10 @@ def keep_snapshots(graph: Graph) -> None:
             # As early as its stream is known, so that a kernel which starts before the writer can stand for that.
             with graph.inserting_before(writer if is_input(kept) else kept.next):
                 snapshots[kept] = call_beside(writer if is_input(kept) else kept, SNAPSHOT, kept)
+        destination = user.args[0]
         _redirect(user, aliases, snapshots[kept])
+        if is_operand:
+            user.update_arg(0, destination)
 
 
 def _redirect(user: Node, aliases: list[Node], replacement: Node) -> None:
