@@ -54,7 +54,7 @@ def test_each_launch_has_an_order_of_its_own():
         BUILDER.set_grid_dim(8, 1, 1)
         return [BUILDER.set_grid_idx(x, 0, 0) or BUILDER.grid_idx[0] for x in range(8)]
 
-    with autotuning():
+    with autotuning(), autotuning():
         first, second = order(), order()
     assert first != second
     assert sorted(first) == sorted(second) == order()
