@@ -91,7 +91,9 @@ class Operations(InterpreterBuilder):
     create_erf = partialmethod(unary_op, operation=numerics.erf)
 
     def create_clampf(self, x: TensorHandle, low: TensorHandle, high: TensorHandle, nan: object) -> Any:
-        above, below = (np.fmax, np.fmin) if nan == ir.PROPAGATE_NAN.NONE else (np.maximum, np.minimum)
+        drops_nan = nan == ir.PROPAGATE_NAN.NONE
+        above: Any = np.fmax if drops_nan else np.maximum
+        below: Any = np.fmin if drops_nan else np.minimum
         return self.binary_op(self.binary_op(x, low, above), high, below)
 
     def create_fma(self, x: TensorHandle, y: TensorHandle, z: TensorHandle) -> TensorHandle:
