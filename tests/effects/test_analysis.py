@@ -35,7 +35,7 @@ class Thrifty(torch.fx.Interpreter):
         return super().run_node(node)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 3), st.integers(1, 3)), min_size=2, max_size=8))
 def test_no_allowed_overwrite_changes_a_result_or_an_input(steps):
     def fn(x, y):

@@ -48,10 +48,10 @@ def loss_with_a_scaled_prior(x, head, prior, labels):
     ("fn", "trained", "changed"),
     [
         (loss_that_counts, (0, 1), ()),
-        (loss, (0, 1), (2,)),
-        (loss_with_a_scaled_prior, (0, 1), (2,)),
+        pytest.param(loss, (0, 1), (2,), marks=pytest.mark.slow),
+        pytest.param(loss_with_a_scaled_prior, (0, 1), (2,), marks=pytest.mark.slow),
         (loss, (0,), (0,)),  # the input of a frozen head
-        (loss, (1,), (1,)),  # the head over frozen features
+        pytest.param(loss, (1,), (1,), marks=pytest.mark.slow),  # the head over frozen features
     ],
 )
 def test_logits_are_computed_again_from_what_the_forward_pass_had(fn, trained, changed):

@@ -119,7 +119,7 @@ def keys_then_values(cache, x, w, at):
 def saved_for_backward(cache, x, w, at):
     y = x @ w
     cache[at * 0, at] = y.detach()
-    return (y @ cache[0].T).sum()
+    return (y @ cache[0, :32].T).sum()
 
 
 @pytest.mark.parametrize("step", [after_inductors_write, keys_then_values, saved_for_backward])

@@ -78,7 +78,7 @@ def quick_loops():
         return libraries[-1].kernel(types, source)
 
     with (
-        torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp.threads": 1}),
+        torch._inductor.config.patch({"cpp.simdlen": 1, "cpp.threads": 1}),
         mock.patch.object(AsyncCompile, "cpp_pybinding", kernel),
     ):
         yield

@@ -37,7 +37,6 @@ def test_smollm2_generates_eagers_tokens(target, beams):
     with launches() as kernels:
         got = model.generate(**prompt, **search)
     assert torch.equal(got, want), tokenizer(NAME).batch_decode([*got, *want])
-    print(tokenizer(NAME).batch_decode(got), len(kernels))
     assert " Paris" in tokenizer(NAME).decode(got[0])
     written = sum(output.mutated for kernel in kernels for output in kernel.context.region.outputs)
     assert written >= model.config.num_hidden_layers * (search["max_new_tokens"] - 1), "the cache is not ours to write"
