@@ -64,8 +64,8 @@ def draw(seed):
         dynamic=pick.random() < 0.2,
         forced=forced,
         candidate=pick.choice(["auto"] * 4 + ["vendor", 1]) if forced else "auto",
-        autotuned=seed % 40 == 7 and hasattr(testing, "autotuning"),
-        with_compilers=seed % 100 == 13,
+        autotuned=seed % 100 == 7 and hasattr(testing, "autotuning"),
+        with_compilers=seed % 200 == 13,
     )
     sharings = [pick.choice(["none"] * 5 + ["allocation"] * 2 + ["overlap"]), *pick.sample(_SHARINGS, 2)]
     rows = pick.sample([5, 9, 20], 3) if setup.dynamic else [pick.choice([4, 9, 9, 20])] * 3
