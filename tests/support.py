@@ -84,6 +84,7 @@ def launches():
 def forget_kernels():
     """Make the next call choose and compile again."""
     loader.reset()
+    loader._alive.clear()  # their wrappers go too, and a test may have given them a plan of its own
     for cached in (module_for, compile_soon, PyCodeCache):
         cached.cache_clear()
 

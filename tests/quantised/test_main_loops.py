@@ -19,6 +19,7 @@ from tests.support import (
     check,
     compiled,
     findings,
+    forget_kernels,
     launches,
     rand,
     runnable,
@@ -30,7 +31,6 @@ from torch_mma_backend.ir.indexing import Access, SubAxis, Term
 from torch_mma_backend.ir.program import Builder, Memory, Op
 from torch_mma_backend.planning.dequantisation import dequantisations
 from torch_mma_backend.planning.planner import rank
-from torch_mma_backend.runtime.module import module_for
 
 pytestmark = pytest.mark.numeric
 N, K = 70, 640
@@ -86,9 +86,9 @@ def run_dequantising(fn, args, target, wanted=lambda schedule: True):
     plan = replace(spec.plan, variants=(replace(variant, schedule=schedule, alternatives=()),))
     with pytest.MonkeyPatch.context() as patch, torch.no_grad(), launches() as kernels:
         patch.setattr(type(spec), "plan", property(lambda self: plan))
-        module_for.cache_clear()
+        forget_kernels()
         result = compiled(fn, target, candidate=0, inductor={"fx_graph_cache": False})(*args)
-    module_for.cache_clear()
+    forget_kernels()
     return result, kernels[0]
 
 

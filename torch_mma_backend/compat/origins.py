@@ -1,5 +1,7 @@
 """What Dynamo and AOTAutograd record of where a node came from."""
 
+import operator
+
 from torch.fx import Node
 
 
@@ -18,6 +20,12 @@ def traced_function(node: Node) -> object:
     """The function, or the method's name, of the call in Dynamo's graph."""
     stack = node.meta.get("source_fn_stack")
     return stack[-1][1] if stack else None
+
+
+def is_step_of_addcmul(node: Node) -> bool:
+    """torch 2.11 traces `addcmul_` as Python's own `a * b * value`, which only the source's text tells apart."""
+    last_line = node.meta.get("stack_trace", "").rpartition('File "')[2]
+    return traced_function(node) is operator.mul and "addcmul_" in last_line
 
 
 def are_at_one_place(first: Node, second: Node) -> bool:

@@ -89,5 +89,9 @@ def _spelled_out(graph: Graph) -> list[list[Node]]:
 
 
 def _step_before(node: Node) -> Node | None:
-    steps = (argument for argument in tensor_arguments(node) if origins.traced_function(argument) in _FIRST_STEPS)
+    steps = (
+        argument
+        for argument in tensor_arguments(node)
+        if origins.traced_function(argument) in _FIRST_STEPS or origins.is_step_of_addcmul(argument)
+    )
     return next((step for step in steps if origins.are_at_one_place(step, node)), None)
