@@ -31,17 +31,19 @@ def rewrite(scope: Scope, decisions: Decisions, windows: Mapping[Node, Mapping[i
                 call.meta = node.meta
                 for i, output in enumerate(claimed.fused.outputs):
                     if output in flow:
-                        results[output] = _take_over(output, call, i)
+                        results[output] = _result(output, call, i)
             elif node is not end and not flow.producer(node):
                 end.prepend(node)
+    # Each user is changed once, since a stack of a thousand results has a thousand arguments.
+    for user in dict.fromkeys(user for output in results for user in output.users):
+        user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda each: results.get(each, each))
     for node in reversed(stale):
         graph.erase_node(node)
 
 
-def _take_over(output: Node, call: Node, index: int) -> Node:
+def _result(output: Node, call: Node, index: int) -> Node:
     result = call.graph.call_function(operator.getitem, (call, index))
     result.meta = {key: item for key, item in output.meta.items() if key != "eager_input_vals"}
-    output.replace_all_uses_with(result)
     return result
 
 
