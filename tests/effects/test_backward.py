@@ -100,6 +100,10 @@ def test_a_copy_of_a_queue_is_saved_and_not_the_queue(when):
     check_gradients(step, (whole(4, 16), whole(16, 16), whole(24, 16)), (0,), (2,))
 
 
+def test_the_programs_own_copy_of_an_argument_is_saved_and_not_the_argument():
+    check_gradients(lambda x, w: (x.clone() @ w).relu().sum(), (whole(9, 16), whole(16, 16)), (1,), (0,))
+
+
 def test_a_buffer_that_both_passes_change():
     class Counting(torch.autograd.Function):
         @staticmethod

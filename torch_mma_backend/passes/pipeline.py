@@ -19,7 +19,7 @@ from .prepare.insert_packs import insert_packs, release_weights
 from .prepare.recompute import recompute_dequantisations
 from .prepare.results import note_results, separate_results
 from .prepare.roundings import round_alike_in_both_passes, widen_operators
-from .prepare.snapshots import keep_snapshots, name_changed_inputs
+from .prepare.snapshots import keep_saved_clones, keep_snapshots, name_changed_inputs
 from .reduce.joint import prepare_reductions
 from .report.findings import findings_of
 from .report.findings import remember as remember
@@ -38,6 +38,7 @@ def before_joint(graph: Graph, settings: Settings) -> None:
 
 def _prepare(graph: Graph, settings: Settings) -> None:
     name_changed_inputs(graph)
+    keep_saved_clones(graph)
     note_results(graph)
     widen_operators(graph)
     if settings.options.cross_region:
