@@ -56,6 +56,11 @@ def exchanged(history, backup):
     history.copy_(old)
 
 
+def exchanged_and_changed(history, backup):
+    exchanged(history, backup)
+    history[0] += 1
+
+
 def returned(history, backup):
     return history.clone(), history[0].clone(), history[1]
 
@@ -64,7 +69,10 @@ def transposed(history, backup):
     history.copy_(history.transpose(0, 1).clone())
 
 
-@pytest.mark.parametrize("then", [rolled, reordered, shifted, rolled_aside, backed_up, exchanged, returned, transposed])
+@pytest.mark.parametrize(
+    "then",
+    [rolled, reordered, shifted, rolled_aside, backed_up, exchanged, exchanged_and_changed, returned, transposed],
+)
 def test_what_follows_a_write_in_place(then):
     def step(history, backup, x, w):
         history[:, -1] = x @ w

@@ -11,11 +11,13 @@ into one loop that reads what it has written.
 from typing import Any
 
 from torch._inductor import config
-from torch._inductor.scheduler import Scheduler
+from torch._inductor.dependencies import StarDep, WeakDep
+from torch._inductor.scheduler import Scheduler, SchedulerNode
 
 from .inductor import has_our_passes
 
 _inductors_rule = Scheduler.fusable_weak_dep
+_inductors_resize = SchedulerNode.recompute_size_and_body
 
 
 def _may_fuse(scheduler: Any, dependency: Any, reader: Any, writer: Any) -> bool:
@@ -29,5 +31,20 @@ def _may_fuse(scheduler: Any, dependency: Any, reader: Any, writer: Any) -> bool
     return all(type(read) is type(write) and (read.index, read.size) == (write.index, write.size) for read in reads)
 
 
+def _resize_loop(node: Any, *args: Any, **kwargs: Any) -> None:
+    """To fuse two CPU loops, torch 2.11 resizes one, and then forgets which earlier writes and reads it must follow."""
+    before = list(node.read_writes.reads)
+    _inductors_resize(node, *args, **kwargs)
+    if has_our_passes(config.post_grad_custom_pre_pass):
+        after = node.read_writes.reads
+        names = {read.name for read in after}
+        for read in before:
+            if isinstance(read, StarDep | WeakDep) and read not in after:
+                node.add_fake_dep(read)
+            elif read.name not in names:  # the name that an earlier write gave the buffer
+                node.add_fake_dep(StarDep(read.name))
+
+
 def mend_fusion_rule() -> None:
+    SchedulerNode.recompute_size_and_body = _resize_loop  # type: ignore[method-assign,assignment]
     Scheduler.fusable_weak_dep = _may_fuse  # type: ignore[method-assign,assignment]
