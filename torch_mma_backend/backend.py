@@ -150,7 +150,7 @@ def with_our_passes(
 ) -> dict[str, Any]:
     """Inductor's settings, with our passes after any that they or the global config have."""
     require_triton()
-    scheduler.mend_fusion_rule()
+    scheduler.mend_loop_fusion()
     chains = {
         hook: inductor.Chain(inductor.setting(patches, hook), partial(_run_pass, hook, context, record), context.key)
         for hook in inductor.HOOKS

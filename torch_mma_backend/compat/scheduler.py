@@ -1,11 +1,11 @@
-"""Mends Inductor's rule for fusing a read of a buffer with a write to it, in the graphs that have our passes.
+"""Mends two faults in how Inductor fuses loops around a write, in the graphs that have our passes.
 
-The two may share a loop only if each iteration reads what it then writes. Up to torch 2.14, Inductor checks that only
+A read and a write may share a loop only if each iteration reads what it writes. Up to 2.14, Inductor checks that only
 for a buffer's first write, because a write gives the buffer a new name (pytorch issue 198270). So it would turn
 
     history[:, -1] = x @ w;  history.copy_(history.roll(-1, 1))
 
-into one loop that reads what it has written.
+into one loop that reads what it has written. `_resize_loop` mends the other fault.
 """
 
 from typing import Any
@@ -45,6 +45,6 @@ def _resize_loop(node: Any, *args: Any, **kwargs: Any) -> None:
                 node.add_fake_dep(StarDep(read.name))
 
 
-def mend_fusion_rule() -> None:
+def mend_loop_fusion() -> None:
     SchedulerNode.recompute_size_and_body = _resize_loop  # type: ignore[method-assign,assignment]
     Scheduler.fusable_weak_dep = _may_fuse  # type: ignore[method-assign,assignment]

@@ -17,7 +17,7 @@ from ...ir.sizes import Size, evaluate, prod, symbols_of, typical
 from ...planning.cost import LAUNCH
 from ...planning.sectors import waste
 from ..graph.destinations import beneath_views, fits_input, fits_slice
-from ..graph.liveness import reads_values
+from ..graph.liveness import needs_values
 from ..graph.nodes import fake, needs_memory
 from .group import FusionGroup, Member
 
@@ -163,7 +163,7 @@ class CutCost:
             return self.is_forced(tensor)
         others = (user for user in self.flow.consumers(tensor) if user not in self.inside and not needs_memory(user))
         return self.is_forced(tensor) or any(
-            self.flow.stage(user) == stage and reads_values(user, tensor) for user in others
+            self.flow.stage(user) == stage and needs_values(user, tensor) for user in others
         )
 
     def _bytes_of(self, node: Node, elements: Size | None = None) -> float:

@@ -7,7 +7,7 @@ from ...compat import aliasing
 from .nodes import fake
 
 
-def reads_values(user: Node, tensor: Node) -> bool:
+def needs_values(user: Node, tensor: Node) -> bool:
     """A copy takes only its layout from its destination, and a result with no elements takes nothing."""
     if not aliasing.reads_values(user, tensor):
         return False
@@ -20,7 +20,7 @@ def never_read(graph: Graph) -> set[Node]:
     """In `(a @ b).relu().copy_(c)`, the product and the relu."""
     unread: set[Node] = set()
     for node in reversed(graph.nodes):
-        is_read = any(user not in unread and reads_values(user, node) for user in node.users)
+        is_read = any(user not in unread and needs_values(user, node) for user in node.users)
         if node.users and not is_read and not node.is_impure():
             unread.add(node)
     return unread
