@@ -9,8 +9,8 @@ from ..targets.hazards import PACKED_ADD, PING_PONG_MASK, PING_PONG_READS, WGMMA
 from .assembly import Assembly
 from .sass import Sass
 
-# A vector in braces after a wgmma's accumulator is a left operand in registers.
-_WGMMA_FROM_REGISTERS = re.compile(r"wgmma\.mma_async\S*\s*\{[^}]*\},\s*\{")
+# A wgmma whose left operand is in registers (a vector in braces after the accumulator), or packed 16-bit integers.
+PTX_AT_RISK = re.compile(r"wgmma\.mma_async\S*\s*\{[^}]*\},\s*\{|\.[su]16x2")
 
 
 def find_hazards(kernel: Kernel, assembly: Assembly, disassemble: Callable[[], str]) -> Iterator[tuple[Hazard, str]]:
@@ -29,7 +29,7 @@ def find_hazards(kernel: Kernel, assembly: Assembly, disassemble: Callable[[], s
 
 
 def nvidia_hazards(ptx: str, disassemble: Callable[[], str]) -> Iterator[tuple[Hazard, str]]:
-    if _WGMMA_FROM_REGISTERS.search(ptx) or re.search(r"\.[su]16x2", ptx):
+    if PTX_AT_RISK.search(ptx):
         sass = Sass(disassemble())
         yield from ((WGMMA_OPERAND, evidence) for evidence in sass.writes_under_a_wgmma())
         yield from ((PACKED_ADD, evidence) for evidence in sass.packed_additions_of_zero())
