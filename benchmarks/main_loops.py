@@ -20,7 +20,7 @@ from torch_mma_backend.runtime.assembly import Assembly
 from torch_mma_backend.runtime.check import compile_and_check
 from torch_mma_backend.runtime.kernels import product_kernel
 from torch_mma_backend.runtime.module import module_for
-from torch_mma_backend.tools import formats
+from torch_mma_backend.tools.workloads import formats
 
 M, N, K = 16, 14336, 4096
 TARGETS = "sm_90", "sm_80", "gfx942", "gfx950"

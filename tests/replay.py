@@ -30,7 +30,7 @@ from tests.shipped import PROGRAMS, timed_candidates
 from torch_mma_backend.codegen.parameters import Role
 from torch_mma_backend.compat.compiler import assembly_of, compile_kernel
 from torch_mma_backend.runtime.module import _execute
-from torch_mma_backend.tools.gpu_check.case import NotOnTarget
+from torch_mma_backend.tools.workloads.program import NotOnTarget
 
 CHECKOUT = Path(__file__).parents[1]
 TARGETS = "sm_90", "gfx942", "gfx1100"

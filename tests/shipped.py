@@ -10,10 +10,10 @@ from tests.support import findings
 from torch_mma_backend.runtime.autotune import candidates
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import lookup
-from torch_mma_backend.tools.bench.models import _PER_LAYER
 from torch_mma_backend.tools.bench.suite import _SUITES, select
 from torch_mma_backend.tools.gpu_check.cases import CASES
 from torch_mma_backend.tools.gpu_check.judge import torch_settings
+from torch_mma_backend.tools.workloads.decoders import _PER_LAYER
 
 _TWO_LAYERS = 4 + 2 * _PER_LAYER  # of a decoder's tensors; further layers only repeat the second one's kernels
 

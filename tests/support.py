@@ -58,7 +58,7 @@ def findings(fn, *args, target=AMD, dynamic=None, **options):
     def matmuls(target, found, **unused):
         return [each for each in found if each.kind == "matmul"]
 
-    with mock.patch("torch_mma_backend.tools.explain.Report", matmuls):
+    with mock.patch("torch_mma_backend.tools.report.explain.Report", matmuls):
         return mma.explain(fn, *args, dynamic=dynamic, options=options_for(target, **options))
 
 

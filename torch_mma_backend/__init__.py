@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from .hosting import enable, inductor_options
     from .runtime.warming import warm_up
     from .targets import intrinsics
-    from .tools.compare import compare
-    from .tools.explain import explain
-    from .tools.plan import plan
-    from .tools.report import Report, what_ran
+    from .tools.report.compare import compare
+    from .tools.report.explain import explain
+    from .tools.report.plan import plan
+    from .tools.report.report import Report, what_ran
 
 __all__ = [
     "MmaError",
@@ -33,15 +33,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Report": "tools.report",
-    "compare": "tools.compare",
+    "Report": "tools.report.report",
+    "compare": "tools.report.compare",
     "enable": "hosting",
-    "explain": "tools.explain",
+    "explain": "tools.report.explain",
     "inductor_options": "hosting",
     "intrinsics": "targets",
-    "plan": "tools.plan",
+    "plan": "tools.report.plan",
     "warm_up": "runtime.warming",
-    "what_ran": "tools.report",
+    "what_ran": "tools.report.report",
 }
 
 

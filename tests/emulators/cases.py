@@ -6,9 +6,9 @@ import torch
 from tests.emulators.recording import fill, record
 from torch_mma_backend.compat import triton_release
 from torch_mma_backend.targets import lookup
-from torch_mma_backend.tools.gpu_check.case import Draw
 from torch_mma_backend.tools.gpu_check.cases import CASES
 from torch_mma_backend.tools.gpu_check.judge import torch_settings
+from torch_mma_backend.tools.workloads.program import Draw
 
 BY_NAME = {case.name: case for case in CASES}
 # For tests that are too long for the quick suite, and must yet run on the oldest Triton, where CI runs no slow ones.

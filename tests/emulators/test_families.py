@@ -8,7 +8,7 @@ from tests.emulators.cases import BY_NAME, IN_CI, record_case
 from tests.emulators.launches import planned
 from tests.emulators.replay import replay
 from torch_mma_backend.ir.plan import Kind
-from torch_mma_backend.tools.gpu_check.case import NotOnTarget
+from torch_mma_backend.tools.workloads.program import NotOnTarget
 
 TARGETS = ("sm_90", "sm_80", "gfx942")
 

@@ -12,7 +12,7 @@ from tests.emulators.replay import replay
 from tests.machine_code.cures import generating_with, without_calls
 from torch_mma_backend.codegen.lowering import scheduler
 from torch_mma_backend.targets import lookup
-from torch_mma_backend.tools.gpu_check.case import NotOnTarget
+from torch_mma_backend.tools.workloads.program import NotOnTarget
 
 TARGETS = ["sm_90", "gfx942"]
 SAMPLE = ("norm.between-products", "rotary.decode", "reduce.top-k", "reduce.loss", "experts.unsorted", "chain.held")

@@ -27,7 +27,7 @@ from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.kernels import TooLarge
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import SIBLINGS, TARGETS
-from torch_mma_backend.tools.formats import FORMATS
+from torch_mma_backend.tools.workloads.formats import FORMATS
 
 SIZES = (1, 2, 3, 8, 13, 16, 17, 32, 40, 64, 100, 128, 256, 520, 768, 1024, 1364, 2048, 4096, 8192, 14336, 50257)
 HIDDEN = (1, 8, 16, 48, 64, 64, 96, 128, 200, 256, 384, 1000)

@@ -14,7 +14,7 @@ from tests.emulators.cases import IN_CI
 from tests.shipped import PROGRAMS, timed_candidates
 from torch_mma_backend.runtime.hazards import PTX_AT_RISK
 from torch_mma_backend.runtime.kernels import TooLarge
-from torch_mma_backend.tools.gpu_check.case import NotOnTarget
+from torch_mma_backend.tools.workloads.program import NotOnTarget
 
 SAMPLE = {("sm_90", "gpu-check:int8-weights.prefill"), ("gfx942", "gpu-check:tma.ragged")}
 

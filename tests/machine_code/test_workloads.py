@@ -11,8 +11,8 @@ from torch_mma_backend.planning.cost import count_programs
 from torch_mma_backend.planning.planner import plan_region
 from torch_mma_backend.planning.ranges import sizes_near
 from torch_mma_backend.planning.work import summarise
-from torch_mma_backend.tools.bench.problems import workloads
-from torch_mma_backend.tools.bench.quantised import in_format
+from torch_mma_backend.tools.bench.problems import in_format
+from torch_mma_backend.tools.workloads.matmuls import workloads
 
 QUICK = ("llama3-8b.qkv.decode.m16", "gpt2.lm_head_dgrad.train-bwd.m4096", "mixtral-8x7b.experts_down.prefill.m1024")
 

@@ -4,7 +4,7 @@ import torch
 
 import torch_mma_backend as mma
 from tests.models.zoo import transformers
-from torch_mma_backend.tools import hub
+from torch_mma_backend.tools.workloads import hub
 
 _KV = {"num_attention_heads": 32, "num_key_value_heads": 8}
 _QWEN_MOE = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}

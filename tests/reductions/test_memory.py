@@ -17,7 +17,7 @@ from tests.reductions.programs import (
 )
 from torch_mma_backend.codegen.launch import Allocate, plan_launch
 from torch_mma_backend.ir.sizes import evaluate
-from torch_mma_backend.tools import counts
+from torch_mma_backend.tools.report import counts
 
 SLOW = pytest.mark.slow
 

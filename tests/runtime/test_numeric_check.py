@@ -34,9 +34,9 @@ from torch_mma_backend.runtime.oracle import Oracle
 from torch_mma_backend.runtime.scratch import Scratch
 from torch_mma_backend.targets import lookup
 from torch_mma_backend.testing import autotuning
-from torch_mma_backend.tools.gpu_check.case import NotOnTarget
 from torch_mma_backend.tools.gpu_check.cases import CASES, FAMILIES
 from torch_mma_backend.tools.gpu_check.judge import options_of, torch_settings
+from torch_mma_backend.tools.workloads.program import NotOnTarget
 
 pytestmark = [
     pytest.mark.numeric,

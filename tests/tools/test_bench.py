@@ -14,11 +14,12 @@ from torch_mma_backend.errors import MmaError
 from torch_mma_backend.runtime.autotune import time_candidates
 from torch_mma_backend.targets import lookup
 from torch_mma_backend.tools import timing
-from torch_mma_backend.tools.bench import models, suite
+from torch_mma_backend.tools.bench import suite
 from torch_mma_backend.tools.bench.measure import Bench
-from torch_mma_backend.tools.bench.problems import from_row, workloads
-from torch_mma_backend.tools.bench.quantised import FORMATS, in_format
+from torch_mma_backend.tools.bench.problems import FORMATS, in_format
 from torch_mma_backend.tools.cli import main
+from torch_mma_backend.tools.workloads import decoders as models
+from torch_mma_backend.tools.workloads.matmuls import from_row, workloads
 
 pytestmark = pytest.mark.numeric
 TARGET = replace(lookup(NVIDIA), l2_bytes=8192)

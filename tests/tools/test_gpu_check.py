@@ -26,13 +26,12 @@ from torch_mma_backend.compat.stand_in import stand_in_gpu
 from torch_mma_backend.ir.plan import Kind
 from torch_mma_backend.planning.vendor import vendor_path
 from torch_mma_backend.targets import lookup
-from torch_mma_backend.tools.cli import main
-from torch_mma_backend.tools.commands import gpu_check
-from torch_mma_backend.tools.gpu_check.case import Call, Case
+from torch_mma_backend.tools.cli import gpu_check, main
 from torch_mma_backend.tools.gpu_check.cases import CASES, FAMILIES, LINEAR
 from torch_mma_backend.tools.gpu_check.judge import Verdict, judge, options_of, relative_error, torch_settings
 from torch_mma_backend.tools.gpu_check.workers import Setup, jobs_of, run_jobs
 from torch_mma_backend.tools.trial import Trial
+from torch_mma_backend.tools.workloads.program import Call, Case
 
 SLOW, FULL, SEAM = pytest.mark.slow, pytest.mark.full, pytest.mark.seam
 QUICK = {"int4-weights.prefill", "mxfp4", "experts.gathered-and-gated"}

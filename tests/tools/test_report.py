@@ -12,7 +12,7 @@ from tests.support import AMD, DEVICE, check, launches, rand
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.planning.data_tiling import lane_run, weight_encoding
 from torch_mma_backend.targets import TARGETS
-from torch_mma_backend.tools.picture import holders
+from torch_mma_backend.tools.report.picture import holders
 
 NAME = 'a"""\'\n<script>[bold]\x1b\\'
 

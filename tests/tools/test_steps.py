@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.support import AMD, launches, regions
-from torch_mma_backend.tools import hub
 from torch_mma_backend.tools.cli import main
+from torch_mma_backend.tools.workloads import hub
 
 FILE = """# caf\u00e9
 import torch

@@ -9,7 +9,7 @@ import torch
 
 from ..targets import Target, from_device, lookup
 from .measure import Difference, Step, measure
-from .report import Report, what_ran
+from .report.report import Report, what_ran
 from .timing import Call, graph_clock
 
 

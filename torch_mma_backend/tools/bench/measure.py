@@ -21,9 +21,9 @@ from ...runtime.clocks import Calls
 from ...runtime.module import module_for
 from ...runtime.numeric_check import CannotJudge, NumericCheck
 from ...targets import Target
-from ..explain import explain
+from ..report.explain import explain
 from ..timing import Sampler
-from .problems import Problem, Rival
+from ..workloads.matmuls import Problem, Rival
 
 Row = dict[str, Any]
 

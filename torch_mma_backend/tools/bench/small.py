@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from .problems import Problem, from_row
+from ..workloads.matmuls import Problem, from_row
 
 ROWS = 1, 8, 32, 128, 256
 

@@ -14,12 +14,12 @@ from ...compat import require_triton
 from ...errors import MmaError, unknown
 from ...runtime.files import read_json, replace_whole
 from ...runtime.tuning import is_measurement
+from ..workloads.decoders import models
+from ..workloads.matmuls import Problem, workloads
+from ..workloads.other_models import other_models
 from . import plots, summary
 from .measure import Bench
-from .models import models
-from .other_models import other_models
-from .problems import Problem, workloads
-from .quantised import quantised
+from .problems import quantised
 from .small import small
 
 __all__ = ["Bench", "run", "select"]

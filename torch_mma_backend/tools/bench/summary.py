@@ -3,7 +3,7 @@
 from statistics import geometric_mean
 from typing import Any
 
-from ..table import plain_table
+from ..report.table import plain_table
 from .measure import Row
 
 _LARGE_WEIGHTS = 30e6

@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats import FORMATS
-from . import chains, layers, recipes, reductions
-from .case import LAST, PLANNED, Case, dense
+from ..workloads import layers, reductions
+from ..workloads import quantised as recipes
+from ..workloads.formats import FORMATS
+from ..workloads.program import LAST, PLANNED, Case, dense
+from . import chains
 
 
 def _gated(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch.nn.functional as F
 from torch import Tensor
 
-from .case import Call, Draw, Recipe, dense
+from ..workloads.program import Call, Draw, Recipe, dense
 
 
 def mlp(*hidden: int) -> Recipe:

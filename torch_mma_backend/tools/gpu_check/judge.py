@@ -12,8 +12,8 @@ from torch import Tensor
 from ...backend import backend
 from ...compat.dispatch import named_tensors
 from ...targets import Target
-from ..report import what_ran
-from .case import Call, Candidate, Case, NotOnTarget
+from ..report.report import what_ran
+from ..workloads.program import Call, Candidate, Case, NotOnTarget
 
 # The root-mean-square error allowed, relative to the result's. A 16-bit type's is two roundings. The wider types'
 # is that of a long sum in a matrix core, which truncates.

@@ -15,7 +15,7 @@ from ...compat import require_triton
 from ..bench.summary import speed_up
 from ..text import printable
 from ..trial import Trial
-from .case import PLANNED
+from ..workloads.program import PLANNED
 from .cases import FAMILIES
 from .judge import Verdict
 

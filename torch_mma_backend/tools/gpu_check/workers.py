@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ...runtime.tuning import VARIABLE
 from ...targets import Target
-from .case import Candidate, Case
+from ..workloads.program import Candidate, Case
 from .judge import Verdict, judge
 
 Job = tuple[str, Candidate]  # a case's name, and one of its candidates

@@ -1,0 +1,205 @@
+"""One entry of a report: a launch's matmuls, our decisions, and the machine code that bears them out."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ...compat.compiler import MachineCode
+from ...ir.plan import Kind, Plan, Removal, Schedule, Variant
+from ...ir.printing import format_region
+from ...ir.program import Memory, loads
+from ...ir.region import Region
+from ...ir.sizes import Size, describe, evaluate, normal, symbols_of, typical
+from ...planning.cost import Cost
+from ...planning.dispatch import predicted
+from ...planning.narrow import narrow_dimension
+from ...planning.resources import Resources, resident_programs
+from ...planning.selection import accumulator_cast
+from ...planning.vendor import copied_bytes
+from ...runtime.assembly import Assembly
+from ...runtime.check import compile_and_check
+from ...runtime.choice import Choice, choices
+from ...runtime.history import Finding
+from ...runtime.kernels import product_kernel
+from ...runtime.module import module_for
+from ...runtime.spec import Spec
+
+_TYPICAL_SIZE = 128
+
+
+def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict[str, Any]:
+    """Compiles the kernel that serves these size ranges. What it says of instructions is read from the assembly."""
+    schedule, notes = choice.schedule, list(choice.notes)
+    program = None if choice.by_reference else module_for(spec, variants[0], schedule)
+    kernels, vendor = program.kernels(schedule) if program else [], schedule.kind is Kind.VENDOR
+    # Around the vendor's GEMM we have kernels for operands and epilogues, or none.
+    code = MachineCode("", 0, 0, 0, 0) if vendor else product_kernel(kernels).machine_code()
+    assembly = Assembly(code.assembly)
+    intrinsic = assembly.intrinsic(spec.target)
+    if intrinsic != schedule.intrinsic:
+        notes.append(f"Triton emitted {intrinsic or 'no matrix instruction'}, not {schedule.intrinsic} as planned")
+    if schedule.needs_alignment:
+        loads = "TMA" if schedule.kind is Kind.PERSISTENT else "its wide loads"
+        notes.append(f"a call whose tensors are unfit for {loads} gets {variants[0].unaligned}")
+    resident = resident_programs(spec.target, schedule.warps, code.shared_bytes, code.registers)
+    resources = Resources(code.shared_bytes, code.registers, resident)
+    cost = Cost(0, 0, 0, 0, "")
+    if not vendor:
+        cost = predicted(spec.region, variants[0].sizes, spec.target, schedule, resources).cost
+    if schedule.parts:
+        notes.append(f"the figures are those of its first kernel, of: {schedule}")
+    return {
+        "name": program.generated.launches[schedule].name.removeprefix("launch_") if program else "torch",
+        "when": " or ".join(variant.condition for variant in variants) if variants[-1].limits else None,
+        "kind": str(schedule.kind),
+        "intrinsic": intrinsic,
+        "planned_intrinsic": schedule.intrinsic,
+        **_shape(schedule.parts[0] if schedule.parts else schedule),
+        "shared_bytes": code.shared_bytes,
+        "registers": code.registers,
+        "spills": code.spills,
+        "occupancy": resident,
+        "programs": cost.programs,
+        "waves": cost.waves,
+        "padding": cost.padding,
+        "tma": assembly.uses_tma,
+        "load_bytes": assembly.load_bytes,
+        "shared_loads": assembly.shared_loads,
+        "second_pass": kernels[-1].kernel.name if schedule.split_k > 1 else None,
+        "reason": variants[0].reason,
+        "narrow_dim": variants[0].narrow_dim,
+        "filters": [_removal(each) for each in variants[0].removals],
+        "notes": notes,
+        "source": program.generated.source if program else "",
+        "assembly": code.assembly,
+    }
+
+
+def _shape(schedule: Schedule) -> dict[str, Any]:
+    return {
+        "tile": list(schedule.tile),
+        "warps": schedule.warps,
+        "stages": schedule.stages,
+        "split_k": schedule.split_k,
+        "swapped": schedule.swap,
+    }
+
+
+def _removal(removal: Removal) -> dict[str, Any]:
+    tiles = sorted({schedule.tile for schedule in removal.schedules})
+    return {
+        "name": removal.name,
+        "reason": removal.reason,
+        "removed": len(removal.schedules),
+        "final": removal.final,
+        "tiles": ["x".join(map(str, tile)) for tile in tiles],
+    }
+
+
+def _filters(plan: Plan) -> dict[str, str]:
+    """What each filter removed, over all the size ranges."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for variant in plan.variants:
+        counts.update({(each.name, each.reason): len(each.schedules) for each in variant.removals})
+    lines = [f"'{name}' removed {count} ({reason})" for (name, reason), count in counts.items()]
+    return {"filters": "; ".join(lines)} if lines else {}
+
+
+def _vendor_copies(spec: Spec) -> dict[str, str]:
+    copied = copied_bytes(spec.region, spec.target)
+    if copied == 0 or not (spec.autotune_vendor or spec.candidate == "vendor"):
+        return {}
+    size = f"{copied / 1e6:.3g} MB" if isinstance(copied, int) else f"{describe(copied)} bytes"
+    return {"vendor": f"its path, where it is chosen, writes and holds {size} of operands on each call"}
+
+
+def packed_memories(region: Region) -> dict[str, list[Memory]]:
+    """The packed tensors, by their role in the product."""
+    found = {
+        "lhs": [memory for each in region.products for _, memory in loads(each.lhs)],
+        "rhs": [memory for each in region.products for _, memory in loads(each.rhs)],
+        "acc": [store.memory for section in region.sections for store in section.stores],
+    }
+    return {role: packed for role, memories in found.items() if (packed := [m for m in memories if m.tiles])}
+
+
+@dataclass(frozen=True)
+class Entry:
+    finding: Finding
+    as_run: bool = False  # the kernels that have run in this process, in place of all the planned ones
+
+    @property
+    def spec(self) -> Spec | None:
+        return self.finding.spec if self.finding.claimed else None
+
+    @cached_property
+    def choices(self) -> list[tuple[list[Variant], Choice]]:
+        """One for each schedule, with all the size ranges that it serves."""
+        served: dict[Schedule, tuple[list[Variant], Choice]] = {}
+        for variant in self.spec.plan.variants if self.spec else ():
+            assert self.spec
+            if choice := choices.get((self.spec, variant)) if self.as_run else compile_and_check(self.spec, variant):
+                served.setdefault(choice.schedule, ([], choice))[0].append(variant)
+        return list(served.values())
+
+    @cached_property
+    def kernels(self) -> list[dict[str, Any]]:
+        return [describe_kernel(self.spec, *each) for each in self.choices] if self.spec else []
+
+    @cached_property
+    def row(self) -> dict[str, Any]:
+        """`to_dict()`, for those who only read it."""
+        return self.to_dict()
+
+    @property
+    def typical_flops(self) -> int:
+        """To put entries in order where sizes are dynamic."""
+        return evaluate(self.flops, {each.name: typical(each, _TYPICAL_SIZE) for each in symbols_of([self.flops])})
+
+    @property
+    def flops(self) -> Size:
+        finding = self.finding
+        if self.spec is None:
+            return normal(2 * finding.batch * finding.m * finding.n * finding.k)
+        return self.spec.region.flops
+
+    def to_dict(self) -> dict[str, Any]:
+        finding, spec = self.finding, self.spec
+        entry: dict[str, Any] = {
+            "op": finding.op,
+            "modules": list(finding.modules),
+            **{name: describe(getattr(finding, name)) for name in ("batch", "m", "n", "k")},
+            "dtype": finding.dtype,
+            "flops": describe(self.flops),
+            "gradient": finding.is_gradient,
+            "claimed": finding.claimed,
+            "reason": finding.reason,
+            "products": finding.products,
+            "chain": [each.n for each in spec.region.sections] if spec and spec.region.is_chain else [],
+            "narrow_dim": narrow_dimension(finding.m, finding.n).axis,
+            "accumulator": None,
+            "accumulator_cast": "none",
+            "fused": list(finding.fused),
+            "encodings": {},
+            "packed_bytes": 0,
+            "decisions": {},
+            "notes": list(finding.notes),
+            "ir": format_region(spec.region) if spec else None,
+            "kernels": [dict(kernel) for kernel in self.kernels],
+        }
+        return entry | (_decisions(spec) if spec else {})
+
+
+def _decisions(spec: Spec) -> dict[str, Any]:
+    region, plan, packed = spec.region, spec.plan, packed_memories(spec.region)
+    copies = {region.buffer(memory.tensor) for memories in packed.values() for memory in memories}
+    return {
+        "narrow_dim": plan.narrow_dim,
+        "accumulator": str(plan.accumulator),
+        "accumulator_cast": accumulator_cast(plan.accumulator, region.types.result),
+        "encodings": {role: first.tiles.encoding.to_dict() for role, (first, *_) in packed.items() if first.tiles},
+        "packed_bytes": describe(normal(sum(math.prod(each.shape) * each.dtype.bytes for each in copies))),
+        "decisions": dict(plan.reasons) | _filters(plan) | _vendor_copies(spec),
+    }

@@ -1,0 +1,119 @@
+"""What one call of a region costs: its launches, the bytes that they read and write, and its workspaces."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ...codegen.launch import KernelLaunch, plan_launch
+from ...ir.plan import VENDOR, Schedule, Variant
+from ...ir.program import Memory, axes_of
+from ...ir.region import Buffer, Region
+from ...ir.sizes import Size, evaluate, symbols_of
+from ...planning.vendor import LibraryCall, VendorPath, View, vendor_path
+from ...runtime.check import ranked_schedules
+from ...runtime.spec import Spec
+
+Values = Mapping[str, int]  # of a region's symbols, by name
+
+
+@dataclass(frozen=True)
+class Traffic:
+    launches: int
+    bytes: int
+    workspace_bytes: int
+
+
+def variant_for(spec: Spec, values: Values) -> Variant:
+    sizes = {axis: evaluate(getattr(spec.region, axis), values) for axis in "mnk"}
+    return next(each for each in spec.plan.variants if all(sizes[axis] <= limit for axis, limit in each.limits))
+
+
+def planned_schedule(spec: Spec, variant: Variant) -> Schedule:
+    """What runs unless it spills or loses a timing."""
+    if isinstance(spec.candidate, int):
+        return ranked_schedules(spec, variant)[: spec.candidate + 1][-1]
+    return VENDOR if spec.candidate == "vendor" and has_vendor_path(spec) else variant.schedule
+
+
+def has_vendor_path(spec: Spec) -> bool:
+    return isinstance(vendor_path(spec.region, spec.target), VendorPath)
+
+
+def traffic(spec: Spec, schedule: Schedule, values: Values) -> Traffic:
+    return _traffic(spec, schedule, tuple(values.items()))
+
+
+@lru_cache(maxsize=1024)  # equal layers ask the same
+def _traffic(spec: Spec, schedule: Schedule, items: tuple[tuple[str, int], ...]) -> Traffic:
+    values = dict(items)
+    region = spec.region
+    plan = plan_launch("counted", region, schedule, spec.target, evaluate(region.m, values))
+    calls = [step for step in plan.steps if isinstance(step, LibraryCall)]
+    workspaces = plan.workspaces
+    parts = [step.kernel.context.region for step in plan.steps if isinstance(step, KernelLaunch)]
+    buffers = {each.name: each for each in (*(b for part in parts for b in part.buffers), *region.buffers, *workspaces)}
+    workspaces += [buffers[each.result.tensor] for each in calls if each.allocates]
+    moved = sum(kernel_bytes(part, values) for part in parts)
+    moved += sum(_library_bytes(each, buffers, values) for each in calls)
+    held = sum(evaluate(each.span, values) * each.dtype.torch.itemsize for each in workspaces)
+    return Traffic(len(parts) + len(calls), moved, held)
+
+
+def kernel_bytes(region: Region, values: Values) -> int:
+    """Of each tensor, the part that is read and the part that is written, once, however many tiles share it.
+
+    Q, K and V read one `x`, which counts once. A row of a KV cache counts as a row.
+    """
+    parts: dict[tuple[str, bool], dict[object, int]] = {}
+    for memory, written, indices in _accesses(region, values):
+        terms = memory.access.terms
+        elements = math.prod(_extent(region, term.subaxis.axis, term.subaxis.extent, values) for term in terms)
+        if memory.tiles:
+            elements *= math.prod(memory.tiles.encoding.inner_tiles)
+        if memory.gather:
+            elements *= min(indices, evaluate(memory.gather.size, values))
+        parts.setdefault((memory.tensor, written), {})[memory.access.offset, elements] = elements
+    total = 0
+    for (name, _), sizes in parts.items():
+        buffer, elements = region.buffer(name), sum(sizes.values())
+        if all(symbol.name in values for symbol in symbols_of(buffer.shape)):
+            elements = min(elements, evaluate(math.prod(buffer.shape), values))
+        total += 0 if buffer.on_host else elements * buffer.dtype.torch.itemsize
+    return total
+
+
+def _extent(region: Region, axis: str, extent: Size, values: Values) -> int:
+    """With fewer rows than experts, some experts' weights are never read."""
+    size = evaluate(extent, values)
+    return min(size, evaluate(region.m, values)) if axis == "g" else size
+
+
+def _accesses(region: Region, values: Values) -> Iterator[tuple[Memory, bool, int]]:
+    """Each memory, whether it is written, and how many indices pick from it if it is gathered or scattered."""
+
+    def indices(memory: Memory, axes: frozenset[str], n: Size) -> int:
+        k = region.k if region.products else 1
+        sizes = {"b": region.batch, "m": region.m, "n": n, "k": k}
+        return math.prod(evaluate(sizes.get(axis, 1), values) for axis in axes - memory.access.axes)
+
+    programs = [(each.program, 1) for each in region.statistics]
+    programs += [(program, section.n) for section in region.sections for program in section.programs]
+    for program, n in programs:
+        for op, axes in zip(program, axes_of(program), strict=True):
+            if op.memory and op.kind in ("load", "partials") and op.memory.tensor not in region.passed_on:
+                yield op.memory, False, indices(op.memory, axes, n)
+    for section in region.sections:
+        varying = axes_of(section.epilogue)
+        for store in (each for each in section.stores if each.memory.tensor not in region.on_chip):
+            axes = frozenset[str]() if store.index is None else varying[store.index]
+            yield store.memory, True, indices(store.memory, axes, section.n)
+
+
+def _library_bytes(call: LibraryCall, buffers: Mapping[str, Buffer], values: Values) -> int:
+    total = 0
+    for view in dict.fromkeys([*call.arguments, *(value for _, value in call.options), call.result]):
+        if isinstance(view, View):
+            sizes = (size for size, stride in zip(view.shape, view.strides, strict=True) if stride != 0)
+            total += evaluate(math.prod(sizes), values) * buffers[view.tensor].dtype.torch.itemsize
+    return total
