@@ -27,7 +27,7 @@ from torch_mma_backend.runtime.check import compile_and_check
 from torch_mma_backend.runtime.kernels import TooLarge
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import TARGETS
-from torch_mma_backend.tools.workloads.block import Block
+from torch_mma_backend.tools.workloads.decoders import Block
 
 _CALLS = 20_000
 

@@ -21,6 +21,7 @@ from torch_mma_backend.runtime.check import compile_and_check
 from torch_mma_backend.runtime.kernels import product_kernel
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.tools.workloads import formats
+from torch_mma_backend.tools.workloads.program import Draw
 
 M, N, K = 16, 14336, 4096
 TARGETS = "sm_90", "sm_80", "gfx942", "gfx950"
@@ -48,7 +49,7 @@ def _bytes(dtype: torch.dtype, codes: torch.dtype) -> Layer:
 
 
 def _checkpoint(layout: formats.Format, dtype: torch.dtype) -> Layer:
-    return layout.linear, layout.random(N, K, dtype, "meta")
+    return layout.linear, layout.random(Draw("meta", dtype), N, K)
 
 
 FORMATS: dict[str, Callable[[torch.dtype], Layer]] = {

@@ -16,7 +16,7 @@ from torch_mma_backend.ir.sizes import next_power_of_two
 from torch_mma_backend.planning.candidates import instruction_for
 from torch_mma_backend.planning.planner import plan_region, predicted, rank
 from torch_mma_backend.planning.selection import select
-from torch_mma_backend.tools.report.table import plain_table
+from torch_mma_backend.tools.text import plain_table
 
 _TOP = 5
 

@@ -10,7 +10,7 @@ from tests.support import findings
 from torch_mma_backend.runtime.autotune import candidates
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import lookup
-from torch_mma_backend.tools.bench.suite import _SUITES, select
+from torch_mma_backend.tools.bench.problems import SUITES, select
 from torch_mma_backend.tools.gpu_check.cases import CASES
 from torch_mma_backend.tools.gpu_check.judge import torch_settings
 from torch_mma_backend.tools.workloads.decoders import _PER_LAYER
@@ -19,21 +19,19 @@ _TWO_LAYERS = 4 + 2 * _PER_LAYER  # of a decoder's tensors; further layers only 
 
 
 def specs_of_problem(problem, target):
-    tensors = [
-        tensor.to(fp8_of(target)) if tensor.dtype == torch.float8_e4m3fn else tensor
-        for tensor in problem.tensors("meta")
-    ]
+    program = problem.program("meta")
+    tensors = [x.to(fp8_of(target)) if x.dtype == torch.float8_e4m3fn else x for x in program.tensors]
     if ".model." in problem.name:
         del tensors[_TWO_LAYERS:]
-    for tensor in tensors[: problem.trained]:
-        tensor.requires_grad_()
-    with torch.set_grad_enabled(problem.trained > 0):
-        return _specs(problem.function, tensors, target, dynamic=False)
+    for tensor in tensors:
+        tensor.requires_grad_(program.backward and tensor.is_floating_point())
+    with torch.set_grad_enabled(program.backward):
+        return _specs(program.function, tensors, target, dynamic=False)
 
 
 def specs_of_case(case, target):
     """Raises NotOnTarget for a case that the target can't run."""
-    call = case.calls(lookup(target), "meta")[0]
+    call = case.programs(lookup(target), "meta")[0]
     tensors = [tensor.requires_grad_(case.backward and tensor.is_floating_point()) for tensor in call.tensors]
     if len({case.sizes[0], *case.more_rows}) > 1:
         torch._dynamo.mark_dynamic(tensors[0], 0)
@@ -50,7 +48,7 @@ def _specs(fn, tensors, target, **options):
 
 PROGRAMS = {
     **{f"gpu-check:{case.name}": partial(specs_of_case, case) for case in CASES},
-    **{f"bench:{problem.name}": partial(specs_of_problem, problem) for problem in select(_SUITES, ["*"])},
+    **{f"bench:{problem.name}": partial(specs_of_problem, problem) for problem in select(SUITES, ["*"])},
 }
 
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from .tools.report.plan import plan
     from .tools.report.report import Report, what_ran
 
+__version__ = "0.2.0"
+
 __all__ = [
     "MmaError",
     "OptionError",
@@ -46,7 +48,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Inductor takes seconds to import, and a compiled graph that loads its kernels doesn't need our tools."""
+    """Imports a public name at its first use, since Inductor takes seconds to load and few programs need our tools."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

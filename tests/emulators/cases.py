@@ -24,6 +24,6 @@ def record_case(name, targets, most_k=512, most_n=14336, **how):
     """The case's launches. K and the longest N are cut, which leaves the loops as they are."""
     case = BY_NAME[name]
     m, n, k = case.sizes
-    call = case.recipe(_QuickDraw(lookup(targets[0]), "cpu", case.dtype), m, min(n, most_n), min(k, most_k + k % 128))
+    call = case.recipe(_QuickDraw("cpu", case.dtype, lookup(targets[0])), m, min(n, most_n), min(k, most_k + k % 128))
     with torch_settings(case):
         return record(call.function, call.tensors, targets, backward=case.backward, options=case.options, **how)

@@ -63,7 +63,7 @@ def test_delayed_scaling_in_the_machine_code():
 def test_a_case_of_gpu_check(name, target):
     case = BY_NAME[name]
     try:
-        call = case.calls(lookup(target), "cpu", reduced=True)[0]
+        call = case.programs(lookup(target), "cpu", reduced=True)[0]
     except NotOnTarget as error:
         pytest.skip(str(error))
     assert find_races(call.function, call.tensors, [target], backward=case.backward, options=case.options) == []

@@ -134,5 +134,5 @@ def test_llamas_pair_keeps_its_main_loops(target, at_any_size):
 
 def test_gpu_checks_case_reaches_it():
     case = next(case for case in CASES if case.name == "norm.between-products")
-    (call,) = case.calls(lookup("sm_90"), "meta")
+    (call,) = case.programs(lookup("sm_90"), "meta")
     assert findings(call.function, *call.tensors, target="sm_90")[1].spec.region.statistics

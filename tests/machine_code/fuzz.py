@@ -28,6 +28,7 @@ from torch_mma_backend.runtime.kernels import TooLarge
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import SIBLINGS, TARGETS
 from torch_mma_backend.tools.workloads.formats import FORMATS
+from torch_mma_backend.tools.workloads.program import Draw
 
 SIZES = (1, 2, 3, 8, 13, 16, 17, 32, 40, 64, 100, 128, 256, 520, 768, 1024, 1364, 2048, 4096, 8192, 14336, 50257)
 HIDDEN = (1, 8, 16, 48, 64, 64, 96, 128, 200, 256, 384, 1000)
@@ -168,7 +169,9 @@ class Problem:
         self.n, self.k = (-(-size // 128) * 128 for size in (self.n, self.k))
         self.dynamic, name = "m" if "m" in self.dynamic else "", self.random.choice(list(FORMATS))
         self.tensor("x", "mk")
-        tensors = {f"t{i}": each for i, each in enumerate(FORMATS[name].random(self.n, self.k, self.dtype, "meta"))}
+        tensors = {
+            f"t{i}": each for i, each in enumerate(FORMATS[name].random(Draw("meta", self.dtype), self.n, self.k))
+        }
         self.args |= tensors
         self.lines.append(f"y = FORMATS[{name!r}].linear(x, {', '.join(tensors)})")
         return self.dtype

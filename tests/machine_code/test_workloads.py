@@ -11,8 +11,7 @@ from torch_mma_backend.planning.cost import count_programs
 from torch_mma_backend.planning.planner import plan_region
 from torch_mma_backend.planning.ranges import sizes_near
 from torch_mma_backend.planning.work import summarise
-from torch_mma_backend.tools.bench.problems import in_format
-from torch_mma_backend.tools.workloads.matmuls import workloads
+from torch_mma_backend.tools.bench.problems import in_format, matmuls
 
 QUICK = ("llama3-8b.qkv.decode.m16", "gpt2.lm_head_dgrad.train-bwd.m4096", "mixtral-8x7b.experts_down.prefill.m1024")
 
@@ -26,7 +25,7 @@ def region_of(fn, tensors, target):
 
 def problems():
     """CI takes every problem for sm_90 and gfx942, and every fourth for gfx1100."""
-    for i, each in enumerate(workloads()):
+    for i, each in enumerate(matmuls()):
         slow = [pytest.mark.slow] * (each.name not in QUICK)
         yield pytest.param(each, ("sm_90", "gfx942"), id=each.name, marks=slow)
         yield pytest.param(each, ("gfx1100",), id=f"{each.name}-gfx1100", marks=pytest.mark.full if i % 4 else slow)
@@ -35,7 +34,8 @@ def problems():
 @pytest.mark.parametrize(("problem", "targets"), list(problems()))
 def test_workload(problem, targets):
     for target in targets:
-        region = region_of(problem.function, problem.tensors("meta"), target)
+        program = problem.program("meta")
+        region = region_of(program.function, program.tensors, target)
         built, work = build(region, target).assert_sound(), summarise(region, sizes_near(region, 1))
         if all(operand.load_bytes == 16 for loop in work.loops for operand in (loop.lhs, *loop.rhs)) and work.k > 32:
             assert built.assembly.load_bytes == 16, (target, built.schedule)
@@ -65,11 +65,9 @@ def cases(kinds, targets, quick):
     ),
 )
 def test_quantised(kind, target, rows):
-    problem = in_format(kind, kind, rows, 4096, 4096)
-    tensors = [
-        each.to(fp8_of(target)) if each.dtype == torch.float8_e4m3fn else each for each in problem.tensors("meta")
-    ]
-    built = build(region_of(problem.function, tensors, target), target).assert_sound()
+    program = in_format(kind, kind, rows, 4096, 4096).program("meta")
+    tensors = [each.to(fp8_of(target)) if each.dtype == torch.float8_e4m3fn else each for each in program.tensors]
+    built = build(region_of(program.function, tensors, target), target).assert_sound()
     assert built.schedule.intrinsic or rows == 1
     if kind == "fp8" and rows > 1:
         assert any(word in built.schedule.intrinsic for word in ("e4m3", "fp8", "f8f6f4"))

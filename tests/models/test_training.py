@@ -17,7 +17,7 @@ from tests.models.zoo import example, small
 from tests.support import AMD, DEVICE, GPU, NVIDIA, assert_same, compiled, launches, rand, regions
 from torch_mma_backend.backend import register
 from torch_mma_backend.testing import count_matmuls
-from torch_mma_backend.tools.workloads.block import Block
+from torch_mma_backend.tools.workloads.decoders import Block
 
 pytestmark = pytest.mark.numeric
 

@@ -5,7 +5,7 @@ import torch
 
 from tests.passes.traffic import judge, judge_program
 from tests.support import assert_same, compiled, findings, launches, regions, whole
-from torch_mma_backend.tools.bench import suite
+from torch_mma_backend.tools.bench.problems import select
 
 ON_CHIP = ("retrieval.max", "retrieval.argmax", "retrieval.top-10", "k-means", "clip.loss", "mlp.64-wide")
 
@@ -69,9 +69,10 @@ def test_random_programs(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("problem", suite.select(["other-models"], ["*"]), ids=lambda each: each.name)
+@pytest.mark.parametrize("problem", select(["other-models"], ["*"]), ids=lambda each: each.name)
 def test_other_models(problem):
-    found = judge(problem.function, *problem.tensors("meta"))
+    program = problem.program("meta")
+    found = judge(program.function, *program.tensors)
     assert not found.is_worse, found
     if problem.name in ON_CHIP:
         assert found.ours["bytes"] <= found.theirs["bytes"] / 4

@@ -15,6 +15,7 @@ from torch_mma_backend.runtime.choice import Choice
 from torch_mma_backend.tools.cli import main
 from torch_mma_backend.tools.workloads import hub
 from torch_mma_backend.tools.workloads.formats import FORMATS
+from torch_mma_backend.tools.workloads.program import Draw
 from torch_mma_backend.tools.workloads.quantised_models import follow_quantization_config
 
 M, N, K = 16, 14336, 4096
@@ -23,7 +24,7 @@ SLOW = pytest.mark.slow
 
 def layer(name, n=N):
     x = torch.empty(M, K, dtype=torch.bfloat16, device="meta")
-    return FORMATS[name].linear, x, *FORMATS[name].random(n, K, torch.bfloat16, "meta")
+    return FORMATS[name].linear, x, *FORMATS[name].random(Draw("meta"), n, K)
 
 
 @pytest.mark.skipif(bool(GPU), reason="it stands in for a GPU")
@@ -108,6 +109,6 @@ def test_gpt_oss_experts_read_mxfp4(tmp_path):
 def test_an_unknown_method_is_named(tmp_path, capsys):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 64}
     path = saved(tmp_path, {"quant_method": "hqq"}, **sizes)
-    with mock.patch("torch_mma_backend.tools.report.explain.explain_step"):
+    with mock.patch("torch_mma_backend.tools.cli.commands.explain_step"):
         assert main(["explain", path, "--target", "sm_80"]) == 0
     assert "We don't know its quantization_config (method 'hqq')" in capsys.readouterr().out

@@ -59,7 +59,7 @@ def test_a_casts_bound_holds(dtype):
 )
 def test_the_size_of_the_blocks_changes_nothing(case):
     target, calls = lookup(NVIDIA), []
-    call = case.calls(target, "cpu", reduced=True)[0]
+    call = case.programs(target, "cpu", reduced=True)[0]
 
     def record(region, variant, failures, *args):
         calls.append((region.spec.region, args))

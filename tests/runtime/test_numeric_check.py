@@ -94,7 +94,7 @@ def marks(case):
 def test_a_kernel_that_is_broken_on_purpose_is_caught(case):
     target = lookup((NVIDIA, AMD)[CASES.index(case) % 2])
     try:
-        call = case.calls(target, DEVICE, reduced=not GPU)[0]
+        call = case.programs(target, DEVICE, reduced=not GPU)[0]
     except NotOnTarget as reason:
         pytest.skip(str(reason))
     checks, fault = {}, NumericCheck.fault

@@ -23,7 +23,7 @@ from torch_mma_backend.runtime.choice import Choice, choices
 from torch_mma_backend.runtime.clocks import Method
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.scratch import Scratch, Values
-from torch_mma_backend.tools.timing import graph_clock
+from torch_mma_backend.tools.measure import graph_clock
 
 pytestmark = [pytest.mark.seam, pytest.mark.skipif(bool(GPU), reason="it stands in for a GPU")]
 

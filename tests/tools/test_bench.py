@@ -13,13 +13,20 @@ from tests.support import DEVICE, NVIDIA, launches
 from torch_mma_backend.errors import MmaError
 from torch_mma_backend.runtime.autotune import time_candidates
 from torch_mma_backend.targets import lookup
-from torch_mma_backend.tools import timing
+from torch_mma_backend.tools import measure
 from torch_mma_backend.tools.bench import suite
 from torch_mma_backend.tools.bench.measure import Bench
-from torch_mma_backend.tools.bench.problems import FORMATS, in_format
+from torch_mma_backend.tools.bench.problems import (
+    PLAIN_FORMATS,
+    decoder,
+    from_row,
+    in_format,
+    loss_step,
+    matmuls,
+    select,
+)
 from torch_mma_backend.tools.cli import main
-from torch_mma_backend.tools.workloads import decoders as models
-from torch_mma_backend.tools.workloads.matmuls import from_row, workloads
+from torch_mma_backend.tools.workloads.decoders import Decoder
 
 pytestmark = pytest.mark.numeric
 TARGET = replace(lookup(NVIDIA), l2_bytes=8192)
@@ -123,12 +130,12 @@ def test_a_deep_or_a_large_file_is_not_resumed(tmp_path):
 @pytest.mark.parametrize(
     "make",
     [
-        *(lambda kind=kind: in_format(kind, kind, 4, 64, 256) for kind in FORMATS),
-        lambda: models.loss_step("loss", models.Config(32, 96, 4, 2, 1, 200), 12),
-        lambda: models.decoder("decoder", models.Config(64, 96, 4, 2, 1, 50), 2, 1, 8),
+        *(lambda kind=kind: in_format(kind, kind, 4, 64, 256) for kind in PLAIN_FORMATS),
+        lambda: loss_step("loss", Decoder(32, 96, 4, 2, 1, 200), 12),
+        lambda: decoder("decoder", Decoder(64, 96, 4, 2, 1, 50), 2, 1, 8),
         problem,
     ],
-    ids=[*FORMATS, "loss", "decoder", "max-autotune"],
+    ids=[*PLAIN_FORMATS, "loss", "decoder", "max-autotune"],
 )
 def test_every_kind_of_problem(make):
     peers = ["eager", "max-autotune"][: 1 + (make is problem)]
@@ -149,30 +156,38 @@ def test_the_graph_clock_divides_by_what_it_captured():
     call = mock.Mock()
     with (
         mock.patch.object(torch.cuda, "synchronize"),
-        mock.patch.object(timing, "do_bench_cudagraph", lambda one_round, **_: one_round() or [0.625] * 10),
+        mock.patch.object(measure, "do_bench_cudagraph", lambda one_round, **_: one_round() or [0.625] * 10),
     ):
-        samples = timing.graph_clock([call] * 5)
+        samples = measure.graph_clock([call] * 5)
     assert call.call_count == 5
     assert set(samples) == {2500 / 20}
 
 
 def test_there_are_79_problems_and_each_has_a_reference():
-    assert len(workloads()) == 79
-    for each in workloads():
+    assert len(matmuls()) == 79
+    for each in matmuls():
         if "experts" not in each.name:  # their groups have no sizes on the meta device
-            tensors = each.tensors("meta")
-            assert [t.shape for t in each.reference(*tensors)] == [t.shape for t in each.function(*tensors)]
+            program = each.program("meta")
+            assert [t.shape for t in program.reference()] == [t.shape for t in program.function(*program.tensors)]
+
+
+def test_the_reference_of_experts_is_a_product_for_each_group():
+    row = {"name": "", "model": "", "phase": "", "batch": 3, "M": 20, "N": 16, "K": 32, "dtype": "bf16", "param": "B"}
+    program = from_row(row | {"layout": {"B": "col"}, "epilogue": "none", "op": "_grouped_mm"}).program("cpu")
+    x, weights, ends = program.tensors
+    expert_of_row = torch.bucketize(torch.arange(20), ends, right=True)
+    torch.testing.assert_close(program.reference(), [(x.double()[:, None] @ weights.double()[expert_of_row])[:, 0]])
 
 
 def test_the_small_suite_has_weights_under_15m_elements_at_up_to_256_rows():
-    problems = suite.select(["small"], ["*"])
+    problems = select(["small"], ["*"])
     assert len({each.name for each in problems}) == 60
-    assert {len(each.tensors("meta")[0]) for each in problems} == {1, 8, 32, 128, 256}
+    assert {len(each.program("meta").tensors[0]) for each in problems} == {1, 8, 32, 128, 256}
     for each in problems:
-        tensors = each.tensors("meta")
-        assert each.flops == len(tensors[0]) * each.weight_bytes
+        program = each.program("meta")
+        assert each.flops == len(program.tensors[0]) * each.weight_bytes
         assert each.weight_bytes < 2 * 15e6
-        assert [t.shape for t in each.reference(*tensors)] == [t.shape for t in each.function(*tensors)]
+        assert [t.shape for t in program.reference()] == [t.shape for t in program.function(*program.tensors)]
 
 
 def test_the_small_suite_compiles_without_a_gpu(capsys):

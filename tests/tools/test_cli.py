@@ -11,10 +11,25 @@ from pathlib import Path
 
 import pytest
 
+import torch_mma_backend as mma
 from tests.support import GPU
 from torch_mma_backend.tools.cli import main
 
 CHECKOUT = Path(__file__).parents[2]
+
+
+def test_the_version_is_the_changelogs_and_needs_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "torch_mma_backend", "--version"]
+    result = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=True)
+    assert result.stdout == f"torch-mma {mma.__version__}\n"
+    assert not re.search(r" torch$", result.stderr, re.MULTILINE)
+    assert re.search(r"^## (\S+)", (CHECKOUT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == mma.__version__
+
+
+def test_a_missing_triton_is_one_line(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert main(["targets"]) == 1
+    assert "needs Triton" in capsys.readouterr().err
 
 
 def test_targets(capsys):
@@ -90,4 +105,5 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert demo.returncode == 0, demo.stderr
     assert "interpreter" in demo.stdout
     assert "Matrix instructions in the assembly: v_mfma" in demo.stdout
-    assert (site / "torch_mma_backend" / "tools" / "bench" / "workloads.json").exists()
+    assert (site / "torch_mma_backend" / "tools" / "workloads" / "matmuls.json").exists()
+    assert (site / f"torch_mma_backend-{mma.__version__}.dist-info").exists()

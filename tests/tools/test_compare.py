@@ -7,7 +7,8 @@ import torch.nn.functional as F
 import torch_mma_backend as mma
 from tests.fake_cuda import launch_count, wrapper
 from tests.support import AMD, DEVICE, GPU, launches, options_for, rand, regions
-from torch_mma_backend.tools.measure import Difference, Step, measure
+from torch_mma_backend.tools.distance import Difference
+from torch_mma_backend.tools.measure import Step, measure
 
 pytestmark = pytest.mark.seam
 

@@ -26,16 +26,18 @@ from torch_mma_backend.compat.stand_in import stand_in_gpu
 from torch_mma_backend.ir.plan import Kind
 from torch_mma_backend.planning.vendor import vendor_path
 from torch_mma_backend.targets import lookup
-from torch_mma_backend.tools.cli import gpu_check, main
-from torch_mma_backend.tools.gpu_check.cases import CASES, FAMILIES, LINEAR
+from torch_mma_backend.tools.cli import main
+from torch_mma_backend.tools.gpu_check import steps as gpu_check
+from torch_mma_backend.tools.gpu_check.cases import CASES, FAMILIES, Case
 from torch_mma_backend.tools.gpu_check.judge import Verdict, judge, options_of, relative_error, torch_settings
 from torch_mma_backend.tools.gpu_check.workers import Setup, jobs_of, run_jobs
 from torch_mma_backend.tools.trial import Trial
-from torch_mma_backend.tools.workloads.program import Call, Case
+from torch_mma_backend.tools.workloads.layers import linear
+from torch_mma_backend.tools.workloads.program import Program
 
 SLOW, FULL, SEAM = pytest.mark.slow, pytest.mark.full, pytest.mark.seam
 QUICK = {"int4-weights.prefill", "mxfp4", "experts.gathered-and-gated"}
-SMALL = Case("small", LINEAR, (8, 32, 32), candidates=("auto",))
+SMALL = Case("small", linear, (8, 32, 32), candidates=("auto",))
 
 
 def test_the_table_reaches_every_kind_of_kernel():
@@ -50,7 +52,7 @@ def test_the_table_reaches_every_kind_of_kernel():
 )
 def test_an_h100s_plan_reaches_what_the_row_says(case):
     target = lookup("sm_90")
-    call = case.calls(target, "meta")[0]
+    call = case.programs(target, "meta")[0]
     with torch_settings(case):
         found = findings(call.function, *call.tensors, target="sm_90", inductor=options_of(case, "auto", target))
     assert found
@@ -108,10 +110,10 @@ def test_the_oracle_notices_one_lost_term_and_one_bad_element():
 
 def test_a_case_fails_if_it_is_wrong_or_no_kernel_of_ours_ran():
     def other_oracle(*sizes):
-        return replace(LINEAR(*sizes), exact=lambda x, w, b: x @ w.T)
+        return replace(linear(*sizes), exact=lambda x, w, b: x @ w.T)
 
     def no_matmul(draw, *sizes):
-        return Call(lambda x: x.view(-1), (draw.normal(4, 4),))
+        return Program(lambda x: x.view(-1), (draw.normal(4, 4),))
 
     verdicts = [judge(replace(SMALL, recipe=each), 0, lookup(NVIDIA), bool(GPU)) for each in (other_oracle, no_matmul)]
     assert [verdict.status for verdict in verdicts] == ["wrong", "failed"]
@@ -218,7 +220,7 @@ def test_it_ends_with_one_table_and_fails_only_for_what_went_wrong(trouble, monk
         (tmp_path / "bench.json").write_text(json.dumps({"problems": [wrong if trouble == "problem" else row]}))
         return -11 if trouble == "benchmark" else None
 
-    monkeypatch.setattr("torch_mma_backend.tools.gpu_check.workers.run_jobs", run_jobs)
+    monkeypatch.setattr(gpu_check, "run_jobs", run_jobs)
     monkeypatch.setattr(gpu_check, "step", step)
     (tmp_path / "cases.jsonl").write_text("of an earlier run")
     assert main(["gpu-check", "--out", str(tmp_path)]) == (trouble is not None)
@@ -273,7 +275,7 @@ def on_fake_gpu(tensor):
 def test_torch_accepts_every_case_on_fake_cuda_tensors():
     """Some of torch's checks of shapes and layouts are made only for CUDA tensors."""
     for case in CASES:
-        for call in case.calls(lookup("sm_90"), "meta"):
+        for call in case.programs(lookup("sm_90"), "meta"):
             with stand_in_gpu(H100), FakeTensorMode():
                 assert named_tensors(call.function(*map(on_fake_gpu, call.tensors)), "")
 
@@ -286,7 +288,7 @@ def test_torch_accepts_every_case_on_fake_cuda_tensors():
 def test_each_case_compiles_for_fake_cuda_tensors_with_its_backward_pass(case):
     """Dynamo, AOTAutograd, our passes and Inductor's wrapper, at the sizes that a GPU gets."""
     target, wrappers, codegen = lookup("sm_90"), [], GraphLowering.codegen
-    call = case.calls(target, "meta")[0]
+    call = case.programs(target, "meta")[0]
     options = options_of(case, case.candidates[0], target)
 
     def tensors():

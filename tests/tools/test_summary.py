@@ -8,7 +8,7 @@ from torch import nn
 import torch_mma_backend as mma
 from tests.tools.test_report import Page
 from torch_mma_backend.tools.cli import main
-from torch_mma_backend.tools.units import amount, change, percent
+from torch_mma_backend.tools.text import amount, change, percent
 
 
 def explain(fn, *args, **kwargs):

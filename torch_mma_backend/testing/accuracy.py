@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from ..compat import dynamo
 from ..compat.dispatch import GroupsInFloat64, map_tensors, named_tensors
 from ..errors import OptionError
 from ..options import split_options, with_target
+from ..tools.distance import random_signs, rms
+from ..tools.measure import compile_apart
 from .counting import MatmulCount, count_matmuls
 
 _WORST_SHOWN = 8
@@ -62,19 +65,14 @@ def assert_accurate(
     __tracebackhide__ = True
     if not 0 < factor < math.inf:
         raise OptionError(f"factor must be a positive number, not {factor!r}.")
-    options, model, inputs = with_target(options, target), dynamo.uncompiled(model), (args, kwargs)
+    options = with_target(options, target)
+    model = dynamo.uncompiled(model)
+    inputs = args, kwargs
     given = [*named_tensors(inputs, "").values(), *(model.parameters() if isinstance(model, Module) else ())]
     gpus = {tensor.device for tensor in given if tensor.is_cuda}
     if not split_options(options)[0].target and not gpus:
         raise OptionError('The tensors are not on a GPU, so name a target to interpret, such as target="gfx942".')
-
-    def compile_(fn: Callable[..., Any]) -> Callable[..., Any]:
-        def entry(*args: Any, **kwargs: Any) -> Any:
-            return fn(*args, **kwargs)
-
-        # With code of its own, it uses up none of the recompilations that the user's model is allowed.
-        return torch.compile(dynamo.fresh_copy(entry), backend=backend, dynamic=dynamic, options=options)
-
+    compile_ = partial(compile_apart, backend=backend, dynamic=dynamic, options=options)
     with torch.random.fork_rng(devices=gpus):
         before = _random_state(gpus)
         _, eager = _run(model, inputs, backward)
@@ -104,7 +102,7 @@ def _run(
     wrap: Callable[..., Any] = lambda model: model,
     in_float64: bool = False,
 ) -> tuple[Any, dict[str, Tensor]]:
-    """The output of a copy of the model, and its tensors and gradients by name."""
+    """Runs a copy of the model, and returns its output, and its tensors and gradients by name."""
 
     def prepare(tensor: Tensor) -> Tensor:
         wide = in_float64 and tensor.is_floating_point()
@@ -132,11 +130,8 @@ def _gradients(outputs: list[Tensor], leaves: dict[str, Tensor]) -> dict[str, Te
     outputs = [output for output in outputs if output.requires_grad]
     if not outputs or not leaves:
         raise OptionError("backward=True needs an output that depends on a parameter or input that requires grad.")
-    # Every format holds 1 and -1, so all three runs get the same seeds. A plain sum would cancel in a norm.
-    signs = torch.Generator().manual_seed(0)
-    seeds = [(torch.randint(2, each.shape, generator=signs, device="cpu") * 2 - 1).to(each) for each in outputs]
     with torch.autocast(outputs[0].device.type, enabled=False) if _autocast(outputs[0]) else nullcontext():
-        gradients = torch.autograd.grad(outputs, list(leaves.values()), seeds, materialize_grads=True)
+        gradients = torch.autograd.grad(outputs, list(leaves.values()), random_signs(outputs), materialize_grads=True)
     return {f"{name}.grad": gradient for name, gradient in zip(leaves, gradients, strict=True)}
 
 
@@ -146,9 +141,9 @@ def _autocast(tensor: Tensor) -> torch.dtype | None:
 
 
 def _epsilon(tensors: list[Tensor]) -> float:
-    """Of the coarsest format in which the model computes. Narrower ones only store weights."""
+    """Returns the epsilon of the coarsest format in which the model computes. Narrower ones only store weights."""
     dtypes = [dtype for tensor in tensors for dtype in (tensor.dtype, _autocast(tensor)) if dtype]
-    return max((torch.finfo(each).eps for each in dtypes if each.is_floating_point and each.itemsize > 1), default=0)
+    return max((torch.finfo(kind).eps for kind in dtypes if kind.is_floating_point and kind.itemsize > 1), default=0)
 
 
 def _errors(
@@ -159,7 +154,8 @@ def _errors(
         raise AssertionError(f"The compiled model returned {list(got)}, and eager {list(eager)}.")
     errors = {}
     for name, ours in got.items():
-        theirs, truth = eager[name], exact[name]
+        theirs = eager[name]
+        truth = exact[name]
         if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
             raise AssertionError(f"{name} is {ours.dtype} {ours.shape}, and in eager {theirs.dtype} {theirs.shape}.")
         if truth.shape != ours.shape:
@@ -168,25 +164,21 @@ def _errors(
             if wrong := int(((ours != theirs) & (ours != truth)).sum()):
                 raise AssertionError(f"{wrong} elements of {name} are neither eager's nor the float64 run's.")
             continue
-        ours, theirs, truth = (_widened(each) for each in (ours, theirs, truth))
+        ours, theirs, truth = (_widened(tensor) for tensor in (ours, theirs, truth))
         finite = theirs.isfinite() & truth.isfinite()
         # Eager may overflow between operators, where a fused kernel keeps float32.
         agrees = ours.isclose(theirs, 0, 0, equal_nan=True) | ours.isclose(truth, epsilon**0.5, 0, equal_nan=True)
         if wrong := int(torch.where(finite, ~ours.isfinite(), ~agrees).sum()):
             raise AssertionError(f"{name} has infinities or NaNs that differ from eager's, in {wrong} elements.")
-        ours, theirs, truth = ours[finite], theirs[finite], truth[finite]
+        ours, theirs, truth = (tensor[finite] for tensor in (ours, theirs, truth))
         # Eager can be lucky with a few numbers, such as a loss, so one rounding of one element is let off.
-        luck = epsilon * _rms(truth) / math.sqrt(max(truth.numel(), 1))
-        errors[name] = Error(_rms(ours - truth), _rms(theirs - truth), factor * _rms(theirs - truth) + luck)
+        luck = epsilon * rms(truth) / math.sqrt(max(truth.numel(), 1))
+        errors[name] = Error(rms(ours - truth), rms(theirs - truth), factor * rms(theirs - truth) + luck)
     return errors
 
 
 def _widened(tensor: Tensor) -> Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).to_dense().double()
-
-
-def _rms(values: Tensor) -> float:
-    return float(values.square().mean().sqrt()) if values.numel() else 0.0
 
 
 def _worst(errors: Mapping[str, Error]) -> list[str]:

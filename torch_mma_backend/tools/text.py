@@ -1,15 +1,19 @@
-"""Paragraphs and small tables that fit the terminal."""
+"""Text for the terminal: paragraphs and tables that fit it, and numbers in words."""
 
 import io
 import shutil
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
-_NARROWEST, _WIDEST = 60, 120
+_NARROWEST = 60
+_WIDEST = 120
+_TABLE_WIDTH = 160
 _GAP = 2  # between columns
 
 
@@ -22,7 +26,7 @@ def paragraph(words: str) -> str:
 
 
 def grid(heads: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> str:
-    """The last `numbers` columns are set to the right, and never fold."""
+    """Lays out a small table, whose last `numbers` columns are set to the right and never fold."""
     table = Table(box=None, pad_edge=False)
     for i, head in enumerate(heads):
         is_number = i >= len(heads) - numbers
@@ -33,11 +37,11 @@ def grid(heads: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> s
     names, *others = zip(heads, *rows, strict=True)
     taken = sum(max(_longest_word([head]), *map(len, cells)) + _GAP for head, *cells in others[-numbers:])
     table.columns[0].width = _names_width(names, _width() - taken - _GAP * (len(others) > numbers))
-    return printed(table, _width())
+    return _printed(table, _width())
 
 
 def _names_width(names: Sequence[str], room: int) -> int:
-    """Half of the room that numbers leave, or up to three quarters where that keeps a layer's name on one line."""
+    """Gives names half of the room that numbers leave, or up to three quarters if that keeps each on one line."""
     return min(max(map(len, names)), max(room // 2, min(_longest_word(names), room * 3 // 4)))
 
 
@@ -45,12 +49,56 @@ def _longest_word(cells: Sequence[str]) -> int:
     return max(len(word) for cell in cells for word in cell.split(" "))
 
 
-def printed(table: Table, width: int) -> str:
+def folding_table(title: str, heads: Sequence[str], rows: Iterable[Iterable[str]], narrowest: int, **style: Any) -> str:
+    """Lays out a wide table, whose cells fold to fit the terminal, or a width of `narrowest` if that is more."""
+    columns = (Column(head, overflow="fold") for head in heads)
+    table = Table(*columns, title=Text(title), box=box.SIMPLE_HEAD, **style)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return _printed(table, max(shutil.get_terminal_size((_TABLE_WIDTH, 0)).columns, narrowest))
+
+
+def plain_table(title: str, rows: list[dict[str, str]]) -> str:
+    """Lays out rows of names and numbers, with room enough that they don't fold."""
+    cells = (row.values() for row in rows)
+    return folding_table(title, list(rows[0]), cells, _TABLE_WIDTH, pad_edge=False, collapse_padding=True)
+
+
+def _printed(table: Table, width: int) -> str:
     out = io.StringIO()
     Console(file=out, width=width, color_system=None, force_jupyter=False).print(table)
     return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
 
 
 def printable(words: str) -> str:
-    """A user's text, with control characters spelled out."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in words)
+    """Spells out the control characters in a user's text."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in words)
+
+
+def amount(count: float) -> str:
+    """Words a count of bytes, in decimal units, to three digits."""
+    for unit in "B", "kB", "MB", "GB":
+        if abs(count) < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def percent(share: float) -> str:
+    """Words a share, which is never 0.0% for something, nor 100.0% for less than all."""
+    if 0 < share < 0.0005:
+        return "<0.1%"
+    return ">99.9%" if 0.9995 <= share < 1 else f"{share:.1%}"
+
+
+def change(ours: int, theirs: int) -> str:
+    """Words our figure as a change from theirs."""
+    if ours == theirs:
+        return "same"
+    if theirs and (share := abs(ours - theirs) / theirs) < 0.0005:
+        return "about the same"
+    return f"{'+' if ours > theirs else '-'}{share:.1%}" if theirs else "more"
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if abs(number) == 1 else plural or noun + 's'}"

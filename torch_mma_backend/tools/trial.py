@@ -8,20 +8,20 @@ from typing import Any
 import torch
 
 from ..targets import Target, from_device, lookup
-from .measure import Difference, Step, measure
+from .distance import Difference
+from .measure import Step, graph_clock, measure
 from .report.report import Report, what_ran
-from .timing import Call, graph_clock
 
 
 @dataclass(frozen=True)
 class Trial:
     target: Target
     on_gpu: bool
-    capturable: bool
+    capturable: bool  # whether a CUDA graph can hold the step; if not, it is timed with its launches
 
     @staticmethod
     def choose(name: str | None, *, default: str = "gfx942", capturable: bool = False) -> "Trial":
-        """On the GPU if it can run the named target's code, and otherwise in the interpreter."""
+        """Chooses the GPU if it can run the named target's code, and otherwise the interpreter."""
         own = from_device(torch.cuda.get_device_properties()) if torch.cuda.is_available() else None
         if own and (name is None or lookup(name).arch is own.arch):
             return Trial(own, True, capturable)
@@ -37,13 +37,13 @@ class Trial:
         return "cuda" if self.on_gpu else "cpu"
 
     def run(self, step: Step, options: Mapping[str, Any]) -> Report:
-        """Print the report, the distance from eager, and on a GPU the speed-up. `step` is on `device`."""
+        """Prints the report, the distance from eager, and on a GPU the speed-up. `step` is on `device`."""
         # The interpreter is there to show our kernels, so it takes every matmul.
         everything = {} if self.on_gpu else {"mma.coverage": "all"}
         options = {"mma.target": self.target.name, **everything, **options}
         if self.on_gpu:
-            # Not every model can be captured, so one that may not be is timed with its launches.
-            lines = measure(step, options, _graph_clock if self.capturable else None).lines()
+            clock = (lambda call: median(graph_clock([call]))) if self.capturable else None
+            lines = measure(step, options, clock).lines()
         else:
             difference = Difference.between(step.compiled(options, ours=True).results(), step.results())
             lines = [f"Largest error against eager {difference}"]
@@ -52,7 +52,3 @@ class Trial:
         found = dict.fromkeys(kernel["intrinsic"] for kernel in kernels if kernel["intrinsic"])
         print(f"Matrix instructions in the assembly: {', '.join(found) or 'none'}", *lines, sep="\n")
         return report
-
-
-def _graph_clock(call: Call) -> float:
-    return median(graph_clock([call]))

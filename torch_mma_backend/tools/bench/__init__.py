@@ -1,1 +1,1 @@
-"""`torch-mma bench`."""
+"""`torch-mma bench`, which times our kernels against eager and Inductor."""

@@ -1,7 +1,7 @@
 """One problem's row of results: timed, swept, or only compiled."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import median, quantiles
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat.dispatch import named_tensors
 from ...ir.plan import Schedule
 from ...ir.sizes import cdiv
 from ...planning.dispatch import every_candidate
@@ -21,11 +20,14 @@ from ...runtime.clocks import Calls
 from ...runtime.module import module_for
 from ...runtime.numeric_check import CannotJudge, NumericCheck
 from ...targets import Target
+from ..distance import relative_rms
+from ..measure import Call
 from ..report.explain import explain
-from ..timing import Sampler
-from ..workloads.matmuls import Problem, Rival
+from ..workloads.program import Function, Program
+from .problems import Problem, Rival
 
 Row = dict[str, Any]
+Sampler = Callable[[Sequence[Call]], list[float]]  # gives samples of one call's microseconds
 
 _MOST_COPIES = 128
 _COPY_BYTES = 2**30
@@ -64,72 +66,74 @@ class Bench:
             return facts | (self._swept if self.sweep else self._timed)(problem, self.clock)
 
     def copy_bandwidth(self) -> float | None:
-        """Bytes read and written in a second, by a copy far larger than L2."""
+        """Measures the bytes that a copy far larger than L2 reads and writes in a second."""
         if self.clock is None:
             return None
         source = torch.empty(min(_COPY_BYTES, 32 * self.target.l2_bytes), dtype=torch.uint8, device=self.device)
         return 2e6 * source.nbytes / median(self.clock([partial(torch.empty_like(source).copy_, source)]))
 
-    def _ours(self, problem: Problem, **options: Any) -> Callable[..., Any]:
+    def _ours(self, program: Program, **options: Any) -> Function:
         options = {"mma.target": self.target.name, **self.options, **options}
-        return torch.compile(problem.function, backend="mma", dynamic=False, options=options)
+        return torch.compile(program.function, backend="mma", dynamic=False, options=options)
 
     def _compiled_only(self, problem: Problem) -> Row:
         options = {"mma.coverage": "all", **self.options, "mma.target": self.target.name}
-        entries = explain(problem.function, *problem.tensors("meta"), dynamic=False, options=options).to_dict()[
-            "matmuls"
-        ]
-        kernels = {k["source"]: {key: k[key] for key in _SHOWN} for entry in entries for k in entry["kernels"]}
+        program = problem.program("meta")
+        entries = explain(program.function, *program.tensors, dynamic=False, options=options).to_dict()["matmuls"]
+        kernels = {kernel["source"]: kernel for entry in entries for kernel in entry["kernels"]}
         return {
             "times_us": {},
-            "kernels": list(kernels.values()),
-            "left": [e["reason"] for e in entries if not e["claimed"]],
+            "kernels": [{key: kernel[key] for key in _SHOWN} for kernel in kernels.values()],
+            "left": [entry["reason"] for entry in entries if not entry["claimed"]],
         }
 
     def _timed(self, problem: Problem, clock: Sampler) -> Row:
-        copies = min(cdiv(3 * self.target.l2_bytes, problem.traffic), _MOST_COPIES)
-        sets = [problem.tensors(self.device) for _ in range(copies)]
-        first = problem.spare(sets[0])
-        exact, function = problem.reference(*first), problem.function
+        count = min(cdiv(3 * self.target.l2_bytes, problem.traffic), _MOST_COPIES)
+        copies = [problem.program(self.device) for _ in range(count)]
+        program = copies[0].spare()
+        exact = program.reference()
         peers = {
-            "eager": function,
-            "inductor": torch.compile(function, dynamic=False),
-            "max-autotune": torch.compile(function, dynamic=False, mode="max-autotune-no-cudagraphs"),
+            "eager": program.function,
+            "inductor": torch.compile(program.function, dynamic=False),
+            "max-autotune": torch.compile(program.function, dynamic=False, mode="max-autotune-no-cudagraphs"),
         }
-        compared = {"mma": self._ours(problem), **{name: peers[name] for name in self.peers}}
-        runners = {name: Rival(problem.step(each)) for name, each in compared.items()}
+        compared = {"mma": self._ours(program), **{name: peers[name] for name in self.peers}}
+        runners = {name: Rival(program.step(function)) for name, function in compared.items()}
         row: Row = {key: {} for key in ("times_us", "spread", "first_call_s", "peak_bytes", "errors")}
         for name, runner in {**runners, **problem.rivals}.items():
             try:
-                calls = [partial(runner.function, *runner.prepare(*tensors)) for tensors in sets]
-                checked, start = runner.prepare(*problem.spare(first)), time.perf_counter()
-                result = runner.function(*checked)
+                calls = [partial(runner.function, *runner.prepare(*copy.tensors)) for copy in copies]
+                checked = runner.prepare(*program.spare().tensors)
+                start = time.perf_counter()
+                results = runner.function(*checked)
                 row["first_call_s"][name] = time.perf_counter() - start
-                if name in runners and (wrong := _inaccuracy(result, exact, problem, first)):
+                if name in runners and (wrong := _inaccuracy(results, exact, program, problem.dtype)):
                     row["errors"][name] = wrong
                     continue
-                del result, checked
-                row["peak_bytes"][name], samples = _peak_bytes(calls[0], self.device), clock(calls)
+                del results, checked
+                row["peak_bytes"][name] = _peak_bytes(calls[0], self.device)
+                samples = clock(calls)
             except (RuntimeError, ValueError) as error:  # such as a peer with no kernel for this format, or no memory
                 row["errors"][name] = str(error).strip().partition("\n")[0]
                 continue
             low, middle, high = quantiles(samples)
-            row["times_us"][name], row["spread"][name] = middle, (high - low) / middle
-        ran = (choices[f.spec, f.spec.plan.variants[0]] for f in history.findings() if f.spec)
-        return row | {
-            "ran": list(dict.fromkeys(str(choice.schedule) for choice in ran)) if "mma" in row["times_us"] else []
-        }
+            row["times_us"][name] = middle
+            row["spread"][name] = (high - low) / middle
+        specs = [finding.spec for finding in history.findings() if finding.spec] if "mma" in row["times_us"] else []
+        return row | {"ran": list(dict.fromkeys(str(choices[spec, spec.plan.variants[0]].schedule) for spec in specs))}
 
     def _swept(self, problem: Problem, clock: Sampler) -> Row:
-        """Every candidate of the problem's first region, with rotating weights. No filter removes any."""
-        self._ours(problem, **{"mma.coverage": "all"})(*problem.tensors(self.device))
+        """Times every candidate of the problem's first region, with rotating weights. No filter removes any."""
+        program = problem.program(self.device)
+        self._ours(program, **{"mma.coverage": "all"})(*program.tensors)
+        del program  # the sweep makes tensors of its own
         spec = next((finding.spec for finding in history.findings() if finding.spec), None)
         if spec is None or spec.region.groups:
             return {"times_us": {}}  # made-up arguments have no groups to multiply
         (variant,) = spec.plan.variants
         planned = compile_and_check(spec, variant).schedule
         ranked = every_candidate(spec.region, variant.sizes, spec.target)
-        candidates = list(dict.fromkeys([planned, *(each.schedule for each in ranked)]))
+        candidates = list(dict.fromkeys([planned, *(candidate.schedule for candidate in ranked)]))
         args = module_for(spec).namespace["example"](self.device)
 
         def timer(calls: Calls) -> dict[Schedule, float]:
@@ -148,7 +152,7 @@ class Bench:
         }
 
 
-def _peak_bytes(call: Callable[[], object], device: str) -> int | None:
+def _peak_bytes(call: Call, device: str) -> int | None:
     if device == "cpu":
         return None
     torch.cuda.reset_peak_memory_stats()
@@ -156,23 +160,22 @@ def _peak_bytes(call: Callable[[], object], device: str) -> int | None:
     return torch.cuda.max_memory_allocated()
 
 
-def _inaccuracy(result: Any, exact: Any, problem: Problem, tensors: tuple[Tensor, ...]) -> str | None:
+def _inaccuracy(results: list[Tensor], exact: list[Tensor], program: Program, dtype: torch.dtype) -> str | None:
     """Says so if a result is further from float64 than both one rounding and eager's own error allow.
 
     Where there are only indices, the distance is the share of them that differ.
     """
-    wanted = named_tensors(exact, "").values()
 
-    def distances(values: Any) -> list[float]:
-        pairs = list(zip(named_tensors(values, "").values(), wanted, strict=True))
-        floats = [float((got.double() - want).norm() / want.norm()) for got, want in pairs if want.is_floating_point()]
+    def distances(values: list[Tensor]) -> list[float]:
+        pairs = list(zip(values, exact, strict=True))
+        floats = [relative_rms(got, want) for got, want in pairs if want.is_floating_point()]
         return floats or [float((got != want).double().mean()) for got, want in pairs]
 
-    errors, rounding = distances(result), torch.finfo(problem.dtype).eps
+    errors = distances(results)
+    rounding = torch.finfo(dtype).eps
     if all(error <= rounding for error in errors):
         return None
-    in_eager = problem.step(problem.function)(*problem.spare(tensors))
-    for error, eager in zip(errors, distances(in_eager), strict=True):
+    for error, eager in zip(errors, distances(program.step(program.function)(*program.spare().tensors)), strict=True):
         if not error <= _ERROR_FACTOR * eager + rounding:
             return f"wrong: its error against float64 is {error:.2g}, and eager's {eager:.2g}"
     return None

@@ -35,7 +35,8 @@ def draw(results: dict[str, Any], target: Target, folder: Path) -> None:
         timed = [row for row in rows if name in row["times_us"]]
         rates = [row["flops"] / row["times_us"][name] / 1e6 for row in timed]
         axes.scatter([row["flops"] / row["traffic"] for row in timed], rates, s=18, alpha=0.7, label=name)
-    peak, bandwidth = target.peak(DType.BF16) / 1e12, results["copy_bandwidth"] / 1e12
+    peak = target.peak(DType.BF16) / 1e12
+    bandwidth = results["copy_bandwidth"] / 1e12
     corners = [0.5, peak / bandwidth, max(1e4, 2 * peak / bandwidth)]
     axes.plot(corners, [min(peak, bandwidth * x) for x in corners], "k", label="measured copy, nominal bf16 peak")
     axes.set(xscale="log", yscale="log", xlabel="FLOP per byte", ylabel="TFLOP/s", title=results["chip"])

@@ -3,41 +3,20 @@
 import json
 import sys
 import time
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...compat import require_triton
-from ...errors import MmaError, unknown
+from ...errors import MmaError
 from ...runtime.files import read_json, replace_whole
 from ...runtime.tuning import is_measurement
-from ..workloads.decoders import models
-from ..workloads.matmuls import Problem, workloads
-from ..workloads.other_models import other_models
 from . import plots, summary
 from .measure import Bench
-from .problems import quantised
-from .small import small
+from .problems import Problem
 
-__all__ = ["Bench", "run", "select"]
-
-_SUITES = {"matmuls": workloads, "small": small, "quantised": quantised, "models": models, "other-models": other_models}
 _WHAT = "The benchmark's file"
-
-
-def select(suites: Sequence[str], patterns: Sequence[str]) -> list[Problem]:
-    problems = [problem for suite in dict.fromkeys(suites) for problem in _SUITES[suite]()]
-    chosen: dict[Problem, None] = {}
-    for pattern in map(str.lower, patterns):
-        whole = [problem for problem in problems if fnmatchcase(problem.name, pattern)]
-        matching = whole or [problem for problem in problems if fnmatchcase(problem.name, f"*{pattern}*")]
-        if not matching:
-            raise unknown("problem", pattern, [problem.name for problem in problems], listed=False)
-        chosen |= dict.fromkeys(matching)
-    return list(chosen)
 
 
 def run(
@@ -63,7 +42,8 @@ def run(
     rows = _earlier(file, setting) if file and resume and file.exists() else []
     results = {**setting, "copy_bandwidth": bench.copy_bandwidth(), "problems": rows}
     _save(results, file)
-    start, done = time.monotonic(), {row["name"] for row in rows}
+    start = time.monotonic()
+    done = {row["name"] for row in rows}
     waiting = [problem for problem in problems if problem.name not in done]
     try:
         for i, problem in enumerate(waiting):
@@ -101,7 +81,7 @@ def _earlier(file: Path, setting: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _is_row(row: Any) -> bool:
-    """Whether its numbers can be divided and plotted, and its words printed."""
+    """Says whether a row's numbers can be divided and plotted, and its words printed."""
     try:
         times = list(row["times_us"].values())
         numbers = [row["flops"], row["traffic"], row["weight_bytes"], *times]

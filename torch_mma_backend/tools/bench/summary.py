@@ -3,21 +3,22 @@
 from statistics import geometric_mean
 from typing import Any
 
-from ..report.table import plain_table
+from ..text import plain_table
 from .measure import Row
 
 _LARGE_WEIGHTS = 30e6
 
 
 def speed_up(row: Row) -> float | None:
-    """Against the fastest other way to do the same work. The bf16 layer beside a quantised one is not that."""
+    """Returns our speed-up over the fastest other way to do the same work, which a quantised layer's bf16 is not."""
     times = row["times_us"]
     others = [time for name, time in times.items() if name not in ("mma", "bf16")]
     return min(others) / times["mma"] if others and "mma" in times else None
 
 
 def render(results: dict[str, Any]) -> str:
-    rows, versions = results["problems"], f"torch {results['torch']}, Triton {results['triton']}"
+    rows = results["problems"]
+    versions = f"torch {results['torch']}, Triton {results['triton']}"
     if not rows:
         return "No problem was run."
     if not results["measured"]:
@@ -30,7 +31,8 @@ def render(results: dict[str, Any]) -> str:
     lines = [plain_table(f"Microseconds on {results['chip']}: median and interquartile range ({versions})", table)]
     lines += [f"{row['name']}, {name}: {error}" for row in rows for name, error in row.get("errors", {}).items()]
     if ratios := {row["name"]: ratio for row in rows if (ratio := speed_up(row))}:
-        mean, worst = geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
+        mean = geometric_mean(ratios.values())
+        worst = min(ratios, key=ratios.__getitem__)
         if results["sweep"]:
             lines.append(f"The cost model loses {1 / mean - 1:.1%} to exhaustive search, and most on {worst}.")
         else:
@@ -39,15 +41,13 @@ def render(results: dict[str, Any]) -> str:
 
 
 def _timed(row: Row, names: list[str], bandwidth: float) -> dict[str, str]:
-    times, spreads, ratio = row["times_us"], row.get("spread", {}), speed_up(row)
-    cells = {
-        name: f"{time:.1f}" + (f" ({spreads[name]:.0%})" if name in spreads else "") for name, time in times.items()
-    }
+    times = row["times_us"]
+    spreads = {name: f" ({spread:.0%})" for name, spread in row.get("spread", {}).items()}
     streams = "mma" in times and row["phase"] == "decode" and row["weight_bytes"] >= _LARGE_WEIGHTS
     return {
         "Problem": row["name"],
-        **{name: cells.get(name, "-") for name in names},
-        "Speed-up": f"{ratio:.2f}" if ratio else "-",
+        **{name: f"{times[name]:.1f}{spreads.get(name, '')}" if name in times else "-" for name in names},
+        "Speed-up": f"{ratio:.2f}" if (ratio := speed_up(row)) else "-",
         "Of a copy": f"{1e6 * row['traffic'] / times['mma'] / bandwidth:.0%}" if streams else "",
         "Ran": "; ".join(row.get("ran", ())[:2]) or "Inductor's",
     }

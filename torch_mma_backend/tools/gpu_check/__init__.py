@@ -1,1 +1,1 @@
-"""The cases of `torch-mma gpu-check`, and the workers that run them. To add a case, add a row to `cases.py`."""
+"""`torch-mma gpu-check`, which holds every kind of kernel to float64. To add a case, add a row to `cases.py`."""

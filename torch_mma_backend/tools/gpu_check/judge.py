@@ -1,7 +1,9 @@
 """Runs one case under one candidate, and holds its results to float64."""
 
+import math
+import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,17 +12,18 @@ import torch
 from torch import Tensor
 
 from ...backend import backend
-from ...compat.dispatch import named_tensors
 from ...targets import Target
+from ..distance import relative_rms, rms
 from ..report.report import what_ran
-from ..workloads.program import Call, Candidate, Case, NotOnTarget
+from ..workloads.program import Function, NotOnTarget, Program
+from .cases import Candidate, Case
 
 # The root-mean-square error allowed, relative to the result's. A 16-bit type's is two roundings. The wider types'
 # is that of a long sum in a matrix core, which truncates.
 _PRECISION = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-14, torch.float64: 2**-40}
 _OUTLIER = 4  # one element may be this many times as far off
 _WORTH_A_NOTE = "passed over", "its numbers were not checked"  # such as a planned kernel with a known hazard
-_OUR_WARNINGS = "could not be compiled", "could not be checked", "failed its check"
+_OUR_WARNINGS = re.compile("could not be compiled|could not be checked|failed its check")
 
 
 @dataclass(frozen=True)
@@ -36,26 +39,27 @@ class Verdict:
 
 
 def judge(case: Case, candidate: Candidate, target: Target, on_gpu: bool) -> Verdict:
-    """Without a GPU, the case runs in the interpreter, at reduced sizes."""
+    """Runs the case on the GPU, or without one in the interpreter, at reduced sizes."""
     torch.compiler.reset()
     torch.manual_seed(0)
     try:
-        calls = case.calls(target, "cuda" if on_gpu else "cpu", reduced=not on_gpu)
+        programs = case.programs(target, "cuda" if on_gpu else "cpu", reduced=not on_gpu)
     except NotOnTarget as reason:
         return Verdict("skipped", str(reason))
-    compiled = torch.compile(calls[0].function, backend=backend, options=options_of(case, candidate, target))
+    compiled = torch.compile(programs[0].function, backend=backend, options=options_of(case, candidate, target))
     with torch_settings(case), warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        error = max(_error(case, call, compiled) for call in calls)
+        error = max(_error(case, program, compiled) for program in programs)
     entries = what_ran().to_dict()["matmuls"]
-    reached = tuple(sorted({trait for entry in entries for kernel in entry["kernels"] for trait in _traits(kernel)}))
+    kernels = [kernel for entry in entries for kernel in entry["kernels"]]
+    reached = tuple(sorted({trait for kernel in kernels for trait in _traits(kernel)}))
     troubles = [f"left to Inductor: {entry['reason']}" for entry in entries if not entry["claimed"]]
-    troubles += [str(each.message) for each in warned if any(words in str(each.message) for words in _OUR_WARNINGS)]
+    troubles += [str(warning.message) for warning in warned if _OUR_WARNINGS.search(str(warning.message))]
     if error > 1:
         return Verdict("wrong", f"{error:.3g} times as far from float64 as is allowed", reached, error)
     if troubles or not reached:
         return Verdict("failed", "; ".join(troubles) or "no kernel of ours ran", reached, error)
-    notes = (note for entry in entries for kernel in entry["kernels"] for note in kernel["notes"])
+    notes = (note for kernel in kernels for note in kernel["notes"])
     return Verdict("passed", next((note for note in notes if note.startswith(_WORTH_A_NOTE)), ""), reached, error)
 
 
@@ -86,42 +90,24 @@ def _traits(kernel: dict[str, Any]) -> list[str]:
         "gemv": kernel["kind"] == "vector",
         "chained": kernel["kind"] == "chained",
     }
-    family = next((each for each in families if each in (kernel["intrinsic"] or "")), "fma")
+    family = next((name for name in families if name in (kernel["intrinsic"] or "")), "fma")
     return [family, *(trait for trait in present if present[trait])]
 
 
-def _error(case: Case, call: Call, compiled: Callable[..., Any]) -> float:
-    widened = [each.double() if _is_number(each) else each for each in call.tensors]
-    exact = _results(call.exact or call.function, widened, case.backward)
-    got = _results(compiled, call.tensors, case.backward)
-    precision = case.precision or max(_PRECISION.get(each.dtype, 0) for each in (*call.tensors, *got))
+def _error(case: Case, program: Program, compiled: Function) -> float:
+    exact = program.reference()
+    got = program.step(compiled)(*program.tensors)
+    precision = case.precision or max(_PRECISION.get(tensor.dtype, 0) for tensor in (*program.tensors, *got))
     return max(relative_error(ours, truth, precision) for ours, truth in zip(got, exact, strict=True))
 
 
-def _is_number(tensor: Tensor) -> bool:
-    """A byte of two fp4 values can't be cast."""
-    return tensor.is_floating_point() and tensor.dtype != torch.float4_e2m1fn_x2
-
-
-def _results(function: Callable[..., Any], tensors: Sequence[Tensor], backward: bool) -> list[Tensor]:
-    """The outputs, then the gradients."""
-    tensors = [each.detach().requires_grad_(each.is_floating_point()) if backward else each for each in tensors]
-    outputs = list(named_tensors(function(*tensors), "").values())
-    if backward:
-        signs = torch.Generator().manual_seed(0)
-        seeds = [(torch.randint(2, each.shape, generator=signs) * 2 - 1).to(each) for each in outputs]
-        outputs += torch.autograd.grad(outputs, [each for each in tensors if each.requires_grad], seeds)
-    return [each.detach() for each in outputs]
-
-
 def relative_error(got: Tensor, exact: Tensor, precision: float) -> float:
-    """1 is the most that is allowed. The mean finds a term that every sum lacks, and the maximum one bad element."""
-    if got.shape != exact.shape or not got.isfinite().all():
-        return float("inf")
-    distance, size = (got.double() - exact).abs(), exact.double().square().mean().sqrt()
-    if not distance.any():
+    """Returns the error over what is allowed. The mean finds a term that all sums lack, the maximum one bad element."""
+    if got.shape != exact.shape or not (got.isfinite().all() and exact.isfinite().all()):
+        return math.inf
+    if not (distance := (got.double() - exact).abs()).any():
         return 0.0
     if not got.is_floating_point():
-        return float("inf")
-    mean, worst = distance.square().mean().sqrt() / size, (distance / (exact.abs() + size)).max()
-    return float(torch.maximum(mean, worst / _OUTLIER) / precision)
+        return math.inf
+    worst = float((distance / (exact.abs() + rms(exact))).max())
+    return max(relative_rms(got, exact), worst / _OUTLIER) / precision

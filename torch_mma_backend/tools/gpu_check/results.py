@@ -5,18 +5,17 @@ import platform
 import re
 from collections import Counter
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ... import __version__
 from ...compat import require_triton
 from ..bench.summary import speed_up
 from ..text import printable
 from ..trial import Trial
-from ..workloads.program import PLANNED
-from .cases import FAMILIES
+from .cases import FAMILIES, PLANNED
 from .judge import Verdict
 
 CASES_FILE = "cases.jsonl"
@@ -44,7 +43,7 @@ class Results:
 
     @staticmethod
     def read(out: Path) -> "Results":
-        """A step that has not run, or was cut short, adds what it had got to."""
+        """Reads the steps' files. A step that has not run, or was cut short, adds what it had got to."""
 
         def text(name: str) -> str:
             return (out / name).read_text(encoding="utf-8", errors="replace") if (out / name).exists() else ""
@@ -61,14 +60,14 @@ class Results:
 
     @property
     def is_bad(self) -> bool:
-        """Whether anything went wrong, or the time ran out before any case had run."""
+        """Says whether anything went wrong, or the time ran out before any case had run."""
         verdicts = self.cases.values()
         is_empty = {verdict.status for verdict in verdicts} == {"not run"}
         has_wrong_problem = any("mma" in problem.get("errors", ()) for problem in self.problems)
         return is_empty or has_wrong_problem or bool(self.failed_tests) or any(verdict.is_bad for verdict in verdicts)
 
     def table(self, trial: Trial, broken_steps: dict[str, int]) -> str:
-        """In Markdown, for a bug report. `broken_steps` has the exit status of each process that failed."""
+        """Sums up in Markdown, for a bug report. `broken_steps` has the exit status of each process that failed."""
         rows = [("Check", "Result", "Details"), *_setting(trial), *self._families(), *map(_timing, self.problems)]
         rows += self._other_cases() + self._tests()
         rows += [(name, "failed", f"exit status {status}") for name, status in broken_steps.items()]
@@ -99,12 +98,11 @@ def _setting(trial: Trial) -> list[Row]:
     if trial.on_gpu:
         gpu = getattr(torch.cuda.get_device_properties(), "name", target.chip)
     runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-    ours = next((found.version for found in metadata.distributions(name="torch-mma-backend")), "not installed")
     return [
         ("GPU", gpu, f"{target.name}, taken for {target.chip} with {target.units} units"),
         ("torch", str(torch.__version__), runtime),
         ("Triton", require_triton(), ""),
-        ("torch-mma-backend", ours, f"Python {platform.python_version()} on {platform.machine()}"),
+        ("torch-mma-backend", __version__, f"Python {platform.python_version()} on {platform.machine()}"),
     ]
 
 
@@ -128,6 +126,6 @@ def _counted(outcomes: list[str]) -> str:
 
 
 def _cell(text: str) -> str:
-    """An error's words stay text in Markdown, and in one cell."""
+    """Escapes an error's words, so that they stay text in Markdown, and in one cell."""
     text = printable(" ".join(text.split()))[:_LONGEST_CELL]
     return re.sub(r"([\\|`<*\[])", r"\\\1", text)

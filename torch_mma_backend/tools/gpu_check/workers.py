@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ...runtime.tuning import VARIABLE
 from ...targets import Target
-from ..workloads.program import Candidate, Case
+from .cases import Candidate, Case
 from .judge import Verdict, judge
 
 Job = tuple[str, Candidate]  # a case's name, and one of its candidates
@@ -34,7 +34,7 @@ class Setup:
 
 
 def jobs_of(cases: Sequence[Case]) -> list[Job]:
-    """Every case's first candidate, then every second one, so that a run that is cut short has seen the most."""
+    """Lists every case's first candidate, then every second one, so that a run that is cut short has seen the most."""
     rounds = range(max((len(case.candidates) for case in cases), default=0))
     return [(case.name, case.candidates[i]) for i in rounds for case in cases if i < len(case.candidates)]
 
@@ -42,8 +42,9 @@ def jobs_of(cases: Sequence[Case]) -> list[Job]:
 def run_jobs(
     setup: Setup, jobs: Sequence[Job], workers: int, seconds: float, patience: float
 ) -> Iterator[tuple[Job, Verdict]]:
-    """A verdict for every job, as they come. All have `seconds`, and one that takes over `patience` has hung."""
-    end, waiting = time.monotonic() + seconds, deque(jobs)
+    """Yields each job's verdict as it comes. All have `seconds`, and one that takes over `patience` has hung."""
+    end = time.monotonic() + seconds
+    waiting = deque(jobs)
     running: list[_Worker] = []
     # Timings taken beside other workers must not reach the user's tuning file, nor an earlier run's spare a check.
     tuning_folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
@@ -51,7 +52,7 @@ def run_jobs(
         while (waiting or running) and (now := time.monotonic()) < end:
             while waiting and len(running) < workers:
                 running.append(_Worker(setup, tuning_folder.name, waiting.popleft(), patience))
-            wait([each.pipe for each in running], min(end, *(each.deadline for each in running)) - now)
+            wait([worker.pipe for worker in running], min(end, *(worker.deadline for worker in running)) - now)
             for worker in list(running):
                 if (verdict := worker.verdict()) is None:
                     continue
@@ -81,12 +82,13 @@ class _Worker:
         self.give(job)
 
     def give(self, job: Job) -> None:
-        self.job, self.deadline = job, time.monotonic() + _START_SECONDS
+        self.job = job
+        self.deadline = time.monotonic() + _START_SECONDS
         with suppress(ConnectionError):  # it has died, which `verdict` finds
             self.pipe.send(job)
 
     def verdict(self) -> Verdict | None:
-        """None while it is at work."""
+        """Returns the verdict on its job, or None while it is at work."""
         if not self.pipe.poll():
             return Verdict("hung", f"no result in {self.patience:.0f} s") if time.monotonic() > self.deadline else None
         try:
@@ -99,7 +101,7 @@ class _Worker:
         return verdict
 
     def stop(self) -> None:
-        """Its compilers go with it."""
+        """Kills the process, and the compilers that it has started."""
         assert self.process.pid
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)

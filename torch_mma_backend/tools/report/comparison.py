@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import text
 from ..measure import Measured
-from ..units import amount, change, counted
+from ..text import amount, change, counted
 from .counts import Call, Counts
 
 

@@ -9,8 +9,7 @@ from typing import Any
 
 from ...ir.plan import VENDOR
 from ...ir.sizes import is_static
-from ..text import printable
-from ..units import amount, counted, percent
+from ..text import amount, counted, percent, printable
 from .comparison import Comparison
 from .entry import Entry
 from .traffic import has_vendor_path, traffic

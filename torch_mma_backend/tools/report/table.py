@@ -1,18 +1,12 @@
 """The report as text."""
 
-import shutil
 from typing import Any
 
-from rich import box
-from rich.table import Table
-from rich.text import Text
-
-from ..text import grid, paragraph, printable, printed
+from ..text import folding_table, grid, paragraph, printable
 from .comparison import Comparison
 from .entry import Entry
 from .summary import Summary, distinct
 
-_WIDTH = 160
 _NARROWEST = 100
 
 
@@ -62,19 +56,6 @@ def reason_lines(entry: dict[str, Any]) -> list[str]:
     return [*lines, *entry["notes"], *dict.fromkeys(note for kernel in entry["kernels"] for note in kernel["notes"])]
 
 
-def as_text(table: Table, narrowest: int = _NARROWEST) -> str:
-    return printed(table, max(shutil.get_terminal_size((_WIDTH, 0)).columns, narrowest))
-
-
-def plain_table(title: str, rows: list[dict[str, str]]) -> str:
-    table = Table(*rows[0], title=Text(title), box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for column in table.columns:
-        column.overflow = "fold"
-    for row in rows:
-        table.add_row(*map(Text, row.values()))
-    return as_text(table, _WIDTH)  # names and numbers must not fold
-
-
 def render(title: str, summary: Summary) -> str:
     """The answer, then the details."""
     if not summary.entries:
@@ -92,12 +73,9 @@ def render(title: str, summary: Summary) -> str:
 
 
 def details(title: str, summary: Summary) -> str:
-    table = Table("Matmul", "Kernels", "Why", title=title, box=box.SIMPLE_HEAD, leading=1)
-    for column in table.columns:
-        column.overflow = "fold"
-    for group in distinct(each for each in summary.entries if each.finding.kind == "matmul"):
-        entry = group[0].row
-        kernels = [line for kernel in entry["kernels"] for line in kernel_lines(kernel)]
-        columns = name_lines(group) + matmul_lines(entry), kernels, reason_lines(entry)
-        table.add_row(*(Text("\n".join(lines)) for lines in columns))
-    return as_text(table) if table.row_count else ""
+    rows = []
+    for group in distinct(entry for entry in summary.entries if entry.finding.kind == "matmul"):
+        row = group[0].row
+        kernels = [line for kernel in row["kernels"] for line in kernel_lines(kernel)]
+        rows.append(map("\n".join, (name_lines(group) + matmul_lines(row), kernels, reason_lines(row))))
+    return folding_table(title, ("Matmul", "Kernels", "Why"), rows, _NARROWEST, leading=1) if rows else ""

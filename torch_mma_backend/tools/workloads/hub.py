@@ -12,7 +12,7 @@ from ..measure import Step
 
 
 def load(name: str, dtype: torch.dtype, *, weights: bool) -> Any:
-    """The model of a name on the Hub, or in a folder. Without `weights` it is on the meta device."""
+    """Loads the model of a name on the Hub, or in a folder. Without `weights` it is on the meta device."""
     try:
         import transformers
     except ImportError as error:
@@ -25,7 +25,7 @@ def load(name: str, dtype: torch.dtype, *, weights: bool) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         config.use_cache = False
-        known = (getattr(transformers, each) for each in config.architectures or () if hasattr(transformers, each))
+        known = (getattr(transformers, kind) for kind in config.architectures or () if hasattr(transformers, kind))
         kind = next(known, None) or transformers.MODEL_MAPPING[type(config)]
         if weights:
             return kind.from_pretrained(name, config=config, dtype=dtype).eval()
@@ -36,19 +36,19 @@ def load(name: str, dtype: torch.dtype, *, weights: bool) -> Any:
 
 
 def _why_not(name: str, error: BaseException) -> str:
-    """Transformers says it in a paragraph. The Hub's own error, behind that, has the cause."""
+    """Words the cause in one line. Transformers takes a paragraph, but the Hub's own error is behind that."""
     from huggingface_hub import errors
 
     causes = [error]
     while (cause := causes[-1].__cause__) is not None:
         causes.append(cause)
-    if any(isinstance(each, errors.GatedRepoError) for each in causes):
+    if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
         return f"{name} is gated. Ask for access on its page on the Hugging Face Hub, then run `hf auth login`."
-    if any(isinstance(each, errors.RepositoryNotFoundError | errors.HFValidationError) for each in causes):
+    if any(isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) for cause in causes):
         return (
             f"{name!r} is neither a folder nor a model on the Hugging Face Hub. For a private one, run `hf auth login`."
         )
-    if any(isinstance(each, errors.LocalEntryNotFoundError) for each in causes):
+    if any(isinstance(cause, errors.LocalEntryNotFoundError) for cause in causes):
         return f"{name!r} is neither a folder nor a downloaded model, and the Hugging Face Hub didn't provide it."
     first = str(error).strip().partition("\n")[0]
     return f"Transformers can't load {name!r}: {first}"
@@ -59,7 +59,7 @@ def is_model(model: object) -> bool:
 
 
 def whole_step(model: Any, batch: int, length: int, trains: bool) -> Step:
-    """A forward pass over whole inputs. A language model that trains computes its loss."""
+    """Makes a forward pass over whole inputs. A language model that trains computes its loss."""
     inputs = example_inputs(model, batch, length)
     if not trains:
         return Step(model, (), inputs)
@@ -73,7 +73,7 @@ def whole_step(model: Any, batch: int, length: int, trains: bool) -> Step:
 
 
 def decode_step(model: Any, batch: int, length: int) -> Step:
-    """One new token for each sequence, after `length` that are in a static cache, as `generate()` compiles it."""
+    """Makes one new token for each sequence, after `length` in a static cache, as `generate()` compiles it."""
     import transformers
 
     if model.config.is_encoder_decoder or not model.can_generate() or model.main_input_name != "input_ids":
@@ -85,20 +85,20 @@ def decode_step(model: Any, batch: int, length: int) -> Step:
     shared = {keyword: cache, "use_cache": True}
     with torch.no_grad():
         model(input_ids=tokens[:, :length], position_ids=positions[:, :length], **shared)
-    # A step writes its own row of the cache again each time, so it is the counters that need rewinding.
+    # A step writes its own row of the cache again count time, so it is the counters that need rewinding.
     counters = [
-        (layer, name, each.clone() if isinstance(each, torch.Tensor) else each)
+        (layer, name, count.clone() if isinstance(count, torch.Tensor) else count)
         for layer in cache.layers
-        for name, each in vars(layer).items()
+        for name, count in vars(layer).items()
         if name.startswith("cumulative_length")
     ]
 
     def rewind() -> None:
-        if tensors := [(getattr(layer, name), each) for layer, name, each in counters if torch.is_tensor(each)]:
+        if tensors := [(getattr(layer, name), count) for layer, name, count in counters if torch.is_tensor(count)]:
             copy_all(*zip(*tensors, strict=True))
-        for layer, name, each in counters:
-            if not torch.is_tensor(each):
-                setattr(layer, name, each)
+        for layer, name, count in counters:
+            if not torch.is_tensor(count):
+                setattr(layer, name, count)
 
     def logits(**inputs: Any) -> Any:
         return {"logits": model(**inputs, **shared).logits}
@@ -108,8 +108,9 @@ def decode_step(model: Any, batch: int, length: int) -> Step:
 
 
 def example_inputs(model: Any, batch: int, length: int) -> dict[str, torch.Tensor]:
-    """Random ones, on the model's device."""
-    config, main = model.config, model.main_input_name
+    """Draws random inputs, on the model's device."""
+    config = model.config
+    main = model.main_input_name
     generator = torch.Generator().manual_seed(0)
 
     def tokens() -> torch.Tensor:

@@ -1,9 +1,10 @@
-"""From a command's MODEL and --step to a step that can be called."""
+"""Turns a command's MODEL and --step into a step that can be called."""
 
 import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from ...compat.dispatch import map_tensors
 from ...errors import MmaError, unknown
 from ..measure import Step
-from ..units import counted
+from ..text import counted
 from . import hub
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -23,7 +24,7 @@ _CONTRACT = "a model and its inputs, as in `return model, (x,)` or `return model
 
 
 def load(name: str, device: str, dtype: torch.dtype | None, hub_dtype: torch.dtype) -> tuple[Any, Inputs | None]:
-    """A model on `device`, with its inputs if it came with any."""
+    """Loads a model onto `device`, with its inputs if it came with any."""
     path, _, function = name.rpartition(":")
     if path.lower().endswith(".py"):
         return _from_function(_function_in(Path(path).expanduser(), function), name, device, dtype)
@@ -43,7 +44,7 @@ def _function_in(path: Path, name: str) -> Callable[[], Any]:
         exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
     except (SyntaxError, ValueError, ImportError) as error:
         raise MmaError(f"{path} can't be imported: {type(error).__name__}: {error}") from error
-    own = [key for key, each in vars(module).items() if inspect.isfunction(each) and each.__module__ == _MODULE]
+    own = [key for key, value in vars(module).items() if inspect.isfunction(value) and value.__module__ == _MODULE]
     if not callable(function := getattr(module, name, None)):
         raise unknown(f"function in {path}:", name, own) if own else MmaError(f"{path} defines no function.")
     try:
@@ -76,12 +77,12 @@ def _from_function(
 
 
 def step_of(model: Any, inputs: Inputs | None, kind: str, batch: int, length: int) -> tuple[Step, str]:
-    """Also says what it is, in words."""
-    name, trains = getattr(model, "__name__", type(model).__name__), kind == "train"
+    """Makes the step of this `kind`, and says in words what it is."""
+    name = getattr(model, "__name__", type(model).__name__)
+    trains = kind == "train"
     if inputs is None:
-        step = (
-            hub.decode_step(model, batch, length) if kind == "decode" else hub.whole_step(model, batch, length, trains)
-        )
+        make = hub.decode_step if kind == "decode" else partial(hub.whole_step, trains=trains)
+        step = make(model, batch, length)
         sizes = f"a batch of {batch}"
         if "input_ids" in step.kwargs:
             sizes += f", {'1 token after ' if kind == 'decode' else ''}{counted(length, 'token')}"
@@ -92,7 +93,8 @@ def step_of(model: Any, inputs: Inputs | None, kind: str, batch: int, length: in
             "or leave --step out and put your own cache among the inputs."
         )
     else:
-        step, what = Step(model, *inputs, backward=trains), f"{name}, on its own inputs"
+        step = Step(model, *inputs, backward=trains)
+        what = f"{name}, on its own inputs"
     if trains:
         _set_training(model)
     return step, f"{what}: {_STEPS[kind]}"
@@ -104,7 +106,7 @@ _STEPS = {"prefill": "a forward pass", "decode": "a decode step with a static ca
 def _set_training(model: Any) -> None:
     """With real weights dropout stays off, or the results could not be compared with eager's."""
     if isinstance(model, torch.nn.Module):
-        model.train(all(each.is_meta for each in model.parameters()))
+        model.train(all(weight.is_meta for weight in model.parameters()))
         for module in model.modules():
             if hasattr(module, "running_mean"):  # a batch norm
                 module.train()

@@ -1,9 +1,9 @@
-"""Cases whose tensors are not all plain floats: quantised formats, experts and gathers.
+"""Quantised programs, written as users write them: W8A16, W4A16, W8A8, fp8, MX and checkpoints' layouts.
 
-Each has an oracle in float64 that calls no quantised or grouped operator of torch's, whose support varies by GPU.
+Their references call none of torch's quantised operators, whose support varies by GPU.
 """
 
-from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,116 +11,142 @@ from torch import Tensor
 
 from ...compat.scaled_mm import miscounts_mxfp4_scales
 from ...ir.dtype import DType
-from ...runtime.reference import E2M1_VALUES
-from .formats import FORMATS
-from .program import Call, Draw, NotOnTarget, Recipe
+from .formats import FORMATS, e2m1_table, nibbles
+from .layers import EXPERTS, group_ends
+from .program import Draw, Function, NotOnTarget, Program, Recipe, in_float64
 
-_GROUP = 128
-_EXPERTS = 8
+GROUP = 128
 
-
-def int8_weights(draw: Draw, m: int, n: int, k: int) -> Call:
-    codes, scales = draw.integers(-128, 127, n, k, dtype=torch.int8), draw.scales(n, 1, near=k**-0.5 / 64)
-    return Call(_by_channel, (draw.normal(m, k), codes, scales))
+aten = torch.ops.aten
 
 
-def fp8_weights(draw: Draw, m: int, n: int, k: int) -> Call:
-    codes, scales = draw.normal(n, k, dtype=torch.float8_e5m2), draw.scales(n, 1, near=k**-0.5)
-    return Call(_by_channel, (draw.normal(m, k), codes, scales))
+def w8a16(code: torch.dtype, scales_result: bool = False) -> Recipe:
+    """Weights are int8 or fp8, with a scale for each channel. It multiplies the weights, or else the result."""
+
+    def function(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        weight = codes.to(x.dtype)
+        return F.linear(x, weight) * scales if scales_result else F.linear(x, weight * scales)
+
+    def recipe(draw: Draw, m: int, n: int, k: int) -> Program:
+        codes = draw.codes(code, n, k)
+        shape = (n,) if scales_result else (n, 1)
+        scales = draw.scales(*shape, near=k**-0.5 / (1 if code.is_floating_point else 64))
+        return Program(function, (draw.normal(m, k), codes, scales))
+
+    return recipe
 
 
-def _by_channel(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    return F.linear(x, codes.to(x.dtype) * scales)
+def w4a16(has_offsets: bool = False, high_first: bool = False) -> Recipe:
+    """Weights are int4, two to a byte, with a scale and perhaps an offset for each group."""
 
+    def function(x: Tensor, packed: Tensor, scales: Tensor, *offsets: Tensor) -> Tensor:
+        weight = (nibbles(packed, high_first).view(len(packed), -1, GROUP).to(x.dtype) - 8) * scales
+        return F.linear(x, (weight + offsets[0] if offsets else weight).flatten(1))
 
-def int4_weights(draw: Draw, m: int, n: int, k: int) -> Call:
-    def function(x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
-        return F.linear(x, _scaled_nibbles(packed, scales).flatten(1))
+    def recipe(draw: Draw, m: int, n: int, k: int) -> Program:
+        weights = draw.codes(torch.uint8, n, k // 2), draw.scales(n, k // GROUP, 1, near=k**-0.5)
+        x = draw.normal(m, k)
+        offsets = [draw.normal(n, k // GROUP, 1, scale=k**-0.5)] if has_offsets else []
+        return Program(function, (x, *weights, *offsets))
 
-    packed, scales = draw.integers(0, 255, n, k // 2, dtype=torch.uint8), draw.scales(n, k // _GROUP, 1, near=k**-0.5)
-    return Call(function, (draw.normal(m, k), packed, scales))
-
-
-def int4_with_offsets(draw: Draw, m: int, n: int, k: int) -> Call:
-    def function(x: Tensor, packed: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
-        return F.linear(x, (_scaled_nibbles(packed, scales) + offsets).flatten(1))
-
-    return Call(function, (*int4_weights(draw, m, n, k).tensors, draw.normal(n, k // _GROUP, 1, scale=k**-0.5)))
-
-
-def _scaled_nibbles(packed: Tensor, scales: Tensor) -> Tensor:
-    levels = torch.stack((packed & 15, packed >> 4), -1).view(len(packed), -1, _GROUP).to(scales.dtype)
-    return (levels - 8) * scales
+    return recipe
 
 
 def checkpoint(name: str) -> Recipe:
-    def recipe(draw: Draw, m: int, n: int, k: int) -> Call:
-        layout = FORMATS[name]
-        return Call(layout.linear, (draw.normal(m, k), *layout.random(n, k, draw.dtype, draw.device)))
+    layout = FORMATS[name]
+    return lambda draw, m, n, k: Program(layout.linear, (draw.normal(m, k), *layout.random(draw, n, k)))
+
+
+def _exact_product(a: Tensor, b: Tensor) -> Tensor:
+    return a.double() @ b.double()
+
+
+def _exact_scaled(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
+    return _exact_product(a, b.T) * scale_a * scale_b
+
+
+def int8_product(row_major: bool) -> Recipe:
+    def recipe(draw: Draw, m: int, n: int, k: int) -> Program:
+        a, b = (draw.codes(torch.int8, lines, k) for lines in (m, n))
+        return Program(aten._int_mm, (a, b.T.contiguous() if row_major else b.T), _exact_product)
 
     return recipe
 
 
-def int8_by_int8(row_major: bool) -> Recipe:
-    def recipe(draw: Draw, m: int, n: int, k: int) -> Call:
-        a, b = (draw.integers(-128, 127, lines, k, dtype=torch.int8) for lines in (m, n))
-        tensors = a, b.T.contiguous() if row_major else b.T
-        return Call(torch.ops.aten._int_mm, tensors, lambda a, b: a.double() @ b.double())
-
-    return recipe
+def scaled_int_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
+    return (aten._int_mm(a, b.T) * scale_a * scale_b).to(torch.bfloat16)
 
 
-def fp8_by_fp8(by_row: bool, result: torch.dtype = torch.bfloat16, fast: bool = False) -> Recipe:
-    def function(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
-        return torch.ops.aten._scaled_mm(a, b.T, scale_a, scale_b, out_dtype=result, use_fast_accum=fast)
+def w8a8(draw: Draw, m: int, n: int, k: int) -> Program:
+    """Both operands are int8, with a scale for each row and each column."""
+    scales = (draw.scales(*shape, near=k**-0.25 / 64, dtype=torch.float32) for shape in ((m, 1), (1, n)))
+    return Program(scaled_int_mm, (draw.codes(torch.int8, m, k), draw.codes(torch.int8, n, k), *scales), _exact_scaled)
 
-    def recipe(draw: Draw, m: int, n: int, k: int) -> Call:
+
+def quantised_rows(draw: Draw, m: int, n: int, k: int) -> Program:
+    """W8A8 quantises its own input. Each row's greatest value is 127 times its scale, so float64 has the same codes."""
+
+    def function(product: Function, x: Tensor, w: Tensor) -> Tensor:
+        scale = x.abs().amax(-1, keepdim=True) / 127
+        return product((x / scale).round().to(torch.int8), w.T) * scale
+
+    x = draw.integers(-126, 126, m, k).index_fill(1, torch.tensor([3], device=draw.device), 127).float() / 64
+    exact = in_float64(partial(function, _exact_product))
+    return Program(partial(function, aten._int_mm), (x, draw.codes(torch.int8, n, k)), exact)
+
+
+def scaled_mm(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, result: torch.dtype = torch.bfloat16, fast: bool = False
+) -> Tensor:
+    return aten._scaled_mm(a, b.T, scale_a, scale_b, out_dtype=result, use_fast_accum=fast)
+
+
+def fp8(by_row: bool, result: torch.dtype = torch.bfloat16, fast: bool = False) -> Recipe:
+    """Both operands are fp8, with a scale for each row and each column, or else for each tensor."""
+    function = partial(scaled_mm, result=result, fast=fast)
+
+    def recipe(draw: Draw, m: int, n: int, k: int) -> Program:
         scales = (draw.scales(*shape, dtype=torch.float32) for shape in (((m, 1), (1, n)) if by_row else ((), ())))
-        return Call(function, (draw.fp8(m, k), draw.fp8(n, k), *scales), lambda a, b, sa, sb: a @ b.T * sa * sb)
+        return Program(function, (draw.fp8(m, k), draw.fp8(n, k), *scales), _exact_scaled)
 
     return recipe
 
 
-def fp8_in_blocks(draw: Draw, m: int, n: int, k: int) -> Call:
-    """DeepSeek's: a scale for each 1 by 128 of the input, and each 128 by 128 of the weight."""
+def fp8_in_blocks(draw: Draw, m: int, n: int, k: int) -> Program:
+    """As in DeepSeek, there is a scale for each 1 by 128 of the input, and each 128 by 128 of the weight."""
 
-    def function(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
-        return torch.ops.aten._scaled_mm(a, b.T, scale_a.T, scale_b.T, out_dtype=torch.bfloat16)
-
+    @in_float64
     def exact(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
-        scale_b = scale_b.repeat_interleave(_GROUP, 0).repeat_interleave(_GROUP, 1)
-        return (a * scale_a.T.repeat_interleave(_GROUP, 1)) @ (b * scale_b).T
+        scale_b = scale_b.repeat_interleave(GROUP, 0).repeat_interleave(GROUP, 1)
+        return (a * scale_a.T.repeat_interleave(GROUP, 1)) @ (b * scale_b).T
 
-    scales = (draw.scales(*shape, dtype=torch.float32) for shape in ((k // _GROUP, m), (n // _GROUP, k // _GROUP)))
-    return Call(function, (draw.fp8(m, k), draw.fp8(n, k), *scales), exact)
+    scales = (draw.scales(*shape, dtype=torch.float32) for shape in ((k // GROUP, m), (n // GROUP, k // GROUP)))
+    tensors = draw.fp8(m, k), draw.fp8(n, k), *scales
+    return Program(lambda a, b, scale_a, scale_b: scaled_mm(a, b, scale_a.T, scale_b.T), tensors, exact)
 
 
 def mx(bits: int, block: int = 32) -> Recipe:
-    """With blocks of 16 it is NVFP4."""
+    """Both operands are MXFP8 or MXFP4. With blocks of 16 they are NVFP4."""
 
-    def function(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
-        return torch.ops.aten._scaled_mm(a, b.T, scale_a, scale_b, out_dtype=torch.bfloat16)
-
-    def recipe(draw: Draw, m: int, n: int, k: int) -> Call:
+    def recipe(draw: Draw, m: int, n: int, k: int) -> Program:
         if block == 16 and not draw.target.arch.converts(DType.E4M3):
             raise NotOnTarget(f"{draw.target.name} can't convert e4m3 scales")
         if (bits, block) == (4, 32) and miscounts_mxfp4_scales():
             k = 128  # whose 4 scales, if they are counted as 2, are padded to 4 again
         (a, scale_a, left), (b, scale_b, right) = (_mx_operand(draw, lines, k, bits, block) for lines in (m, n))
-        return Call(function, (a, b, scale_a, scale_b), lambda *tensors: left @ right.T)
+        return Program(scaled_mm, (a, b, scale_a, scale_b), lambda *tensors: left @ right.T)
 
     return recipe
 
 
 def _mx_operand(draw: Draw, lines: int, k: int, bits: int, block: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes, their scales as the target's vendor lays them out, and the values that they stand for."""
+    """Draws the codes, their scales as the target's vendor lays them out, and the values that they stand for."""
     if bits == 8:
-        codes = draw.normal(lines, k, dtype=torch.float8_e4m3fn)
+        codes = draw.codes(torch.float8_e4m3fn, lines, k)
         values = codes.double()
     else:
-        pairs = draw.integers(0, 255, lines, k // 2, dtype=torch.uint8)
-        table = torch.tensor(E2M1_VALUES, dtype=torch.float64, device=draw.device)
-        values = table[torch.stack((pairs & 15, pairs >> 4), -1).flatten(1).long()]
+        pairs = draw.codes(torch.uint8, lines, k // 2)
+        values = e2m1_table(draw).double()[nibbles(pairs).flatten(1).long()]
         codes = pairs.view(torch.float4_e2m1fn_x2)
     factors = 2.0 ** draw.integers(-2, 2, lines, k // block)
     scales = F.pad(factors, (0, -(k // block) % 4, 0, -lines % 128), value=1)
@@ -130,54 +156,16 @@ def _mx_operand(draw: Draw, lines: int, k: int, bits: int, block: int) -> tuple[
     return codes, scales.flatten().to(dtype), values * factors.repeat_interleave(block, 1)
 
 
-def experts(gathered: bool = False, gated: bool = False) -> Recipe:
-    def with_product(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def function(x: Tensor, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-            y = product(x[rows] if gathered else x, weights.mT, ends)
-            gate, up = y.chunk(2, -1)
-            return F.silu(gate) * up if gated else y
-
-        return function
-
-    def recipe(draw: Draw, m: int, n: int, k: int) -> Call:
-        ends = group_ends(draw, m)
-        tensors = draw.normal(m, k), draw.integers(0, m - 1, m), draw.normal(_EXPERTS, n, k, scale=k**-0.5), ends
-        return Call(with_product(torch.ops.aten._grouped_mm), tensors, with_product(group_by_group))
-
-    return recipe
-
-
-def fp8_experts(draw: Draw, m: int, n: int, k: int) -> Call:
+def fp8_experts(draw: Draw, m: int, n: int, k: int) -> Program:
     def function(x: Tensor, weights: Tensor, rows: Tensor, columns: Tensor, ends: Tensor) -> Tensor:
-        return torch.ops.aten._scaled_grouped_mm(x, weights.mT, rows, columns, ends, out_dtype=torch.bfloat16)
+        return aten._scaled_grouped_mm(x, weights.mT, rows, columns, ends, out_dtype=torch.bfloat16)
 
+    @in_float64
     def exact(x: Tensor, weights: Tensor, rows: Tensor, columns: Tensor, ends: Tensor) -> Tensor:
-        return group_by_group(x * rows[:, None], weights.mT * columns[:, None], ends)
+        return aten._grouped_mm(x * rows[:, None], weights.mT * columns[:, None], ends)
 
-    x, weights = draw.fp8(m, k), draw.fp8(_EXPERTS, n, k)
+    x = draw.fp8(m, k)
     if x.dtype != torch.float8_e4m3fn and not x.is_cuda:
         raise NotOnTarget("torch traces this operator with fnuz types only on that GPU")
-    scales = (draw.scales(*shape, dtype=torch.float32) for shape in ((m,), (_EXPERTS, n)))
-    return Call(function, (x, weights, *scales, group_ends(draw, m)), exact)
-
-
-def group_ends(draw: Draw, m: int) -> Tensor:
-    """The groups are ragged, and one is empty."""
-    shares = 0.03, 0.2, 0.2, 0.21, 0.5, 0.77, 0.9, 1
-    return torch.tensor([round(m * share) for share in shares], dtype=torch.int32, device=draw.device)
-
-
-def group_by_group(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    parts = x.tensor_split(ends.tolist()[:-1])
-    return torch.cat([part @ weight for part, weight in zip(parts, weights, strict=True)])
-
-
-def gathered_rows(draw: Draw, m: int, n: int, k: int) -> Call:
-    tensors = draw.normal(2 * m, k), draw.integers(-2 * m, 2 * m - 1, m), draw.normal(n, k, scale=k**-0.5)
-    return Call(lambda table, rows, weight: F.linear(table[rows], weight), tensors)
-
-
-def misaligned(draw: Draw, m: int, n: int, k: int) -> Call:
-    """The input starts 2 bytes past a boundary, which neither TMA nor a vector load takes."""
-    tensors = draw.normal(m * k + 1), draw.normal(n, k, scale=k**-0.5)
-    return Call(lambda flat, weight: F.linear(flat[1:].view(m, k), weight).relu(), tensors)
+    scales = (draw.scales(*shape, dtype=torch.float32) for shape in ((m,), (EXPERTS, n)))
+    return Program(function, (x, draw.fp8(EXPERTS, n, k), *scales, group_ends(draw, m)), exact)

@@ -1,45 +1,89 @@
-"""Cases whose product is only reduced. Positions come from whole values, so float64 has the same ties."""
+"""Programs whose product is only reduced: searches and losses."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .program import Call, Draw
+from .program import Draw, Function, Program, in_float64
 
 
-def _whole(draw: Draw, rows: int, k: int) -> Tensor:
-    """Sums of these stay far below 256, up to which bf16 is exact."""
-    return draw.integers(-1, 1, rows, k).to(draw.dtype)
+def at_least_f32(x: Tensor) -> Tensor:
+    """Widens as a model's `x.float()` does, but leaves the float64 reference as it is."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def nearest(draw: Draw, m: int, n: int, k: int) -> Call:
+def search(draw: Draw, best: Function, m: int, n: int, k: int) -> Program:
+    return Program(lambda queries, documents: best(queries @ documents.T), (draw.normal(m, k), draw.weight(n, k)))
+
+
+def _whole(draw: Draw, m: int, n: int, k: int) -> tuple[Tensor, ...]:
+    """Draws operands of -1, 0 and 1. Their sums are exact in bf16, so float64 has the same ties."""
+    return tuple(draw.integers(-1, 1, rows, k).to(draw.dtype) for rows in (m, n))
+
+
+def nearest(draw: Draw, m: int, n: int, k: int) -> Program:
     def function(x: Tensor, centres: Tensor) -> tuple[Tensor, ...]:
         scores = x @ centres.T
         return *scores.max(1), scores.argmin(1)
 
-    return Call(function, (_whole(draw, m, k), _whole(draw, n, k)))
+    return Program(function, _whole(draw, m, n, k))
 
 
-def top_k(draw: Draw, m: int, n: int, k: int) -> Call:
+def top_k(draw: Draw, m: int, n: int, k: int) -> Program:
+    @in_float64
     def exact(queries: Tensor, documents: Tensor) -> tuple[Tensor, ...]:
-        return tuple(each[:, :20] for each in (queries @ documents.T).sort(descending=True, stable=True))
+        return tuple(column[:, :20] for column in (queries @ documents.T).sort(descending=True, stable=True))
 
-    tensors = _whole(draw, m, k), _whole(draw, n, k)
-    return Call(lambda queries, documents: tuple((queries @ documents.T).topk(20)), tensors, exact)
+    return Program(lambda queries, documents: tuple((queries @ documents.T).topk(20)), _whole(draw, m, n, k), exact)
 
 
-def cross_entropy(draw: Draw, m: int, n: int, k: int) -> Call:
-    def function(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-        logits = F.linear(x, weight)
-        logits = torch.tanh(logits.to(torch.promote_types(x.dtype, torch.float32)) / 30) * 30
+def k_means(draw: Draw, points: int, clusters: int, width: int) -> Program:
+    def assign(x: Tensor, centres: Tensor) -> Tensor:
+        return (x.square().sum(1, keepdim=True) - 2 * x @ centres.T + centres.square().sum(1)).argmin(1)
+
+    return Program(assign, (draw.weight(points, width), draw.weight(clusters, width)))
+
+
+def cross_entropy(draw: Draw, m: int, n: int, k: int) -> Program:
+    """A language model's output head and its mean loss run forward and backward."""
+
+    def function(x: Tensor, head: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(at_least_f32(F.linear(x, head)), labels)
+
+    return Program(function, (draw.normal(m, k), draw.weight(n, k), draw.integers(0, n - 1, m)), backward=True)
+
+
+def capped_cross_entropy(draw: Draw, m: int, n: int, k: int) -> Program:
+    def function(x: Tensor, head: Tensor, labels: Tensor) -> Tensor:
+        logits = torch.tanh(at_least_f32(F.linear(x, head)) / 30) * 30
         return F.cross_entropy(logits, labels, ignore_index=0, label_smoothing=0.1, reduction="none")
 
-    return Call(function, (draw.normal(m, k), draw.normal(n, k, scale=k**-0.5), draw.integers(0, n - 1, m)))
+    return Program(function, cross_entropy(draw, m, n, k).tensors)
 
 
-def contrastive(draw: Draw, m: int, n: int, k: int) -> Call:
-    def function(images: Tensor, texts: Tensor) -> Tensor:
-        logits, labels = images @ texts.T, torch.arange(len(images), device=images.device)
-        return F.cross_entropy(logits, labels, reduction="none") + F.cross_entropy(logits.T, labels, reduction="none")
+def _along_both_axes(logits: Tensor, reduction: str) -> Tensor:
+    labels = torch.arange(len(logits), device=logits.device)
+    return F.cross_entropy(logits, labels, reduction=reduction) + F.cross_entropy(logits.T, labels, reduction=reduction)
 
-    return Call(function, (draw.normal(n, k), draw.normal(n, k, scale=k**-0.5)))
+
+def contrastive(draw: Draw, m: int, n: int, k: int) -> Program:
+    tensors = draw.normal(n, k), draw.weight(n, k)
+    return Program(lambda images, texts: _along_both_axes(images @ texts.T, "none"), tensors)
+
+
+def clip(draw: Draw, pairs: int, width: int) -> Program:
+    def loss(images: Tensor, texts: Tensor, temperature: Tensor) -> Tensor:
+        return _along_both_axes(images @ texts.T * temperature.exp(), "mean") / 2
+
+    return Program(loss, (draw.weight(pairs, width), draw.weight(pairs, width), draw.normal()))
+
+
+def sigmoid_sums(draw: Draw, rows: int, width: int) -> Program:
+    """One product has several users, for each of which Inductor recomputes it in f32."""
+
+    def forward(a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
+        s = at_least_f32(a @ b.T)
+        p = s.sigmoid()
+        return p.to(b.dtype) @ b, (p * s).sum(), (p * p).sum()
+
+    return Program(forward, (draw.normal(rows, width), draw.weight(rows, width)))

@@ -1,4 +1,4 @@
-"""`torch-mma gpu-check`: what is worth running first on a GPU, in under eight minutes."""
+"""The steps of `gpu-check`: what is worth running first on a GPU, in under eight minutes."""
 
 import json
 import os
@@ -7,19 +7,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from fnmatch import fnmatch
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import torch
 
 from ...errors import MmaError, unknown
-from .arguments import add_target, positive
-
-if TYPE_CHECKING:
-    from ..gpu_check.workers import Job
-    from ..trial import Trial
+from ...runtime.tuning import VARIABLE
+from ..trial import Trial
+from .cases import CASES, FAMILIES, PLANNED, all_cases
+from .results import BENCH_FILE, CASES_FILE, TABLE_FILE, TESTS_FILE, Results
+from .workers import Job, Setup, jobs_of, run_jobs
 
 _CHECKOUT = Path(__file__).parents[3]
 # The most that a step may take of the time that is left when it starts. The tests get the rest.
@@ -43,32 +43,12 @@ _PROBLEMS = (
 )  # fmt: skip
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, default=Path("gpu-results"), metavar="FOLDER", help="default: %(default)s")
-    parser.add_argument("--seconds", type=positive, default=450, help="for all steps (default: %(default)s)")
-    parser.add_argument("--filter", nargs="+", metavar="PATTERN", help="run these cases, such as 'fp8*', and no more")
-    parser.add_argument("--workers", type=positive, help="processes (default: as cores and GPU memory allow, up to 8)")
-    add_target(parser, "the GPU's own; without that GPU, only the cases run, small and in the interpreter")
-
-
-def run(args: Namespace) -> int:
-    import torch
-
-    from ..gpu_check.results import BENCH_FILE, CASES_FILE, TABLE_FILE, TESTS_FILE, Results
-    from ..trial import Trial
-
-    end = time.monotonic() + args.seconds
-    out = args.out.resolve()
-    if not (args.target or torch.cuda.is_available()):
-        raise MmaError("torch finds no GPU here. Without one, name a --target to run the cases in the interpreter.")
-    trial = Trial.choose(args.target)
-    if not (args.target or trial.on_gpu):
-        raise MmaError(f"{torch.cuda.get_device_name()} is none of the GPUs that `torch-mma targets` lists.")
-    workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
-    if trial.on_gpu:
-        workers = max(min(workers, torch.cuda.get_device_properties().total_memory // _WORKER_BYTES), 1)
-    workers = args.workers or workers
-    families, others = _jobs(args.filter or ["*"])
+def check_gpu(target: str | None, patterns: list[str] | None, out: Path, seconds: float, workers: int | None) -> int:
+    """Runs the steps, or with `patterns` only those cases, prints the table, and returns the exit status."""
+    end = time.monotonic() + seconds
+    trial = _trial(target)
+    workers = workers or _worker_count(trial)
+    families, others = _jobs(patterns or ["*"])
     out.mkdir(parents=True, exist_ok=True)
     for name in CASES_FILE, BENCH_FILE, TESTS_FILE, TABLE_FILE:
         (out / name).unlink(missing_ok=True)
@@ -78,12 +58,12 @@ def run(args: Namespace) -> int:
         return max(end - time.monotonic(), 0) * share
 
     statuses = {}
-    if args.filter or not trial.on_gpu:
+    if patterns or not trial.on_gpu:
         cases(trial, families + others, out / CASES_FILE, workers, left())
     else:
         cases(trial, families, out / CASES_FILE, workers, left(_FAMILIES_SHARE))
-        seconds = left(_BENCH_SHARE)
-        statuses["benchmark"] = step(_bench(out / BENCH_FILE, seconds), out / "bench.log", seconds)
+        allowed = left(_BENCH_SHARE)
+        statuses["benchmark"] = step(_bench(out / BENCH_FILE, allowed), out / "bench.log", allowed)
         has_tests = (_CHECKOUT / "tests" / "support.py").exists() and find_spec("pytest") and find_spec("hypothesis")
         cases(trial, others, out / CASES_FILE, workers, left(_CASES_SHARE if has_tests else 1))
         if has_tests:
@@ -96,17 +76,27 @@ def run(args: Namespace) -> int:
     return int(results.is_bad or bool(broken_steps))
 
 
-def _jobs(patterns: list[str]) -> tuple[list["Job"], list["Job"]]:
-    """Each family's planned kernel, and all the other pairs of a case and a candidate."""
-    from ..gpu_check.cases import FAMILIES, all_cases
-    from ..gpu_check.workers import jobs_of
-    from ..workloads.program import PLANNED
+def _trial(target: str | None) -> Trial:
+    if not (target or torch.cuda.is_available()):
+        raise MmaError("torch finds no GPU here. Without one, name a --target to run the cases in the interpreter.")
+    trial = Trial.choose(target)
+    if not (target or trial.on_gpu):
+        raise MmaError(f"{torch.cuda.get_device_name()} is none of the GPUs that `torch-mma targets` lists.")
+    return trial
 
-    names = [case.name for case in all_cases()]
+
+def _worker_count(trial: Trial) -> int:
+    fitting = torch.cuda.get_device_properties().total_memory // _WORKER_BYTES if trial.on_gpu else _MAX_WORKERS
+    return max(min(len(os.sched_getaffinity(0)), _MAX_WORKERS, fitting), 1)
+
+
+def _jobs(patterns: list[str]) -> tuple[list[Job], list[Job]]:
+    """Returns each family's planned kernel, and then all the other pairs of a case and a candidate."""
+    names = [case.name for case in CASES]
     for pattern in patterns:
         if not any(fnmatch(name, pattern.lower()) for name in names):
             raise unknown("case", pattern, names)
-    jobs = jobs_of([case for case in all_cases() if any(fnmatch(case.name, pattern.lower()) for pattern in patterns)])
+    jobs = jobs_of([case for case in CASES if any(fnmatch(case.name, pattern.lower()) for pattern in patterns)])
     families: list[Job] = [(name, PLANNED) for name in FAMILIES.values() if (name, PLANNED) in jobs]
     return families, [job for job in jobs if job not in families]
 
@@ -123,11 +113,8 @@ def _tests(workers: int) -> list[str]:
     return command + (["-n", str(workers)] if find_spec("xdist") else [])
 
 
-def cases(trial: "Trial", jobs: list["Job"], file: Path, workers: int, seconds: float) -> None:
-    """Each verdict is printed, and added to the file, as it comes."""
-    from ..gpu_check.cases import all_cases
-    from ..gpu_check.workers import Setup, run_jobs
-
+def cases(trial: Trial, jobs: list[Job], file: Path, workers: int, seconds: float) -> None:
+    """Runs the jobs. Each verdict is printed, and added to the file, as it comes."""
     print(f"Running {len(jobs)} pairs of a case and a candidate, for at most {seconds:.0f} s", flush=True)
     setup = Setup(all_cases, trial.target, trial.on_gpu, file.parent)
     with file.open("a", encoding="utf-8") as lines:
@@ -138,12 +125,10 @@ def cases(trial: "Trial", jobs: list["Job"], file: Path, workers: int, seconds: 
 
 
 def step(module: list[str], log: Path, seconds: float) -> int | None:
-    """Run a Python module beside the package, and return its exit status, or None if it was cut short.
+    """Runs a Python module beside the package, and returns its exit status, or None if it was cut short.
 
     Its log is written as it goes, so a cut loses nothing. It gets a tuning file of its own, so that it times afresh.
     """
-    from ...runtime.tuning import VARIABLE
-
     print(f"Running {module[0]}, for at most {seconds:.0f} s, into {log}", flush=True)
     is_cut_short = False
     with log.open("wb") as file, tempfile.TemporaryDirectory() as folder:

@@ -1,0 +1,152 @@
+"""What each subcommand does. Its function has its name, and returns an exit status, or None for success."""
+
+import json
+import math
+import sys
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from ...errors import MmaError, OptionError
+from ...options import Options, split_options, with_target
+from ...runtime import tuning as tuning_file
+from ...targets import lookup
+from ...targets.support import support_rows
+from ..bench import suite
+from ..bench.measure import Bench
+from ..bench.problems import select
+from ..gpu_check.steps import check_gpu
+from ..measure import Step, graph_clock
+from ..report.explain import explain_step
+from ..report.plan import plan as plan_matmul
+from ..report.report import Report
+from ..report.tracing import resolve_target
+from ..text import plain_table, printable
+from ..trial import Trial
+from ..workloads import hub, loading
+from ..workloads.decoders import Block
+from ..workloads.program import Draw
+from ..workloads.quantised_models import follow_quantization_config
+
+_MOST_TOKENS = 2**24  # with these, attention's scores still have 64-bit offsets
+
+
+def demo(args: Namespace) -> None:
+    trial = Trial.choose(args.target, capturable=True)
+    width = 2048 if trial.on_gpu else 256
+    tokens = width // 8
+    print(f"A transformer block of width {width} on {tokens} tokens, in {args.dtype}.\n{trial}\n", flush=True)
+    torch.manual_seed(0)
+    draw = Draw(trial.device, getattr(torch, args.dtype))
+    trial.run(Step(Block(width).to(draw.device, draw.dtype), [draw.normal(1, tokens, width)]), {})
+
+
+def targets(args: Namespace) -> None:
+    if args.target is None:
+        print(plain_table("Targets", support_rows()))
+        return
+    target = lookup(args.target)
+    rows = [
+        {
+            "Instruction": mma.name,
+            "M x N x K": "x".join(map(str, mma.shape)) + (f", {mma.blocks} blocks" if mma.blocks > 1 else ""),
+            "A, B, accumulator": ", ".join(dtype.short for dtype in mma.types),
+            "From Triton": mma.reach if mma.reachable else f"no: {mma.reach}",
+        }
+        for mma in target.arch.intrinsics
+    ]
+    print(plain_table(f"{target.name}: {target.arch.name}, as in the {target.chip}", rows))
+    if rows := [{"Instruction": load.name, "Registers": str(load.registers)} for load in target.arch.ldmatrix]:
+        print(plain_table("Loads from shared memory", rows))
+
+
+def plan(args: Namespace) -> None:
+    _show(plan_matmul(args.m, args.n, args.k, args.dtype, args.target, dict(args.options)), args)
+
+
+def explain(args: Namespace) -> None:
+    options, ours = _options(args)
+    resolve_target(ours)  # a mistake shows before any download
+    step, description = _load_step(args, "meta")
+    print(f"{description}.\n", flush=True, file=sys.stderr if args.json else sys.stdout)
+    with torch.set_grad_enabled(step.backward):
+        _show(explain_step(step, options, args.dynamic, compares=not args.no_compare), args)
+
+
+def run(args: Namespace) -> None:
+    options, ours = _options(args)
+    trial = Trial.choose(ours.target)
+    step, description = _load_step(args, trial.device)
+    print(f"{description}.\n{trial}\n", flush=True)
+    _save(trial.run(step, options), args)
+
+
+def bench(args: Namespace) -> int:
+    problems = select(args.suite, args.filter)
+    if args.list:
+        print(*(problem.name for problem in problems), sep="\n")
+        return 0
+    options, ours = _options(args)
+    trial = Trial.choose(ours.target, default="sm_90")
+    if args.resume and not args.json:
+        raise OptionError("--resume needs --json, which names the file to resume.")
+    if not trial.on_gpu and (args.sweep or args.plots):
+        raise OptionError(f"--sweep and --plots need timings, and there is no {trial.target.name} GPU here.")
+    settings = Bench(trial.target, graph_clock if trial.on_gpu else None, options, tuple(args.peers), args.sweep)
+    return suite.run(settings, problems, args.json, args.resume, args.seconds, args.plots)
+
+
+def tuning(args: Namespace) -> None:
+    own = tuning_file.default_path()
+    source = own if args.action == "export" or args.file is None else args.file
+    records = tuning_file.read(source) if source.exists() or source != own else {}
+    if args.action != "show":
+        if not records:
+            raise MmaError(f"There are no timings in {source} to {args.action}.")
+        destination = args.file if args.action == "export" else own
+        tuning_file.merge_into(destination, records)
+        print(f"Added {len(records)} problems to {destination}.")
+        return
+    heads = "Chip", "Triton", "Problem", "Timed", "Fastest", "us"
+    rows = []
+    for key, times in sorted(records.items()):
+        winner, time = next(iter(tuning_file.fastest_first(times)), ("none", math.nan))
+        cells = key.chip, key.triton, key.problem, key.method, str(winner), f"{time:.1f}"
+        rows.append(dict(zip(heads, map(printable, cells), strict=True)))
+    print(plain_table("Timings", rows) if rows else f"There are no timings in {source}.")
+
+
+def gpu_check(args: Namespace) -> int:
+    return check_gpu(args.target, args.filter, args.out.resolve(), args.seconds, args.workers)
+
+
+def _options(args: Namespace) -> tuple[dict[str, Any], Options]:
+    """Returns the options for torch.compile, with `--target` among them, and ours as they are parsed."""
+    options = with_target(dict(args.options), args.target)
+    return options, split_options(options)[0]
+
+
+def _load_step(args: Namespace, device: str) -> tuple[Step, str]:
+    """Returns the step that MODEL and `--step` ask for, and its description."""
+    if args.batch * args.length > _MOST_TOKENS:
+        raise OptionError(f"--batch times --length is too large: the limit is {_MOST_TOKENS} tokens.")
+    asked = args.dtype and getattr(torch, args.dtype)
+    model, inputs = loading.load(args.model, device, asked, getattr(torch, args.hub_dtype))
+    quantised = follow_quantization_config(model) if device == "meta" and hub.is_model(model) else ""
+    step, description = loading.step_of(model, inputs, args.step, args.batch, args.length)
+    return step, ". ".join(filter(None, (description, quantised)))
+
+
+def _show(report: Report, args: Namespace) -> None:
+    try:
+        _save(report, args)  # first, since a reader such as `head` may end the process
+    finally:
+        print(json.dumps(report.to_dict(), indent=2) if args.json else report)
+
+
+def _save(report: Report, args: Namespace) -> None:
+    if args.html:
+        report.save_html(args.html)
+    if args.kernels:
+        report.save_kernels(args.kernels)
