@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from tests.effects.running import as_shipped
 from tests.support import DEVICE, assert_same, launches, whole
@@ -102,6 +103,73 @@ def test_a_copy_of_a_queue_is_saved_and_not_the_queue(when):
 
 def test_the_programs_own_copy_of_an_argument_is_saved_and_not_the_argument():
     check_gradients(lambda x, w: (x.clone() @ w).relu().sum(), (whole(9, 16), whole(16, 16)), (1,), (0,))
+
+
+UNSAVED_BY_EAGER = {
+    "scaled": lambda h, s: (h * (s * 2)).sin(),
+    "a view": lambda h, s: (h + s[1]).sin() * h,
+    "times one": lambda h, s: h * (s * 1),
+    "a broadcast": lambda h, s: (h + s[:, :1].expand(9, 16)).sin() * h,
+    "a transposed copy": lambda h, s: h * s.T.clone().T,
+    "a mask": lambda h, s: h.masked_fill(s[0] > 0, 0) * h,
+    "before a checkpoint": lambda h, s: checkpoint(torch.sin, h + s[1], use_reentrant=False) * h,
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "a view" else pytest.param(name, marks=pytest.mark.slow) for name in UNSAVED_BY_EAGER]
+)
+def test_an_argument_that_eager_does_not_save_may_change(name):
+    def step(x, w, s):
+        return UNSAVED_BY_EAGER[name](x @ w, s).sum()
+
+    check_gradients(step, (whole(9, 16), whole(16, 16), whole(9, 16)), (1,), (2,))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda h: ((h * 2).sin().sum(), h),
+        pytest.param(lambda h: (h.sin().sum(), h.clone()), marks=pytest.mark.slow),
+    ],
+    ids=["itself", "a copy"],
+)
+def test_a_result_that_eager_does_not_save_may_change(fn):
+    def step(x, w):
+        return fn((x @ w).view(3, 3, 16))
+
+    x = whole(9, 16)
+    w = whole(16, 16).requires_grad_()
+    gradients = []
+    with launches() as kernels:
+        for run in as_shipped(step, coverage="all"), step:
+            total, hidden = run(x, w)
+            hidden.detach().mul_(-2)
+            gradients.append(torch.autograd.grad(total, w))
+    assert kernels
+    assert_same(*gradients)
+
+
+def test_only_what_is_saved_is_copied_and_no_trained_parameter():
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = torch.nn.Parameter(whole(16))
+            self.register_buffer("shift", whole(16))
+
+        def forward(self, x, w, residual):
+            hidden = x @ w
+            return (hidden + self.shift).sin() * hidden * (1 + self.gain) + residual
+
+    layer = Layer()
+    x = whole(9, 16)
+    with launches() as kernels:
+        result = as_shipped(layer, coverage="all")(x, whole(16, 16).requires_grad_(), whole(9, 16))
+    saved = {tensor.data_ptr(): tensor.numel() for tensor in result.grad_fn.saved_tensors}
+    assert kernels
+    assert saved.keys() >= {x.data_ptr(), layer.gain.data_ptr()}
+    assert layer.shift.data_ptr() not in saved
+    assert sorted(saved.values()) == [16, 16, 9 * 16, 9 * 16]
 
 
 def test_a_buffer_that_both_passes_change():

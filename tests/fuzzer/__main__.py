@@ -23,7 +23,7 @@ def judge(seed):
         return "eager refuses it", case, verdict
     if not is_torchs_own(case, verdict.fault):
         return "FAIL", case, verdict
-    case = replace(case, calls=tuple(replace(call, sharing="none", changed=()) for call in case.calls))
+    case = replace(case, calls=tuple(replace(call, sharing="none") for call in case.calls))
     if not (verdict := check(case)).fault:
         return "agree, but for calls that plain Inductor refuses too", case, verdict
     return "plain Inductor refuses it too" if is_torchs_own(case, verdict.fault) else "FAIL", case, verdict

@@ -178,8 +178,9 @@ def kind_of(fault):
 
 
 def is_torchs_own(case, fault):
-    """Whether plain Inductor raises the same error, as it does if a tensor that its partitioner saved has changed.
+    """Whether plain Inductor raises the same error.
 
-    A wrong result is never excused so.
+    A wrong result is never excused so, and nor is autograd's error about a tensor that changed between the passes.
     """
-    return kind_of(fault) != "wrong" and kind_of(check(case, "inductor").fault) == kind_of(fault)
+    is_ours = kind_of(fault) == "wrong" or "needed for gradient computation" in fault
+    return not is_ours and kind_of(check(case, "inductor").fault) == kind_of(fault)

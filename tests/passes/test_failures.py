@@ -54,15 +54,19 @@ def test_only_the_failed_region_goes_to_inductor(name, when):
     assert "ZeroDivisionError: on purpose" in left.reason
 
 
-@pytest.mark.parametrize("name", ["passes.decide.place_in_slices", "passes.pipeline.align"])
+@pytest.mark.parametrize(
+    "name", ["passes.decide.place_in_slices", "passes.pipeline.align", "passes.pipeline.note_results"]
+)
 def test_the_regions_stay_ours_where_a_pass_around_them_fails(name):
     with failing(name):
         assert widths_that_ran(layers, whole(9, 16), whole(16, 40), whole(40, 24)) == [40, 24]
+    assert all("ZeroDivisionError: on purpose" in finding.notes[-1] for finding in history.findings())
 
 
 def test_a_graph_whose_rewrite_fails_halfway_is_put_back_for_inductor():
     with failing("passes.pipeline.spell_out_dtype"):
         assert widths_that_ran(layers, whole(9, 16), whole(16, 40), whole(40, 24)) == []
+    assert ["ZeroDivisionError: on purpose" in finding.reason for finding in history.findings()] == [True, True]
 
 
 def test_a_reduction_whose_split_fails_is_left_whole():

@@ -104,7 +104,16 @@ def input_index(placeholder: Node) -> int | None:
 
 def has_backward(graph: Graph) -> bool:
     """Whether it is a forward and a backward pass, not yet partitioned."""
-    return any("tangents" in str(node.target) for node in graph.find_nodes(op="placeholder"))
+    return any(map(is_tangent, graph.find_nodes(op="placeholder")))
+
+
+def is_tangent(placeholder: Node) -> bool:
+    """Whether the input is the gradient of a result."""
+    return "tangents" in str(placeholder.target)
+
+
+def needs_gradient(placeholder: Node) -> bool:
+    return getattr(placeholder.meta.get("tensor_meta"), "requires_grad", False)
 
 
 def checkpoint_of(node: Node) -> int | None:

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node, map_arg
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
+FAILED_PASSES = "mma_failed_passes"  # in the meta of a node: the reasons, for the report
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,11 @@ def attempt(doing: str, work: Callable[[], Result]) -> Result | Failure:
         return Failure(reason)
 
 
-def attempt_pass(doing: str, graph: Graph, edit: Callable[[], None]) -> None:
-    """Run a pass that edits the graph. If it fails, the graph is put back as it was."""
+def attempt_pass(doing: str, graph: Graph, edit: Callable[[], None]) -> Failure | None:
+    """Run a pass that edits the graph. If it fails, the graph is put back as it was, and its nodes keep the reason."""
     before = [(node, node.target, node.args, node.kwargs, dict(node.meta)) for node in graph.nodes]
-    if not isinstance(attempt(doing, edit), Failure):
-        return
+    if not isinstance(failure := attempt(doing, edit), Failure):
+        return None
     output = graph.output_node()
     stale = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
     rebuilt: dict[Node, Node] = {}
@@ -50,8 +51,9 @@ def attempt_pass(doing: str, graph: Graph, edit: Callable[[], None]) -> None:
             with graph.inserting_before(output):
                 rebuilt[node] = graph.create_node(node.op, target, name=node.name)
         rebuilt[node].args, rebuilt[node].kwargs = map_arg((args, kwargs), rebuilt.__getitem__)
-        rebuilt[node].meta = meta
+        rebuilt[node].meta = meta | {FAILED_PASSES: (*meta.get(FAILED_PASSES, ()), failure.reason)}
     for node in stale:
         node.args, node.kwargs = (), {}
     for node in stale:
         graph.erase_node(node)
+    return failure

@@ -7,11 +7,14 @@ from torch.fx import Graph
 
 from ..runtime.history import Finding
 from .decide import decide
-from .failures import attempt_pass
+from .failures import Failure, attempt, attempt_pass
+from .fuse.form import Decisions, Refused
+from .graph.scope import Scope
 from .lower.joins import lower_joins
 from .lower.out_dtype import spell_out_dtype
 from .lower.rewrite import rewrite
 from .lower.vector_sums import spell_vector_sums
+from .match.matmuls import is_contraction
 from .prepare.align import align
 from .prepare.casts import guard_casts, release_casts
 from .prepare.checks import fit_scalars, reject_invalid
@@ -19,7 +22,8 @@ from .prepare.insert_packs import insert_packs, release_weights
 from .prepare.recompute import recompute_dequantisations
 from .prepare.results import note_results, separate_results
 from .prepare.roundings import round_alike_in_both_passes, widen_operators
-from .prepare.snapshots import keep_saved_clones, keep_snapshots, name_changed_inputs
+from .prepare.saved import note_changeable, offer_snapshots, withdraw_snapshots
+from .prepare.snapshots import keep_snapshots, name_changed_inputs
 from .reduce.joint import prepare_reductions
 from .report.findings import findings_of
 from .report.findings import remember as remember
@@ -38,7 +42,7 @@ def before_joint(graph: Graph, settings: Settings) -> None:
 
 def _prepare(graph: Graph, settings: Settings) -> None:
     name_changed_inputs(graph)
-    keep_saved_clones(graph)
+    note_changeable(graph)
     note_results(graph)
     widen_operators(graph)
     if settings.options.cross_region:
@@ -56,13 +60,16 @@ def _pack_and_save(graph: Graph, settings: Settings) -> None:
     separate_results(graph)
     insert_packs(graph, settings)
     recompute_dequantisations(graph, settings)
+    offer_snapshots(graph, settings)
 
 
 def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
     """On a forward or a backward graph."""
     release_weights(graph)
+    withdraw_snapshots(graph)
     attempt_pass("adding copies", graph, partial(_add_copies, graph, settings))
-    attempt_pass("taking the graph's matmuls", graph, partial(_take_matmuls, graph, settings, record))
+    if failure := attempt_pass("taking the graph's matmuls", graph, partial(_take_matmuls, graph, settings, record)):
+        attempt("reporting that", partial(_leave_matmuls, graph, settings, record, failure))
 
 
 def _add_copies(graph: Graph, settings: Settings) -> None:
@@ -79,3 +86,8 @@ def _take_matmuls(graph: Graph, settings: Settings, record: Record) -> None:
     spell_out_dtype(graph)
     spell_vector_sums(decisions)
     record(graph, findings)
+
+
+def _leave_matmuls(graph: Graph, settings: Settings, record: Record, failure: Failure) -> None:
+    refused = dict.fromkeys(filter(is_contraction, graph.nodes), Refused(failure.reason))
+    record(graph, findings_of(Scope(graph, settings), Decisions(refused=refused)))

@@ -73,6 +73,13 @@ def view_source(node: Node) -> Node | None:
     return viewed(node) or aliasing.view_source(node)
 
 
+def storage_owner(node: Node) -> Node:
+    """Return the node beneath all views, whose memory this one has for certain."""
+    while source := view_source(node):
+        node = source
+    return node
+
+
 def alias_source(node: Node) -> Node | None:
     """The node of which this one is a view, or a copy that Inductor may drop."""
     return view_source(node) or aliasing.copy_source(node)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -78,6 +79,17 @@ def base_of(node: Node) -> Node:
     while source := viewed(node):
         node = source
     return node
+
+
+def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """Return the nodes that any number of steps to `neighbours` lead to, with `starts` themselves."""
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        fresh = set(neighbours(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return found
 
 
 def permutation(node: Node) -> list[int]:

@@ -9,39 +9,34 @@ import torch
 from torch.fx import Graph, Node
 
 from ..custom_ops.snapshot import SNAPSHOT
-from ..graph.aliases import view_source
+from ..graph.aliases import storage_owner
 from ..graph.nodes import call_beside, fake, is_backward
 
-_ROOTS = "mma_roots"  # in the output's meta, between the two functions
+_OWNERS = "mma_owners"  # in the output's meta, between the two functions
 
 
 def note_results(graph: Graph) -> None:
-    """Before Inductor's passes."""
-    graph.output_node().meta[_ROOTS] = [_root(result) for result in _results(graph)]
+    """Note whose memory each result has, before Inductor's passes."""
+    graph.output_node().meta[_OWNERS] = [result and storage_owner(result) for result in results_of(graph)]
 
 
 def separate_results(graph: Graph) -> None:
-    """After them. A result that has come to share an input's memory, or another result's, becomes a snapshot."""
-    output, results = graph.output_node(), _results(graph)
+    """After Inductor's passes, snapshot each result that has come to share an input's memory, or another result's."""
+    output = graph.output_node()
     inputs = graph.find_nodes(op="placeholder")
-    holders = {node: node for node in inputs}  # for each root, the earlier root that it stands for
-    for position, before in enumerate(output.meta.pop(_ROOTS, ())):
-        root = _root(result := results[position])
-        if before and root and holders.setdefault(root, before) is not before:
+    holders = {node: node for node in inputs}  # for each owner, the earlier owner that it stands for
+    for position, (before, result) in enumerate(zip(output.meta.pop(_OWNERS, ()), results_of(graph), strict=False)):
+        if before and result and holders.setdefault(storage_owner(result), before) is not before:
+            outputs: Any = output.args[0]
             with graph.inserting_after(inputs[-1] if result.op == "placeholder" else result):
-                results[position] = call_beside(result, SNAPSHOT, result)
-            output.update_arg(0, tuple(results))
+                snapshot = call_beside(result, SNAPSHOT, result)
+            output.update_arg(0, (*outputs[:position], snapshot, *outputs[position + 1 :]))
 
 
-def _results(graph: Graph) -> list[Any]:
-    results = graph.output_node().args[0]
-    return list(results) if isinstance(results, list | tuple) else []
-
-
-def _root(result: object) -> Node | None:
-    """The node whose memory a result of the forward pass has."""
-    if not isinstance(result, Node) or not torch.is_tensor(fake(result)) or is_backward(result):
-        return None
-    while source := view_source(result):
-        result = source
-    return result
+def results_of(graph: Graph) -> list[Node | None]:
+    """Return the graph's outputs, with None for each that is not a tensor of the forward pass."""
+    outputs = graph.output_node().args[0]
+    return [
+        output if isinstance(output, Node) and torch.is_tensor(fake(output)) and not is_backward(output) else None
+        for output in (outputs if isinstance(outputs, list | tuple) else ())
+    ]

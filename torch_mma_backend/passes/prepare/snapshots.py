@@ -6,16 +6,13 @@ Inductor drops the clone, makes the first write in place, and returns the cache,
 So whatever would be read after its memory has changed gets a snapshot, which is a copy that Inductor keeps.
 """
 
-import torch
 from torch.fx import Graph, Node
 
-from ...compat import graph as ops
-from ...compat import origins
 from ..custom_ops.snapshot import SNAPSHOT
 from ..graph.aliases import alias_source, is_write_back, update_source, view_source
 from ..graph.dataflow import Dataflow
 from ..graph.effects import Effects
-from ..graph.nodes import base_of, call_beside, is_backward, is_input
+from ..graph.nodes import call_beside, is_backward, is_input
 
 
 def name_changed_inputs(graph: Graph) -> None:
@@ -46,24 +43,6 @@ def name_changed_inputs(graph: Graph) -> None:
                     continue  # the old value, or a new one in memory of its own
                 backward[0].prepend(write_back)
             _redirect(user, views, write_back)
-
-
-def keep_saved_clones(graph: Graph) -> None:
-    """A program that clones an argument for its backward pass may change the argument before that runs.
-
-    Inductor would drop the clone and save the argument. If it saves a view, torch 2.11 doesn't even notice the change.
-    """
-    clones = graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default)
-    for clone in (node for node in clones if origins.traced_function(node) in ("clone", torch.clone)):
-        source = clone.all_input_nodes[0]
-        if is_backward(clone) or ops.is_checkpointed(clone) or base_of(source).op != "placeholder":
-            continue
-        if _is_read_by_backward(clone) and not clone.kwargs:
-            clone.target = SNAPSHOT
-
-
-def _is_read_by_backward(node: Node) -> bool:
-    return any(is_backward(user) or (view_source(user) is node and _is_read_by_backward(user)) for user in node.users)
 
 
 def keep_snapshots(graph: Graph) -> None:

@@ -11,6 +11,7 @@ from ...planning.selection import storage_dtype
 from ...runtime import history
 from ...runtime.history import Finding
 from ..custom_ops.region import REGION
+from ..failures import FAILED_PASSES
 from ..fuse.form import Claimed, Decisions, Refused
 from ..graph.nodes import aten_name, fake
 from ..graph.scope import Scope
@@ -39,12 +40,19 @@ def findings_of(scope: Scope, decisions: Decisions) -> list[Finding]:
             found.append((node, other))
         else:
             found += ((node, each) for each in nested.findings_of_call(node))
-    found = [(node, replace(each, is_gradient=True) if ops.is_backward(node) else each) for node, each in found]
+    found = [(node, _in_context(finding, node)) for node, finding in found]
     nested.keep(scope.graph, [each for _, each in found])
     findings = [each for node, each in found if not nested.is_first_call(node)]
     for each in findings:
         log.info("%s %s %sx%sx%s: %s", "took" if each.claimed else "left", each.op, each.m, each.n, each.k, each.reason)
     return findings
+
+
+def _in_context(finding: Finding, node: Node) -> Finding:
+    """Add what the node knows: whether it is a gradient, and which passes over its graph failed."""
+    failures = (reason for reason in node.meta.get(FAILED_PASSES, ()) if reason != finding.reason)
+    notes = (*finding.notes, *(f"a pass was skipped, because {reason}" for reason in failures))
+    return replace(finding, is_gradient=finding.is_gradient or ops.is_backward(node), notes=notes)
 
 
 def remember(graph: Graph, findings: list[Finding]) -> None:
