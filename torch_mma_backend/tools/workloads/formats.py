@@ -91,7 +91,9 @@ def _draw_nf4(draw: Draw, n: int, k: int, group: int) -> Tensors:
 
 
 def _nvfp4(packed: Tensor, scales: Tensor, outer: Tensor, table: Tensor) -> Tensor:
-    return table[nibbles(packed).flatten(-2).long()].view(*scales.shape, -1) * (scales.to(outer.dtype) * outer)[..., None]
+    return (
+        table[nibbles(packed).flatten(-2).long()].view(*scales.shape, -1) * (scales.to(outer.dtype) * outer)[..., None]
+    )
 
 
 def _draw_nvfp4(draw: Draw, n: int, k: int, group: int) -> Tensors:
