@@ -1,3 +1,6 @@
+import gc
+import logging
+import os
 import zlib
 from contextlib import nullcontext
 
@@ -6,6 +9,7 @@ import torch
 from hypothesis import settings
 from torch._inductor import config
 
+from tests.compilers import compilers
 from torch_mma_backend.backend import register
 from torch_mma_backend.testing import autotuning
 
@@ -13,6 +17,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 register()
 torch.set_num_threads(1)
+# Inductor would prove with a build that the C++ compiler knows the CPU's vectors, in each process with a new cache.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+config.cpp.vec_isa_ok = True
+gc.set_threshold(50_000, 20, 100)  # collecting takes a tenth of the time otherwise
 
 _SET_BY_TORCHAO = "coordinate_descent_tuning", "coordinate_descent_check_all_directions", "force_fuse_int_mm_with_mul"
 _ONE_IN = 20  # of the quick numeric tests also runs with autotuning in CI
@@ -20,6 +28,7 @@ _ONE_IN = 20  # of the quick numeric tests also runs with autotuning in CI
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "no_twin(reason): a numeric test that gets no twin with autotuning on")
+    config.addinivalue_line("markers", "compilers(machine_code, loops): what is compiled; see tests/compilers.py")
     # Another kernel steps in for one that is wrong, which would hide the fault from a numeric test.
     for words in "failed its check", "could not be checked":
         config.addinivalue_line("filterwarnings", f"error:An mma kernel {words}")
@@ -42,6 +51,10 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.full)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the modules and the tests stay to the end, so the collector needn't visit them
+
+
 @pytest.fixture
 def is_autotuned(request):
     """A GPU gets the made-up clock too, so that a test which looks at the planned kernel finds it there."""
@@ -49,13 +62,21 @@ def is_autotuned(request):
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler(is_autotuned, tmp_path, monkeypatch):
+def fresh_compiler(is_autotuned, request, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_MMA_TUNING_FILE", str(tmp_path / "tuning.json"))
     monkeypatch.setenv("COLUMNS", "120")  # reports wrap at the terminal's width
+    # pytest listens to each logger that doesn't propagate, and torch prints every graph once this one has a listener.
+    trace = logging.getLogger("torch.__trace")
+    trace.propagate = True
+    trace.handlers.clear()
+    switches = {"loops": "quick"}
+    for marker in reversed(list(request.node.iter_markers("compilers"))):  # the nearest counts most
+        switches |= marker.kwargs
     torch.compiler.reset()
     torch.manual_seed(0)
     with (
         config.patch({name: getattr(config, name) for name in _SET_BY_TORCHAO}),  # puts them back afterwards
+        compilers(**switches),
         autotuning() if is_autotuned else nullcontext(),
     ):
         yield

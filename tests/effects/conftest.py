@@ -1,6 +1,6 @@
 import pytest
 
-from tests.fuzzer.quick_loops import quick_loops
+from tests.quick_loops import quick_loops
 from tests.support import planned_kernels_only
 from tests.wrappers import checked_wrappers
 

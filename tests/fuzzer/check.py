@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from tests.chains.programs import at_any_size
 from tests.fuzzer import steps
 from tests.fuzzer.calls import Call, difference, observe
-from tests.fuzzer.quick_loops import quick_loops
+from tests.quick_loops import quick_loops
 from tests.support import DEVICE, GPU, launches, planned_kernels_only, runnable
 from tests.wrappers import IdleStream, checked_wrappers
 from torch_mma_backend import testing

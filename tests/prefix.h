@@ -1,12 +1,14 @@
-// What Inductor's scalar loops use of its own prefix, which takes four times as long to build against.
+// What Inductor's scalar loops use of its own prefix, which takes eight times as long to build against.
 #include <algorithm>
 #include <climits>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <limits>
+#include <stdexcept>
 
-#define TORCH_CHECK(condition, ...) if (!(condition)) abort()
+#define TORCH_CHECK(condition, message) if (!(condition)) throw std::runtime_error(message)
 #define inductor_cpu_throw_if_integer_div_error(flag)
 static void* inductor_cpu_integer_div_error_flag;
 
@@ -40,6 +42,9 @@ template <class T> T div_floor_integer(T a, T b) { return a / b - (a % b != 0 &&
 
 template <class T> T max_propagate_nan(T a, T b) { return a != a || a > b ? a : b; }
 template <class T> T min_propagate_nan(T a, T b) { return a != a || a < b ? a : b; }
-template <class T> T floor_divide_integral(T a, T b) { return c10::div_floor_integer(a, b); }
-template <class T> T remainder_integral(T a, T b) { return a - b * c10::div_floor_integer(a, b); }
+template <class T> T floor_divide_integral(T a, T b) {
+  TORCH_CHECK(b != 0, "ZeroDivisionError");
+  return c10::div_floor_integer(a, b);
+}
+template <class T> T remainder_integral(T a, T b) { return a - b * floor_divide_integral(a, b); }
 template <class T, class U> T mod(T a, U b) { return a % b; }
