@@ -15,11 +15,10 @@ from torch import Tensor
 
 import torch_mma_backend as mma
 from torch_mma_backend.compat.compiler import disassemble
-from torch_mma_backend.ir.plan import Schedule
 from torch_mma_backend.runtime.assembly import Assembly
 from torch_mma_backend.runtime.check import compile_and_check
-from torch_mma_backend.runtime.kernels import product_kernel
 from torch_mma_backend.runtime.module import module_for
+from torch_mma_backend.strategies.schedule import Schedule
 from torch_mma_backend.tools.workloads import formats
 from torch_mma_backend.tools.workloads.program import Draw
 
@@ -80,14 +79,16 @@ def count(layer: Layer, dtype: torch.dtype, target: str) -> Count | None:
         return None
     (variant,) = spec.plan.variants
     schedule = compile_and_check(spec, variant).schedule
-    compiled = product_kernel(module_for(spec, variant, schedule).kernels(schedule)).compile()
+    compiled = module_for(spec, variant, schedule).product(schedule).compile()
     if "amdgcn" in compiled.asm:
         assembly = Assembly(compiled.asm["amdgcn"])
         instructions = len(re.findall(r"^\s+[a-z]", assembly.main_loop, re.MULTILINE))
     else:
         assembly, instructions = Assembly(compiled.asm["ptx"]), _sass_loop(disassemble(compiled))
-    weights = schedule.tile[1] * schedule.tile[2] * len(spec.region.products)
-    return Count(schedule, instructions * schedule.warps * spec.target.arch.warp_size / weights, assembly.load_bytes)
+    weights = schedule.config.tile[1] * schedule.config.tile[2] * len(spec.region.products)
+    return Count(
+        schedule, instructions * schedule.config.warps * spec.target.arch.warp_size / weights, assembly.load_bytes
+    )
 
 
 def _sass_loop(sass: str) -> int:

@@ -11,11 +11,12 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from benchmarks.published import Case, cases
-from torch_mma_backend.ir.plan import Kind, Schedule
+from torch_mma_backend.analysis.problem import Problem
+from torch_mma_backend.families.gemm import Gemm
+from torch_mma_backend.families.gemm.tiles import instruction_for
+from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.sizes import next_power_of_two
-from torch_mma_backend.planning.candidates import instruction_for
-from torch_mma_backend.planning.planner import plan_region, predicted, rank
-from torch_mma_backend.planning.selection import select
+from torch_mma_backend.planning.search import plan_region, rank
 from torch_mma_backend.tools.text import plain_table
 
 _TOP = 5
@@ -41,13 +42,12 @@ class Match:
 
 def regret(case: Case) -> Regret:
     """The cost model ranks the configurations that were measured."""
-    selection, ranked = select(case.region.types, case.target), []
+    problem = Problem(case.region, case.target, case.sizes)
+    ranked = []
     for (m, n, k, warps, stages), microseconds in case.row["times"].items():
-        schedule = Schedule(Kind.TILED, (m, n, k), warps, stages)
-        intrinsic = instruction_for(schedule, selection, case.target)
-        ours = predicted(
-            case.region, case.sizes, case.target, replace(schedule, intrinsic=intrinsic and intrinsic.name)
-        )
+        config = Gemm((m, n, k), warps, stages, accumulator=problem.selection.accumulator)
+        intrinsic = instruction_for(config, problem.selection, case.target)
+        ours = replace(config, intrinsic=intrinsic and intrinsic.name, accumulator=DType.F32).estimate(problem)
         ranked.append((not ours.resources.resident, ours.cost.seconds, microseconds))
     times = [microseconds for *_, microseconds in sorted(ranked, key=lambda each: each[:2])]
     too_large, _, best = min(ranked, key=lambda each: each[2])
@@ -57,8 +57,8 @@ def regret(case: Case) -> Regret:
 def matches(case: Case) -> tuple[Match, Match]:
     """For the same tile; and for one that differs only in rows that are masked off, as 4 and 16 rows do at M=4."""
     (variant,) = plan_region(case.region, case.target).variants
-    tiles = [each.schedule.tile for each in rank(case.region, case.sizes, case.target)]
-    top = [each.tile for each in (variant.schedule, *variant.alternatives)][:_TOP]
+    tiles = [candidate.schedule.config.tile for candidate in rank(Problem(case.region, case.target, case.sizes))[0]]
+    top = [schedule.config.tile for schedule in (variant.schedule, *variant.alternatives)][:_TOP]
 
     def match(most_rows: int) -> Match:
         def clipped(tile: tuple[int, ...]) -> tuple[int, ...]:

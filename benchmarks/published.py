@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tests.planning.regions import BF16, F16, I8, product, types_of
+from torch_mma_backend.analysis.ranges import Sizes
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.indexing import Access, SubAxis, Term
-from torch_mma_backend.ir.plan import Sizes
 from torch_mma_backend.ir.program import Builder, Memory, Op, Program
 from torch_mma_backend.ir.region import Buffer, Region, Scaling
 from torch_mma_backend.targets import Target, lookup

@@ -12,14 +12,13 @@ from torch.utils._pytree import tree_leaves
 
 import torch_mma_backend as mma
 from torch_mma_backend.compat.compiler import inspect_kernel
-from torch_mma_backend.ir.plan import VENDOR
-from torch_mma_backend.planning.vendor import vendor_path
 from torch_mma_backend.runtime import history, loader
 from torch_mma_backend.runtime.check import _in_order, compile_soon, ranked_schedules
 from torch_mma_backend.runtime.choice import Choice, choices
 from torch_mma_backend.runtime.kernels import GpuKernel, InterpretedKernel, LoadedKernel
 from torch_mma_backend.runtime.module import LoadedModule, module_for
 from torch_mma_backend.runtime.worker import is_autotuning
+from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.targets import from_device
 
 GPU = from_device(torch.cuda.get_device_properties()) if torch.cuda.is_available() else None
@@ -122,7 +121,7 @@ def under_other_candidates(run):
         assert chosen, "no region of ours ran"
         for spec, variant, schedule in chosen:
             if candidate == "vendor":
-                assert schedule == VENDOR or isinstance(vendor_path(spec.region, spec.target), str)
+                assert schedule == VENDOR or spec.vendor_refusal
             else:
                 assert schedule == ranked_schedules(spec, variant)[: candidate + 1][-1]
         sources[candidate] = {(each.source, str(each.options)) for each in kernels}

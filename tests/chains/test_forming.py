@@ -17,7 +17,6 @@ from tests.chains.programs import (
 )
 from tests.layers.fusing import fused
 from tests.support import whole
-from torch_mma_backend.ir.plan import Kind
 
 ROWS = 2**20
 vendors = pytest.mark.parametrize("target", ["sm_90", "gfx942"])
@@ -28,7 +27,7 @@ vendors = pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_an_early_vision_stage_never_writes_its_hidden_layer(target, places, width):
     (spec,) = specs_of(vision_mlp, *vision_arguments(64, places, width), target=target, coverage="auto")
     assert [each.shape for each in spec.region.outputs] == [(64, places, width)]
-    assert spec.plan.variants[0].schedule.kind is Kind.CHAINED
+    assert spec.plan.variants[0].schedule.kind == "chained"
 
 
 @vendors

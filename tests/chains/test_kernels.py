@@ -13,11 +13,11 @@ from tests.machine_code.built import build
 from tests.stand_in import stand_in_driver
 from tests.support import entries, forget_kernels
 from torch_mma_backend.ir import codec
-from torch_mma_backend.ir.plan import VENDOR, Kind
 from torch_mma_backend.runtime import autotune, loader, tuning
 from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.choice import Choice
 from torch_mma_backend.runtime.module import module_for
+from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.targets import TARGETS
 
 SEAM, SLOW = pytest.mark.seam, pytest.mark.slow
@@ -51,8 +51,8 @@ def of_kind(spec, kind):
 )
 def test_the_chosen_kernel_is_chained_and_sound(name, target):
     built = build(chain(name, target).region, target).assert_sound()
-    assert built.schedule.kind is Kind.CHAINED
-    (_, n, k), lanes = built.schedule.tile, built.schedule.warps * built.target.arch.warp_size
+    assert built.schedule.kind == "chained"
+    (_, n, k), lanes = built.schedule.config.tile, built.schedule.config.warps * built.target.arch.warp_size
     assert built.assembly.load_bytes == min(16, 2 * n * k // lanes)  # a lane's share of a small weight tile is less
 
 
@@ -72,7 +72,7 @@ def test_every_other_candidate_compiles_to_matrix_instructions(name, target):
     variant = spec.plan.variants[0]
     for schedule in variant.alternatives:
         built = build(spec.region, target, schedule)
-        assert built.assembly.intrinsic(built.target) == schedule.intrinsic
+        assert built.assembly.intrinsic(built.target) == schedule.config.intrinsic
         assert not built.code.serialises_wgmma
     module_for(spec, variant, VENDOR).machine_code(VENDOR)
 
@@ -97,10 +97,10 @@ def test_a_chain_is_one_launch_and_its_unchained_form_passes_workspaces_on(targe
     with loaded(spec) as (run, driver):
         run(*args)
     (launch,) = driver.launches
-    assert launch.grid[0] == 2**20 // variant.schedule.tile[0]
+    assert launch.grid[0] == 2**20 // variant.schedule.config.tile[0]
     assert launch.args == tuple(each.data_ptr() for each in args)
 
-    with loaded(replace(spec, candidate=ranked_schedules(spec, variant).index(of_kind(spec, Kind.UNCHAINED)))) as (
+    with loaded(replace(spec, candidate=ranked_schedules(spec, variant).index(of_kind(spec, "unchained")))) as (
         run,
         driver,
     ):
@@ -113,7 +113,7 @@ def test_a_chain_is_one_launch_and_its_unchained_form_passes_workspaces_on(targe
 @SLOW
 def test_an_unchained_form_that_uses_tma_gives_way_for_a_misaligned_call():
     spec = chain("vision", "sm_90")
-    rank = ranked_schedules(spec, spec.plan.variants[0]).index(of_kind(spec, Kind.UNCHAINED))
+    rank = ranked_schedules(spec, spec.plan.variants[0]).index(of_kind(spec, "unchained"))
     x, *others = tensors(spec)
     with loaded(replace(spec, tuned=False, candidate=rank)) as (run, driver):
         for skew in 0, 4:
@@ -124,7 +124,7 @@ def test_an_unchained_form_that_uses_tma_gives_way_for_a_misaligned_call():
 
 def test_the_unchained_form_is_timed_by_default_and_its_win_is_kept_in_the_tuning_file():
     spec = chain("narrow", "sm_90")
-    variant, apart = spec.plan.variants[0], of_kind(spec, Kind.UNCHAINED)
+    variant, apart = spec.plan.variants[0], of_kind(spec, "unchained")
     times = {VENDOR: 9.0, variant.schedule: 5.0, apart: 4.0}
     args = [meta(*each.shape) for each in spec.region.buffers]
     timed = autotune.candidates(spec, variant, variant.schedule)

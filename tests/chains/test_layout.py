@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from tests.chains.programs import mlp, mlp_arguments, specs_of
 from tests.planning.regions import product
+from torch_mma_backend.families.back_to_back.layout import MAX_HELD, pieces
 from torch_mma_backend.ir.indexing import Access, spread
 from torch_mma_backend.ir.verify import MalformedIR, verify_region
-from torch_mma_backend.planning.chains.layout import MAX_HELD, pieces
 from torch_mma_backend.targets import TARGETS
 
 

@@ -19,7 +19,6 @@ from tests.support import (
     runnable,
     whole,
 )
-from torch_mma_backend.ir.plan import Kind
 from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.reference import run_reference
@@ -37,7 +36,7 @@ def chaining():
 def check_chained(fn, *args, target=AMD, **options):
     """One chained kernel gives eager's results. Returns its region."""
     (kernel,) = check(fn, *args, target=target, candidate=0, **{"exact": True, **options})
-    assert kernel.context.schedule.kind is Kind.CHAINED
+    assert kernel.context.config.kind == "chained"
     return kernel.context.region
 
 
@@ -145,7 +144,7 @@ def test_every_candidate_the_vendor_and_the_reference_agree_with_eager(target):
     x, weights, biases = arguments = mlp_arguments(70, (24, 200, 40, 3), sparse)
     (spec,) = specs_of(mlp, *arguments, target=target)
     schedules = ranked_schedules(spec, spec.plan.variants[0])
-    assert {each.kind for each in schedules} == {Kind.CHAINED, Kind.UNCHAINED}
+    assert {each.kind for each in schedules} == {"chained", "unchained"}
     for candidate in ["vendor", *range(1, len(schedules))]:
         torch.compiler.reset()
         kernels = check(mlp, *arguments, target=target, candidate=candidate, exact=True)

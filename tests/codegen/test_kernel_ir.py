@@ -16,7 +16,7 @@ from torch_mma_backend.codegen.kernel_ir.verify import verify_kernel
 from torch_mma_backend.codegen.printers.kernel import print_kernel
 from torch_mma_backend.codegen.printers.syntax import text
 from torch_mma_backend.codegen.rewrites import REWRITES
-from torch_mma_backend.ir.plan import Kind, Schedule
+from torch_mma_backend.families.gemm import Gemm
 from torch_mma_backend.ir.sizes import Symbol, normal
 from torch_mma_backend.ir.verify import MalformedIR
 from torch_mma_backend.targets import TARGETS
@@ -80,7 +80,7 @@ def test_the_rewrites():
         out.add(Trap(out.let("outside", binary("<", tile, 0))))
         out.update(total, total + binary("*", tile, scale))
     out.add(Effect(ops.store(first, total, None)))
-    body, context = out.block, Context(product(16, 16, 16), Schedule(Kind.TILED, (16, 16, 16)), TARGETS["sm_80"])
+    body, context = out.block, Context(product(16, 16, 16), Gemm((16, 16, 16)), TARGETS["sm_80"])
     for rewrite in REWRITES:
         body = rewrite(body, context)
     verify_kernel(body, [X])

@@ -7,28 +7,26 @@ import torch
 
 from tests.machine_code.built import spec_for
 from tests.planning.regions import BF16, F32, product
+from tests.schedules import changed, persistent, tiled
 from tests.support import DEVICE, GPU, runnable
+from torch_mma_backend.analysis.ranges import Sizes
 from torch_mma_backend.errors import MmaError
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.indexing import Access, SubAxis, Term
-from torch_mma_backend.ir.plan import Kind, Plan, Schedule, Sizes, Variant
 from torch_mma_backend.ir.program import Builder, Combine, IndexedDim, Memory, Op, Reduction
 from torch_mma_backend.ir.region import Buffer, Statistic, Store
 from torch_mma_backend.ir.sizes import cdiv
+from torch_mma_backend.planning.plan import Plan, Variant
 from torch_mma_backend.runtime.module import LoadedModule
 from torch_mma_backend.runtime.reference import run_reference
 
 pytestmark = pytest.mark.numeric
 M, N, K = 20, 200, 136
-TILED = Schedule(Kind.TILED, (16, 128, 32), stages=2)
+TILED = tiled((16, 128, 32), stages=2)
 SCHEDULES = [
     *((target, TILED) for target in runnable("gfx942")),
-    *((target, replace(TILED, swap=True, split_k=2)) for target in runnable("sm_80")),
-    *(
-        (target, Schedule(Kind.PERSISTENT, (128, 128, 32), stages=2))
-        for target in runnable("sm_90")
-        if target == "sm_90"
-    ),
+    *((target, changed(TILED, swap=True, split_k=2)) for target in runnable("sm_80")),
+    *((target, persistent((128, 128, 32), stages=2)) for target in runnable("sm_90") if target == "sm_90"),
 ]
 every_schedule = pytest.mark.parametrize(("target", "schedule"), SCHEDULES, ids=str)
 
@@ -83,8 +81,10 @@ def test_row_statistics(target, schedule):
     region, builder = product(M, N, K), Builder()
     row = builder.cast(builder.splice(region.products[0].lhs)[-1], F32)
     mean = builder.add(Op("statistic", F32, index=0))
-    first = Statistic(Combine.SUM, builder.finish([builder.apply("add", row, builder.constant(1, F32))])[0], K)
-    second = Statistic(Combine.MAX, builder.finish([builder.apply("sub", row, mean)])[0], K)
+    first = Statistic(
+        builder.finish([builder.apply("add", row, builder.constant(1, F32))])[0], Reduction(Combine.SUM, "k", K)
+    )
+    second = Statistic(builder.finish([builder.apply("sub", row, mean)])[0], Reduction(Combine.MAX, "k", K))
     builder = Builder()
     value = builder.apply("mul", builder.add(Op("product", F32, index=0)), builder.add(Op("statistic", F32, index=1)))
     region = with_epilogue(

@@ -3,37 +3,38 @@
 import ast
 import os
 import runpy
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from tests.machine_code.built import spec_for
 from tests.planning.regions import F16, ROWS, product
+from tests.schedules import changed, persistent, tiled, vector
 from tests.stand_in import stand_in_driver
-from torch_mma_backend.codegen.module import generate
-from torch_mma_backend.ir.plan import Kind, Plan, Schedule, Sizes, Variant
+from torch_mma_backend.analysis.ranges import Sizes
+from torch_mma_backend.planning.launches import generate
+from torch_mma_backend.planning.plan import Plan, Variant
 from torch_mma_backend.targets import TARGETS
 
 GOLDEN = Path(__file__).with_name("golden")
-TILED = Schedule(Kind.TILED, (64, 64, 32), stages=3)
+TILED = tiled((64, 64, 32), stages=3)
 CASES = {
     "persistent": (
         product(4096, 4096, 1024, epilogue=("bias", "gelu", "residual")),
         "sm_90",
-        Schedule(Kind.PERSISTENT, (128, 256, 64), 8, 3),
+        persistent((128, 256, 64), 8, 3),
     ),
-    "ragged_dynamic": (product(ROWS, 50257, 100), "gfx942", replace(TILED, stages=2, mfma_size=16)),
-    "vector": (product(1, 4096, 4096, weights=2), "sm_90", Schedule(Kind.GEMV, (1, 4, 1024))),
+    "ragged_dynamic": (product(ROWS, 50257, 100), "gfx942", changed(TILED, stages=2, mfma_size=16)),
+    "vector": (product(1, 4096, 4096, weights=2), "sm_90", vector((1, 4, 1024))),
     "split_k": (
         product(16, 256, 8192, epilogue=("bias",)),
         "sm_80",
-        Schedule(Kind.TILED, (16, 64, 128), stages=4, split_k=4),
+        tiled((16, 64, 128), stages=4, split_k=4),
     ),
     "packed": (
         product(16, 256, 512, F16, tiling="weights", target=TARGETS["gfx942"]),
         "gfx942",
-        Schedule(Kind.TILED, (16, 64, 128), stages=2, mfma_size=16),
+        tiled((16, 64, 128), stages=2, mfma_size=16),
     ),
     "grouped": (product(512, 256, 512, groups=8), "sm_90", TILED),
 }
@@ -41,7 +42,7 @@ CASES = {
 
 def source(region, target, schedule=TILED):
     variant = Variant((), Sizes(1, 16, 16, 16), schedule, unaligned=TILED, reason="chosen by the test")
-    return generate(region, Plan(None, schedule.accumulator, (variant,), ()), TARGETS[target]).source
+    return generate(region, Plan(None, schedule.config.accumulator, (variant,), ()), TARGETS[target]).source
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -63,7 +64,7 @@ def test_a_file_runs_by_itself_under_tritons_own_launcher(name, tmp_path):
     with stand_in_driver(target, TARGETS[target].arch.shared_bytes) as driver:
         module = runpy.run_path(str(file))
         module["run"](*module["example"]("cpu"))
-    assert len(driver.launches) == 1 + (schedule.split_k > 1)
+    assert len(driver.launches) == 1 + (schedule.config.split_k > 1)
 
 
 def test_masks_only_where_sizes_may_not_divide():

@@ -7,13 +7,12 @@ from unittest import mock
 import torch
 
 from tests.support import compiled, forget_kernels
-from torch_mma_backend.ir.plan import VENDOR
-from torch_mma_backend.planning.vendor import vendor_path
 from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.kernels import InterpretedKernel, TooLarge
 from torch_mma_backend.runtime.loader import LoadedRegion
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.spec import Chip
+from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.targets import lookup
 
 interpret = InterpretedKernel._launch  # (kernel, grid, *args), whatever stands in for it
@@ -27,8 +26,11 @@ def one_of_each_kind(schedules):
     """The best of those that differ in more than their sizes."""
     kinds = {}
     for schedule in schedules:
-        sizeless = replace(schedule, tile=(), warps=0, stages=0, intrinsic=None, kpack=1, parts=())
-        kind = replace(sizeless, split_k=min(schedule.split_k, 2)), schedule.uses_wgmma, schedule.subtiles
+        kind = type(schedule)
+        if not schedule.is_rival:
+            config = schedule.config
+            sizeless = replace(config, tile=(), warps=0, stages=0, intrinsic=None, kpack=1, split_k=config.split_k > 1)
+            kind = kind, sizeless, config.uses_wgmma, config.subtiles
         kinds.setdefault(kind, schedule)
     return list(kinds.values())
 
@@ -46,7 +48,7 @@ def run_launches(fn, args, targets, on_kernel, *, pick=planned, on_region=None, 
             spec = replace(loaded.spec, chip=Chip.of(lookup(target)))
             variant = next(variant for variant in spec.plan.variants if variant.covers(called_variant.limits))
             schedules = ranked_schedules(spec, variant)
-            schedules += [] if isinstance(vendor_path(region, spec.target), str) else [VENDOR]
+            schedules += [] if spec.vendor_refusal else [VENDOR]
             done = set()
             while schedule := next((schedule for schedule in pick(schedules) if schedule not in done), None):
                 done.add(schedule)

@@ -100,7 +100,7 @@ class _Detector:
         context = kernel.kernel.context
 
         def report(start, finding):
-            where = f"{kernel.kernel.name} on {context.target.name} ({context.schedule})"
+            where = f"{kernel.kernel.name} on {context.target.name} ({context.config})"
             self.findings.add(f"{where}: {storages[start].parameter} {finding}")
 
         def see(access):

@@ -52,7 +52,7 @@ class Launch:
     stores: list[Stored]
 
     def __str__(self):
-        return f"{self.kernel.name} on {self.kernel.context.target.name} ({self.kernel.context.schedule})"
+        return f"{self.kernel.name} on {self.kernel.context.target.name} ({self.kernel.context.config})"
 
 
 def record(fn, args, targets, **how):

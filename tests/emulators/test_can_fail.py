@@ -15,16 +15,16 @@ from tests.emulators.recording import record
 from tests.emulators.replay import replay
 from tests.emulators.test_races import swap
 from tests.machine_code.cures import needs, without_calls, without_cure
+from tests.schedules import persistent, tiled, vector
 from torch_mma_backend.compat import triton_release
-from torch_mma_backend.ir.plan import Kind, Schedule
 from torch_mma_backend.targets.hazards import PING_PONG_READS
 
 WGMMA = "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
 KERNELS = {
-    "mma.sync": ("sm_80", Schedule(Kind.TILED, (64, 64, 32), 4, 3)),
-    "wgmma": ("sm_90", Schedule(Kind.TILED, (64, 64, 32), 4, 3, WGMMA, dependent_launch=True)),
-    "TMA": ("sm_90", Schedule(Kind.PERSISTENT, (64, 64, 32), 4, 3, WGMMA)),
-    "MFMA": ("gfx942", Schedule(Kind.TILED, (64, 64, 32), 4, 2, mfma_size=16)),
+    "mma.sync": ("sm_80", tiled((64, 64, 32), 4, 3)),
+    "wgmma": ("sm_90", tiled((64, 64, 32), 4, 3, WGMMA, dependent_launch=True)),
+    "TMA": ("sm_90", persistent((64, 64, 32), 4, 3, WGMMA)),
+    "MFMA": ("gfx942", tiled((64, 64, 32), 4, 2, mfma_size=16)),
 }
 # The kernel, a pattern of its assembly, what replaces that, and what the emulator must then say.
 DAMAGE = {
@@ -97,7 +97,7 @@ def unchecked():
 @needs(PING_PONG_READS)
 def test_the_race_of_the_ping_pong_schedule():
     args = normal(256, 256), normal(128, 256)
-    pick = only(Schedule(Kind.TILED, (256, 128, 64), 8, 2, mfma_size=16, kpack=2))
+    pick = only(tiled((256, 128, 64), 8, 2, mfma_size=16, kpack=2))
     replay(*record(F.linear, args, ["gfx942"], pick=pick))
     with without_cure("ping_pong.PING_PONG_READS"), unchecked():
         (launch,) = record(F.linear, args, ["gfx942"], pick=pick)
@@ -119,7 +119,7 @@ def test_the_race_on_a_wgmmas_registers():
 def test_the_race_of_an_update_with_no_barrier():
     """The tile has fewer elements than the block has threads, so several warps load each."""
     args = normal(1, 16), normal(1, 256), normal(256, 16)
-    pick = only(Schedule(Kind.GEMV, (1, 16, 256)))
+    pick = only(vector((1, 16, 256)))
     replay(*record(swap, args, ["sm_80"], pick=pick))
     with without_calls("tl.debug_barrier"):
         (launch,) = record(swap, args, ["sm_80"], pick=pick)

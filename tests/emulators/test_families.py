@@ -7,7 +7,6 @@ import pytest
 from tests.emulators.cases import BY_NAME, IN_CI, record_case
 from tests.emulators.launches import planned
 from tests.emulators.replay import replay
-from torch_mma_backend.ir.plan import Kind
 from torch_mma_backend.tools.workloads.program import NotOnTarget
 
 TARGETS = ("sm_90", "sm_80", "gfx942")
@@ -28,8 +27,8 @@ class Family:
     most_n: int = 14336
 
 
-def schedule_of(launch):
-    return launch.kernel.context.schedule
+def config_of(launch):
+    return launch.kernel.context.config
 
 
 def region_of(launch):
@@ -48,32 +47,42 @@ FAMILIES = {
     "large GEMM": Family("tma.epilogue", has("cp.async.bulk.tensor", "mma.sync", "s_setprio"), most_k=1024),
     "ragged GEMM": Family("odd-sizes", lambda launch: "k_mask" in launch.kernel.source),
     "weights unpacked for each tile": Family(
-        "int4-weights.prefill", lambda launch: not schedule_of(launch).dequantises
+        "int4-weights.prefill", lambda launch: config_of(launch).family != "dequantising"
     ),
-    "weights scaled after the dot": Family("int4-weights.decode", lambda launch: schedule_of(launch).dequantises),
+    "weights scaled after the dot": Family(
+        "int4-weights.decode", lambda launch: config_of(launch).family == "dequantising"
+    ),
     "weights from a table": Family("checkpoint.nf4", has("prmt.b32", "v_perm_b32")),
     "fp8 on NVIDIA": Family("fp8.fast-accumulation", has("e4m3.e4m3"), targets=("sm_90",)),
     "fp8 on AMD": Family("fp8.decode", has("fp8_fp8"), targets=("gfx942",)),
-    "GEMV": Family("gemv", lambda launch: schedule_of(launch).kind is Kind.GEMV),
+    "GEMV": Family("gemv", lambda launch: config_of(launch).kind == "vector"),
     "split K": Family("split-k.decode", suffix("_sum"), most_k=16384),
     "norm in the prologue": Family(
-        "norm.prologue", lambda launch: region_of(launch).statistics, first(lambda schedule: not schedule.unfused)
+        "norm.prologue",
+        lambda launch: region_of(launch).statistics,
+        first(lambda schedule: schedule.strategy != "separate norm"),
     ),
-    "separate norm": Family("norm.prologue", suffix("_rows"), first(lambda schedule: schedule.unfused)),
+    "separate norm": Family(
+        "norm.prologue", suffix("_rows"), first(lambda schedule: schedule.strategy == "separate norm")
+    ),
     "rotary into a cache": Family("rotary.decode", lambda launch: "checked_index" in launch.kernel.source),
     "experts": Family("experts.gathered-and-gated", lambda launch: region_of(launch).groups, most_k=256),
-    "back-to-back": Family("chain.held", lambda launch: schedule_of(launch).kind is Kind.CHAINED),
+    "back-to-back": Family("chain.held", lambda launch: config_of(launch).kind == "chained"),
     "top-k": Family("reduce.top-k", suffix("_merge"), most_n=600),
     "reduction": Family(
         "reduce.nearest", lambda launch: any(op.reduction for op in region_of(launch).ops()), most_k=64
     ),
     "the vendor's epilogue": Family(
         "rotary.decode",
-        lambda launch: not launch.kernel.multiplies,
-        first(lambda schedule: schedule.kind is Kind.VENDOR),
+        lambda launch: config_of(launch).family == "pointwise",
+        first(lambda schedule: schedule.kind == "vendor"),
     ),
     "dependent launch": Family(
-        "split-k.decode", has("griddepcontrol"), first(lambda schedule: schedule.dependent_launch), 4096, ("sm_90",)
+        "split-k.decode",
+        has("griddepcontrol"),
+        first(lambda schedule: schedule.config.dependent_launch),
+        4096,
+        ("sm_90",),
     ),
 }
 

@@ -10,7 +10,7 @@ from tests.emulators.races import find_races
 from tests.emulators.recording import record
 from tests.emulators.replay import replay
 from tests.machine_code.cures import generating_with, without_calls
-from torch_mma_backend.codegen.lowering import scheduler
+from torch_mma_backend.codegen.lowering import schedulers
 from torch_mma_backend.targets import lookup
 from torch_mma_backend.tools.workloads.program import NotOnTarget
 
@@ -79,7 +79,7 @@ def test_a_missing_barrier_is_found():
 
 
 def test_two_programs_on_one_tile_are_found():
-    with generating_with("lowering.scheduler._PROGRAM", scheduler._PROGRAM // 2):
+    with generating_with("lowering.schedulers._PROGRAM", schedulers._PROGRAM // 2):
         found = findings_of(F.linear, (64, 48), (256, 48))
         in_place = findings_of(descend, (64, 256), (64, 48), (48, 256))
     assert "out is written by one program and written by another" in found
@@ -89,7 +89,7 @@ def test_two_programs_on_one_tile_are_found():
 
 def test_a_read_of_a_workspace_that_nobody_wrote_is_found():
     def split(schedules):
-        return [schedule for schedule in schedules if schedule.split_k > 1][:1]
+        return [schedule for schedule in schedules if schedule.config.split_k > 1][:1]
 
     with without_calls("tl.store"):
         found = find_races(F.linear, normal((16, 8192), (32, 8192)), ["sm_90"], split)

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from tests.layers.fusing import fused
 from tests.machine_code.built import build
 from tests.support import AMD, NVIDIA, findings, options_for, rand
-from torch_mma_backend.ir.plan import Kind
 from torch_mma_backend.targets import lookup
 from torch_mma_backend.testing import assert_accurate
 from torch_mma_backend.tools.gpu_check.cases import CASES
@@ -129,7 +128,7 @@ def test_llamas_pair_keeps_its_main_loops(target, at_any_size):
     assert [len(each.spec.region.statistics) for each in found] == [0, 1]
     for each in found:
         built = build(each.spec.region, target).assert_sound()
-        assert (built.schedule.kind is Kind.PERSISTENT) if target == "sm_90" else built.assembly.load_bytes == 16
+        assert (built.schedule.kind == "persistent") if target == "sm_90" else built.assembly.load_bytes == 16
 
 
 def test_gpu_checks_case_reaches_it():

@@ -1,14 +1,14 @@
 """Norms and quantisation, as a prologue with few rows and across two kernels with many."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tests.layers.fusing import fused
 from tests.machine_code.built import build
+from tests.schedules import changed
 from tests.support import AMD, NVIDIA, findings, rand, runnable, whole
+from torch_mma_backend.strategies.schedule import Fused
 from torch_mma_backend.targets import lookup
 
 pytestmark = pytest.mark.numeric
@@ -63,7 +63,7 @@ def test_a_norms_weight_compiles_for_gfx950_with_eight_warps():
     with torch.no_grad():
         (found,) = findings(lambda x, gain, w: F.linear(F.rms_norm(x, [512], gain), w), x, gain, w, target="gfx950")
     (variant,) = found.spec.plan.variants
-    schedule = replace(variant.schedule, tile=(32, 128, 128), warps=8, stages=2, split_k=1, swap=False, unfused=False)
+    schedule = changed(Fused(variant.schedule.config), tile=(32, 128, 128), warps=8, stages=2, split_k=1, swap=False)
     assert build(found.spec.region, "gfx950", schedule).assert_sound().assembly.load_bytes == 16
 
 

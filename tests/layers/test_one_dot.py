@@ -1,13 +1,12 @@
 """Two weights side by side in one dot."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tests.machine_code.built import build, spec_for
 from tests.planning.regions import product
+from tests.schedules import changed
 from tests.support import AMD, NVIDIA, assert_same, check, compiled, findings, launches, whole
 from torch_mma_backend.runtime.check import ranked_schedules
 
@@ -22,7 +21,7 @@ FORMS = {
 
 def rank_of_one_dot(fn, args, target):
     (found,) = findings(fn, *args, target=target)
-    return [each.one_dot for each in ranked_schedules(found.spec, found.spec.plan.variants[0])].index(True)
+    return [each.config.one_dot for each in ranked_schedules(found.spec, found.spec.plan.variants[0])].index(True)
 
 
 @pytest.mark.numeric
@@ -32,7 +31,7 @@ def test_ragged_tiles_give_eagers_numbers(form, target):
     args = whole(19, 72, **BF16), whole(88, 72, **BF16), whole(88, 72, **BF16)
     rank = rank_of_one_dot(FORMS[form], args, target)
     (kernel,) = check(FORMS[form], *args, target=target, candidate=rank, exact=True)
-    assert kernel.context.schedule.one_dot and kernel.source.count("tl.dot(") == 1
+    assert kernel.context.config.one_dot and kernel.source.count("tl.dot(") == 1
 
 
 @pytest.mark.numeric
@@ -41,14 +40,14 @@ def test_a_misaligned_weight_gets_two_dots():
     v = whole(88 * 72 + 1, **BF16)[1:].view(88, 72)
     with torch.no_grad(), launches() as kernels:
         assert_same(compiled(fn, AMD, candidate=rank_of_one_dot(fn, (x, w, v), AMD))(x, w, v), fn(x, w, v), exact=True)
-    assert [kernel.context.schedule.one_dot for kernel in kernels] == [False]
+    assert [kernel.context.config.one_dot for kernel in kernels] == [False]
 
 
 @pytest.mark.seam
 @pytest.mark.slow
 def test_a_large_gate_and_up_on_gfx942_has_the_ping_pong_schedule():
     built = build(product(4096, 14336, 4096, weights=2), "gfx942").assert_sound()
-    assert (built.schedule.one_dot, built.schedule.warps) == (True, 8)
+    assert (built.schedule.config.one_dot, built.schedule.config.warps) == (True, 8)
     assert "s_setprio" in built.assembly.main_loop and "load_ushort" not in built.assembly.main_loop
 
 
@@ -56,6 +55,6 @@ def test_a_large_gate_and_up_on_gfx942_has_the_ping_pong_schedule():
 def test_a_dependent_launch_finds_both_weights_before_it_waits():
     region = product(16, 4096, 4096, weights=2)
     schedule = spec_for(region, "sm_90").plan.variants[0].schedule
-    assert schedule.one_dot
-    text = build(region, "sm_90", replace(schedule, dependent_launch=True)).assert_sound().code.assembly
+    assert schedule.config.one_dot
+    text = build(region, "sm_90", changed(schedule, dependent_launch=True)).assert_sound().code.assembly
     assert text.index("prefetch") < text.index("griddepcontrol.wait") < text.index("cp.async")

@@ -8,7 +8,6 @@ import torch
 from tests.support import findings
 from torch_mma_backend.runtime.assembly import Assembly
 from torch_mma_backend.runtime.check import compile_and_check
-from torch_mma_backend.runtime.kernels import product_kernel
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.spec import Chip, Spec
 from torch_mma_backend.targets import lookup
@@ -22,7 +21,7 @@ class Built:
     target: Any
 
     def assert_sound(self):
-        assert self.assembly.intrinsic(self.target) == self.schedule.intrinsic, self.schedule
+        assert self.assembly.intrinsic(self.target) == self.schedule.config.intrinsic, self.schedule
         assert self.code.spills == 0, self.schedule
         assert not self.code.serialises_wgmma, self.schedule
         assert self.code.shared_bytes <= self.target.arch.shared_bytes, self.schedule
@@ -50,5 +49,5 @@ def build(region, target, schedule=None, size_range=0):
     spec = spec_for(region, target)
     variant = spec.plan.variants[size_range]
     schedule = schedule or compile_and_check(spec, variant).schedule
-    code = product_kernel(module_for(spec, variant, schedule).kernels(schedule)).machine_code()
+    code = module_for(spec, variant, schedule).product(schedule).machine_code()
     return Built(schedule, code, Assembly(code.assembly), spec.target)

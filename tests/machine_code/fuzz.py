@@ -21,11 +21,10 @@ from tests.planning.regions import product
 from tests.support import findings
 from torch_mma_backend.codegen.parameters import Role
 from torch_mma_backend.errors import CompileError
-from torch_mma_backend.ir.plan import VENDOR
-from torch_mma_backend.planning.vendor import vendor_path
 from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.kernels import TooLarge
 from torch_mma_backend.runtime.module import module_for
+from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.targets import SIBLINGS, TARGETS
 from torch_mma_backend.tools.workloads.formats import FORMATS
 from torch_mma_backend.tools.workloads.program import Draw
@@ -285,7 +284,7 @@ class Problem:
             choices = [(v, schedule) for v in spec.plan.variants for schedule in ranked_schedules(spec, v)]
             planned = self.random.choice(spec.plan.variants)
             chosen = [(planned, planned.schedule), *self.random.choices(choices, k=SCHEDULES_OF_A_REGION - 1)]
-            if self.random.random() < 0.3 and not isinstance(vendor_path(spec.region, spec.target), str):
+            if self.random.random() < 0.3 and not spec.vendor_refusal:
                 chosen.append((planned, VENDOR))
             if planned.unaligned and self.random.random() < 0.3:
                 chosen.append((planned, planned.unaligned))

@@ -1,7 +1,6 @@
 """Under PDL, addresses and a prefetch of the weights come before the wait, and every load and store after it."""
 
 import re
-from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 
 from tests.machine_code.built import build, spec_for
 from tests.planning.regions import ROWS, product
+from tests.schedules import changed
 from tests.support import GPU, NVIDIA, check, rand, whole
 from torch_mma_backend.targets import lookup
 
@@ -36,7 +36,7 @@ LAST = 999  # the last candidate is the planned one with PDL
 )
 def test_what_comes_before_the_wait(target, region):
     planned = spec_for(region, target).plan.variants[0].schedule
-    built = build(region, target, replace(planned, dependent_launch=True)).assert_sound()
+    built = build(region, target, changed(planned, dependent_launch=True)).assert_sound()
     before, after = built.code.assembly.split("griddepcontrol.wait")
     assert "prefetch.global.L2" in before
     assert not ACCESS.search(before)

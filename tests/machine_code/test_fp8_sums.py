@@ -8,8 +8,8 @@ import torch
 
 from tests.machine_code.built import build
 from tests.planning.regions import BF16, F16, F32, product, types_of
+from torch_mma_backend.analysis.accumulator import promotion_interval
 from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.planning.selection import promotion_interval
 from torch_mma_backend.targets import TARGETS
 
 FP8 = types_of(DType.E4M3)
@@ -24,11 +24,11 @@ KEPT_BITS, DEPTH = 14, 32  # of the instruction's sum, and its K
 def test_the_main_loop_adds_in_f32_unless_fast_accumulation_is_asked_for(target, result, fast):
     types = replace(FP8, result=result, fast_accumulation=fast)
     built = build(product(1024, 1024, 2048, types), target).assert_sound()
-    assert "e4m3" in built.schedule.intrinsic
+    assert "e4m3" in built.schedule.config.intrinsic
     # The epilogue is one cast, so any f32 addition is a promotion.
     additions = len(re.findall(r"\badd\.(?:rn\.)?f32\b", built.code.assembly))
-    rows, columns, _ = built.schedule.tile
-    assert additions == 0 if fast else additions >= rows * columns // (32 * built.schedule.warps)
+    rows, columns, _ = built.schedule.config.tile
+    assert additions == 0 if fast else additions >= rows * columns // (32 * built.schedule.config.warps)
 
 
 def test_only_those_targets_promote():

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from tests.machine_code.built import build, meta, spec_for, traced
 from tests.machine_code.cures import is_present, needs, without_cure
 from tests.planning.regions import product
+from tests.schedules import persistent, tiled
 from tests.support import entries
-from torch_mma_backend.ir.plan import Kind, Schedule
 from torch_mma_backend.runtime import tuning
 from torch_mma_backend.runtime.admission import settle
 from torch_mma_backend.runtime.check import compile_and_check, ranked_schedules
@@ -41,7 +41,7 @@ def a_plain_cast():
 @pytest.mark.parametrize("region", [int8_weights, pytest.param(a_plain_cast, marks=pytest.mark.slow)])
 def test_a_wgmma_from_registers_is_waited_for_and_not_serialised(region):
     built = planned(region(), "sm_90").assert_sound()
-    assert built.schedule.uses_wgmma
+    assert built.schedule.config.uses_wgmma
     assert ("wgmma.wait_group.sync.aligned 0;" in built.assembly.main_loop) == is_present(WGMMA_OPERAND)
 
 
@@ -68,7 +68,7 @@ MASKED = product(512, 512, 4104)
 def test_a_tile_of_two_clusters_is_still_pipelined():
     built = planned(TWO_CLUSTERS, "gfx942").assert_sound()
     loop = built.assembly.main_loop
-    assert (built.schedule.tile, built.schedule.warps) == ((256, 128, 64), 8)
+    assert (built.schedule.config.tile, built.schedule.config.warps) == ((256, 128, 64), 8)
     assert ("s_setprio" in loop) != is_present(PING_PONG_READS)
     assert loop.index("buffer_load") < loop.index("v_mfma") < loop.index("ds_write"), "it loads a round ahead"
 
@@ -108,7 +108,7 @@ def test_one_that_has_it_is_refused():
 
 
 def test_a_mask_along_m_or_n_keeps_the_ping_pong():
-    schedule = Schedule(Kind.TILED, (64, 64, 64), 4, 2, mfma_size=16)
+    schedule = tiled((64, 64, 64), 4, 2, mfma_size=16)
     assert "s_setprio" in build(product(500, 500, 512), "gfx942", schedule).assembly.main_loop
 
 
@@ -139,8 +139,8 @@ def test_nor_of_one_in_an_epilogue():
     args = meta(256, 2**14), meta(64, 2**14), meta(256, 128)[:, :64]
     region = traced(lambda x, w, residual: F.linear(x, w) + residual, *args, target="sm_100")
     spec = spec_for(region, "sm_100")
-    schedule = Schedule(Kind.PERSISTENT, (128, 64, 64), 4, 3)
-    variant = replace(spec.plan.variants[0], unaligned=replace(schedule, kind=Kind.TILED))
+    schedule = persistent((128, 64, 64), 4, 3)
+    variant = replace(spec.plan.variants[0], unaligned=tiled((128, 64, 64), 4, 3))
     (loaded,) = module_for(spec, variant, schedule).kernels(schedule)
     assert [parameter.name for parameter in loaded.kernel.parameters if parameter.role == "pointer"] == ["c"]
 
@@ -168,7 +168,7 @@ def test_an_update_through_pointers_waits_for_every_warps_loads_and_keeps_its_pi
     by_tma = spec_for(traced(swap, meta(2048, 2048), *operands), "sm_90")
     assert "debug_barrier" not in module_for(by_tma).kernels(by_tma.plan.variants[0].schedule)[0].kernel.source
     built = planned(traced(swap, meta(2048, 2048).T, *operands), "sm_90").assert_sound()
-    assert built.schedule.kind is Kind.PERSISTENT
+    assert built.schedule.kind == "persistent"
     assert "wgmma.wait_group.sync.aligned 1;" in built.assembly.main_loop
 
 

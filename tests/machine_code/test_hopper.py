@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from tests.machine_code.built import build, meta, spec_for, traced
 from tests.planning.regions import product
+from tests.schedules import changed, tiled
 from tests.support import GPU, assert_same, launches, whole
 from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.ir.plan import Kind, Schedule
 from torch_mma_backend.ir.sizes import Symbol
 from torch_mma_backend.runtime.module import module_for
 
@@ -45,15 +45,15 @@ def test_the_planned_kernel_never_waits_after_each_wgmma(name):
     """The planned one, since at run time another would step in and hide the fault."""
     region = REGIONS[name]()
     built = build(region, "sm_90", spec_for(region, "sm_90").plan.variants[-1].schedule, -1).assert_sound()
-    assert built.schedule.intrinsic.startswith("wgmma")
+    assert built.schedule.config.intrinsic.startswith("wgmma")
 
 
-SPLIT = Schedule(Kind.TILED, (128, 128, 128), 8, 3, "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16", split_k=2)
+SPLIT = tiled((128, 128, 128), 8, 3, "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16", split_k=2)
 UNEVEN = {
     "dynamic K": (product(1024, 1024, Symbol("s1"), layout="tn"), SPLIT),
     "a shorter last split": (product(1024, 1024, 33 * 128, layout="tn"), SPLIT),
-    "an empty last split": (product(1024, 1024, 33 * 128, layout="tn"), replace(SPLIT, split_k=8)),
-    "K may be 0": (product(1024, 1024, Symbol("s1"), layout="tn"), replace(SPLIT, split_k=1)),
+    "an empty last split": (product(1024, 1024, 33 * 128, layout="tn"), changed(SPLIT, split_k=8)),
+    "K may be 0": (product(1024, 1024, Symbol("s1"), layout="tn"), changed(SPLIT, split_k=1)),
 }
 
 
@@ -67,7 +67,7 @@ def test_nor_does_one_whose_share_of_k_is_only_known_on_the_device(name):
 @pytest.mark.skipif(bool(GPU) and GPU.name != "sm_90", reason="for another GPU")
 @pytest.mark.parametrize(("k", "passed"), [(9 * 32, ()), (Symbol("s1"), (32,)), (Symbol("s1"), (72,))])
 def test_an_empty_split_adds_nothing(k, passed):
-    schedule = replace(SPLIT, tile=(64, 128, 32), warps=4, split_k=4)
+    schedule = changed(SPLIT, tile=(64, 128, 32), warps=4, split_k=4)
     spec = spec_for(product(64, 128, k), "sm_90", interpreted=not GPU)
     a, b = (whole(rows, *(passed or [k]), dtype=torch.bfloat16) for rows in (64, 128))
     out = a.new_empty(64, 128)
@@ -85,7 +85,7 @@ def test_a_tma_store_never_ends_inside_16_bytes():
 
     (large,) = spec_for(traced(mlp, meta(4096, 512), meta(2 * 1364, 512)), "sm_90").plan.variants
     schedule = large.schedule
-    assert schedule.kind is Kind.PERSISTENT
+    assert schedule.kind == "persistent"
     x, w = whole(130, 64, dtype=torch.bfloat16), whole(2 * 1364, 64, dtype=torch.bfloat16, low=-1, high=1)
     region = traced(mlp, x, w)
     spec = spec_for(region, "sm_90", interpreted=True)
@@ -94,5 +94,5 @@ def test_a_tma_store_never_ends_inside_16_bytes():
     module = module_for(spec, replace(spec.plan.variants[0], unaligned=large.unaligned), schedule)
     with launches() as kernels:
         module.launch(schedule)(*inputs, *outputs)
-    assert [kernel.context.schedule for kernel in kernels] == [schedule]
+    assert [kernel.context.config for kernel in kernels] == [schedule]
     assert_same(sorted(outputs, key=torch.numel, reverse=True), mlp(x, w))

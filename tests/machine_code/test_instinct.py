@@ -38,11 +38,11 @@ def test_the_planned_kernel(target, name):
     """The planned one, since at run time another would step in and hide a spill."""
     schedule = spec_for(REGIONS[name], target).plan.variants[-1].schedule
     built = build(REGIONS[name], target, schedule, -1).assert_sound()
-    assert schedule.warps == 8
-    assert schedule.tile[2] >= 64
+    assert schedule.config.warps == 8
+    assert schedule.config.tile[2] >= 64
     assert built.code.registers <= 256, "two waves share each SIMD"
     assert built.assembly.load_bytes == 16
-    would_race = schedule.tile == (256, 128, 64) and triton_release() < PING_PONG_READS.fixed_in
+    would_race = schedule.config.tile == (256, 128, 64) and triton_release() < PING_PONG_READS.fixed_in
     if target == "gfx942":
         assert ("s_setprio" in built.assembly.main_loop) != would_race, "Triton's ping-pong schedule"
 
@@ -54,7 +54,7 @@ def test_the_numbers_of_an_epilogue_in_quarters(target):
     if GPU and GPU.name != target:
         pytest.skip("for another GPU")
     schedule = spec_for(REGIONS["GELU"], target).plan.variants[0].schedule
-    assert (schedule.tile, schedule.subtiles) == ((256, 256, 64), 4)
+    assert (schedule.config.tile, schedule.config.subtiles) == ((256, 256, 64), 4)
     m, n, k = 130, 256 + 72, 200
     spec = spec_for(product(m, n, k, epilogue=(*GELU, "residual")), target, interpreted=not GPU)
     x, w, bias, residual = (whole(*shape, dtype=BF16.torch) for shape in [(m, k), (n, k), (n,), (m, n)])

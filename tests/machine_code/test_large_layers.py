@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 from tests.models.zoo import transformers
 from tests.support import findings
-from torch_mma_backend.ir.plan import Kind
 from torch_mma_backend.runtime.check import compile_and_check, compile_soon
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import TARGETS
@@ -64,7 +63,7 @@ def assert_sound(specs, every):
     for spec, variant in ranges:
         choice = compile_and_check(spec, variant)
         assert not choice.failures
-        assert choice.schedule.kind is not Kind.VENDOR, choice.notes
+        assert choice.schedule.kind != "vendor", choice.notes
         for code in module_for(spec, variant, choice.schedule).machine_code(choice.schedule):
             assert not code.serialises_wgmma, (str(spec.region), choice)
     return len(ranges)

@@ -22,8 +22,8 @@ def compiles(spec, variant):
 def test_a_split_k_with_dynamic_rows():
     """Llama-70B's key projection. Triton took 22 GB over the kernel that sums the parts."""
     spec = spec_for(product(ROWS, 1024, 8192), "gfx942")
-    most = max(spec.plan.variants, key=lambda variant: variant.schedule.split_k)
-    assert most.schedule.split_k >= 8
+    most = max(spec.plan.variants, key=lambda variant: variant.schedule.config.split_k)
+    assert most.schedule.config.split_k >= 8
     build(product(16, 16, 16), "gfx942")  # Triton's start-up is not the child's to pay
     assert capped(partial(compiles, spec, most))
 

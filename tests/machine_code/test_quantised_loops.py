@@ -37,5 +37,5 @@ slow = pytest.mark.slow
 )
 def test_the_planned_loop_is_short_and_loads_16_bytes(name, target, dtype, most):
     found = count(FORMATS[name](dtype), dtype, target)
-    assert found.schedule.dequantises and found.schedule.tile[0] == 16, found
+    assert found.schedule.config.family == "dequantising" and found.schedule.config.tile[0] == 16, found
     assert 1 < found.instructions <= most and found.load_bytes == 16, found

@@ -13,9 +13,7 @@ from tests.machine_code.built import build, spec_for
 from tests.planning.regions import F16, F32, I8, product, supported_types, types_of
 from tests.planning.test_data_tiling import NOT_CHOSEN
 from tests.support import DEVICE, GPU, whole
-from torch_mma_backend.ir.plan import Kind
-from torch_mma_backend.planning.candidates import refinements
-from torch_mma_backend.planning.selection import accumulator_dtype
+from torch_mma_backend.analysis.accumulator import accumulator_dtype
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import TARGETS
 
@@ -37,7 +35,7 @@ def grid():
 def test_machine_code(target, name, shape):
     types = supported_types(TARGETS[target])[name]
     built = build(product(*SHAPES[shape], types), target).assert_sound()
-    assert bool(built.schedule.intrinsic) == bool(
+    assert bool(built.schedule.config.intrinsic) == bool(
         TARGETS[target].arch.reachable(types.lhs, types.rhs) or (name == "tf32" and "CDNA" in TARGETS[target].arch.name)
     )
 
@@ -62,8 +60,8 @@ def test_numbers(target, name, shape):
 @pytest.mark.parametrize("m", [96, 95])
 def test_an_f16_accumulator_is_upcast_and_ragged_rows_keep_the_matrix_core(target, m):
     built = build(product(m, 64, 16, types_of(F16, F16)), target).assert_sound()
-    assert built.schedule.accumulator is F32
-    assert "_f32_" in built.schedule.intrinsic
+    assert built.schedule.config.accumulator is F32
+    assert "_f32_" in built.schedule.config.intrinsic
 
 
 def test_nvidia_has_a_true_f16_accumulator():
@@ -79,9 +77,9 @@ def test_nvidia_has_a_true_f16_accumulator():
 @pytest.mark.seam
 def test_large_products_on_hopper_are_persistent_wgmma_with_tma():
     built = build(product(4096, 4096, 4096, epilogue=("bias", "gelu", "residual")), "sm_90").assert_sound()
-    assert (built.schedule.kind, built.schedule.tile) == (Kind.PERSISTENT, (128, 256, 64))
+    assert (built.schedule.kind, built.schedule.config.tile) == ("persistent", (128, 256, 64))
     assert built.assembly.uses_tma
-    assert built.schedule.intrinsic.startswith("wgmma")
+    assert built.schedule.config.intrinsic.startswith("wgmma")
 
 
 @pytest.mark.seam
@@ -98,7 +96,7 @@ def test_loads_are_16_bytes(target, m):
 def test_refinements_reach_the_assembly(target, words):
     region = product(4096, 4096, 4096)
     planned = spec_for(region, target).plan.variants[0].schedule
-    for schedule, word in zip(refinements(planned, TARGETS[target]), words, strict=True):
+    for schedule, word in zip(planned.refinements(TARGETS[target]), words, strict=True):
         assert word in build(region, target, schedule).assert_sound().code.assembly
 
 
@@ -120,7 +118,7 @@ def test_rdna3_adds_to_hoisted_bases():
 @pytest.mark.parametrize("m", [2, 16])
 def test_packed_weights_bypass_lds_on_mi300(m):
     built = build(product(m, 4096, 4096, F16, tiling="weights", target=TARGETS["gfx942"]), "gfx942").assert_sound()
-    rows, _, depth = built.schedule.tile
+    rows, _, depth = built.schedule.config.tile
     assert built.assembly.load_bytes == 16
     assert built.code.shared_bytes <= rows * depth * F16.bytes, "only the activations are there"
 

@@ -6,11 +6,10 @@ import torch
 from tests.machine_code.built import build
 from tests.quantised.formats import blocks, fp8_of, mx
 from tests.support import findings
-from torch_mma_backend.ir.plan import Kind
-from torch_mma_backend.planning.cost import count_programs
-from torch_mma_backend.planning.planner import plan_region
-from torch_mma_backend.planning.ranges import sizes_near
-from torch_mma_backend.planning.work import summarise
+from torch_mma_backend.analysis.ranges import sizes_near
+from torch_mma_backend.analysis.work import summarise
+from torch_mma_backend.codegen.lowering.schedulers import count_programs
+from torch_mma_backend.planning.search import plan_region
 from torch_mma_backend.tools.bench.problems import in_format, matmuls
 
 QUICK = ("llama3-8b.qkv.decode.m16", "gpt2.lm_head_dgrad.train-bwd.m4096", "mixtral-8x7b.experts_down.prefill.m1024")
@@ -43,9 +42,9 @@ def test_workload(problem, targets):
             assert count_programs(work, built.schedule) >= 0.95 * built.target.units, (target, built.schedule)
         large = work.flops > 2**34 and min(work.m, work.n) >= 512 and work.k % 8 == 0 and work.operand_bytes == 2
         if target == "sm_90" and large and not region.groups:
-            assert built.schedule.kind is Kind.PERSISTENT, built.schedule
+            assert built.schedule.kind == "persistent", built.schedule
             assert built.assembly.uses_tma
-            assert built.schedule.intrinsic.startswith("wgmma")
+            assert built.schedule.config.intrinsic.startswith("wgmma")
 
 
 def cases(kinds, targets, quick):
@@ -68,10 +67,10 @@ def test_quantised(kind, target, rows):
     program = in_format(kind, kind, rows, 4096, 4096).program("meta")
     tensors = [each.to(fp8_of(target)) if each.dtype == torch.float8_e4m3fn else each for each in program.tensors]
     built = build(region_of(program.function, tensors, target), target).assert_sound()
-    assert built.schedule.intrinsic or rows == 1
+    assert built.schedule.config.intrinsic or rows == 1
     if kind == "fp8" and rows > 1:
-        assert any(word in built.schedule.intrinsic for word in ("e4m3", "fp8", "f8f6f4"))
-    if not built.schedule.swap or not kind.startswith("w_"):
+        assert any(word in built.schedule.config.intrinsic for word in ("e4m3", "fp8", "f8f6f4"))
+    if not built.schedule.config.swap or not kind.startswith("w_"):
         assert built.assembly.load_bytes == 16
 
 
@@ -89,8 +88,10 @@ def mx_region(bits, target, rows):
 def test_mx(bits, target, rows):
     region = mx_region(bits, target, rows)
     built = build(region, target).assert_sound()
-    assert ("scale" in built.schedule.intrinsic) == (target in ("gfx950", "sm_100", "sm_120"))
-    if "scale" not in built.schedule.intrinsic and rows == 4096:  # each candidate that is passed over takes seconds
+    assert ("scale" in built.schedule.config.intrinsic) == (target in ("gfx950", "sm_100", "sm_120"))
+    if (
+        "scale" not in built.schedule.config.intrinsic and rows == 4096
+    ):  # each candidate that is passed over takes seconds
         assert built.schedule == plan_region(region, built.target).variants[0].schedule
 
 
@@ -108,5 +109,5 @@ def test_block_scales(height, target, rows):
 def test_widening_mx_fp8_takes_few_instructions_for_each_element():
     """With a plain cast of E4M3 to f32, the loop has 80 for each element that a wave's lane multiplies."""
     built = build(mx_region(8, "gfx942", 16), "gfx942").assert_sound()
-    rows, columns, depth = built.schedule.tile
+    rows, columns, depth = built.schedule.config.tile
     assert len(built.assembly.main_loop.splitlines()) < 40 * (rows + columns) * depth / 64

@@ -22,7 +22,7 @@ def test_no_decomposition_hides_a_vector_product(inductor):
     kernels = check(fn, rand(19, 12), rand(19), rand(12), rand(12), inductor=inductor)
     assert sum(len(kernel.context.region.products) for kernel in kernels) == 5
     assert {
-        kernel.context.schedule.kind for kernel in kernels if 1 in (kernel.context.region.m, kernel.context.region.n)
+        kernel.context.config.kind for kernel in kernels if 1 in (kernel.context.region.m, kernel.context.region.n)
     } == {"vector"}
 
 
@@ -121,14 +121,14 @@ def test_the_weight_gradient_of_experts(target):
 def test_tf32_only_when_torch_allows_it():
     a, b = whole(32, 32, low=4096, high=8191), torch.eye(32, device=DEVICE)
     (kernel,) = check(torch.mm, a, b, exact=True)
-    assert not kernel.context.schedule.tf32
+    assert not kernel.context.config.tf32
     torch.set_float32_matmul_precision("high")
     try:
         with launches() as kernels:
             rounded = compiled(lambda a, b: a @ b)(a, b)
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert kernels[0].context.schedule.tf32
+    assert kernels[0].context.config.tf32
     assert 0 < (rounded - a).abs().max() < 4
 
 

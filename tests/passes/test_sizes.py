@@ -20,7 +20,7 @@ def test_one_graph_serves_every_row_count(target):
         torch._dynamo.mark_dynamic(x, 0)
         with launches() as kernels:
             assert_same(run(x, weight), (x @ weight.T).relu(), exact=True)
-        tiles.add(regions(kernels)[0].context.schedule.tile)
+        tiles.add(regions(kernels)[0].context.config.tile)
     assert counters["stats"]["unique_graphs"] == 1
     assert len(tiles) >= 3
 
@@ -42,5 +42,5 @@ def test_a_rows_bits_do_not_depend_on_the_row_count(target, dynamic):
     run = compiled(layer, target, dynamic, coverage="auto", batch_invariant=True)
     with torch.no_grad(), launches() as kernels:
         whole_batch, *parts = (run(x[:rows]) for rows in (70, 1, 5))
-    assert len({kernel.context.schedule for kernel in kernels}) == 1
+    assert len({kernel.context.config for kernel in kernels}) == 1
     assert all(torch.equal(part, whole_batch[: len(part)]) for part in parts)

@@ -3,13 +3,13 @@
 import itertools
 from dataclasses import replace
 
+from torch_mma_backend.analysis.accumulator import accumulator_dtype, storage_dtype
+from torch_mma_backend.encodings.packing import Request, materialise
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.indexing import Access, SubAxis, spread
 from torch_mma_backend.ir.program import Builder, Combine, Memory, Op, Reduction
 from torch_mma_backend.ir.region import Buffer, Groups, Product, Region, Section, Store, Types
 from torch_mma_backend.ir.sizes import Symbol, cdiv, is_static
-from torch_mma_backend.planning.packing import Request, materialise
-from torch_mma_backend.planning.selection import accumulator_dtype, storage_dtype
 
 F16, BF16, F32, I8 = DType.F16, DType.BF16, DType.F32, DType.I8
 ROWS = Symbol("s0")

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import reference
+from torch_mma_backend.encodings.tiling import full_tiling, swizzled_tiling, weight_encoding
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.encoding import Encoding, pack, unpack
-from torch_mma_backend.planning.data_tiling import full_tiling, swizzled_tiling, weight_encoding
 from torch_mma_backend.targets import TARGETS, emitted
 
 F16, F32 = DType.F16, DType.F32

@@ -4,10 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import reference
+from torch_mma_backend.analysis.intrinsic import fitting, select
+from torch_mma_backend.families.gemm.distribution import Budget, Distribution, distribute
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.region import Types
-from torch_mma_backend.planning.distribution import Budget, Distribution, distribute, fitting
-from torch_mma_backend.planning.selection import select
 from torch_mma_backend.targets import intrinsics, lookup
 
 F16, F32, F64 = DType.F16, DType.F32, DType.F64

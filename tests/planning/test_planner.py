@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.planning.regions import BF16, F16, F32, I8, ROWS, product, supported_types
+from torch_mma_backend.analysis.intrinsic import select
+from torch_mma_backend.analysis.narrow_dimension import narrow_dimension, narrow_in_range
+from torch_mma_backend.analysis.problem import Problem
+from torch_mma_backend.analysis.ranges import size_ranges
 from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.ir.plan import Kind
 from torch_mma_backend.ir.sizes import Symbol
-from torch_mma_backend.planning.narrow import narrow_dimension, narrow_in_range
-from torch_mma_backend.planning.planner import plan_region, rank
-from torch_mma_backend.planning.preferences import FILTERS
-from torch_mma_backend.planning.ranges import size_ranges
-from torch_mma_backend.planning.selection import select
+from torch_mma_backend.planning.filters import FILTERS
+from torch_mma_backend.planning.search import plan_region, rank
 from torch_mma_backend.targets import SIBLINGS, TARGETS
 
 OTHER = Symbol("s1")
@@ -53,31 +53,31 @@ def test_an_accumulator_is_never_narrower_than_requested(target):
     [("gfx942", 3, "4x4x4"), ("gfx942", 16, "16x16x16"), ("gfx90a", 16, "16x16x16"), ("gfx90a", 4096, "32x32x8")],
 )
 def test_mfma_size_follows_the_shape(target, m, size):
-    assert size in plan_region(product(m, 131072, 4096, F16), TARGETS[target]).variants[0].schedule.intrinsic
+    assert size in plan_region(product(m, 131072, 4096, F16), TARGETS[target]).variants[0].schedule.config.intrinsic
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942", "gfx1100"])
 def test_a_dynamic_size_gets_a_kernel_for_each_range(target):
     variants = plan_region(product(ROWS, 4096, 4096), TARGETS[target]).variants
-    assert variants[0].schedule.kind is Kind.GEMV
+    assert variants[0].schedule.kind == "vector"
     assert variants[-1].limits == ()
-    assert len({variant.schedule.tile for variant in variants}) >= 4
+    assert len({variant.schedule.config.tile for variant in variants}) >= 4
 
 
 def test_a_proven_bound_removes_ranges():
     variants = plan_region(product(Symbol("s0", 2, 16), 4096, 4096), TARGETS["sm_90"]).variants
-    assert [(variant.limits, variant.schedule.tile[0]) for variant in variants] == [((), 16)]
+    assert [(variant.limits, variant.schedule.config.tile[0]) for variant in variants] == [((), 16)]
 
 
 def test_a_long_k_is_split_to_fill_the_chip():
     (variant,) = plan_region(product(64, 64, 65536), TARGETS["sm_90"]).variants
-    assert variant.schedule.split_k >= 8
+    assert variant.schedule.config.split_k >= 8
 
 
 def test_few_rows_of_fp8_swap_to_reach_wgmma():
     (variant,) = plan_region(product(8, 4096, 4096, DType.E4M3), TARGETS["sm_90"]).variants
-    assert variant.schedule.swap
-    assert "e4m3" in variant.schedule.intrinsic
+    assert variant.schedule.config.swap
+    assert "e4m3" in variant.schedule.config.intrinsic
 
 
 sizes = st.one_of(st.integers(1, 70), st.integers(1, 20000), st.sampled_from([1, 128, 4096]))
@@ -96,10 +96,10 @@ def test_every_problem_gets_a_valid_schedule(target, shape, dtype, layout, tilin
     region = product(*shape, dtype, layout=layout, weights=weights, tiling=tiling, target=target)
     (variant,) = plan_region(region, target).variants
     for schedule in (variant.schedule, *variant.alternatives):
-        for axis, side in zip("mnk", schedule.tile, strict=True):
+        for axis, side in zip("mnk", schedule.config.tile, strict=True):
             assert side & (side - 1) == 0
             assert side % region.packed_extent(axis) == 0
-        assert (schedule.split_k - 1) * schedule.tile[2] < shape[2]
+        assert (schedule.config.split_k - 1) * schedule.config.tile[2] < shape[2]
     assert variant.reason
 
 
@@ -108,7 +108,7 @@ def test_every_problem_gets_a_valid_schedule(target, shape, dtype, layout, tilin
 def test_batch_invariance_plans_alike_for_every_row_count(target, rows, other_rows):
     first, second = (plan_region(product(m, 512, 8192), target, True).variants for m in (rows, other_rows))
     assert [variant.schedule for variant in first] == [variant.schedule for variant in second]
-    assert first[0].schedule.split_k == 1
+    assert first[0].schedule.config.split_k == 1
 
 
 @pytest.mark.parametrize("tiling", ["off", "weights"])
@@ -122,7 +122,7 @@ def test_each_range_has_its_own_narrow_dimension_which_bounds_its_tile(target, t
     for variant in plan.variants:
         axis, size = narrow_in_range(region, variant.limits).pair
         assert variant.narrow_dim == axis
-        assert variant.schedule.tile["mn".index(axis)] <= max(size, 16)
+        assert variant.schedule.config.tile["mn".index(axis)] <= max(size, 16)
 
 
 @settings(max_examples=25)
@@ -130,7 +130,9 @@ def test_each_range_has_its_own_narrow_dimension_which_bounds_its_tile(target, t
 def test_every_candidate_is_either_ranked_or_removed_by_one_named_filter(target, shape, dtype):
     region = product(*shape, dtype)
     (variant,) = plan_region(region, target).variants
-    kept, every = ([r.schedule for r in rank(region, variant.sizes, target, filtered=each)] for each in (True, False))
+    kept, every = (
+        [r.schedule for r in rank(Problem(region, target, variant.sizes), filtered=each)[0]] for each in (True, False)
+    )
     removed = [schedule for removal in variant.removals if removal.final for schedule in removal.schedules]
     assert Counter(kept + removed) == Counter(every)
     assert not any(variant.schedule in removal.schedules for removal in variant.removals)
@@ -140,5 +142,5 @@ def test_every_candidate_is_either_ranked_or_removed_by_one_named_filter(target,
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_a_gemv_with_a_short_k_gives_every_lane_work(target):
     (variant,) = plan_region(product(2**28, 1, 8), TARGETS[target]).variants
-    rows, _, depth = variant.schedule.tile
-    assert rows * depth >= 8 * variant.schedule.warps * TARGETS[target].arch.warp_size
+    rows, _, depth = variant.schedule.config.tile
+    assert rows * depth >= 8 * variant.schedule.config.warps * TARGETS[target].arch.warp_size

@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.planning.regions import BF16, F32, I8, ROWS, product, reducing
-from torch_mma_backend.ir.plan import Sizes
-from torch_mma_backend.planning.planner import plan_region
-from torch_mma_backend.planning.work import summarise
+from torch_mma_backend.analysis.ranges import Sizes
+from torch_mma_backend.analysis.work import summarise
+from torch_mma_backend.planning.search import plan_region
 from torch_mma_backend.targets import lookup
 
 RUNS = [{"n": 16}, {"n": 128}, {"n": 256}, {"m": 64}, {"m": 64, "n": 128}]
@@ -23,7 +23,7 @@ RUNS = [{"n": 16}, {"n": 128}, {"n": 256}, {"m": 64}, {"m": 64, "n": 128}]
 def test_every_candidate_holds_whole_runs(target, m, n, dtype, runs):
     for variant in plan_region(reducing(product(m, n, 512, dtype), **runs), lookup(target)).variants:
         for schedule in filter(None, (variant.schedule, *variant.alternatives, variant.unaligned)):
-            assert schedule.tile[0] % runs.get("m", 1) == schedule.tile[1] % runs.get("n", 1) == 0
+            assert schedule.config.tile[0] % runs.get("m", 1) == schedule.config.tile[1] % runs.get("n", 1) == 0
 
 
 def test_partial_results_count_once_for_each_run():

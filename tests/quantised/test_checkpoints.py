@@ -19,7 +19,7 @@ from tests.support import (
     under_other_candidates,
     whole,
 )
-from torch_mma_backend.planning.work import bytes_read
+from torch_mma_backend.analysis.work import bytes_read
 
 pytestmark = pytest.mark.numeric
 N, K = 72, 384  # no tile divides N, and no run of 256 scales ends with a row

@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.models.zoo import pretrained, tokenizer
 from tests.support import AMD, DEVICE, NVIDIA, compiled, launches, regions
-from torch_mma_backend.planning.work import bytes_read
+from torch_mma_backend.analysis.work import bytes_read
 
 pytestmark = [pytest.mark.numeric, pytest.mark.pretrained, pytest.mark.full]
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"

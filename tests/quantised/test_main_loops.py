@@ -25,12 +25,12 @@ from tests.support import (
     runnable,
     whole,
 )
+from torch_mma_backend.families.dequantising.reading import dequantisations
 from torch_mma_backend.ir.bits import fields_of
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.indexing import Access, SubAxis, Term
 from torch_mma_backend.ir.program import Builder, Memory, Op
-from torch_mma_backend.planning.dequantisation import dequantisations
-from torch_mma_backend.planning.planner import rank
+from torch_mma_backend.planning.search import rank
 
 pytestmark = pytest.mark.numeric
 N, K = 70, 640
@@ -81,8 +81,8 @@ def run_dequantising(fn, args, target, wanted=lambda schedule: True):
     with torch.no_grad():
         (spec,) = (each.spec for each in findings(fn, *args, target=target, dynamic=False))
     (variant,) = spec.plan.variants
-    ranked = (each.schedule for each in rank(spec.region, variant.sizes, spec.target))
-    schedule = next(each for each in ranked if each.dequantises and wanted(each))
+    ranked = (each.schedule for each in rank(spec.problem(variant))[0])
+    schedule = next(each for each in ranked if each.config.family == "dequantising" and wanted(each))
     plan = replace(spec.plan, variants=(replace(variant, schedule=schedule, alternatives=()),))
     with pytest.MonkeyPatch.context() as patch, torch.no_grad(), launches() as kernels:
         patch.setattr(type(spec), "plan", property(lambda self: plan))
@@ -97,7 +97,7 @@ def assert_within_eagers_error(fn, args, target, **how):
     got, kernel = run_dequantising(fn, args, target, **how)
     exact = fn(*(each.double() if each.dtype is args[0].dtype else each for each in args))
     ours, eager = ((each - exact).square().mean().sqrt() for each in (got, fn(*args)))
-    assert kernel.context.schedule.dequantises and ours <= 1.5 * eager, (ours, eager)
+    assert kernel.context.config.family == "dequantising" and ours <= 1.5 * eager, (ours, eager)
     return dequantisations(kernel.context.region)[0].on(kernel.context.target)
 
 
@@ -181,7 +181,7 @@ def test_codes_along_n_that_start_inside_a_word_take_the_other_kernel():
     x = rand(16, K, dtype=torch.float16)
     got, kernel = run_dequantising(lambda x, *tensors: x @ weight(*tensors), (x, shifted, *rest), NVIDIA)
     assert_same(got, x @ weight(packed, *rest))
-    assert not kernel.context.schedule.dequantises
+    assert kernel.context.config.family != "dequantising"
 
 
 @slow
@@ -246,7 +246,7 @@ def test_short_groups_are_scaled_before_the_dot(name, target, dtype, wgmma):
         return F.linear(x, weight(*tensors).view(N, k).to(x.dtype))
 
     args = rand(16, k, dtype=dtype), *tensors
-    reading = assert_within_eagers_error(fn, args, target, wanted=lambda schedule: schedule.uses_wgmma == wgmma)
+    reading = assert_within_eagers_error(fn, args, target, wanted=lambda schedule: schedule.config.uses_wgmma == wgmma)
     assert reading.words.short_scale and reading.slab == 128
 
 

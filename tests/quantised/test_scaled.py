@@ -152,7 +152,7 @@ def test_nvfp4(target, rows, levels, candidate, instruction):
     want = left @ right.T * (outer.double().prod() if levels == 2 else 1)
     args = a, b, sa, sb, outer[0].clone(), outer[1].clone()
     kernel = assert_product(lambda *args: scaled(*args), args, want, *runnable(target), candidate=candidate)
-    assert not kernel or GPU or instruction in kernel.context.schedule.intrinsic
+    assert not kernel or GPU or instruction in kernel.context.config.intrinsic
 
 
 @needs_fp8

@@ -8,10 +8,10 @@ import torch
 
 import torch_mma_backend as mma
 from tests.support import GPU, entries, findings
-from torch_mma_backend.ir.plan import VENDOR
-from torch_mma_backend.planning.work import bytes_read
+from torch_mma_backend.analysis.work import bytes_read
 from torch_mma_backend.runtime import autotune
 from torch_mma_backend.runtime.choice import Choice
+from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.tools.cli import main
 from torch_mma_backend.tools.workloads import hub
 from torch_mma_backend.tools.workloads.formats import FORMATS

@@ -12,14 +12,12 @@ from tests.planning.regions import ROWS, product, reducing
 from tests.reductions.programs import FORWARD
 from tests.runtime.test_launch import loaded
 from tests.support import NVIDIA, check, findings, launches, whole
-from torch_mma_backend.ir.plan import VENDOR
-from torch_mma_backend.planning.bands import cut_into_bands
 from torch_mma_backend.planning.reductions import band_width
-from torch_mma_backend.planning.vendor import vendor_path
 from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.reference import run_reference
-from torch_mma_backend.targets import lookup
+from torch_mma_backend.strategies.vendor import VENDOR
+from torch_mma_backend.strategies.vendor.bands import cut_into_bands
 
 SLOW, FULL = pytest.mark.slow, pytest.mark.full
 
@@ -50,10 +48,10 @@ def test_machine_code_at_real_sizes(name, target):
 def test_other_candidates_compile(name, target):
     spec = spec_for(region_of(name, target), target)
     (variant,) = spec.plan.variants
-    others = [ranked_schedules(spec, variant)[1]] if spec.region.ranking else [VENDOR]
+    others = [ranked_schedules(spec, variant)[1]] if spec.region.carried else [VENDOR]
     for schedule in others:
         codes = module_for(spec, variant, schedule).machine_code(schedule)
-        assert [bool(code.assembly) for code in codes] == [True] * (2 if spec.region.ranking else 1)
+        assert [bool(code.assembly) for code in codes] == [True] * (2 if spec.region.carried else 1)
         assert codes[-1].spills == 0
 
 
@@ -89,8 +87,7 @@ def test_the_vendors_path_launches_one_kernel_for_each_band():
 
 
 def in_small_bands():
-    vendor_path.cache_clear()
-    return mock.patch("torch_mma_backend.planning.bands._BAND_BYTES", 1)
+    return mock.patch("torch_mma_backend.strategies.vendor.bands._BAND_BYTES", 1)
 
 
 @pytest.mark.numeric
@@ -106,13 +103,12 @@ def test_the_vendors_bands_give_eagers_numbers(m, n):
         assert not check(
             fn, whole(m, 16), whole(16, n), whole(n), labels, target=NVIDIA, candidate="vendor", exact=True
         )
-    vendor_path.cache_clear()
     assert len(kernels) == -(-max(m, n) // 128)
 
 
 def test_the_vendor_stands_down_where_it_would_hold_the_scores():
-    assert "whole product" in vendor_path(reducing(product(ROWS, ROWS, 64), n=128), lookup("sm_90"))
-    assert "all the scores" in vendor_path(region_of("top-32", "sm_90"), lookup("sm_90"))
+    assert "whole product" in spec_for(reducing(product(ROWS, ROWS, 64), n=128), "sm_90").vendor_refusal.reason
+    assert "all the scores" in spec_for(region_of("top-32", "sm_90"), "sm_90").vendor_refusal.reason
 
 
 @settings(max_examples=20)
@@ -125,7 +121,7 @@ def test_bands_compute_what_the_whole_region_does(m, n, runs):
     with in_small_bands():
         bands = cut_into_bands(region)
     for band in range(bands.symbol.high + 1):
-        run_reference(bands.each, *inputs, *got, band)
+        run_reference(bands.band, *inputs, *got, band)
     if bands.rest:
         run_reference(bands.rest, *inputs, *got)
     torch.testing.assert_close(got, want, rtol=0, atol=0)

@@ -15,9 +15,10 @@ from tests.reductions.programs import (
     language_model_loss,
     loss_arguments,
 )
-from torch_mma_backend.codegen.launch import Allocate, plan_launch
+from torch_mma_backend.codegen.steps import Allocate
 from torch_mma_backend.ir.sizes import evaluate
 from torch_mma_backend.tools.report import counts
+from torch_mma_backend.tools.report.traffic import variant_for
 
 SLOW = pytest.mark.slow
 
@@ -38,7 +39,7 @@ def buffers(fn, *args, **options):
         allocated(self, size)
 
     def in_call(spec, schedule, values):
-        steps = plan_launch("test", spec.region, schedule, spec.target, evaluate(spec.region.m, values)).steps
+        steps = schedule.steps(spec.problem(variant_for(spec, values)))
         found = (step.buffer for step in steps if isinstance(step, Allocate))
         workspaces.extend(evaluate(each.span, values) * each.dtype.bytes for each in found)
         return traffic(spec, schedule, values)

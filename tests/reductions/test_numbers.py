@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import AMD, NVIDIA, assert_same, check, compiled, launches, rand, regions, whole
-from torch_mma_backend.planning.reductions import only_reduces
+from torch_mma_backend.analysis.work import only_reduces
 
 pytestmark = [pytest.mark.numeric, pytest.mark.usefixtures("quick")]
 BF16, INF, NAN = torch.bfloat16, float("inf"), float("nan")
@@ -103,7 +103,7 @@ def test_top_k_is_a_stable_sort(k, dim, largest, dtype, target):
         got = compiled(lambda *args: scores(*args).topk(k, dim, largest), target)(*args)
     want = scores(*args).sort(dim=dim, descending=largest, stable=True)
     assert_same(tuple(got), tuple(each.narrow(dim, 0, k).contiguous() for each in want), exact=True)
-    assert [bool(each.context.region.ranking) for each in kernels] == [True, True]
+    assert [bool(each.context.region.carried) for each in kernels] == [True, True]
 
 
 def test_top_k_with_batches_dynamic_sizes_and_gradients():
@@ -115,7 +115,7 @@ def test_top_k_with_batches_dynamic_sizes_and_gradients():
         args = rand(2, m, 16).requires_grad_(), rand(2, n, 16).requires_grad_()
         with launches() as kernels:
             got, want = run(*args), fn(*args)
-        assert kernels[0].context.region.ranking
+        assert kernels[0].context.region.carried
         assert_same(tuple(got), tuple(want))
         torch.testing.assert_close(*(torch.autograd.grad(each.values.square().sum(), args) for each in (got, want)))
 
@@ -133,4 +133,4 @@ NEEDED_WHOLE = {
 @pytest.mark.parametrize("name", NEEDED_WHOLE)
 def test_a_product_that_is_needed_whole_is_stored(name):
     (kernel,) = check(lambda x, w: NEEDED_WHOLE[name](x @ w), whole(8, 16), whole(16, 150))
-    assert not any(op.reduction or op.ranking for op in kernel.context.region.ops())
+    assert not any(op.reduction for op in kernel.context.region.ops())

@@ -8,7 +8,6 @@ import torch_mma_backend as mma
 from tests.chains.programs import at_any_size, mlp_arguments, sparse
 from tests.support import DEVICE, NVIDIA, assert_same, compiled, launches, rand, regions, runnable, whole
 from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.ir.plan import Kind
 from torch_mma_backend.ir.region import Follows
 from torch_mma_backend.runtime import history
 
@@ -108,7 +107,7 @@ def test_a_chain_that_formed_under_tf32_runs_without_it():
         with launches() as kernels:
             got = torch.autograd.grad(result, x, x)
     assert_same(got[0], x @ weights[1] @ weights[0], exact=True)
-    assert [kernel.context.schedule.kind for kernel in regions(kernels)] == [Kind.TILED] * 2
+    assert [kernel.context.config.kind for kernel in regions(kernels)] == ["tiled"] * 2
     assert any(each.spec.region.is_chain and each.is_gradient for each in history.findings())
 
 

@@ -30,7 +30,7 @@ def test_operands_are_rounded_and_what_the_epilogue_loads_is_not(target, m, n):
     x, w, residual = rand(m, 256), rand(n, 256), rand(m, n) * 100
     with launches() as kernels:
         got = compiled(lambda x, w, residual: F.linear(x, w) + residual, target, candidate=0)(x, w, residual)
-    if not kernels[0].context.schedule.tf32:
+    if not kernels[0].context.config.tf32:
         pytest.skip("this GPU has no tf32")
     error = distance(got, F.linear(nearest(x).double(), nearest(w).double()) + residual)
     assert error < 5e-7
@@ -46,5 +46,5 @@ def test_ties_infinities_and_nans():
     x.view(torch.int32)[7, 0] = 0x7FFFFFFF  # the NaN that a GPU makes, which half a unit would carry into the sign
     with launches() as kernels:
         got = compiled(torch.mm, NVIDIA, candidate=0)(x, torch.ones_like(x))
-    want = nearest(x) if kernels[0].context.schedule.tf32 else x
+    want = nearest(x) if kernels[0].context.config.tf32 else x
     torch.testing.assert_close(got[:, 0], want[:, 0], rtol=0, atol=0, equal_nan=True)

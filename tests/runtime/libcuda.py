@@ -9,7 +9,6 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tests.machine_code.built import spec_for
 from tests.planning.regions import ROWS, product
+from tests.schedules import changed
 from torch_mma_backend.compat import compiler
 from torch_mma_backend.runtime.module import module_for
 
@@ -112,7 +112,7 @@ class Recorder:
 def launch(region, rows, n, k, skew=0, device="cpu", **changes):
     spec = spec_for(region, "sm_90")
     variant = next(each for each in spec.plan.variants if rows <= dict(each.limits).get("m", rows))
-    schedule = replace(variant.schedule, **changes)
+    schedule = changed(variant.schedule, **changes)
     a = torch.empty(rows * k + skew, dtype=torch.bfloat16, device=device)[skew:].view(rows, k)
     symbols = [rows for _ in region.symbols]
     module_for(spec, variant, schedule).launch(schedule)(a, a.new_empty(n, k), a.new_empty(rows, n), *symbols)

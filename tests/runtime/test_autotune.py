@@ -9,9 +9,9 @@ import torch
 from tests.machine_code.built import spec_for
 from tests.planning.regions import product
 from tests.support import GPU, NVIDIA, both_vendors, findings, rand
-from torch_mma_backend.ir.plan import VENDOR
 from torch_mma_backend.runtime import autotune, clocks, numeric_check
 from torch_mma_backend.runtime.choice import Choice
+from torch_mma_backend.strategies.vendor import VENDOR
 
 pytestmark = pytest.mark.numeric
 BF16 = {"dtype": torch.bfloat16}
@@ -57,7 +57,7 @@ def test_max_autotune_times_the_best_few_and_the_default_mode_reuses_the_result(
     with mock.patch.dict("os.environ", FORCE_COLOR="1", TERM="xterm"):
         assert autotune.decide(spec, variant, planned, args, ticking(5, 5, 1)).schedule == candidates[2]
     assert "Tuning mma_bf16" in capsys.readouterr().err
-    assert any(schedule.dependent_launch for schedule in candidates) == spec.target.arch.has_pdl
+    assert any(config.dependent_launch for each in candidates for config in each.configs) == spec.target.arch.has_pdl
     assert autotune.decide(*setting(target), clock=None).schedule == candidates[2]
 
 

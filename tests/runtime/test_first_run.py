@@ -13,9 +13,9 @@ import torch.nn.functional as F
 import torch_mma_backend as mma
 from tests.runtime.test_autotune import setting, ticking
 from tests.support import DEVICE, GPU, NVIDIA, assert_same, check, compiled, planned_kernels_only, whole
-from torch_mma_backend.ir.plan import VENDOR
 from torch_mma_backend.runtime import autotune, clocks, numeric_check, tuning
 from torch_mma_backend.runtime.choice import choices
+from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.testing import autotuning
 
 pytestmark = [pytest.mark.numeric, pytest.mark.no_twin("it autotunes by itself"), pytest.mark.seam]

@@ -12,8 +12,8 @@ from tests.planning.regions import ROWS, product
 from tests.stand_in import stand_in_driver
 from tests.support import forget_kernels
 from torch_mma_backend.ir import codec
-from torch_mma_backend.ir.plan import VENDOR
 from torch_mma_backend.runtime import check, clocks, loader
+from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.targets import TARGETS
 
 pytestmark = pytest.mark.seam

@@ -25,13 +25,13 @@ from tests.support import (
     rand,
     whole,
 )
-from torch_mma_backend.ir.plan import VENDOR
 from torch_mma_backend.runtime import loader, numeric_check, passed, tuning
 from torch_mma_backend.runtime.choice import choices
 from torch_mma_backend.runtime.module import LoadedModule
 from torch_mma_backend.runtime.numeric_check import NumericCheck
 from torch_mma_backend.runtime.oracle import Oracle
 from torch_mma_backend.runtime.scratch import Scratch
+from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.targets import lookup
 from torch_mma_backend.testing import autotuning
 from torch_mma_backend.tools.gpu_check.cases import CASES, FAMILIES

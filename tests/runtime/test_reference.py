@@ -9,8 +9,9 @@ from tests.hard_cases.cases import CASES as HARD_CASES
 from tests.hard_cases.compare import assert_agrees, observe
 from tests.support import AMD, GPU, NVIDIA, compiled, forget_kernels, launches
 from torch_mma_backend.compat import compiler
-from torch_mma_backend.errors import CompileError
+from torch_mma_backend.errors import Cause, CompileError, Refusal
 from torch_mma_backend.runtime import loader
+from torch_mma_backend.runtime.spec import Spec
 from torch_mma_backend.targets import lookup
 from torch_mma_backend.tools.gpu_check.cases import CASES
 from torch_mma_backend.tools.gpu_check.judge import judge
@@ -26,7 +27,7 @@ def reference():
     forget_kernels()
     with (
         mock.patch.object(compiler, "compile_kernel", side_effect=CompileError("no compiler")),
-        mock.patch("torch_mma_backend.runtime.check.vendor_path", return_value="no vendor"),
+        mock.patch.object(Spec, "vendor_refusal", property(lambda spec: Refusal(Cause.TARGET, "no vendor"))),
         mock.patch.object(loader, "run_reference", wraps=loader.run_reference) as spy,
         launches() as kernels,
     ):

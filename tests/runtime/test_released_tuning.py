@@ -1,6 +1,7 @@
 """A tuning file that the first release wrote: it opens whole, and its winners still run."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,9 @@ def as_the_users_file(monkeypatch):
 
 
 def winner(spec, variant):
-    times = tuning.read(RELEASED)[tuning.key_of(spec, variant)]
+    times = tuning.read(RELEASED)[
+        replace(tuning.key_of(spec, variant), problem=tuning.migration.problem_name(spec.region, variant.limits))
+    ]
     return min(times, key=times.get)
 
 
@@ -48,4 +51,4 @@ def test_a_winner_runs(name, target):
     fn, args = example(name, lambda *shape, dtype: whole(*shape, dtype=dtype, low=-1, high=1))
     (found,) = findings(fn, *args, target=target)
     (kernel,) = check(fn, *args, target=target)
-    assert kernel.context.schedule == winner(found.spec, found.spec.plan.variants[0])
+    assert kernel.context.config == winner(found.spec, found.spec.plan.variants[0]).config

@@ -13,16 +13,17 @@ import torch
 from tests.machine_code.built import spec_for
 from tests.planning.regions import product
 from tests.runtime.test_launch import loaded, tensors
+from tests.schedules import changed
 from tests.stand_in_timing import timed_device
 from tests.support import GPU
 from torch_mma_backend.compat import capture
 from torch_mma_backend.ir import codec
-from torch_mma_backend.ir.plan import VENDOR
 from torch_mma_backend.runtime import autotune, loader, tuning
 from torch_mma_backend.runtime.choice import Choice, choices
 from torch_mma_backend.runtime.clocks import Method
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.scratch import Scratch, Values
+from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.tools.measure import graph_clock
 
 pytestmark = [pytest.mark.seam, pytest.mark.skipif(bool(GPU), reason="it stands in for a GPU")]
@@ -114,7 +115,7 @@ def test_times_taken_in_different_ways_are_never_compared():
 
 def test_a_record_that_lacks_a_candidate_is_timed_anew_with_its_own_kernels_among_them():
     spec, variant, schedules = setting()
-    theirs = replace(variant.schedule, stages=1)
+    theirs = changed(variant.schedule, stages=1)
     tuning.store().put(tuning.key_of(spec, variant), {theirs: 0.1})
     with gpu() as (run, _):
         run(*tensors(*SHAPE))

@@ -14,16 +14,17 @@ import pytest
 
 from tests.machine_code.built import spec_for
 from tests.planning.regions import ROWS, product
+from tests.schedules import tiled, vector
 from torch_mma_backend.errors import MmaError
-from torch_mma_backend.ir.plan import VENDOR, Kind, Schedule
 from torch_mma_backend.ir.sizes import Symbol
-from torch_mma_backend.planning.planner import rank
+from torch_mma_backend.planning.search import rank
 from torch_mma_backend.runtime import autotune, files, tuning
 from torch_mma_backend.runtime.choice import Choice
+from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.tools.cli import main
 
 FORMAT_1 = Path(__file__).with_name("tuning_format_1.json")
-KEY, TIMES = tuning.Key("chip", "3.8.0", "problem"), {VENDOR: 2.5, Schedule(Kind.TILED, (16, 32, 64)): None}
+KEY, TIMES = tuning.Key("chip", "3.8.0", "problem"), {VENDOR: 2.5, tiled((16, 32, 64)): None}
 fork = multiprocessing.get_context("fork")
 
 
@@ -32,11 +33,11 @@ def test_a_file_of_format_1_opens_whole():
     records = tuning.read(FORMAT_1)
     spec = spec_for(product(16, 4096, 4096, epilogue=("residual",)), "sm_90")
     ((key, times),) = records.items()
-    assert key.problem == tuning.key_of(spec, spec.plan.variants[0]).problem
+    assert key.problem == tuning.migration.problem_name(spec.region, ())
     assert times == {
         VENDOR: 2.0,
-        Schedule(Kind.TILED, (16, 32, 256), 4, 5, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"): 1.0,
-        Schedule(Kind.TILED, (16, 64, 128), split_k=4, swap=True, dependent_launch=True): None,
+        tiled((16, 32, 256), 4, 5, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"): 1.0,
+        tiled((16, 64, 128), split_k=4, swap=True, dependent_launch=True): None,
     }
 
 
@@ -68,7 +69,7 @@ def test_keys_tell_problems_apart_and_ignore_the_names_of_symbols():
 def test_a_stored_schedule_that_is_not_a_candidate_is_never_run():
     spec = spec_for(product(16, 256, 256), "sm_90", tuned=True)
     (variant,) = spec.plan.variants
-    tuning.store().put(tuning.key_of(spec, variant), {Schedule(Kind.GEMV, (1, 4, 64)): 0.1})
+    tuning.store().put(tuning.key_of(spec, variant), {vector((1, 4, 64)): 0.1})
     assert autotune.decide(spec, variant, Choice(variant.schedule), (), None).schedule == variant.schedule
 
 
@@ -151,7 +152,7 @@ def test_every_schedule_that_is_written_can_be_read(target):
     times = {}
     for shape in (1, 512, 4096), (16, 512, 4096), (2048, 2048, 2048):
         spec = spec_for(product(*shape), target)
-        times |= {each.schedule: 1.5 for each in rank(spec.region, spec.plan.variants[0].sizes, spec.target)}
+        times |= {each.schedule: 1.5 for each in rank(spec.problem(spec.plan.variants[0]))[0]}
     tuning.merge_into(tuning.default_path(), {KEY: times})
     assert tuning.read(tuning.default_path()) == {KEY: times}
 

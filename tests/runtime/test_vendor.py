@@ -15,9 +15,9 @@ import torch_mma_backend as mma
 from tests.quantised.formats import blocks, fp8_of, mx
 from tests.quantised.test_weight_only import Quantised
 from tests.support import AMD, DEVICE, NVIDIA, assert_same, both_vendors, compiled, findings, rand, runnable, whole
-from torch_mma_backend.ir.plan import VENDOR
 from torch_mma_backend.runtime.kernels import InterpretedKernel
 from torch_mma_backend.runtime.module import module_for
+from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.testing import assert_accurate, count_matmuls
 
 pytestmark = pytest.mark.numeric

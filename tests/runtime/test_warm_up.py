@@ -14,11 +14,12 @@ import torch_mma_backend as mma
 from tests.planning.regions import product
 from tests.runtime.test_launch import ROWS, loaded, tensors
 from tests.support import GPU, assert_same, compiled, forget_kernels, launches, rand
+from torch_mma_backend.analysis.ranges import Sizes
 from torch_mma_backend.compat import compiler
-from torch_mma_backend.ir.plan import VENDOR, Sizes
 from torch_mma_backend.ir.sizes import Symbol, evaluate
 from torch_mma_backend.runtime import autotune, history, loader
 from torch_mma_backend.runtime.examples import Example
+from torch_mma_backend.strategies.vendor import VENDOR
 
 
 @contextmanager

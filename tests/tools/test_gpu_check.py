@@ -23,8 +23,6 @@ from tests.fake_cuda import H100, wrapper
 from tests.support import GPU, NVIDIA, findings, runnable
 from torch_mma_backend.compat.dispatch import named_tensors
 from torch_mma_backend.compat.stand_in import stand_in_gpu
-from torch_mma_backend.ir.plan import Kind
-from torch_mma_backend.planning.vendor import vendor_path
 from torch_mma_backend.targets import lookup
 from torch_mma_backend.tools.cli import main
 from torch_mma_backend.tools.gpu_check import steps as gpu_check
@@ -61,16 +59,16 @@ def test_an_h100s_plan_reaches_what_the_row_says(case):
         assert each.claimed, each.reason
         schedule = each.spec.plan.variants[0].schedule
         traits = {
-            "wgmma": (schedule.intrinsic or "").startswith("wgmma"),
-            "tma": schedule.kind is Kind.PERSISTENT,
-            "split-k": schedule.split_k > 1,
-            "swap": schedule.swap,
-            "gemv": schedule.kind is Kind.GEMV,
-            "chained": schedule.kind is Kind.CHAINED,
+            "wgmma": (schedule.config.intrinsic or "").startswith("wgmma"),
+            "tma": schedule.kind == "persistent",
+            "split-k": schedule.config.split_k > 1,
+            "swap": schedule.config.swap,
+            "gemv": schedule.kind == "vector",
+            "chained": schedule.kind == "chained",
         }
         reached |= {trait for trait in traits if traits[trait]}
         if "vendor" in case.candidates and case.name != "mxfp8":  # which is the vendor's only where MX is native
-            assert not isinstance(path := vendor_path(each.spec.region, target), str), path
+            assert not each.spec.vendor_refusal
     assert reached >= set(case.reaches.split())
 
 

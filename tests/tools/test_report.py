@@ -9,8 +9,8 @@ from torch import nn
 
 import torch_mma_backend as mma
 from tests.support import AMD, DEVICE, check, launches, rand
+from torch_mma_backend.encodings.tiling import lane_run, weight_encoding
 from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.planning.data_tiling import lane_run, weight_encoding
 from torch_mma_backend.targets import TARGETS
 from torch_mma_backend.tools.report.picture import holders
 

@@ -1,10 +1,10 @@
-"""From a region and a schedule to a file of Triton source. Everything here is a pure function.
+"""What all kernel families build their code from. Everything here is a pure function.
 
-launch.py     the launch plan: workspaces, guards, kernels and library calls, as data
+config.py     how one kernel runs, and what a family must supply
+steps.py      the steps of a call: kernels, library calls and workspaces, as data
 kernel.py     one kernel: lower, rewrite, verify
-  lowering/   a tile scheduler, each tile's loads and stores, and its epilogue, as kernel IR
-  loops/      the K loops: how operands are loaded, and how they are multiplied
+  lowering/   tile schedulers, loads, K loops, reductions and epilogues, as kernel IR
   rewrites/   named functions from kernel IR to kernel IR
-printers/     kernel IR as Triton, and a launch plan as Python
+printers/     kernel IR as Triton, and steps as Python
 module.py     links them, with the helpers that they call, into one file
 """

@@ -1,16 +1,15 @@
-"""Builds one kernel: lower the region under its schedule, rewrite the result, and verify it."""
+"""Builds one kernel: lower the region under its config, rewrite the result, and verify it."""
 
 from dataclasses import dataclass
 
-from ..ir.plan import Schedule
 from ..ir.region import Region
 from ..ir.sizes import bounds
 from ..targets import Target
+from .config import Config
 from .context import Context
 from .kernel_ir import ops
 from .kernel_ir.nodes import INT, Block, Effect, Index, Var, reads, statements
 from .kernel_ir.verify import verify_kernel
-from .lowering import ranking, scheduler
 from .lowering.emitter import WIDE, Emitter, greatest
 from .parameters import Guard, Parameter, Role, Within
 from .printers.kernel import print_kernel
@@ -36,22 +35,17 @@ class Kernel:
         return print_kernel(self.name, self.parameters, self.body)
 
     @property
-    def multiplies(self) -> bool:
-        """Otherwise it serves one that does: it normalises rows first, say, or sums a split K."""
-        return bool(self.context.region.products)
-
-    @property
     def options(self) -> dict[str, object]:
-        schedule = self.context.schedule
+        config = self.context.config
         optional = {
-            "matrix_instr_nonkdim": schedule.mfma_size,
-            "kpack": schedule.kpack if schedule.kpack > 1 else None,
-            "waves_per_eu": schedule.waves_per_eu,
-            "launch_pdl": schedule.dependent_launch,
+            "matrix_instr_nonkdim": config.mfma_size,
+            "kpack": config.kpack if config.kpack > 1 else None,
+            "waves_per_eu": config.waves_per_eu,
+            "launch_pdl": config.dependent_launch,
         }
-        stages = 1 if must_avoid_ping_pong(self.body, self.context) else schedule.stages
+        stages = 1 if must_avoid_ping_pong(self.body, self.context) else config.stages
         # Without contraction every operation of an epilogue rounds, as it does in eager.
-        always = {"num_warps": schedule.warps, "num_stages": stages, "enable_fp_fusion": False}
+        always = {"num_warps": config.warps, "num_stages": stages, "enable_fp_fusion": False}
         return always | {name: value for name, value in optional.items() if value}
 
     @property
@@ -59,20 +53,17 @@ class Kernel:
         """What a launch must meet, or else run another kernel."""
         context = self.context
         found = [guard for parameter in self.parameters for guard in parameter.guards]
-        if context.persistent:
+        if context.uses_tma:
             found += [Within(ops.size(each.k), least=1) for each in context.region.products if bounds(each.k)[0] <= 0]
             if context.large_offsets:
                 found.append(Within(greatest([ops.size(each) for each in context.large_offsets]), limit=WIDE))
         return tuple(dict.fromkeys(found))
 
 
-def build_kernel(name: str, region: Region, schedule: Schedule, target: Target) -> Kernel:
-    context = Context(region, schedule, target)
-    programs, limit = scheduler.count_tiles(context), target.arch.platform.max_programs
-    if region.ranking:
-        programs = ranking.count_programs(context)
-    if context.persistent:
-        programs = min(programs, target.units) if isinstance(programs, int) else ops.call("min", programs, target.units)
+def build_kernel(name: str, region: Region, config: Config, target: Target) -> Kernel:
+    context = Context(region, config, target)
+    programs = config.grid(context)
+    limit = target.arch.platform.max_programs
     # Where the limit is that of a 32-bit index, there is no memory for so many tiles.
     in_parts = limit < WIDE - 1 and not (isinstance(programs, int) and programs <= limit)
     out = _lower(context, in_parts)
@@ -87,18 +78,14 @@ def build_kernel(name: str, region: Region, schedule: Schedule, target: Target) 
 
 def _lower(context: Context, in_parts: bool) -> Emitter:
     out = Emitter(context)
-    if context.schedule.dependent_launch:
+    if context.config.dependent_launch:
         out.add(Effect(ops.call("tl.extra.cuda.gdc_wait")))
-    if context.persistent:
-        scheduler.persistent(out)
-        return out
-    if context.large_offsets and not context.always_wide:
+    if context.large_offsets and not (context.always_wide or context.uses_tma):
         out.choose_index_type_at_launch([ops.size(each) for each in context.large_offsets])
     for symbol in context.region.index_symbols if out.index_type else ():
         var = Var(symbol.name, INT)
         out.update(var, ops.call("tl.cast", var, out.index_type, gives=INT))
-    emit = ranking.emit_ranking if context.region.ranking else scheduler.one_tile_each
-    emit(out, out.declare(Parameter(FIRST_PROGRAM, Role.SIZE, "", FIRST_PROGRAM)) if in_parts else 0)
+    context.config.emit(out, out.declare(Parameter(FIRST_PROGRAM, Role.SIZE, "", FIRST_PROGRAM)) if in_parts else 0)
     return out
 
 

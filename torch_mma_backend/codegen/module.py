@@ -1,21 +1,15 @@
 """Links a region's kernels, their helpers and their launches into one stand-alone file."""
 
 import ast
-import textwrap
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..ir.operators import STRUCTURAL
-from ..ir.plan import Kind, Plan, Schedule, Variant
+from ..analysis.ranges import Limits
 from ..ir.region import Region
-from ..ir.sizes import describe
-from ..ir.verify import verify_region
-from ..targets import Target
 from .kernel import Kernel
-from .kernel_ir.builder import Names
 from .kernel_ir.nodes import Call, Global, operands, statements, walk
-from .launch import LaunchPlan, plan_launch
 from .printers.launcher import print_dispatcher, print_example, print_launch
+from .steps import Launch
 
 _ALWAYS_IMPORTED = "import torch\nimport triton\nimport triton.language as tl\n"
 _IMPORTS = {
@@ -24,77 +18,22 @@ _IMPORTS = {
 }
 
 
-@dataclass(frozen=True)
-class Module:
-    """`source` defines `run`, which takes the region's inputs, outputs and symbols."""
+def link(region: Region, header: str, launches: Sequence[Launch], ranges: Mapping[Limits, str]) -> str:
+    """The source of a file that defines `run`, which takes the region's inputs, outputs and symbols.
 
-    name: str
-    source: str
-    launches: dict[Schedule, LaunchPlan]
-
-
-def generate(region: Region, plan: Plan, target: Target) -> Module:
-    name = name_of(verify_region(region), plan)
-    launches = _plan_launches(name, region, plan, target)
-    kernels = [kernel for launch in launches.values() for kernel in launch.kernels]
+    `ranges` names the launch for each range of sizes.
+    """
+    kernels = [kernel for launch in launches for kernel in launch.kernels]
     used = {each for kernel in kernels for each in _outside_names(kernel)}
     functions = [
         *(source for helper, source in _HELPERS.items() if helper in used),
         *(kernel.source for kernel in kernels),
-        *map(print_launch, launches.values()),
-        print_dispatcher(region, plan, [launches[variant.schedule].name for variant in plan.variants]),
+        *map(print_launch, launches),
+        print_dispatcher(region, ranges),
         print_example(region),
     ]
     imports = _ALWAYS_IMPORTED + "".join(line for use, line in _IMPORTS.items() if use in used)
-    return Module(name, "\n\n".join([f"{_header(region, plan, target)}\n{imports}", *functions]), launches)
-
-
-def _plan_launches(name: str, region: Region, plan: Plan, target: Target) -> dict[Schedule, LaunchPlan]:
-    launches: dict[Schedule, LaunchPlan] = {}
-    names = Names()
-
-    def launch_for(schedule: Schedule, variant: Variant) -> LaunchPlan:
-        if schedule not in launches:
-            tile = "" if schedule.kind in (Kind.VENDOR, Kind.UNCHAINED) else f"_{'x'.join(map(str, schedule.tile))}"
-            launch = plan_launch(
-                names.fresh(f"{name}_{schedule.kind}{tile}"), region, schedule, target, variant.sizes.m
-            )
-            if launch.guards:
-                assert variant.unaligned, f"{schedule} has guards, and no fallback"
-                launch = replace(launch, fallback=launch_for(variant.unaligned, variant))
-            launches[schedule] = launch
-        return launches[schedule]
-
-    for variant in plan.variants:
-        launch_for(variant.schedule, variant)
-    return launches
-
-
-def name_of(region: Region, plan: Plan) -> str:
-    """Such as `mma_bf16_narrow_m_add_erf`, for the profiler."""
-    words = ["mma", region.types.lhs.short]
-    if plan.narrow_dim:
-        words.append(f"narrow_{plan.narrow_dim}")
-    if region.groups:
-        words.append("grouped")
-    if len(region.products) > 1:
-        words.append(f"x{len(region.products)}")
-    kinds = list(dict.fromkeys(op.kind for op in region.ops() if op.kind not in STRUCTURAL))
-    telling = [kind for kind in kinds if kind not in ("add", "sub", "mul", "div")]
-    return "_".join([*words, *dict.fromkeys(([*kinds[:1], *telling] if telling else kinds)[:3])])
-
-
-def _header(region: Region, plan: Plan, target: Target) -> str:
-    batch = f"{describe(region.batch)} of " if region.batch != 1 else ""
-    widths = (" -> " if region.is_chain else " | ").join(str(describe(section.n)) for section in region.sections)
-    lines = [
-        f"{batch}M={describe(region.m)} N={widths} K={describe(region.k)} in {region.types.lhs} on {target.name}.",
-        "",
-    ]
-    notes = [*plan.reasons, *((v.condition or "schedule", f"{v.schedule}: {v.reason}") for v in plan.variants)]
-    for decision, why in notes:
-        lines += textwrap.wrap(f"{decision}: {why}", 100, subsequent_indent="    ")
-    return '"""' + "\n".join(lines) + '\n"""\n'
+    return "\n\n".join([f'"""{header}\n"""\n\n{imports}', *functions])
 
 
 def _outside_names(kernel: Kernel) -> set[str]:

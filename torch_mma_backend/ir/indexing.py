@@ -3,7 +3,7 @@
 The axes are b (batch), m, n and k; g is the group of a grouped matmul and s the split of K. A view never moves data,
 so it only regroups sub-axes, which are pieces `axis // step % extent`. A sub-axis of _ is always 0, and leaves a gap.
 An axis that is named by a number stands still at that number, as in `w[:, 3]`. The axis p picks one of two paired
-columns (`pairs.py`), and h one of two weights in a dot (`planning/one_dot.py`).
+columns (`pairs.py`), and h one of two weights in a dot (`families/gemm/one_dot.py`).
 
 For `y = x @ w` with m = 18 and n = 24, `y.view(2, 9, 4, 6).permute(0, 2, 1, 3)` has the index map
 

@@ -41,7 +41,7 @@ class Structural:
     """An op that is no arithmetic: it brings a value into a program, or changes its type or its shape."""
 
     name: str
-    field: str | None  # of `Op`, which says which value
+    fields: str  # of `Op`, which say which value
     arities: tuple[int, ...]
     cost: int
     meaning: str
@@ -107,7 +107,7 @@ OPERATORS = {row.name: row for row in _ROWS}
 
 _STRUCTURAL_ROWS = (
     Structural("load", "memory", (0, 1), 0, "reads a tensor; a gather takes its index as the argument"),
-    Structural("partials", "memory", (0,), 1, "sums a workspace over the splits of K"),
+    Structural("partials", "memory reduction", (0,), 1, "sums a workspace over the splits of K"),
     Structural("scalar", "memory", (0,), 0, "the value of a 0-d tensor on the host"),
     Structural("position", "memory", (0,), 1, "the offset that an access gives, as an arange holds it"),
     Structural("checked", "memory", (1,), 3, "its argument as a position of an indexed dimension, or an error"),
@@ -116,10 +116,10 @@ _STRUCTURAL_ROWS = (
     Structural("product", "index", (0,), 0, "an accumulator, after its K loops"),
     Structural("statistic", "index", (0,), 0, "one of the region's row statistics"),
     Structural("reduce", "reduction", (1,), 2, "combines runs of its argument along m or n"),
-    Structural("top", "ranking", (1,), 8, "its argument's best values, or as int64 their positions"),
-    Structural("keys", "ranking", (1,), 8, "the best that one sweep finds, each value and position as one int64"),
-    Structural("cast", None, (1,), 1, "converts its argument"),
-    Structural("bitcast", None, (1,), 0, "its argument's bits, as another type of the same width"),
+    Structural("top", "reduction", (1,), 8, "its argument's best values, or as int64 their positions"),
+    Structural("keys", "reduction", (1,), 8, "the best that one sweep finds, each value and position as one int64"),
+    Structural("cast", "", (1,), 1, "converts its argument"),
+    Structural("bitcast", "", (1,), 0, "its argument's bits, as another type of the same width"),
 )
 STRUCTURAL = {row.name: row for row in _STRUCTURAL_ROWS}
 

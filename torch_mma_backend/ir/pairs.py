@@ -8,13 +8,20 @@ become two products of N / 2, and position n of half p is column
 Neighbours have a gap of 1, and the two halves of one weight for gate and up have a gap of N / 2.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from .indexing import Access, Dimension, IndexMap, SubAxis, Term
 from .program import Memory
 from .sizes import is_static, normal
 
 PAIR = SubAxis("p", 1, 2)  # which half. It is only in the passes' index maps: every access is to one half.
+
+
+@dataclass(frozen=True)
+class TwoTensors(Memory):
+    """The same elements of `tensor` and of `second`, for a tile whose columns are half of each."""
+
+    second: str = ""
 
 
 def paired(index_map: IndexMap, gap: int) -> IndexMap | None:

@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from .indexing import Access, Term
-from .plan import Plan
 from .program import Memory, Op, Program
 from .region import Buffer, Region, Section
 from .sizes import Size, describe, is_static, prod
@@ -36,15 +35,11 @@ def format_region(region: Region) -> str:
         lines.append(f"  {groups.count} groups along {groups.axis}, which end at {groups.ends}")
     for i, each in enumerate(region.statistics):
         steps, (value,) = _program(each.program, [len(each.program) - 1], f"s{i}_")
-        lines += [f"  {line}" for line in (*steps, f"stat{i} = {each.combine} of {value} over k={_size(each.k)}")]
+        total = f"stat{i} = {each.reduction.combine} of {value} over k={_size(each.reduction.extent)}"
+        lines += [f"  {line}" for line in (*steps, total)]
     for section in region.sections:
         lines += [f"  section n={_size(section.n)}", *(f"    {line}" for line in _section(section))]
     return "\n".join(lines)
-
-
-def format_plan(plan: Plan) -> str:
-    lines = [f"{decision}: {why}" for decision, why in plan.reasons]
-    return "\n".join([*lines, *(f"{each.condition or 'any size'}: {each.schedule}" for each in plan.variants)])
 
 
 def format_access(access: Access) -> str:
@@ -84,10 +79,10 @@ def _program(program: Program, results: Sequence[int], stem: str) -> tuple[list[
 
 
 def _op(op: Op, args: list[str]) -> str:
-    if op.ranking:
-        best = f"{'largest' if op.ranking.largest else 'smallest'} {op.ranking.count} along {op.ranking.axis}"
+    if op.reduction and op.reduction.extent is None:
+        best = f"{op.reduction.combine} {op.reduction.count} along {op.reduction.axis}"
         return f"{'positions' if op.kind == 'top' and not op.dtype.is_float else op.kind}({args[0]}, {best})"
-    if op.reduction:
+    if op.reduction and args:
         return f"{op.reduction.combine}({args[0]}, each {op.reduction.extent} of {op.reduction.axis})"
     if op.kind == "checked" and op.memory and op.memory.gather:
         return f"checked({args[0]}, of {_size(op.memory.gather.size)})"

@@ -100,36 +100,32 @@ class Combine(StrEnum):
     SUM = "sum"
     MAX = "max"
     MIN = "min"
+    # A top-k, best first, as `torch.topk` gives it. NaN is the largest, and of equal values the first wins.
+    LARGEST = "largest"
+    SMALLEST = "smallest"
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """Combines each run of `extent` positions along m or n, a power of two that a tile holds whole.
+    """Combines each run of `extent` positions along an axis into `count` values. Positions past its end don't count.
 
-    Every position then has its run's result. With heads of 128, `Reduction(SUM, "n", 128)` sums over each head.
-    Positions past the end of the axis don't count.
+        Reduction(SUM, "n", 128)             over each head of 128 columns, within a tile
+        Reduction(SUM, "k", 4096)            a norm's sum of squares, in a loop before the K loops
+        Reduction(SUM, "s", 4)               the partial sums of a K that is split 4 ways
+        Reduction(LARGEST, "n", count=10)    a top-10 of the whole axis, with the j-th best at position j
+
+    Along m or n, an extent is a power of two that a tile holds whole, and every position gets its run's result. With no
+    extent, the run is the whole axis: a program then sweeps many tiles, and carries a state from one to the next.
     """
 
     combine: Combine
     axis: str
-    extent: int
-
-
-@dataclass(frozen=True)
-class Ranking:
-    """The `count` largest or smallest values along the whole of m or n, best first, as `torch.topk` gives them.
-
-    The j-th best is at position j of the axis, and is only ever stored. NaN is the largest.
-    Of equal values, the first wins.
-    """
-
-    axis: str
-    count: int
-    largest: bool = True
+    extent: Size = None
+    count: int = 1
 
     @property
     def width(self) -> int:
-        """The places that a kernel keeps for each row."""
+        """The places that a kernel keeps for each run's results."""
         return next_power_of_two(self.count)
 
 
@@ -145,7 +141,6 @@ class Op:
     size: Size | None = None
     index: int | None = None  # which accumulator, or which statistic
     reduction: Reduction | None = None
-    ranking: Ranking | None = None
 
 
 Program = tuple[Op, ...]

@@ -6,7 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 
 from .dtype import DType
-from .program import Combine, Memory, Op, Program, Ranking, loads, map_memory
+from .program import Memory, Op, Program, Reduction, loads, map_memory
 from .sizes import Size, Symbol, normal, prod, symbols_of
 
 
@@ -73,14 +73,13 @@ class Store:
 
 @dataclass(frozen=True)
 class Statistic:
-    """One number for each row: the last value of `program`, combined over all of k.
+    """One number for each row: the last value of `program`, reduced over all of k.
 
     RMSNorm has one, the sum of squares. The op "statistic" reads it, in an operand, an epilogue or a later statistic.
     """
 
-    combine: Combine
     program: Program
-    k: Size
+    reduction: Reduction
 
 
 @dataclass(frozen=True)
@@ -169,7 +168,8 @@ class Types:
 class Region:
     """`printing.format_region` shows one, and `verify.verify_region` says what makes one well formed.
 
-    With `intermediates` it is a chain: its sections run in order, and later ones load what earlier ones stored.
+    Sections that share their rows are a horizontal fusion, as Q, K and V are. With `intermediates` the region is a
+    chain, or back-to-back GEMM: its sections run in order, and later ones load what earlier ones stored.
     """
 
     batch: Size
@@ -185,6 +185,11 @@ class Region:
     @property
     def is_chain(self) -> bool:
         return bool(self.intermediates)
+
+    @property
+    def layer_widths(self) -> list[int]:
+        """The columns of each of a chain's layers. Any other region has no layers."""
+        return [section.n for section in self.sections] if self.is_chain else []
 
     @cached_property
     def passed_on(self) -> frozenset[str]:
@@ -234,13 +239,13 @@ class Region:
         return (memory for memory in (*loaded, *stored) if memory.tensor not in self.on_chip)
 
     @cached_property
-    def ranking(self) -> Ranking | None:
-        """A region that has one has a single section, and stores nothing else."""
-        return next((op.ranking for op in self.ops() if op.ranking), None)
+    def carried(self) -> Reduction | None:
+        """The reduction that spans tiles, if any. Its region has a single section, and stores only its results."""
+        return next((op.reduction for op in self.ops() if op.reduction and op.reduction.extent is None), None)
 
     def tile_multiple(self, axis: str) -> int:
         """What a tile's side must be a multiple of, to hold whole packed tiles and whole runs of each reduction."""
-        runs = (op.reduction.extent for op in self.ops() if op.reduction and op.reduction.axis == axis)
+        runs = (op.reduction.extent or 1 for op in self.ops() if op.reduction and op.reduction.axis == axis)
         return max([self.packed_extent(axis), *runs])
 
     def packed_extent(self, axis: str) -> int:
@@ -254,7 +259,7 @@ class Region:
             self.m,
             *(s.n for s in self.sections),
             *(p.k for p in self.products),
-            *(s.k for s in self.statistics),
+            *(statistic.reduction.extent for statistic in self.statistics),
         ]
 
     @cached_property

@@ -7,8 +7,9 @@ from .dtype import DType
 from .operators import OPERATORS, STRUCTURAL
 from .program import Memory, Op, Program, axes_of
 from .region import Region, Section
+from .sizes import is_static
 
-_FIELDS = ("memory", "literal", "size", "index", "reduction", "ranking")
+_FIELDS = ("memory", "literal", "size", "index", "reduction")
 
 
 class MalformedIR(AssertionError):
@@ -62,7 +63,7 @@ def _program(program: Program, region: Region, axes: str, statistics: int) -> It
         yield from (f"value {i}, {op.kind}: {why}" for why in _op(op, types, region))
         if op.kind == "statistic" and not 0 <= (op.index or 0) < statistics:
             yield f"statistic {op.index} is not computed before it"
-        if (op.kind == "product" or op.reduction or op.ranking) and "k" in axes:
+        if (op.kind == "product" or op.reduction) and "k" in axes:
             yield f"only an epilogue can have a {op.kind}"
     if stray := frozenset().union(*axes_of(program)) - set(axes):
         yield f"it can't vary along {min(stray)}"
@@ -74,8 +75,8 @@ def _op(op: Op, types: list[DType], region: Region) -> Iterator[str]:
         yield "there is no such operator"
     elif len(types) not in (structural.arities if structural else (OPERATORS[op.kind].arity,)):
         yield f"it has {len(types)} arguments"
-    elif any(
-        (getattr(op, name) is not None) != (structural is not None and structural.field == name) for name in _FIELDS
+    elif [name for name in _FIELDS if getattr(op, name) is not None] != (
+        structural.fields.split() if structural else []
     ):
         yield "it has the wrong fields"
     elif structural is None:
@@ -84,10 +85,10 @@ def _op(op: Op, types: list[DType], region: Region) -> Iterator[str]:
         yield from _memory(op.memory, op.dtype, types, region)
     elif op.kind == "bitcast" and types[0].bits != op.dtype.bits:
         yield f"{types[0]} has not the width of {op.dtype}"
-    elif op.reduction and (
-        op.reduction.extent.bit_count() != 1 or op.reduction.axis not in "mn" or types != [op.dtype]
-    ):
-        yield "it must keep its type, and combine a power of two along m or n"
+    elif op.reduction and op.kind == "reduce":
+        run = op.reduction
+        if not is_static(run.extent) or run.extent.bit_count() != 1 or run.axis not in "mn" or types != [op.dtype]:
+            yield "it must keep its type, and combine a power of two along m or n"
 
 
 def _arithmetic(op: Op, types: list[DType]) -> Iterator[str]:

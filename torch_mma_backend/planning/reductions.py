@@ -2,18 +2,16 @@
 
 from dataclasses import dataclass
 
+from ..analysis.problem import LAUNCH
 from ..ir.dtype import DType
 from ..ir.indexing import SubAxis
-from ..ir.region import Region
 from ..ir.sizes import is_static, next_power_of_two
+from ..strategies.vendor.bands import BAND_MULTIPLE
 from ..targets import Target
-from .cost import LAUNCH
-from .work import share
 
 # A tile holds whole runs. Longer ones would leave the planner only the largest tiles, and shorter ones more to write.
 RUN = {"m": 64, "n": 128}
 _SHORTEST_RUN = 16
-BAND_MULTIPLE = 128
 _LARGE = 2**27  # bytes of a product, from which its memory is worth more than the time to compute it again
 _PASSES_SAVED = 3  # with recomputation: the forward pass's write and read, and the backward pass's read
 
@@ -70,11 +68,3 @@ def band_count(scores: Scores) -> int:
 def band_width(n: int, count: int) -> int:
     """Rounded down, so that a band is never more than its share: an eighth of 50,257 columns is 6,272."""
     return max(n // count // BAND_MULTIPLE, 1) * BAND_MULTIPLE
-
-
-def only_reduces(region: Region) -> bool:
-    """Whether some product of the region reaches memory only as the results of reductions."""
-    return bool(region.ranking) or any(
-        any(op.reduction for op in section.epilogue) and all(share(each.memory, "mn") < 1 for each in section.stores)
-        for section in region.sections
-    )

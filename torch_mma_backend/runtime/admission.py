@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import CompileError
-from ..ir.plan import Schedule, Variant
+from ..planning.plan import Variant
+from ..strategies.schedule import Schedule
 from . import autotune
 from .check import compile_and_check
 from .choice import Choice, Failures
 from .clocks import Clock
-from .kernels import Refused
+from .kernels import Rejected
 from .module import build
 from .numeric_check import CannotJudge, NumericCheck
 from .spec import Spec
@@ -18,7 +19,7 @@ from .spec import Spec
 Errors = dict[Schedule, CompileError]  # the candidates that are ruled out
 
 
-class Wrong(Refused):
+class Wrong(Rejected):
     """The kernel failed the numeric check, which has warned of it."""
 
 
@@ -28,7 +29,7 @@ def settle(spec: Spec, variant: Variant, args: Sequence[Any], clock: Clock | Non
     while True:
         known: Failures = tuple((schedule, str(error)) for schedule, error in errors.items())
         choice = autotune.decide(spec, variant, compile_and_check(spec, variant, known), args, clock, check)
-        failures = tuple(pair for pair in choice.failures if not isinstance(errors.get(pair[0]), Refused))
+        failures = tuple(pair for pair in choice.failures if not isinstance(errors.get(pair[0]), Rejected))
         choice = replace(choice, failures=failures)
         if choice.by_reference:
             return replace(choice, checked=True)

@@ -10,21 +10,21 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from ..codegen.module import name_of
+from ..analysis.ranges import Sizes, size_ranges
+from ..analysis.work import summarise
 from ..errors import CompileError
-from ..ir.plan import VENDOR, Kind, Schedule, Sizes, Variant
 from ..ir.sizes import evaluate
-from ..planning.candidates import refinements
-from ..planning.ranges import size_ranges
-from ..planning.validity import valid_among
-from ..planning.vendor import copied_bytes, vendor_path, waits_for_host
-from ..planning.work import summarise
+from ..planning.launches import name_of
+from ..planning.plan import Variant
+from ..planning.search import valid_among
+from ..strategies.schedule import Schedule
+from ..strategies.vendor import VENDOR, copied_bytes, waits_for_host
 from . import tuning, worker
 from .check import compilers
 from .choice import Choice, warn_of_failure
 from .clocks import Calls, CaptureError, Clock, Method, Timed, alone, chained, device_clock
 from .examples import Example
-from .kernels import Refused
+from .kernels import Rejected
 from .module import Run, build
 from .numeric_check import CannotJudge, NumericCheck
 from .roles import can_repeat
@@ -74,7 +74,7 @@ def decide(
         return planned
     key = tuning.key_of(spec, variant)
     failed = dict(planned.failures)
-    if _may_use_vendor(spec) and (reason := _why_copies_dont_fit(spec, args)):
+    if _may_use_vendor(spec) and (reason := _why_copies_dont_fit(spec, variant, args)):
         failed[VENDOR] = reason
         planned = planned.noting(reason)
     schedules = [schedule for schedule in candidates(spec, variant, planned.schedule) if schedule not in failed]
@@ -113,10 +113,10 @@ def candidates(spec: Spec, variant: Variant, planned: Schedule) -> list[Schedule
     """What a GPU times. Of those that take equally long, the first wins."""
     ours = list(dict.fromkeys([planned, *variant.alternatives]))
     if spec.max_autotune:
-        ours = [*ours[:_MAX_AUTOTUNE_CANDIDATES], *refinements(planned, spec.target)]
+        ours = [*ours[:_MAX_AUTOTUNE_CANDIDATES], *planned.refinements(spec.target)]
     else:
         ours = ours[:_CANDIDATES]
-    ours += [each for each in variant.alternatives if each.kind is Kind.UNCHAINED and each not in ours]
+    ours += [schedule for schedule in variant.alternatives if schedule.is_rival and schedule not in ours]
     return [VENDOR, *ours] if _may_use_vendor(spec) else ours
 
 
@@ -129,15 +129,12 @@ def build_soon(spec: Spec, variant: Variant) -> list[Future[Run]]:
 
 
 def _may_use_vendor(spec: Spec) -> bool:
-    region, target = spec.region, spec.target
-    return (
-        spec.autotune_vendor and not isinstance(vendor_path(region, target), str) and not waits_for_host(region, target)
-    )
+    return spec.autotune_vendor and not spec.vendor_refusal and not waits_for_host(spec.region, spec.target)
 
 
-def _why_copies_dont_fit(spec: Spec, args: Sequence[Any]) -> str | None:
+def _why_copies_dont_fit(spec: Spec, variant: Variant, args: Sequence[Any]) -> str | None:
     """A model is quantised so that it fits. The other half of what is free stays for its activations and caches."""
-    copied = copied_bytes(spec.region, spec.target)
+    copied = copied_bytes(VENDOR.candidate(spec.problem(variant)))
     if copied == 0 or not args or (device := args[len(spec.region.inputs)].device).type != "cuda":
         return None
     needed = evaluate(copied, Example.of(spec.region, args).values)
@@ -165,11 +162,11 @@ def _stored(spec: Spec, variant: Variant, failed: Container[Schedule]) -> list[_
     # Ranges with the same plan share a variant, where the release that wrote the file may have kept them apart.
     ranges = (limits for limits, _ in reversed(size_ranges(spec.region)))
     merged = [each for each in ranges if next(v for v in spec.plan.variants if v.covers(each)) == variant]
-    keys = [tuning.key_of(spec, replace(variant, limits=limits)) for limits in dict.fromkeys([variant.limits, *merged])]
+    limits = dict.fromkeys([variant.limits, *merged])
     records = []
     for method in Method.CHAINED, Method.ALONE:
-        times = next(filter(None, (tuning.store().get(replace(key, method=method)) for key in keys)), {})
-        valid = valid_among(list(times), spec.region, variant, spec.target) if times else []
+        times = next(filter(None, (tuning.times_for(spec, replace(variant, limits=own), method) for own in limits)), {})
+        valid = valid_among([schedule for schedule in times if schedule != VENDOR], spec.problem(variant), variant)
         if VENDOR in times and _may_use_vendor(spec):
             valid.append(VENDOR)
         records.append(_Record(method, {s: time for s, time in times.items() if s in valid and s not in failed}))
@@ -225,7 +222,7 @@ def time_candidates(check: NumericCheck, schedules: list[Schedule], timer: Timer
                 launch = builds[schedule].result()
                 if not check.fault(schedule):
                     launches[schedule] = launch
-            except Refused as error:
+            except Rejected as error:
                 log.info("dropped %s from autotuning: %s", schedule, error)
             except CompileError as error:
                 warn_of_failure(spec, str(error), f"autotuning dropped {schedule}")

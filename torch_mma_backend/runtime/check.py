@@ -6,22 +6,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
+from ..analysis.problem import Resources
 from ..compat.compiler import MachineCode
 from ..errors import CompileError
-from ..ir.plan import VENDOR, Kind, Schedule, Variant
-from ..planning.candidates import refinements
-from ..planning.dispatch import predicted
-from ..planning.resources import resident_programs
-from ..planning.vendor import vendor_path
+from ..planning.plan import Variant
+from ..planning.search import LEAST_GAIN
+from ..strategies.schedule import Schedule
+from ..strategies.vendor import VENDOR
 from .choice import Choice, Failures
-from .kernels import Refused, product_kernel
+from .kernels import Rejected
 from .module import module_for
 from .spec import Spec
 
 log = logging.getLogger(__name__)
 
 _MAX_THREADS = 16
-_NOISE = 1.02  # a predicted gain below this is not worth another compile
 
 
 @cache
@@ -52,7 +51,7 @@ os.register_at_fork(after_in_child=compile_soon.cache_clear)
 
 def ranked_schedules(spec: Spec, variant: Variant) -> list[Schedule]:
     """What `mma.candidate` counts through: all that a GPU might choose, the best first."""
-    return [variant.schedule, *variant.alternatives, *refinements(variant.schedule, spec.target)]
+    return [variant.schedule, *variant.alternatives, *variant.schedule.refinements(spec.target)]
 
 
 @dataclass(frozen=True, order=True)
@@ -68,22 +67,22 @@ def _compile_and_check(spec: Spec, variant: Variant, failures: Failures) -> Choi
     failed, notes = dict(failures), list[str]()
     scores: dict[Schedule, _Score] = {}
     flaws: dict[Schedule, str] = {}
-    if spec.candidate == "vendor" and isinstance(path := vendor_path(spec.region, spec.target), str):
-        notes.append(f"the vendor can't stand in: {path}")
+    if spec.candidate == "vendor" and spec.vendor_refusal:
+        notes.append(f"the vendor can't stand in: {spec.vendor_refusal}")
     for schedule in _in_order(spec, variant):
-        if scores and (schedule.kind is Kind.VENDOR or _is_good_enough(spec, variant, scores, schedule)):
+        if scores and (schedule == VENDOR or _is_good_enough(spec, variant, scores, schedule)):
             break
         if schedule in failed:
             continue
         try:
             codes = module_for(spec, variant, schedule).machine_code(schedule)
-        except Refused as error:
+        except Rejected as error:
             flaws[schedule] = str(error)
             continue
         except CompileError as error:
             failed[schedule] = str(error)
             continue
-        if spec.candidate != "auto" or schedule.kind is Kind.VENDOR:
+        if spec.candidate != "auto" or schedule == VENDOR:
             scores = {schedule: _Score(0, False, 0)}
             break
         scores[schedule], flaws[schedule] = _score(spec, variant, schedule, codes)
@@ -100,7 +99,6 @@ def _compile_and_check(spec: Spec, variant: Variant, failures: Failures) -> Choi
 
 def _in_order(spec: Spec, variant: Variant) -> list[Schedule]:
     """The candidate that was asked for, then those that step in for it, then the vendor."""
-    has_vendor = not isinstance(vendor_path(spec.region, spec.target), str)
     schedules = [variant.schedule, *variant.alternatives]
     if isinstance(spec.candidate, int):
         ranked = ranked_schedules(spec, variant)
@@ -111,29 +109,27 @@ def _in_order(spec: Spec, variant: Variant) -> list[Schedule]:
         schedules[1:] = sorted(schedules[1:], key=removed.__contains__)
         if variant.unaligned and variant.unaligned not in schedules:
             schedules.append(variant.unaligned)  # ptxas serialises some epilogues in every persistent kernel
-    if has_vendor:
+    if not spec.vendor_refusal:
         schedules.insert(0 if spec.candidate == "vendor" else len(schedules), VENDOR)
     return schedules
 
 
 def _score(spec: Spec, variant: Variant, schedule: Schedule, codes: list[MachineCode]) -> tuple[_Score, str]:
     """Also says what is wrong with the machine code, if anything is."""
-    kernels = module_for(spec, variant, schedule).kernels(schedule)
-    code = product_kernel(kernels).machine_code()
-    spills = sum(each.spills for each in codes)
-    serialised = next((each for each in codes if each.serialises_wgmma), None)
-    planned = predicted(spec.region, variant.sizes, spec.target, schedule)
-    resident = resident_programs(spec.target, schedule.warps, code.shared_bytes, code.registers)
-    resources = replace(planned.resources, resident=min(resident, planned.resources.resident))
-    seconds = max(
-        predicted(spec.region, variant.sizes, spec.target, schedule, resources).cost.seconds, planned.cost.seconds
-    )
+    candidate = schedule.candidate(spec.problem(variant))
+    code = module_for(spec, variant, schedule).product(schedule).machine_code()
+    spills = sum(built.spills for built in codes)
+    serialised = next((built for built in codes if built.serialises_wgmma), None)
+    planned = candidate.estimate
+    resident = Resources.of(spec.target, schedule.config.warps, code.shared_bytes, code.registers).resident
+    real = planned.predict(replace(planned.resources, resident=min(resident, planned.resources.resident)))
+    seconds = candidate.seconds + max(real.seconds - planned.cost.seconds, 0)
     flaw = ""
     if spills:
         flaw = f"it spills {spills} registers"
     elif serialised:
         flaw = f"ptxas serialises its wgmma {serialised.assembler_notes[0].split()[0]}"
-    elif seconds > planned.cost.seconds * _NOISE:
+    elif seconds > candidate.seconds * LEAST_GAIN:
         flaw = f"its occupancy is {resident}, where {planned.resources.resident} was planned"
     return _Score(spills, serialised is not None, seconds), flaw
 
@@ -146,5 +142,5 @@ def _is_good_enough(spec: Spec, variant: Variant, scores: dict[Schedule, _Score]
         # NVIDIA's trigonometry keeps a table on the stack, which no other tile would be rid of.
         repeats = sum(score.spills == best.spills for score in scores.values()) > 1
         return repeats and any(op.kind in ("sin", "cos", "tan") for op in spec.region.ops())
-    planned, rival = (predicted(spec.region, variant.sizes, spec.target, each).cost for each in (schedule, upcoming))
-    return not best.serialised and best.seconds <= max(planned.seconds, rival.seconds) * _NOISE
+    planned = max(other.candidate(spec.problem(variant)).seconds for other in (schedule, upcoming))
+    return not best.serialised and best.seconds <= planned * LEAST_GAIN

@@ -3,7 +3,8 @@
 import warnings
 from dataclasses import dataclass, replace
 
-from ..ir.plan import Schedule, Variant
+from ..planning.plan import Variant
+from ..strategies.schedule import Schedule
 from .spec import Spec
 
 Failures = tuple[tuple[Schedule, str], ...]  # schedules that don't compile, each with the cause

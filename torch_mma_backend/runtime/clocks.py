@@ -10,7 +10,7 @@ from triton.testing import do_bench
 
 from ..compat.capture import begin_capture
 from ..errors import MmaError
-from ..ir.plan import Schedule
+from ..strategies.schedule import Schedule
 
 _ROUNDS = 5
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from ..analysis.ranges import Sizes
 from ..compat import shapes
-from ..ir.plan import Plan, Sizes, Variant
 from ..ir.region import Buffer, Region
 from ..ir.sizes import Size, Symbol, evaluate, is_static, symbols_of
+from ..planning.plan import Plan, Variant
 
 _LARGEST = 2**24  # rows with which any but the narrowest tensor needs 64-bit offsets
 _ALIGNMENTS = 16, 24, 20, 18, 17  # one size for each power of two that may divide a stride
@@ -49,9 +50,7 @@ class Example:
         return int(formula.xreplace({each: self.free.get(each.name, _ALIGNMENTS[0]) for each in formula.free_symbols}))
 
     def variant_of(self, plan: Plan) -> Variant:
-        values = self.values
-        sizes = {axis: evaluate(getattr(self.region, axis), values) for axis in "mnk"}
-        return next(each for each in plan.variants if all(sizes[axis] <= limit for axis, limit in each.limits))
+        return plan.variant_at({axis: evaluate(getattr(self.region, axis), self.values) for axis in "mnk"})
 
     def resized(self, sizes: Sizes) -> "Example":
         """With m, n and k as large as they can be without passing these."""

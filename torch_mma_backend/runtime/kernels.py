@@ -19,15 +19,15 @@ from .serving import announce_new_code
 _ALIGNED = (Role.POINTER, Role.STRIDE)
 
 
-class Refused(CompileError):
+class Rejected(CompileError):
     """The kernel was built, and must not run. Another candidate steps in, which is no cause for a warning."""
 
 
-class TooLarge(Refused):
+class TooLarge(Rejected):
     """The kernel doesn't fit the chip, although the planner's rough estimate said that it would."""
 
 
-class Hazardous(Refused):
+class Hazardous(Rejected):
     """The machine code has one of the known hazards of `targets/hazards.py`."""
 
 
@@ -45,7 +45,7 @@ class LoadedKernel:
     def compile(self, misaligned: frozenset[str] = frozenset(), wide: bool = False) -> Any:
         """Machine code that trusts every pointer and stride to be aligned but those named.
 
-        All that is ever launched comes from here. Raises `Refused` for machine code that must not run.
+        All that is ever launched comes from here. Raises `Rejected` for machine code that must not run.
         """
         announce_new_code()
         kernel, parameters = self.kernel, self.kernel.parameters
@@ -85,11 +85,6 @@ class LoadedKernel:
         if self._machine_code is None:
             self._machine_code = compiler.inspect_kernel(self.compile())
         return self._machine_code
-
-
-def product_kernel(kernels: Sequence[LoadedKernel]) -> LoadedKernel:
-    """The kernel that a schedule describes: the first of a launch's that multiplies. A norm's may come before it."""
-    return next(loaded for loaded in kernels if loaded.kernel.multiplies)
 
 
 class InterpretedKernel(LoadedKernel):

@@ -13,7 +13,7 @@ import torch
 from ..codegen.printers.launcher import print_dispatcher
 from ..errors import CompileError
 from ..ir import codec
-from ..ir.plan import Variant
+from ..planning.plan import Variant
 from . import admission, autotune, serving
 from .admission import Errors
 from .check import compile_soon
@@ -71,7 +71,9 @@ class LoadedRegion:
         self.spec = spec
         self._slots = {variant: f"range_{i}" for i, variant in enumerate(spec.plan.variants)}
         self._names: dict[str, Any] = {}
-        exec(print_dispatcher(spec.region, spec.plan, list(self._slots.values())), self._names)
+        exec(
+            print_dispatcher(spec.region, {variant.limits: slot for variant, slot in self._slots.items()}), self._names
+        )
         self.run: Run = self._names["run"]
         self.reopen()
 

@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 
-from ..codegen.module import generate
 from ..compat import triton_release
 from ..compat.compiler import MachineCode
 from ..compat.gate import compiling
 from ..errors import CompileError
-from ..ir.plan import Kind, Plan, Schedule, Variant
+from ..planning.launches import generate
+from ..planning.plan import Plan, Variant
+from ..strategies.schedule import Candidate, Schedule
 from .cpu_library import CpuLibrary
 from .kernels import GpuKernel, InterpretedKernel, LoadedKernel
 from .spec import Spec
@@ -59,12 +60,18 @@ class LoadedModule:
                 names[name] = defaultdict(lambda load=each.load: load)  # type: ignore[misc]
             elif isinstance(each, types.FunctionType) and each.__globals__ is self.namespace:
                 names[name] = types.FunctionType(each.__code__, names, name, each.__defaults__)
-        if schedule.kind is Kind.VENDOR:
-            names["torch"] = _NoLibrary()
+        names["torch"] = _NoLibrary()
         names[self.generated.launches[schedule].name](*args)
 
     def kernels(self, schedule: Schedule) -> list[LoadedKernel]:
         return [self.namespace[kernel.name] for kernel in self.generated.launches[schedule].kernels]
+
+    def product(self, schedule: Schedule) -> LoadedKernel:
+        """The schedule's first kernel that multiplies. A norm's may come before it."""
+        launch = self.generated.launches[schedule]
+        step = Candidate(schedule, launch.steps).product
+        assert step, "the library multiplies"
+        return self.namespace[launch.built[step.suffix].name]
 
     def compile(self, schedule: Schedule) -> None:
         """Raise CompileError unless the machine code for the usual call compiles, fits, and is free of hazards."""

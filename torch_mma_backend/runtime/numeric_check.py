@@ -13,7 +13,8 @@ from torch import Tensor
 from triton import TritonError
 
 from ..errors import CompileError
-from ..ir.plan import Schedule, Variant
+from ..planning.plan import Variant
+from ..strategies.schedule import Schedule
 from . import passed, worker
 from .bounds import distance, ulps
 from .module import Run, build

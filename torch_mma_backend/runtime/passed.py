@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from ..compat import require_triton
-from ..ir.plan import Schedule, Variant
+from ..planning.plan import Variant
+from ..strategies.schedule import Schedule
 from . import tuning
 from .module import module_for
 from .spec import Spec

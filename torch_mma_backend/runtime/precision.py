@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..analysis.accumulator import accumulator_dtype, storage_dtype
 from ..compat.precision import read_switches
 from ..ir.dtype import DType
 from ..ir.region import Follows, Types, plain
-from ..planning.selection import accumulator_dtype, storage_dtype
 from .module import Run
 from .spec import Spec
 

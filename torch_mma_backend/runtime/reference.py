@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..analysis.accumulator import accumulator_dtype
 from ..ir.dtype import DType
 from ..ir.encoding import unpack
 from ..ir.operators import OPERATORS
 from ..ir.program import Combine, IndexedDim, Memory, Op, Program, Reduction, number
 from ..ir.region import Product, Region, Scaling, Section
 from ..ir.sizes import Size, evaluate
-from ..planning.selection import accumulator_dtype
 from .bounds import Bounded
 
 E2M1_VALUES = [sign * value for sign in (1.0, -1.0) for value in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]
@@ -77,7 +77,9 @@ class Evaluator:
     @torch.no_grad()
     def run(self) -> None:
         for statistic in self.region.statistics:
-            self._statistics.append(self._statistic(statistic.program, statistic.combine, self.size(statistic.k)))
+            self._statistics.append(
+                self._statistic(statistic.program, statistic.reduction.combine, self.size(statistic.reduction.extent))
+            )
         for section in self.region.sections:
             for block in self._blocks(section):
                 self._run_block(section, *block)
@@ -137,11 +139,11 @@ class Evaluator:
         return _joined([_joined([of(batch, rows) for rows in _pieces(m, _fitting(k))], 1) for batch in batches], 0)
 
     def _blocks(self, section: Section) -> Iterator[tuple[range, range, range]]:
-        """A block holds whole runs of each reduction. Those of one top-k follow each other."""
+        """A block holds whole runs of each reduction. Those that carry one state follow each other."""
         region = self.region
         b, m, n = (range(self.size(size)) for size in (region.batch, region.m, section.n))
         depth = min(max((self.size(product.k) for product in section.products), default=1), _SIDE)
-        least = region.ranking.width if region.ranking else 1
+        least = region.carried.width if region.carried else 1
         width = max(_fitting(min(len(m), _SIDE), depth), region.tile_multiple("n"), least)
         columns = min(width, len(n))
         height = max(_fitting(columns, depth), region.tile_multiple("m"), least)
@@ -149,7 +151,7 @@ class Evaluator:
         is_by_group = region.groups and region.groups.axis == "k"
         count = 1 if is_by_group else _fitting(rows * columns, rows * depth, depth * columns)
         blocks = list(itertools.product(_pieces(b, count), _pieces(m, height), _pieces(n, width)))
-        if region.ranking and region.ranking.axis == "m":
+        if region.carried and region.carried.axis == "m":
             blocks.sort(key=lambda block: (block[0].start, block[2].start))
         return iter(blocks)
 
@@ -162,11 +164,11 @@ class Evaluator:
         if (groups := region.groups) and groups.axis == "m":
             group = torch.bucketize(at["m"], self.args[groups.ends], right=True)
             at = {**at, "g": group.clamp(max=groups.count - 1)}
-        if (ranking := region.ranking) and (m if ranking.axis == "m" else n).start == 0:
+        if (carried := region.carried) and (m if carried.axis == "m" else n).start == 0:
             self._best.clear()
         values = self._values(section.epilogue, at, {i: self.accumulator(total) for i, total in sums.items()})
-        if ranking:
-            at = self._positions(**{"b": b, "m": m, "n": n, ranking.axis: range(ranking.count)})
+        if carried:
+            at = self._positions(**{"b": b, "m": m, "n": n, carried.axis: range(carried.count)})
         for store in section.stores:
             value, *index = (values[i] for i in store.values)
             offsets = torch.broadcast_tensors(self._offsets(store.memory, at, *index), value.value)[0]
@@ -231,10 +233,8 @@ class Evaluator:
             return sums[op.index]
         if op.kind == "statistic":
             return self._statistics[op.index or 0].map(lambda rows: rows[at["b"], at["m"], 0])
-        if op.ranking:
-            return self._ranked(args[0], op, at)
         if op.reduction:
-            return self._reduced(args[0], op.reduction, at)
+            return self._best_so_far(args[0], op, at) if op.kind == "top" else self._reduced(args[0], op.reduction, at)
         if op.memory is None:
             value = number(op) if op.kind == "constant" else self.size(op.size)
             return Bounded(torch.full((), value, dtype=op.dtype.torch, device=self.device))
@@ -258,17 +258,18 @@ class Evaluator:
         parts = (0, split, reduction.extent), (split, length, length - split)
         return _joined([runs(*part) for part in parts if part[1] > part[0]], -1).map(lambda run: run.movedim(-1, dim))
 
-    def _ranked(self, value: Bounded, op: Op, at: Positions) -> Bounded:
+    def _best_so_far(self, value: Bounded, op: Op, at: Positions) -> Bounded:
         """Merge a block into the best so far. One more is kept than is asked for, to see how close it came."""
-        assert op.ranking
-        count = op.ranking.count
-        dim = list(at).index(op.ranking.axis)
+        assert op.reduction
+        count = op.reduction.count
+        largest = op.reduction.combine is Combine.LARGEST
+        dim = list(at).index(op.reduction.axis)
         line = self._whole(value, at).map(lambda tensor: tensor.movedim(dim, -1))
-        positions = at[op.ranking.axis].flatten().expand_as(line.value)
+        positions = at[op.reduction.axis].flatten().expand_as(line.value)
         if op in self._best:
             line = _joined([self._best[op][0], line], -1)
             positions = torch.cat([self._best[op][1], positions], -1)
-        order = line.value.argsort(dim=-1, descending=op.ranking.largest, stable=True)[..., : count + 1]
+        order = line.value.argsort(dim=-1, descending=largest, stable=True)[..., : count + 1]
         best = Bounded(line.value.gather(-1, order), None if line.error is None else line.error.amax(-1, keepdim=True))
         self._best[op] = best, positions.gather(-1, order)
         result = best if op.dtype.is_float else self.places(*self._best[op])

@@ -1,12 +1,16 @@
 """What a compiled graph carries for each region. It is complete: on a cache hit no pass runs."""
 
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
+from ..analysis.problem import Problem
+from ..analysis.ranges import LARGE, sizes_near
+from ..errors import Refusal
 from ..ir.dtype import DType
-from ..ir.plan import Plan
 from ..ir.region import Region
-from ..planning import dispatch
+from ..planning.plan import Plan, Variant
+from ..planning.search import plan_region
+from ..strategies.vendor import Vendor
 from ..targets import Target, lookup
 
 
@@ -49,4 +53,15 @@ class Spec:
 
     @property
     def plan(self) -> Plan:
-        return dispatch.plan(self.region, self.target, self.batch_invariant)
+        return plan_region(self.region, self.target, self.batch_invariant)
+
+    def problem(self, variant: Variant) -> Problem:
+        return _problem(self.region, self.target, variant.sizes, variant.limits)
+
+    @cached_property
+    def vendor_refusal(self) -> Refusal | None:
+        """Why the vendor's GEMM can't stand in. That is the same for every range of sizes."""
+        return Vendor.refusal(Problem(self.region, self.target, sizes_near(self.region, LARGE)))
+
+
+_problem = lru_cache(maxsize=256)(Problem)

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from ..errors import CompileError, MmaError
-from ..ir.plan import Variant
 from ..ir.sizes import evaluate
+from ..planning.plan import Variant
 from . import autotune, history, loader, serving
 from .admission import Errors, ruled_out
 from .check import compile_soon

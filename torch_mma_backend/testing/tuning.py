@@ -8,9 +8,9 @@ from unittest import mock
 
 from ..compat.program_order import shuffled_programs
 from ..errors import OptionError
-from ..ir.plan import Kind
 from ..runtime import autotune, loader, tuning
 from ..runtime.clocks import Timed
+from ..strategies.vendor import VENDOR
 
 
 @contextmanager
@@ -27,9 +27,9 @@ def autotuning(clock: Callable[[str], float] | None = None) -> Iterator[None]:
 
     def made_up(call: Timed) -> float:
         kind = call.schedule.kind
-        microseconds = clock(kind.value) if clock else 2.0 if kind is Kind.VENDOR else 1.0
+        microseconds = clock(kind) if clock else 2.0 if kind == VENDOR.kind else 1.0
         if not tuning.is_measurement(microseconds):
-            raise OptionError(f"clock({kind.value!r}) must be a number of microseconds, not {microseconds!r}.")
+            raise OptionError(f"clock({kind!r}) must be a number of microseconds, not {microseconds!r}.")
         return microseconds
 
     with (

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from ...analysis.addressing import SMALL_TMA_BYTES, Matrix, doubtful_tma_bytes
 from ...ir.program import Memory
 from ...ir.sizes import Size
-from ...planning.addressing import SMALL_TMA_BYTES, Matrix, doubtful_tma_bytes
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import INT, OPAQUE, Expr, Index, Type, Var
 from ..parameters import Aligned, Guard, Multiple, Parameter, Role, Within

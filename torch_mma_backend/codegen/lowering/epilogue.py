@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ...analysis.addressing import Matrix, as_matrix, is_too_small_for_tma
 from ...ir.dtype import DType
 from ...ir.program import Memory
 from ...ir.region import Section, Store
 from ...ir.sizes import divides, is_static
-from ...planning.addressing import Matrix, as_matrix, is_too_small_for_tma
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Effect, Expr
 from .descriptors import tma_load, tma_store
@@ -48,7 +48,7 @@ def _store(store: Store, section: Section, expansion: Expansion) -> Expr:
         return pointers.store(value, outside and ops.call("~", outside, gives=outside.type))
     for axis, side in zip(frame.spans, value.shape or (1, 1), strict=True):
         # What a reduction or a statistic has left the same over a run is written once for the run.
-        if not memory.tiles and any(op.reduction or op.kind == "statistic" for op in section.epilogue):
+        if not memory.tiles and any(op.kind in ("reduce", "statistic") for op in section.epilogue):
             grain = min(grain_along(memory.access, axis, frame), frame.spans[axis].size // side)
             frame, memory = frame.coarse(axis, grain), replace(memory, access=memory.access.coarse(axis, grain))
     return Pointers.of(memory, frame, whole=True).store(value)
@@ -65,7 +65,7 @@ def _stored_rows(memory: Memory, dtype: DType, frame: Frame, section: Section) -
 def _rows(memory: Memory, dtype: DType, frame: Frame) -> Matrix | None:
     """An epilogue's tile that TMA can move: row-major, with rows of 16 bytes or more."""
     context = frame.out.context
-    if not context.persistent or frame.spans["n"].size * dtype.bytes < 16:
+    if not context.uses_tma or frame.spans["n"].size * dtype.bytes < 16:
         return None
     matrix = as_matrix(memory, dtype, "mn")
     if matrix is None or matrix.axes[-1] != "n" or is_too_small_for_tma(memory, dtype, context.target):

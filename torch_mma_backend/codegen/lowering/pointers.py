@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from ...ir.dtype import DType
 from ...ir.indexing import Access, SubAxis, Term
+from ...ir.pairs import TwoTensors
 from ...ir.program import Memory, Tiles
 from ...ir.sizes import Size, divisor
-from ...planning.one_dot import TwoTensors
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Expr, Induction, Shape, broadcast
 from .frame import Frame, Span

@@ -13,9 +13,9 @@ from ...ir.region import Section
 from ...ir.sizes import bounds, divisor, next_power_of_two, typical
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Effect, Index
-from ..loops.main_loop import share_of_k
 from .emitter import Emitter
 from .frame import Frame, Span
+from .k_loop import share_of_k
 from .tile import TilePlace
 
 _LINE = 128  # bytes
@@ -26,8 +26,8 @@ Sampling = dict[str, tuple[int, int]]  # for each axis, how many positions there
 
 def prefetch_weights(out: Emitter, section: Section, place: TilePlace) -> None:
     """The tiles that fill the first K loop's pipeline. A group's weights depend on what the kernel before writes."""
-    schedule = out.context.schedule
-    if not (schedule.dependent_launch and section.products) or out.context.region.groups:
+    config = out.context.config
+    if not (config.dependent_launch and section.products) or out.context.region.groups:
         return
     products = section.loops()[0]
     k, frame = products[0].k, Frame(out, {}, place.scalars)
@@ -37,7 +37,7 @@ def prefetch_weights(out: Emitter, section: Section, place: TilePlace) -> None:
     for op, memory in (load for each in products for load in loads(each.rhs)):
         if memory.gather or not memory.access.axes >= {"k", "n"}:
             continue
-        depth = min(schedule.tile[2] * next_power_of_two(schedule.stages), next_power_of_two(typical(k, 2**20)))
+        depth = min(config.tile[2] * next_power_of_two(config.stages), next_power_of_two(typical(k, 2**20)))
         sampling = _sampling(memory, {"n": out.context.columns(section), "k": depth}, _LINE // op.dtype.bytes)
         while (
             sampling and depth > 1 and math.prod(max(size // step, 1) for size, step in sampling.values()) > _MOST_LINES

@@ -129,10 +129,9 @@ class Expansion:
             offset = ops.total([*vectors, *scalars])
             shape = offset.shape if isinstance(offset, Expr) else ()
             return ops.call("tl.cast", offset, op.dtype, gives=Type(op.dtype, shape))
-        if op.kind == "partials":
-            (split,) = memory.access.along("s")
-            pointers = Pointers.of(memory.without("s"), self.frame, whole=True)
-            splits = ops.size(split.stride), split.subaxis.extent
+        if op.reduction:
+            pointers = Pointers.of(memory.without(op.reduction.axis), self.frame, whole=True)
+            splits = ops.size(memory.access.stride(op.reduction.axis)), op.reduction.extent
             gives = Type(op.dtype, self.frame.shape)
             return ops.call("sum_partials", pointers.addresses(), pointers.mask, *splits, gives=gives)
         return self._load(i, op, memory)

@@ -2,54 +2,56 @@
 
 from dataclasses import replace
 
-from ...ir.region import Statistic
-from ...ir.sizes import divides, is_static, next_power_of_two, typical
+from ...ir.program import Program, Reduction
+from ...ir.sizes import Size, divides, is_static, next_power_of_two, typical
 from ..context import Context
 from ..kernel_ir import ops
-from ..kernel_ir.nodes import INT, Expr, Index, Var, binary
+from ..kernel_ir.nodes import INT, Expr, Index, binary
 from .frame import Frame, Span
 from .programs import Expansion
-from .reductions import combined, identity, reduce_along, without_masked
+from .reductions import carry, reduce_along, without_masked
 
 _LANE_ELEMENTS = 32  # few rounds, as each waits for its load
 
 
 def with_statistics(frame: Frame) -> Frame:
-    for each in frame.out.context.region.statistics:
-        frame = replace(frame, statistics=(*frame.statistics, _statistic(each, frame.pick("m"))))
+    for statistic in frame.out.context.region.statistics:
+        value = _statistic(statistic.program, statistic.reduction, frame.pick("m"))
+        frame = replace(
+            frame, statistics=(*frame.statistics, frame.out.let(f"row_{statistic.reduction.combine}", value))
+        )
     return frame
 
 
 def has_statistic_loops(context: Context) -> bool:
-    return not all(_takes_one_round(each, context) for each in context.region.statistics)
+    return not all(_takes_one_round(statistic.reduction.extent, context) for statistic in context.region.statistics)
 
 
-def _depth(statistic: Statistic, context: Context) -> int:
-    lanes = context.schedule.warps * context.target.arch.warp_size
-    return min(
-        max(_LANE_ELEMENTS * lanes // context.schedule.tile[0], 1), next_power_of_two(typical(statistic.k, 8192))
-    )
+def _depth(k: Size, context: Context) -> int:
+    lanes = context.config.warps * context.target.arch.warp_size
+    return min(max(_LANE_ELEMENTS * lanes // context.config.tile[0], 1), next_power_of_two(typical(k, 8192)))
 
 
-def _takes_one_round(statistic: Statistic, context: Context) -> bool:
-    return is_static(statistic.k) and statistic.k <= _depth(statistic, context)
+def _takes_one_round(k: Size, context: Context) -> bool:
+    return is_static(k) and k <= _depth(k, context)
 
 
-def _statistic(statistic: Statistic, rows: Frame) -> Var:
-    """Each lane combines its own elements in the loop, and the lanes meet once, after it."""
-    out, program, combine = rows.out, statistic.program, statistic.combine
-    depth, dtype, end = _depth(statistic, out.context), program[-1].dtype, ops.size(statistic.k)
+def _statistic(program: Program, reduction: Reduction, rows: Frame) -> Expr:
+    out = rows.out
+    depth = _depth(reduction.extent, out.context)
+    end = ops.size(reduction.extent)
     index = out.let("column", out.arange(depth))
 
-    def values(counter: Index) -> Expr:
-        mask = None if divides(depth, statistic.k) else out.let("column_mask", binary("<", index, end - counter))
+    def values(counter: Index) -> tuple[Expr, Frame]:
+        mask = None if divides(depth, reduction.extent) else out.let("column_mask", binary("<", index, end - counter))
         frame = rows.with_span("k", Span(index, 0, end, mask, counter))
-        return without_masked(Expansion(program, frame).value(len(program) - 1), "k", combine, frame)
+        return Expansion(program, frame).value(len(program) - 1), frame
 
-    if _takes_one_round(statistic, out.context):
-        return out.let(f"row_{combine}", reduce_along(values(0), 1, combine))
+    if _takes_one_round(reduction.extent, out.context):
+        value, frame = values(0)
+        return reduce_along(without_masked(value, "k", reduction.combine, frame), 1, reduction.combine)
     counter = out.var("column0", INT)
-    lane_totals = out.let("lane_totals", ops.full(identity(combine, dtype), dtype, (*rows.shape, depth)))
+    state = carry(out, reduction, program[-1].dtype, (*rows.shape, depth))
     with out.loop("rows", counter, (0, end, depth)):
-        out.update(lane_totals, combined(lane_totals, values(counter), combine))
-    return out.let(f"row_{combine}", reduce_along(lane_totals, 1, combine))
+        state.update(*values(counter))
+    return state.result()

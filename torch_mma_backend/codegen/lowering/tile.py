@@ -9,7 +9,6 @@ from ...ir.region import Section
 from ...ir.sizes import divides
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Comment, Effect, Expr, Index, binary
-from ..loops import emit_loops
 from .emitter import Emitter
 from .epilogue import emit_epilogue
 from .frame import Frame, Span, make_span, split_columns
@@ -31,23 +30,23 @@ Epilogue = Callable[[Section, Frame, Mapping[int, Expr]], object]
 
 
 def emit_tile(out: Emitter, section: Section, place: TilePlace, epilogue: Epilogue = emit_epilogue) -> None:
-    region, schedule = out.context.region, out.context.schedule
-    rows, columns = schedule.tile[0], out.context.columns(section)
+    region, config = out.context.region, out.context.config
+    rows, columns = config.tile[0], out.context.columns(section)
     frame = Frame(
         out, {"m": _rows(out, place, rows), "n": _columns(out, section, place.n_start, columns)}, place.scalars
     )
     frame = with_statistics(frame)
     # Rows after the last group belong to no expert, and read nothing.
     has_expert = binary("<", place.scalars["g"], region.groups.count) if region.groups and place.m_end else None
-    accumulators = emit_loops(section, frame, place.k_range, has_expert)
+    accumulators = config.main_loop(section, frame, place.k_range, has_expert)
     if region.groups and has_expert and any("g" in memory.access.axes for _, memory in loads(section.epilogue)):
         expert = out.let("expert", ops.where(has_expert, place.scalars["g"], 0))
         frame = replace(frame, scalars={**place.scalars, "g": expert})
-    if schedule.dependent_launch:
+    if config.dependent_launch:
         out.add(Effect(ops.call("tl.extra.cuda.gdc_launch_dependents")))
     if accumulators:
         out.add(Comment("Epilogue"))
-    parts = math.gcd(schedule.subtiles, columns // region.tile_multiple("n")) if accumulators else 1
+    parts = math.gcd(config.subtiles, columns // region.tile_multiple("n")) if accumulators else 1
     if parts == 1:
         if out.context.persistent:
             frame = _reindexed(frame, section, place, columns)

@@ -1,41 +1,40 @@
-"""The host's side of a file: a function for each launch plan, `run`, which picks one, and an example call."""
+"""The host's side of a file: a function for each candidate, `run`, which picks one, and an example call."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
+from ...analysis.ranges import Limits, condition
 from ...ir.dtype import DType
-from ...ir.plan import Plan
 from ...ir.region import Region
 from ...ir.sizes import Size, bounds, typical
-from ...planning.vendor import LibraryCall, View
 from ..kernel import FIRST_PROGRAM, Kernel
 from ..kernel_ir import ops
-from ..launch import Allocate, Bind, KernelLaunch, LaunchPlan, Release, Step
 from ..parameters import Aligned, Guard, Multiple, Within
+from ..steps import Allocate, Bind, KernelStep, Launch, LibraryCall, Release, Step, View
 from .syntax import indented, text
 
 _EXAMPLE_SIZE = 16
 
 
-def print_launch(launch: LaunchPlan) -> str:
-    lines, region = [], launch.region
+def print_launch(launch: Launch) -> str:
+    arguments = _arguments(launch.region)
+    lines = []
     if launch.fallback:
-        lines.append(f"if {' or '.join(_failures(launch.guards))}:")
-        lines.append(f"    return {launch.fallback.name}({_arguments(region)})")
-    lines += [line for step in launch.steps for line in _step(step, region.outputs[0].name)]
-    return _function(launch.name, _arguments(region), lines)
+        lines += [f"if {' or '.join(_failures(launch.guards))}:", f"    return {launch.fallback.name}({arguments})"]
+    lines += [line for step in launch.steps for line in _step(step, launch)]
+    return _function(launch.name, arguments, lines)
 
 
-def print_dispatcher(region: Region, plan: Plan, launches: list[str]) -> str:
-    """`run` calls the function of the first size range that a call is within."""
-    lines, sizes = [], {"m": region.m, "n": region.n, "k": region.k}
+def print_dispatcher(region: Region, ranges: Mapping[Limits, str]) -> str:
+    """Prints `run`, which calls the function of the first range of sizes that a call is within."""
+    lines = []
     if empty := [f"{_size(size)} == 0" for size in (region.batch, region.m, region.n) if bounds(size)[0] <= 0]:
         lines += [f"if {' or '.join(empty)}:", "    return"]
     lines += _apart(region)
-    for axis in dict.fromkeys(axis for variant in plan.variants for axis, _ in variant.limits):
-        lines.append(f"{axis} = {_size(sizes[axis])}")
-    for variant, launch in zip(plan.variants, launches, strict=True):
+    for axis in dict.fromkeys(axis for limits in ranges for axis, _ in limits):
+        lines.append(f"{axis} = {_size(getattr(region, axis))}")
+    for limits, launch in ranges.items():
         call = f"return {launch}({_arguments(region)})"
-        lines += [f"if {variant.condition}:", f"    {call}"] if variant.limits else [call]
+        lines += [f"if {condition(limits)}:", f"    {call}"] if limits else [call]
     return _function("run", _arguments(region), lines)
 
 
@@ -85,8 +84,8 @@ def _failures(guards: list[Guard]) -> Iterator[str]:
             yield f"{text(guard.value)} >= 2**{guard.limit.bit_length() - 1}"
 
 
-def _step(step: Step, like: str) -> list[str]:
-    """`like` is a tensor on the launch's device."""
+def _step(step: Step, launch: Launch) -> list[str]:
+    like = launch.region.outputs[0].name  # a tensor on the launch's device
     match step:
         case Allocate(buffer):
             return [f"{buffer.name} = {like}.new_empty({_sizes(buffer.shape)}, dtype=torch.{buffer.dtype})"]
@@ -94,17 +93,18 @@ def _step(step: Step, like: str) -> list[str]:
             return [f"del {buffer.name}"]
         case Bind(symbol, value):
             return [f"{symbol} = {value}"]
-        case KernelLaunch(kernel) if kernel.in_parts:
-            first, limit = FIRST_PROGRAM.name, kernel.context.target.arch.platform.max_programs
-            launch = _kernel_call(kernel, f"min(programs - {first}, {limit})")
-            return [
-                f"programs = {text(kernel.programs)}",
-                f"for {first} in range(0, programs, {limit}):",
-                *indented(launch),
-            ]
-        case KernelLaunch(kernel):
-            return _kernel_call(kernel, text(kernel.programs))
+        case KernelStep(suffix=suffix):
+            return _kernel_launch(launch.built[suffix])
     return [_library_call(step, like)]
+
+
+def _kernel_launch(kernel: Kernel) -> list[str]:
+    if not kernel.in_parts:
+        return _kernel_call(kernel, text(kernel.programs))
+    first = FIRST_PROGRAM.name
+    limit = kernel.context.target.arch.platform.max_programs
+    call = _kernel_call(kernel, f"min(programs - {first}, {limit})")
+    return [f"programs = {text(kernel.programs)}", f"for {first} in range(0, programs, {limit}):", *indented(call)]
 
 
 def _kernel_call(kernel: Kernel, programs: str) -> list[str]:

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from ...analysis.accumulator import promotion_interval
 from ...ir.sizes import cdiv
-from ...planning.selection import promotion_interval
 from ..context import Context
 from ..kernel_ir import ops
 from ..kernel_ir.builder import Names
@@ -12,7 +12,7 @@ from ..kernel_ir.nodes import Assign, Block, Call, For, If, Statement, Var, bina
 
 def promote_fp8_sums(body: Block, context: Context) -> Block:
     """Dots go into a partial sum, which joins the accumulator after each `promotion_interval` of K."""
-    interval, depth = promotion_interval(context.region.types, context.target), context.schedule.tile[2]
+    interval, depth = promotion_interval(context.region.types, context.target), context.config.tile[2]
     if not interval:
         return body
     names = Names.beside(body)

@@ -13,7 +13,7 @@ def sink_wait(body: Block, context: Context) -> Block:
 
     The wait enters branches but never a loop, where Triton's pipeliner would lift loads above it.
     """
-    return _sink(body[0], body[1:]) if context.schedule.dependent_launch else body
+    return _sink(body[0], body[1:]) if context.config.dependent_launch else body
 
 
 def _sink(wait: Statement, block: Block) -> Block:

@@ -25,16 +25,16 @@ def stage_loops_themselves(body: Block, context: Context) -> Block:
     def staged(loop: Statement) -> Block:
         if not (isinstance(loop, For) and any(calls(loop.body, "tl.dot", "tl.dot_scaled"))):
             return (loop,)
-        return (replace(loop, hints=tuple((dict(loop.hints) | {"num_stages": context.schedule.stages}).items())),)
+        return (replace(loop, hints=tuple((dict(loop.hints) | {"num_stages": context.config.stages}).items())),)
 
     return map_statements(body, staged)
 
 
 def must_avoid_ping_pong(body: Block, context: Context) -> bool:
-    schedule = context.schedule
-    if PING_PONG_MASK.affects(context.target) and schedule.stages > 1 and masks_k(body):
+    config = context.config
+    if PING_PONG_MASK.affects(context.target) and config.stages > 1 and masks_k(body):
         return True
-    if not PING_PONG_READS.affects(context.target) or (schedule.warps, schedule.stages) != (8, 2):
+    if not PING_PONG_READS.affects(context.target) or (config.warps, config.stages) != (8, 2):
         return False
     return any(_tile_bits(dot) == _TWO_CLUSTERS for _, dot in _loops_of_one_dot(body))
 

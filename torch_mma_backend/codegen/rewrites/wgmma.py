@@ -17,7 +17,7 @@ _WAIT = Effect(ops.call("wait_for_wgmma"))
 
 
 def wait_for_register_operands(body: Block, context: Context) -> Block:
-    if not (WGMMA_OPERAND.affects(context.target) and context.schedule.uses_wgmma):
+    if not (WGMMA_OPERAND.affects(context.target) and context.config.uses_wgmma):
         return body
     values = {var: line.value for line in statements(body) if isinstance(line, Assign) for var in line.targets}
 

@@ -15,11 +15,11 @@ from torch.fx import Node
 
 from ...compat import lowering
 from ...compat.lowering import FloorDiv, Index, ModularIndexing
+from ...encodings.packing import Request, materialise
 from ...ir import codec
 from ...ir.encoding import Encoding, pack, unpack
 from ...ir.indexing import IndexMap
 from ...ir.program import Memory
-from ...planning.packing import Request, materialise
 from ...targets import lookup
 from ..graph.scope import Scope
 from .library import LIBRARY

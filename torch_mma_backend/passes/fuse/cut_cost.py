@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
+from ...analysis.problem import LAUNCH
+from ...analysis.sectors import waste
 from ...ir.sizes import Size, evaluate, prod, symbols_of, typical
-from ...planning.cost import LAUNCH
-from ...planning.sectors import waste
 from ..graph.destinations import beneath_views, fits_input, fits_slice
 from ..graph.liveness import needs_values
 from ..graph.nodes import fake, needs_memory

@@ -8,6 +8,7 @@ from math import prod
 import torch
 from torch.fx import Node
 
+from ...errors import Cause, Refusal
 from ...planning.coverage import claim
 from ...runtime.spec import Spec
 from ..custom_ops.region import REGION
@@ -15,7 +16,6 @@ from ..failures import Failure, attempt
 from ..graph.liveness import never_read
 from ..graph.nodes import BAND, RECOMPUTED, aten_name, fake
 from ..graph.scope import Scope
-from ..match.contraction import Refusal
 from ..settings import Settings
 from .regions import FusedRegion, Fuser
 
@@ -34,7 +34,7 @@ class Claimed:
 
 @dataclass(frozen=True)
 class Refused:
-    reason: str
+    refusal: Refusal
     notes: tuple[str, ...] = ()
     fused: FusedRegion | None = None  # what it would have been, if only coverage refused it
 
@@ -60,14 +60,16 @@ def form_regions(scope: Scope, failed: Mapping[Node, Failure]) -> Decisions:
     flow.drop_dead_code()
     fuser, unread = Fuser(scope), never_read(scope.graph)
     for node in [each for each in fuser.pending if each in unread or each in failed]:
-        decisions.refused[node] = Refused(failed[node].reason if node in failed else _UNREAD)
+        decisions.refused[node] = Refused(Refusal(Cause.STRUCTURE, failed[node].reason if node in failed else _UNREAD))
         fuser.done(node)
     for node in list(fuser.pending):
         if node not in fuser.pending or node not in flow:
             continue  # an earlier region has taken it, or its only use
         decision = attempt("forming a region", partial(_decide, node, fuser))
         if not isinstance(decision, Claimed):
-            decisions.refused[node] = decision if isinstance(decision, Refused) else Refused(decision.reason)
+            decisions.refused[node] = (
+                decision if isinstance(decision, Refused) else Refused(Refusal(Cause.STRUCTURE, decision.reason))
+            )
             fuser.done(node)
             continue
         fused = decision.fused
@@ -84,7 +86,7 @@ def _decide(node: Node, fuser: Fuser) -> Claimed | Refused:
     try:
         fused = fuser.fuse(node)
     except Refusal as refusal:
-        return Refused(str(refusal))
+        return Refused(refusal.with_traceback(None))
     # The library would take its precision from the switches of the moment, and may refuse an `out_dtype` under them.
     is_in_band = RECOMPUTED in node.meta or (BAND in node.meta and node.target is torch.ops.aten.mm.dtype)
     if is_in_band:
@@ -94,12 +96,12 @@ def _decide(node: Node, fuser: Fuser) -> Claimed | Refused:
     verdict = claim(
         fused.region, fused.first.target, options, fused=fused.saves, wide_bias=wide_bias, joins_loops=joins_loops
     )
-    if verdict.taken:
-        return Claimed(fused, verdict.reason)
+    if not isinstance(verdict, Refusal):
+        return Claimed(fused, verdict)
     notes = fused.notes
     if fused.fused and not fused.saves:
         notes += (f"fusing {', '.join(fused.fused)} would save neither bytes nor a launch",)
-    return Refused(verdict.reason, notes, fused)
+    return Refused(verdict, notes, fused)
 
 
 def _joins_loops(fused: FusedRegion, scope: Scope) -> bool:

@@ -17,7 +17,7 @@ from ...ir.program import Builder, Combine, Memory, Op, Program, Reduction, load
 from ...ir.region import Buffer, Region, Section, Statistic, Store, plain
 from ...ir.sizes import cdiv, is_static
 from ...ir.verify import verify_region
-from ...planning.handoff import RUNS, handoff_pays
+from ...planning.payoffs import HANDOFF_RUNS, handoff_pays
 from ..graph.nodes import fake, faking
 from ..graph.scope import Scope
 from .form import Decisions
@@ -64,7 +64,7 @@ def hand_over_norms(scope: Scope, decisions: Decisions) -> None:
 
 
 def _is_flat(region: Region) -> bool:
-    is_special = region.groups or region.is_chain or region.ranking or any(each.tiles for each in region.memories())
+    is_special = region.groups or region.is_chain or region.carried or any(each.tiles for each in region.memories())
     return region.batch == 1 and is_static(region.m) and not is_special
 
 
@@ -83,7 +83,9 @@ def _norm_before(fused: FusedRegion, call: Node, scope: Scope) -> _Norm | None:
     statistics = {i: scope.statistics[i] for i in scope.statistics.used_by([operand])}
     if not statistics or (factors := factor_row_scale(operand)) is None or any(op.memory for op in factors.scale):
         return None
-    if any(each.combine is not Combine.SUM or reading_statistics(each.program) for each in statistics.values()):
+    if any(
+        each.reduction.combine is not Combine.SUM or reading_statistics(each.program) for each in statistics.values()
+    ):
         return None
     computed, scaled = {node for node, _ in reader.computed}, reading_statistics(tuple(reader.builder.ops))
     users = (user for (node, _), i in reader.computed.items() if i in scaled for user in scope.flow.consumers(node))
@@ -106,7 +108,7 @@ def _handed(
     # A region between two norms reads one set of these buffers, and writes another.
     taken = {each.name for region in before for each in (*region.inputs, *region.outputs)}
     prefix = next(each for each in ("", "next_", "third_") if each + _ROWS not in taken)
-    for run in RUNS:
+    for run in HANDOFF_RUNS:
         buffers = [Buffer.dense(prefix + _ROWS, norm.factors.rows[-1].dtype, m, k)]
         for i, each in enumerate(norm.statistics.values()):
             buffers.append(Buffer.dense(f"{prefix}row_sums{i}", each.program[-1].dtype, m, cdiv(k, run)))
@@ -184,7 +186,9 @@ def _reading(reader: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], nodes:
         return Section(section.n, products, tuple(builder.ops), tuple(s.renumbered(values) for s in section.stores))
 
     kept = {b: node for b, node in zip(region.inputs, reader.inputs, strict=True) if b.name != old.memory.tensor}
-    totals = (Statistic(Combine.SUM, (Op("load", b.dtype, memory=_matrix(b, "k")),), b.shape[1]) for b in sums)
+    totals = (
+        Statistic((Op("load", b.dtype, memory=_matrix(b, "k")),), Reduction(Combine.SUM, "k", b.shape[1])) for b in sums
+    )
     region = replace(
         region, sections=tuple(map(scaled, region.sections)), inputs=(*buffers, *kept), statistics=tuple(totals)
     )

@@ -10,16 +10,17 @@ from dataclasses import replace
 
 from torch.fx import Node
 
+from ...errors import Refusal
 from ...ir.dtype import DType
 from ...ir.indexing import IndexMap, spread
 from ...ir.program import Builder, Program, axes_of, loads, windowed
 from ...ir.region import Product
 from ...ir.sizes import is_static
-from ...planning.coverage import parts_pay
+from ...planning.payoffs import parts_pay
 from ..graph.destinations import beneath_views, pieces_of
 from ..graph.nodes import argument, aten_name, dtype_of, tensor_arguments
 from ..graph.scope import Scope
-from ..match.contraction import Contraction, Placed, Refusal
+from ..match.contraction import Contraction, Placed
 from ..match.matmuls import is_contraction
 from .reader import Reader
 from .seeds import Seed, judged_sizes, seed_of

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from ...ir.dtype import DType
 from ...ir.indexing import Access, IndexMap, broadcast_from, reshape, spread
-from ...ir.program import Builder, Combine, IndexedDim, Memory, Op, number
+from ...ir.program import Builder, Combine, IndexedDim, Memory, Op, Reduction, number
 from ...ir.region import Statistic
 from ...ir.sizes import Size, bounds, prod, quotient
 from ..custom_ops.packs import packed_load
@@ -235,7 +235,7 @@ class Reader:
             raise _NotInMemory
 
         def total(combine: Combine, parts: Sequence[int]) -> int:
-            statistic = Statistic(combine, builder.finish(parts)[0], self._row_length)
+            statistic = Statistic(builder.finish(parts)[0], Reduction(combine, "k", self._row_length))
             return builder.add(Op("statistic", builder.dtype(parts[0]), index=known.number(statistic)))
 
         row = self._read(reduced.source, reduced.of_source(index_map, spread("k", *sizes)), limit)

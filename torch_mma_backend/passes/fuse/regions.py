@@ -11,6 +11,7 @@ from itertools import islice
 
 from torch.fx import Node
 
+from ...errors import Cause, Refusal
 from ...ir.indexing import Access
 from ...ir.program import Memory, needed
 from ...ir.region import Groups, Region, Section
@@ -18,7 +19,7 @@ from ...ir.verify import verify_region
 from ..graph.effects import in_one_band
 from ..graph.nodes import aten_name, viewed
 from ..graph.scope import Scope
-from ..match.contraction import Contraction, Refusal
+from ..match.contraction import Contraction
 from ..match.matmuls import is_contraction, match, operands
 from .columns import Columns
 from .cut import Cut, choose_cut, section_of
@@ -110,14 +111,16 @@ class Fuser:
             seed = self._joinable(sibling, first, taken) if len(drafts) < _MAX_SECTIONS else None
             if seed and (seed.product.lhs, seed.product.k) == (first.product.lhs, first.product.k):
                 joined = [*drafts, *self._drafts(seed, node, taken)]
-                ranks = any(op.ranking for each in joined for op in each.section.epilogue)  # which sweeps on its own
+                ranks = any(
+                    op.kind == "top" for each in joined for op in each.section.epilogue
+                )  # which sweeps on its own
                 # In `kv[0, at] = k; kv[1, at] = v`, the second write is in place only in a launch after the first.
                 waits = any(each.group.awaited & draft.overwritten.keys() for each in joined for draft in drafts)
                 if not (ranks or waits) and len(joined) <= _MAX_SECTIONS and self._hoisted(joined, node) is not None:
                     drafts = joined
         hoisted = self._hoisted(drafts, node)
         if hoisted is None:
-            raise Refusal("what its kernel would read can't be computed before it")
+            raise Refusal(Cause.STRUCTURE, "what its kernel would read can't be computed before it")
         return self._assemble(drafts, first.contraction, hoisted)
 
     def _seed(self, node: Node) -> Seed:

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from ...ir.dtype import DType
 from ...ir.indexing import IndexMap, SubAxis, spread
-from ...ir.program import Builder, Combine, Op, Ranking, Reduction
+from ...ir.program import Builder, Combine, Op, Reduction
 from ..graph.nodes import dtype_of, our_name
 from ..graph.scope import Scope
 from .translate import compute_type, position
@@ -43,7 +43,8 @@ def _best(node: Node, value: int, index_map: IndexMap, builder: Builder, scope: 
     arguments: Any = node.args
     _, dim, count, largest, positions = arguments
     axis, dtype = index_map[dim][0].axis, DType.I64 if positions else builder.dtype(value)
-    best = builder.add(Op("top", dtype, (value,), ranking=Ranking(axis, count, largest)))
+    top_k = Reduction(Combine.LARGEST if largest else Combine.SMALLEST, axis, count=count)
+    best = builder.add(Op("top", dtype, (value,), reduction=top_k))
     return best, (*index_map[:dim], *spread(axis, count), *index_map[dim + 1 :])
 
 

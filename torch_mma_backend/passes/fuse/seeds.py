@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
+from ...analysis.accumulator import accumulator_dtype
+from ...analysis.work import bytes_read
+from ...errors import Cause, Refusal
 from ...ir.dtype import DType
 from ...ir.factoring import hoist_scales
 from ...ir.indexing import Term
@@ -12,13 +15,11 @@ from ...ir.pairs import half_of
 from ...ir.program import Builder, Memory, Op, Program, loads, map_memory
 from ...ir.region import Product, plain
 from ...ir.sizes import Size, cdiv, is_static
-from ...planning.coverage import has_few_rows, prologue_pays
-from ...planning.selection import accumulator_dtype
-from ...planning.work import bytes_read
+from ...planning.payoffs import has_few_rows, prologue_refusal
 from ..graph.dequantised import Dequantised, dequantised
 from ..graph.nodes import ZERO_PADDED, aten_name, fake
 from ..graph.scope import Scope
-from ..match.contraction import Contraction, Placed, Refusal
+from ..match.contraction import Contraction, Placed
 from .norms import name_of
 from .nvfp4 import widened
 from .prologues import is_all_for
@@ -82,7 +83,9 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
     """`rematerialises` is true of the other contractions that may yet fuse the same prologue. See `Reader`."""
     for dtype in found.types.lhs, found.types.rhs:
         if dtype.is_fp8 and not found.target.arch.converts(dtype):
-            raise Refusal(f"an operand can't be read: Triton can't convert {dtype.torch} on {found.target.name}")
+            raise Refusal(
+                Cause.TARGET, f"an operand can't be read: Triton can't convert {dtype.torch} on {found.target.name}"
+            )
     batch, m = judged_sizes(found, scope)
     takes_statistics = found.batch == 1 and not found.groups and not found.block_scales and has_few_rows(m)
     fused: list[str] = []
@@ -104,14 +107,12 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
                 program, names = _read_weight(placed, weight, Reader(scope, Builder(), found.node), notes)
         elif reader.met_limit:
             notes.append(f"a prologue is left to Inductor: {TOO_LARGE}")
-        if (
-            names
-            and (verdict := prologue_pays(program, axes, extents, found.target, bool(found.groups))).taken
-            and loads(program)
-        ):
+        refusal = prologue_refusal(program, axes, extents, found.target, bool(found.groups)) if names else None
+        if names and not refusal and loads(program):
             fused.extend(names)
         elif names:
-            notes.append(f"the prologue {', '.join(dict.fromkeys(names))} is left to Inductor: {verdict.reason}")
+            reason = refusal or "it loads nothing"
+            notes.append(f"the prologue {', '.join(dict.fromkeys(names))} is left to Inductor: {reason}")
             program, _ = reader.builder.finish([reader.load(placed.node, placed.index_map)])
         return map_memory(program, lambda m: _with_padding(m, scope.tensors[m.tensor])) if plain(program) else program
 
@@ -123,7 +124,7 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
             lhs, rhs, hoisted = hoist_scales(lhs, rhs)
         program = _scale_and_add_bias(found, scope, hoisted, lhs, rematerialises)
     except Unreadable as error:
-        raise Refusal(f"an operand can't be read: {error}") from error
+        raise Refusal(Cause.STRUCTURE, f"an operand can't be read: {error}") from error
     if found.widens_nvfp4:
         notes.append(f"widening: {found.target.name} has no NVFP4 instruction, so it is widened in registers")
     scaling = found.types.scaling

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch.fx import Node
 
-from ...planning.coverage import JOINS_LOOPS
+from ...errors import Cause
 from ..fuse.form import Decisions
 from ..graph.nodes import call_beside, fake
 
@@ -14,7 +14,7 @@ aten, convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
 
 def spell_vector_sums(decisions: Decisions) -> None:
     for node, refused in decisions.refused.items():
-        if refused.reason == JOINS_LOOPS and node.users:
+        if refused.refusal.cause is Cause.JOINS_LOOPS and node.users:
             with node.graph.inserting_before(node):
                 node.replace_all_uses_with(_as_sum(node))
             node.graph.erase_node(node)

@@ -11,10 +11,6 @@ from ...ir.sizes import Size
 from ...targets import Target
 
 
-class Refusal(Exception):
-    """A contraction that stays with Inductor. The message goes into the report."""
-
-
 @dataclass(frozen=True)
 class Placed:
     node: Node

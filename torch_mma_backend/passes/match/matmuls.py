@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ...errors import Cause, Refusal
 from ...ir.dtype import DType
 from ...ir.indexing import IndexMap, broadcast_from, spread
 from ...ir.region import Follows, Types
 from ...ir.sizes import Size, is_static, normal, prod
 from ..graph.nodes import RECOMPUTED, argument, aten_name, dtype_of, fake, is_backward, namespace, op_name
 from ..graph.scope import Scope
-from .contraction import Contraction, Placed, Refusal
+from .contraction import Contraction, Placed
 from .scales import SCALED, SCALED_GROUPS, with_scales
 
 # Each operator's names for its left operand, right operand and bias.
@@ -58,9 +59,9 @@ def match(node: Node, scope: Scope) -> Contraction:
     device = fake(node).device
     target = scope.settings.target(device)
     if target is None:
-        raise Refusal(f"it runs on {device}, for which there is no target")
+        raise Refusal(Cause.TARGET, f"it runs on {device}, for which there is no target")
     if any(fake(each).device != device for each in (lhs, rhs, bias) if each):
-        raise Refusal("its operands are on different devices")
+        raise Refusal(Cause.STRUCTURE, "its operands are on different devices")
     blank = Contraction(node, target, _types(node, scope), 1, 1, 1, 1, Placed(lhs, ()), Placed(rhs, ()), ())
     name = aten_name(node)
     place = _convolution if name == "convolution" else _grouped if name in ("_grouped_mm", *SCALED_GROUPS) else _matmul
@@ -69,13 +70,13 @@ def match(node: Node, scope: Scope) -> Contraction:
         found = with_scales(found, scope)
     alpha, beta = (1 if (each := argument(node, key)) is None else each for key in ("alpha", "beta"))
     if not isinstance(alpha, int | float) or not isinstance(beta, int | float):
-        raise Refusal("alpha or beta is not a plain number")
+        raise Refusal(Cause.STRUCTURE, "alpha or beta is not a plain number")
     if alpha == 0:
-        raise Refusal("alpha is 0, so eager doesn't multiply at all")
+        raise Refusal(Cause.STRUCTURE, "alpha is 0, so eager doesn't multiply at all")
     if bias is not None and found.bias is None:
         shape, whole = scope.shape(bias), (*scope.shape(lhs)[:-1], scope.shape(rhs)[-1])
         if len(shape) > len(whole) or any(a not in (1, b) for a, b in zip(shape[::-1], whole[::-1], strict=False)):
-            raise Refusal("the bias does not provably broadcast to the product")
+            raise Refusal(Cause.SIZES, "the bias does not provably broadcast to the product")
         found = replace(found, bias=Placed(bias, broadcast_from(found.result, shape)))
     # With beta=0, eager ignores the bias, and its NaNs too.
     return replace(found, alpha=alpha, beta=beta, bias=found.bias if beta != 0 else None)
@@ -97,7 +98,7 @@ def _types(node: Node, scope: Scope) -> Types:
             types = _precision(node, lhs, rhs, result, scope)
             return replace(types, fast_accumulation=bool(argument(node, "use_fast_accum")))
     given = ", ".join(str(fake(each).dtype) for each in (left, right, bias) if each)
-    raise Refusal(f"no matrix instruction takes these types to {fake(node).dtype}: {given}")
+    raise Refusal(Cause.TYPES, f"no matrix instruction takes these types to {fake(node).dtype}: {given}")
 
 
 def _precision(node: Node, lhs: DType, rhs: DType, result: DType, scope: Scope) -> Types:
@@ -116,7 +117,7 @@ def _placed(blank: Contraction, lhs: IndexMap, rhs: IndexMap, result: IndexMap, 
 
 def _common_k(k: Size, other: Size) -> Size:
     if k != other and is_static(k) and is_static(other):
-        raise Refusal("the operands disagree about K")
+        raise Refusal(Cause.SIZES, "the operands disagree about K")
     return other if is_static(other) else k
 
 
@@ -148,14 +149,14 @@ def _grouped(blank: Contraction, scope: Scope) -> Contraction:
         scope.shape(blank.rhs.node),
     )
     if operands(blank.node)[2] is not None:
-        raise Refusal("eager takes no bias in a grouped product")
+        raise Refusal(Cause.STRUCTURE, "eager takes no bias in a grouped product")
     if not isinstance(ends, Node):
         return _matmul(blank, scope)
     (count,) = scope.shape(ends)
     if len(left) == 3:
-        raise Refusal("its groups divide the columns, and we divide only rows or K")
+        raise Refusal(Cause.STRUCTURE, "its groups divide the columns, and we divide only rows or K")
     if not is_static(count) or count == 0 or (count > 1 and scope.strides(ends) != (1,)):
-        raise Refusal("the number of groups is dynamic, or their offsets are not contiguous")
+        raise Refusal(Cause.LAYOUT, "the number of groups is dynamic, or their offsets are not contiguous")
     m, n, k = left[0], right[-1], _common_k(left[1], right[-2])
     rows, columns, depth = spread("m", m), spread("n", n), spread("k", k)
     if len(right) == 3:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ...errors import Cause, Refusal
 from ...ir.dtype import DType
 from ...ir.indexing import Access, Dimension, IndexMap, SubAxis, broadcast_from, spread
 from ...ir.program import Memory
@@ -13,7 +14,7 @@ from ...ir.region import Scaling
 from ...ir.sizes import Size, cdiv, is_static, normal, prod, quotient
 from ..graph.nodes import argument, aten_name, fake
 from ..graph.scope import Scope
-from .contraction import Contraction, Placed, Refusal
+from .contraction import Contraction, Placed
 
 SCALED_GROUPS = ("_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 SCALED = ("_scaled_mm", "_scaled_mm_v2", *SCALED_GROUPS)
@@ -38,24 +39,24 @@ class _Scales:
 def with_scales(found: Contraction, scope: Scope) -> Contraction:
     node = found.node
     if argument(node, "scale_result") is not None or argument(node, "contraction_dim"):
-        raise Refusal("it scales its result, or names the dimensions to contract")
+        raise Refusal(Cause.STRUCTURE, "it scales its result, or names the dimensions to contract")
     both = [_scales_of(found, "a", "m", found.m), _scales_of(found, "b", "n", found.n)]
     dtypes = {fake(scales.node).dtype for scales in both}
     if any(fake(scales.node).device != fake(node).device for scales in both):
-        raise Refusal("its scales are on another device")
+        raise Refusal(Cause.STRUCTURE, "its scales are on another device")
     if aten_name(node) in SCALED_GROUPS:
         return replace(found, scales=tuple(_of_groups(scales, found, scope) for scales in both))
     is_fp4 = found.types.lhs is DType.E2M1
     if is_fp4 and dtypes == {torch.float8_e4m3fn} and all(scales.recipe in (None, _NVFP4) for scales in both):
         return _nvfp4(_unpacked(found), both, scope)
     if any(scales.outer for scales in both):
-        raise Refusal("it has two levels of scales, which we take only for NVFP4")
+        raise Refusal(Cause.STRUCTURE, "it has two levels of scales, which we take only for NVFP4")
     if dtypes == {torch.float8_e8m0fnu} and all(scales.recipe in (None, _MX) for scales in both):
         found = _unpacked(found) if is_fp4 else found
         return _along_k(found, Scaling.MX, [_mx(scales, _static_k(found), Scaling.MX, scope) for scales in both])
     if dtypes != {torch.float32} or is_fp4:
         given = " and ".join(sorted(map(str, dtypes)))
-        raise Refusal(f"its scales are {given}, and we take float32 with fp8, MX or NVFP4")
+        raise Refusal(Cause.TYPES, f"its scales are {given}, and we take float32 with fp8, MX or NVFP4")
     if all(scales.recipe in (None, _TENSOR, _LINE) and _is_outside_k(scales, scope) for scales in both):
         return replace(found, scales=tuple(_outside_k(scales, found.result, scope) for scales in both))
     return _along_k(found, Scaling.BLOCK, [_block(scales, _static_k(found), scope) for scales in both])
@@ -69,7 +70,7 @@ def _scales_of(found: Contraction, letter: str, axis: str, size: Size) -> _Scale
     lists: Any = scale, recipe, swizzle
     levels, recipes, swizzles = lists
     if not levels or len(levels) != len(recipes) or list(recipes[1:]) not in ([], [_TENSOR]):
-        raise Refusal("its second level of scales is not one for the whole tensor")
+        raise Refusal(Cause.STRUCTURE, "its second level of scales is not one for the whole tensor")
     return _Scales(levels[0], axis, size, recipes[0], any(swizzles), *levels[1:])
 
 
@@ -85,26 +86,28 @@ def _of_groups(scales: _Scales, found: Contraction, scope: Scope) -> Placed:
     shape = tuple(prod(subaxis.extent for subaxis in dimension) for dimension in index_map)
     is_plain = fake(scales.node).dtype == torch.float32 and scales.recipe in (None, _LINE) and not scales.outer
     if not is_plain or found.types.lhs is DType.E2M1 or scope.shape(scales.node) != shape:
-        raise Refusal("in a grouped product we take fp8, with a float32 scale for each row and each column")
+        raise Refusal(
+            Cause.TYPES, "in a grouped product we take fp8, with a float32 scale for each row and each column"
+        )
     return Placed(scales.node, index_map)
 
 
 def _nvfp4(found: Contraction, both: list[_Scales], scope: Scope) -> Contraction:
     outer, arch = [scales.outer for scales in both if scales.outer], found.target.arch
     if any(fake(each).dtype != torch.float32 or prod(scope.shape(each)) != 1 for each in outer):
-        raise Refusal("its second level of scales is not one float32")
+        raise Refusal(Cause.TYPES, "its second level of scales is not one float32")
     found = _along_k(found, Scaling.NVFP4, [_mx(scales, _static_k(found), Scaling.NVFP4, scope) for scales in both])
     found = replace(found, scales=tuple(Placed(each, ((),) * fake(each).dim()) for each in outer))
     if arch.block_scaled(DType.E2M1, Scaling.NVFP4.block_size):
         return found
     if not arch.converts(DType.E4M3):
-        raise Refusal(f"Triton can't convert its e4m3 scales on {found.target.name}")
+        raise Refusal(Cause.TARGET, f"Triton can't convert its e4m3 scales on {found.target.name}")
     return replace(found, types=replace(found.types, lhs=DType.BF16, rhs=DType.BF16, scaling=None))
 
 
 def _static_k(found: Contraction) -> int:
     if not is_static(found.k):
-        raise Refusal("its scales are for blocks of a dynamic K")
+        raise Refusal(Cause.SIZES, "its scales are for blocks of a dynamic K")
     return found.k
 
 
@@ -133,7 +136,9 @@ def _block(scales: _Scales, k: int, scope: Scope) -> Memory:
         if (each_line or blocked) and depth in (steps, padded_steps):
             index_map = (SubAxis("k", _BLOCK, steps),), (SubAxis(scales.axis, 1 if each_line else _BLOCK, lines),)
             return scope.memory(scales.node, index_map if k_first else index_map[::-1])
-    raise Refusal(f"the shape of its scales, {list(shape)}, is not provably that of a tensor's, a line's or blocks'")
+    raise Refusal(
+        Cause.SIZES, f"the shape of its scales, {list(shape)}, is not provably that of a tensor's, a line's or blocks'"
+    )
 
 
 def _mx(scales: _Scales, k: int, scaling: Scaling, scope: Scope) -> Memory:
@@ -150,7 +155,7 @@ def _mx(scales: _Scales, k: int, scaling: Scaling, scope: Scope) -> Memory:
     axis, count, block = scales.axis, prod(scope.shape(scales.node)), scaling.block_size
     width = cdiv(k, 4 * block) * 4
     if k % block or not (scales.swizzled or width * block == k):
-        raise Refusal(f"K={k} is not whole rows of MX scales")
+        raise Refusal(Cause.SIZES, f"K={k} is not whole rows of MX scales")
     # For a dynamic size the scales' own count stands in. Eager raises where the two disagree.
     tiles = cdiv(scales.size, 128) if is_static(scales.size) else quotient(count, 128 * width) or count
     counts = [tiles * 128 * width] if is_static(scales.size) else [count]
@@ -159,7 +164,9 @@ def _mx(scales: _Scales, k: int, scaling: Scaling, scope: Scope) -> Memory:
     dense = tuple(prod(scope.shape(scales.node)[i + 1 :]) for i in range(fake(scales.node).dim()))
     placed = zip(scope.shape(scales.node), scope.strides(scales.node), dense, strict=True)
     if any(size != 1 and stride != wanted for size, stride, wanted in placed) or count not in counts:
-        raise Refusal(f"its MX scales are not provably one contiguous run of {width} for each padded line")
+        raise Refusal(
+            Cause.LAYOUT, f"its MX scales are not provably one contiguous run of {width} for each padded line"
+        )
     if scales.swizzled:
         subaxes: Dimension = (
             SubAxis(axis, 128, tiles), SubAxis("k", 4 * block, width // 4),

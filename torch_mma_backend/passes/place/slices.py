@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from ...analysis.sectors import sectors
 from ...ir.relayout import dense_order, memories_of
 from ...ir.sizes import normal
-from ...planning.sectors import sectors
 from ..fuse.form import Decisions
 from ..fuse.regions import FusedRegion
 from ..graph.destinations import beneath_views, fits_slice, is_elementwise, pieces_of

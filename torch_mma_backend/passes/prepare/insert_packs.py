@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ...analysis.intrinsic import type_refusal
+from ...analysis.work import bytes_read, traffic
 from ...compat import graph as ops
+from ...encodings.packing import Request, materialise, packing_pays
+from ...errors import Refusal
 from ...ir import codec
 from ...ir.program import Memory, loads
-from ...planning.packing import Request, materialise, packing_pays
-from ...planning.selection import unsupported
-from ...planning.work import bytes_read, traffic
 from ..custom_ops.packs import HOLD, SET, UNSET, Tag
 from ..fuse.seeds import seed_of
 from ..fuse.translate import SOURCES
 from ..graph.nodes import aten_name, call_beside, dtype_of, fake, needs_memory, viewed
 from ..graph.scope import Scope
-from ..match.contraction import Contraction, Refusal
+from ..match.contraction import Contraction
 from ..match.matmuls import is_contraction, match
 from ..settings import Settings
 
@@ -39,7 +40,7 @@ def insert_packs(graph: Graph, settings: Settings) -> None:
         except Refusal:
             continue
         packer = _Packer(found, scope)
-        packable = aten_name(node) != "convolution" and not unsupported(found.types, found.target)
+        packable = aten_name(node) != "convolution" and not type_refusal(found.types, found.target)
         packable = packable and 0 not in (found.m, found.n, found.k, found.batch)
         packable = packable and not found.block_scales
         if mode != "full" and found.rhs.node in derived and packer.pack_codes(weights, packable):

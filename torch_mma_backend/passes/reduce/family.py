@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
+from ...analysis.ranges import LARGE
 from ...compat import shapes
 from ...ir.indexing import IndexMap, reshape, spread
-from ...planning.ranges import LARGE
 from ...planning.reductions import RUN, Scores, reducing_pays
 from ...targets import Target
 from ..fuse.translate import is_pointwise

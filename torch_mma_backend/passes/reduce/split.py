@@ -20,8 +20,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ...planning.ranking import LEAST_SCORES, MOST_RANKS
 from ...planning.reductions import RUN, run_length
+from ...strategies.top_k import LEAST_SCORES, MOST_RANKS
 from ..custom_ops.runs import BELOW_MAXIMUM, REDUCE_RUNS, TOP_K
 from ..graph.dataflow import Dataflow
 from ..graph.nodes import argument, aten_name, fake, is_data_dependent, our_name, tensor_arguments, viewed

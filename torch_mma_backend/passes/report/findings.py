@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from torch.fx import Graph, Node
 
+from ...analysis.accumulator import storage_dtype
 from ...compat import graph as ops
 from ...ir.sizes import prod
-from ...planning.selection import storage_dtype
 from ...runtime import history
 from ...runtime.history import Finding
 from ..custom_ops.region import REGION
@@ -89,7 +89,9 @@ def _refused(node: Node, refused: Refused, scope: Scope) -> Finding:
         images, n, *places = scope.shape(node)
         batch, m, k = [], prod([images, *places]), prod(scope.shape(rhs)[1:])
     name = f"aten.{ops.op_name(node)}"
-    return Finding(name, prod(batch), m, n, k, _dtype(lhs), False, refused.reason, _modules(node), notes=refused.notes)
+    return Finding(
+        name, prod(batch), m, n, k, _dtype(lhs), False, refused.refusal.reason, _modules(node), notes=refused.notes
+    )
 
 
 def _foreign(node: Node, scope: Scope) -> Finding:

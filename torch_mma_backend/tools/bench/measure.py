@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ir.plan import Schedule
 from ...ir.sizes import cdiv
-from ...planning.dispatch import every_candidate
+from ...planning.search import rank
 from ...runtime import autotune, history
 from ...runtime.check import compile_and_check
 from ...runtime.choice import choices
 from ...runtime.clocks import Calls
 from ...runtime.module import module_for
 from ...runtime.numeric_check import CannotJudge, NumericCheck
+from ...strategies.schedule import Schedule
 from ...targets import Target
 from ..distance import relative_rms
 from ..measure import Call
@@ -132,7 +132,7 @@ class Bench:
             return {"times_us": {}}  # made-up arguments have no groups to multiply
         (variant,) = spec.plan.variants
         planned = compile_and_check(spec, variant).schedule
-        ranked = every_candidate(spec.region, variant.sizes, spec.target)
+        ranked, _ = rank(spec.problem(variant), filtered=False)
         candidates = list(dict.fromkeys([planned, *(candidate.schedule for candidate in ranked)]))
         args = module_for(spec).namespace["example"](self.device)
 

@@ -2,93 +2,104 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ...analysis.accumulator import accumulator_cast
+from ...analysis.narrow_dimension import narrow_dimension
+from ...analysis.problem import Cost, Resources
+from ...codegen.config import Config, Loads
+from ...codegen.steps import KernelStep, Launch, LibraryCall, StepRole
 from ...compat.compiler import MachineCode
-from ...ir.plan import Kind, Plan, Removal, Schedule, Variant
 from ...ir.printing import format_region
 from ...ir.program import Memory, loads
 from ...ir.region import Region
 from ...ir.sizes import Size, describe, evaluate, normal, symbols_of, typical
-from ...planning.cost import Cost
-from ...planning.dispatch import predicted
-from ...planning.narrow import narrow_dimension
-from ...planning.resources import Resources, resident_programs
-from ...planning.selection import accumulator_cast
-from ...planning.vendor import copied_bytes
+from ...planning.plan import Plan, Removal, Variant
 from ...runtime.assembly import Assembly
 from ...runtime.check import compile_and_check
 from ...runtime.choice import Choice, choices
 from ...runtime.history import Finding
-from ...runtime.kernels import product_kernel
 from ...runtime.module import module_for
 from ...runtime.spec import Spec
+from ...strategies.schedule import Candidate, Schedule
+from ...strategies.vendor import VENDOR, copied_bytes
 
 _TYPICAL_SIZE = 128
 
 
 def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict[str, Any]:
-    """Compiles the kernel that serves these size ranges. What it says of instructions is read from the assembly."""
-    schedule, notes = choice.schedule, list(choice.notes)
-    program = None if choice.by_reference else module_for(spec, variants[0], schedule)
-    kernels, vendor = program.kernels(schedule) if program else [], schedule.kind is Kind.VENDOR
+    """Compiles the candidate that serves these ranges. All but `steps` describes its first step that multiplies."""
+    schedule = choice.schedule
+    variant = variants[0]
+    module = None if choice.by_reference else module_for(spec, variant, schedule)
+    launch = module.generated.launches[schedule] if module else None
+    steps = list(_steps(launch)) if launch else []
+    notes = list(choice.notes)
     # Around the vendor's GEMM we have kernels for operands and epilogues, or none.
-    code = MachineCode("", 0, 0, 0, 0) if vendor else product_kernel(kernels).machine_code()
+    config, code, cost = Config((0, 0, 0)), MachineCode("", 0, 0, 0, 0), Cost(0)
+    candidate = Candidate(schedule, launch.steps if launch else ())
+    if module and candidate.product:
+        config, code = candidate.product.config, module.product(schedule).machine_code()
+    resources = Resources.of(spec.target, config.warps, code.shared_bytes, code.registers)
+    if candidate.product:
+        cost = candidate.estimate.predict(resources)
     assembly = Assembly(code.assembly)
-    intrinsic = assembly.intrinsic(spec.target)
-    if intrinsic != schedule.intrinsic:
-        notes.append(f"Triton emitted {intrinsic or 'no matrix instruction'}, not {schedule.intrinsic} as planned")
+    if (intrinsic := assembly.intrinsic(spec.target)) != config.intrinsic:
+        notes.append(f"Triton emitted {intrinsic or 'no matrix instruction'}, not {config.intrinsic} as planned")
     if schedule.needs_alignment:
-        loads = "TMA" if schedule.kind is Kind.PERSISTENT else "its wide loads"
-        notes.append(f"a call whose tensors are unfit for {loads} gets {variants[0].unaligned}")
-    resident = resident_programs(spec.target, schedule.warps, code.shared_bytes, code.registers)
-    resources = Resources(code.shared_bytes, code.registers, resident)
-    cost = Cost(0, 0, 0, 0, "")
-    if not vendor:
-        cost = predicted(spec.region, variants[0].sizes, spec.target, schedule, resources).cost
-    if schedule.parts:
+        loads = "TMA" if config.loads is Loads.TMA else "its wide loads"
+        notes.append(f"a call whose tensors are unfit for {loads} gets {variant.unaligned}")
+    if len(schedule.configs) > 1:
         notes.append(f"the figures are those of its first kernel, of: {schedule}")
     return {
-        "name": program.generated.launches[schedule].name.removeprefix("launch_") if program else "torch",
+        "name": launch.name.removeprefix("launch_") if launch else "torch",
         "when": " or ".join(variant.condition for variant in variants) if variants[-1].limits else None,
-        "kind": str(schedule.kind),
+        "kind": schedule.kind,
+        "strategy": schedule.strategy,
+        "steps": steps,
         "intrinsic": intrinsic,
-        "planned_intrinsic": schedule.intrinsic,
-        **_shape(schedule.parts[0] if schedule.parts else schedule),
+        "planned_intrinsic": config.intrinsic,
+        "tile": list(config.tile),
+        "warps": config.warps,
+        "stages": config.stages,
+        "split_k": config.split_k,
+        "swapped": config.swap,
         "shared_bytes": code.shared_bytes,
         "registers": code.registers,
         "spills": code.spills,
-        "occupancy": resident,
+        "occupancy": resources.resident,
         "programs": cost.programs,
         "waves": cost.waves,
         "padding": cost.padding,
         "tma": assembly.uses_tma,
         "load_bytes": assembly.load_bytes,
         "shared_loads": assembly.shared_loads,
-        "second_pass": kernels[-1].kernel.name if schedule.split_k > 1 else None,
-        "reason": variants[0].reason,
-        "narrow_dim": variants[0].narrow_dim,
-        "filters": [_removal(each) for each in variants[0].removals],
+        "second_pass": next(step["name"] for step in steps if step["role"] == StepRole.SUM)
+        if config.split_k > 1
+        else None,
+        "reason": variant.reason,
+        "narrow_dim": variant.narrow_dim,
+        "filters": list(map(_removal, variant.removals)),
         "notes": notes,
-        "source": program.generated.source if program else "",
+        "source": module.generated.source if module else "",
         "assembly": code.assembly,
     }
 
 
-def _shape(schedule: Schedule) -> dict[str, Any]:
-    return {
-        "tile": list(schedule.tile),
-        "warps": schedule.warps,
-        "stages": schedule.stages,
-        "split_k": schedule.split_k,
-        "swapped": schedule.swap,
-    }
+def _steps(launch: Launch) -> Iterator[dict[str, Any]]:
+    for step in launch.steps:
+        if isinstance(step, KernelStep):
+            name = launch.built[step.suffix].name
+            yield {"name": name, "role": str(step.role), "family": step.config.family, "tile": list(step.config.tile)}
+        elif isinstance(step, LibraryCall):
+            yield {"name": f"torch.{step.function}", "role": str(StepRole.MULTIPLY), "family": None, "tile": None}
 
 
 def _removal(removal: Removal) -> dict[str, Any]:
-    tiles = sorted({schedule.tile for schedule in removal.schedules})
+    tiles = sorted({schedule.config.tile for schedule in removal.schedules})
     return {
         "name": removal.name,
         "reason": removal.reason,
@@ -108,8 +119,9 @@ def _filters(plan: Plan) -> dict[str, str]:
 
 
 def _vendor_copies(spec: Spec) -> dict[str, str]:
-    copied = copied_bytes(spec.region, spec.target)
-    if copied == 0 or not (spec.autotune_vendor or spec.candidate == "vendor"):
+    if spec.vendor_refusal or not (spec.autotune_vendor or spec.candidate == "vendor"):
+        return {}
+    if (copied := copied_bytes(VENDOR.candidate(spec.problem(spec.plan.variants[-1])))) == 0:
         return {}
     size = f"{copied / 1e6:.3g} MB" if isinstance(copied, int) else f"{describe(copied)} bytes"
     return {"vendor": f"its path, where it is chosen, writes and holds {size} of operands on each call"}
@@ -177,7 +189,7 @@ class Entry:
             "claimed": finding.claimed,
             "reason": finding.reason,
             "products": finding.products,
-            "chain": [each.n for each in spec.region.sections] if spec and spec.region.is_chain else [],
+            "chain": spec.region.layer_widths if spec else [],
             "narrow_dim": narrow_dimension(finding.m, finding.n).axis,
             "accumulator": None,
             "accumulator_cast": "none",

@@ -3,8 +3,8 @@
 from html import escape
 from typing import Any
 
-from ...planning.data_tiling import lane_run
-from ...planning.selection import select
+from ...analysis.intrinsic import select
+from ...encodings.tiling import lane_run
 from .comparison import Comparison, Figure
 from .entry import Entry, packed_memories
 from .picture import draw

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from ...analysis.accumulator import accumulator_dtype
 from ...compat import inductor, require_triton
-from ...errors import OptionError, unknown
+from ...encodings.packing import Request, materialise
+from ...errors import OptionError, Refusal, unknown
 from ...ir.dtype import DType
 from ...ir.indexing import Access, spread
 from ...ir.program import Builder, Memory, Op
@@ -17,8 +19,6 @@ from ...ir.region import Buffer, Product, Region, Section, Store, Types
 from ...ir.sizes import UNBOUNDED, Size, Symbol, cdiv, is_static
 from ...options import KEYS, split_options, with_target
 from ...planning.coverage import claim
-from ...planning.packing import Request, materialise
-from ...planning.selection import accumulator_dtype
 from ...runtime.history import Finding
 from ...runtime.precision import Precision
 from ...runtime.spec import Chip, Spec
@@ -54,7 +54,17 @@ def plan(
     verdict = claim(region, chosen, replace(ours, coverage="all"))
     op = "aten._scaled_mm" if element.is_fp8 else "aten.mm" if element.is_float else "aten._int_mm"
     spec = Spec(region, Chip.of(chosen), batch_invariant=ours.batch_invariant, candidate=ours.candidate)
-    finding = Finding(op, 1, sizes["m"], sizes["n"], sizes["k"], str(element), verdict.taken, verdict.reason, spec=spec)
+    finding = Finding(
+        op,
+        1,
+        sizes["m"],
+        sizes["n"],
+        sizes["k"],
+        str(element),
+        not isinstance(verdict, Refusal),
+        str(verdict),
+        spec=spec,
+    )
     return PlanReport(chosen.name, [finding])
 
 

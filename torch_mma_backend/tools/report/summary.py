@@ -7,12 +7,12 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from ...ir.plan import VENDOR
 from ...ir.sizes import is_static
+from ...strategies.vendor import VENDOR
 from ..text import amount, counted, percent, printable
 from .comparison import Comparison
 from .entry import Entry
-from .traffic import has_vendor_path, traffic
+from .traffic import traffic
 
 # Below this share of the FLOPs, launches or bytes, a gain is lost among the rest.
 _LITTLE = 0.1
@@ -180,7 +180,7 @@ def distinct(entries: Iterable[Entry]) -> list[list[Entry]]:
 def _saved(entry: Entry) -> tuple[int | None, int | None]:
     """Launches and bytes, against the vendor's path for the same region."""
     spec = entry.spec
-    if spec is None or spec.region.symbols or not has_vendor_path(spec) or not entry.choices:
+    if spec is None or spec.region.symbols or spec.vendor_refusal or not entry.choices:
         return None, None
     ((_, choice),) = entry.choices
     if choice.by_reference:

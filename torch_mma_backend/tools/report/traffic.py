@@ -5,14 +5,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ...codegen.launch import KernelLaunch, plan_launch
-from ...ir.plan import VENDOR, Schedule, Variant
+from ...codegen.steps import Allocate, KernelStep, LibraryCall, View
 from ...ir.program import Memory, axes_of
 from ...ir.region import Buffer, Region
 from ...ir.sizes import Size, evaluate, symbols_of
-from ...planning.vendor import LibraryCall, VendorPath, View, vendor_path
+from ...planning.plan import Variant
 from ...runtime.check import ranked_schedules
 from ...runtime.spec import Spec
+from ...strategies.schedule import Schedule
+from ...strategies.vendor import VENDOR
 
 Values = Mapping[str, int]  # of a region's symbols, by name
 
@@ -25,19 +26,14 @@ class Traffic:
 
 
 def variant_for(spec: Spec, values: Values) -> Variant:
-    sizes = {axis: evaluate(getattr(spec.region, axis), values) for axis in "mnk"}
-    return next(each for each in spec.plan.variants if all(sizes[axis] <= limit for axis, limit in each.limits))
+    return spec.plan.variant_at({axis: evaluate(getattr(spec.region, axis), values) for axis in "mnk"})
 
 
 def planned_schedule(spec: Spec, variant: Variant) -> Schedule:
     """What runs unless it spills or loses a timing."""
     if isinstance(spec.candidate, int):
         return ranked_schedules(spec, variant)[: spec.candidate + 1][-1]
-    return VENDOR if spec.candidate == "vendor" and has_vendor_path(spec) else variant.schedule
-
-
-def has_vendor_path(spec: Spec) -> bool:
-    return isinstance(vendor_path(spec.region, spec.target), VendorPath)
+    return VENDOR if spec.candidate == "vendor" and not spec.vendor_refusal else variant.schedule
 
 
 def traffic(spec: Spec, schedule: Schedule, values: Values) -> Traffic:
@@ -48,10 +44,10 @@ def traffic(spec: Spec, schedule: Schedule, values: Values) -> Traffic:
 def _traffic(spec: Spec, schedule: Schedule, items: tuple[tuple[str, int], ...]) -> Traffic:
     values = dict(items)
     region = spec.region
-    plan = plan_launch("counted", region, schedule, spec.target, evaluate(region.m, values))
-    calls = [step for step in plan.steps if isinstance(step, LibraryCall)]
-    workspaces = plan.workspaces
-    parts = [step.kernel.context.region for step in plan.steps if isinstance(step, KernelLaunch)]
+    steps = list(schedule.steps(spec.problem(variant_for(spec, values))))
+    calls = [step for step in steps if isinstance(step, LibraryCall)]
+    workspaces = [step.buffer for step in steps if isinstance(step, Allocate)]
+    parts = [step.region for step in steps if isinstance(step, KernelStep)]
     buffers = {each.name: each for each in (*(b for part in parts for b in part.buffers), *region.buffers, *workspaces)}
     workspaces += [buffers[each.result.tensor] for each in calls if each.allocates]
     moved = sum(kernel_bytes(part, values) for part in parts)

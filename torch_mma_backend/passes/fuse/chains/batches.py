@@ -11,7 +11,7 @@ from ....ir.dtype import DType
 from ....ir.program import Builder, Memory, Op, loads
 from ....ir.region import Region, Section
 from ....ir.sizes import normal
-from ....planning.chains.planner import partners_pay
+from ....planning.payoffs import partners_pay
 from ..cut import fold_sums
 from .links import Pair
 

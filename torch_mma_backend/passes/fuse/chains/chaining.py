@@ -5,12 +5,12 @@ An intermediate that anything else reads, as a backward pass does, is stored as 
 
 from dataclasses import replace
 
+from ....families.back_to_back.layout import chain_refusal
 from ....ir.chains import forwarding_problems, loaded
 from ....ir.indexing import Access, spread
 from ....ir.program import Memory
 from ....ir.region import Buffer, Region
-from ....planning.chains.layout import refusal
-from ....planning.chains.planner import chain_pays
+from ....planning.payoffs import chain_pays
 from .links import Pair
 
 
@@ -30,10 +30,9 @@ def chained(pair: Pair) -> tuple[Region, str] | None:
     intermediates = dict.fromkeys([*writer.intermediates, *(each for each in writer.outputs if each in reader.inputs)])
     chain = pair.with_buffers(replace(writer, sections=sections, intermediates=tuple(intermediates)))
     chain = _with_dense_intermediates(chain)
-    if refusal(chain):
+    if chain_refusal(chain) or not chain_pays(chain, writer, reader, pair.sizes(chain), pair.target):
         return None
-    verdict = chain_pays(chain, writer, reader, pair.sizes(chain), pair.target)
-    return (chain, verdict.reason) if verdict.taken else None
+    return chain, f"{len(chain.products)} products are chained, so rows pass between them on chip"
 
 
 def _with_dense_intermediates(region: Region) -> Region:

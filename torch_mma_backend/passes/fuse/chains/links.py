@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
+from ....analysis.ranges import LARGE, Sizes, sizes_near
+from ....families.back_to_back.layout import link_refusal
 from ....ir.chains import loaded, renamed
-from ....ir.plan import Sizes
 from ....ir.region import Region
 from ....ir.sizes import typical
 from ....ir.verify import verify_region
-from ....planning.chains.layout import link_refusal
-from ....planning.ranges import LARGE, sizes_near
 from ....targets import Target
 from ...custom_ops.region import REGION
 from ...graph.nodes import example_elements

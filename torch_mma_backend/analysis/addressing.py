@@ -1,0 +1,104 @@
+"""What an access allows: TMA, and 32-bit offsets."""
+
+from dataclasses import dataclass, replace
+
+from ..ir.dtype import DType
+from ..ir.indexing import Access, Term
+from ..ir.pairs import TwoTensors
+from ..ir.program import Memory
+from ..ir.region import Region
+from ..ir.sizes import Size, bounds, divides, is_static, monomials, normal, prod
+from ..targets import Target
+from ..targets.hazards import SMALL_TMA_TENSOR
+
+INT32_LIMIT = 2**31
+# Indices run past a size by up to a tile before they are masked.
+_TILE_MARGIN = 2**16
+SMALL_TMA_BYTES = 128 * 1024
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An access that TMA can describe: strided along its axes, and contiguous along the last."""
+
+    axes: tuple[str, ...]
+    strides: tuple[Size, ...]
+    unproven: tuple[Size, ...]  # strides and offsets whose alignment only the launch can check
+    runs: Term | None = None  # where columns come in evenly spaced runs, as half of each head does: which run
+    halves: Size | None = None  # where one dot takes two weights: how far apart they lie
+
+
+def as_matrix(memory: Memory | None, dtype: DType, axes: str) -> Matrix | None:
+    if memory is None or memory.tiles or memory.gather or isinstance(memory, TwoTensors) or dtype is DType.BOOL:
+        return None
+    access, halves = memory.without("h").access, memory.access.stride("h") or None
+    access, runs = _within_runs(access) if "k" in axes else (access, None)
+    inner = access.contiguous_axis()
+    if inner is None or inner not in axes or (halves and inner != "k") or not access.axes <= {"b", *axes}:
+        return None
+    order = (*(access.axes & {"b"}), axes.replace(inner, ""), inner)
+    strides = tuple(access.stride(axis) for axis in order)
+    if any(stride in (None, 0) for stride in strides):
+        return None
+    doubtful = [
+        size
+        for size in (*strides[:-1], access.offset, runs.stride if runs else 0, halves or 0)
+        if not divides(16 // dtype.bytes, size)
+    ]
+    return None if any(map(is_static, doubtful)) else Matrix(order, strides, tuple(doubtful), runs, halves)
+
+
+def _within_runs(access: Access) -> tuple[Access, Term | None]:
+    """`n // 64 * a + n % 64 * b` as `n * b`, and the first term. A descriptor gives the runs a dimension."""
+    columns = sorted(access.along("n"), key=lambda term: not term.subaxis.leading)
+    if len(columns) != 2 or access.contiguous_axis() != "k":
+        return access, None
+    runs, within = columns
+    length = within.subaxis.extent
+    if (runs.subaxis.step, within.subaxis.step) != (length, 1) or not is_static(length) or length.bit_count() != 1:
+        return access, None
+    others = (term for term in access.terms if term not in columns)
+    return Access((*others, Term(replace(within.subaxis, leading=True), within.stride)), access.offset), runs
+
+
+def doubtful_tma_bytes(memory: Memory, dtype: DType, target: Target) -> Size | None:
+    """The bytes that a tensor spans, if it has gaps and may be small enough for `SMALL_TMA_TENSOR`."""
+    span = normal(memory.access.span - memory.access.offset)
+    is_dense = span == prod(term.subaxis.extent for term in memory.access.terms)
+    spanned = normal(span * dtype.bytes)
+    if is_dense or not SMALL_TMA_TENSOR.affects(target) or bounds(spanned)[0] > SMALL_TMA_BYTES:
+        return None
+    return spanned
+
+
+def is_too_small_for_tma(memory: Memory, dtype: DType, target: Target) -> bool:
+    """Whether every call has that hazard. If only some may, the launch checks."""
+    spanned = doubtful_tma_bytes(memory, dtype, target)
+    return spanned is not None and bounds(spanned)[1] <= SMALL_TMA_BYTES
+
+
+def large_offsets(region: Region, target: Target) -> list[Size]:
+    """The quantities that may reach 2**31, and then need 64-bit offsets. A static one does reach it.
+
+    AMD's buffer instructions count in bytes; everything else counts in elements.
+    """
+    in_bytes = target.arch.platform.offsets_in_bytes
+    spans = [
+        normal(memory.span * (region.buffer(memory.tensor).dtype.bytes if in_bytes else 1) - 1)
+        for memory in region.memories()
+    ]
+    spans += [normal(size + _TILE_MARGIN) for size in region.extents]
+    spans = [span for span in spans if bounds(span)[1] >= INT32_LIMIT]
+    if static := [span for span in spans if is_static(span)]:
+        return [max(static)]
+    return _envelope(spans)
+
+
+def _envelope(sizes: list[Size]) -> list[Size]:
+    """Fewer polynomials with the same maximum, or a slightly larger one, since each launch evaluates them."""
+    merged: dict[frozenset[Size], dict[Size, int]] = {}
+    for size in sizes:
+        terms = {prod(factors): c for c, factors in monomials(size) if c > 0}
+        largest = merged.setdefault(frozenset(terms) - {1}, {})
+        largest.update({term: max(c, largest.get(term, 0)) for term, c in terms.items()})
+    return [normal(sum(c * term for term, c in terms.items())) for terms in merged.values()]

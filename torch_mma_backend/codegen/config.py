@@ -1,0 +1,171 @@
+"""How one kernel runs. Each kernel family is a subclass of `Config`, in `families/`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import TYPE_CHECKING, ClassVar
+
+from ..analysis.problem import Cost, Estimate, Problem
+from ..analysis.ranges import LARGE
+from ..errors import Refusal
+from ..ir.dtype import DType
+from ..ir.region import Section
+from ..targets import Target
+from .kernel_ir.nodes import Expr, Index
+
+if TYPE_CHECKING:
+    from .context import Context
+    from .lowering.emitter import Emitter
+    from .lowering.frame import Frame
+    from .lowering.k_loop import KRange
+
+
+class Scheduler(StrEnum):
+    """How a kernel's programs find their tiles."""
+
+    TILE_PER_PROGRAM = "tile per program"
+    PERSISTENT = "persistent"  # one program for each SM, which takes tiles in turn
+    SWEEP = "sweep"  # a program goes along the axis of a reduction, and carries its state from tile to tile
+
+
+class Loads(StrEnum):
+    POINTERS = "pointers"
+    TMA = "tma"
+
+
+@dataclass(frozen=True)
+class Config:
+    """A kernel is right at every size under any valid config; only its speed varies.
+
+    The tile scheduler, the loads and the family's main loop are independent choices.
+    """
+
+    family: ClassVar[str]  # as tuning files and reports name it
+    many_rows: ClassVar[int] = LARGE  # what the last range of a dynamic M is planned for
+
+    tile: tuple[int, int, int]  # along m, n and k, whether or not the operands are swapped
+    warps: int = 4
+    stages: int = 1
+    intrinsic: str | None = None
+    accumulator: DType = DType.F32
+    tf32: bool = False
+    scheduler: Scheduler = Scheduler.TILE_PER_PROGRAM
+    loads: Loads = Loads.POINTERS
+    split_k: int = 1  # the grid has so many programs for each tile, each with a share of K
+    swap: bool = False  # compute the transposed product, with the right operand on the left
+    mfma_size: int = 0  # AMD: Triton's `matrix_instr_nonkdim`; 0 leaves it unset
+    kpack: int = 1  # AMD: how many instructions' worth of K a lane reads from LDS at once
+    streams_weights: bool = False  # the right operand is read once, so its loads bypass L1 (`.cg`)
+    # The refinements, which only a timing can judge
+    dependent_launch: bool = False  # NVIDIA's programmatic dependent launch, PDL
+    warp_specialize: bool = False
+    waves_per_eu: int = 0  # AMD: the occupancy that the register allocator aims for; 0 leaves it free
+
+    # What the search asks
+
+    @classmethod
+    def refusal(cls, problem: Problem) -> Refusal | None:
+        """Why the family has no kernel for the problem."""
+        return None
+
+    @classmethod
+    def configs(cls, problem: Problem) -> Iterable[Config]:
+        """The configs that are worth ranking, for a problem that the family doesn't refuse."""
+        raise NotImplementedError
+
+    def estimate(self, problem: Problem) -> Estimate:
+        raise NotImplementedError
+
+    def refinements(self, target: Target) -> Iterable[Config]:
+        """The variations that max-autotune times, since the cost model can't judge them."""
+        return ()
+
+    def is_valid(self, problem: Problem) -> bool:
+        """Whether a config from a tuning file is right for the problem."""
+        plain = replace(self, dependent_launch=False, warp_specialize=False, waves_per_eu=0)
+        if self.refusal(problem) or self not in (plain, *plain.refinements(problem.target)):
+            return False
+        return plain.is_well_formed(problem) or plain in self.configs(problem)
+
+    def is_well_formed(self, problem: Problem) -> bool:
+        """Whether it is right even if `configs` doesn't offer it, as for the winner of an earlier release."""
+        return False
+
+    @property
+    def shape(self) -> Hashable:
+        """Of the configs that have this in common, only the best is kept as an alternative to the plan."""
+        return self.tile
+
+    @property
+    def needs_alignment(self) -> bool:
+        """Whether a call may turn out unfit for it, and must then run its range's `unaligned` schedule."""
+        return self.loads is Loads.TMA
+
+    # What code generation asks
+
+    def grid(self, context: Context) -> Index:
+        """The number of programs, as the host computes it."""
+        raise NotImplementedError
+
+    def emit(self, out: Emitter, first_program: Index) -> None:
+        """Emits the kernel's body. A grid that is too large is launched in parts, each from its `first_program`."""
+        raise NotImplementedError
+
+    def main_loop(self, section: Section, frame: Frame, k_range: KRange | None, when: Expr | None) -> dict[int, Expr]:
+        """Emits a tile's K loops, and returns each accumulator as an M x N tile: zeros, unless `when` holds."""
+        return {}
+
+    def weights_per_dot(self, section: Section) -> int:
+        """How many of the section's weights share the columns of a tile."""
+        return 1
+
+    @property
+    def subtiles(self) -> int:
+        """In how many parts, side by side, a tile runs its epilogue."""
+        return 1
+
+    @property
+    def uses_wgmma(self) -> bool:
+        return (self.intrinsic or "").startswith("wgmma")
+
+    # What reports say
+
+    @classmethod
+    def decisions(cls, problem: Problem) -> dict[str, str]:
+        """What the family adds to the reasons of a region's plan."""
+        return {}
+
+    def why(self, problem: Problem, cost: Cost, rivals: int) -> str:
+        """Why it is the best of so many candidates."""
+        return (
+            f"{cost.programs} tiles for {problem.target.units} units, {cost.padding:.0%} padding, bound by {cost.bound}"
+        )
+
+    @property
+    def kind(self) -> str:
+        return "persistent" if self.scheduler is Scheduler.PERSISTENT else "tiled"
+
+    @property
+    def traits(self) -> list[str]:
+        """The phrases that the family adds to a description."""
+        return []
+
+    def describe(self, *more: str) -> str:
+        is_persistent = self.scheduler is Scheduler.PERSISTENT
+        phrases = {
+            f"{self.kind} {'x'.join(map(str, self.tile))}, {self.warps} warps, {self.stages} stages": True,
+            **dict.fromkeys(more, True),
+            f"K split {self.split_k} ways": self.split_k > 1,
+            **dict.fromkeys(self.traits, True),
+            f"loads: {self.loads}": is_persistent != (self.loads is Loads.TMA),
+            "dependent launch": self.dependent_launch,
+            "warps specialised": self.warp_specialize,
+            f"{self.waves_per_eu} waves per EU": self.waves_per_eu > 0,
+            "weights streamed past L1": self.streams_weights,
+        }
+        return ", ".join(phrase for phrase, applies in phrases.items() if applies)
+
+    def __str__(self) -> str:
+        return self.describe()

@@ -1,0 +1,113 @@
+"""The steps of one call of a region, as data: kernels, library calls, and the workspaces between them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+from ..analysis.problem import Estimate
+from ..ir.dtype import DType
+from ..ir.region import Buffer, Region
+from ..ir.sizes import Size, Symbol
+from ..targets import Target
+from .config import Config
+from .kernel import Kernel, build_kernel
+from .parameters import Aligned, Guard
+
+
+class StepRole(StrEnum):
+    """What a kernel or a library call does for its candidate, in the report's words."""
+
+    MULTIPLY = "multiply"
+    NORMALISE = "normalise"  # takes the rows' statistics, and writes the operand that follows from them
+    COPY = "copy"  # writes an operand as the library can read it
+    SUM = "sum"  # adds up the parts of a split K, and runs the epilogue
+    MERGE = "merge"  # combines the states that a reduction's sweeps have carried
+    EPILOGUE = "epilogue"  # finishes what the library has multiplied
+
+
+@dataclass(frozen=True)
+class KernelStep:
+    """`suffix` tells it from the candidate's other kernels. Without an estimate, its candidate can only be timed."""
+
+    role: StepRole
+    region: Region
+    config: Config
+    suffix: str = ""
+    estimate: Estimate | None = None
+
+
+@dataclass(frozen=True)
+class View:
+    """`tensor.as_strided(shape, strides, offset)`, whose bytes are read as `dtype` if that is given."""
+
+    tensor: str
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size = 0
+    dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """`torch.<function>(*arguments, **options, out=result)`. An argument that is None is a scale of 1."""
+
+    function: str
+    arguments: tuple[View | None, ...]
+    options: tuple[tuple[str, View | DType | float | bool], ...]
+    result: View
+    allocates: bool = False  # the function has no `out`, and returns the result's tensor
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """A workspace. It comes from torch's allocator on each call, which is safe across streams and in CUDA graphs."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Release:
+    """A workspace goes back before the call ends, so that a long chain needs only two at a time."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Bind:
+    """Gives a symbol its value for the steps that follow."""
+
+    symbol: Symbol
+    value: int
+
+
+Step = KernelStep | LibraryCall | Allocate | Release | Bind
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A candidate's steps with their kernels built. A call that fails one of the guards runs the fallback instead."""
+
+    name: str
+    region: Region
+    steps: tuple[Step, ...]
+    built: Mapping[str, Kernel]  # by suffix, so each one once, however often it is launched
+    fallback: "Launch | None" = None
+
+    @staticmethod
+    def build(name: str, region: Region, steps: tuple[Step, ...], target: Target) -> "Launch":
+        """Each kernel's name is `name` and its step's suffix."""
+        kernels = {step.suffix: step for step in steps if isinstance(step, KernelStep)}
+        built = {
+            suffix: build_kernel(name + suffix, step.region, step.config, target) for suffix, step in kernels.items()
+        }
+        return Launch(f"launch_{name}", region, steps, built)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(self.built.values())
+
+    @property
+    def guards(self) -> list[Guard]:
+        """What a call must meet. The allocator aligns a workspace, so that needs no guard."""
+        given = {Aligned(step.buffer.name) for step in self.steps if isinstance(step, Allocate)}
+        return list(dict.fromkeys(guard for kernel in self.kernels for guard in kernel.guards if guard not in given))

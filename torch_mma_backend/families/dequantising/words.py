@@ -1,0 +1,87 @@
+"""Loads codes as 32-bit words, so that each lane gets those whose weights the matrix instruction wants from it.
+
+Four lanes share a row of the instruction's left operand, and each takes a quarter of a k_group's words. The shapes here
+lead Triton to that layout. Any other would be right too, but would send the widened weights through shared memory.
+"""
+
+from dataclasses import replace
+
+from ...codegen.config import Config
+from ...codegen.kernel_ir import ops
+from ...codegen.kernel_ir.nodes import Expr, Induction, Type, binary
+from ...codegen.lowering.emitter import Emitter
+from ...codegen.lowering.frame import Frame
+from ...codegen.lowering.pointers import Pointers
+from ...ir.dtype import DType
+from ...ir.program import Memory
+from .reading import LANES, MAX_K_GROUP, Words
+
+
+def load_words(packing: Words, frame: Frame, k_group: int) -> list[Expr]:
+    """For each k_group of the round, its words as [n, words]."""
+    out, memory, in_word = frame.out, packing.memory, len(packing.fields.order)
+    if packing.fields.dtype is not DType.I32:
+        memory = replace(memory, tensor=out.viewed_as(memory.tensor, DType.I32))
+    if out.context.config.mfma_size:
+        along_k = memory.access.along("k")[0].stride == 1
+        load = _load_by_lane if along_k else load_tile
+        return [load(memory, each) for each in frame.cut("k", k_group)]
+    depth = frame.shape[1] if is_split_for_wgmma(packing, out.context.config) else min(MAX_K_GROUP, frame.shape[1])
+    loaded = [load_tile(memory, each) for each in frame.cut("k", depth)]
+    return [piece for words in loaded for piece in _split(out, words, k_group // in_word)]
+
+
+def is_split_for_wgmma(packing: Words, config: Config) -> bool:
+    """Whether words and their short scales are loaded for a whole round, and then split into k_groups.
+
+    Two loads that meet in the weights compete for their layout. For wgmma, Triton finds the right one only if it has
+    to split both; for mma.sync, only if it splits neither, and the words are loaded first.
+    """
+    return bool(packing.short_scale) and config.uses_wgmma
+
+
+def load_tile(memory: Memory, frame: Frame) -> Expr:
+    pointers = Pointers.of(memory, frame, whole=True)
+    return frame.out.let("words", pointers.load(pointers.in_loop(), 0, _cache_hint(frame.out)))
+
+
+def _cache_hint(out: Emitter) -> str | None:
+    return ".cg" if out.context.config.streams_weights else None
+
+
+def _split(out: Emitter, words: Expr, width: int) -> list[Expr]:
+    """Splits a load into k_groups of `width` words.
+
+    With the columns and the lanes innermost, they leave shared memory as wanted.
+    """
+    columns, count = words.shape[0], words.shape[1] // width
+    if count == 1:
+        return [words]
+    by_lane = ops.permute(ops.reshape(words, (columns, count, LANES, width // LANES)), (3, 0, 2, 1))
+    pieces = [ops.reshape(by_lane, (*by_lane.shape[:3], *(2,) * (count.bit_length() - 1)))]
+    while len(pieces) < count:
+        half = Type(DType.I32, pieces[0].shape[:-1])
+        halves = [out.unpack(ops.call("tl.split", each), even=half, odd=half) for each in pieces]
+        pieces = [pair[i] for i in range(2) for pair in halves]
+    return [out.let("words", ops.reshape(ops.permute(each, (1, 2, 0)), (columns, width))) for each in pieces]
+
+
+def _load_by_lane(memory: Memory, frame: Frame) -> Expr:
+    """For MFMA, whose words then pass through neither LDS nor shuffles.
+
+    Triton deals the rows of a load to lanes in order. So the load has a row for each lane: of 64, lane i takes column
+    `i % 16` of the weights, and quarter `i // 16` of its words.
+    """
+    out, columns, (along_k,) = frame.out, frame.shape[0], memory.access.along("k")
+    words = frame.coarse("k", along_k.subaxis.step).spans["k"]
+    lane, each = out.let("lane", out.arange(columns * LANES)), words.size // LANES
+    rows = frame.with_span("n", frame.spans["n"].at(out, lane // 64 * 16 + lane % 16))
+    start = lane // 16 % LANES * each
+    assert isinstance(start, Expr)
+    word = out.let("word", words.first + ops.place(start, 0, 2) + ops.place(out.arange(each), 1, 2))
+    first = Pointers.of(memory.without("k"), rows).addresses() + word
+    pointers = out.let("word_ptrs", Induction(first, words.stride, first.type))
+    mask = ops.both([rows.mask("n"), words.mask and binary("<", word, words.end - words.moved)])
+    loaded = ops.load(pointers, mask, 0, cache_modifier=_cache_hint(out))
+    by_lane = ops.reshape(loaded, (columns // 16, LANES, 16, each))
+    return out.let("words", ops.reshape(ops.permute(by_lane, (0, 2, 1, 3)), (columns, words.size)))

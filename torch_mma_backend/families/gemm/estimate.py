@@ -1,0 +1,254 @@
+"""The shared memory, the registers and the work that one tile of a GEMM takes."""
+
+import math
+from dataclasses import replace
+from functools import cached_property, lru_cache
+
+from ...analysis.problem import Cost, Estimate, Problem, Resources
+from ...analysis.work import Loop, Operand, SectionWork, Work
+from ...codegen.config import Config, Loads, Scheduler
+from ...ir.dtype import DType
+from ...ir.region import Scaling
+from ...ir.sizes import cdiv
+from ...targets import Family, Intrinsic
+from ..timing import ProgramWork, matrix_rate, predict_grid
+
+_BASE_REGISTERS = 24
+# Registers for each MX element that a lane widens, counted in compiled kernels. A fragment's nibble takes twice this.
+_WIDENED_TILE, _WIDENED_MMA_FRAGMENT, _WIDENED_MFMA_FRAGMENT = 0.7, 0.25, 0.15
+_WIDENING = 4  # instructions that scale an MX element and make it a bf16, at the least
+_LINE = 128  # bytes
+
+# Fitted, as `timing.py` describes
+_UNREAD_LINE = 0.55  # what the unread part of a cache line costs, as a share of reading it
+_CONVERSION = 2  # instructions that widen and repack a computed operand's element, beside its program's own
+
+
+class GemmEstimate(Estimate):
+    """Families with another main loop override the public methods below `predict`."""
+
+    def __init__(self, problem: Problem, work: Work, config: Config) -> None:
+        self.problem = problem
+        self.work = work
+        self.config = config
+        self.target = problem.target
+        self.uses_tma = config.loads is Loads.TMA
+        self.sections = (work.rounded_in_registers if config.tf32 and not self.uses_tma else work).sections
+        self.intrinsic = _intrinsics(problem).get(config.intrinsic)
+        self.reads_shared = self.intrinsic is not None and not self.intrinsic.family.in_registers
+        # For want of an instruction that takes them, both operands are scaled and widened to bf16 in registers.
+        self.widens_mx = work.scaling is Scaling.MX and self.intrinsic is not None and not self.intrinsic.scaled
+        self.lanes = config.warps * self.target.arch.warp_size
+
+    @cached_property
+    def programs(self) -> int:
+        work = self.work
+        m, n, _ = self.config.tile
+        rows = min(work.m, work.groups) * cdiv(cdiv(work.m, work.groups), m) if work.groups > 1 else cdiv(work.m, m)
+        return work.batch * rows * self.config.split_k * sum(cdiv(part.n, n) for part in self.sections)
+
+    @cached_property
+    def resources(self) -> Resources:
+        config = self.config
+        shared = max(map(self.shared_bytes, self.sections))
+        found = Resources.of(
+            self.target, config.warps, shared, _BASE_REGISTERS + int(max(map(self.registers, self.sections)))
+        )
+        if not (self.intrinsic and self.intrinsic.family is Family.TCGEN05):
+            return found
+        rows, columns = config.tile[1::-1] if config.swap else config.tile[:2]
+        columns *= max(part.accumulators for part in self.sections) * max(rows // 128, 1)
+        if config.scheduler is Scheduler.PERSISTENT:
+            columns *= 2  # the next tile's sums begin during this tile's epilogue
+        return replace(found, resident=min(found.resident, self.target.arch.tensor_memory_columns // columns))
+
+    def predict(self, resources: Resources) -> Cost:
+        grid = self._program_work(), self.programs, self.work.bytes, self.rate()
+        return predict_grid(self.work, *grid, self.config, resources, self.target)
+
+    def rate(self) -> float:
+        """The FLOP/s that the whole chip reaches in the K loop."""
+        return matrix_rate(self.work, self.config, self.intrinsic, self.target)
+
+    def weight_instructions(self, weight: Operand) -> float:
+        """The vector instructions that each element of a right operand takes before its dot."""
+        return self._prologue(weight, on_the_left=self.config.swap)
+
+    def shared_bytes(self, part: SectionWork) -> int:
+        config = self.config
+        m, n, k = config.tile
+        if self.reads_shared and self.widens_mx:
+            codes = sum(elements * operand.bytes for operand, elements in self.tiles(part.loops[0]))
+            return int(codes * max(config.stages - 1, 1)) + (m if config.swap else n) * k * DType.BF16.bytes
+        # The stage that is being multiplied needs no buffer if its fragments are in registers.
+        holds_every_stage = self.reads_shared or self.uses_tma or self.target.arch.loads_into_lds
+        buffers = config.stages if holds_every_stage else max(config.stages - 1, 1)
+
+        def staged(operand: Operand, elements: int) -> float:
+            return elements * (
+                max(operand.bytes, 0.5) * buffers + self.is_stored_again(operand) * self.work.operand_bytes
+            )
+
+        total = max(sum(staged(*tile) for tile in self.tiles(loop)) for loop in part.loops)
+        if self.widens_mx:
+            total += sum(elements for _, elements in self.tiles(part.loops[0])) / Scaling.MX.block_size
+        if self.uses_tma:
+            total += m * n // config.subtiles * part.traffic
+        return int(total) + self.target.arch.platform.barrier_bytes
+
+    def is_stored_again(self, operand: Operand) -> bool:
+        """Whether an operand goes to shared memory a second time, as the instruction takes it."""
+        is_transposed = self.work.operand_bytes != 2 and not operand.k_contiguous
+        return (operand.computed or operand.swizzled or is_transposed) and not self._converts_fragments(operand)
+
+    def registers(self, part: SectionWork) -> float:
+        """What a lane needs for a section, in its K loops or in its epilogue."""
+        config = self.config
+        tile = config.tile[0] * config.tile[1] / self.lanes
+        accumulators = part.accumulators * tile * max(config.accumulator.bytes / 4, 0.5)
+        in_loop = max(map(self.loop_registers, part.loops)) + tile * self.sums_rounds_apart
+        if self.intrinsic is None or self.intrinsic.family is not Family.TCGEN05:  # whose sums are in tensor memory
+            in_loop += accumulators
+        in_epilogue = tile * _epilogue_registers(part) / config.subtiles if config.split_k == 1 else 0
+        return max(in_loop, accumulators + in_epilogue)
+
+    @property
+    def sums_rounds_apart(self) -> bool:
+        """Whether a round of the K loop has a sum of its own, beside the accumulator."""
+        return self.work.scaling is Scaling.BLOCK or (self.work.promotes and self.target.arch.truncates_fp8_sums)
+
+    def loop_registers(self, loop: Loop) -> float:
+        """The registers that a K loop needs beside its accumulators."""
+        m, n, k = self.config.tile
+        loading = sum(self._loading(*tile) for tile in self.tiles(loop))
+        if self.intrinsic is None:
+            return loading + 3 * (m * n / self.lanes) ** 0.5 * min(k, 16) * self.work.operand_bytes / 4
+        if self.reads_shared:
+            return loading + (_WIDENED_TILE * (m + n) * k / self.lanes if self.widens_mx else 0)
+        return loading + self._fragments(loop, self.intrinsic)
+
+    def tiles(self, loop: Loop) -> list[tuple[Operand, int]]:
+        """Each operand of a loop, with the elements of its tile."""
+        m, n, k = self.config.tile
+        return [(loop.lhs, m * k), *((rhs, n * k) for rhs in loop.rhs)]
+
+    def _loading(self, operand: Operand, elements: int) -> float:
+        """The registers for an operand's addresses, its loads in flight and its prologue."""
+        arch = self.target.arch
+        lane_elements = elements / self.lanes
+        lane_bytes = lane_elements * operand.bytes
+        total = 0 if self.uses_tma else lane_bytes / operand.load_bytes * arch.platform.address_registers
+        in_flight = lane_bytes / min(operand.load_bytes, 4)
+        if not arch.platform.has_cp_async:
+            total += in_flight * max(self.config.stages - 1, 1)
+            if not (operand.k_contiguous or arch.loads_into_lds):
+                total += in_flight / 2  # it is transposed in registers, on its way to LDS
+        elif operand.load_bytes < 4:
+            total += in_flight
+        if self.intrinsic and self._converts_fragments(operand):
+            total += lane_elements * min(self.intrinsic.k / self.config.tile[2], 1)
+        elif operand.computed:
+            total += lane_elements
+        if operand.swizzled and arch.platform.has_cp_async:
+            total += lane_elements / 2  # it comes back from shared memory to be reordered
+        return total
+
+    def _fragments(self, loop: Loop, intrinsic: Intrinsic) -> float:
+        """The registers in which a warp holds its rows of A and its columns of B for a stretch of K."""
+        config = self.config
+        arch = self.target.arch
+        m, n, k = config.tile
+        rows = min((m * n / config.warps) ** 0.5, m, n)
+        columns = m * n / config.warps / rows
+        # LLVM reads twice as far ahead, unless Triton's ping-pong schedule cuts the tile of 8 warps into slices.
+        plays_ping_pong = config.warps == 8 and config.kpack == 1 and config.mfma_size
+        reads_ahead = not (arch.platform.has_cp_async or arch.loads_into_lds or plays_ping_pong)
+        depth = min(k * self.work.operand_bytes, 128 if reads_ahead else 64)
+        total = (rows + columns * len(loop.rhs)) * depth / 4 / arch.warp_size
+        if intrinsic.layouts:  # lanes may hold copies of each other's elements
+            total *= intrinsic.layouts.a.per_lane * arch.warp_size / (intrinsic.m * intrinsic.k * intrinsic.blocks)
+        if self.widens_mx:
+            widened = _WIDENED_MMA_FRAGMENT if intrinsic.family is Family.MMA_SYNC else _WIDENED_MFMA_FRAGMENT
+            total += widened / max(loop.lhs.bytes, loop.rhs[0].bytes, 0.5) * (rows + columns) * k / arch.warp_size
+        return total
+
+    def _converts_fragments(self, operand: Operand) -> bool:
+        """Whether a computed operand waits in shared memory as it was stored, and is converted a fragment at a time."""
+        whole_bytes = operand.computed and operand.bytes >= 1 and operand.load_bytes >= 4 and not operand.swizzled
+        return whole_bytes and bool(self.intrinsic) and not self.reads_shared and self.target.arch.platform.has_cp_async
+
+    def _program_work(self) -> ProgramWork:
+        config = self.config
+        m, n, k = config.tile
+        program = ProgramWork()
+        rows = min(m, cdiv(self.work.m, self.work.groups))
+        all_columns = max(sum(cdiv(part.n, n) for part in self.sections), 1)
+        for loop in self.work.statistics:
+            program.fetched += loop.k * rows * loop.lhs.bytes
+            program.arithmetic += loop.k * m * (loop.lhs.arithmetic + 1)
+        for part in self.sections:
+            share = cdiv(part.n, n) / all_columns
+            columns = min(n, part.n)
+            program.stored += share * rows * columns * part.traffic
+            if config.split_k == 1:
+                program.arithmetic += share * m * n * part.arithmetic
+            for loop in part.loops:
+                steps = share * cdiv(loop.k, k * config.split_k)
+                program.steps += steps
+                program.flops += steps * 2 * m * n * k * len(loop.rhs)
+                program.fetched += steps * k * rows * _weighted_bytes(loop.lhs, m, k)
+                program.arithmetic += steps * k * m * self._prologue(loop.lhs, on_the_left=not config.swap)
+                for rhs in loop.rhs:
+                    program.fetched += steps * k * columns * _weighted_bytes(rhs, n, k)
+                    program.arithmetic += steps * k * n * self.weight_instructions(rhs)
+                if self.widens_mx:
+                    program.arithmetic += steps * k * (m + n * len(loop.rhs)) * _WIDENING
+                # wgmma and tcgen05 read their right operand from shared memory only.
+                if self.reads_shared and (loop.lhs if config.swap else loop.rhs[0]).computed:
+                    program.restagings += steps
+        return program
+
+    def _prologue(self, operand: Operand, *, on_the_left: bool) -> float:
+        """Instructions for each element of an operand, counting every warp that computes it."""
+        if not operand.computed:
+            return operand.arithmetic
+        instructions = operand.arithmetic + _CONVERSION
+        if (intrinsic := self.intrinsic) is None:
+            return instructions
+        if self.reads_shared:
+            return instructions if on_the_left else 2 * instructions  # it is also stored again
+        warps = self.config.warps
+        m, n = self.config.tile[1::-1] if self.config.swap else self.config.tile[:2]
+        copies = warps * intrinsic.m * intrinsic.n / (m * n)  # warps with no sums of their own repeat others
+        if intrinsic.family is Family.MMA_SYNC:
+            # Each warp converts its own fragments. Triton lays 4 warps out 2 by 2 on 64x64, and 1 by 4 on 16x128.
+            down = min(2 ** math.ceil(math.log2(warps * m / n) / 2), warps, m / intrinsic.m)
+            copies = max(copies, warps / max(down, 1) if on_the_left else down)
+        return instructions * max(copies, 1)
+
+
+@lru_cache(maxsize=16)
+def _intrinsics(problem: Problem) -> dict[str | None, Intrinsic]:
+    """The target's instructions by name. Where several share a name, it stands for the one of the problem's types."""
+    every = *problem.selection.intrinsics, *problem.target.arch.intrinsics
+    return {intrinsic.name: intrinsic for intrinsic in reversed(every)}
+
+
+def _epilogue_registers(part: SectionWork) -> float:
+    """The registers that each element of the tile needs beside its sum. Loaded tiles arrive all at once."""
+    registers = 0.25 + (part.traffic - part.stored_bytes) / 4
+    if part.tiles > 2:
+        registers += 0.25
+    if part.load_bytes < 8:
+        registers += 1.5  # elements that are stored one by one each need an address
+    if part.reductions > 1:
+        registers += 0.5  # the tile outlives its first reduction
+    if part.arithmetic > 16:
+        registers += 0.25
+    return registers
+
+
+def _weighted_bytes(operand: Operand, side: int, depth: int) -> float:
+    """Bytes, weighted by how many load instructions they take, and by the cache lines that they leave half read."""
+    row = _LINE if operand.swizzled or side == 1 else operand.bytes * (depth if operand.k_contiguous else side)
+    return operand.bytes * max(8 / operand.load_bytes, 1) * (1 + _UNREAD_LINE * (_LINE / min(max(row, 16), _LINE) - 1))

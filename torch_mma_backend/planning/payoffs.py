@@ -1,0 +1,133 @@
+"""Whether a fusion pays, by the cost model: a prologue, the parts of a `cat`, a shared norm, a back-to-back GEMM."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from ..analysis.problem import LAUNCH, Problem
+from ..analysis.ranges import LARGE, Sizes, sizes_near
+from ..analysis.sectors import waste
+from ..analysis.work import arithmetic, bytes_read, share, summarise
+from ..errors import Cause, Refusal
+from ..families import configs_for
+from ..ir.dtype import DType
+from ..ir.program import Memory, Program, loads
+from ..ir.region import Product, Region, plain
+from ..ir.sizes import Size, bounds, is_static, typical
+from ..strategies import STRATEGIES
+from ..strategies.schedule import Fused
+from ..targets import Target
+from .search import LEAST_GAIN, planned
+
+HANDOFF_RUNS = (128, 64)  # columns that make one partial sum of a shared norm. A tile of the writer holds whole runs.
+_NORMALISED_ROWS = 32
+_TYPICAL = 256
+_TILE = 128
+_L2_SPEEDUP = 3
+# Of a compute-bound product's time: what it loses once an operand has to pass through registers.
+_PIPELINE_LOSS = 0.15
+_LEAST_BYTES = 2**23  # Below this the rows stay in L2 anyway, and what is left to save a CUDA graph saves too.
+
+
+def has_few_rows(m: Size) -> bool:
+    """Whether some call has so few that a norm may be cheaper in each tile's prologue than as a kernel of its own."""
+    return bounds(m)[0] <= _NORMALISED_ROWS
+
+
+def prologue_refusal(
+    program: Program, axes: str, extents: tuple[Size, Size, Size], target: Target, grouped: bool = False
+) -> Refusal | None:
+    """Why an operand's program should not be fused into its K loop.
+
+    `extents` are the operand's two sizes, and the other operand's, along which it is recomputed.
+    """
+    dtype = program[-1].dtype
+    from_16_bits = any(op.dtype.bits <= 16 for op, _ in loads(program))
+    if dtype is DType.F64 and from_16_bits and not target.arch.platform.widens_16_bits_to_f64:
+        return Refusal(Cause.TARGET, "on NVIDIA, Triton can't compile an f64 operand that comes from 16 bits or fewer")
+    if any(op.kind == "statistic" for op in program):
+        return None  # each range of rows is planned both with it and with a first kernel that computes it
+    if grouped and program[-1].memory and program[-1].memory.gather:
+        return None  # a grouped product loads through pointers anyway
+    first, second, other = (typical(size, _TYPICAL) for size in extents)
+    elements, repeats = first * second, -(-other // _TILE)
+
+    def loaded(memory: Memory, size: int) -> float:
+        """Bytes for each element. A gather can't bring in more than its table, such as the groups' scales."""
+        wanted = size * share(memory, axes) * waste(memory, size, axes)
+        return (
+            min(wanted, size * memory.span / max(elements, 1)) if memory.gather and is_static(memory.span) else wanted
+        )
+
+    read = sum(loaded(memory, op.dtype.bytes) for op, memory in loads(program))
+    useful = min(bytes_read(program, axes), read)
+    if read < dtype.bytes:
+        return None  # the operand is narrower in memory than in the product
+    saved = LAUNCH + 2 * elements * dtype.bytes / target.bandwidth
+    per_element = 2 * arithmetic(program, axes) / target.vector_peak + (read - dtype.bytes) / (
+        _L2_SPEEDUP * target.bandwidth
+    )
+    added = elements * ((repeats - 1) * per_element + _PIPELINE_LOSS * 2 * other / target.peak(dtype))
+    if elements * (read - useful) / target.bandwidth > saved:
+        return Refusal(Cause.COST, f"its strided loads would move {read / useful:.0f} times the bytes that they want")
+    if added + elements * (read - useful) / target.bandwidth <= saved:
+        return None  # it saves writing the operand
+    return Refusal(
+        Cause.COST, f"it would be recomputed for each of {repeats} tiles, which costs more than writing it once"
+    )
+
+
+def parts_pay(parts: Sequence[Product], side: int, batch: Size, m: Size, n: Size, target: Target) -> bool:
+    """Whether to read the operand on this side from the parts of a `cat`, each in a K loop of its own."""
+    dtype, k = parts[0].operands[side][-1].dtype, sum(each.k for each in parts)
+    lines, other = (typical(size, _TYPICAL) for size in ((m, n) if side == 0 else (n, m)))
+    saved = LAUNCH + 2 * typical(batch, 1) * lines * k * dtype.bytes / target.bandwidth
+    # Loads of single elements take several times as long.
+    misaligns = k * dtype.bytes % 16 == 0 and any(each.k * dtype.bytes % 16 for each in parts)
+    loss = 2 if misaligns else _PIPELINE_LOSS if any(plain(each.operands[side]) is None for each in parts) else 0.05
+    return loss * 2 * typical(batch, 1) * lines * k * other / target.peak(dtype) <= saved
+
+
+def handoff_pays(before: tuple[Region, Region], after: tuple[Region, Region], target: Target) -> bool:
+    """Whether a writer and a reader gain by sharing the norm between them, as `passes/fuse/handoff.py` has them do.
+
+    Before, a kernel of Inductor's reads the rows and writes the operand.
+    """
+
+    def seconds(regions: tuple[Region, Region]) -> float:
+        return sum(_seconds(region, sizes_near(region, LARGE), target) for region in regions)
+
+    reader = before[1]
+    norm = LAUNCH + 2 * reader.m * reader.k * reader.products[0].lhs[-1].dtype.bytes / target.bandwidth
+    return seconds(after) <= norm + seconds(before)
+
+
+def chain_pays(chain: Region, writer: Region, reader: Region, sizes: Sizes, target: Target) -> bool:
+    """Whether one kernel for `chain` beats its two halves, each run as best it can be. The first may be a chain."""
+    if _stays_in_l2(chain, sizes):
+        return False
+    return _seconds(chain, sizes, target) * LEAST_GAIN <= _seconds(writer, sizes, target) + _seconds(
+        reader, sizes, target
+    )
+
+
+def partners_pay(both: Region, flat: Region, batched: Region, sizes: Sizes, target: Target) -> bool:
+    """Whether one batched region beats a product over all rows and a batched one. Short sequences pad their tiles."""
+    if _stays_in_l2(both, sizes):
+        return False
+    apart = _seconds(flat, replace(sizes, batch=1, m=sizes.batch * sizes.m), target) + _seconds(batched, sizes, target)
+    return _seconds(both, sizes, target) * LEAST_GAIN <= apart
+
+
+def _stays_in_l2(region: Region, sizes: Sizes) -> bool:
+    return sizes.batch * sizes.m * summarise(region, sizes).row_bytes < _LEAST_BYTES
+
+
+@lru_cache(maxsize=256)
+def _seconds(region: Region, sizes: Sizes, target: Target) -> float:
+    """The time of the region as it is fused. A rival would undo the fusion in question, so that doesn't count."""
+    problem = Problem(region, target, replace(sizes_near(region, sizes.m), batch=sizes.batch, m=sizes.m))
+    if not any(strategy.is_rival and not strategy.refusal(problem) for strategy in STRATEGIES):
+        return planned(problem).candidate(problem).seconds
+    return min((Fused(config).candidate(problem).seconds for config in configs_for(problem)), default=math.inf)

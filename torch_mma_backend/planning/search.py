@@ -1,0 +1,161 @@
+"""The search: every strategy's candidates for each range of sizes, filtered, and ranked by the sum of their steps."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cache, lru_cache
+
+from ..analysis.accumulator import accumulator_cast
+from ..analysis.narrow_dimension import narrow_dimension
+from ..analysis.problem import Problem
+from ..analysis.ranges import LARGE, size_ranges, sizes_near
+from ..families import families_for
+from ..ir.region import Region
+from ..ir.sizes import typical
+from ..strategies import STRATEGIES
+from ..strategies.schedule import Candidate, Schedule, Search
+from ..targets import Target
+from .filters import apply_filters
+from .plan import Plan, Removal, Variant
+
+_ALTERNATIVES = 5
+_FEWEST_ALTERNATIVES = 2  # so that something can step in, even where the filters leave one candidate
+_INVARIANT_ROWS = 256
+LEAST_GAIN = 1.02  # less is within the model's noise
+
+
+@lru_cache(maxsize=1024)
+def plan_region(region: Region, target: Target, batch_invariant: bool = False) -> Plan:
+    *problems, last = (Problem(region, target, sizes, limits) for limits, sizes in size_ranges(region))
+    family = families_for(last)[0]
+    if (rows := typical(region.m, family.many_rows)) != last.sizes.m:
+        last = replace(last, sizes=replace(last.sizes, m=rows))
+    variants = [_invariant(region, target)] if batch_invariant else _merged([*map(_variant, [*problems, last])])
+    narrow = narrow_dimension(region.m, region.n)
+    accumulator = variants[-1].schedule.config.accumulator
+    result = region.types.result
+    is_narrowed = accumulator_cast(accumulator, result) == "upcast"
+    cast = f"narrowed to {result} once, after the loop" if is_narrowed else "the type of the result"
+    reasons = {
+        "narrow dimension": narrow.reason,
+        "intrinsic": last.selection.reason,
+        "accumulator": f"{accumulator}, {cast}",
+    }
+    return Plan(narrow.axis, accumulator, tuple(variants), tuple((reasons | family.decisions(last)).items()))
+
+
+def schedules(problem: Problem) -> Iterator[Schedule]:
+    """All that the strategies offer."""
+    for strategy in STRATEGIES:
+        if not strategy.refusal(problem):
+            yield from strategy.offers(problem, Search(schedules, planned))
+
+
+def planned(problem: Problem) -> Schedule:
+    """What the region's own plan runs at the problem's sizes."""
+    variant = plan_region(problem.region, problem.target, problem.batch_invariant).variant_at(vars(problem.sizes))
+    return variant.schedule if problem.aligned else variant.unaligned or variant.schedule
+
+
+def rank(problem: Problem, *, filtered: bool = True) -> tuple[list[Candidate], list[Removal]]:
+    """The candidates, the best first, and what the filters removed.
+
+    Where a strategy leaves another region to multiply, as a separate norm does, the best for each such region come
+    first, so that autotuning and a spill reach them all. A rival then stands before all that don't clearly beat it.
+    """
+    groups: dict[int, list[Candidate]] = {}
+    rivals: list[Candidate] = []
+    for schedule in schedules(problem):
+        candidate = schedule.candidate(problem)
+        (rivals if schedule.is_rival else groups.setdefault(id(candidate.estimate.work), [])).append(candidate)
+    heads: list[Candidate] = []
+    others: list[Candidate] = []
+    removals: list[Removal] = []
+    for group in groups.values():
+        left, preferred, removed = apply_filters(group) if filtered else (group, group, [])
+        heads.append(min(preferred, key=_order))
+        others += (candidate for candidate in left if candidate is not heads[-1])
+        removals += removed
+    best: dict[Problem, Candidate] = {}
+    for head in sorted(heads, key=_order):
+        if best.setdefault(head.estimate.problem, head) is not head:
+            others.append(head)
+    ranked = [*best.values(), *sorted(others, key=_order)]
+    for rival in rivals:
+        ranked.insert(sum(candidate.seconds * LEAST_GAIN < rival.seconds for candidate in ranked), rival)
+    return ranked, removals
+
+
+def valid_among(stored: Iterable[Schedule], problem: Problem, variant: Variant) -> list[Schedule]:
+    """The schedules from a tuning file that are right for a range. An earlier release may have chosen them."""
+
+    @cache
+    def offered() -> set[Schedule]:
+        found = {variant.schedule, *variant.alternatives, *schedules(problem)}
+        return found | {refined for schedule in found for refined in schedule.refinements(problem.target)}
+
+    launchable = (schedule for schedule in stored if variant.unaligned or not schedule.needs_alignment)
+    return [schedule for schedule in launchable if schedule.is_valid(problem) or schedule in offered()]
+
+
+def _order(candidate: Candidate) -> tuple[float, ...]:
+    """What fits comes first, by its time. Of what doesn't fit by estimate, the smallest is the likeliest to."""
+    resources = candidate.estimate.resources
+    if resources.resident:
+        return 0, candidate.seconds, candidate.schedule.config.swap, resources.shared_bytes
+    return 1, resources.shared_bytes, resources.registers
+
+
+def _variant(problem: Problem) -> Variant:
+    ranked, removals = rank(problem)
+    best = ranked[0].schedule
+    alternatives = _alternatives(ranked)
+    if len(alternatives) < _FEWEST_ALTERNATIVES:
+        fitting = (candidate for candidate in rank(problem, filtered=False)[0] if candidate.estimate.resources.resident)
+        every = dict.fromkeys([best, *alternatives, *(candidate.schedule for candidate in (*ranked, *fitting))])
+        alternatives = tuple(every)[1 : 1 + _FEWEST_ALTERNATIVES]
+    removed = (schedule for removal in removals for schedule in removal.schedules)
+    unaligned = None
+    if any(schedule.needs_alignment for schedule in (*(candidate.schedule for candidate in ranked), *removed)):
+        # A call that those can't take is misaligned, so its loads are narrow and each needs a register.
+        unaligned = rank(replace(problem, aligned=False))[0][0].schedule
+    reason = best.why(problem, ranked[0].estimate.cost, len(ranked))
+    return Variant(
+        problem.limits, problem.sizes, best, alternatives, unaligned, reason, problem.narrow.axis, tuple(removals)
+    )
+
+
+def _alternatives(ranked: list[Candidate]) -> tuple[Schedule, ...]:
+    """The next best with other tiles, any rival, and then ever smaller tiles, so that one of them is sure to fit."""
+    distinct: dict[object, Candidate] = {}
+    for candidate in ranked:
+        distinct.setdefault((candidate.schedule.config.shape, candidate.estimate.problem), candidate)
+    chosen = list(distinct.values())[:_ALTERNATIVES]
+    # The model is least sure of what a split of K costs, so one of the first three has none.
+    unsplit = next((candidate for candidate in ranked if candidate.schedule.config.split_k == 1), None)
+    if unsplit and all(candidate.schedule.config.split_k > 1 for candidate in chosen[:3]):
+        others = [other for other in chosen[2:] if other.schedule.config.tile != unsplit.schedule.config.tile]
+        chosen = [*chosen[:2], unsplit, *others][:_ALTERNATIVES]
+    chosen += (candidate for candidate in ranked if candidate.schedule.is_rival and candidate not in chosen)
+    least = min(candidate.estimate.resources.registers for candidate in chosen)
+    for candidate in ranked:
+        if candidate.estimate.resources.registers < 0.75 * least:
+            chosen.append(candidate)
+            least = candidate.estimate.resources.registers
+    return tuple(candidate.schedule for candidate in chosen[1:])
+
+
+def _invariant(region: Region, target: Target) -> Variant:
+    """One schedule for every row count, whether that is dynamic or each count has a graph of its own."""
+    sizes = replace(sizes_near(region, LARGE), batch=1, m=_INVARIANT_ROWS)
+    schedule = next(schedules(Problem(region, target, sizes, batch_invariant=True)))
+    return Variant((), sizes, schedule, reason="mma.batch_invariant asks for one order of summation at every row count")
+
+
+def _merged(variants: list[Variant]) -> list[Variant]:
+    """Drops each range whose calls would get the same schedule from the next range."""
+    kept: list[Variant] = []
+    for variant in reversed(variants):
+        after = kept[-1] if kept else None
+        if not (after and after.schedule == variant.schedule and after.covers(variant.limits)):
+            kept.append(variant)
+    return kept[::-1]

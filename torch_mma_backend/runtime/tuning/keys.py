@@ -1,0 +1,91 @@
+"""Names a problem in a tuning file, by the structure of its region.
+
+The name has all that a kernel's speed depends on, and nothing that belongs to one graph: no names of tensors or
+symbols, no values of constants, and of a stride or an offset only its alignment. So other programs find it too.
+Stored files hold these names. Whatever changes one needs a new format, and a migration.
+"""
+
+import hashlib
+import json
+import math
+from typing import Any
+
+from ...analysis.ranges import Limits
+from ...ir.program import Memory, Program, Reduction
+from ...ir.region import Region, Section
+from ...ir.sizes import Size, divisor, is_static
+
+_ALIGNMENT = 128  # elements; no load or layout can tell a larger multiple from this
+
+
+def problem_name(region: Region, limits: Limits) -> str:
+    """The types and sizes for a reader, then a digest of it all: `bfloat16 1x? n=4096 k=4096 m<=16 #5d41402abc4b`."""
+    words = [region.types.lhs, f"{_size(region.batch)}x{_size(region.m)}"]
+    words += (
+        f"n={_size(part.n)} k={'+'.join(_size(product.k) for product in part.products)}" for part in region.sections
+    )
+    words += (f"{axis}<={limit}" for axis, limit in limits)
+    digest = hashlib.sha256(json.dumps(_structure(region)).encode()).hexdigest()
+    return f"{' '.join(words)} #{digest[:12]}"
+
+
+def _size(size: Size) -> str:
+    return str(size) if is_static(size) else "?"
+
+
+def _step(size: Size) -> int | str:
+    """A stride or an offset: 0, 1, or else how well it is aligned."""
+    return size if size in (0, 1) else f"{math.gcd(divisor(size), _ALIGNMENT)}*"
+
+
+def _structure(region: Region) -> list[Any]:
+    """Spells each record out, so that a new or a renamed field changes no name by itself."""
+    tensors: dict[str, int] = {}
+
+    def memory(at: Memory) -> list[Any]:
+        terms = [
+            [
+                term.subaxis.axis,
+                _size(term.subaxis.step),
+                term.subaxis.leading or _size(term.subaxis.extent),
+                _step(term.stride),
+            ]
+            for term in at.access.terms
+        ]
+        tiles = at.tiles and [at.tiles.axes, at.tiles.grain, at.tiles.encoding.memory_shape, at.tiles.encoding.order]
+        place = [tensors.setdefault(at.tensor, len(tensors)), at.tensor in region.on_chip]
+        return [
+            place,
+            terms,
+            math.gcd(divisor(at.access.offset), _ALIGNMENT),
+            tiles,
+            at.gather and _step(at.gather.stride),
+        ]
+
+    def reduction(over: Reduction) -> list[Any]:
+        return [over.combine, over.axis, _size(over.extent), over.count]
+
+    def program(ops: Program) -> list[Any]:
+        return [
+            [
+                op.kind,
+                op.dtype,
+                op.args,
+                op.index,
+                op.memory and memory(op.memory),
+                op.reduction and reduction(op.reduction),
+            ]
+            for op in ops
+        ]
+
+    def section(part: Section) -> list[Any]:
+        products = [[product.accumulator, *map(program, product.programs)] for product in part.products]
+        return [products, program(part.epilogue), [[store.values, memory(store.memory)] for store in part.stores]]
+
+    types = region.types
+    return [
+        [types.lhs, types.rhs, types.accumulator, types.result, types.fast_accumulation, types.scaling, types.as_bf16],
+        region.groups and [region.groups.count, region.groups.axis],
+        [[program(statistic.program), reduction(statistic.reduction)] for statistic in region.statistics],
+        list(map(section, region.sections)),
+    ]

@@ -1,0 +1,96 @@
+"""Top-k, as two kernels.
+
+The best of each tile would be too many to write: 32 values and positions of 128 are as large as the scores. So in the
+first kernel a program *sweeps* many tiles along the ranked axis, with its rows' best so far in registers. The second
+kernel merges what the sweeps found. For the best 32 of a million scores in each of 1,024 rows, an H100 runs 64 sweeps
+for every 128 rows, and they write 16 MB.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache
+
+from ..analysis.problem import Problem
+from ..codegen.config import Config, Scheduler
+from ..codegen.lowering.schedulers import carried_over
+from ..codegen.steps import Allocate, KernelStep, Step, StepRole
+from ..errors import Cause, Refusal
+from ..families import configs_for
+from ..families.pointwise import Streaming
+from ..families.top_k import MOST_MERGED_KEYS, TopKMerge
+from ..ir.dtype import DType
+from ..ir.program import Builder, Op
+from ..ir.region import Buffer, Region, Section, Store
+from ..ir.sizes import cdiv, next_power_of_two, typical
+from .fission import whole
+from .schedule import Schedule, Search
+
+MOST_RANKS = 32
+LEAST_SCORES = 32  # for each place that a row keeps; with fewer, the places are most of the work and of the bytes
+_PROGRAMS_PER_UNIT = 3  # or more, so that the last wave is a small part of the time
+_SHORTEST_SWEEP = 128  # scores for each place
+_MANY = 2**20  # a dynamic number of scores in a row
+
+
+class TopK(Schedule):
+    strategy = "top-k"
+
+    @classmethod
+    def refusal(cls, problem: Problem) -> Refusal | None:
+        return None if problem.region.carried else Refusal(Cause.STRUCTURE, "it has no top-k")
+
+    @classmethod
+    def offers(cls, problem: Problem, search: Search) -> Iterable[Schedule]:
+        return (cls(replace(config, scheduler=Scheduler.SWEEP)) for config in configs_for(problem))
+
+    def steps(self, problem: Problem) -> Iterable[Step]:
+        config = self.config
+        sweeping, allocate, merging = _shared_steps(problem, _count_sweeps(problem, config), config.dependent_launch)
+        return allocate, KernelStep(StepRole.MULTIPLY, sweeping, config, "", config.estimate(problem)), merging
+
+    def is_valid(self, problem: Problem) -> bool:
+        if not self.kernel or self.kernel.scheduler is not Scheduler.SWEEP or self.refusal(problem):
+            return False
+        return replace(self.kernel, scheduler=Scheduler.TILE_PER_PROGRAM).is_valid(problem)
+
+
+def _count_sweeps(problem: Problem, config: Config) -> int:
+    """The power of two that fills the chip, unless sweeps would be too short or their keys too many."""
+    region = problem.region
+    top_k, other, lines = carried_over(region)
+    expected = typical(lines, problem.sizes.m if other == "m" else 1)
+    tiles = typical(region.batch, 1) * cdiv(expected, config.tile[other == "n"])
+    most = min(MOST_MERGED_KEYS, typical(getattr(region, top_k.axis), _MANY) // _SHORTEST_SWEEP) // top_k.width
+    return min(
+        next_power_of_two(cdiv(_PROGRAMS_PER_UNIT * problem.target.units, tiles)), next_power_of_two(most // 2 + 1)
+    )
+
+
+@lru_cache(maxsize=64)
+def _shared_steps(problem: Problem, sweeps: int, dependent_launch: bool) -> tuple[Region, Allocate, KernelStep]:
+    """The region that sweeps, and the steps that are the same whatever its tile: the keys' workspace, and the merge."""
+    region = problem.region
+    (section,) = region.sections
+    top_k, other, lines = carried_over(region)
+    keys = Buffer.dense("keys", DType.I64, region.batch, lines, sweeps, top_k.width)
+
+    builder = Builder()
+    tops = [section.epilogue[store.value] for store in section.stores]
+    scores = builder.splice(section.epilogue)[tops[0].args[0]]
+    program, (best,) = builder.finish([builder.add(Op("keys", keys.dtype, (scores,), reduction=top_k))])
+    written = whole(keys, {"b": region.batch, other: lines, "s": sweeps, top_k.axis: top_k.width})
+    sweeping = replace(section, epilogue=program, stores=(Store(best, written),))
+
+    rows = {"b": region.batch, "m": lines, "n": sweeps * top_k.width}
+    load = Op("load", keys.dtype, memory=whole(Buffer.dense(keys.name, keys.dtype, *rows.values()), rows))
+    merged = (replace(op, args=(0,), reduction=replace(top_k, axis="n")) for op in tops)
+    stores = (
+        Store(i, store.memory.renamed({other: "m", top_k.axis: "n"})) for i, store in enumerate(section.stores, 1)
+    )
+    merging = Section(rows["n"], (), (load, *merged), tuple(stores))
+    second = Region(region.batch, lines, region.types, (merging,), (keys,), region.outputs)
+    # Its keys are few beside the scores, so its time is that of a launch.
+    merge = KernelStep(
+        StepRole.MERGE, second, TopKMerge.of(second, dependent_launch), "_merge", Streaming(problem.target, 0)
+    )
+    return replace(region, sections=(sweeping,), outputs=(keys,)), Allocate(keys), merge
