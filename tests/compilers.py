@@ -8,12 +8,12 @@ import torch
 from tests.quick_loops import optimised_loops, quick_loops
 from tests.support import GPU, forget_kernels
 from torch_mma_backend.compat.compiler import inspect_kernel
-from torch_mma_backend.ir.plan import VENDOR
 from torch_mma_backend.passes.graph.nodes import op_name
 from torch_mma_backend.runtime import check
 from torch_mma_backend.runtime.choice import Choice
 from torch_mma_backend.runtime.kernels import InterpretedKernel, LoadedKernel
 from torch_mma_backend.runtime.module import LoadedModule
+from torch_mma_backend.strategies.vendor import VENDOR
 
 
 def _first_candidate(spec, variant, failures):
