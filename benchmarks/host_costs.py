@@ -33,15 +33,16 @@ _CALLS = 20_000
 
 
 def launch_microseconds(target: str, dynamic: bool) -> tuple[float, float]:
-    """From the line in Inductor's wrapper to the driver; and the same kernel through `JITFunction[grid]`."""
+    """Times a launch from Inductor's wrapper to the driver, and the same kernel through `JITFunction[grid]`."""
     spec = spec_for(product(ROWS if dynamic else 16, 8192, 256, epilogue=("bias", "residual")), target)
     shapes = (16, 256), (8192, 256), (8192,), (16, 8192), (16, 8192)
     args: list[Any] = [*(torch.empty(shape, dtype=torch.bfloat16) for shape in shapes), *[16] * dynamic]
-    variant = next(each for each in spec.plan.variants if each.covers((("m", 16),)))
+    variant = next(variant for variant in spec.plan.variants if variant.covers((("m", 16),)))
     (kernel,) = module_for(spec).kernels(variant.schedule)
     rest = {"first_program": 0, "INDEX": tl.int32}
-    passed = [*args, *(rest[each.name] for each in kernel.kernel.parameters if each.name in rest)]
-    grid, options = (1,), kernel.kernel.options
+    passed = [*args, *(rest[parameter.name] for parameter in kernel.kernel.parameters if parameter.name in rest)]
+    grid = (1,)
+    options = kernel.kernel.options
     with stand_in_driver(target, TARGETS[target].arch.shared_bytes, record=False):
         run = loader.load(codec.dumps(spec))
         calls = (lambda: run(*args), lambda: kernel.function[grid](*passed, **options))
@@ -50,13 +51,13 @@ def launch_microseconds(target: str, dynamic: bool) -> tuple[float, float]:
 
 
 def transformer(layers: int) -> list[Any]:
-    """A function, and its arguments."""
+    """Returns a stack of decoder layers, and its argument."""
     with torch.device("meta"):
         return [torch.nn.Sequential(*(Block(512) for _ in range(layers))), torch.empty(1, 64, 512)]
 
 
 def unrolled_loop(steps: int) -> list[Any]:
-    """A recurrent layer, which reads each step's input from one tensor and stacks its states in another."""
+    """Returns a recurrent layer, which reads its inputs from one tensor and stacks its states, and its arguments."""
 
     def recur(inputs: torch.Tensor, state: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
         states = []
@@ -69,7 +70,7 @@ def unrolled_loop(steps: int) -> list[Any]:
 
 
 def pass_seconds(program: list[Any]) -> float:
-    """In our passes, which include generating each distinct kernel's source."""
+    """Times our passes, which include generating each distinct kernel's source."""
     spent = []
     module_for.cache_clear()
 
@@ -89,10 +90,11 @@ def pass_seconds(program: list[Any]) -> float:
 
 
 def cold_compile_seconds(target: str, tokens: int) -> tuple[int, float, float]:
-    """A layer's distinct regions; the processor time of their planned kernels; and with the others that a GPU times."""
+    """Counts a layer's distinct regions, and times the compile of their planned kernels, then of all candidates."""
     with torch.device("meta"), torch.no_grad():
-        model, x = Block(4096).bfloat16(), torch.empty(1, tokens, 4096, dtype=torch.bfloat16)
-        specs = dict.fromkeys(each.spec for each in findings(model, x, target=target) if each.spec)
+        model = Block(4096).bfloat16()
+        x = torch.empty(1, tokens, 4096, dtype=torch.bfloat16)
+        specs = dict.fromkeys(found.spec for found in findings(model, x, target=target) if found.spec)
     ranges = [(spec, variant) for spec in specs for variant in spec.plan.variants]
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TRITON_CACHE_DIR=empty):
         start = _processor_seconds()
@@ -106,7 +108,7 @@ def cold_compile_seconds(target: str, tokens: int) -> tuple[int, float, float]:
 
 
 def _processor_seconds() -> float:
-    """Of this process and of its assemblers."""
+    """Returns the processor time of this process and of its assemblers."""
     return sum(os.times()[:4])
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .hosting import enable, inductor_options
     from .runtime.warming import warm_up
     from .targets import intrinsics
-    from .tools.report.compare import compare
+    from .tools.report.comparison import compare
     from .tools.report.explain import explain
     from .tools.report.plan import plan
     from .tools.report.report import Report, what_ran
@@ -36,7 +36,7 @@ __all__ = [
 
 _HOMES = {
     "Report": "tools.report.report",
-    "compare": "tools.report.compare",
+    "compare": "tools.report.comparison",
     "enable": "hosting",
     "explain": "tools.report.explain",
     "inductor_options": "hosting",

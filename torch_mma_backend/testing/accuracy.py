@@ -57,7 +57,7 @@ def assert_accurate(
     factor: float = 1.5,
     **kwargs: Any,
 ) -> Accuracy:
-    """Assert that our kernels run `model(*args, **kwargs)`, with at most `factor` times eager's error.
+    """Asserts that our kernels run `model(*args, **kwargs)`, with at most `factor` times eager's error.
 
     The model runs three times, on copies of itself and of its inputs: in eager, in float64 and compiled. With
     `backward`, the gradients of its parameters, and of the inputs that require one, are checked too.

@@ -27,7 +27,7 @@ _LEFT_OPERAND = {
 
 @dataclass
 class MatmulCount:
-    """A multiply-add is two FLOPs. Convolutions count as matmuls; fused attention is on neither side."""
+    """The matmuls that ran. A multiply-add is two FLOPs. Convolutions count, and fused attention doesn't."""
 
     launches: int = 0  # of our kernels, split-K's second passes included
     flops: int = 0  # in those launches
@@ -36,13 +36,13 @@ class MatmulCount:
 
     @property
     def share(self) -> float:
-        """The part of all matmul FLOPs that ran in our kernels, from 0 to 1."""
+        """Returns the part of all matmul FLOPs that ran in our kernels, from 0 to 1."""
         return self.flops / (self.flops + self.vendor_flops.total()) if self.flops else 0.0
 
 
 @contextmanager
 def count_matmuls() -> Iterator[MatmulCount]:
-    """Count what runs inside the block, forward and backward, compiled or not."""
+    """Counts what runs inside the block, forward and backward, compiled or not."""
     count = MatmulCount()
 
     def observe(name: str, args: Sequence[Any], result: Any) -> None:
@@ -56,7 +56,7 @@ def count_matmuls() -> Iterator[MatmulCount]:
 
 
 def _counted(cls: Any, count: MatmulCount) -> AbstractContextManager[Any]:
-    """Patched in for the duration, so that a launch pays nothing for counting at other times."""
+    """Patches the count into a class of kernels for a block, so that a launch pays nothing for it at other times."""
     original = cls.__getitem__
 
     def launch(self: Any, grid: tuple[int]) -> Any:
@@ -75,10 +75,10 @@ def _counted(cls: Any, count: MatmulCount) -> AbstractContextManager[Any]:
 
 def _operator_flops(name: str, args: Sequence[Any], result: Any) -> int:
     if name == "convolution":
-        image, weight, transposed = args[0], args[1], args[6]
+        image, weight, _bias, _stride, _padding, _dilation, transposed, *_ = args
         return _convolution_flops(image if transposed else result, weight)
     if name == "convolution_backward":
-        gradient, image, weight, transposed, wanted = *args[:3], args[7], args[10]
+        gradient, image, weight, *_, transposed, _output_padding, _groups, wanted = args
         return sum(wanted[:2]) * _convolution_flops(image if transposed else gradient, weight)
     if name not in _LEFT_OPERAND:
         return 0

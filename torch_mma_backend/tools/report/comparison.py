@@ -1,13 +1,19 @@
-"""The result of `compare`."""
+"""`compare`: what a program launches, moves and holds under our backend, beside plain Inductor."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from .. import text
-from ..measure import Measured
-from ..text import amount, change, counted
-from .counts import Call, Counts
+import torch
+
+from ...compat import inductor, require_triton
+from ...compat.dispatch import named_tensors
+from ...options import KEYS, Options, split_options, with_target
+from ...targets import Target, from_device
+from ..measure import Measured, Step, measure
+from ..text import amount, change, counted, grid, paragraph
+from .counts import Call, Counts, Recording
+from .tracing import resolve_target, trace
 
 
 @dataclass(frozen=True)
@@ -21,13 +27,13 @@ class Figure:
 
     @property
     def cells(self) -> list[str]:
-        values = [amount(each) if self.is_bytes else f"{each:,}" for each in (self.ours, self.theirs)]
+        values = [amount(value) if self.is_bytes else f"{value:,}" for value in (self.ours, self.theirs)]
         return [self.name, *values, change(self.ours, self.theirs)]
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """`str()` is a table, and `to_dict()` adds each call."""
+    """The result of `compare`. Its `str()` is a table, and its `to_dict()` adds each call."""
 
     target: str
     mma: Counts
@@ -55,16 +61,15 @@ class Comparison:
 
     @property
     def figures(self) -> list[Figure]:
-        ours, theirs = self.mma, self.inductor
         return [
-            Figure("Launches", ours.kernels, theirs.kernels),
-            Figure("Bytes moved", ours.bytes, theirs.bytes, is_bytes=True),
-            Figure("Peak memory", ours.peak_bytes, theirs.peak_bytes, is_bytes=True),
+            Figure("Launches", self.mma.kernels, self.inductor.kernels),
+            Figure("Bytes moved", self.mma.bytes, self.inductor.bytes, is_bytes=True),
+            Figure("Peak memory", self.mma.peak_bytes, self.inductor.peak_bytes, is_bytes=True),
         ]
 
     @property
     def caption(self) -> str:
-        """What the figures are, and are not."""
+        """Says what the figures are, and what they leave out."""
         passes = "the forward and backward pass" if self.backward else "one call"
         sentences = [f"Counted, not timed, for {passes} on {self.target}."]
         if second := self.mma.kernels - len(self.mma.calls):
@@ -74,12 +79,10 @@ class Comparison:
             sentences.append("What runs eagerly, at graph breaks, is left out.")
         return " ".join(sentences)
 
-    def table(self) -> str:
-        return text.grid(["", "mma", "Inductor", "change"], [each.cells for each in self.figures], numbers=3)
-
     def __str__(self) -> str:
+        table = grid(["", "mma", "Inductor", "change"], [figure.cells for figure in self.figures], numbers=3)
         lines = [self.caption, *(self.measured.lines() if self.measured else [])]
-        return "\n".join([self.table(), *map(text.paragraph, lines)])
+        return "\n".join([table, *map(paragraph, lines)])
 
     __repr__ = __str__
 
@@ -90,3 +93,45 @@ def _totals(calls: Sequence[Call]) -> dict[str, int]:
         "second_passes": sum(call.second_passes for call in calls),
         "bytes": sum(call.bytes for call in calls),
     }
+
+
+def compare(
+    fn: Callable[..., Any],
+    *args: Any,
+    target: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    backward: bool = False,
+    **kwargs: Any,
+) -> Comparison:
+    """Counts the launches, bytes and peak memory of `fn(*args, **kwargs)` on `target`, ours beside Inductor's.
+
+    They are counted in the wrappers that Inductor writes for a GPU, so meta or CPU tensors will do. Without
+    `backward` it is inference. With it, it is the forward and the backward pass of a training step.
+
+    With tensors on the target's GPU it also runs `fn`, many times, to measure its time and its results.
+    """
+    require_triton()
+    merged = with_target(options, target)
+    ours, theirs = split_options(merged)
+    gpu = _gpu_of(fn, args, kwargs)
+    chosen = gpu if gpu and not ours.target else resolve_target(ours)
+    patches = inductor.patches_for(None, theirs, KEYS)
+    recording = Recording()
+    with torch.inference_mode(False), torch.set_grad_enabled(backward):
+        broken = trace(fn, args, kwargs, False, recording.add)
+    runs_here = gpu is not None and gpu.arch is chosen.arch
+    result = count_both(recording, gpu if gpu and runs_here else chosen, patches, ours, backward, broken)
+    return replace(result, measured=measure(Step(fn, args, kwargs, backward), merged)) if runs_here else result
+
+
+def count_both(
+    recording: Recording, target: Target, patches: Mapping[str, Any], options: Options, backward: bool, broken: bool
+) -> Comparison:
+    ours, theirs = (recording.count(target, patches, side, backward) for side in (options, None))
+    return Comparison(target.name, ours, theirs, backward, broken)
+
+
+def _gpu_of(fn: Callable[..., Any], args: Any, kwargs: Any) -> Target | None:
+    weights = list(fn.parameters()) if isinstance(fn, torch.nn.Module) else []
+    devices = (tensor.device for tensor in named_tensors([args, kwargs, weights], "").values() if tensor.is_cuda)
+    return next((from_device(torch.cuda.get_device_properties(device)) for device in devices), None)

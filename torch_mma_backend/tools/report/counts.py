@@ -37,7 +37,7 @@ class Call:
 
 @dataclass
 class Counts:
-    """The observer of a dry run."""
+    """What a dry run has seen so far. The run calls `launched`, `allocated` and `region` as it goes."""
 
     calls: list[Call] = field(default_factory=list)
     live_bytes: int = 0
@@ -46,7 +46,7 @@ class Counts:
 
     @property
     def kernels(self) -> int:
-        """All launches: the wrapper's calls, and our second passes."""
+        """Counts all launches: the wrapper's calls, and our second passes."""
         return sum(1 + call.second_passes for call in self.calls)
 
     @property
@@ -86,8 +86,11 @@ class Recording:
         return lambda *args: self._calls.append((graph, graph.on_meta(args)))
 
     def count(self, target: Target, patches: Mapping[str, Any], options: Options | None, backward: bool) -> Counts:
-        """With no `options`, for plain Inductor."""
-        counts, compiled, kept, gradients = Counts(), dict[retarget.Traced, Any](), [], []
+        """Counts the recorded calls under our backend, or with no `options` under plain Inductor."""
+        counts = Counts()
+        compiled: dict[retarget.Traced, Any] = {}
+        kept = []
+        gradients = []
         with _standing_in(target), dynamo.uncached(), dry_run.dry_wrappers(counts), torch.inference_mode(False):
             for graph, args in self._calls:
                 if graph not in compiled:
@@ -99,14 +102,14 @@ class Recording:
             while backward and kept:
                 results, inputs = kept.pop()
                 if results:  # the gradients are held to the end, as a training step holds them
-                    seeds = [torch.empty_like(each) for each in results]
+                    seeds = [torch.empty_like(result) for result in results]
                     gradients.append(torch.autograd.grad(results, inputs, seeds, allow_unused=True))
         if backward and not gradients:
             raise OptionError(NO_GRADIENT)
         return counts
 
     def run_passes(self, target: Target, patches: Mapping[str, Any], options: Options, record: Record) -> None:
-        """Our passes alone, on each forward graph and its backward, as on a GPU.
+        """Runs our passes alone, on each forward graph and its backward, as on a GPU.
 
         The meta device won't do for that: some operators, such as `nll_loss`, have no gradient there.
         """
@@ -134,4 +137,4 @@ def _standing_in(target: Target) -> AbstractContextManager[None]:
 
 
 def _needing_gradients(values: Sequence[Any]) -> list[torch.Tensor]:
-    return [each for each in values if isinstance(each, torch.Tensor) and each.requires_grad]
+    return [value for value in values if isinstance(value, torch.Tensor) and value.requires_grad]

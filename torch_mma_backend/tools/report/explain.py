@@ -14,8 +14,7 @@ from ...compat import dynamo, inductor
 from ...options import KEYS, split_options, with_target
 from ...runtime.history import Finding
 from ..measure import Step
-from .compare import count_both
-from .comparison import Comparison
+from .comparison import Comparison, count_both
 from .counts import Recording
 from .report import Report
 from .tracing import resolve_target, trace
@@ -29,7 +28,7 @@ def explain(
     options: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Report:
-    """What `torch.compile(fn, backend="mma")` does with the matmuls of `fn(*args, **kwargs)` on `target`.
+    """Reports what `torch.compile(fn, backend="mma")` does with the matmuls of `fn(*args, **kwargs)` on `target`.
 
     Tensors may be on the CPU or the meta device. No kernel runs, and neither does `fn`, unless it has graph
     breaks: then it runs once, eagerly, to reach its later graphs.
@@ -39,14 +38,17 @@ def explain(
 
 def explain_step(step: Step, options: Mapping[str, Any], dynamic: bool | None, *, compares: bool = True) -> Report:
     ours, theirs = split_options(options)
-    target, patches = resolve_target(ours), inductor.patches_for(None, theirs, KEYS)
-    findings, recording = list[Finding](), Recording()
+    target = resolve_target(ours)
+    patches = inductor.patches_for(None, theirs, KEYS)
+    findings: list[Finding] = []
+    recording = Recording()
 
     def record(graph: Graph, found: list[Finding]) -> None:
         findings.extend(found)
 
     def on_graph(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., None]:
-        on_call, targets = recording.add(gm, inputs), dict.fromkeys(devices_of(gm, inputs), target)
+        on_call = recording.add(gm, inputs)
+        targets = dict.fromkeys(devices_of(gm, inputs), target)
         patched = patches | (dynamo.as_on_a_device(gm) if torch.device("meta") in targets else {})
         compile_with_passes(gm, inputs, ours, patched, targets, record, inner_compile=dynamo.passes_only)
         return on_call
@@ -55,7 +57,7 @@ def explain_step(step: Step, options: Mapping[str, Any], dynamic: bool | None, *
     if step.backward:
         recording.run_passes(target, patches, ours, record)
     if inductor.needs_native_wrapper(patches):
-        findings = [replace(each, claimed=False, reason=inductor.NATIVE_WRAPPER, fused=()) for each in findings]
+        findings = [replace(found, claimed=False, reason=inductor.NATIVE_WRAPPER, fused=()) for found in findings]
     count = partial(count_both, recording, target, patches, ours, step.backward, broken)
     # torch's config lives in context variables, so the comparison sees it as it is now, whenever it is made.
     compare = partial(contextvars.copy_context().run, _or_why_not, count)

@@ -17,7 +17,7 @@ from .summary import Summary
 
 
 class Report:
-    """`str()` is the answer and then a table. `to_dict()` has everything, the kernels' source and assembly included."""
+    """A report, whose `str()` is the answer and then a table. `to_dict()` has all, with sources and assembly."""
 
     def __init__(
         self,
@@ -27,7 +27,8 @@ class Report:
         as_run: bool = False,
         compare: Callable[[], Comparison | str] | None = None,
     ) -> None:
-        self.target, self._compare = target, compare
+        self.target = target
+        self._compare = compare
         self._entries = [Entry(finding, as_run) for finding in findings]
         for entry in self._entries:
             for variant in entry.spec.plan.variants if entry.spec and not as_run else ():
@@ -53,14 +54,14 @@ class Report:
         return Summary(self._entries, self._compare() if self._compare and has_ours else None)
 
     def to_html(self) -> str:
-        """One page that needs nothing else: the answer, each kernel's source and assembly, and each encoding."""
+        """Returns one self-contained page, with the answer, each kernel's source and assembly, and each encoding."""
         return page.render(self._title, self._summary)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_text(self.to_html(), encoding="utf-8")
 
     def save_kernels(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Write each generated file. It needs only torch and Triton, and runs as a script on random inputs."""
+        """Writes each generated file. It needs only torch and Triton, and runs as a script on random inputs."""
         Path(folder).mkdir(parents=True, exist_ok=True)
         paths: dict[str, Path] = {}
         for kernel in (kernel for row in self._rows for kernel in row["kernels"]):
@@ -92,7 +93,7 @@ class PlanReport(Report):
 
 
 def what_ran() -> Report:
-    """The report on the graphs that `backend="mma"` has run since `torch.compiler.reset()`, cache hits included.
+    """Reports on the graphs that `backend="mma"` has run since `torch.compiler.reset()`, cache hits included.
 
     Its kernels are those that were called, with the times that autotuning measured.
     """

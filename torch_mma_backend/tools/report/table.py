@@ -51,13 +51,13 @@ def reason_lines(entry: dict[str, Any]) -> list[str]:
     lines = [f"{'ours' if entry['claimed'] else 'Inductor'}: {entry['reason']}"]
     lines += [f"{decision}: {why}" for decision, why in entry["decisions"].items()]
     if entry["encodings"]:
-        tiles = (f"{role} {'x'.join(map(str, each['inner_tiles']))}" for role, each in entry["encodings"].items())
+        tiles = (f"{role} {'x'.join(map(str, form['inner_tiles']))}" for role, form in entry["encodings"].items())
         lines.append(f"packed: {', '.join(tiles)}; {entry['packed_bytes']} bytes more")
     return [*lines, *entry["notes"], *dict.fromkeys(note for kernel in entry["kernels"] for note in kernel["notes"])]
 
 
 def render(title: str, summary: Summary) -> str:
-    """The answer, then the details."""
+    """Lays out the answer, and then the details."""
     if not summary.entries:
         return f"{title}: none was found."
     blocks = [title, paragraph(summary.verdict)]
@@ -66,8 +66,8 @@ def render(title: str, summary: Summary) -> str:
     elif summary.comparison:
         blocks.append(paragraph(summary.comparison))
     blocks.append(paragraph(summary.totals))
-    for each in summary.tables():
-        lines = [f"{each.title}:", grid(each.heads, each.cells, len(each.heads) - 2), paragraph(each.note)]
+    for table in summary.tables():
+        lines = [f"{table.title}:", grid(table.heads, table.cells, len(table.heads) - 2), paragraph(table.note)]
         blocks.append("\n".join(filter(None, lines)))
     return "\n\n".join(filter(None, [*blocks, details("Kernels, the largest first", summary)]))
 

@@ -20,7 +20,7 @@ class _Traced(Exception):
 
 
 def resolve_target(options: Options) -> Target:
-    """The named target, or else that of the current GPU."""
+    """Returns the named target, or else that of the current GPU."""
     if options.target:
         return lookup(options.target)
     if torch.cuda.is_available() and (found := from_device(torch.cuda.get_device_properties())):
@@ -31,7 +31,7 @@ def resolve_target(options: Options) -> Target:
 def trace(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], dynamic: bool | None, on_graph: OnGraph
 ) -> bool:
-    """Hand each graph to `on_graph`, and its arguments to what that returns, each time that the program calls it.
+    """Hands each graph to `on_graph`, and its arguments to what that returns, each time that the program calls it.
 
     Returns whether there were graph breaks. If so, the program has run once, eagerly, to reach its later graphs.
     """
@@ -39,7 +39,8 @@ def trace(
 
     def backend(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         broken.append(dynamo.ends_in_break(gm))
-        eager, on_call = dynamo.copied(gm), on_graph(gm, inputs)
+        eager = dynamo.copied(gm)
+        on_call = on_graph(gm, inputs)
 
         def run(*args: Any) -> Any:
             on_call(*args)
