@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from torch_mma_backend.analysis.problem import Problem
-from torch_mma_backend.analysis.ranges import LARGE, sizes_near
+from torch_mma_backend.analysis.ranges import sizes_near
 from torch_mma_backend.codegen.config import Loads, Scheduler
 from torch_mma_backend.families.gemm import Gemm
 from torch_mma_backend.families.gemv import Gemv
+from torch_mma_backend.ir import guesses
 from torch_mma_backend.strategies.schedule import Fused
 from torch_mma_backend.strategies.split_k import SplitK
 from torch_mma_backend.targets import lookup
@@ -37,4 +38,4 @@ def changed(schedule, **fields):
 
 
 def problem_of(region, target):
-    return Problem(region, lookup(target), sizes_near(region, LARGE))
+    return Problem(region, lookup(target), sizes_near(region, guesses.LARGE))

@@ -4,7 +4,7 @@ import pytest
 
 from tests import reference
 from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.targets import TARGETS, Family, intrinsics, mfma
+from torch_mma_backend.targets import TARGETS, Opcode, intrinsics, mfma
 
 
 def named(target, name):
@@ -41,12 +41,12 @@ def test_only_gfx942_has_the_fnuz_kind_of_fp8():
         assert all(("fnuz" in kind) == (target == "gfx942") for kind in kinds)
 
 
-def test_families_by_target():
-    found = {target: {i.family for i in intrinsics(target)} for target in TARGETS}
-    assert found["sm_90"] == {Family.WGMMA, Family.MMA_SYNC}
-    assert found["sm_100"] == {Family.TCGEN05, Family.MMA_SYNC}
-    assert found["sm_120"] == found["sm_80"] == {Family.MMA_SYNC}
-    assert found["gfx1100"] == found["gfx1201"] == {Family.WMMA}
+def test_opcodes_by_target():
+    found = {target: {i.opcode for i in intrinsics(target)} for target in TARGETS}
+    assert found["sm_90"] == {Opcode.WGMMA, Opcode.MMA_SYNC}
+    assert found["sm_100"] == {Opcode.TCGEN05, Opcode.MMA_SYNC}
+    assert found["sm_120"] == found["sm_80"] == {Opcode.MMA_SYNC}
+    assert found["gfx1100"] == found["gfx1201"] == {Opcode.WMMA}
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_families_by_target():
         ({"blocks": 4}, "the layout of A covers"),
         ({"m": 0}, "positive"),
         ({"layouts": None}, "lane layouts"),
-        ({"family": Family.WGMMA}, "lane layouts"),
+        ({"opcode": Opcode.WGMMA}, "lane layouts"),
         ({"reach": ""}, "how Triton reaches it"),
     ],
 )

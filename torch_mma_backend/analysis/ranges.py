@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
+from ..ir import guesses
 from ..ir.region import Region
 from ..ir.sizes import Size, bounds, is_static, typical
 
@@ -12,8 +13,6 @@ Bounds = tuple[int, int]  # the least and the most, both included
 # The upper end of each range but the last. With several dynamic sizes, ranges multiply, so there are fewer.
 _CUTS = {"m": (1, 16, 64, 256, 1024), "n": (1, 16, 64, 256, 1024), "k": (256, 2048)}
 _COARSE_CUTS = {"m": (16, 256), "n": (16, 256), "k": (1024,)}
-LARGE = 4096
-_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ def _cuts(region: Region) -> dict[str, tuple[int, ...]]:
 def _ranges(axis: str, size: Size, cuts: tuple[int, ...]) -> list[tuple[Limits, int]]:
     low, high = bounds(size)
     inside = [(((axis, cut),), cut) for cut in cuts if low <= cut < high]
-    return [*inside, ((), typical(size, LARGE))]
+    return [*inside, ((), typical(size, guesses.LARGE))]
 
 
 def size_ranges(region: Region) -> list[tuple[Limits, Sizes]]:
@@ -44,7 +43,7 @@ def size_ranges(region: Region) -> list[tuple[Limits, Sizes]]:
     """
     sizes = {"m": region.m, "n": region.n, "k": region.k}
     cuts = _cuts(region)
-    batch = typical(region.batch, _BATCH)
+    batch = typical(region.batch, guesses.BATCH)
     found = []
     for m, n, k in itertools.product(*(_ranges(axis, size, cuts[axis]) for axis, size in sizes.items())):
         found.append((m[0] + n[0] + k[0], Sizes(batch, m[1], max(n[1] // len(region.sections), 1), k[1])))
@@ -66,4 +65,4 @@ def condition(limits: Limits) -> str:
 def sizes_near(region: Region, guess: int) -> Sizes:
     """The region's sizes, with `guess` for those that are dynamic."""
     n = typical(region.sections[0].n, guess)
-    return Sizes(typical(region.batch, _BATCH), typical(region.m, guess), n, typical(region.k, guess))
+    return Sizes(typical(region.batch, guesses.BATCH), typical(region.m, guess), n, typical(region.k, guess))

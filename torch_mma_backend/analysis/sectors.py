@@ -6,13 +6,13 @@ of its own, which is 16 times the bytes. The rest of each sector belongs to othe
 
 from collections.abc import Iterable
 
+from ..ir import guesses
 from ..ir.indexing import Term
 from ..ir.program import Memory
 from ..ir.sizes import UNBOUNDED, cdiv, typical
 
 _SECTOR = 32
 _TILE = 128
-_TYPICAL = 256
 
 
 def sectors(memory: Memory, element_bytes: int, axes: str) -> float:
@@ -31,7 +31,7 @@ def _spread(terms: Iterable[Term], element_bytes: int, side: int) -> float:
     dims = []
     for term in terms:
         stride, step, extent = (
-            typical(each, _TYPICAL) for each in (term.stride, term.subaxis.step, term.subaxis.extent)
+            typical(each, guesses.MODERATE) for each in (term.stride, term.subaxis.step, term.subaxis.extent)
         )
         dims.append((stride, min(extent, cdiv(side, step))))
     run = 1  # of elements that lie side by side

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ..ir import guesses
 from ..ir.operators import cost_of
 from ..ir.program import Memory, Op, Program, axes_of, loads
 from ..ir.region import Region, Scaling, Section, plain
@@ -12,8 +13,6 @@ from ..ir.sizes import Size, cdiv, is_static, next_power_of_two, typical
 from .narrow_dimension import Narrow
 from .ranges import Sizes
 
-_DYNAMIC_EXTENT = 4096
-_DYNAMIC_GROUP = 32
 _ROUNDING = 3  # instructions for each element
 
 
@@ -166,7 +165,7 @@ def _table_share(size: Size, positions: int, program: Program) -> float:
     """A table's entries for each position. A dynamic table is taken to be for groups, unless it is an axis long."""
     terms = (term for op in program if op.memory for term in op.memory.access.terms)
     is_an_axis = any(term.subaxis.step * term.subaxis.extent == size for term in terms)
-    return min(typical(size, positions if is_an_axis else max(positions // _DYNAMIC_GROUP, 1)) / positions, 1)
+    return min(typical(size, positions if is_an_axis else max(positions // guesses.GROUP, 1)) / positions, 1)
 
 
 def bytes_read(program: Program, axes: str) -> float:
@@ -175,7 +174,7 @@ def bytes_read(program: Program, axes: str) -> float:
 
 def _extent(program: Program, axis: str) -> int:
     terms = (term for op in program if op.memory for term in op.memory.access.along(axis))
-    return max(typical(term.subaxis.step * term.subaxis.extent, _DYNAMIC_EXTENT) for term in terms)
+    return max(typical(term.subaxis.step * term.subaxis.extent, guesses.LARGE) for term in terms)
 
 
 def _load_bytes(memory: Memory, element_bytes: int) -> int:

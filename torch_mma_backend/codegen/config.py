@@ -8,8 +8,8 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, ClassVar
 
 from ..analysis.problem import Cost, Estimate, Problem
-from ..analysis.ranges import LARGE
 from ..errors import Refusal
+from ..ir import guesses
 from ..ir.dtype import DType
 from ..ir.region import Section
 from ..targets import Target
@@ -43,7 +43,7 @@ class Config:
     """
 
     family: ClassVar[str]  # as tuning files and reports name it
-    many_rows: ClassVar[int] = LARGE  # what the last range of a dynamic M is planned for
+    many_rows: ClassVar[int] = guesses.LARGE  # what the last range of a dynamic M is planned for
 
     tile: tuple[int, int, int]  # along m, n and k, whether or not the operands are swapped
     warps: int = 4

@@ -32,7 +32,7 @@ class Tiling:
 
     @property
     def warps(self) -> int:
-        return math.prod(self.subgroups_mn) * (1 if self.intrinsic.family.in_registers else 4)
+        return math.prod(self.subgroups_mn) * (1 if self.intrinsic.opcode.in_registers else 4)
 
 
 def full_tiling(target: Target, a: DType, b: DType, c: DType, narrow: NarrowSide | None) -> Tiling | None:
@@ -104,7 +104,7 @@ def swizzled_tiling(arch: Architecture, intrinsic: Intrinsic, narrow: NarrowSide
 def _choose(arch: Architecture, a: DType, b: DType, c: DType) -> Intrinsic | None:
     """The deepest single-block instruction, the last on ties; wgmma or tcgen05 where they take the types."""
     options = [i for i in reversed(arch.reachable(a, b)) if i.c is c and i.blocks == 1]
-    return max(options, key=lambda i: (not i.family.in_registers, i.k), default=None)
+    return max(options, key=lambda i: (not i.opcode.in_registers, i.k), default=None)
 
 
 def _layouts(intrinsic: Intrinsic) -> Layouts:

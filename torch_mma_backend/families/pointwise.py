@@ -3,9 +3,9 @@
 from typing import Self
 
 from ..analysis.problem import Cost, Estimate
-from ..analysis.ranges import LARGE
 from ..codegen.config import Config
 from ..codegen.lowering.schedulers import count_programs, emit_tiles
+from ..ir import guesses
 from ..ir.region import Region
 from ..ir.sizes import next_power_of_two, typical
 from ..targets import Target
@@ -38,7 +38,7 @@ class Pointwise(Config):
 
 
 def _widest(region: Region) -> int:
-    return next_power_of_two(max(typical(section.n, LARGE) for section in region.sections))
+    return next_power_of_two(max(typical(section.n, guesses.LARGE) for section in region.sections))
 
 
 class Streaming(Estimate):

@@ -12,7 +12,7 @@ from ..analysis.problem import LAUNCH, Cost, Resources
 from ..analysis.work import Work
 from ..codegen.config import Config, Loads, Scheduler
 from ..ir.sizes import cdiv
-from ..targets import Family, Intrinsic, Target
+from ..targets import Intrinsic, Opcode, Target
 
 _STEP = 40e-9  # a round of a K loop, with its barrier
 _STORE_RATE = 32  # bytes that a unit writes to L2 in a clock
@@ -106,15 +106,15 @@ def matrix_rate(work: Work, config: Config, intrinsic: Intrinsic | None, target:
     if intrinsic is None:
         return target.peak(config.accumulator) * lane_tile / (lane_tile + 16)
     rate = target.peak(intrinsic.a)
-    if not intrinsic.family.in_registers:
+    if not intrinsic.opcode.in_registers:
         # Both operands come from shared memory for each instruction, so a narrow one waits for them.
-        rate *= intrinsic.n / (intrinsic.n + 16) * (intrinsic.m / 128 if intrinsic.family is Family.TCGEN05 else 1)
+        rate *= intrinsic.n / (intrinsic.n + 16) * (intrinsic.m / 128 if intrinsic.opcode is Opcode.TCGEN05 else 1)
         if work.promotes and target.arch.truncates_fp8_sums and config.tile[2] >= 256:
             rate *= 0.9  # it promotes its partial sum at every step, so no wgmma overlaps the next
         return rate * (1 if config.loads is Loads.TMA else 0.88)
-    if any(not other.family.in_registers for other in target.arch.reachable(intrinsic.a, intrinsic.b)):
+    if any(not other.opcode.in_registers for other in target.arch.reachable(intrinsic.a, intrinsic.b)):
         rate *= 0.6
-    if intrinsic.family is Family.MFMA:
+    if intrinsic.opcode is Opcode.MFMA:
         # 32x32 reads half as many registers as 16x16, but on the chips of several XCDs it is limited by power.
         rate *= {4: 0.25, 32 if target.xcds > 1 else 16: 0.95}.get(intrinsic.m, 1)
     if target.arch.has_tma and config.loads is not Loads.TMA:

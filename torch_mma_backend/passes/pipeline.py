@@ -5,6 +5,7 @@ from functools import partial
 
 from torch.fx import Graph
 
+from ..errors import Cause, Refusal
 from ..runtime.history import Finding
 from .decide import decide
 from .failures import Failure, attempt, attempt_pass
@@ -89,5 +90,5 @@ def _take_matmuls(graph: Graph, settings: Settings, record: Record) -> None:
 
 
 def _leave_matmuls(graph: Graph, settings: Settings, record: Record, failure: Failure) -> None:
-    refused = dict.fromkeys(filter(is_contraction, graph.nodes), Refused(failure.reason))
+    refused = dict.fromkeys(filter(is_contraction, graph.nodes), Refused(Refusal(Cause.STRUCTURE, failure.reason)))
     record(graph, findings_of(Scope(graph, settings), Decisions(refused=refused)))

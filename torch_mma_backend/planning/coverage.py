@@ -2,10 +2,11 @@
 
 from ..analysis.intrinsic import select, type_refusal
 from ..analysis.problem import LAUNCH
-from ..analysis.ranges import LARGE, sizes_near
+from ..analysis.ranges import sizes_near
 from ..analysis.sectors import waste
 from ..analysis.work import Work, only_reduces, summarise
 from ..errors import Cause, Refusal
+from ..ir import guesses
 from ..ir.region import Region, Scaling, plain
 from ..ir.sizes import bounds, is_static, typical
 from ..options import Options
@@ -44,7 +45,7 @@ def claim(
     if joins_loops:
         reason = "Inductor sums this product with a vector in the kernel that computes the other operand"
         return Refusal(Cause.JOINS_LOOPS, reason)
-    work = summarise(region, sizes_near(region, LARGE))
+    work = summarise(region, sizes_near(region, guesses.LARGE))
     if loss := _loss(region, work, target):
         return Refusal(Cause.COST, loss)
     narrow = min(bounds(region.m)[0], bounds(region.n)[0]) <= _FEW_ROWS
@@ -84,7 +85,7 @@ def _loss(region: Region, work: Work, target: Target) -> str | None:
         for product in section.products:
             for operand, axes, lines in zip(product.operands, ("mk", "kn"), (work.m, part.n), strict=True):
                 if (memory := plain(operand)) and (times := waste(memory, operand[0].dtype.bytes, axes)) > 1:
-                    size = work.batch * lines * typical(product.k, LARGE) * operand[0].dtype.bytes
+                    size = work.batch * lines * typical(product.k, guesses.LARGE) * operand[0].dtype.bytes
                     wasted, copied = wasted + (times - 1) * size, copied + 2 * size + LAUNCH * target.bandwidth
     if wasted > copied:
         return "an operand is contiguous only along the batch, so the vendor's transposing copy pays"

@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import lru_cache
 
 from ..analysis.problem import LAUNCH, Problem
-from ..analysis.ranges import LARGE, Sizes, sizes_near
+from ..analysis.ranges import Sizes, sizes_near
 from ..analysis.sectors import waste
 from ..analysis.work import arithmetic, bytes_read, share, summarise
 from ..errors import Cause, Refusal
 from ..families import configs_for
+from ..ir import guesses
 from ..ir.dtype import DType
 from ..ir.program import Memory, Program, loads
 from ..ir.region import Product, Region, plain
@@ -22,7 +23,6 @@ from .search import LEAST_GAIN, planned
 
 HANDOFF_RUNS = (128, 64)  # columns that make one partial sum of a shared norm. A tile of the writer holds whole runs.
 _NORMALISED_ROWS = 32
-_TYPICAL = 256
 _TILE = 128
 _L2_SPEEDUP = 3
 # Of a compute-bound product's time: what it loses once an operand has to pass through registers.
@@ -50,7 +50,7 @@ def prologue_refusal(
         return None  # each range of rows is planned both with it and with a first kernel that computes it
     if grouped and program[-1].memory and program[-1].memory.gather:
         return None  # a grouped product loads through pointers anyway
-    first, second, other = (typical(size, _TYPICAL) for size in extents)
+    first, second, other = (typical(size, guesses.MODERATE) for size in extents)
     elements, repeats = first * second, -(-other // _TILE)
 
     def loaded(memory: Memory, size: int) -> float:
@@ -81,7 +81,7 @@ def prologue_refusal(
 def parts_pay(parts: Sequence[Product], side: int, batch: Size, m: Size, n: Size, target: Target) -> bool:
     """Whether to read the operand on this side from the parts of a `cat`, each in a K loop of its own."""
     dtype, k = parts[0].operands[side][-1].dtype, sum(each.k for each in parts)
-    lines, other = (typical(size, _TYPICAL) for size in ((m, n) if side == 0 else (n, m)))
+    lines, other = (typical(size, guesses.MODERATE) for size in ((m, n) if side == 0 else (n, m)))
     saved = LAUNCH + 2 * typical(batch, 1) * lines * k * dtype.bytes / target.bandwidth
     # Loads of single elements take several times as long.
     misaligns = k * dtype.bytes % 16 == 0 and any(each.k * dtype.bytes % 16 for each in parts)
@@ -96,7 +96,7 @@ def handoff_pays(before: tuple[Region, Region], after: tuple[Region, Region], ta
     """
 
     def seconds(regions: tuple[Region, Region]) -> float:
-        return sum(_seconds(region, sizes_near(region, LARGE), target) for region in regions)
+        return sum(_seconds(region, sizes_near(region, guesses.LARGE), target) for region in regions)
 
     reader = before[1]
     norm = LAUNCH + 2 * reader.m * reader.k * reader.products[0].lhs[-1].dtype.bytes / target.bandwidth

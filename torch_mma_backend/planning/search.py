@@ -7,8 +7,9 @@ from functools import cache, lru_cache
 from ..analysis.accumulator import accumulator_cast
 from ..analysis.narrow_dimension import narrow_dimension
 from ..analysis.problem import Problem
-from ..analysis.ranges import LARGE, size_ranges, sizes_near
+from ..analysis.ranges import size_ranges, sizes_near
 from ..families import families_for
+from ..ir import guesses
 from ..ir.region import Region
 from ..ir.sizes import typical
 from ..strategies import STRATEGIES
@@ -19,7 +20,6 @@ from .plan import Plan, Removal, Variant
 
 _ALTERNATIVES = 5
 _FEWEST_ALTERNATIVES = 2  # so that something can step in, even where the filters leave one candidate
-_INVARIANT_ROWS = 256
 LEAST_GAIN = 1.02  # less is within the model's noise
 
 
@@ -146,7 +146,7 @@ def _alternatives(ranked: list[Candidate]) -> tuple[Schedule, ...]:
 
 def _invariant(region: Region, target: Target) -> Variant:
     """One schedule for every row count, whether that is dynamic or each count has a graph of its own."""
-    sizes = replace(sizes_near(region, LARGE), batch=1, m=_INVARIANT_ROWS)
+    sizes = replace(sizes_near(region, guesses.LARGE), batch=1, m=guesses.INVARIANT_ROWS)
     schedule = next(schedules(Problem(region, target, sizes, batch_invariant=True)))
     return Variant((), sizes, schedule, reason="mma.batch_invariant asks for one order of summation at every row count")
 

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
+from ..ir import guesses
 from ..ir.chains import loaded
 from ..ir.program import IndexedDim, Program, loads, needed
 from ..ir.region import Region
 from ..ir.sizes import Size, typical
-
-_TYPICAL = 4096  # stands for a dynamic size
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ def can_repeat(region: Region) -> bool:
 
 def _bulk(region: Region, operand: Program) -> list[str]:
     buffers = [region.buffer(memory.tensor) for _, memory in loads(operand)]
-    sizes = {buffer.name: typical(buffer.span, _TYPICAL) * buffer.dtype.bytes for buffer in buffers}
+    sizes = {buffer.name: typical(buffer.span, guesses.LARGE) * buffer.dtype.bytes for buffer in buffers}
     return [name for name, size in sizes.items() if 2 * size >= max(sizes.values())]
 
 

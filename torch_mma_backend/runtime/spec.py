@@ -4,8 +4,9 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 
 from ..analysis.problem import Problem
-from ..analysis.ranges import LARGE, sizes_near
+from ..analysis.ranges import sizes_near
 from ..errors import Refusal
+from ..ir import guesses
 from ..ir.dtype import DType
 from ..ir.region import Region
 from ..planning.plan import Plan, Variant
@@ -61,7 +62,7 @@ class Spec:
     @cached_property
     def vendor_refusal(self) -> Refusal | None:
         """Why the vendor's GEMM can't stand in. That is the same for every range of sizes."""
-        return Vendor.refusal(Problem(self.region, self.target, sizes_near(self.region, LARGE)))
+        return Vendor.refusal(Problem(self.region, self.target, sizes_near(self.region, guesses.LARGE)))
 
 
 _problem = lru_cache(maxsize=256)(Problem)

@@ -18,6 +18,7 @@ from ..errors import Cause, Refusal
 from ..families import configs_for
 from ..families.pointwise import Streaming
 from ..families.top_k import MOST_MERGED_KEYS, TopKMerge
+from ..ir import guesses
 from ..ir.dtype import DType
 from ..ir.program import Builder, Op
 from ..ir.region import Buffer, Region, Section, Store
@@ -29,7 +30,6 @@ MOST_RANKS = 32
 LEAST_SCORES = 32  # for each place that a row keeps; with fewer, the places are most of the work and of the bytes
 _PROGRAMS_PER_UNIT = 3  # or more, so that the last wave is a small part of the time
 _SHORTEST_SWEEP = 128  # scores for each place
-_MANY = 2**20  # a dynamic number of scores in a row
 
 
 class TopK(Schedule):
@@ -60,7 +60,9 @@ def _count_sweeps(problem: Problem, config: Config) -> int:
     top_k, other, lines = carried_over(region)
     expected = typical(lines, problem.sizes.m if other == "m" else 1)
     tiles = typical(region.batch, 1) * cdiv(expected, config.tile[other == "n"])
-    most = min(MOST_MERGED_KEYS, typical(getattr(region, top_k.axis), _MANY) // _SHORTEST_SWEEP) // top_k.width
+    most = (
+        min(MOST_MERGED_KEYS, typical(getattr(region, top_k.axis), guesses.UNLIMITED) // _SHORTEST_SWEEP) // top_k.width
+    )
     return min(
         next_power_of_two(cdiv(_PROGRAMS_PER_UNIT * problem.target.units, tiles)), next_power_of_two(most // 2 + 1)
     )

@@ -4,7 +4,7 @@ from torch_mma_backend.targets.architecture import Architecture
 from torch_mma_backend.targets.chips import SIBLINGS, TARGETS, Target
 from torch_mma_backend.targets.detect import from_device, intrinsics, lookup
 from torch_mma_backend.targets.emission import emits_scaled, emitted
-from torch_mma_backend.targets.intrinsic import Family, Intrinsic
+from torch_mma_backend.targets.intrinsic import Intrinsic, Opcode
 from torch_mma_backend.targets.layout import Axis, LaneLayout, Layouts
 from torch_mma_backend.targets.ldmatrix import LDMATRIX, Ldmatrix
 from torch_mma_backend.targets.shared_loads import SharedLoad, shared_load
@@ -15,11 +15,11 @@ __all__ = [
     "TARGETS",
     "Architecture",
     "Axis",
-    "Family",
     "Intrinsic",
     "LaneLayout",
     "Layouts",
     "Ldmatrix",
+    "Opcode",
     "SharedLoad",
     "Target",
     "emits_scaled",

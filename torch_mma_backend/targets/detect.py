@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_mma_backend import errors
 from torch_mma_backend.targets.chips import PACKAGES, RATE_FACTORS, SIBLINGS, TARGETS, TRANSFERS, Target, rate_name
-from torch_mma_backend.targets.intrinsic import Family, Intrinsic
+from torch_mma_backend.targets.intrinsic import Intrinsic, Opcode
 
 _KNOWN = TARGETS | SIBLINGS
 _MIG_EIGHTHS = {1: 1, 2: 2, 3: 4, 4: 4}  # of the memory, by compute slices
@@ -36,7 +36,7 @@ def from_device(properties: Any) -> Target | None:
     if target is None:
         return None
     units = properties.multi_processor_count
-    if target.arch.intrinsics[0].family is Family.WMMA:
+    if target.arch.intrinsics[0].opcode is Opcode.WMMA:
         units *= 2  # HIP counts RDNA's workgroup processors, which are pairs of CUs
     name = properties.name or target.chip
     xcds, all_xcds = _xcds(target, name, units)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.targets.architecture import Architecture
 from torch_mma_backend.targets.chips import Target
-from torch_mma_backend.targets.intrinsic import Family, Intrinsic
+from torch_mma_backend.targets.intrinsic import Intrinsic, Opcode
 
 Tile = tuple[int, int, int]
 
@@ -25,14 +25,14 @@ def emitted(
     if arch.vendor == "nvidia":
         return _nvidia(arch, a, b, c, tile, warps)
     options = arch.reachable(b, a) or _widened(arch, a, b)
-    if options and options[0].family is Family.MFMA:
+    if options and options[0].opcode is Opcode.MFMA:
         return _mfma(options, tile, mfma_size)
     return options[0] if options else None  # WMMA pads any tile
 
 
 def emits_scaled(intrinsic: Intrinsic, tile: Tile) -> bool:
     """Whether a `tl.dot_scaled` of this tile becomes this instruction."""
-    if intrinsic.family is Family.TCGEN05:
+    if intrinsic.opcode is Opcode.TCGEN05:
         return tile[:2] == intrinsic.shape[:2]
     return all(side % size == 0 for side, size in zip(tile, intrinsic.shape, strict=True))
 
@@ -64,15 +64,15 @@ def _nvidia(arch: Architecture, a: DType, b: DType, c: DType, tile: Tile, warps:
     options = [i for i in arch.reachable(a, b) if i.c is c]
     if m % 64 == 0 and n % 8 == 0 and warps % WARP_GROUP == 0:
         for intrinsic in options:
-            if not intrinsic.family.in_registers and intrinsic.shape[:2] == _shape(intrinsic, m, n, warps):
+            if not intrinsic.opcode.in_registers and intrinsic.shape[:2] == _shape(intrinsic, m, n, warps):
                 return intrinsic
-    synchronous = [i for i in options if i.family is Family.MMA_SYNC]
+    synchronous = [i for i in options if i.opcode is Opcode.MMA_SYNC]
     return _deepest(synchronous or (i for i in _widened(arch, a, b) if i.c is c and i.layouts), k)
 
 
 def _shape(intrinsic: Intrinsic, m: int, n: int, warps: int) -> tuple[int, int] | None:
-    """The (m, n) that Triton gives this family's instruction."""
-    if intrinsic.family is Family.TCGEN05:
+    """The (m, n) that Triton gives a wgmma or a tcgen05 instruction."""
+    if intrinsic.opcode is Opcode.TCGEN05:
         return (min(m, 128), min(n, 256)) if warps <= 2 * WARP_GROUP else None
     # Each warp takes 16 rows. Warps that find no rows left split the columns.
     warps_n = max(warps // (m // 16), 1)

@@ -7,7 +7,9 @@ from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.targets.layout import Layouts
 
 
-class Family(StrEnum):
+class Opcode(StrEnum):
+    """A matrix instruction, whatever its sizes and types."""
+
     MFMA = "mfma"
     WMMA = "wmma"
     MMA_SYNC = "mma.sync"
@@ -16,8 +18,8 @@ class Family(StrEnum):
 
     @property
     def in_registers(self) -> bool:
-        """Whether A and B come from registers. The other families read shared memory themselves."""
-        return self not in (Family.WGMMA, Family.TCGEN05)
+        """Whether A and B come from registers. The other instructions read shared memory themselves."""
+        return self not in (Opcode.WGMMA, Opcode.TCGEN05)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +27,7 @@ class Intrinsic:
     """D = A @ B + C, for `blocks` independent (m, k) by (k, n) products, as one architecture spells it."""
 
     name: str  # the mnemonic in the assembly; it need not say every type or size
-    family: Family
+    opcode: Opcode
     m: int
     n: int
     k: int
@@ -67,7 +69,7 @@ class Intrinsic:
         return None
 
     def _layout_problem(self) -> str | None:
-        if (self.layouts is not None) != self.family.in_registers:
+        if (self.layouts is not None) != self.opcode.in_registers:
             return "lane layouts are for instructions with operands in registers, and all of those need them"
         if self.layouts is None:
             return None

@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.targets.intrinsic import Family, Intrinsic
+from torch_mma_backend.targets.intrinsic import Intrinsic, Opcode
 from torch_mma_backend.targets.layout import Axis, LaneLayout, Layouts
 
 LANES = 64
@@ -99,7 +99,7 @@ def _records(op: _Operation, present: list[_Operation], arch: str) -> list[Intri
     def record(name: str, a: DType, b: DType, reachable: bool, reach: str, scaled: bool = False) -> Intrinsic:
         return Intrinsic(
             name=name,
-            family=Family.MFMA,
+            opcode=Opcode.MFMA,
             m=op.size,
             n=op.size,
             k=op.k,

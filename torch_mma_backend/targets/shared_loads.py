@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torch_mma_backend.targets.chips import Target
-from torch_mma_backend.targets.intrinsic import Family, Intrinsic
+from torch_mma_backend.targets.intrinsic import Intrinsic, Opcode
 from torch_mma_backend.targets.ldmatrix import PREFIX
 
 
@@ -25,10 +25,10 @@ def shared_load(
     bits = intrinsic.a.bits
     turned_bytes = bits == 8 and not k_contiguous
     if target.arch.vendor == "amd":
-        name = "ds_read" if intrinsic.family is Family.MFMA else "ds_load"
+        name = "ds_read" if intrinsic.opcode is Opcode.MFMA else "ds_load"
         return SharedLoad(name, turned_bytes and not target.arch.transposes_bytes)
-    if not intrinsic.family.in_registers:
-        return SharedLoad(None, turned_bytes and intrinsic.family is Family.WGMMA)
+    if not intrinsic.opcode.in_registers:
+        return SharedLoad(None, turned_bytes and intrinsic.opcode is Opcode.WGMMA)
     if bits == 16 or (k_contiguous and bits < 64):
         return SharedLoad(f"{PREFIX}.m8n8")
     if turned_bytes and operand == "a" and descriptor and any(f.element == "b8" for f in target.arch.ldmatrix):

@@ -34,16 +34,16 @@ def _row(target: Target) -> dict[str, str]:
         "Architecture": arch.name,
         "Chip": target.chip,
         "Shared KiB": str(arch.shared_bytes // KIB),
-        **{heading: _family(arch, dtypes) for heading, dtypes in _COLUMNS.items()},
+        **{heading: _opcode(arch, dtypes) for heading, dtypes in _COLUMNS.items()},
         "MX": "native" if arch.block_scaled(DType.E4M3) else "widened",
         "f16 accumulator": "yes" if any(i.c is DType.F16 for i in arch.reachable(DType.F16, DType.F16)) else "upcast",
         "Siblings": " ".join(siblings) or "-",
     }
 
 
-def _family(arch: Architecture, dtypes: tuple[DType, ...]) -> str:
-    """The best family: the catalogue lists it first."""
+def _opcode(arch: Architecture, dtypes: tuple[DType, ...]) -> str:
+    """Return the best opcode for these types, which the catalogue lists first."""
     for dtype in dtypes:
         for intrinsic in arch.reachable(dtype, dtype):
-            return f"{intrinsic.family} (fnuz)" if dtype.endswith("fnuz") else str(intrinsic.family)
+            return f"{intrinsic.opcode} (fnuz)" if dtype.endswith("fnuz") else str(intrinsic.opcode)
     return "-"

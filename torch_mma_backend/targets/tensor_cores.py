@@ -4,7 +4,7 @@ import itertools
 from dataclasses import replace
 
 from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.targets.intrinsic import Family, Intrinsic
+from torch_mma_backend.targets.intrinsic import Intrinsic, Opcode
 from torch_mma_backend.targets.layout import Axis, LaneLayout, Layouts
 
 Signature = tuple[DType, DType, DType]
@@ -81,10 +81,10 @@ def _mma_sync(capability: int, a: DType, b: DType, c: DType) -> Intrinsic:
     elif a is DType.F64 and capability not in (80, 90, 100):
         reachable, reach = False, "Triton uses multiply-adds for f64 on chips without fast f64 tensor cores"
     elif capability in (90, 100) and a is not DType.F64:
-        reach += f", on a tile that doesn't suit {Family.WGMMA if capability == 90 else Family.TCGEN05}"
+        reach += f", on a tile that doesn't suit {Opcode.WGMMA if capability == 90 else Opcode.TCGEN05}"
     return Intrinsic(
         name=f"mma.sync.aligned.m{m}n{n}k{k}.row.col{saturation}.{_ptx(c, a, b, c)}",
-        family=Family.MMA_SYNC,
+        opcode=Opcode.MMA_SYNC,
         m=m,
         n=n,
         k=k,
@@ -102,7 +102,7 @@ def wgmma() -> tuple[Intrinsic, ...]:
     return tuple(
         Intrinsic(
             name=f"wgmma.mma_async.sync.aligned.m64n{n}k{K_BITS // a.bits}.{_ptx(c, a, b)}",
-            family=Family.WGMMA,
+            opcode=Opcode.WGMMA,
             m=64,
             n=n,
             k=K_BITS // a.bits,
@@ -125,7 +125,7 @@ def tcgen05(int8: bool = True) -> tuple[Intrinsic, ...]:
     plain = tuple(
         Intrinsic(
             name=f"tcgen05.mma.cta_group::1.kind::{_KINDS.get(a, 'f8f6f4')}",
-            family=Family.TCGEN05,
+            opcode=Opcode.TCGEN05,
             m=m,
             n=n,
             k=K_BITS // a.bits,

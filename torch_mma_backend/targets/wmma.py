@@ -3,7 +3,7 @@
 import itertools
 
 from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.targets.intrinsic import Family, Intrinsic
+from torch_mma_backend.targets.intrinsic import Intrinsic, Opcode
 from torch_mma_backend.targets.layout import Axis, LaneLayout, Layouts
 
 LANES = 32
@@ -46,7 +46,7 @@ def _record(rdna: int, a: DType, b: DType, c: DType) -> Intrinsic:
     reachable = c.bits == 32
     return Intrinsic(
         name=f"v_wmma_{c.short}_16x16x16_{inputs}",
-        family=Family.WMMA,
+        opcode=Opcode.WMMA,
         m=SIZE,
         n=SIZE,
         k=SIZE,

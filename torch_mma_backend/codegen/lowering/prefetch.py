@@ -7,6 +7,7 @@ cache line: for a tile of 64 columns of bf16 weights, 128 deep with 4 stages, 64
 import math
 from dataclasses import replace
 
+from ...ir import guesses
 from ...ir.indexing import Access, SubAxis, Term
 from ...ir.program import Memory, loads
 from ...ir.region import Section
@@ -37,7 +38,7 @@ def prefetch_weights(out: Emitter, section: Section, place: TilePlace) -> None:
     for op, memory in (load for each in products for load in loads(each.rhs)):
         if memory.gather or not memory.access.axes >= {"k", "n"}:
             continue
-        depth = min(config.tile[2] * next_power_of_two(config.stages), next_power_of_two(typical(k, 2**20)))
+        depth = min(config.tile[2] * next_power_of_two(config.stages), next_power_of_two(typical(k, guesses.UNLIMITED)))
         sampling = _sampling(memory, {"n": out.context.columns(section), "k": depth}, _LINE // op.dtype.bytes)
         while (
             sampling and depth > 1 and math.prod(max(size // step, 1) for size, step in sampling.values()) > _MOST_LINES

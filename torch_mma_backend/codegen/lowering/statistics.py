@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ...ir import guesses
 from ...ir.program import Program, Reduction
 from ...ir.sizes import Size, divides, is_static, next_power_of_two, typical
 from ..context import Context
@@ -29,7 +30,9 @@ def has_statistic_loops(context: Context) -> bool:
 
 def _depth(k: Size, context: Context) -> int:
     lanes = context.config.warps * context.target.arch.warp_size
-    return min(max(_LANE_ELEMENTS * lanes // context.config.tile[0], 1), next_power_of_two(typical(k, 8192)))
+    return min(
+        max(_LANE_ELEMENTS * lanes // context.config.tile[0], 1), next_power_of_two(typical(k, guesses.NORM_WIDTH))
+    )
 
 
 def _takes_one_round(k: Size, context: Context) -> bool:

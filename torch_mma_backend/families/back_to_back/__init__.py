@@ -18,7 +18,7 @@ from ...codegen.kernel_ir.nodes import Index
 from ...errors import Cause, Refusal
 from ...ir.dtype import DType
 from ...ir.sizes import next_power_of_two
-from ...targets import Family
+from ...targets import Opcode
 from .code import emit_chain
 from .estimate import BackToBackEstimate
 from .layout import MAX_HELD, Walk, walks
@@ -54,7 +54,7 @@ class BackToBack(Config):
         chunks = _N_CHUNKS if has_chunks else (next_power_of_two(max(chain.layer_widths)),)
         depths = [size // selection.lhs.bytes for size in _DEPTH_BYTES] if has_k_loop else [next_power_of_two(chain.k)]
         stages = (2, 3, 4) if (has_chunks or has_k_loop) and problem.target.arch.platform.has_cp_async else (2,)
-        mfma_size = 16 if selection.intrinsics[0].family is Family.MFMA else 0
+        mfma_size = 16 if selection.intrinsics[0].opcode is Opcode.MFMA else 0
         shapes = (shape for shape in _SHAPES if shape[0] <= max(next_power_of_two(problem.sizes.m), _SHAPES[0][0]))
         for (rows, warps), n_chunk, depth, count in itertools.product(shapes, chunks, depths, stages):
             config = cls(

@@ -13,7 +13,7 @@ from ...codegen.config import Config
 from ...ir.chains import loaded, stored
 from ...ir.program import Program
 from ...ir.sizes import cdiv
-from ...targets import Family, Intrinsic, emitted
+from ...targets import Intrinsic, Opcode, emitted
 from ..timing import ProgramWork, matrix_rate, predict_grid
 from .layout import MAX_HELD, Walk, pieces, walks
 
@@ -106,7 +106,7 @@ class BackToBackEstimate(Estimate):
     @property
     def is_miscompiled(self) -> bool:
         """Triton miscompiles two dots into one accumulator in tensor memory, if they share a loop."""
-        if not any(each and each.family is Family.TCGEN05 for each in map(self._intrinsic, self.dots)):
+        if not any(each and each.opcode is Opcode.TCGEN05 for each in map(self._intrinsic, self.dots)):
             return False
         looped = Counter(dot.section for dot in self.dots if dot.in_loop)
         return any(count > self.work.sections[i].accumulators for i, count in looped.items())
@@ -116,7 +116,7 @@ class BackToBackEstimate(Estimate):
         every = range(len(self.work.sections))
         shared, registers = max(map(self._shared, every)), int(max(map(self._registers, every)))
         found = Resources.of(self.target, self.config.warps, shared, registers)
-        if not (self.intrinsic and self.intrinsic.family is Family.TCGEN05):
+        if not (self.intrinsic and self.intrinsic.opcode is Opcode.TCGEN05):
             return found
         # The left operand is in tensor memory too.
         columns = max(2 * self._sums(i) for i in every) * max(self.config.tile[0] // 128, 1)
@@ -141,7 +141,7 @@ class BackToBackEstimate(Estimate):
 
     def _shared(self, i: int) -> int:
         (rows, _, depth), arch, size = self.config.tile, self.target.arch, self.work.operand_bytes
-        reads_shared = self.intrinsic is not None and not self.intrinsic.family.in_registers
+        reads_shared = self.intrinsic is not None and not self.intrinsic.opcode.in_registers
         buffers = self.config.stages if reads_shared or arch.loads_into_lds else max(self.config.stages - 1, 1)
         dots = [dot for dot in self.dots if dot.section in self._together(i)]
         looped = sum(dot.columns * dot.depth for dot in dots if dot.in_loop)
@@ -154,7 +154,7 @@ class BackToBackEstimate(Estimate):
     def _registers(self, i: int) -> float:
         config, arch, size = self.config, self.target.arch, self.work.operand_bytes
         lanes, part = config.warps * arch.warp_size, self.work.sections[i]
-        in_registers = self.intrinsic is None or self.intrinsic.family.in_registers
+        in_registers = self.intrinsic is None or self.intrinsic.opcode.in_registers
         per_column, (made, operands) = config.tile[0] / lanes, self._held(i)
         held = per_column * (made + (operands if in_registers else 0)) * size / 4
         loading = 0.0

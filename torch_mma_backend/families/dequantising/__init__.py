@@ -17,7 +17,7 @@ from ...codegen.config import Config
 from ...codegen.context import Context
 from ...errors import Cause, Refusal
 from ...ir.dtype import DType
-from ...targets import Family
+from ...targets import Opcode
 from ..gemm import Gemm
 from ..gemm.estimate import GemmEstimate
 from ..gemm.multipliers import Dot, Multiplier
@@ -84,7 +84,7 @@ class Dequantising(Gemm):
         target = problem.target
         reading = _reading(problem)
         rows = max(work.side("m"), 16)
-        size = 16 if any(intrinsic.family is Family.MFMA for intrinsic in problem.selection.intrinsics) else 0
+        size = 16 if any(intrinsic.opcode is Opcode.MFMA for intrinsic in problem.selection.intrinsics) else 0
         for warps, columns, depth in itertools.product((2, 4, 8), (16, 32), (64, 128, 256)):
             suits_k = reading.depth <= depth <= _MOST_K_GROUPS * reading.k_group and depth < 2 * max(
                 work.k, reading.depth
@@ -93,7 +93,7 @@ class Dequantising(Gemm):
             base = cls((rows, warps * columns, depth), warps, swap=True, mfma_size=size)
             actual = instruction_for(base, problem.selection, target) if suits_k and suits_n else None
             # With other instructions, lanes share a row in other ways.
-            if actual and actual.family in (Family.MMA_SYNC, Family.WGMMA, Family.MFMA):
+            if actual and actual.opcode in (Opcode.MMA_SYNC, Opcode.WGMMA, Opcode.MFMA):
                 for config in pipelines(work, replace(base, intrinsic=actual.name), actual, target, tma=False):
                     suits_stages = config.stages == 2 or target.arch.platform.has_cp_async  # words go to registers
                     if suits_stages and config._keeps_weights_in_registers(reading):

@@ -22,7 +22,7 @@ from ...ir.dtype import DType
 from ...ir.factoring import shrunk
 from ...ir.program import Program, loads
 from ...ir.region import Product
-from ...targets import Family, Target
+from ...targets import Opcode, Target
 from ..gemm.multipliers import Dot, Swapped
 from .columns import in_column_order, in_row_order, load_pairs
 from .reading import LANES, Dequantisation, dequantisation
@@ -123,8 +123,8 @@ def _k_width(reading: Dequantisation, config: Config, target: Target) -> int:
     """The neighbours along K that Triton gives a lane, of weights that were unpacked from words."""
     assert reading.words
     intrinsic = next(intrinsic for intrinsic in target.arch.intrinsics if intrinsic.name == config.intrinsic)
-    width = intrinsic.k // LANES if intrinsic.family is Family.MFMA else 2
-    if intrinsic.family is Family.MMA_SYNC:
+    width = intrinsic.k // LANES if intrinsic.opcode is Opcode.MFMA else 2
+    if intrinsic.opcode is Opcode.MMA_SYNC:
         # It takes a joined operand for one that was packed two to an element of the narrowest tensor behind it.
         # From 3.8 it does so only if that is of bytes.
         has_bytes = any(op.dtype.bits == 8 for op, _ in loads(reading.words.zero or reading.words.short_scale or ()))

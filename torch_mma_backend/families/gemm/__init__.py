@@ -25,7 +25,7 @@ from ...errors import Cause, Refusal
 from ...ir.dtype import DType
 from ...ir.region import Region, Section, plain
 from ...ir.sizes import cdiv, is_static, next_power_of_two
-from ...targets import Family, Target, emitted
+from ...targets import Opcode, Target, emitted
 from .estimate import GemmEstimate
 from .multipliers import Multiplier, dot_for
 from .one_dot import both_weights, one_dot_work, over_both, split_sums, suits_one_dot
@@ -63,7 +63,7 @@ class Gemm(Config):
         selection = problem.selection
         depth = min(128 // problem.work.operand_bytes, 64) if selection.intrinsics else 16
         m, n, k = map(max, (64, 64, depth), problem.work.multiples)
-        size = 16 if any(intrinsic.family is Family.MFMA for intrinsic in selection.intrinsics) else 0
+        size = 16 if any(intrinsic.opcode is Opcode.MFMA for intrinsic in selection.intrinsics) else 0
         intrinsic = emitted(problem.target, selection.lhs, selection.rhs, selection.accumulator, (m, n, k), 4, size)
         return cls(
             (m, n, k), 4, problem.target.arch.platform.default_stages, intrinsic.name if intrinsic else None,
@@ -90,7 +90,7 @@ class Gemm(Config):
             return False
         if max(m, n, k if uses_tma else 0) > MAX_SIDE or (m + n) * k > _MOST_ELEMENTS:
             return False
-        sizes = {0, *(intrinsic.m for intrinsic in selection.intrinsics if intrinsic.family is Family.MFMA)}
+        sizes = {0, *(intrinsic.m for intrinsic in selection.intrinsics if intrinsic.opcode is Opcode.MFMA)}
         if self.mfma_size not in sizes or not 1 <= self.kpack <= problem.target.arch.max_kpack:
             return False
         intrinsic = instruction_for(self, selection, problem.target)

@@ -10,7 +10,7 @@ from ...codegen.config import Config, Loads, Scheduler
 from ...ir.dtype import DType
 from ...ir.region import Scaling
 from ...ir.sizes import cdiv
-from ...targets import Family, Intrinsic
+from ...targets import Intrinsic, Opcode
 from ..timing import ProgramWork, matrix_rate, predict_grid
 
 _BASE_REGISTERS = 24
@@ -35,7 +35,7 @@ class GemmEstimate(Estimate):
         self.uses_tma = config.loads is Loads.TMA
         self.sections = (work.rounded_in_registers if config.tf32 and not self.uses_tma else work).sections
         self.intrinsic = _intrinsics(problem).get(config.intrinsic)
-        self.reads_shared = self.intrinsic is not None and not self.intrinsic.family.in_registers
+        self.reads_shared = self.intrinsic is not None and not self.intrinsic.opcode.in_registers
         # For want of an instruction that takes them, both operands are scaled and widened to bf16 in registers.
         self.widens_mx = work.scaling is Scaling.MX and self.intrinsic is not None and not self.intrinsic.scaled
         self.lanes = config.warps * self.target.arch.warp_size
@@ -54,7 +54,7 @@ class GemmEstimate(Estimate):
         found = Resources.of(
             self.target, config.warps, shared, _BASE_REGISTERS + int(max(map(self.registers, self.sections)))
         )
-        if not (self.intrinsic and self.intrinsic.family is Family.TCGEN05):
+        if not (self.intrinsic and self.intrinsic.opcode is Opcode.TCGEN05):
             return found
         rows, columns = config.tile[1::-1] if config.swap else config.tile[:2]
         columns *= max(part.accumulators for part in self.sections) * max(rows // 128, 1)
@@ -107,7 +107,7 @@ class GemmEstimate(Estimate):
         tile = config.tile[0] * config.tile[1] / self.lanes
         accumulators = part.accumulators * tile * max(config.accumulator.bytes / 4, 0.5)
         in_loop = max(map(self.loop_registers, part.loops)) + tile * self.sums_rounds_apart
-        if self.intrinsic is None or self.intrinsic.family is not Family.TCGEN05:  # whose sums are in tensor memory
+        if self.intrinsic is None or self.intrinsic.opcode is not Opcode.TCGEN05:  # whose sums are in tensor memory
             in_loop += accumulators
         in_epilogue = tile * _epilogue_registers(part) / config.subtiles if config.split_k == 1 else 0
         return max(in_loop, accumulators + in_epilogue)
@@ -168,7 +168,7 @@ class GemmEstimate(Estimate):
         if intrinsic.layouts:  # lanes may hold copies of each other's elements
             total *= intrinsic.layouts.a.per_lane * arch.warp_size / (intrinsic.m * intrinsic.k * intrinsic.blocks)
         if self.widens_mx:
-            widened = _WIDENED_MMA_FRAGMENT if intrinsic.family is Family.MMA_SYNC else _WIDENED_MFMA_FRAGMENT
+            widened = _WIDENED_MMA_FRAGMENT if intrinsic.opcode is Opcode.MMA_SYNC else _WIDENED_MFMA_FRAGMENT
             total += widened / max(loop.lhs.bytes, loop.rhs[0].bytes, 0.5) * (rows + columns) * k / arch.warp_size
         return total
 
@@ -220,7 +220,7 @@ class GemmEstimate(Estimate):
         warps = self.config.warps
         m, n = self.config.tile[1::-1] if self.config.swap else self.config.tile[:2]
         copies = warps * intrinsic.m * intrinsic.n / (m * n)  # warps with no sums of their own repeat others
-        if intrinsic.family is Family.MMA_SYNC:
+        if intrinsic.opcode is Opcode.MMA_SYNC:
             # Each warp converts its own fragments. Triton lays 4 warps out 2 by 2 on 64x64, and 1 by 4 on 16x128.
             down = min(2 ** math.ceil(math.log2(warps * m / n) / 2), warps, m / intrinsic.m)
             copies = max(copies, warps / max(down, 1) if on_the_left else down)

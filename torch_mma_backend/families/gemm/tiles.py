@@ -14,7 +14,7 @@ from ...encodings.tiling import MIN_SIDE
 from ...ir.dtype import DType
 from ...ir.region import MICROSCALED, Scaling
 from ...ir.sizes import cdiv, next_power_of_two
-from ...targets import Family, Intrinsic, Target, emits_scaled, emitted, shared_load
+from ...targets import Intrinsic, Opcode, Target, emits_scaled, emitted, shared_load
 from ...targets.emission import WARP_GROUP
 from .distribution import MNK, Budget, distribute
 
@@ -55,7 +55,7 @@ def tiled(make: Callable[..., SomeConfig], work: Work, problem: Problem, *, tma:
     target = problem.target
     budgets = budgets_for(work, selection, target)
     for intrinsic in selection.intrinsics or (None,):
-        size = intrinsic.m if intrinsic and intrinsic.family is Family.MFMA and intrinsic.m > 4 else 0
+        size = intrinsic.m if intrinsic and intrinsic.opcode is Opcode.MFMA and intrinsic.m > 4 else 0
         for (tile, warps), swap in itertools.product(_tiles(work, intrinsic, budgets, selection.lhs), (False, True)):
             held = (tile[1], tile[0], tile[2]) if swap else tile
             if not holds_whole_tiles(work, held) or _pads_needlessly(work, held, swap, intrinsic):
@@ -67,7 +67,7 @@ def tiled(make: Callable[..., SomeConfig], work: Work, problem: Problem, *, tma:
             actual = instruction_for(base, selection, target)
             if (actual and actual.shape) != (intrinsic and intrinsic.shape) or not _same_inputs(actual, selection):
                 continue
-            if actual and actual.family is Family.TCGEN05 and _has_short_rows(work, tile, swap):
+            if actual and actual.opcode is Opcode.TCGEN05 and _has_short_rows(work, tile, swap):
                 continue
             if actual and actual.name != base.intrinsic:
                 base = replace(base, intrinsic=actual.name)
@@ -101,7 +101,7 @@ def _same_inputs(actual: Intrinsic | None, selection: Selection) -> bool:
 
 def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DType) -> Iterable[tuple[MNK, int]]:
     """Tiles as the instruction sees them, with their warps. Ragged sizes are rounded up first."""
-    group = WARP_GROUP if intrinsic and not intrinsic.family.in_registers else 1
+    group = WARP_GROUP if intrinsic and not intrinsic.opcode.in_registers else 1
     if intrinsic is None:
         shape = MIN_SIDE, MIN_SIDE, MIN_SIDE
     elif intrinsic.blocks > 1:
@@ -167,7 +167,7 @@ def holds_whole_tiles(work: Work, tile: MNK) -> bool:
 def _pads_needlessly(work: Work, tile: MNK, swap: bool, intrinsic: Intrinsic | None) -> bool:
     """Whether a side is longer than both the problem and the instruction need: 64 rows for m = 16 on mma.sync."""
     reach = (intrinsic.m, intrinsic.n) if intrinsic else (1, 1)
-    if intrinsic and not (intrinsic.family.in_registers or intrinsic.scaled):
+    if intrinsic and not (intrinsic.opcode.in_registers or intrinsic.scaled):
         reach = intrinsic.m, 1  # wgmma and tcgen05 come in every width
     if swap:
         reach = reach[::-1]
@@ -246,10 +246,10 @@ def _worth_swapping(work: Work, config: Config, intrinsic: Intrinsic | None, tar
     """Swap to put a narrow M where wgmma can be narrow, or an operand where it has a better load."""
     if intrinsic is None or work.multiples[0] > 1:
         return False
-    if not intrinsic.family.in_registers and any(rhs.computed for loop in work.loops for rhs in loop.rhs):
+    if not intrinsic.opcode.in_registers and any(rhs.computed for loop in work.loops for rhs in loop.rhs):
         # Only wgmma's left operand comes from registers. Few rows do better on mma.sync, with its 16-byte loads.
         return config.tile[0] >= 64
-    if not intrinsic.family.in_registers and config.tile[0] < intrinsic.m:
+    if not intrinsic.opcode.in_registers and config.tile[0] < intrinsic.m:
         return True
     if intrinsic.blocks > 1:
         return True

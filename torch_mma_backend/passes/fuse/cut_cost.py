@@ -15,13 +15,13 @@ from torch.fx import Node
 
 from ...analysis.problem import LAUNCH
 from ...analysis.sectors import waste
+from ...ir import guesses
 from ...ir.sizes import Size, evaluate, prod, symbols_of, typical
 from ..graph.destinations import beneath_views, fits_input, fits_slice
 from ..graph.liveness import needs_values
 from ..graph.nodes import fake, needs_memory
 from .group import FusionGroup, Member
 
-_TYPICAL = 1024  # of each dynamic size
 _MOST_USERS = 64  # that are searched for. Each step of an unrolled loop may use one bias, and would search them all.
 
 
@@ -177,4 +177,4 @@ def _waste(node: Node, member: Member) -> float:
 
 
 def _estimate(size: Size) -> int:
-    return evaluate(size, {symbol.name: typical(symbol, _TYPICAL) for symbol in symbols_of([size])})
+    return evaluate(size, {symbol.name: typical(symbol, guesses.EPILOGUE_SIDE) for symbol in symbols_of([size])})

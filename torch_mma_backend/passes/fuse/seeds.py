@@ -8,6 +8,7 @@ from torch.fx import Node
 from ...analysis.accumulator import accumulator_dtype
 from ...analysis.work import bytes_read
 from ...errors import Cause, Refusal
+from ...ir import guesses
 from ...ir.dtype import DType
 from ...ir.factoring import hoist_scales
 from ...ir.indexing import Term
@@ -26,7 +27,6 @@ from .prologues import is_all_for
 from .reader import TOO_LARGE, Reader, Unreadable
 from .weights import NotFused, WeightReader
 
-_ROWS_WHEN_INVARIANT = 256
 _STATIC_SIZES = ". Its sizes are dynamic, which they would not be as a module's or with torch._dynamo.mark_static"
 
 
@@ -76,7 +76,7 @@ class Seed:
 
 def judged_sizes(found: Contraction, scope: Scope) -> tuple[Size, Size]:
     """The batch and the rows by which to judge what pays. Under batch invariance the real ones must decide nothing."""
-    return (1, _ROWS_WHEN_INVARIANT) if scope.settings.options.batch_invariant else (found.batch, found.m)
+    return (1, guesses.INVARIANT_ROWS) if scope.settings.options.batch_invariant else (found.batch, found.m)
 
 
 def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], bool]) -> Seed:

@@ -9,11 +9,11 @@ from torch.fx import Node
 
 from ...compat import graph as ops
 from ...compat.shapes import first_seen
+from ...ir import guesses
 from .nodes import aten_name, base_of, fake, our_name, viewed
 from .scope import Scope
 
 _MAX_NODES = 256
-_UNKNOWN_SIDE = 4096
 
 
 @dataclass(frozen=True)
@@ -63,4 +63,4 @@ def is_stored(node: Node, scope: Scope) -> bool:
 
 
 def elements(node: Node) -> int:
-    return math.prod(first_seen(size, _UNKNOWN_SIDE) for size in fake(node).shape)
+    return math.prod(first_seen(size, guesses.LARGE) for size in fake(node).shape)

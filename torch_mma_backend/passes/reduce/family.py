@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
-from ...analysis.ranges import LARGE
 from ...compat import shapes
+from ...ir import guesses
 from ...ir.indexing import IndexMap, reshape, spread
 from ...planning.reductions import RUN, Scores, reducing_pays
 from ...targets import Target
@@ -73,11 +73,13 @@ def _scores(node: Node, batch_invariant: bool) -> Scores | None:
     For batch invariance any number of rows counts as large, since a split changes the order of a row's sums.
     """
     lhs = operands(node)[0]
-    m, n = (shapes.expected(size, LARGE) for size in fake(node).shape[-2:])
+    m, n = (shapes.expected(size, guesses.LARGE) for size in fake(node).shape[-2:])
     batch = shapes.expected(fake(node).shape[0], 1) if fake(node).dim() == 3 else 1
     k = shapes.expected(fake(lhs).shape[-1], 1)
     operand, result = dtype_of(lhs), dtype_of(node)
-    return Scores(LARGE if batch_invariant else batch * m, n, k, operand, result) if operand and result else None
+    return (
+        Scores(guesses.LARGE if batch_invariant else batch * m, n, k, operand, result) if operand and result else None
+    )
 
 
 def _follow(

@@ -13,6 +13,7 @@ from ...analysis.problem import Cost, Resources
 from ...codegen.config import Config, Loads
 from ...codegen.steps import KernelStep, Launch, LibraryCall, StepRole
 from ...compat.compiler import MachineCode
+from ...ir import guesses
 from ...ir.printing import format_region
 from ...ir.program import Memory, loads
 from ...ir.region import Region
@@ -26,8 +27,6 @@ from ...runtime.module import module_for
 from ...runtime.spec import Spec
 from ...strategies.schedule import Candidate, Schedule
 from ...strategies.vendor import VENDOR, copied_bytes
-
-_TYPICAL_SIZE = 128
 
 
 def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict[str, Any]:
@@ -168,7 +167,7 @@ class Entry:
     @property
     def typical_flops(self) -> int:
         """To put entries in order where sizes are dynamic."""
-        return evaluate(self.flops, {each.name: typical(each, _TYPICAL_SIZE) for each in symbols_of([self.flops])})
+        return evaluate(self.flops, {each.name: typical(each, guesses.REPORTED) for each in symbols_of([self.flops])})
 
     @property
     def flops(self) -> Size:

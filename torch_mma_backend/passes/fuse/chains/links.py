@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from ....analysis.ranges import LARGE, Sizes, sizes_near
+from ....analysis.ranges import Sizes, sizes_near
 from ....families.back_to_back.layout import link_refusal
+from ....ir import guesses
 from ....ir.chains import loaded, renamed
 from ....ir.region import Region
 from ....ir.sizes import typical
@@ -35,7 +36,7 @@ class Pair:
 
     def sizes(self, region: Region) -> Sizes:
         """Dynamic rows are taken to be as many as in this call. That adds no guard."""
-        sizes = sizes_near(region, LARGE)
+        sizes = sizes_near(region, guesses.LARGE)
         return sizes if self.rows is None else replace(sizes, m=typical(region.m, self.rows // sizes.batch))
 
     def with_buffers(self, region: Region) -> Region:
