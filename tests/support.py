@@ -11,12 +11,11 @@ from torch._inductor.exc import LoweringException
 from torch.utils._pytree import tree_leaves
 
 import torch_mma_backend as mma
-from torch_mma_backend.compat.compiler import inspect_kernel
 from torch_mma_backend.runtime import history, loader
-from torch_mma_backend.runtime.check import _in_order, compile_soon, ranked_schedules
-from torch_mma_backend.runtime.choice import Choice, choices
-from torch_mma_backend.runtime.kernels import GpuKernel, InterpretedKernel, LoadedKernel
-from torch_mma_backend.runtime.module import LoadedModule, module_for
+from torch_mma_backend.runtime.check import compile_soon, ranked_schedules
+from torch_mma_backend.runtime.choice import choices
+from torch_mma_backend.runtime.kernels import GpuKernel, InterpretedKernel
+from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.worker import is_autotuning
 from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.targets import from_device
@@ -86,27 +85,6 @@ def forget_kernels():
     loader._alive.clear()  # their wrappers go too, and a test may have given them a plan of its own
     for cached in (module_for, compile_soon, PyCodeCache):
         cached.cache_clear()
-
-
-@contextmanager
-def planned_kernels_only():
-    """Interpret the first candidate, and build machine code only for a report. It saves a test of the passes time."""
-
-    def first(spec, variant, failures):
-        left = [schedule for schedule in _in_order(spec, variant) if schedule not in dict(failures)]
-        return Choice(left[0] if left else VENDOR, failures=failures, by_reference=not left)
-
-    with (
-        mock.patch(f"{_in_order.__module__}._compile_and_check", first),
-        mock.patch.object(InterpretedKernel, "compile"),
-        mock.patch.object(LoadedModule, "compile"),
-        mock.patch.object(InterpretedKernel, "machine_code", lambda self: inspect_kernel(LoadedKernel.compile(self))),
-    ):
-        forget_kernels()
-        try:
-            yield
-        finally:
-            forget_kernels()
 
 
 def under_other_candidates(run):

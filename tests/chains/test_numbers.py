@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 
 from tests.chains.programs import at_any_size, mlp, mlp_arguments, sparse, specs_of, vision_arguments, vision_mlp
-from tests.passes.graphs import without_compilers
 from tests.support import (
     AMD,
     DEVICE,
@@ -24,12 +23,12 @@ from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.reference import run_reference
 from torch_mma_backend.runtime.scratch import Scratch, Values
 
-pytestmark = pytest.mark.numeric
+pytestmark = [pytest.mark.numeric, pytest.mark.compilers(machine_code=False, loops="aten")]
 
 
 @pytest.fixture(autouse=True)
 def chaining():
-    with at_any_size(), without_compilers():
+    with at_any_size():
         yield
 
 

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.effects.running import as_shipped
 from tests.support import DEVICE, assert_same, launches, whole
 
-pytestmark = [pytest.mark.numeric, pytest.mark.seam]
+pytestmark = [pytest.mark.numeric, pytest.mark.seam, pytest.mark.compilers(machine_code=False)]
 
 
 def check_gradients(fn, args, trained, changed=(), **options):

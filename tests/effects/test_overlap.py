@@ -7,7 +7,7 @@ import torch_mma_backend as mma
 from tests.effects.running import as_shipped
 from tests.support import NVIDIA, assert_same, launches, options_for, whole
 
-pytestmark = [pytest.mark.numeric, pytest.mark.seam]
+pytestmark = [pytest.mark.numeric, pytest.mark.seam, pytest.mark.compilers(machine_code=False)]
 ROWS = 128
 
 

@@ -9,6 +9,7 @@ from tests.fuzzer.check import HAS_STREAMS
 from tests.support import DEVICE, assert_same, launches, whole
 
 pytestmark = [
+    pytest.mark.compilers(machine_code=False),
     pytest.mark.numeric,
     pytest.mark.seam,
     pytest.mark.skipif(not HAS_STREAMS, reason="Inductor runs everything on one stream"),

@@ -12,7 +12,7 @@ from tests.support import DEVICE, assert_same, launches, whole
 from torch_mma_backend.compat import lowering
 from torch_mma_backend.passes.prepare import snapshots as snapshot_pass
 
-pytestmark = [pytest.mark.numeric, pytest.mark.seam]
+pytestmark = [pytest.mark.numeric, pytest.mark.seam, pytest.mark.compilers(machine_code=False)]
 
 
 @contextmanager

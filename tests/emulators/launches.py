@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 
+from tests.compilers import compilers
 from tests.support import compiled, forget_kernels
 from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.kernels import InterpretedKernel, TooLarge
@@ -63,9 +64,8 @@ def run_launches(fn, args, targets, on_kernel, *, pick=planned, on_region=None, 
     with ExitStack() as stack:
         stack.callback(forget_kernels)
         for context in (
-            torch._inductor.config.patch(fx_graph_cache=False, allow_buffer_reuse=False),
-            torch._functorch.config.patch(enable_autograd_cache=False),
-            mock.patch("torch._inductor.graph.should_fallback_by_default", _is_left_to_aten),
+            torch._inductor.config.patch(allow_buffer_reuse=False),
+            compilers(loops="aten and packs"),
             mock.patch.object(LoadedRegion, "_first_call", first_call),
             mock.patch.object(InterpretedKernel, "load"),
             mock.patch.object(InterpretedKernel, "_launch", lambda kernel, grid, *a, **_: on_kernel(kernel, grid, a)),
@@ -77,10 +77,3 @@ def run_launches(fn, args, targets, on_kernel, *, pick=planned, on_region=None, 
         result = compiled(fn, targets[0], inductor=dict(options))(*args)
         if backward:
             result.backward(torch.randn_like(result))
-
-
-def _is_left_to_aten(node):
-    """Inductor's own kernels would each cost a run of the C++ compiler."""
-    namespace = getattr(node.target, "namespace", None)
-    is_pack = namespace == "mma" and not any(word in str(node.target) for word in ("window", "join"))
-    return (namespace in ("aten", "prims") or is_pack) and torch.is_tensor(node.meta.get("val"))

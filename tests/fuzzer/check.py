@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 
 from tests.chains.programs import at_any_size
+from tests.compilers import compilers
 from tests.fuzzer import steps
 from tests.fuzzer.calls import Call, difference, observe
-from tests.quick_loops import quick_loops
-from tests.support import DEVICE, GPU, launches, planned_kernels_only, runnable
+from tests.support import DEVICE, GPU, launches, runnable
 from tests.wrappers import IdleStream, checked_wrappers
 from torch_mma_backend import testing
 
@@ -97,24 +97,9 @@ def _in_eager(step, call, dtype):
         return None
 
 
-_interpreting = ExitStack()
-
-
-@contextmanager
 def fuzzing():
     """Cases are checked inside this. They share our generated files and torch's fake tensors, which saves time."""
-    with _interpreting:
-        _interpreting.enter_context(planned_kernels_only())
-        yield
-
-
-@contextmanager
-def _with_machine_code():
-    _interpreting.close()
-    try:
-        yield
-    finally:
-        _interpreting.enter_context(planned_kernels_only())
+    return compilers(machine_code=bool(GPU))
 
 
 @contextmanager
@@ -127,10 +112,9 @@ def _under(setup):
         enter(torch._dynamo.config.patch(capture_scalar_outputs=True))
         enter(torch._inductor.config.patch(fx_graph_cache=False))
         enter(torch._functorch.config.patch(enable_autograd_cache=False))
-        if setup.with_compilers or setup.autotuned or GPU:
-            enter(_with_machine_code())
-        if not (setup.with_compilers or GPU):
-            enter(quick_loops())
+        enter(compilers(loops="optimised" if setup.with_compilers else "quick"))
+        if setup.with_compilers or setup.autotuned:
+            enter(compilers(machine_code=True))
         if setup.autotuned:
             enter(testing.autotuning())
         if setup.forced:

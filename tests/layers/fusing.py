@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from tests.passes.graphs import without_compilers
+from tests.compilers import compilers
 from tests.support import AMD, assert_same, compiled, launches, regions
 from torch_mma_backend.compat import lowering
 from torch_mma_backend.passes import pipeline
@@ -44,7 +44,7 @@ def fused(fn, *calls, target=AMD, dynamic=False, exact=False, machine_code=False
     with (
         torch.no_grad(),
         torch._inductor.config.patch(fx_graph_cache=False),
-        nullcontext() if machine_code else without_compilers(),
+        nullcontext() if machine_code else compilers(machine_code=False, loops="aten"),
         mock.patch.object(pipeline, "rewrite", spy),
         mock.patch.object(lowering, "copy_of", wraps=lowering.copy_of) as copy_of,
         launches() as kernels,

@@ -16,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tests.chains.programs import at_any_size
-from tests.passes.graphs import without_compilers
+from tests.compilers import compilers
 from tests.passes.programs import NAMES, ROWS, Program
 from tests.quantised.formats import fp8_of
 from tests.support import assert_same, compiled, launches, runnable
@@ -77,7 +77,7 @@ def check(programs, setup, with_compilers=False):
     dynamic = None if setup.dynamic else False
     run = compiled(fn, setup.target, dynamic, data_tiling=setup.data_tiling, candidate=setup.candidate)
     want = _calls(fn, inputs, setup.dynamic)
-    with nullcontext() if with_compilers or setup.candidate == "auto" else without_compilers():
+    with nullcontext() if with_compilers or setup.candidate == "auto" else compilers(machine_code=False, loops="aten"):
         with at_any_size() if setup.chains else nullcontext(), launches() as kernels:
             got = _calls(run, inputs, setup.dynamic)
         torch.testing.assert_close(got, want, rtol=0, atol=0)

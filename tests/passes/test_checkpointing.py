@@ -8,16 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from tests.passes.graphs import without_compilers
 from tests.support import DEVICE, NVIDIA, assert_same, compiled, launches, whole
 
-pytestmark = [pytest.mark.numeric, pytest.mark.seam]
-
-
-@pytest.fixture(autouse=True)
-def passes_alone():
-    with without_compilers(packs_too=True):
-        yield
+pytestmark = [pytest.mark.numeric, pytest.mark.seam, pytest.mark.compilers(machine_code=False, loops="aten and packs")]
 
 
 def saved_shapes(fn, x, own, data_tiling):

@@ -24,7 +24,7 @@ from tests.support import (
 )
 from torch_mma_backend.compat import lowering
 
-pytestmark = pytest.mark.numeric
+pytestmark = [pytest.mark.numeric, pytest.mark.compilers(machine_code=False)]
 HALF = {"dtype": torch.float16}
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.passes.graphs import without_compilers
+from tests.compilers import compilers
 from tests.support import assert_same, compiled, forget_kernels, launches, regions, whole
 from torch_mma_backend.runtime import history
 
@@ -32,7 +32,7 @@ def failing(name, when=lambda *args: True):
 
 def widths_that_ran(fn, *args, **options):
     forget_kernels()
-    with without_compilers(), launches() as kernels, pytest.warns(UserWarning, match=WARNING):
+    with compilers(machine_code=False, loops="aten"), launches() as kernels, pytest.warns(UserWarning, match=WARNING):
         assert_same(compiled(fn, candidate=0, **options)(*args), fn(*args), exact=True)
     return [kernel.context.region.n for kernel in regions(kernels)]
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.support import DEVICE, assert_same, both_vendors, check, compiled, findings, launches, rand, regions, whole
 
-pytestmark = pytest.mark.numeric
+pytestmark = [pytest.mark.numeric, pytest.mark.compilers(machine_code=False)]
 HALF = {"dtype": torch.float16}
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.support import DEVICE, assert_same, both_vendors, check, compiled, findings, launches, rand, whole
 
-pytestmark = pytest.mark.numeric
+pytestmark = [pytest.mark.numeric, pytest.mark.compilers(machine_code=False)]
 BF16 = {"dtype": torch.bfloat16}
 
 

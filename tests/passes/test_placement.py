@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.support import AMD, NVIDIA, assert_same, both_vendors, compiled, findings, launches, regions, whole
 
-pytestmark = pytest.mark.numeric
+pytestmark = [pytest.mark.numeric, pytest.mark.compilers(machine_code=False)]
 HALF = {"dtype": torch.float16}
 # The tiled kernel on each vendor's chip, and the vendor's path.
 WAYS = [(AMD, 0), (NVIDIA, "vendor"), pytest.param(NVIDIA, 1, marks=pytest.mark.slow)]

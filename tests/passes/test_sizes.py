@@ -7,7 +7,7 @@ from torch._dynamo.utils import counters
 
 from tests.support import DEVICE, assert_same, both_vendors, compiled, entries, launches, rand, regions, whole
 
-pytestmark = pytest.mark.numeric
+pytestmark = [pytest.mark.numeric, pytest.mark.compilers(machine_code=False)]
 HALF = {"dtype": torch.float16}
 
 

@@ -14,7 +14,6 @@ from tests.support import (
     compiled,
     findings,
     launches,
-    planned_kernels_only,
     regions,
     under_other_candidates,
     whole,
@@ -46,12 +45,12 @@ def marked(rows, default):
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[] if n in FORMATS else pytest.mark.slow) for n in SPELLINGS])
+@pytest.mark.compilers(machine_code=False)
 def test_every_spelling(name):
     i = list(SPELLINGS).index(name)
     dtype, (unpack, tensors) = (BF16, F16)[i % 2], checkpoint(name, (BF16, F16)[i % 2])
-    with planned_kernels_only():
-        x = whole((3, 16, 1)[i % 3], K, dtype=dtype)
-        assert_reads_codes(check(linear_with(unpack), x, *tensors, target=(NVIDIA, AMD)[i // 2 % 2]))
+    x = whole((3, 16, 1)[i % 3], K, dtype=dtype)
+    assert_reads_codes(check(linear_with(unpack), x, *tensors, target=(NVIDIA, AMD)[i // 2 % 2]))
 
 
 @pytest.mark.seam
@@ -66,31 +65,31 @@ def test_other_candidates_and_the_vendor(name, target, rows):
 
 
 @pytest.mark.parametrize(("name", "k"), marked([("nf4", 40), ("nf4_with_quantised_scales", 200), ("nf4", 96)], 1))
+@pytest.mark.compilers(machine_code=False)
 def test_scales_over_the_flattened_weight_may_span_rows(name, k):
     unpack, tensors = checkpoint(name, n=104, k=k)
-    with planned_kernels_only():
-        assert_reads_codes(check(linear_with(unpack), whole(5, k, dtype=BF16), *tensors, target=NVIDIA))
+    assert_reads_codes(check(linear_with(unpack), whole(5, k, dtype=BF16), *tensors, target=NVIDIA))
 
 
 @pytest.mark.parametrize("name", marked([(name,) for name in ("mxfp4", "awq", "act_order", "nf4", "nvfp4")], 1))
+@pytest.mark.compilers(machine_code=False)
 def test_dynamic_rows(name):
     unpack, tensors = checkpoint(name)
     for each in tensors:
         torch._dynamo.mark_static(each)
     fn = compiled(linear_with(unpack), NVIDIA, dynamic=True)
-    with planned_kernels_only():
-        for rows in 3, 40:
-            x = whole(rows, K, dtype=BF16)
-            with launches() as kernels:
-                assert_same(fn(x, *tensors), linear_with(unpack)(x, *tensors))
-            assert_reads_codes(regions(kernels))
+    for rows in 3, 40:
+        x = whole(rows, K, dtype=BF16)
+        with launches() as kernels:
+            assert_same(fn(x, *tensors), linear_with(unpack)(x, *tensors))
+        assert_reads_codes(regions(kernels))
 
 
 @pytest.mark.slow
+@pytest.mark.compilers(machine_code=False)
 def test_a_weight_of_dynamic_size_is_fused_or_the_report_says_how_to_make_it_static():
     (unpack, tensors), x = checkpoint("act_order"), whole(3, K, dtype=BF16)
-    with planned_kernels_only():
-        assert_reads_codes(check(linear_with(unpack), x, *tensors, dynamic=True))
+    assert_reads_codes(check(linear_with(unpack), x, *tensors, dynamic=True))
     unpack, tensors = checkpoint("nf4")
     (found,) = findings(linear_with(unpack), x, *tensors, dynamic=True)
     assert "writes the dequantised weight" in found.notes[0] and "mark_static" in found.notes[0]
@@ -105,6 +104,7 @@ def experts(name, count=3, n=40):
 
 
 @pytest.mark.parametrize("name", marked([(name,) for name in ("mxfp4", "act_order", "gptq", "awq", "nvfp4", "nf4")], 1))
+@pytest.mark.compilers(machine_code=False)
 def test_experts(name):
     (unpack, tensors), x = experts(name), whole(21, K, dtype=BF16)
     ends = torch.tensor([2, 2, 21], dtype=torch.int32, device=DEVICE)
@@ -112,30 +112,29 @@ def test_experts(name):
     def fn(x, ends, *tensors):
         return torch._grouped_mm(x, unpack(*tensors).mT, ends)
 
-    with planned_kernels_only():
-        assert_reads_codes(check(fn, x, ends, *tensors, target=AMD))
+    assert_reads_codes(check(fn, x, ends, *tensors, target=AMD))
 
 
 @pytest.mark.parametrize("picked", marked([([2, -3, 2, 1],), ([1],)], 1))
+@pytest.mark.compilers(machine_code=False)
 def test_experts_that_are_picked_for_each_token(picked):
     (unpack, tensors), x = experts("mxfp4"), whole(len(picked), 1, K, dtype=BF16)
-    with planned_kernels_only():
-        fn = lambda x, ids, *tensors: x @ unpack(*tensors)[ids].mT  # noqa: E731
-        assert_reads_codes(check(fn, x, torch.tensor(picked, device=DEVICE), *tensors, target=NVIDIA))
+    fn = lambda x, ids, *tensors: x @ unpack(*tensors)[ids].mT  # noqa: E731
+    assert_reads_codes(check(fn, x, torch.tensor(picked, device=DEVICE), *tensors, target=NVIDIA))
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a trap would end the GPU's context")
 @pytest.mark.parametrize(("name", "wrong"), marked([("act_order", 3), ("act_order", -4), ("awq_by_a_buffer", 8)], 1))
+@pytest.mark.compilers(machine_code=False)
 def test_an_index_out_of_range_is_an_error(name, wrong):
     (unpack, tensors), x = checkpoint(name), whole(3, K, dtype=BF16)
     fn = compiled(linear_with(unpack), NVIDIA)
     tensors[-1][-2] = -1
-    with planned_kernels_only():
-        assert_same(fn(x, *tensors), linear_with(unpack)(x, *tensors))
-        tensors[-1][-2] = wrong
-        for each in linear_with(unpack), fn:
-            with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)"):
-                each(x, *tensors)
+    assert_same(fn(x, *tensors), linear_with(unpack)(x, *tensors))
+    tensors[-1][-2] = wrong
+    for each in linear_with(unpack), fn:
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)"):
+            each(x, *tensors)
 
 
 @pytest.mark.parametrize("name", marked([(name,) for name in FORMATS], 1))
@@ -147,13 +146,13 @@ def test_a_wrong_shape_is_an_error(name):
         assert not kernels
 
 
+@pytest.mark.compilers(machine_code=False)
 def test_a_computed_index_is_not_checked_past_the_end_of_a_tile():
     def fn(x, codes, table):
         return F.linear(x, table[codes.int() - 200])
 
     codes, table = octets(37, 75).to(DEVICE) % 8 + 200, whole(8, dtype=BF16)
-    with planned_kernels_only():
-        (kernel,) = check(fn, whole(3, 75, dtype=BF16), codes, table, target=NVIDIA)
+    (kernel,) = check(fn, whole(3, 75, dtype=BF16), codes, table, target=NVIDIA)
     assert bytes_read(kernel.context.region.products[0].rhs, "kn") == 1
 
 
@@ -168,20 +167,21 @@ def test_what_cannot_be_fused_is_written_once_and_the_report_says_why():
     assert [buffer.dtype.short for buffer in found.spec.region.inputs] == ["bf16", "bf16"]
 
 
+@pytest.mark.compilers(machine_code=False)
 def test_scales_that_cannot_be_fused_are_left_to_inductor_without_the_weight():
     def fn(x, packed, steps):
         return F.linear(x, (nibbles(packed).view(N, -1, 32) * steps.cumsum(1)[..., None]).flatten(1))
 
     tensors = octets(N, K // 2).to(DEVICE), scales(N, K // 32, dtype=torch.float32).to(DEVICE)
-    with planned_kernels_only():
-        assert_reads_codes(check(fn, whole(3, K), *tensors))
+    assert_reads_codes(check(fn, whole(3, K), *tensors))
 
 
 @pytest.mark.parametrize("name", marked([(name,) for name in ("nf4", "gptq", *FORMATS[1:])], 1))
+@pytest.mark.compilers(machine_code=False)
 def test_the_backward_pass_dequantises_again(name):
     (unpack, tensors), x = checkpoint(name), whole(5, K, dtype=BF16).requires_grad_()
     fn, saved, seed = linear_with(unpack), [], whole(5, N, dtype=BF16)
-    with planned_kernels_only(), launches() as kernels:
+    with launches() as kernels:
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda same: same):
             y = compiled(fn, NVIDIA)(x, *tensors)
         got = torch.autograd.grad(y, x, seed)

@@ -91,7 +91,7 @@ def in_small_bands():
 
 
 @pytest.mark.numeric
-@pytest.mark.usefixtures("quick")
+@pytest.mark.compilers(machine_code=False, loops="aten")
 @pytest.mark.parametrize(("m", "n"), [(130, 420), (300, 130)])
 def test_the_vendors_bands_give_eagers_numbers(m, n):
     def fn(x, w, bias, labels):

@@ -10,7 +10,7 @@ from tests.support import AMD, DEVICE, NVIDIA, compiled, launches, rand, under_o
 from torch_mma_backend.ir.sizes import is_static
 
 pytestmark = pytest.mark.numeric
-quick = pytest.mark.usefixtures("quick")
+interpreted_only = pytest.mark.compilers(machine_code=False, loops="aten")
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 VOCABULARY = 300
 
@@ -88,14 +88,14 @@ LOSSES = {
 }
 
 
-@quick
+@interpreted_only
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_loss_and_its_gradients(name):
     fn, dtype = LOSSES[name]
     check_step(fn, batch(dtype))
 
 
-@quick
+@interpreted_only
 def test_f16_autocast_with_loss_scaling():
     """The scale must come before the logits' gradient is rounded: a mean over a million tokens would underflow."""
 
@@ -105,7 +105,7 @@ def test_f16_autocast_with_loss_scaling():
     check_step(fn, batch(), scale=2.0**20, context=lambda: torch.autocast(DEVICE, F16))
 
 
-@quick
+@interpreted_only
 @pytest.mark.parametrize("vocabulary", ["static", pytest.param("dynamic", marks=pytest.mark.full)])
 def test_dynamic_token_counts(vocabulary):
     def fn(x, w, labels):
@@ -119,7 +119,7 @@ def test_dynamic_token_counts(vocabulary):
             check_step(plain, batch(length=length), fn)
 
 
-@quick
+@interpreted_only
 def test_a_contrastive_loss():
     def clip(images, texts, scale):
         logits, labels = images @ texts.T * scale.exp(), torch.arange(len(images), device=images.device)
@@ -128,7 +128,7 @@ def test_a_contrastive_loss():
     check_step(clip, (rand(140, 16) / 2, rand(140, 16) / 2, rand()), columns=140)
 
 
-@quick
+@interpreted_only
 def test_with_every_label_ignored_the_mean_is_nan_and_the_gradients_are_zero():
     x, w, labels = batch()
     args = x, w, torch.full_like(labels, -100)

@@ -6,7 +6,7 @@ import torch
 from tests.support import AMD, NVIDIA, assert_same, check, compiled, launches, rand, regions, whole
 from torch_mma_backend.analysis.work import only_reduces
 
-pytestmark = [pytest.mark.numeric, pytest.mark.usefixtures("quick")]
+pytestmark = [pytest.mark.numeric, pytest.mark.compilers(machine_code=False, loops="aten")]
 BF16, INF, NAN = torch.bfloat16, float("inf"), float("nan")
 
 

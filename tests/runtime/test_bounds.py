@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import GPU, NVIDIA, planned_kernels_only
+from tests.support import GPU, NVIDIA
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.operators import OPERATORS, Takes
 from torch_mma_backend.ir.program import Op
@@ -57,6 +57,7 @@ def test_a_casts_bound_holds(dtype):
         for case in CASES
     ],
 )
+@pytest.mark.compilers(machine_code=False)
 def test_the_size_of_the_blocks_changes_nothing(case):
     target, calls = lookup(NVIDIA), []
     call = case.programs(target, "cpu", reduced=True)[0]
@@ -65,7 +66,7 @@ def test_the_size_of_the_blocks_changes_nothing(case):
         calls.append((region.spec.region, args))
         reference.run_reference(region.spec.region, *args)
 
-    with planned_kernels_only(), mock.patch.object(loader.LoadedRegion, "_first_call", record), torch.no_grad():
+    with mock.patch.object(loader.LoadedRegion, "_first_call", record), torch.no_grad():
         torch.compile(call.function, backend="mma", options=options_of(case, 0, target))(*call.tensors)
     assert calls
     for region, args in calls:

@@ -12,20 +12,19 @@ import torch.nn.functional as F
 
 import torch_mma_backend as mma
 from tests.runtime.test_autotune import setting, ticking
-from tests.support import DEVICE, GPU, NVIDIA, assert_same, check, compiled, planned_kernels_only, whole
+from tests.support import DEVICE, GPU, NVIDIA, assert_same, check, compiled, whole
 from torch_mma_backend.runtime import autotune, clocks, numeric_check, tuning
 from torch_mma_backend.runtime.choice import choices
 from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.testing import autotuning
 
-pytestmark = [pytest.mark.numeric, pytest.mark.no_twin("it autotunes by itself"), pytest.mark.seam]
+pytestmark = [
+    pytest.mark.numeric,
+    pytest.mark.no_twin("it autotunes by itself"),
+    pytest.mark.seam,
+    pytest.mark.compilers(machine_code=False),
+]
 BF16 = {"dtype": torch.bfloat16}
-
-
-@pytest.fixture(autouse=True)
-def quick():
-    with planned_kernels_only():
-        yield
 
 
 def assert_is_autotuned(fn, *args, dynamic=(), warm=False):

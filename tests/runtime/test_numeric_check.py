@@ -21,7 +21,6 @@ from tests.support import (
     compiled,
     forget_kernels,
     launches,
-    planned_kernels_only,
     rand,
     whole,
 )
@@ -73,12 +72,6 @@ def spoiling(launch, spoil, position):
     return broken
 
 
-@pytest.fixture
-def quick():
-    with planned_kernels_only():
-        yield
-
-
 def marks(case):
     return (
         pytest.mark.seam
@@ -89,7 +82,7 @@ def marks(case):
     )
 
 
-@pytest.mark.usefixtures("quick")
+@pytest.mark.compilers(machine_code=False)
 @pytest.mark.parametrize("case", [pytest.param(case, id=case.name, marks=marks(case)) for case in CASES])
 def test_a_kernel_that_is_broken_on_purpose_is_caught(case):
     target = lookup((NVIDIA, AMD)[CASES.index(case) % 2])
@@ -146,7 +139,7 @@ def served():
     return choice
 
 
-@pytest.mark.usefixtures("quick")
+@pytest.mark.compilers(machine_code=False)
 @pytest.mark.parametrize("how", ["timed", "deterministic", "batch_invariant", "one candidate", "from a tuning file"])
 def test_a_wrong_kernel_never_serves(how, request):
     options = {"batch_invariant": {"batch_invariant": True}, "one candidate": {"candidate": 1}}.get(how, {})
@@ -165,7 +158,7 @@ def test_a_wrong_kernel_never_serves(how, request):
     assert "its numbers are wrong" in str(said[0].message)
 
 
-@pytest.mark.usefixtures("quick")
+@pytest.mark.compilers(machine_code=False)
 @pytest.mark.parametrize("is_sound", [True, False])
 def test_the_scratch_tensors_are_freed_at_once(is_sound):
     run, args, made, init = compiled(layer, NVIDIA, coverage="auto"), arguments(), [], Scratch.__init__
@@ -184,7 +177,7 @@ def test_the_scratch_tensors_are_freed_at_once(is_sound):
         gc.enable()
 
 
-@pytest.mark.usefixtures("quick")
+@pytest.mark.compilers(machine_code=False)
 def test_if_the_vendors_path_is_wrong_too_torch_itself_serves():
     args = arguments()
     with autotuning(), breaking(zeros, when=lambda *_: True), launches() as kernels:
@@ -192,7 +185,7 @@ def test_if_the_vendors_path_is_wrong_too_torch_itself_serves():
     assert served().by_reference and not kernels
 
 
-@pytest.mark.usefixtures("quick")
+@pytest.mark.compilers(machine_code=False)
 def test_a_pass_is_remembered_by_later_processes_and_a_failure_is_not():
     run, args = compiled(layer, NVIDIA, candidate=0), arguments()
 
@@ -236,7 +229,7 @@ def test_the_machine_code_for_a_later_misaligned_call_is_checked_too(warmed):
         assert_same(run(w, odd), fn(w, odd), exact=True)
 
 
-@pytest.mark.usefixtures("quick")
+@pytest.mark.compilers(machine_code=False)
 @pytest.mark.parametrize(
     "epilogue",
     [torch.log, torch.sqrt, lambda y: (y - 3000).relu(), lambda y: y * 1e4, lambda y: (y > 0).to(y.dtype)],
@@ -254,7 +247,7 @@ def test_values_are_found_with_which_the_result_can_tell(epilogue):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("quick")
+@pytest.mark.compilers(machine_code=False)
 @pytest.mark.parametrize(
     "head",
     [
@@ -275,7 +268,7 @@ def test_each_output_tells_after_a_norm_whose_sums_are_not_exact(head):
     assert len(shares) <= 2 and min(shares[-1]) > 0.4
 
 
-@pytest.mark.usefixtures("quick")
+@pytest.mark.compilers(machine_code=False)
 @pytest.mark.parametrize("epilogue", [lambda y: (y - 1e6).relu(), lambda y: (-1 - y.abs()).sqrt()], ids=["0", "NaN"])
 def test_it_refuses_to_judge_on_all_zeros_or_nan(epilogue):
     def fn(x, w):
@@ -290,7 +283,7 @@ def test_it_refuses_to_judge_on_all_zeros_or_nan(epilogue):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("quick")
+@pytest.mark.compilers(machine_code=False)
 def test_what_a_warm_up_cannot_check_is_checked_at_its_first_call():
     def fn(x, w):
         return (F.linear(x, w) - 3000).relu()
@@ -306,7 +299,7 @@ def test_what_a_warm_up_cannot_check_is_checked_at_its_first_call():
     assert said
 
 
-@pytest.mark.usefixtures("quick")
+@pytest.mark.compilers(machine_code=False)
 def test_a_kernel_that_leaves_a_tile_unwritten_or_writes_beside_its_rows_is_caught():
     def into_the_cache(x, w, positions, cache):
         cache[positions] = F.linear(x, w)
