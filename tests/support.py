@@ -34,6 +34,11 @@ AMD, NVIDIA = runnable("gfx942")[0], runnable("sm_90")[0]
 both_vendors = pytest.mark.parametrize("target", runnable("gfx942", "sm_90"))
 
 
+def slow_or_full(is_in_ci):
+    """The marks of a case in a grid of which CI runs a sample."""
+    return [pytest.mark.slow] if is_in_ci else [pytest.mark.slow, pytest.mark.full]
+
+
 def options_for(target, **options):
     """Our options by their short names, with coverage "all" unless given. `inductor` holds Inductor's."""
     inductor = options.pop("inductor", {})

@@ -21,6 +21,7 @@ def examples(page):
 @pytest.mark.parametrize(
     "page", [each for each in PAGES if examples(each) and each != RECIPES], ids=lambda page: page.name
 )
+@pytest.mark.compilers(loops="optimised")
 def test_examples(page, tmp_path, monkeypatch, capsys):
     """A block marked `output` is part of what they print."""
     monkeypatch.chdir(tmp_path)

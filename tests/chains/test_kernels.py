@@ -11,7 +11,7 @@ import torch
 from tests.chains.programs import meta, mlp, mlp_arguments, specs_of, vision_arguments, vision_mlp
 from tests.machine_code.built import build
 from tests.stand_in import stand_in_driver
-from tests.support import entries, forget_kernels
+from tests.support import entries, forget_kernels, slow_or_full
 from torch_mma_backend.ir import codec
 from torch_mma_backend.runtime import autotune, loader, tuning
 from torch_mma_backend.runtime.check import ranked_schedules
@@ -43,9 +43,9 @@ def of_kind(spec, kind):
     [
         *(pytest.param(name, target, marks=SEAM) for name in PROGRAMS for target in ("sm_90", "gfx942")),
         *(
-            pytest.param(name, target, marks=SLOW)
-            for name in ("narrow", "vision")
-            for target in ("sm_80", "sm_100", "gfx950")
+            pytest.param(name, target, marks=slow_or_full(i == j % 2))
+            for i, name in enumerate(("narrow", "vision"))
+            for j, target in enumerate(("sm_80", "sm_100", "gfx950"))
         ),
     ],
 )
@@ -64,9 +64,14 @@ def test_on_hopper_the_next_layer_takes_its_operand_from_registers():
     assert sum(each.startswith("{") for each in operands) >= 0.8 * len(operands) > 0
 
 
-@SLOW
-@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        pytest.param(name, target, marks=slow_or_full(i % 2 == j))
+        for i, name in enumerate(PROGRAMS)
+        for j, target in enumerate(("sm_90", "gfx942"))
+    ],
+)
 def test_every_other_candidate_compiles_to_matrix_instructions(name, target):
     spec = chain(name, target)
     variant = spec.plan.variants[0]

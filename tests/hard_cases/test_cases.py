@@ -5,7 +5,7 @@ import torch
 
 from tests.hard_cases.cases import CASES
 from tests.hard_cases.compare import assert_agrees, observe
-from tests.support import AMD, NVIDIA, assert_raises_as_eager, compiled, launches, under_other_candidates
+from tests.support import AMD, NVIDIA, assert_raises_as_eager, compiled, launches, slow_or_full, under_other_candidates
 
 pytestmark = pytest.mark.numeric
 
@@ -18,15 +18,14 @@ PACKED = {
 
 
 def runs():
-    """The quick set takes each case on one vendor; the slow set takes the other too, and full tiling."""
+    """The quick set takes each case on one vendor; CI takes half on the other too, and full tiling."""
     for i, name in enumerate(CASES):
         first, second = (AMD, NVIDIA) if i % 2 else (NVIDIA, AMD)
         yield pytest.param(name, first, "auto", marks=[pytest.mark.seam] * (name in SEAM))
         if second != first:
-            yield pytest.param(name, second, "auto", marks=pytest.mark.slow)
+            yield pytest.param(name, second, "auto", marks=slow_or_full(i % 4 < 2))
         for target in dict.fromkeys((first, second)):
-            in_ci = name in PACKED and target == first
-            yield pytest.param(name, target, "full", marks=[pytest.mark.slow] + [pytest.mark.full] * (not in_ci))
+            yield pytest.param(name, target, "full", marks=slow_or_full(name in PACKED and target == first))
         if name in PACKED:
             yield pytest.param(name, second, "weights")
 

@@ -38,8 +38,14 @@ def assert_agree(got, samples, dtype):
         torch.testing.assert_close(ours, eager, rtol=0, atol=8 * scale, equal_nan=True)
 
 
-@pytest.mark.parametrize(("target", "dtype"), VENDORS)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "target", "dtype"),
+    [
+        pytest.param(name, target, dtype, marks=[pytest.mark.full] * ((i + j) % 2))  # CI takes the vendors by turns
+        for i, name in enumerate(NAMES)
+        for j, (target, dtype) in enumerate(VENDORS)
+    ],
+)
 def test_samples(name, target, dtype, record_property):
     samples = samples_of(name, dtype)
     with launches() as kernels:

@@ -64,6 +64,7 @@ def test_a_recipe_runs_our_kernels_and_leaves_inductor_plain(heading):
     assert_same(got, want)
 
 
+@pytest.mark.compilers(loops="optimised")
 def test_saved_artifacts_run_our_kernels_in_a_new_process(tmp_path):
     with fresh_cache():
         names = run(SAVE)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from tests.machine_code.built import build, spec_for
 from tests.planning.regions import BF16, F16, ROWS, product
 from tests.runtime.test_launch import loaded, tensors
-from tests.support import GPU, assert_same, whole
+from tests.support import GPU, assert_same, slow_or_full, whole
 from torch_mma_backend.compat import triton_release
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets.hazards import PING_PONG_READS
@@ -29,8 +29,9 @@ REGIONS = {
 
 def cases():
     for target in "gfx942", "gfx950":
-        for name in REGIONS:
-            yield pytest.param(target, name, marks=pytest.mark.seam if name == "GELU" else pytest.mark.slow)
+        for i, name in enumerate(REGIONS):
+            marks = slow_or_full(target == "gfx942" or i % 3 == 0)
+            yield pytest.param(target, name, marks=pytest.mark.seam if name == "GELU" else marks)
 
 
 @pytest.mark.parametrize(("target", "name"), list(cases()))

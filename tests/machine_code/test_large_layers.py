@@ -70,7 +70,7 @@ def assert_sound(specs, every):
 
 
 def sampled_and_whole(rows, in_ci):
-    sampled = [pytest.param(*row, 7, marks=pytest.mark.slow) for row in in_ci]
+    sampled = [pytest.param(*row, 13, marks=pytest.mark.slow) for row in in_ci]
     return sampled + [pytest.param(*row, 1, marks=pytest.mark.full) for row in rows]
 
 

@@ -12,7 +12,7 @@ from tests import reference
 from tests.machine_code.built import build, spec_for
 from tests.planning.regions import F16, F32, I8, product, supported_types, types_of
 from tests.planning.test_data_tiling import NOT_CHOSEN
-from tests.support import DEVICE, GPU, whole
+from tests.support import DEVICE, GPU, slow_or_full, whole
 from torch_mma_backend.analysis.accumulator import accumulator_dtype
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.targets import TARGETS
@@ -22,13 +22,17 @@ SMALL_SHAPES = {"square": (128, 128, 256), "skinny": (8, 256, 256), "ragged": (1
 
 
 def grid():
-    """The quick set has each target once, each type and shape at least once, and all for a GPU at hand."""
+    """CI has each type on each target, with the shapes by turns, and the quick set has each target once.
+
+    The quick set also has all the cases of a GPU at hand.
+    """
     for i, target in enumerate(TARGETS.values()):
         types = list(supported_types(target))
-        quick = types[i % len(types)], list(SHAPES)[i % len(SHAPES)]
-        for name, shape in itertools.product(types, SHAPES):
-            slow = (name, shape) != quick and not (GPU and GPU.name == target.name)
-            yield pytest.param(target.name, name, shape, marks=[pytest.mark.slow] * slow)
+        for (j, name), (k, shape) in itertools.product(enumerate(types), enumerate(SHAPES)):
+            turn = j - i % len(types)  # 0 for the type of the quick set
+            is_in_ci = k == (i + turn) % len(SHAPES)
+            is_quick = (is_in_ci and turn == 0) or (GPU and GPU.name == target.name)
+            yield pytest.param(target.name, name, shape, marks=[] if is_quick else slow_or_full(is_in_ci))
 
 
 @pytest.mark.parametrize(("target", "name", "shape"), list(grid()))
@@ -42,8 +46,9 @@ def test_machine_code(target, name, shape):
 
 @pytest.mark.numeric
 @pytest.mark.parametrize(("target", "name", "shape"), list(grid()))
+@pytest.mark.compilers(machine_code=False)
 def test_numbers(target, name, shape):
-    """The schedule that the large problem gets, on a smaller one."""
+    """The schedule that the large problem gets, on a smaller one. The test above reads its machine code."""
     if GPU and GPU.name != target:
         pytest.skip("for another GPU")
     types, (m, n, k) = supported_types(TARGETS[target])[name], SMALL_SHAPES[shape]
@@ -125,20 +130,22 @@ def test_packed_weights_bypass_lds_on_mi300(m):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "target",
-    ["gfx942", *(pytest.param(each, marks=pytest.mark.full) for each in ("gfx90a", "gfx950", "gfx1100", "gfx1201"))],
+    ("target", "every"),
+    [
+        ("gfx942", 6),
+        *(
+            pytest.param(target, 1, marks=pytest.mark.full)
+            for target in ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
+        ),
+    ],
 )
-def test_full_tiling_gives_the_reference_encodings(target):
-    table, checked = reference.load("encodings.json"), 0
-    for row in table["rows"]:
+def test_full_tiling_gives_the_reference_encodings(target, every):
+    rows = [row for row in reference.load("encodings.json")["rows"] if row["target"] == target]
+    checked = 0
+    for row in rows[::every]:
         a, b, c = (reference.IREE_TYPES[name] for name in row["types"])
         # `plan` takes one type, and gives it torch's accumulator.
-        if (
-            row["target"] == target
-            and (target, row["intrinsic"]) not in NOT_CHOSEN
-            and a is b
-            and c is accumulator_dtype(a)
-        ):
+        if (target, row["intrinsic"]) not in NOT_CHOSEN and a is b and c is accumulator_dtype(a):
             entry = mma.plan(*row["mnk"], a.torch, target, {"mma.data_tiling": "full"}).to_dict()
             assert {role: list(each.values()) for role, each in entry["encodings"].items()} == {
                 role: row[role] for role in ("lhs", "rhs", "acc")

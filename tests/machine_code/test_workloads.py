@@ -5,7 +5,7 @@ import torch
 
 from tests.machine_code.built import build
 from tests.quantised.formats import blocks, fp8_of, mx
-from tests.support import findings
+from tests.support import findings, slow_or_full
 from torch_mma_backend.analysis.ranges import sizes_near
 from torch_mma_backend.analysis.work import summarise
 from torch_mma_backend.codegen.lowering.schedulers import count_programs
@@ -23,36 +23,37 @@ def region_of(fn, tensors, target):
 
 
 def problems():
-    """CI takes every problem for sm_90 and gfx942, and every fourth for gfx1100."""
-    for i, each in enumerate(matmuls()):
-        slow = [pytest.mark.slow] * (each.name not in QUICK)
-        yield pytest.param(each, ("sm_90", "gfx942"), id=each.name, marks=slow)
-        yield pytest.param(each, ("gfx1100",), id=f"{each.name}-gfx1100", marks=pytest.mark.full if i % 4 else slow)
+    """CI takes every third problem for sm_90, every fifth for gfx942 and every eleventh for gfx1100."""
+    for i, problem in enumerate(matmuls()):
+        for target, every in ("sm_90", 3), ("gfx942", 5), ("gfx1100", 11):
+            is_quick = problem.name in QUICK and target != "gfx1100"
+            marks = [] if is_quick else slow_or_full(i % every == every // 2)
+            yield pytest.param(problem, target, id=f"{problem.name}-{target}", marks=marks)
 
 
-@pytest.mark.parametrize(("problem", "targets"), list(problems()))
-def test_workload(problem, targets):
-    for target in targets:
-        program = problem.program("meta")
-        region = region_of(program.function, program.tensors, target)
-        built, work = build(region, target).assert_sound(), summarise(region, sizes_near(region, 1))
-        if all(operand.load_bytes == 16 for loop in work.loops for operand in (loop.lhs, *loop.rhs)) and work.k > 32:
-            assert built.assembly.load_bytes == 16, (target, built.schedule)
-        if problem.phase == "decode" and problem.weight_bytes >= 30e6:
-            assert count_programs(work, built.schedule) >= 0.95 * built.target.units, (target, built.schedule)
-        large = work.flops > 2**34 and min(work.m, work.n) >= 512 and work.k % 8 == 0 and work.operand_bytes == 2
-        if target == "sm_90" and large and not region.groups:
-            assert built.schedule.kind == "persistent", built.schedule
-            assert built.assembly.uses_tma
-            assert built.schedule.config.intrinsic.startswith("wgmma")
+@pytest.mark.parametrize(("problem", "target"), list(problems()))
+def test_workload(problem, target):
+    program = problem.program("meta")
+    region = region_of(program.function, program.tensors, target)
+    built, work = build(region, target).assert_sound(), summarise(region, sizes_near(region, 1))
+    if all(operand.load_bytes == 16 for loop in work.loops for operand in (loop.lhs, *loop.rhs)) and work.k > 32:
+        assert built.assembly.load_bytes == 16, (target, built.schedule)
+    if problem.phase == "decode" and problem.weight_bytes >= 30e6:
+        assert count_programs(work, built.schedule) >= 0.95 * built.target.units, (target, built.schedule)
+    large = work.flops > 2**34 and min(work.m, work.n) >= 512 and work.k % 8 == 0 and work.operand_bytes == 2
+    if target == "sm_90" and large and not region.groups:
+        assert built.schedule.kind == "persistent", built.schedule
+        assert built.assembly.uses_tma
+        assert built.schedule.config.intrinsic.startswith("wgmma")
 
 
 def cases(kinds, targets, quick):
+    """CI has each kind on each target, with the numbers of rows by turns."""
     return [
-        pytest.param(kind, target, rows, marks=[pytest.mark.slow] * ((kind, target, rows) not in quick))
-        for kind in kinds
-        for target in targets
-        for rows in (1, 16, 4096)
+        pytest.param(kind, target, rows, marks=[] if (kind, target, rows) in quick else slow_or_full((i + j) % 3 == k))
+        for i, kind in enumerate(kinds)
+        for j, target in enumerate(targets)
+        for k, rows in enumerate((1, 16, 4096))
     ]
 
 

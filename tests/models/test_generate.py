@@ -27,6 +27,7 @@ def generate(model, prompts, **compile_arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.compilers(machine_code=False)
 def test_a_dynamic_cache_gives_eagers_tokens_with_no_more_graphs_than_inductor(report):
     model = small("gpt2", use_cache=True, initializer_range=0.5)
     prompts = [torch.randint(1, VOCABULARY, (1, length), device=DEVICE) for length in (5, 19)]
@@ -38,6 +39,7 @@ def test_a_dynamic_cache_gives_eagers_tokens_with_no_more_graphs_than_inductor(r
 
 
 @pytest.mark.slow
+@pytest.mark.compilers(machine_code=False)
 def test_a_static_cache_through_compile_config(report):
     model, prompt = (
         small("llama", use_cache=True, initializer_range=0.5),

@@ -8,7 +8,7 @@ from tests.models.zoo import pretrained, tokenizer
 from tests.rounding.errors import distance
 from tests.support import AMD, DEVICE, NVIDIA, compiled, launches
 
-pytestmark = [pytest.mark.numeric, pytest.mark.pretrained]
+pytestmark = [pytest.mark.numeric, pytest.mark.pretrained, pytest.mark.compilers(loops="optimised")]
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEQUENCES, LENGTH = 11, 128  # the fewest tokens whose logits are computed again under default options
 # It repeats itself, so the model is unsure of some tokens and certain of others.

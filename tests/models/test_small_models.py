@@ -10,6 +10,7 @@ from torch_mma_backend.testing import assert_accurate
 
 pytestmark = pytest.mark.numeric
 QUICK, SLOW, FULL = [], [pytest.mark.slow], [pytest.mark.slow, pytest.mark.full]
+OPTIMISED = [pytest.mark.compilers(loops="optimised")]
 
 
 def case(name, dtype, target, shapes, marks):
@@ -30,7 +31,7 @@ def assert_all_ours(name, matmuls):
         case("llama", bfloat16, "gfx942", "static", QUICK),
         case("gpt2", float16, "sm_90", "dynamic", QUICK),
         case("qwen2", float16, "sm_80", "dynamic", FULL),
-        case("resnet", float32, "gfx90a", "static", SLOW),
+        case("resnet", float32, "gfx90a", "static", SLOW + OPTIMISED),
         case("vit", bfloat16, "gfx1201", "static", SLOW),
         case("qwen3", float16, "sm_90", "static", SLOW),
         case("gpt_oss", bfloat16, "gfx942", "static", SLOW),

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
+from tests.compilers import compilers
 from tests.models.zoo import example, small
 from tests.support import AMD, DEVICE, GPU, NVIDIA, assert_same, compiled, launches, rand, regions
 from torch_mma_backend.backend import register
@@ -36,6 +37,7 @@ def losses(model, wrap, x, steps, autocast=False):
 
 
 @pytest.mark.slow
+@pytest.mark.compilers(machine_code=False)
 def test_twenty_steps_follow_eagers_loss(report):
     model, x = Block(64).to(DEVICE), rand(2, 8, 64)
     with count_matmuls() as matmuls:
@@ -46,6 +48,7 @@ def test_twenty_steps_follow_eagers_loss(report):
 
 
 @pytest.mark.slow
+@pytest.mark.compilers(machine_code=False)
 def test_autocast_with_checkpointing_and_dynamic_shapes(report):
     def wrap(model):
         return compiled(lambda x: checkpoint(model, x, use_reentrant=False), AMD, dynamic=True)
@@ -76,6 +79,7 @@ class Mlp(nn.Module):
         return self.down(self.up(x).tanh())
 
 
+@compilers(machine_code=False, loops="quick")
 def two_ranks(rank, rendezvous):
     register()
     torch.set_num_threads(1)

@@ -1,10 +1,13 @@
 import pytest
 
 from tests.passes import fuzz
+from tests.support import slow_or_full
 
 
 @pytest.mark.numeric
-@pytest.mark.parametrize("batch", [3, 5, *(pytest.param(i, marks=pytest.mark.slow) for i in (10, 12, 14, 16, 18, 19))])
+@pytest.mark.parametrize(
+    "batch", [3, 5, *(pytest.param(i, marks=slow_or_full(i != 16)) for i in (10, 11, 12, 14, 16, 18, 19))]
+)
 def test_random_programs_agree_with_eager(batch):
     fuzz.check_batch(batch)
 

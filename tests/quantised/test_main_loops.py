@@ -23,6 +23,7 @@ from tests.support import (
     launches,
     rand,
     runnable,
+    slow_or_full,
     whole,
 )
 from torch_mma_backend.families.dequantising.reading import dequantisations
@@ -105,7 +106,14 @@ def assert_within_eagers_error(fn, args, target, **how):
     ("name", "target", "dtype", "group", "rows"),
     [
         pytest.param(
-            name, target, dtype, (128, 64, 32)[(i + j) % 3], (16, 3, 21)[j % 3], marks=slow if i or j > 1 else ()
+            name,
+            target,
+            dtype,
+            (128, 64, 32)[(i + j) % 3],
+            (16, 3, 21)[j % 3],
+            marks=slow_or_full(j != i % 2)
+            if i or j > 1
+            else (),  # CI has each format on both vendors and in both types
         )
         for i, name in enumerate(FORMATS)
         for j, (target, dtype) in enumerate(

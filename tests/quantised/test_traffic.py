@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_mma_backend as mma
-from tests.support import GPU, entries, findings
+from tests.support import GPU, entries, findings, slow_or_full
 from torch_mma_backend.analysis.work import bytes_read
 from torch_mma_backend.runtime import autotune
 from torch_mma_backend.runtime.choice import Choice
@@ -28,8 +28,14 @@ def layer(name, n=N):
 
 
 @pytest.mark.skipif(bool(GPU), reason="it stands in for a GPU")
-@pytest.mark.parametrize("target", ["sm_90", pytest.param("gfx942", marks=SLOW)])
-@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name == "nf4" else SLOW) for name in FORMATS])
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        pytest.param(name, target, marks=[] if (name, target) == ("nf4", "sm_90") else slow_or_full(i % 2 == j))
+        for i, name in enumerate(FORMATS)
+        for j, target in enumerate(("sm_90", "gfx942"))
+    ],
+)
 def test_bytes_are_within_a_tenth_of_the_packed_weight(name, target):
     fn, *args = layer(name)
     least = sum(each.nbytes for each in args) + M * N * 2

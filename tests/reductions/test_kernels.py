@@ -11,7 +11,7 @@ from tests.machine_code.built import build, spec_for
 from tests.planning.regions import ROWS, product, reducing
 from tests.reductions.programs import FORWARD
 from tests.runtime.test_launch import loaded
-from tests.support import NVIDIA, check, findings, launches, whole
+from tests.support import NVIDIA, check, findings, launches, slow_or_full, whole
 from torch_mma_backend.planning.reductions import band_width
 from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.module import module_for
@@ -19,7 +19,7 @@ from torch_mma_backend.runtime.reference import run_reference
 from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.strategies.vendor.bands import cut_into_bands
 
-SLOW, FULL = pytest.mark.slow, pytest.mark.full
+SLOW = pytest.mark.slow
 
 
 def region_of(name, target):
@@ -29,10 +29,10 @@ def region_of(name, target):
 
 
 def grid():
-    for i, name in enumerate(FORWARD):
+    for name in FORWARD:
         for target in "sm_90", "gfx942", "sm_80", "sm_100", "gfx950", "gfx1100":
-            sampled = target == ("sm_90", "gfx942")[i % 2] or (name, target) == ("top-32", "sm_90")
-            yield pytest.param(name, target, marks=[SLOW] if sampled else [SLOW, FULL])
+            is_in_ci = target == ("gfx942" if name == "k-means" else "sm_90") or (name, target) == ("top-32", "gfx942")
+            yield pytest.param(name, target, marks=slow_or_full(is_in_ci))
 
 
 @pytest.mark.seam
