@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tests.planning.regions import BF16, F16, I8, product, types_of
+from tests.programs.regions import BF16, F16, I8, product, types_of
 from torch_mma_backend.analysis.ranges import Sizes
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.indexing import Access, SubAxis, Term

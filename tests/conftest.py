@@ -9,7 +9,7 @@ import torch
 from hypothesis import settings
 from torch._inductor import config
 
-from tests.compilers import compilers
+from tests.harness.compilers import compilers
 from torch_mma_backend.backend import register
 from torch_mma_backend.testing import autotuning
 
@@ -28,7 +28,9 @@ _ONE_IN = 20  # of the quick numeric tests also runs with autotuning in CI
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "no_twin(reason): a numeric test that gets no twin with autotuning on")
-    config.addinivalue_line("markers", "compilers(machine_code, loops): what is compiled; see tests/compilers.py")
+    config.addinivalue_line(
+        "markers", "compilers(machine_code, loops): what is compiled; see tests/harness/compilers.py"
+    )
     # Another kernel steps in for one that is wrong, which would hide the fault from a numeric test.
     for words in "failed its check", "could not be checked":
         config.addinivalue_line("filterwarnings", f"error:An mma kernel {words}")

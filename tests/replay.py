@@ -26,7 +26,7 @@ from pathlib import Path
 import triton
 import triton.language as tl
 
-from tests.shipped import PROGRAMS, timed_candidates
+from tests.programs.shipped import PROGRAMS, timed_candidates
 from torch_mma_backend.codegen.parameters import Role
 from torch_mma_backend.compat.compiler import assembly_of, compile_kernel
 from torch_mma_backend.runtime.module import _execute

@@ -7,7 +7,7 @@ import sympy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.planning.regions import BF16, F32, product
+from tests.programs.regions import BF16, F32, product
 from torch_mma_backend.codegen.context import Context
 from torch_mma_backend.codegen.kernel_ir import ops
 from torch_mma_backend.codegen.kernel_ir.builder import KernelBuilder

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.machine_code.built import spec_for
-from tests.planning.regions import BF16, F32, product
-from tests.schedules import changed, persistent, tiled
+from tests.harness.built import spec_for
+from tests.harness.schedules import changed, persistent, tiled
+from tests.programs.regions import BF16, F32, product
 from tests.support import DEVICE, GPU, runnable
 from torch_mma_backend.analysis.ranges import Sizes
 from torch_mma_backend.errors import MmaError

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.machine_code.built import spec_for
-from tests.planning.regions import F16, ROWS, product
-from tests.schedules import changed, persistent, tiled, vector
-from tests.stand_in import stand_in_driver
+from tests.harness.built import spec_for
+from tests.harness.schedules import changed, persistent, tiled, vector
+from tests.harness.stand_in import stand_in_driver
+from tests.programs.regions import F16, ROWS, product
 from torch_mma_backend.analysis.ranges import Sizes
 from torch_mma_backend.planning.launches import generate
 from torch_mma_backend.planning.plan import Plan, Variant

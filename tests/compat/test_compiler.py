@@ -15,7 +15,7 @@ from triton.runtime.driver import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tests.compat.kernels import copy, copy_tile, matmul
-from tests.stand_in import stand_in_driver
+from tests.harness.stand_in import stand_in_driver
 from torch_mma_backend.compat import require_triton
 from torch_mma_backend.compat.compiler import (
     OutOfResources,

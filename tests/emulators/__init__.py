@@ -4,5 +4,5 @@ launches     runs a program's regions in the interpreter, under the schedules th
 watching     shows each load and store of the interpreter
 races        finds races between programs in those accesses
 recording    keeps one interpreted launch with its assembly
-replay       runs that assembly in `ptx` or `amdgcn`, and compares what it writes
+execution    runs that assembly in `ptx` or `amdgcn`, and compares what it writes
 """

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from tests.compilers import compilers
+from tests.harness.compilers import compilers
 from tests.support import compiled, forget_kernels
 from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.kernels import InterpretedKernel, TooLarge

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 
 from tests.emulators.cases import IN_CI, record_case
+from tests.emulators.execution import emulate
 from tests.emulators.global_memory import Fault
 from tests.emulators.recording import record
-from tests.emulators.replay import replay
 from tests.emulators.test_races import swap
-from tests.machine_code.cures import needs, without_calls, without_cure
-from tests.schedules import persistent, tiled, vector
+from tests.harness.cures import needs, without_calls, without_cure
+from tests.harness.schedules import persistent, tiled, vector
 from torch_mma_backend.compat import triton_release
 from torch_mma_backend.targets.hazards import PING_PONG_READS
 
@@ -61,7 +61,7 @@ def sound_launch(kernel):
     args = normal(128, 256), normal(128, 256), normal(128)
     with mock.patch("torch_mma_backend.planning.candidates._TMA_FLOPS", 0):  # so that the plan has TMA's fallback
         (launch,) = record(F.linear, args, [target], pick=only(schedule))
-    replay(launch)
+    emulate(launch)
     return launch
 
 
@@ -71,7 +71,7 @@ def test_damage_is_noticed(name):
     kernel, pattern, replacement, complaint = DAMAGE[name]
     launch = sound_launch(kernel)
     with pytest.raises(Fault, match=complaint):
-        replay(replace(launch, assembly=re.sub(pattern, replacement, launch.assembly)))
+        emulate(replace(launch, assembly=re.sub(pattern, replacement, launch.assembly)))
 
 
 @IN_CI
@@ -86,7 +86,7 @@ def test_damage_is_noticed(name):
 def test_an_unknown_instruction_or_suffix_is_never_ignored(kernel, known, unknown):
     launch = sound_launch(kernel)
     with pytest.raises(NotImplementedError, match=unknown):
-        replay(replace(launch, assembly=launch.assembly.replace(known, unknown)))
+        emulate(replace(launch, assembly=launch.assembly.replace(known, unknown)))
 
 
 def unchecked():
@@ -98,11 +98,11 @@ def unchecked():
 def test_the_race_of_the_ping_pong_schedule():
     args = normal(256, 256), normal(128, 256)
     pick = only(tiled((256, 128, 64), 8, 2, mfma_size=16, kpack=2))
-    replay(*record(F.linear, args, ["gfx942"], pick=pick))
+    emulate(*record(F.linear, args, ["gfx942"], pick=pick))
     with without_cure("ping_pong.PING_PONG_READS"), unchecked():
         (launch,) = record(F.linear, args, ["gfx942"], pick=pick)
     with pytest.raises(Fault, match="one wave reads LDS that another writes"):
-        replay(launch)
+        emulate(launch)
 
 
 @IN_CI
@@ -111,7 +111,7 @@ def test_the_race_on_a_wgmmas_registers():
     with without_cure("wgmma.WGMMA_OPERAND"), unchecked():
         (launch,) = record_case("int8-weights.prefill", ["sm_90"])
     with pytest.raises(Fault, match="operand registers are overwritten while it is in flight"):
-        replay(launch)
+        emulate(launch)
 
 
 @IN_CI
@@ -120,8 +120,8 @@ def test_the_race_of_an_update_with_no_barrier():
     """The tile has fewer elements than the block has threads, so several warps load each."""
     args = normal(1, 16), normal(1, 256), normal(256, 16)
     pick = only(vector((1, 16, 256)))
-    replay(*record(swap, args, ["sm_80"], pick=pick))
+    emulate(*record(swap, args, ["sm_80"], pick=pick))
     with without_calls("tl.debug_barrier"):
         (launch,) = record(swap, args, ["sm_80"], pick=pick)
     with pytest.raises(Fault, match="loads global memory that another stores to"):
-        replay(launch)
+        emulate(launch)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import pytest
 
 from tests.emulators.cases import BY_NAME, IN_CI, record_case
+from tests.emulators.execution import emulate
 from tests.emulators.launches import planned
-from tests.emulators.replay import replay
 from torch_mma_backend.tools.workloads.program import NotOnTarget
 
 TARGETS = ("sm_90", "sm_80", "gfx942")
@@ -94,7 +94,7 @@ def test_a_family(name):
     launches = record_case(family.case, family.targets, family.most_k, family.most_n, pick=family.pick)
     assert {launch.kernel.context.target.name for launch in filter(family.is_member, launches)} == set(family.targets)
     for launch in launches:
-        replay(launch)
+        emulate(launch)
 
 
 @pytest.mark.slow
@@ -103,7 +103,7 @@ def test_a_family(name):
 @pytest.mark.parametrize("name", ["odd-sizes", "int4-weights.decode", "gemv", "norm.prologue", "reduce.nearest"])
 def test_another_target(name, target):
     for launch in record_case(name, [target]):
-        replay(launch)
+        emulate(launch)
 
 
 @pytest.mark.slow
@@ -113,7 +113,7 @@ def test_another_target(name, target):
 def test_a_case_of_gpu_check(name, target):
     try:
         for launch in record_case(name, [target], 1024):
-            replay(launch)
+            emulate(launch)
     except NotOnTarget as error:
         pytest.skip(str(error))
     except NotImplementedError as error:

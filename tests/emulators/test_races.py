@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 
 from tests.emulators.cases import BY_NAME, IN_CI
+from tests.emulators.execution import emulate
 from tests.emulators.launches import one_of_each_kind, planned
 from tests.emulators.races import find_races
 from tests.emulators.recording import record
-from tests.emulators.replay import replay
-from tests.machine_code.cures import generating_with, without_calls
+from tests.harness.cures import generating_with, without_calls
 from torch_mma_backend.codegen.lowering import schedulers
 from torch_mma_backend.targets import lookup
 from torch_mma_backend.tools.workloads.program import NotOnTarget
@@ -52,7 +52,7 @@ def test_an_update_in_place(fn, columns):
 def test_delayed_scaling_in_the_machine_code():
     args = normal((16, 32), (16, 256), (256, 4096))
     for launch in record(delayed_scaling, args, ["sm_90", "sm_80"], pick=lambda ranked: one_of_each_kind(ranked)[:2]):
-        replay(launch)
+        emulate(launch)
 
 
 @pytest.mark.slow

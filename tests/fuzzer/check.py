@@ -11,12 +11,12 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from tests.chains.programs import at_any_size
-from tests.compilers import compilers
 from tests.fuzzer import steps
 from tests.fuzzer.calls import Call, difference, observe
+from tests.harness.compilers import compilers
+from tests.harness.wrappers import IdleStream, checked_wrappers
+from tests.programs.back_to_back import at_any_size
 from tests.support import DEVICE, GPU, launches, runnable
-from tests.wrappers import IdleStream, checked_wrappers
 from torch_mma_backend import testing
 
 _cases, _functions = count(), count()

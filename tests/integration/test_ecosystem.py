@@ -12,7 +12,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.utils import fresh_cache
 
 import torch_mma_backend as mma
-from tests.fake_cuda import wrapper
+from tests.harness.fake_cuda import wrapper
 from tests.support import AMD, DEVICE, GPU, NVIDIA, assert_same, check, compiled, launches, rand
 
 pytestmark = [pytest.mark.numeric, pytest.mark.seam]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_mma_backend as mma
-from tests.fake_cuda import H100, launch_count, wrapper
+from tests.harness.fake_cuda import H100, launch_count, wrapper
 from tests.support import AMD, GPU, check, compiled, launches, rand
 
 pytestmark = pytest.mark.seam

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.machine_code.built import spec_for
-from tests.planning.regions import ROWS, product
+from tests.harness.built import spec_for
+from tests.programs.regions import ROWS, product
 from torch_mma_backend.ir import codec
 from torch_mma_backend.ir.indexing import Access, reshape, spread
 from torch_mma_backend.ir.sizes import Symbol, bounds

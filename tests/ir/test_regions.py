@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.planning.regions import BF16, F32, ROWS, product
+from tests.programs.regions import BF16, F32, ROWS, product
 from torch_mma_backend.ir.printing import format_region
 from torch_mma_backend.ir.program import Builder, Op
 from torch_mma_backend.ir.verify import MalformedIR, verify_region

@@ -14,10 +14,10 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 
-from tests.chains.programs import at_any_size
-from tests.machine_code.built import build
+from tests.harness.built import build
 from tests.machine_code.capped import capped
-from tests.planning.regions import product
+from tests.programs.back_to_back import at_any_size
+from tests.programs.regions import product
 from tests.support import findings
 from torch_mma_backend.codegen.parameters import Role
 from torch_mma_backend.errors import CompileError

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.machine_code.built import build, spec_for
-from tests.planning.regions import ROWS, product
-from tests.schedules import changed
+from tests.harness.built import build, spec_for
+from tests.harness.schedules import changed
+from tests.programs.regions import ROWS, product
 from tests.support import GPU, NVIDIA, check, rand, whole
 from torch_mma_backend.targets import lookup
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.machine_code.built import build, meta, spec_for, traced
-from tests.machine_code.cures import is_present, needs, without_cure
-from tests.planning.regions import product
-from tests.schedules import persistent, tiled
+from tests.harness.built import build, meta, spec_for, traced
+from tests.harness.cures import is_present, needs, without_cure
+from tests.harness.schedules import persistent, tiled
+from tests.programs.regions import product
 from tests.support import entries
 from torch_mma_backend.runtime import tuning
 from torch_mma_backend.runtime.admission import settle

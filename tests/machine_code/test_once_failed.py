@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from tests.machine_code.built import build, spec_for
+from tests.harness.built import build, spec_for
 from tests.machine_code.capped import capped
-from tests.planning.regions import I8, ROWS, product
+from tests.programs.regions import I8, ROWS, product
 from tests.support import NVIDIA, check, findings, whole
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.runtime.module import module_for

@@ -11,7 +11,7 @@ from triton.backends.amd.compiler import HIPBackend
 from triton.backends.nvidia.compiler import CUDABackend
 
 from tests.emulators.cases import IN_CI
-from tests.shipped import PROGRAMS, timed_candidates
+from tests.programs.shipped import PROGRAMS, timed_candidates
 from torch_mma_backend.runtime.hazards import PTX_AT_RISK
 from torch_mma_backend.runtime.kernels import TooLarge
 from torch_mma_backend.tools.workloads.program import NotOnTarget

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import torch_mma_backend as mma
-from tests import reference
-from tests.machine_code.built import build, spec_for
-from tests.planning.regions import F16, F32, I8, product, supported_types, types_of
-from tests.planning.test_data_tiling import NOT_CHOSEN
+from tests.encodings.test_tiling import NOT_CHOSEN
+from tests.harness import reference
+from tests.harness.built import build, spec_for
+from tests.programs.regions import F16, F32, I8, product, supported_types, types_of
 from tests.support import DEVICE, GPU, slow_or_full, whole
 from torch_mma_backend.analysis.accumulator import accumulator_dtype
 from torch_mma_backend.runtime.module import module_for

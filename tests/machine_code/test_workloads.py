@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.machine_code.built import build
-from tests.quantised.formats import blocks, fp8_of, mx
+from tests.harness.built import build
+from tests.programs.scaled import blocks, fp8_of, mx
 from tests.support import findings, slow_or_full
 from torch_mma_backend.analysis.ranges import sizes_near
 from torch_mma_backend.analysis.work import summarise

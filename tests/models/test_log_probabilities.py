@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.harness.errors import distance
 from tests.models.zoo import pretrained, tokenizer
-from tests.rounding.errors import distance
 from tests.support import AMD, DEVICE, NVIDIA, compiled, launches
 
 pytestmark = [pytest.mark.numeric, pytest.mark.pretrained, pytest.mark.compilers(loops="optimised")]

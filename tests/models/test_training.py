@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
-from tests.compilers import compilers
+from tests.harness.compilers import compilers
 from tests.models.zoo import example, small
 from tests.support import AMD, DEVICE, GPU, NVIDIA, assert_same, compiled, launches, rand, regions
 from torch_mma_backend.backend import register

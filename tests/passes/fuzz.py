@@ -15,10 +15,10 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.chains.programs import at_any_size
-from tests.compilers import compilers
+from tests.harness.compilers import compilers
 from tests.passes.programs import NAMES, ROWS, Program
-from tests.quantised.formats import fp8_of
+from tests.programs.back_to_back import at_any_size
+from tests.programs.scaled import fp8_of
 from tests.support import assert_same, compiled, launches, runnable
 from torch_mma_backend.backend import register
 

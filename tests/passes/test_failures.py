@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.compilers import compilers
+from tests.harness.compilers import compilers
 from tests.support import assert_same, compiled, forget_kernels, launches, regions, whole
 from torch_mma_backend.runtime import history
 

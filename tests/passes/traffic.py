@@ -15,7 +15,7 @@ import torch
 import torch_mma_backend as mma
 from tests.passes.fuzz import source_of
 from tests.passes.programs import NAMES, RealSizeProgram
-from tests.quantised.formats import fp8_of
+from tests.programs.scaled import fp8_of
 from torch_mma_backend.tools.report import counts
 
 ALLOWANCE = 1.02

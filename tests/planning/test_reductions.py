@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.planning.regions import BF16, F32, I8, ROWS, product, reducing
+from tests.programs.regions import BF16, F32, I8, ROWS, product, reducing
 from torch_mma_backend.analysis.ranges import Sizes
 from torch_mma_backend.analysis.work import summarise
 from torch_mma_backend.planning.search import plan_region

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.machine_code.built import spec_for
-from tests.planning.regions import product
+from tests.harness.built import spec_for
+from tests.programs.regions import product
 from tests.support import GPU, NVIDIA, both_vendors, findings, rand
 from torch_mma_backend.runtime import autotune, clocks, numeric_check
 from torch_mma_backend.runtime.choice import Choice

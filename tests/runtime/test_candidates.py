@@ -12,8 +12,8 @@ import torch.nn.functional as F
 import triton
 
 import torch_mma_backend as mma
-from tests.machine_code.built import spec_for
-from tests.planning.regions import product
+from tests.harness.built import spec_for
+from tests.programs.regions import product
 from tests.support import AMD, NVIDIA, assert_same, both_vendors, check, compiled, forget_kernels, launches, whole
 from torch_mma_backend.compat import compiler
 from torch_mma_backend.ir.verify import MalformedIR

@@ -7,9 +7,9 @@ import pytest
 import torch
 import triton.language as tl
 
-from tests.machine_code.built import spec_for
-from tests.planning.regions import ROWS, product
-from tests.stand_in import stand_in_driver
+from tests.harness.built import spec_for
+from tests.harness.stand_in import stand_in_driver
+from tests.programs.regions import ROWS, product
 from tests.support import forget_kernels
 from torch_mma_backend.ir import codec
 from torch_mma_backend.runtime import check, clocks, loader

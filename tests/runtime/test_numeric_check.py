@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_mma_backend as mma
-from tests.chains.programs import at_any_size
+from tests.programs.back_to_back import at_any_size
 from tests.support import (
     AMD,
     DEVICE,

@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.hard_cases.cases import CASES as HARD_CASES
-from tests.hard_cases.compare import assert_agrees, observe
+from tests.integration.hard_cases.cases import CASES as HARD_CASES
+from tests.integration.hard_cases.compare import assert_agrees, observe
 from tests.support import AMD, GPU, NVIDIA, compiled, forget_kernels, launches
 from torch_mma_backend.compat import compiler
 from torch_mma_backend.errors import Cause, CompileError, Refusal

@@ -12,9 +12,9 @@ from unittest import mock
 
 import pytest
 
-from tests.machine_code.built import spec_for
-from tests.planning.regions import ROWS, product
-from tests.schedules import tiled, vector
+from tests.harness.built import spec_for
+from tests.harness.schedules import tiled, vector
+from tests.programs.regions import ROWS, product
 from torch_mma_backend.errors import MmaError
 from torch_mma_backend.ir.sizes import Symbol
 from torch_mma_backend.planning.search import rank

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_mma_backend as mma
-from tests.planning.regions import product
+from tests.programs.regions import product
 from tests.runtime.test_launch import ROWS, loaded, tensors
 from tests.support import GPU, assert_same, compiled, forget_kernels, launches, rand
 from torch_mma_backend.analysis.ranges import Sizes

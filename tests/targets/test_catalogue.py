@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from tests import reference
+from tests.harness import reference
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.targets import TARGETS, Opcode, intrinsics, mfma
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.planning.regions import product
+from tests.programs.regions import product
 from torch_mma_backend.errors import OptionError
 from torch_mma_backend.ir import codec
 from torch_mma_backend.ir.dtype import DType

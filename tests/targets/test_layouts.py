@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from tests import reference
+from tests.harness import reference
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.targets import TARGETS, Axis, LaneLayout, intrinsics
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_mma_backend as mma
-from tests.fake_cuda import launch_count, wrapper
+from tests.harness.fake_cuda import launch_count, wrapper
 from tests.support import AMD, DEVICE, GPU, launches, options_for, rand, regions
 from torch_mma_backend.tools.distance import Difference
 from torch_mma_backend.tools.measure import Step, measure

@@ -18,8 +18,8 @@ from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 
 import torch_mma_backend as mma
-from tests.chains.programs import at_any_size
-from tests.fake_cuda import H100, wrapper
+from tests.harness.fake_cuda import H100, wrapper
+from tests.programs.back_to_back import at_any_size
 from tests.support import GPU, NVIDIA, findings, runnable
 from torch_mma_backend.compat.dispatch import named_tensors
 from torch_mma_backend.compat.stand_in import stand_in_gpu
