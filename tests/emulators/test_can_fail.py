@@ -59,7 +59,7 @@ def only(schedule):
 def sound_launch(kernel):
     target, schedule = KERNELS[kernel]
     args = normal(128, 256), normal(128, 256), normal(128)
-    with mock.patch("torch_mma_backend.planning.candidates._TMA_FLOPS", 0):  # so that the plan has TMA's fallback
+    with mock.patch("torch_mma_backend.families.gemm.tiles._TMA_FLOPS", 0):  # so that the plan has TMA's fallback
         (launch,) = record(F.linear, args, [target], pick=only(schedule))
     emulate(launch)
     return launch

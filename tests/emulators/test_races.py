@@ -98,6 +98,6 @@ def test_a_read_of_a_workspace_that_nobody_wrote_is_found():
 
 def test_a_read_between_a_tensors_rows_is_found():
     x, w = normal((16, 64), (32, 40))
-    with generating_with("loops.main_loop.divides", lambda depth, k: True):
+    with generating_with("lowering.k_loop.divides", lambda depth, k: True):
         found = find_races(F.linear, [x[:, :40], torch.cat((w, w))[:32]], ["sm_90"], planned)
     assert any("is read outside its own elements" in finding for finding in found)

@@ -41,7 +41,7 @@ def widths_that_ran(fn, *args, **options):
     ("name", "when"),
     [
         ("passes.fuse.form.claim", lambda region, *rest: region.n == 40),
-        ("planning.dispatch.plan", lambda region, *rest: region.n == 40),
+        ("runtime.spec.plan_region", lambda region, *rest: region.n == 40),
         ("runtime.module.generate", lambda region, *rest: region.n == 40),
     ],
     ids=["forming", "planning", "code generation"],

@@ -14,7 +14,8 @@ from tests.support import DEVICE, findings
 def at_any_size():
     """Chain whatever can be chained, however few its rows and whatever the gain. Inductor's caches can't tell."""
     with (
-        mock.patch.multiple("torch_mma_backend.planning.chains.planner", _LEAST_BYTES=0, _LEAST_GAIN=0),
+        mock.patch.multiple("torch_mma_backend.planning.payoffs", _LEAST_BYTES=0, LEAST_GAIN=0),
+        mock.patch("torch_mma_backend.planning.search.LEAST_GAIN", 0),
         torch._inductor.config.patch(fx_graph_cache=False),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
