@@ -12,7 +12,7 @@ from tests.support import AMD, DEVICE, check, launches, rand
 from torch_mma_backend.encodings.tiling import lane_run, weight_encoding
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.targets import TARGETS
-from torch_mma_backend.tools.report.picture import holders
+from torch_mma_backend.tools.report.page import holders
 
 NAME = 'a"""\'\n<script>[bold]\x1b\\'
 
@@ -106,3 +106,25 @@ def test_the_report_says_which_filter_removed_what():
     assert not any(tile.startswith("1x") for tile in gemv["tiles"])
     assert f"'GEMV' removed {gemv['removed']} ({gemv['reason']})" in entry["decisions"]["filters"]
     assert "'GEMV' removed" in str(report)
+
+
+@pytest.mark.parametrize(("sizes", "roles"), [((64, 64, 64), ["multiply"]), ((16, 1024, 16384), ["multiply", "sum"])])
+def test_the_steps_are_listed_and_shown_where_there_are_several(sizes, roles):
+    report = mma.plan(*sizes, torch.float16, "sm_90")
+    (kernel,) = report.to_dict()["kernels"]
+    assert [step["role"] for step in kernel["steps"]] == roles
+    assert ("2 steps: multiply, sum" in str(report)) == (len(roles) > 1)
+    assert kernel["second_pass"] == (kernel["steps"][1]["name"] if len(roles) > 1 else None)
+    page = Page(report.to_html())
+    for step in kernel["steps"]:
+        assert f"def {step['name']}(" in kernel["source"]
+        assert f"{step['role']:10} {step['name']}" in page.text
+
+
+def test_the_vendors_steps_are_its_library_call_and_our_epilogue():
+    x, w = (torch.empty(64, 64, dtype=torch.float16, device="meta") for _ in range(2))
+    report = mma.explain(lambda x, w: (x @ w).tanh(), x, w, target="sm_90", options={"mma.candidate": "vendor"})
+    (kernel,) = report.to_dict()["matmuls"][0]["kernels"]
+    assert [step["role"] for step in kernel["steps"]] == ["multiply", "epilogue"]
+    assert kernel["steps"][0]["name"] == "torch.mm"
+    assert "2 steps: multiply, epilogue" in str(report)

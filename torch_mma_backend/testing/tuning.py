@@ -15,7 +15,7 @@ from ..strategies.vendor import VENDOR
 
 @contextmanager
 def autotuning(clock: Callable[[str], float] | None = None) -> Iterator[None]:
-    """Check and autotune kernels on CPU tensors as on a GPU's, in the interpreter, with programs in a shuffled order.
+    """Checks and autotunes kernels on CPU tensors as on a GPU's, in the interpreter, with programs in a shuffled order.
 
     `clock(kind)` gives a candidate's microseconds, where `kind` is "vendor", "tiled", "persistent", "vector",
     "chained" or "unchained". By default our planned kernel wins. On a GPU, it stands in for the device's clock too.

@@ -67,7 +67,7 @@ class Counts:
         def call(*args: Any) -> None:
             values = dict(zip(map(str, region.symbols), args[len(region.buffers) :], strict=True))
             if all(evaluate(size, values) for size in (region.batch, region.m, region.n)):
-                cost = traffic(parsed, planned_schedule(parsed, variant_for(parsed, values)), values)
+                cost = traffic(parsed, planned_schedule(parsed, variant_for(parsed, values)), tuple(values.items()))
                 self.launched(module_for(parsed).generated.name, cost.bytes, cost.launches - 1)
                 self.peak_bytes = max(self.peak_bytes, self.live_bytes + cost.workspace_bytes)
 

@@ -35,16 +35,15 @@ def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict
     variant = variants[0]
     module = None if choice.by_reference else module_for(spec, variant, schedule)
     launch = module.generated.launches[schedule] if module else None
+    candidate = Candidate(schedule, launch.steps if launch else ())
     steps = list(_steps(launch)) if launch else []
     notes = list(choice.notes)
-    # Around the vendor's GEMM we have kernels for operands and epilogues, or none.
-    config, code, cost = Config((0, 0, 0)), MachineCode("", 0, 0, 0, 0), Cost(0)
-    candidate = Candidate(schedule, launch.steps if launch else ())
-    if module and candidate.product:
-        config, code = candidate.product.config, module.product(schedule).machine_code()
+    # Where the vendor's library multiplies, the figures are zero.
+    config = candidate.product.config if candidate.product else Config((0, 0, 0))
+    code = module.product(schedule).machine_code() if module and candidate.product else MachineCode("", 0, 0, 0, 0)
     resources = Resources.of(spec.target, config.warps, code.shared_bytes, code.registers)
-    if candidate.product:
-        cost = candidate.estimate.predict(resources)
+    cost = candidate.estimate.predict(resources) if candidate.product else Cost(0)
+    sums = (step["name"] for step in steps if step["role"] == StepRole.SUM)
     assembly = Assembly(code.assembly)
     if (intrinsic := assembly.intrinsic(spec.target)) != config.intrinsic:
         notes.append(f"Triton emitted {intrinsic or 'no matrix instruction'}, not {config.intrinsic} as planned")
@@ -76,9 +75,7 @@ def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict
         "tma": assembly.uses_tma,
         "load_bytes": assembly.load_bytes,
         "shared_loads": assembly.shared_loads,
-        "second_pass": next(step["name"] for step in steps if step["role"] == StepRole.SUM)
-        if config.split_k > 1
-        else None,
+        "second_pass": next(sums) if config.split_k > 1 else None,
         "reason": variant.reason,
         "narrow_dim": variant.narrow_dim,
         "filters": list(map(_removal, variant.removals)),
@@ -109,10 +106,10 @@ def _removal(removal: Removal) -> dict[str, Any]:
 
 
 def _filters(plan: Plan) -> dict[str, str]:
-    """What each filter removed, over all the size ranges."""
+    """Says what each filter removed, over all the size ranges."""
     counts: Counter[tuple[str, str]] = Counter()
     for variant in plan.variants:
-        counts.update({(each.name, each.reason): len(each.schedules) for each in variant.removals})
+        counts.update({(removal.name, removal.reason): len(removal.schedules) for removal in variant.removals})
     lines = [f"'{name}' removed {count} ({reason})" for (name, reason), count in counts.items()]
     return {"filters": "; ".join(lines)} if lines else {}
 
@@ -127,10 +124,10 @@ def _vendor_copies(spec: Spec) -> dict[str, str]:
 
 
 def packed_memories(region: Region) -> dict[str, list[Memory]]:
-    """The packed tensors, by their role in the product."""
+    """Returns the packed tensors, by their role in the product."""
     found = {
-        "lhs": [memory for each in region.products for _, memory in loads(each.lhs)],
-        "rhs": [memory for each in region.products for _, memory in loads(each.rhs)],
+        "lhs": [memory for product in region.products for _, memory in loads(product.lhs)],
+        "rhs": [memory for product in region.products for _, memory in loads(product.rhs)],
         "acc": [store.memory for section in region.sections for store in section.stores],
     }
     return {role: packed for role, memories in found.items() if (packed := [m for m in memories if m.tiles])}
@@ -147,7 +144,7 @@ class Entry:
 
     @cached_property
     def choices(self) -> list[tuple[list[Variant], Choice]]:
-        """One for each schedule, with all the size ranges that it serves."""
+        """Lists each chosen schedule, with all the size ranges that it serves."""
         served: dict[Schedule, tuple[list[Variant], Choice]] = {}
         for variant in self.spec.plan.variants if self.spec else ():
             assert self.spec
@@ -157,17 +154,17 @@ class Entry:
 
     @cached_property
     def kernels(self) -> list[dict[str, Any]]:
-        return [describe_kernel(self.spec, *each) for each in self.choices] if self.spec else []
+        return [describe_kernel(self.spec, *served) for served in self.choices] if self.spec else []
 
     @cached_property
     def row(self) -> dict[str, Any]:
-        """`to_dict()`, for those who only read it."""
+        """Keeps the result of `to_dict()`, for those who only read it."""
         return self.to_dict()
 
     @property
     def typical_flops(self) -> int:
-        """To put entries in order where sizes are dynamic."""
-        return evaluate(self.flops, {each.name: typical(each, guesses.REPORTED) for each in symbols_of([self.flops])})
+        """Returns the FLOPs at typical values of dynamic sizes, which serves to put entries in order."""
+        return evaluate(self.flops, {size.name: typical(size, guesses.REPORTED) for size in symbols_of([self.flops])})
 
     @property
     def flops(self) -> Size:
@@ -177,7 +174,8 @@ class Entry:
         return self.spec.region.flops
 
     def to_dict(self) -> dict[str, Any]:
-        finding, spec = self.finding, self.spec
+        finding = self.finding
+        spec = self.spec
         entry: dict[str, Any] = {
             "op": finding.op,
             "modules": list(finding.modules),
@@ -204,13 +202,13 @@ class Entry:
 
 
 def _decisions(spec: Spec) -> dict[str, Any]:
-    region, plan, packed = spec.region, spec.plan, packed_memories(spec.region)
-    copies = {region.buffer(memory.tensor) for memories in packed.values() for memory in memories}
+    packed = packed_memories(spec.region)
+    copies = {spec.region.buffer(memory.tensor) for memories in packed.values() for memory in memories}
     return {
-        "narrow_dim": plan.narrow_dim,
-        "accumulator": str(plan.accumulator),
-        "accumulator_cast": accumulator_cast(plan.accumulator, region.types.result),
+        "narrow_dim": spec.plan.narrow_dim,
+        "accumulator": str(spec.plan.accumulator),
+        "accumulator_cast": accumulator_cast(spec.plan.accumulator, spec.region.types.result),
         "encodings": {role: first.tiles.encoding.to_dict() for role, (first, *_) in packed.items() if first.tiles},
-        "packed_bytes": describe(normal(sum(math.prod(each.shape) * each.dtype.bytes for each in copies))),
-        "decisions": dict(plan.reasons) | _filters(plan) | _vendor_copies(spec),
+        "packed_bytes": describe(normal(sum(math.prod(copy.shape) * copy.dtype.bytes for copy in copies))),
+        "decisions": dict(spec.plan.reasons) | _filters(spec.plan) | _vendor_copies(spec),
     }

@@ -1,16 +1,22 @@
 """The report as one web page, with no script and nothing to fetch."""
 
+import math
 from html import escape
 from typing import Any
 
+import torch
+
 from ...analysis.intrinsic import select
 from ...encodings.tiling import lane_run
+from ...ir.encoding import Encoding, unpack
 from .comparison import Comparison, Figure
 from .entry import Entry, packed_memories
-from .picture import draw
 from .summary import Row, Summary, Table, distinct
 from .table import kernel_lines, matmul_lines, name_lines, reason_lines
 
+_CELL = 15  # pixels for each element in the picture of an encoding
+_MOST_ROWS = 32
+_MOST_COLUMNS = 64
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --soft: #8881; --ours: #2a9d6a; --theirs: #8b929c }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 78rem; margin: 2rem auto; padding: 0 1rem }
@@ -57,16 +63,16 @@ def render(title: str, summary: Summary) -> str:
 
 
 def _answer(summary: Summary) -> str:
-    parts, comparison = [_paragraph(summary.verdict, "verdict")], summary.comparison
-    if isinstance(comparison, Comparison):
+    parts = [_paragraph(summary.verdict, "verdict")]
+    if isinstance(comparison := summary.comparison, Comparison):
         parts.append(f'<div class="figures">{"".join(map(_bars, comparison.figures))}</div>')
         parts.append(_paragraph(comparison.caption, "note"))
     elif comparison:
         parts.append(_paragraph(comparison, "note"))
     parts.append(_paragraph(summary.totals, "totals"))
-    for each in summary.tables():
-        table = _table(each, "ours" if each.rows is summary.ours else "left")
-        parts.append(f"<h2>{escape(each.title)}</h2>{table}{_paragraph(each.note, 'note')}")
+    for table in summary.tables():
+        style = "ours" if table.rows is summary.ours else "left"
+        parts.append(f"<h2>{escape(table.title)}</h2>{_table(table, style)}{_paragraph(table.note, 'note')}")
     return "\n".join(parts)
 
 
@@ -75,7 +81,7 @@ def _paragraph(words: str, style: str) -> str:
 
 
 def _bars(figure: Figure) -> str:
-    """Ours above Inductor's, on one scale that starts at 0."""
+    """Draws our bar above Inductor's, on one scale that starts at 0."""
     name, *values, change = map(escape, figure.cells)
     most = max(figure.ours, figure.theirs, 1)
     sides = zip(("mma", "Inductor"), ("ours", "theirs"), (figure.ours, figure.theirs), values, strict=True)
@@ -96,13 +102,14 @@ def _table(table: Table, style: str) -> str:
         figures = "".join(f'<td class="number" data-label="{head}">{number}</td>' for head, number in pairs)
         return f"<tr><td>{where.replace('.', '<wbr>.')}</td><td>{why}</td>{figures}</tr>"
 
-    head = "".join(f'<th class="{"number" if i > 1 else "words"}">{each}</th>' for i, each in enumerate(table.heads))
+    head = "".join(f'<th class="{"number" if i > 1 else "words"}">{name}</th>' for i, name in enumerate(table.heads))
     body = "".join(map(line, table.cells, table.rows))
     return f'<table class="{style}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
 
 
 def _section(group: list[Entry]) -> str:
-    entry, row = group[0], group[0].row
+    entry = group[0]
+    row = entry.row
     names = name_lines(group) if row["modules"] else [row["op"], *name_lines(group)]
     heading = ", ".join(names).replace(", (and", " (and")
     sources = dict.fromkeys(kernel["source"] for kernel in row["kernels"])
@@ -119,26 +126,51 @@ def _section(group: list[Entry]) -> str:
 
 def _kernel(kernel: dict[str, Any]) -> str:
     facts = _list([*(line.strip() for line in kernel_lines(kernel)), kernel["reason"]])
-    return f"<h4>{escape(kernel['name'])}</h4>{facts}{_folded('Assembly', kernel['assembly'])}"
+    steps = "\n".join(f"{step['role']:10} {step['name']}" for step in kernel["steps"])
+    return f"<h4>{escape(kernel['name'])}</h4>{facts}{_folded('Steps', steps)}{_folded('Assembly', kernel['assembly'])}"
 
 
 def _encodings(entry: Entry) -> str:
     if (spec := entry.spec) is None:
         return ""
-    figures, selection = [], select(spec.region.types, spec.target)
+    figures = []
+    selection = select(spec.region.types, spec.target)
     types = selection.lhs, selection.rhs, selection.accumulator
     for role, (memory, *_) in packed_memories(spec.region).items():
         assert memory.tiles
-        encoding, (first, second) = memory.tiles.encoding, memory.tiles.axes
+        encoding = memory.tiles.encoding
+        first, second = memory.tiles.axes
         run = lane_run(spec.target, *types, role, spec.region.buffer(memory.tensor).dtype)
         caption = (
             f"{role}: tiles of {encoding.inner_tiles[0]} of {first.upper()} (down) by {encoding.inner_tiles[1]} of "
             f"{second.upper()} (across), stored as {' x '.join(map(str, encoding.memory_shape))}. "
             "Each element shows the lane that loads it."
         )
-        picture = draw(encoding, *run)
-        figures.append(f"<figure><figcaption>{escape(caption)}</figcaption>{picture}</figure>")
+        figures.append(f"<figure><figcaption>{escape(caption)}</figcaption>{_picture(encoding, *run)}</figure>")
     return "".join(figures)
+
+
+def holders(encoding: Encoding, lanes: int, per_lane: int) -> list[list[int]]:
+    """Returns the lane that loads each element of a tile, along `inner_tiles`, if each loads `per_lane` at once."""
+    in_memory = torch.arange(math.prod(encoding.inner_tiles), device="cpu") // per_lane % lanes
+    rows, columns = (encoding.inner_tiles[dim] for dim in encoding.inner_dims)
+    tile = unpack(in_memory.view(1, 1, *encoding.memory_shape), encoding, rows, columns)
+    return (tile.T if encoding.transposed else tile).tolist()
+
+
+def _picture(encoding: Encoding, lanes: int, per_lane: int) -> str:
+    """Draws an SVG of the tile's top left corner, with a lane's number and colour in each element."""
+    grid = [row[:_MOST_COLUMNS] for row in holders(encoding, lanes, per_lane)[:_MOST_ROWS]]
+    cells = (
+        f'<rect x="{x * _CELL}" y="{y * _CELL}" width="{_CELL - 1}" height="{_CELL - 1}" '
+        f'fill="hsl({lane * 360 // lanes} 65% {72 + 14 * (lane % 2)}%)"/>'
+        f'<text x="{x * _CELL + 7}" y="{y * _CELL + 10}">{lane}</text>'
+        for y, row in enumerate(grid)
+        for x, lane in enumerate(row)
+    )
+    width = len(grid[0]) * _CELL
+    height = len(grid) * _CELL
+    return f'<svg role="img" aria-label="lanes" width="{width}" viewBox="0 0 {width} {height}">{"".join(cells)}</svg>'
 
 
 def _list(lines: list[str]) -> str:

@@ -38,15 +38,15 @@ def plan(
     target: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> PlanReport:
-    """Plan and compile `A[m, k] @ B[k, n]`, whether or not `mma.coverage="auto"` would take it.
+    """Plans and compiles `A[m, k] @ B[k, n]`, whether or not `mma.coverage="auto"` would take it.
 
-    None is a dynamic size. int8 gives int32, and fp8 gives bfloat16. A matrix has fewer than 2**63
-    elements.
+    None is a dynamic size. int8 gives int32, and fp8 gives bfloat16. A matrix has fewer than 2**63 elements.
     """
     require_triton()
     ours, theirs = split_options(with_target(options, target))
     inductor.patches_for(None, theirs, KEYS)
-    chosen, element = resolve_target(ours), _input_type(dtype)
+    chosen = resolve_target(ours)
+    element = _input_type(dtype)
     sizes = {axis: _size(axis, size, i) for i, (axis, size) in enumerate(zip("mnk", (m, n, k), strict=True))}
     _check_offsets(sizes)
     types = Precision.current().types(element, element, _RESULTS[element])
@@ -54,25 +54,16 @@ def plan(
     verdict = claim(region, chosen, replace(ours, coverage="all"))
     op = "aten._scaled_mm" if element.is_fp8 else "aten.mm" if element.is_float else "aten._int_mm"
     spec = Spec(region, Chip.of(chosen), batch_invariant=ours.batch_invariant, candidate=ours.candidate)
-    finding = Finding(
-        op,
-        1,
-        sizes["m"],
-        sizes["n"],
-        sizes["k"],
-        str(element),
-        not isinstance(verdict, Refusal),
-        str(verdict),
-        spec=spec,
-    )
+    claimed = not isinstance(verdict, Refusal)
+    finding = Finding(op, 1, sizes["m"], sizes["n"], sizes["k"], str(element), claimed, str(verdict), spec=spec)
     return PlanReport(chosen.name, [finding])
 
 
 def _input_type(dtype: torch.dtype | str) -> DType:
     name = str(dtype).lower().removeprefix("torch.")
-    for each in _RESULTS:
-        if name in (each.value, each.short, each.signature):
-            return each
+    for known in _RESULTS:
+        if name in (known.value, known.short, known.signature):
+            return known
     raise unknown("dtype", name, map(str, _RESULTS))
 
 
@@ -114,8 +105,9 @@ def _region(sizes: dict[str, Size], element: DType, types: Types, data_tiling: s
         buffer = Buffer.dense(name, dtype, *counts, *encoding.memory_shape)
         return buffer, Memory.tiled(name, encoding, axes, buffer.shape, buffer.strides)
 
-    tensors = zip(("a", "b", "out"), (element, element, types.result), ("mk", "kn", "mn"), roles, strict=True)
-    (a, lhs), (b, rhs), (out, stored) = (tensor(*each) for each in tensors)
+    a, lhs = tensor("a", element, "mk", roles[0])
+    b, rhs = tensor("b", element, "kn", roles[1])
+    out, stored = tensor("out", types.result, "mn", roles[2])
     builder = Builder()
     result = builder.cast(builder.add(Op("product", accumulator_dtype(element), index=0)), types.result)
     product = Product((Op("load", element, memory=lhs),), (Op("load", element, memory=rhs),), sizes["k"])

@@ -16,7 +16,8 @@ from .traffic import traffic
 
 # Below this share of the FLOPs, launches or bytes, a gain is lost among the rest.
 _LITTLE = 0.1
-_MOST_ROWS, _MOST_NAMES = 6, 2
+_MOST_ROWS = 6
+_MOST_NAMES = 2
 _CAST = "convert_element_type"
 _SAVED_OVER = (
     "A row's savings are over the vendor's GEMM with separate kernels for what we fuse. Inductor merges some of those "
@@ -38,7 +39,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    """The columns after the second hold numbers."""
+    """A table of the first screen, whose columns after the second hold numbers."""
 
     title: str
     heads: list[str]
@@ -54,7 +55,11 @@ class Summary:
 
     @cached_property
     def _arithmetic(self) -> list[Entry]:
-        return [each for each in self.entries if each.finding.kind != "attention"]
+        return [entry for entry in self.entries if entry.finding.kind != "attention"]
+
+    @cached_property
+    def _claimed(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.spec]
 
     @cached_property
     def _flops(self) -> int | None:
@@ -66,67 +71,58 @@ class Summary:
 
     @property
     def flop_share(self) -> float | None:
-        """Ours, of all matmul and convolution FLOPs."""
-        return self._share(each for each in self.entries if each.spec)
+        """Returns our share of all matmul and convolution FLOPs."""
+        return self._share(self._claimed)
 
     @property
     def verdict(self) -> str:
-        ours, share = [each for each in self.entries if each.spec], self.flop_share
-        if not ours:
+        if not self._claimed:
             return "There is nothing to gain here: Inductor compiles all of it."
-        is_minor = share is not None and share < _LITTLE
-        minor = f"There is little to gain here: only {percent(share or 0)} of the arithmetic is ours."
+        gains, losses = _changes(self.comparison) if isinstance(self.comparison, Comparison) else ("", "")
+        cost = losses and f" The cost is {losses}."
+        if (share := self.flop_share) is not None and share < _LITTLE:
+            minor = f"There is little to gain here: only {percent(share)} of the arithmetic is ours."
+            return minor + (gains and f" Against Inductor it has {gains}.") + cost
         if not isinstance(self.comparison, Comparison):
-            return minor if is_minor else ""
-        nouns = ("launches", "fewer"), ("bytes moved", "fewer"), ("peak memory", "less")
-        gains, losses = [], []
-        for figure, (noun, fewer) in zip(self.comparison.figures, nouns, strict=True):
-            saved = (figure.theirs - figure.ours) / max(figure.theirs, 1)
-            if saved >= _LITTLE:
-                gains.append(f"{saved:.0%} {fewer} {noun}")
-            elif saved <= -_LITTLE:
-                losses.append(f"{-saved:.0%} more {noun}")
-        cost = f" The cost is {_listed(losses)}." if losses else ""
-        if is_minor:
-            return minor + (f" Against Inductor it has {_listed(gains)}." if gains else "") + cost
+            return ""
         if gains:
-            return f"Against Inductor, it has {_listed(gains)}.{cost}"
+            return f"Against Inductor, it has {gains}.{cost}"
         return f"Fusion saves little here. Any gain is in the kernels' own speed, which takes a GPU to measure.{cost}"
 
     @property
     def totals(self) -> str:
-        matmuls = [each for each in self.entries if each.finding.kind == "matmul"]
-        ours = [each for each in matmuls if each.spec]
-        kernels = {(kernel["name"], kernel["source"]) for each in ours for kernel in each.kernels}
-        claimed, everything = (sum(each.row["products"] for each in group) for group in (ours, matmuls))
+        matmuls = [entry for entry in self.entries if entry.finding.kind == "matmul"]
+        ours = [entry for entry in matmuls if entry.spec]
+        kernels = {(kernel["name"], kernel["source"]) for entry in ours for kernel in entry.kernels}
+        claimed, everything = (sum(entry.row["products"] for entry in group) for group in (ours, matmuls))
         words = (
             f"{claimed} of {everything} matmuls are ours, in {len(ours)} launches of {len(kernels)} distinct kernels"
         )
         if self._flops and self.flop_share is not None:
             words += f": {percent(self.flop_share)} of the matmul and convolution FLOPs"
         sentences = [f"{words}."]
-        if attention := [each for each in self.entries if each.finding.kind == "attention"]:
+        if attention := [entry for entry in self.entries if entry.finding.kind == "attention"]:
             more = self._share(attention) if self._flops else None
             size = "" if more is None else f", and adds {percent(more)} to those FLOPs"
             sentences.append(f"Attention, in {counted(len(attention), 'call')}, keeps its own kernels{size}.")
-        if packed := sum(size for each in ours if isinstance(size := each.row["packed_bytes"], int)):
+        if packed := sum(size for entry in ours if isinstance(size := entry.row["packed_bytes"], int)):
             sentences.append(f"Packed tensors take {packed / 2**20:.1f} MiB.")
         return " ".join(sentences)
 
     @cached_property
     def ours(self) -> list[Row]:
         """Equal layers are one row, and so are those that differ only in their numbers and sizes."""
-        ours = [each for each in self.entries if each.spec]
-        names = {id(each): re.sub(r"[\d*]+", "0", _where(group)) for group in distinct(ours) for each in group}
+        layers = distinct(self._claimed)
+        names = {id(entry): re.sub(r"[\d*]+", "0", _where(group)) for group in layers for entry in group}
         rows = []
-        for group in grouped(ours, lambda each: (names[id(each)], _what_is_fused(each))):
-            launches, moved = (_total(each) for each in zip(*map(_saved, group), strict=True))
+        for group in grouped(self._claimed, lambda entry: (names[id(entry)], _what_is_fused(entry))):
+            launches, moved = map(_total, zip(*map(_saved, group), strict=True))
             rows.append(Row(len(group), _where(group), _what_is_fused(group[0]), self._share(group), launches, moved))
         return _shortened(rows, "more kinds of layer")
 
     @cached_property
     def left(self) -> list[Row]:
-        groups = grouped((each for each in self._arithmetic if not each.spec), lambda each: each.finding.reason)
+        groups = grouped((entry for entry in self._arithmetic if not entry.spec), lambda entry: entry.finding.reason)
         rows = [Row(len(group), _where(group), group[0].finding.reason, self._share(group)) for group in groups]
         return _shortened(rows, "more reasons")
 
@@ -144,12 +140,25 @@ class Summary:
         return found
 
 
+def _changes(comparison: Comparison) -> tuple[str, str]:
+    """Words the gains and the losses that are large enough to mention."""
+    gains = []
+    losses = []
+    for figure, fewer in zip(comparison.figures, ("fewer", "fewer", "less"), strict=True):
+        saved = (figure.theirs - figure.ours) / max(figure.theirs, 1)
+        if saved >= _LITTLE:
+            gains.append(f"{saved:.0%} {fewer} {figure.name.lower()}")
+        elif saved <= -_LITTLE:
+            losses.append(f"{-saved:.0%} more {figure.name.lower()}")
+    return _listed(gains), _listed(losses)
+
+
 def _cells(row: Row) -> list[str]:
     return [row.where, row.why, str(row.count), _shown(row.share, percent)]
 
 
 def _total(figures: Iterable[Any]) -> Any:
-    known = [each for each in figures if each is not None]
+    known = [figure for figure in figures if figure is not None]
     return sum(known) if known else None
 
 
@@ -158,40 +167,44 @@ def _shown(figure: float | None, words: Callable[[float], str]) -> str:
 
 
 def _sum_of_flops(entries: Iterable[Entry]) -> int | None:
-    flops = [each.flops for each in entries]
+    flops = [entry.flops for entry in entries]
     return sum(flops) if all(map(is_static, flops)) else None
 
 
 def grouped(entries: Iterable[Entry], key: Callable[[Entry], Hashable]) -> list[list[Entry]]:
-    """The groups with the most FLOPs first."""
+    """Groups entries by a key, and puts the groups with the most FLOPs first."""
     groups: dict[Hashable, list[Entry]] = {}
     for entry in entries:
         groups.setdefault(key(entry), []).append(entry)
-    return sorted(groups.values(), key=lambda group: -sum(each.typical_flops for each in group))
+    return sorted(groups.values(), key=lambda group: -sum(entry.typical_flops for entry in group))
 
 
 def distinct(entries: Iterable[Entry]) -> list[list[Entry]]:
-    """Entries grouped so that equal layers make one row."""
-    return grouped(
-        entries, lambda each: repr({**each.row, "modules": 0, "kernels": [hash(k["source"]) for k in each.kernels]})
-    )
+    """Groups entries so that equal layers make one row."""
+
+    def key(entry: Entry) -> str:
+        return repr({**entry.row, "modules": 0, "kernels": [hash(kernel["source"]) for kernel in entry.kernels]})
+
+    return grouped(entries, key)
 
 
 def _saved(entry: Entry) -> tuple[int | None, int | None]:
-    """Launches and bytes, against the vendor's path for the same region."""
+    """Returns the launches and the bytes that are saved over the vendor's path for the same region."""
     spec = entry.spec
     if spec is None or spec.region.symbols or spec.vendor_refusal or not entry.choices:
         return None, None
     ((_, choice),) = entry.choices
     if choice.by_reference:
         return None, None
-    ours, theirs = traffic(spec, choice.schedule, {}), traffic(spec, VENDOR, {})
+    ours = traffic(spec, choice.schedule)
+    theirs = traffic(spec, VENDOR)
     return theirs.launches - ours.launches, theirs.bytes - ours.bytes
 
 
 def _what_is_fused(entry: Entry) -> str:
-    products, fused = entry.row["products"], list(dict.fromkeys(entry.finding.fused))
-    fused = [each for each in fused if each != _CAST] or ["a cast" for _ in fused]
+    products = entry.finding.products
+    operators = dict.fromkeys(entry.finding.fused)
+    fused = [name for name in operators if name != _CAST] or ["a cast" for _ in operators]
     parts = [f"{products} matmuls"] if products > 1 else []
     parts += [*fused[:4], "..."] if len(fused) > 5 else fused
     words = ", ".join(parts) or "nothing"
@@ -199,17 +212,17 @@ def _what_is_fused(entry: Entry) -> str:
 
 
 def _where(group: Sequence[Entry]) -> str:
-    """`layers.0.mlp.up` and `layers.1.mlp.up` are `layers.*.mlp.up`. Siblings are `mlp.{gate, up}`."""
+    """Names a group's modules in short, as `layers.*.mlp.up`, or for a horizontal fusion as `mlp.{gate, up}`."""
     alike: dict[str, list[str]] = {}
     for entry in group:
-        name = _siblings(entry.finding.modules) or entry.finding.op
+        name = _in_braces(entry.finding.modules) or entry.finding.op
         alike.setdefault(re.sub(r"\d+", "0", name), []).append(name)
-    names = [_pattern(each) for each in alike.values()]
+    names = list(map(_pattern, alike.values()))
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     return printable(", ".join(names[:_MOST_NAMES]) + more)
 
 
-def _siblings(modules: Sequence[str]) -> str:
+def _in_braces(modules: Sequence[str]) -> str:
     names = list(dict.fromkeys(modules))
     if len(names) < 2:
         return "".join(names)
@@ -224,11 +237,10 @@ def _pattern(names: Sequence[str]) -> str:
 
 
 def _shortened(rows: list[Row], noun: str) -> list[Row]:
-    """The smallest rows as one, so that the answer fits a screen."""
+    """Joins the smallest rows into one, so that the answer fits a screen."""
     if len(rows) <= _MOST_ROWS:
         return rows
     rest = rows[_MOST_ROWS - 1 :]
-
     count, *figures = (
         _total(getattr(row, name) for row in rest) for name in ("count", "share", "launches_saved", "bytes_saved")
     )
@@ -236,4 +248,4 @@ def _shortened(rows: list[Row], noun: str) -> list[Row]:
 
 
 def _listed(parts: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))

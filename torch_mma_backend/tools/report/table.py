@@ -8,11 +8,7 @@ from .entry import Entry
 from .summary import Summary, distinct
 
 _NARROWEST = 100
-
-
-def problem_line(entry: dict[str, Any]) -> str:
-    batch = f"{entry['batch']} x " if entry["batch"] != 1 else ""
-    return f"{batch}M={entry['m']} N={entry['n']} K={entry['k']}"
+_MOST_STEPS = 6
 
 
 def name_lines(group: list[Entry]) -> list[str]:
@@ -21,14 +17,16 @@ def name_lines(group: list[Entry]) -> list[str]:
 
 
 def matmul_lines(entry: dict[str, Any]) -> list[str]:
-    lines = [f"{entry['op']} in {entry['dtype']}{', for a gradient' if entry['gradient'] else ''}", problem_line(entry)]
+    batch = f"{entry['batch']} x " if entry["batch"] != 1 else ""
+    sizes = f"{batch}M={entry['m']} N={entry['n']} K={entry['k']}"
+    lines = [f"{entry['op']} in {entry['dtype']}{', for a gradient' if entry['gradient'] else ''}", sizes]
     return [*lines, f"fused: {', '.join(entry['fused'])}"] if entry["fused"] else lines
 
 
 def kernel_lines(kernel: dict[str, Any]) -> list[str]:
     when = f"{kernel['when']}: " if kernel["when"] else ""
     if kernel["kind"] == "vendor":
-        return [f"{when}the vendor's GEMM"]
+        return [f"{when}the vendor's GEMM", *_steps_lines(kernel["steps"])]
     traits = [
         f"{'x'.join(map(str, kernel['tile']))} {kernel['kind']}",
         f"{kernel['warps']} warps",
@@ -44,7 +42,14 @@ def kernel_lines(kernel: dict[str, Any]) -> list[str]:
         f"  {kernel['intrinsic'] or 'no matrix instruction'}",
         f"  {', '.join(loads)}",
         f"  {kernel['registers']} registers, {kernel['spills']} spills, {kernel['shared_bytes']} B shared",
+        *_steps_lines(kernel["steps"]),
     ]
+
+
+def _steps_lines(steps: list[dict[str, Any]]) -> list[str]:
+    """Lists the steps' roles in order, if there are several."""
+    roles = [step["role"] for step in steps[:_MOST_STEPS]] + ["..."] * (len(steps) > _MOST_STEPS)
+    return [f"  {len(steps)} steps: {', '.join(roles)}"] if len(steps) > 1 else []
 
 
 def reason_lines(entry: dict[str, Any]) -> list[str]:

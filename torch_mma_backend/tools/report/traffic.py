@@ -30,34 +30,31 @@ def variant_for(spec: Spec, values: Values) -> Variant:
 
 
 def planned_schedule(spec: Spec, variant: Variant) -> Schedule:
-    """What runs unless it spills or loses a timing."""
+    """Returns the schedule that runs unless it spills or loses a timing."""
     if isinstance(spec.candidate, int):
         return ranked_schedules(spec, variant)[: spec.candidate + 1][-1]
     return VENDOR if spec.candidate == "vendor" and not spec.vendor_refusal else variant.schedule
 
 
-def traffic(spec: Spec, schedule: Schedule, values: Values) -> Traffic:
-    return _traffic(spec, schedule, tuple(values.items()))
-
-
 @lru_cache(maxsize=1024)  # equal layers ask the same
-def _traffic(spec: Spec, schedule: Schedule, items: tuple[tuple[str, int], ...]) -> Traffic:
-    values = dict(items)
-    region = spec.region
+def traffic(spec: Spec, schedule: Schedule, sizes: tuple[tuple[str, int], ...] = ()) -> Traffic:
+    """Sums up a schedule's steps. `sizes` has the name and the value of each of the region's symbols."""
+    values = dict(sizes)
     steps = list(schedule.steps(spec.problem(variant_for(spec, values))))
     calls = [step for step in steps if isinstance(step, LibraryCall)]
     workspaces = [step.buffer for step in steps if isinstance(step, Allocate)]
     parts = [step.region for step in steps if isinstance(step, KernelStep)]
-    buffers = {each.name: each for each in (*(b for part in parts for b in part.buffers), *region.buffers, *workspaces)}
-    workspaces += [buffers[each.result.tensor] for each in calls if each.allocates]
-    moved = sum(kernel_bytes(part, values) for part in parts)
-    moved += sum(_library_bytes(each, buffers, values) for each in calls)
-    held = sum(evaluate(each.span, values) * each.dtype.torch.itemsize for each in workspaces)
+    buffers = {buffer.name: buffer for region in (*parts, spec.region) for buffer in region.buffers}
+    buffers |= {buffer.name: buffer for buffer in workspaces}
+    workspaces += [buffers[call.result.tensor] for call in calls if call.allocates]
+    moved = sum(_kernel_bytes(part, values) for part in parts)
+    moved += sum(_library_bytes(call, buffers, values) for call in calls)
+    held = sum(evaluate(buffer.span, values) * buffer.dtype.torch.itemsize for buffer in workspaces)
     return Traffic(len(parts) + len(calls), moved, held)
 
 
-def kernel_bytes(region: Region, values: Values) -> int:
-    """Of each tensor, the part that is read and the part that is written, once, however many tiles share it.
+def _kernel_bytes(region: Region, values: Values) -> int:
+    """Counts the part of each tensor that is read and the part that is written, once, however many tiles share it.
 
     Q, K and V read one `x`, which counts once. A row of a KV cache counts as a row.
     """
@@ -72,7 +69,8 @@ def kernel_bytes(region: Region, values: Values) -> int:
         parts.setdefault((memory.tensor, written), {})[memory.access.offset, elements] = elements
     total = 0
     for (name, _), sizes in parts.items():
-        buffer, elements = region.buffer(name), sum(sizes.values())
+        buffer = region.buffer(name)
+        elements = sum(sizes.values())
         if all(symbol.name in values for symbol in symbols_of(buffer.shape)):
             elements = min(elements, evaluate(math.prod(buffer.shape), values))
         total += 0 if buffer.on_host else elements * buffer.dtype.torch.itemsize
@@ -86,14 +84,14 @@ def _extent(region: Region, axis: str, extent: Size, values: Values) -> int:
 
 
 def _accesses(region: Region, values: Values) -> Iterator[tuple[Memory, bool, int]]:
-    """Each memory, whether it is written, and how many indices pick from it if it is gathered or scattered."""
+    """Yields each memory, whether it is written, and how many indices pick from it if it is gathered or scattered."""
 
     def indices(memory: Memory, axes: frozenset[str], n: Size) -> int:
         k = region.k if region.products else 1
         sizes = {"b": region.batch, "m": region.m, "n": n, "k": k}
         return math.prod(evaluate(sizes.get(axis, 1), values) for axis in axes - memory.access.axes)
 
-    programs = [(each.program, 1) for each in region.statistics]
+    programs = [(statistic.program, 1) for statistic in region.statistics]
     programs += [(program, section.n) for section in region.sections for program in section.programs]
     for program, n in programs:
         for op, axes in zip(program, axes_of(program), strict=True):
@@ -101,7 +99,7 @@ def _accesses(region: Region, values: Values) -> Iterator[tuple[Memory, bool, in
                 yield op.memory, False, indices(op.memory, axes, n)
     for section in region.sections:
         varying = axes_of(section.epilogue)
-        for store in (each for each in section.stores if each.memory.tensor not in region.on_chip):
+        for store in (store for store in section.stores if store.memory.tensor not in region.on_chip):
             axes = frozenset[str]() if store.index is None else varying[store.index]
             yield store.memory, True, indices(store.memory, axes, section.n)
 
