@@ -48,7 +48,7 @@ def autotuning(clock: Callable[[str], float] | None = None) -> Iterator[None]:
 
 @contextmanager
 def _tuning_file(path: str) -> Iterator[None]:
-    """Only this variable is put back, since the block may set others that it means to keep."""
+    """Names another tuning file for a block. Only that variable is put back, since the block may set others."""
     before = os.environ.get(tuning.VARIABLE)
     os.environ[tuning.VARIABLE] = path
     try:

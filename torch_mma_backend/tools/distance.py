@@ -36,7 +36,7 @@ class Difference:
 
     @staticmethod
     def between(got: Mapping[str, Tensor], want: Mapping[str, Tensor]) -> "Difference":
-        """A NaN or an infinity on one side alone is an infinite difference."""
+        """Finds the largest difference. A NaN or an infinity on one side alone is an infinite difference."""
         found = []
         for name in (name for name in want if name in got and want[name].numel()):
             ours, theirs = (run[name].to(torch.promote_types(run[name].dtype, torch.float32)) for run in (got, want))

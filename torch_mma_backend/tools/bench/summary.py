@@ -22,10 +22,7 @@ def render(results: dict[str, Any]) -> str:
     if not rows:
         return "No problem was run."
     if not results["measured"]:
-        title = f"Compiled for {results['target']}, not measured ({versions})"
-        left = [f"{row['name']} is left to Inductor: {why}" for row in rows for why in row["left"]]
-        cells = [_compiled(row["name"], kernel) for row in rows for kernel in row["kernels"]]
-        return "\n".join([plain_table(title, cells) if cells else title, *left])
+        return _not_measured(f"Compiled for {results['target']}, not measured ({versions})", rows)
     names = list(dict.fromkeys(name for row in rows for name in row["times_us"]))
     table = [_timed(row, names, results["copy_bandwidth"]) for row in rows]
     lines = [plain_table(f"Microseconds on {results['chip']}: median and interquartile range ({versions})", table)]
@@ -38,6 +35,12 @@ def render(results: dict[str, Any]) -> str:
         else:
             lines.append(f"Geometric mean over {len(ratios)}: {mean:.3f}. Lowest: {ratios[worst]:.3f}, on {worst}.")
     return "\n".join([*lines, f"A copy moves {results['copy_bandwidth'] / 1e12:.2f} TB/s."])
+
+
+def _not_measured(title: str, rows: list[Row]) -> str:
+    left = [f"{row['name']} is left to Inductor: {why}" for row in rows for why in row["left"]]
+    cells = [_compiled(row["name"], kernel) for row in rows for kernel in row["kernels"]]
+    return "\n".join([plain_table(title, cells) if cells else title, *left])
 
 
 def _timed(row: Row, names: list[str], bandwidth: float) -> dict[str, str]:

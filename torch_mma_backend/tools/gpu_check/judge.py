@@ -50,11 +50,15 @@ def judge(case: Case, candidate: Candidate, target: Target, on_gpu: bool) -> Ver
     with torch_settings(case), warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         error = max(_error(case, program, compiled) for program in programs)
+    return _verdict(error, [text for warning in warned if _OUR_WARNINGS.search(text := str(warning.message))])
+
+
+def _verdict(error: float, our_warnings: list[str]) -> Verdict:
+    """Judges a case by its error, its warnings, and the report on what ran."""
     entries = what_ran().to_dict()["matmuls"]
     kernels = [kernel for entry in entries for kernel in entry["kernels"]]
     reached = tuple(sorted({trait for kernel in kernels for trait in _traits(kernel)}))
-    troubles = [f"left to Inductor: {entry['reason']}" for entry in entries if not entry["claimed"]]
-    troubles += [str(warning.message) for warning in warned if _OUR_WARNINGS.search(str(warning.message))]
+    troubles = [f"left to Inductor: {entry['reason']}" for entry in entries if not entry["claimed"]] + our_warnings
     if error > 1:
         return Verdict("wrong", f"{error:.3g} times as far from float64 as is allowed", reached, error)
     if troubles or not reached:

@@ -23,7 +23,7 @@ from ...runtime.assembly import Assembly
 from ...runtime.check import compile_and_check
 from ...runtime.choice import Choice, choices
 from ...runtime.history import Finding
-from ...runtime.module import module_for
+from ...runtime.module import LoadedModule, module_for
 from ...runtime.spec import Spec
 from ...strategies.schedule import Candidate, Schedule
 from ...strategies.vendor import VENDOR, copied_bytes
@@ -35,30 +35,35 @@ def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict
     variant = variants[0]
     module = None if choice.by_reference else module_for(spec, variant, schedule)
     launch = module.generated.launches[schedule] if module else None
-    candidate = Candidate(schedule, launch.steps if launch else ())
     steps = list(_steps(launch)) if launch else []
-    notes = list(choice.notes)
-    # Where the vendor's library multiplies, the figures are zero.
-    config = candidate.product.config if candidate.product else Config((0, 0, 0))
-    code = module.product(schedule).machine_code() if module and candidate.product else MachineCode("", 0, 0, 0, 0)
-    resources = Resources.of(spec.target, config.warps, code.shared_bytes, code.registers)
-    cost = candidate.estimate.predict(resources) if candidate.product else Cost(0)
+    figures = _figures(spec, Candidate(schedule, launch.steps if launch else ()), module)
     sums = (step["name"] for step in steps if step["role"] == StepRole.SUM)
-    assembly = Assembly(code.assembly)
-    if (intrinsic := assembly.intrinsic(spec.target)) != config.intrinsic:
-        notes.append(f"Triton emitted {intrinsic or 'no matrix instruction'}, not {config.intrinsic} as planned")
-    if schedule.needs_alignment:
-        loads = "TMA" if config.loads is Loads.TMA else "its wide loads"
-        notes.append(f"a call whose tensors are unfit for {loads} gets {variant.unaligned}")
-    if len(schedule.configs) > 1:
-        notes.append(f"the figures are those of its first kernel, of: {schedule}")
     return {
         "name": launch.name.removeprefix("launch_") if launch else "torch",
         "when": " or ".join(variant.condition for variant in variants) if variants[-1].limits else None,
         "kind": schedule.kind,
         "strategy": schedule.strategy,
         "steps": steps,
-        "intrinsic": intrinsic,
+        "second_pass": next(sums) if figures["split_k"] > 1 else None,
+        "reason": variant.reason,
+        "narrow_dim": variant.narrow_dim,
+        "filters": list(map(_removal, variant.removals)),
+        "notes": [*choice.notes, *_notes(schedule, variant, figures["intrinsic"], figures["planned_intrinsic"])],
+        "source": module.generated.source if module else "",
+        **figures,
+    }
+
+
+def _figures(spec: Spec, candidate: Candidate, module: LoadedModule | None) -> dict[str, Any]:
+    """Reads the configuration and the machine code of the kernel that multiplies. For a library, all are zero."""
+    product = candidate.product
+    config = product.config if product else Config((0, 0, 0))
+    code = module.product(candidate.schedule).machine_code() if module and product else MachineCode("", 0, 0, 0, 0)
+    resources = Resources.of(spec.target, config.warps, code.shared_bytes, code.registers)
+    cost = candidate.estimate.predict(resources) if product else Cost(0)
+    assembly = Assembly(code.assembly)
+    return {
+        "intrinsic": assembly.intrinsic(spec.target),
         "planned_intrinsic": config.intrinsic,
         "tile": list(config.tile),
         "warps": config.warps,
@@ -75,14 +80,18 @@ def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict
         "tma": assembly.uses_tma,
         "load_bytes": assembly.load_bytes,
         "shared_loads": assembly.shared_loads,
-        "second_pass": next(sums) if config.split_k > 1 else None,
-        "reason": variant.reason,
-        "narrow_dim": variant.narrow_dim,
-        "filters": list(map(_removal, variant.removals)),
-        "notes": notes,
-        "source": module.generated.source if module else "",
         "assembly": code.assembly,
     }
+
+
+def _notes(schedule: Schedule, variant: Variant, emitted: str | None, planned: str | None) -> Iterator[str]:
+    if emitted != planned:
+        yield f"Triton emitted {emitted or 'no matrix instruction'}, not {planned} as planned"
+    if schedule.needs_alignment:
+        loads = "TMA" if schedule.config.loads is Loads.TMA else "its wide loads"
+        yield f"a call whose tensors are unfit for {loads} gets {variant.unaligned}"
+    if len(schedule.configs) > 1:
+        yield f"the figures are those of its first kernel, of: {schedule}"
 
 
 def _steps(launch: Launch) -> Iterator[dict[str, Any]]:

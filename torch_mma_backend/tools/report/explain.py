@@ -65,7 +65,7 @@ def explain_step(step: Step, options: Mapping[str, Any], dynamic: bool | None, *
 
 
 def _or_why_not(count: Callable[[], Comparison]) -> Comparison | str:
-    """The rest of a report is of use even where Inductor can't write its wrapper without the device."""
+    """Returns the comparison, or why Inductor can't write its wrapper without the device. The report still holds."""
     try:
         return count()
     except (RuntimeError, AssertionError) as error:

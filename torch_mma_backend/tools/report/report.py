@@ -49,7 +49,7 @@ class Report:
 
     @cached_property
     def _summary(self) -> Summary:
-        """The comparison has Inductor write two wrappers, so it waits until someone reads the report."""
+        """Makes the summary only once someone reads the report, since its comparison has Inductor write wrappers."""
         has_ours = any(entry.spec for entry in self._entries)
         return Summary(self._entries, self._compare() if self._compare and has_ours else None)
 

@@ -111,7 +111,7 @@ class Summary:
 
     @cached_property
     def ours(self) -> list[Row]:
-        """Equal layers are one row, and so are those that differ only in their numbers and sizes."""
+        """Lists a row for each kind of layer of ours. Layers that differ only in their numbers and sizes share one."""
         layers = distinct(self._claimed)
         names = {id(entry): re.sub(r"[\d*]+", "0", _where(group)) for group in layers for entry in group}
         rows = []

@@ -78,7 +78,7 @@ def _kernel_bytes(region: Region, values: Values) -> int:
 
 
 def _extent(region: Region, axis: str, extent: Size, values: Values) -> int:
-    """With fewer rows than experts, some experts' weights are never read."""
+    """Returns how much of an axis is read. With fewer rows than experts, some experts' weights never are."""
     size = evaluate(extent, values)
     return min(size, evaluate(region.m, values)) if axis == "g" else size
 

@@ -104,7 +104,7 @@ _STEPS = {"prefill": "a forward pass", "decode": "a decode step with a static ca
 
 
 def _set_training(model: Any) -> None:
-    """With real weights dropout stays off, or the results could not be compared with eager's."""
+    """Puts a model in training mode. With real weights dropout stays off, so that results can match eager's."""
     if isinstance(model, torch.nn.Module):
         model.train(all(weight.is_meta for weight in model.parameters()))
         for module in model.modules():
