@@ -1,5 +1,6 @@
 """The steps of one call of a region, as data: kernels, library calls, and the workspaces between them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -25,15 +26,20 @@ class StepRole(StrEnum):
     EPILOGUE = "epilogue"  # finishes what the library has multiplied
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class KernelStep:
-    """`suffix` tells it from the candidate's other kernels. Without an estimate, its candidate can only be timed."""
+    """`suffix` tells it from the candidate's other kernels."""
 
     role: StepRole
     region: Region
     config: Config
     suffix: str = ""
     estimate: Estimate | None = None
+
+    @property
+    def seconds(self) -> float:
+        """A step that the cost model can't price is never planned, and its candidate can only win a timing."""
+        return self.estimate.cost.seconds if self.estimate else math.inf
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,7 @@ class LibraryCall:
     options: tuple[tuple[str, View | DType | float | bool], ...]
     result: View
     allocates: bool = False  # the function has no `out`, and returns the result's tensor
+    seconds = math.inf
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,7 @@ class Allocate:
     """A workspace. It comes from torch's allocator on each call, which is safe across streams and in CUDA graphs."""
 
     buffer: Buffer
+    seconds = 0.0
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,7 @@ class Release:
     """A workspace goes back before the call ends, so that a long chain needs only two at a time."""
 
     buffer: Buffer
+    seconds = 0.0
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,7 @@ class Bind:
 
     symbol: Symbol
     value: int
+    seconds = 0.0
 
 
 Step = KernelStep | LibraryCall | Allocate | Release | Bind

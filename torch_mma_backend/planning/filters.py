@@ -179,7 +179,7 @@ def apply_filters(group: list[Candidate]) -> tuple[list[Candidate], list[Candida
     left = kernels
     removals = []
     for rule in FILTERS:
-        kept = dict.fromkeys(kernel for kernel in kernels if rule.keeps(setting, kernel))
+        kept = {kernel: None for kernel in kernels if rule.keeps(setting, kernel)}
         if 0 < len(kept) < len(kernels):
             removed = tuple(candidates[kernel].schedule for kernel in kernels if kernel not in kept)
             removals.append(Removal(rule.name, rule.reason, removed, rule.final))

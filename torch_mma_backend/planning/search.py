@@ -73,7 +73,7 @@ def rank(problem: Problem, *, filtered: bool = True) -> tuple[list[Candidate], l
     for group in groups.values():
         left, preferred, removed = apply_filters(group) if filtered else (group, group, [])
         heads.append(min(preferred, key=_order))
-        others += (candidate for candidate in left if candidate is not heads[-1])
+        others += [candidate for candidate in left if candidate is not heads[-1]]
         removals += removed
     best: dict[Problem, Candidate] = {}
     for head in sorted(heads, key=_order):

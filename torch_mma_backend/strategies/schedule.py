@@ -1,14 +1,12 @@
 """A schedule is a strategy with its choices made. For a problem it gives a candidate, which is a list of steps."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
 
 from ..analysis.problem import Cost, Estimate, Problem
 from ..codegen.config import Config
-from ..codegen.steps import KernelStep, LibraryCall, Step, StepRole
+from ..codegen.steps import KernelStep, Step, StepRole
 from ..errors import Cause, Refusal
 from ..families import configs_for
 from ..targets import Target
@@ -96,32 +94,29 @@ class Schedule:
         return self.describe()
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     schedule: Schedule
     steps: tuple[Step, ...]
 
     @property
-    def kernels(self) -> list[KernelStep]:
-        return [step for step in self.steps if isinstance(step, KernelStep)]
-
-    @cached_property
     def product(self) -> KernelStep | None:
         """Its first kernel that multiplies. There is none if the library does that."""
-        return next((step for step in self.kernels if step.role is StepRole.MULTIPLY), None)
+        for step in self.steps:
+            if isinstance(step, KernelStep) and step.role is StepRole.MULTIPLY:
+                return step
+        return None
 
     @property
     def estimate(self) -> Estimate:
         """The estimate of its first kernel that multiplies."""
-        assert self.product and self.product.estimate
-        return self.product.estimate
+        product = self.product
+        assert product and product.estimate
+        return product.estimate
 
-    @cached_property
+    @property
     def seconds(self) -> float:
-        """The sum of its steps' predicted times. Workspaces cost nothing. What has no estimate is never planned."""
-        if any(isinstance(step, LibraryCall) for step in self.steps):
-            return math.inf
-        return sum(step.estimate.cost.seconds if step.estimate else math.inf for step in self.kernels)
+        """The sum of its steps' predicted times."""
+        return sum([step.seconds for step in self.steps])
 
 
 class Fused(Schedule):
@@ -138,7 +133,7 @@ class Fused(Schedule):
         return map(cls, configs_for(problem))
 
     def steps(self, problem: Problem) -> Iterable[Step]:
-        yield KernelStep(StepRole.MULTIPLY, problem.region, self.config, estimate=self.config.estimate(problem))
+        return [KernelStep(StepRole.MULTIPLY, problem.region, self.config, estimate=self.config.estimate(problem))]
 
     def is_valid(self, problem: Problem) -> bool:
         return self.kernel is not None and not self.refusal(problem) and self.kernel.is_valid(problem)

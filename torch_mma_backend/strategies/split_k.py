@@ -11,6 +11,7 @@ from ..codegen.steps import Allocate, KernelStep, Step, StepRole
 from ..errors import Cause, Refusal
 from ..families import configs_for
 from ..families.gemm import Gemm
+from ..families.gemm.estimate import output_tiles
 from ..families.pointwise import Pointwise, Streaming
 from ..ir.program import Combine, Memory, Op, Reduction
 from ..ir.region import Buffer, Region, Store
@@ -46,11 +47,9 @@ class SplitK(Schedule):
         units = problem.target.units
         for config in configs_for(problem):
             if isinstance(config, Gemm) and config.scheduler is Scheduler.TILE_PER_PROGRAM:
-                programs = config.estimate(problem).programs
+                programs = output_tiles(config.work(problem), config)
                 most = min(4 * units // max(programs, 1), cdiv(problem.work.k, config.tile[2]) // _LEAST_ROUNDS)
-                yield from (
-                    cls(replace(config, split_k=count)) for count in SPLITS if programs < units and count <= most
-                )
+                yield from (cls(config.but(split_k=count)) for count in SPLITS if programs < units and count <= most)
 
     def steps(self, problem: Problem) -> Iterable[Step]:
         products, allocate, summing = _shared_steps(problem, self.config.split_k, self.config.dependent_launch)
@@ -64,7 +63,7 @@ class SplitK(Schedule):
         config = self.kernel
         if not (config and config.split_k in SPLITS and config.scheduler is Scheduler.TILE_PER_PROGRAM):
             return False
-        return not self.refusal(problem) and replace(config, split_k=1).is_valid(problem)
+        return not self.refusal(problem) and config.but(split_k=1).is_valid(problem)
 
 
 def partial_sum_bytes(work: Work, splits: int) -> int:

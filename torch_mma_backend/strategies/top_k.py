@@ -41,7 +41,7 @@ class TopK(Schedule):
 
     @classmethod
     def offers(cls, problem: Problem, search: Search) -> Iterable[Schedule]:
-        return (cls(replace(config, scheduler=Scheduler.SWEEP)) for config in configs_for(problem))
+        return (cls(config.but(scheduler=Scheduler.SWEEP)) for config in configs_for(problem))
 
     def steps(self, problem: Problem) -> Iterable[Step]:
         config = self.config
@@ -51,7 +51,7 @@ class TopK(Schedule):
     def is_valid(self, problem: Problem) -> bool:
         if not self.kernel or self.kernel.scheduler is not Scheduler.SWEEP or self.refusal(problem):
             return False
-        return replace(self.kernel, scheduler=Scheduler.TILE_PER_PROGRAM).is_valid(problem)
+        return self.kernel.but(scheduler=Scheduler.TILE_PER_PROGRAM).is_valid(problem)
 
 
 def _count_sweeps(problem: Problem, config: Config) -> int:

@@ -63,10 +63,10 @@ class BackToBack(Config):
             )  # fmt: skip
             estimate = config.estimate(problem)
             if estimate.intrinsic and estimate.resources.resident and not estimate.is_miscompiled:
-                yield replace(config, intrinsic=estimate.intrinsic.name)
+                yield config.but(intrinsic=estimate.intrinsic.name)
 
     def estimate(self, problem: Problem) -> BackToBackEstimate:
-        return _estimate(problem, replace(self, intrinsic=None))
+        return _estimate(problem, self.but(intrinsic=None))
 
     @property
     def shape(self) -> Hashable:

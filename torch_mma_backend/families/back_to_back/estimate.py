@@ -171,7 +171,7 @@ class BackToBackEstimate(Estimate):
         program, multiplying = ProgramWork(), 0.0
         for dot in self.dots:
             elements, alone = dot.rounds * dot.columns * dot.depth, (rows, dot.columns, dot.depth)
-            rate = matrix_rate(work, replace(config, tile=alone), self._intrinsic(dot), self.target)
+            rate = matrix_rate(work, config.but(tile=alone), self._intrinsic(dot), self.target)
             program.flops += 2 * rows * elements
             multiplying += 2 * rows * elements / rate
             program.fetched += elements * dot.weight.bytes * max(8 / dot.weight.load_bytes, 1)

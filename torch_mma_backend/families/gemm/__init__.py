@@ -71,16 +71,19 @@ class Gemm(Config):
         )  # fmt: skip
 
     def estimate(self, problem: Problem) -> GemmEstimate:
-        return self.estimator(problem, one_dot_work(problem) if self.one_dot else problem.work, self)
+        return self.estimator(problem, self.work(problem), self)
+
+    def work(self, problem: Problem) -> Work:
+        return one_dot_work(problem) if self.one_dot else problem.work
 
     def refinements(self, target: Target) -> Iterator[Config]:
         if self.scheduler is Scheduler.PERSISTENT and target.arch.tensor_memory_columns:
-            yield replace(self, warp_specialize=True)
+            yield self.but(warp_specialize=True)
         if target.arch.has_pdl:
-            yield replace(self, dependent_launch=True)
+            yield self.but(dependent_launch=True)
         if self.mfma_size and lane_sums(self, target) < CROWDED:
             # LLVM then keeps within half of a SIMD's registers, and stops trading speed for more occupancy than that.
-            yield replace(self, waves_per_eu=2)
+            yield self.but(waves_per_eu=2)
 
     def is_well_formed(self, problem: Problem) -> bool:
         m, n, k = self.tile

@@ -40,15 +40,17 @@ class GemmEstimate(Estimate):
         self.widens_mx = work.scaling is Scaling.MX and self.intrinsic is not None and not self.intrinsic.scaled
         self.lanes = config.warps * self.target.arch.warp_size
 
-    @cached_property
+    @property
     def programs(self) -> int:
-        work = self.work
-        m, n, _ = self.config.tile
-        rows = min(work.m, work.groups) * cdiv(cdiv(work.m, work.groups), m) if work.groups > 1 else cdiv(work.m, m)
-        return work.batch * rows * self.config.split_k * sum(cdiv(part.n, n) for part in self.sections)
+        return output_tiles(self.work, self.config) * self.config.split_k
 
     @cached_property
     def resources(self) -> Resources:
+        if self.config.split_k == 1:
+            return self._resources()
+        return _resources_of_a_split(self.problem, self.config.but(split_k=2))
+
+    def _resources(self) -> Resources:
         config = self.config
         shared = max(map(self.shared_bytes, self.sections))
         found = Resources.of(
@@ -225,6 +227,20 @@ class GemmEstimate(Estimate):
             down = min(2 ** math.ceil(math.log2(warps * m / n) / 2), warps, m / intrinsic.m)
             copies = max(copies, warps / max(down, 1) if on_the_left else down)
         return instructions * max(copies, 1)
+
+
+@lru_cache(maxsize=16)
+def _resources_of_a_split(problem: Problem, config: Config) -> Resources:
+    """They are the same into however many parts K is split."""
+    estimate = config.estimate(problem)
+    assert isinstance(estimate, GemmEstimate)
+    return estimate._resources()
+
+
+def output_tiles(work: Work, config: Config) -> int:
+    m, n, _ = config.tile
+    rows = min(work.m, work.groups) * cdiv(cdiv(work.m, work.groups), m) if work.groups > 1 else cdiv(work.m, m)
+    return work.batch * rows * sum([cdiv(part.n, n) for part in work.sections])
 
 
 @lru_cache(maxsize=16)

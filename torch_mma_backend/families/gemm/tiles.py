@@ -1,8 +1,9 @@
 """The tiles, warps and pipelines worth ranking: IREE's distribution, under the budgets for this kind of problem."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
 
@@ -56,23 +57,23 @@ def tiled(make: Callable[..., SomeConfig], work: Work, problem: Problem, *, tma:
     budgets = budgets_for(work, selection, target)
     for intrinsic in selection.intrinsics or (None,):
         size = intrinsic.m if intrinsic and intrinsic.opcode is Opcode.MFMA and intrinsic.m > 4 else 0
+        plain = make(
+            (0, 0, 0), intrinsic=intrinsic.name if intrinsic else None, accumulator=selection.accumulator,
+            tf32=selection.lhs is DType.TF32, mfma_size=size,
+        )  # fmt: skip
         for (tile, warps), swap in itertools.product(_tiles(work, intrinsic, budgets, selection.lhs), (False, True)):
-            held = (tile[1], tile[0], tile[2]) if swap else tile
-            if not holds_whole_tiles(work, held) or _pads_needlessly(work, held, swap, intrinsic):
+            base = plain.but(tile=(tile[1], tile[0], tile[2]) if swap else tile, warps=warps, swap=swap)
+            if swap and work.operand_bytes > 1 and not _worth_swapping(work, base, intrinsic, target):
+                continue  # only for 8-bit operands does that depend on the pipeline
+            if not holds_whole_tiles(work, base.tile) or _pads_needlessly(work, base.tile, swap, intrinsic):
                 continue
-            base = make(
-                held, warps, 1, intrinsic.name if intrinsic else None, selection.accumulator,
-                tf32=selection.lhs is DType.TF32, swap=swap, mfma_size=size,
-            )  # fmt: skip
             actual = instruction_for(base, selection, target)
             if (actual and actual.shape) != (intrinsic and intrinsic.shape) or not _same_inputs(actual, selection):
                 continue
             if actual and actual.opcode is Opcode.TCGEN05 and _has_short_rows(work, tile, swap):
                 continue
             if actual and actual.name != base.intrinsic:
-                base = replace(base, intrinsic=actual.name)
-            if swap and work.operand_bytes > 1 and not _worth_swapping(work, base, actual, target):
-                continue  # only for 8-bit operands does that depend on the pipeline
+                base = base.but(intrinsic=actual.name)
             found = pipelines(work, base, actual, target, tma=tma)
             yield from (config for config in found if not swap or _worth_swapping(work, config, actual, target))
 
@@ -113,7 +114,7 @@ def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DTy
     m, n, k = map(max, (work.side("m"), work.side("n"), next_power_of_two(work.k)), work.multiples)
     least_k = max(32 // dtype.bytes, MIN_SIDE, shape[2], work.multiples[2])
     depths = dict.fromkeys(max(min(k_bytes // dtype.bytes, k, _MAX_DEPTH), least_k) for k_bytes in budgets.k_bytes)
-    faces = list(_output_tiles(min(m, 2 * MAX_SIDE), min(n, 2 * MAX_SIDE), shape, group, budgets))
+    faces = list(_faces(min(m, 2 * MAX_SIDE), min(n, 2 * MAX_SIDE), shape, group, budgets))
     if any(part.reductions for part in work.sections):
         # A tile holds whole runs, even where the budgets would give it less.
         for side, warps in itertools.product((16, 32, 64, 128), (4, 8)):
@@ -132,7 +133,7 @@ def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DTy
 
 
 @lru_cache(maxsize=4096)
-def _output_tiles(m: int, n: int, shape: MNK, group: int, budgets: Budgets) -> tuple[tuple[int, int, int], ...]:
+def _faces(m: int, n: int, shape: MNK, group: int, budgets: Budgets) -> tuple[tuple[int, int, int], ...]:
     """Rows, columns and warps: the m x n faces of tiles, from IREE's distribution under each budget.
 
     It distributes both m x n and n x m. A square face also gives one of half the rows and twice the columns, as
@@ -161,7 +162,7 @@ def holds_whole_tiles(work: Work, tile: MNK) -> bool:
     """Whether each side is a multiple of `work.multiples`, and under `Scaling.BLOCK` the depth is one block."""
     if work.scaling is Scaling.BLOCK and tile[2] != work.scaling.block_size:
         return False
-    return not any(side % multiple for side, multiple in zip(tile, work.multiples, strict=True))
+    return not any(map(operator.mod, tile, work.multiples))
 
 
 def _pads_needlessly(work: Work, tile: MNK, swap: bool, intrinsic: Intrinsic | None) -> bool:
@@ -190,10 +191,10 @@ def pipelines(
     if not arch.platform.has_cp_async:
         # With 16 rows or fewer each weight is read once, and would only push the activations out of L1.
         streams = work.m <= min(m, MIN_SIDE) and work.n > MIN_SIDE
-        base = replace(base, stages=2, kpack=_kpack(work, base, intrinsic, target), streams_weights=streams)
+        base = base.but(stages=2, kpack=_kpack(work, base, intrinsic, target), streams_weights=streams)
         yield base
         if arch.loads_into_lds and steps > 3 and 3 * stage <= arch.shared_bytes:
-            yield replace(base, stages=3)
+            yield base.but(stages=3)
         return
     depths: tuple[int, ...] = (3, 4, 5)
     if steps <= 2 or 2 * stage > arch.shared_bytes:
@@ -203,9 +204,9 @@ def pipelines(
     persistent = tma and intrinsic is not None and k <= MAX_SIDE and _suits_tma(work, base, intrinsic, target)
     for stages in depths:
         if stages <= max(steps, 2) and (stages == depths[0] or (stages - 1) * stage <= arch.shared_bytes):
-            yield replace(base, stages=stages)
+            yield base.but(stages=stages)
             if persistent:
-                yield replace(base, stages=stages, scheduler=Scheduler.PERSISTENT, loads=Loads.TMA)
+                yield base.but(stages=stages, scheduler=Scheduler.PERSISTENT, loads=Loads.TMA)
 
 
 def _kpack(work: Work, base: Config, intrinsic: Intrinsic | None, target: Target) -> int:
@@ -227,7 +228,7 @@ def _suits_tma(work: Work, base: Config, intrinsic: Intrinsic | None, target: Ta
     if min(base.tile[:2]) >= 64 and work.m >= 128 and work.flops >= _TMA_FLOPS:
         return True
     bytewise = loads_bytewise(work, base, intrinsic, target)
-    return bytewise > 0 and loads_bytewise(work, replace(base, loads=Loads.TMA), intrinsic, target) < bytewise
+    return bytewise > 0 and loads_bytewise(work, base.but(loads=Loads.TMA), intrinsic, target) < bytewise
 
 
 def loads_bytewise(work: Work, config: Config, intrinsic: Intrinsic | None, target: Target) -> int:
@@ -253,5 +254,5 @@ def _worth_swapping(work: Work, config: Config, intrinsic: Intrinsic | None, tar
         return True
     if intrinsic.blocks > 1:
         return True
-    unswapped = replace(config, swap=False)
+    unswapped = config.but(swap=False)
     return loads_bytewise(work, config, intrinsic, target) < loads_bytewise(work, unswapped, intrinsic, target)
