@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from ..ir.region import Region
 from ..targets import Target
@@ -42,8 +43,7 @@ class Problem:
         return work if self.aligned else work.misaligned()
 
 
-@dataclass(frozen=True)
-class Resources:
+class Resources(NamedTuple):
     shared_bytes: int
     registers: int  # of each lane
     resident: int  # programs on one SM or CU; 0 if the kernel does not fit
@@ -61,8 +61,7 @@ class Resources:
         return Resources(shared_bytes, registers, resident if fits else 0)
 
 
-@dataclass(frozen=True)
-class Cost:
+class Cost(NamedTuple):
     seconds: float
     programs: int = 0
     waves: float = 0

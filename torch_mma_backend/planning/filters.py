@@ -3,6 +3,7 @@
 They run in order, each on what the last one left. One that would remove every candidate is skipped.
 """
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,6 +41,11 @@ class Setting:
         return min(loads_bytewise(self.work, kernel.config, kernel.intrinsic, self.target) for kernel in self.kernels)
 
     @cached_property
+    def longest_sides(self) -> list[int]:
+        """The most that a tile needs along m and n."""
+        return [max(self.work.side(axis), MIN_SIDE, self.work.multiples[i]) for i, axis in enumerate("mn")]
+
+    @cached_property
     def is_large(self) -> bool:
         return min(self.work.m, self.work.n) >= 512 and self.work.flops > 2**34
 
@@ -75,9 +81,7 @@ def _loads_words(setting: Setting, kernel: GemmEstimate) -> bool:
 
 
 def _follows_narrow_dimension(setting: Setting, kernel: GemmEstimate) -> bool:
-    work = setting.work
-    sides = zip("mn", kernel.config.tile, work.multiples, strict=False)
-    return all(side <= max(work.side(axis), MIN_SIDE, least) for axis, side, least in sides)
+    return all(map(operator.le, kernel.config.tile, setting.longest_sides))
 
 
 def _suits_4x4(setting: Setting, kernel: GemmEstimate) -> bool:

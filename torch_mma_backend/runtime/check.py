@@ -3,7 +3,7 @@
 import logging
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from ..analysis.problem import Resources
@@ -122,7 +122,7 @@ def _score(spec: Spec, variant: Variant, schedule: Schedule, codes: list[Machine
     serialised = next((built for built in codes if built.serialises_wgmma), None)
     planned = candidate.estimate
     resident = Resources.of(spec.target, schedule.config.warps, code.shared_bytes, code.registers).resident
-    real = planned.predict(replace(planned.resources, resident=min(resident, planned.resources.resident)))
+    real = planned.predict(planned.resources._replace(resident=min(resident, planned.resources.resident)))
     seconds = candidate.seconds + max(real.seconds - planned.cost.seconds, 0)
     flaw = ""
     if spills:

@@ -46,10 +46,11 @@ class SplitK(Schedule):
         """Splits each kernel that leaves units idle, up to four programs for each unit."""
         units = problem.target.units
         for config in configs_for(problem):
-            if isinstance(config, Gemm) and config.scheduler is Scheduler.TILE_PER_PROGRAM:
-                programs = output_tiles(config.work(problem), config)
+            if not isinstance(config, Gemm) or config.scheduler is not Scheduler.TILE_PER_PROGRAM:
+                continue
+            if (programs := output_tiles(config.work(problem), config)) < units:
                 most = min(4 * units // max(programs, 1), cdiv(problem.work.k, config.tile[2]) // _LEAST_ROUNDS)
-                yield from (cls(config.but(split_k=count)) for count in SPLITS if programs < units and count <= most)
+                yield from [cls(config.but(split_k=count)) for count in SPLITS if count <= most]
 
     def steps(self, problem: Problem) -> Iterable[Step]:
         products, allocate, summing = _shared_steps(problem, self.config.split_k, self.config.dependent_launch)

@@ -120,7 +120,7 @@ class BackToBackEstimate(Estimate):
             return found
         # The left operand is in tensor memory too.
         columns = max(2 * self._sums(i) for i in every) * max(self.config.tile[0] // 128, 1)
-        return replace(found, resident=min(found.resident, self.target.arch.tensor_memory_columns // columns))
+        return found._replace(resident=min(found.resident, self.target.arch.tensor_memory_columns // columns))
 
     def _together(self, i: int) -> list[int]:
         """The sections whose work is interleaved with this one's."""

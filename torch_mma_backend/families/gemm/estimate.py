@@ -1,8 +1,8 @@
 """The shared memory, the registers and the work that one tile of a GEMM takes."""
 
 import math
-from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import starmap
 
 from ...analysis.problem import Cost, Estimate, Problem, Resources
 from ...analysis.work import Loop, Operand, SectionWork, Work
@@ -62,7 +62,7 @@ class GemmEstimate(Estimate):
         columns *= max(part.accumulators for part in self.sections) * max(rows // 128, 1)
         if config.scheduler is Scheduler.PERSISTENT:
             columns *= 2  # the next tile's sums begin during this tile's epilogue
-        return replace(found, resident=min(found.resident, self.target.arch.tensor_memory_columns // columns))
+        return found._replace(resident=min(found.resident, self.target.arch.tensor_memory_columns // columns))
 
     def predict(self, resources: Resources) -> Cost:
         grid = self._program_work(), self.programs, self.work.bytes, self.rate()
@@ -91,7 +91,7 @@ class GemmEstimate(Estimate):
                 max(operand.bytes, 0.5) * buffers + self.is_stored_again(operand) * self.work.operand_bytes
             )
 
-        total = max(sum(staged(*tile) for tile in self.tiles(loop)) for loop in part.loops)
+        total = max(sum(starmap(staged, self.tiles(loop))) for loop in part.loops)
         if self.widens_mx:
             total += sum(elements for _, elements in self.tiles(part.loops[0])) / Scaling.MX.block_size
         if self.uses_tma:
@@ -122,7 +122,7 @@ class GemmEstimate(Estimate):
     def loop_registers(self, loop: Loop) -> float:
         """The registers that a K loop needs beside its accumulators."""
         m, n, k = self.config.tile
-        loading = sum(self._loading(*tile) for tile in self.tiles(loop))
+        loading = sum(starmap(self._loading, self.tiles(loop)))
         if self.intrinsic is None:
             return loading + 3 * (m * n / self.lanes) ** 0.5 * min(k, 16) * self.work.operand_bytes / 4
         if self.reads_shared:
@@ -132,7 +132,7 @@ class GemmEstimate(Estimate):
     def tiles(self, loop: Loop) -> list[tuple[Operand, int]]:
         """Each operand of a loop, with the elements of its tile."""
         m, n, k = self.config.tile
-        return [(loop.lhs, m * k), *((rhs, n * k) for rhs in loop.rhs)]
+        return [(loop.lhs, m * k)] + [(rhs, n * k) for rhs in loop.rhs]
 
     def _loading(self, operand: Operand, elements: int) -> float:
         """The registers for an operand's addresses, its loads in flight and its prologue."""

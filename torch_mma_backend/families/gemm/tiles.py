@@ -173,8 +173,8 @@ def _pads_needlessly(work: Work, tile: MNK, swap: bool, intrinsic: Intrinsic | N
     if swap:
         reach = reach[::-1]
     most = 128 if work.scaling in MICROSCALED else 64
-    sides = zip("mn", tile, reach, work.multiples, strict=False)
-    return any(side > max(work.side(axis), MIN_SIDE, min(own, most), least) for axis, side, own, least in sides)
+    rows = max(work.side("m"), MIN_SIDE, min(reach[0], most), work.multiples[0])
+    return tile[0] > rows or tile[1] > max(work.side("n"), MIN_SIDE, min(reach[1], most), work.multiples[1])
 
 
 def lane_sums(config: Config, target: Target) -> float:
