@@ -11,6 +11,7 @@ from torch._inductor.exc import LoweringException
 from torch.utils._pytree import tree_leaves
 
 import torch_mma_backend as mma
+from torch_mma_backend.passes.report import findings as report
 from torch_mma_backend.runtime import history, loader
 from torch_mma_backend.runtime.check import compile_soon, ranked_schedules
 from torch_mma_backend.runtime.choice import choices
@@ -63,6 +64,26 @@ def findings(fn, *args, target=AMD, dynamic=None, **options):
 
     with mock.patch("torch_mma_backend.tools.report.explain.Report", matmuls):
         return mma.explain(fn, *args, dynamic=dynamic, options=options_for(target, **options))
+
+
+@contextmanager
+def causes():
+    """Yields a list that gains the typed cause of each matmul that is refused. Its finding has only the words."""
+    seen = []
+    describe = report._refused
+
+    def spy(node, refused, scope):
+        seen.append(refused.refusal.cause)
+        return describe(node, refused, scope)
+
+    with mock.patch.object(report, "_refused", spy):
+        yield seen
+
+
+def kernel_that_ran():
+    """The report's entry for the one kernel that has run."""
+    ((kernel,),) = (entry["kernels"] for entry in mma.what_ran().to_dict()["matmuls"])
+    return kernel
 
 
 @contextmanager
@@ -147,6 +168,11 @@ def regions(kernels):
 
 def rand(*shape, dtype=torch.float32):
     return torch.randn(shape).to(DEVICE, dtype)
+
+
+def meta(*shape, dtype=torch.bfloat16, grad=False):
+    """A tensor with no memory, for programs of real sizes that are traced and not run."""
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
 
 
 def whole(*shape, dtype=torch.float32, low=-2, high=2):

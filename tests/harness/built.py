@@ -1,11 +1,15 @@
 """A region's kernel, compiled for a target and read."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from tests.support import findings
+from tests.harness.stand_in import stand_in_driver
+from tests.support import findings, forget_kernels
+from torch_mma_backend.ir import codec
+from torch_mma_backend.runtime import loader
 from torch_mma_backend.runtime.assembly import Assembly
 from torch_mma_backend.runtime.check import compile_and_check
 from torch_mma_backend.runtime.module import module_for
@@ -32,8 +36,16 @@ def spec_for(region, target, **flags):
     return Spec(region, Chip.of(lookup(target)), **flags)
 
 
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
+@contextmanager
+def loaded_spec(spec):
+    """Yields the function that a graph calls for the region, and the stand-in driver that gets its launches."""
+    forget_kernels()
+    with stand_in_driver(spec.chip.name, lookup(spec.chip.name).arch.shared_bytes) as driver:
+        yield loader.load(codec.dumps(spec)), driver
+
+
+def loaded(region, target, **flags):
+    return loaded_spec(spec_for(region, target, **flags))
 
 
 def traced(fn, *args, target="sm_90", dynamic=False):

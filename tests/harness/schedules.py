@@ -2,15 +2,11 @@
 
 from dataclasses import replace
 
-from torch_mma_backend.analysis.problem import Problem
-from torch_mma_backend.analysis.ranges import sizes_near
 from torch_mma_backend.codegen.config import Loads, Scheduler
 from torch_mma_backend.families.gemm import Gemm
 from torch_mma_backend.families.gemv import Gemv
-from torch_mma_backend.ir import guesses
 from torch_mma_backend.strategies.schedule import Fused
 from torch_mma_backend.strategies.split_k import SplitK
-from torch_mma_backend.targets import lookup
 
 
 def schedule_of(config):
@@ -35,7 +31,3 @@ def changed(schedule, **fields):
         return replace(schedule, parts=tuple(changed(part, **fields) for part in schedule.parts))
     config = replace(schedule.kernel, **fields)
     return schedule_of(config) if "split_k" in fields else replace(schedule, kernel=config)
-
-
-def problem_of(region, target):
-    return Problem(region, lookup(target), sizes_near(region, guesses.LARGE))

@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness.built import build, meta, spec_for, traced
+from tests.harness.built import build, spec_for, traced
 from tests.harness.cures import is_present, needs, without_cure
 from tests.harness.schedules import persistent, tiled
 from tests.programs.regions import product
-from tests.support import entries
+from tests.support import entries, meta
 from torch_mma_backend.runtime import tuning
 from torch_mma_backend.runtime.admission import settle
 from torch_mma_backend.runtime.check import compile_and_check, ranked_schedules

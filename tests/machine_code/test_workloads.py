@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.harness.built import build
+from tests.harness.built import build, traced
 from tests.programs.scaled import blocks, fp8_of, mx
-from tests.support import findings, slow_or_full
+from tests.support import slow_or_full
 from torch_mma_backend.analysis.ranges import sizes_near
 from torch_mma_backend.analysis.work import summarise
 from torch_mma_backend.codegen.lowering.schedulers import count_programs
@@ -13,13 +13,6 @@ from torch_mma_backend.planning.search import plan_region
 from torch_mma_backend.tools.bench.problems import in_format, matmuls
 
 QUICK = ("llama3-8b.qkv.decode.m16", "gpt2.lm_head_dgrad.train-bwd.m4096", "mixtral-8x7b.experts_down.prefill.m1024")
-
-
-def region_of(fn, tensors, target):
-    with torch.no_grad():
-        (found,) = findings(fn, *tensors, target=target, dynamic=False)
-    assert found.claimed, found.reason
-    return found.spec.region
 
 
 def problems():
@@ -34,7 +27,7 @@ def problems():
 @pytest.mark.parametrize(("problem", "target"), list(problems()))
 def test_workload(problem, target):
     program = problem.program("meta")
-    region = region_of(program.function, program.tensors, target)
+    region = traced(program.function, *program.tensors, target=target)
     built, work = build(region, target).assert_sound(), summarise(region, sizes_near(region, 1))
     if all(operand.load_bytes == 16 for loop in work.loops for operand in (loop.lhs, *loop.rhs)) and work.k > 32:
         assert built.assembly.load_bytes == 16, (target, built.schedule)
@@ -67,7 +60,7 @@ def cases(kinds, targets, quick):
 def test_quantised(kind, target, rows):
     program = in_format(kind, kind, rows, 4096, 4096).program("meta")
     tensors = [each.to(fp8_of(target)) if each.dtype == torch.float8_e4m3fn else each for each in program.tensors]
-    built = build(region_of(program.function, tensors, target), target).assert_sound()
+    built = build(traced(program.function, *tensors, target=target), target).assert_sound()
     assert built.schedule.config.intrinsic or rows == 1
     if kind == "fp8" and rows > 1:
         assert any(word in built.schedule.config.intrinsic for word in ("e4m3", "fp8", "f8f6f4"))
@@ -77,8 +70,8 @@ def test_quantised(kind, target, rows):
 
 def mx_region(bits, target, rows):
     (a, sa, _), (b, sb, _) = (mx(lines, 1024, bits, target) for lines in (rows, 4096))
-    return region_of(
-        lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb, out_dtype=torch.bfloat16), (a, b, sa, sb), target
+    return traced(
+        lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb, out_dtype=torch.bfloat16), a, b, sa, sb, target=target
     )
 
 
@@ -100,8 +93,8 @@ def test_mx(bits, target, rows):
 def test_block_scales(height, target, rows):
     (a, sa, _), (b, sb, _) = blocks(rows, 1024, fp8_of(target), 1), blocks(4096, 1024, fp8_of(target), height)
     tensors = a, b, sa.T.contiguous().T, sb
-    region = region_of(
-        lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb.T, out_dtype=torch.bfloat16), tensors, target
+    region = traced(
+        lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb.T, out_dtype=torch.bfloat16), *tensors, target=target
     )
     assert build(region, target).assert_sound().assembly.load_bytes == 16
 

@@ -6,15 +6,23 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_mma_backend as mma
-from tests.support import DEVICE, NVIDIA, assert_same, both_vendors, check, compiled, entries, findings, launches, whole
+from tests.support import (
+    DEVICE,
+    NVIDIA,
+    assert_same,
+    both_vendors,
+    check,
+    compiled,
+    entries,
+    findings,
+    launches,
+    meta,
+    whole,
+)
 
 pytestmark = [pytest.mark.numeric, pytest.mark.compilers(machine_code=False)]
 BF16, INT8 = {"dtype": torch.bfloat16}, {"dtype": torch.int8}
 needs_out_dtype = pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 can't trace addmm with out_dtype")
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def test_a_moved_scale_skips_no_explicit_cast():

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import DEVICE, assert_same, both_vendors, check, compiled, findings, launches, rand, whole
+from tests.support import DEVICE, assert_same, both_vendors, causes, check, compiled, findings, launches, rand, whole
+from torch_mma_backend.errors import Cause
 
 pytestmark = [pytest.mark.numeric, pytest.mark.compilers(machine_code=False)]
 BF16 = {"dtype": torch.bfloat16}
@@ -133,16 +134,18 @@ def test_tf32_only_when_torch_allows_it():
 
 
 @pytest.mark.parametrize(
-    ("fn", "args", "why"),
+    ("fn", "args", "cause", "why"),
     [
-        (torch.mm, [meta(8, 8, dtype=torch.complex64)] * 2, "complex64"),
-        (torch.mm, [meta(8, 8, dtype=torch.int32)] * 2, "int32"),
-        (torch.mm, [meta(8, 0), meta(0, 8)], "empty"),
-        (lambda c, a, b: torch.addmm(c, a, b, alpha=0), [meta(8, 8)] * 3, "alpha is 0"),
+        (torch.mm, [meta(8, 8, dtype=torch.complex64)] * 2, Cause.TYPES, "complex64"),
+        (torch.mm, [meta(8, 8, dtype=torch.int32)] * 2, Cause.TYPES, "int32"),
+        (torch.mm, [meta(8, 0), meta(0, 8)], Cause.SIZES, "empty"),
+        (lambda c, a, b: torch.addmm(c, a, b, alpha=0), [meta(8, 8)] * 3, Cause.STRUCTURE, "alpha is 0"),
     ],
 )
-def test_each_refusal_has_its_reason(fn, args, why):
-    (found,) = findings(fn, *args)
+def test_each_refusal_has_its_reason(fn, args, cause, why):
+    with causes() as seen:
+        (found,) = findings(fn, *args)
+    assert seen == [cause]
     assert not found.claimed
     assert why in found.reason
 
@@ -159,7 +162,9 @@ def test_each_refusal_has_its_reason(fn, args, why):
 )
 def test_auto_takes_what_it_expects_to_win(fn, shape, claimed, why):
     m, n, k = shape
-    (found,) = findings(fn, meta(m, k), meta(n, k), meta(n), target="sm_90", coverage="auto")
+    with causes() as seen:
+        (found,) = findings(fn, meta(m, k), meta(n, k), meta(n), target="sm_90", coverage="auto")
+    assert seen == ([] if claimed else [Cause.COST])
     assert found.claimed == claimed
     assert why in found.reason
 

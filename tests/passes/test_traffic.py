@@ -4,14 +4,11 @@ import pytest
 import torch
 
 from tests.passes.traffic import judge, judge_program
-from tests.support import assert_same, compiled, findings, launches, regions, whole
+from tests.support import assert_same, causes, compiled, findings, launches, meta, regions, whole
+from torch_mma_backend.errors import Cause
 from torch_mma_backend.tools.bench.problems import select
 
 ON_CHIP = ("retrieval.max", "retrieval.argmax", "retrieval.top-10", "k-means", "clip.loss", "mlp.64-wide")
-
-
-def empty(*shape):
-    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
 
 def repeated_piece(x, a, b):
@@ -34,7 +31,7 @@ def overwritten(x, a, c, b):
     ],
 )
 def test_what_inductor_fuses_is_not_torn_apart(fn, shapes):
-    found = judge(fn, *(empty(*shape) for shape in shapes))
+    found = judge(fn, *(meta(*shape) for shape in shapes))
     assert not found.is_worse, found
 
 
@@ -45,7 +42,9 @@ def test_a_product_that_the_program_overwrites_is_never_computed(candidate):
     with launches() as kernels:
         assert_same(compiled(overwritten, candidate=candidate)(*args), overwritten(*args))
     assert len(regions(kernels)) == (candidate == 0)
-    dropped, last = findings(overwritten, *args)
+    with causes() as seen:
+        dropped, last = findings(overwritten, *args)
+    assert seen == [Cause.STRUCTURE]
     assert "never reads its values" in dropped.reason and last.claimed
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from tests.support import DEVICE, findings
+from tests.support import DEVICE, findings, meta
 
 
 @contextmanager
@@ -20,10 +20,6 @@ def at_any_size():
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def sparse(*shape, dtype=torch.bfloat16):

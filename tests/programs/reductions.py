@@ -3,12 +3,10 @@
 import torch
 import torch.nn.functional as F
 
+from tests.support import meta
+
 TOKENS, VOCABULARY, WIDTH = 8192, 256000, 2304
 LOGIT_BYTES = 2 * TOKENS * VOCABULARY
-
-
-def empty(*shape, dtype=torch.bfloat16, grad=False):
-    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
 
 
 def language_model_loss(x, w, labels):
@@ -18,7 +16,7 @@ def language_model_loss(x, w, labels):
 
 def loss_arguments(grad=False):
     tokens = 4, TOKENS // 4
-    return empty(*tokens, WIDTH, grad=grad), empty(VOCABULARY, WIDTH, grad=grad), empty(*tokens, dtype=torch.int64)
+    return meta(*tokens, WIDTH, grad=grad), meta(VOCABULARY, WIDTH, grad=grad), meta(*tokens, dtype=torch.int64)
 
 
 def k_means(x, centres):
@@ -30,11 +28,11 @@ def clip(images, texts, scale):
     return (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
 
 
-_SEARCH = empty(1024, 128), empty(2**20, 128)
+_SEARCH = meta(1024, 128), meta(2**20, 128)
 FORWARD = {
     "max": (lambda q, docs: (q @ docs.T).max(1), _SEARCH),
     "top-32": (lambda q, docs: (q @ docs.T).topk(32), _SEARCH),
     "k-means": (k_means, _SEARCH[::-1]),
-    "CLIP": (clip, (empty(16384, 512), empty(16384, 512), empty())),
+    "CLIP": (clip, (meta(16384, 512), meta(16384, 512), meta())),
     "loss": (language_model_loss, loss_arguments()),
 }

@@ -14,7 +14,18 @@ import triton
 import torch_mma_backend as mma
 from tests.harness.built import spec_for
 from tests.programs.regions import product
-from tests.support import AMD, NVIDIA, assert_same, both_vendors, check, compiled, forget_kernels, launches, whole
+from tests.support import (
+    AMD,
+    NVIDIA,
+    assert_same,
+    both_vendors,
+    check,
+    compiled,
+    forget_kernels,
+    kernel_that_ran,
+    launches,
+    whole,
+)
 from torch_mma_backend.compat import compiler
 from torch_mma_backend.ir.verify import MalformedIR
 from torch_mma_backend.runtime import module
@@ -38,11 +49,6 @@ def layer(x, w, b):
 
 def arguments():
     return whole(24, 64, dtype=torch.float16), whole(48, 64, dtype=torch.float16), whole(48, dtype=torch.float16)
-
-
-def ran():
-    ((kernel,),) = (entry["kernels"] for entry in mma.what_ran().to_dict()["matmuls"])
-    return kernel
 
 
 @contextmanager
@@ -84,7 +90,7 @@ def test_the_next_candidate_steps_in(error):
     with failing(lambda source: (names.append(source.name), source.name == names[0])[1], error):
         (kernel,) = check(layer, *arguments(), exact=True)
     assert kernel.name != names[0]
-    assert "PassManager::run failed" in ran()["notes"][0]
+    assert "PassManager::run failed" in kernel_that_ran()["notes"][0]
 
 
 @pytest.mark.parametrize("error", [MalformedIR("A kernel reads acc as f32"), KeyError("k"), NotImplementedError()])
@@ -125,13 +131,13 @@ def test_one_range_that_cannot_be_generated_leaves_the_others_their_kernels():
 
     with mock.patch.object(module, "generate", faulty):
         assert_same(run(*args), layer(*args), exact=True)
-        assert ran()["kind"] == "tiled"
+        assert kernel_that_ran()["kind"] == "tiled"
 
 
 def test_then_the_vendor():
     with failing(lambda source: "vendor" not in source.name):
         assert check(layer, *arguments(), exact=True) == []
-    assert ran()["kind"] == "vendor"
+    assert kernel_that_ran()["kind"] == "vendor"
 
 
 def test_and_with_no_kernel_at_all_torch_itself(tmp_path):
@@ -153,7 +159,7 @@ def test_a_later_call_whose_own_machine_code_fails_steps_down_too():
     with failing(lambda source: "vendor" not in source.name):
         odd = whole(24, 67, dtype=x.dtype), whole(48, 67, dtype=x.dtype), b
         assert_same(run(*odd, 20), layer(odd[0][:20], *odd[1:]), exact=True)
-    assert ran()["kind"] == "vendor"
+    assert kernel_that_ran()["kind"] == "vendor"
 
 
 @pytest.mark.parametrize(

@@ -1,29 +1,19 @@
 """The GPU's launch path, through a stand-in driver."""
 
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
 import triton.language as tl
 
-from tests.harness.built import spec_for
-from tests.harness.stand_in import stand_in_driver
+from tests.harness.built import loaded, spec_for
 from tests.programs.regions import ROWS, product
-from tests.support import forget_kernels
 from torch_mma_backend.ir import codec
 from torch_mma_backend.runtime import check, clocks, loader
 from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.targets import TARGETS
 
 pytestmark = pytest.mark.seam
-
-
-@contextmanager
-def loaded(region, target, **flags):
-    forget_kernels()
-    with stand_in_driver(target, TARGETS[target].arch.shared_bytes) as driver:
-        yield loader.load(codec.dumps(spec_for(region, target, **flags))), driver
 
 
 def tensors(m, n, k, skew=0, device="cpu"):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_mma_backend as mma
-from tests.support import GPU, NVIDIA, assert_same, compiled, launches, whole
+from tests.support import GPU, NVIDIA, assert_same, compiled, kernel_that_ran, launches, whole
 from torch_mma_backend.compat.interpreter.builder import BUILDER
 from torch_mma_backend.runtime import loader, tuning
 from torch_mma_backend.runtime.choice import choices
@@ -21,11 +21,6 @@ def arguments():
     return whole(16, 64, dtype=torch.bfloat16), whole(64, 128, dtype=torch.bfloat16)
 
 
-def ran():
-    ((kernel,),) = (entry["kernels"] for entry in mma.what_ran().to_dict()["matmuls"])
-    return kernel
-
-
 def test_the_clock_decides_inside_the_block_and_the_users_file_is_left_alone():
     run, args, path = compiled(layer, NVIDIA, coverage="auto"), arguments(), tuning.default_path()
     path.write_text("not to be read")
@@ -33,13 +28,13 @@ def test_the_clock_decides_inside_the_block_and_the_users_file_is_left_alone():
     for clock, winner in (None, "tiled"), (lambda kind: kinds.append(kind) or len(kind) ** -1, "vendor"):
         with autotuning(clock), launches() as kernels:
             assert_same(run(*args), layer(*args), exact=True)
-        assert (ran()["kind"], len(kernels)) == (winner, 1)
-        assert "took" in ran()["notes"][-1]
+        assert (kernel_that_ran()["kind"], len(kernels)) == (winner, 1)
+        assert "took" in kernel_that_ran()["notes"][-1]
     assert set(kinds) == {"vendor", "tiled"}
     assert (tuning.default_path(), path.read_text()) == (path, "not to be read")
     path.unlink()
     run(*args)
-    assert ran()["kind"] == "tiled"
+    assert kernel_that_ran()["kind"] == "tiled"
 
 
 @pytest.mark.parametrize("clock", [3.0, lambda kind: "fast", lambda kind: float("nan")])
@@ -64,6 +59,6 @@ def test_a_reset_forgets_the_regions_and_a_cached_wrapper_finds_its_own_again():
     for _ in range(2):
         compiled(layer, NVIDIA)(*arguments())
         (region,) = loader.loaded.values()
-        assert ran()["kind"] == "tiled"
+        assert kernel_that_ran()["kind"] == "tiled"
         torch.compiler.reset()
         assert not (loader.loaded or choices or region.chosen or region.example)

@@ -10,11 +10,11 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.harness.built import spec_for
+from tests.harness.built import loaded, spec_for
 from tests.harness.schedules import changed
 from tests.harness.stand_in_timing import timed_device
 from tests.programs.regions import product
-from tests.runtime.test_launch import loaded, tensors
+from tests.runtime.test_launch import tensors
 from tests.support import GPU
 from torch_mma_backend.compat import capture
 from torch_mma_backend.ir import codec

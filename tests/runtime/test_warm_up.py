@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_mma_backend as mma
+from tests.harness.built import loaded
 from tests.programs.regions import product
-from tests.runtime.test_launch import ROWS, loaded, tensors
+from tests.runtime.test_launch import ROWS, tensors
 from tests.support import GPU, assert_same, compiled, forget_kernels, launches, rand
 from torch_mma_backend.analysis.ranges import Sizes
 from torch_mma_backend.compat import compiler

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_mma_backend as mma
+from tests.support import meta
 from tests.tools.test_report import Page
 from torch_mma_backend.tools.cli import main
 from torch_mma_backend.tools.text import amount, change, percent
@@ -14,10 +15,6 @@ from torch_mma_backend.tools.text import amount, change, percent
 def explain(fn, *args, **kwargs):
     with torch.no_grad():
         return mma.explain(fn, *args, target="gfx942", **kwargs)
-
-
-def empty(*shape):
-    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
 
 def first_screen(text):
@@ -32,7 +29,7 @@ def test_the_share_counts_convolutions_and_names_attention():
         q = (x @ w).relu().view(1, 2, 32, 64)
         return F.conv2d(image, kernel, padding=1), F.scaled_dot_product_attention(q, q, q)
 
-    args = empty(2, 8, 16, 16), empty(32, 8, 3, 3), empty(64, 64), empty(64, 64)
+    args = meta(2, 8, 16, 16), meta(32, 8, 3, 3), meta(64, 64), meta(64, 64)
     matmul, convolution, attention = 2 * 64**3, 2 * (2 * 16 * 16) * 32 * (8 * 3 * 3), 2 * 2 * (2 * 32 * 32 * 64)
     found = (report := explain(fn, *args)).to_dict()
     assert found["flop_share"] == matmul / (matmul + convolution)
@@ -46,10 +43,10 @@ def test_the_share_counts_convolutions_and_names_attention():
 
 def test_dynamic_sizes_have_no_share_and_no_matmul_has_none_of_ours():
     options = {"mma.coverage": "all"}
-    report = explain(lambda x, w: x @ w, empty(9, 16), nn.Parameter(empty(16, 16)), dynamic=True, options=options)
+    report = explain(lambda x, w: x @ w, meta(9, 16), nn.Parameter(meta(16, 16)), dynamic=True, options=options)
     assert report.to_dict()["flop_share"] is None
     assert "Counted, not timed" in first_screen(report)
-    report = explain(F.conv2d, empty(1, 8, 16, 16), empty(8, 8, 3, 3))
+    report = explain(F.conv2d, meta(1, 8, 16, 16), meta(8, 8, 3, 3))
     assert report.to_dict()["flop_share"] == 0
     assert "nothing to gain" in first_screen(report)
 
@@ -60,7 +57,7 @@ def test_equal_layers_are_one_row_and_the_largest_is_first():
         model = nn.Sequential()
         model.blocks, model.head, model.last = blocks, nn.Linear(64, 1024), nn.Tanh()
     model.bfloat16()
-    report = explain(lambda x: model(x), empty(32, 64))
+    report = explain(lambda x: model(x), meta(32, 64))
     screen = first_screen(report)
     assert "Against Inductor, it has 50% fewer launches" in screen
     assert screen.index("head tanh 1 84.2%") < screen.index("blocks.*.0 relu 3 15.8%")

@@ -1,6 +1,5 @@
 """Chains' machine code, launches, autotuning and report, at real sizes."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from unittest import mock
@@ -8,17 +7,14 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.harness.built import build
-from tests.harness.stand_in import stand_in_driver
-from tests.programs.back_to_back import meta, mlp, mlp_arguments, specs_of, vision_arguments, vision_mlp
-from tests.support import entries, forget_kernels, slow_or_full
-from torch_mma_backend.ir import codec
-from torch_mma_backend.runtime import autotune, loader, tuning
+from tests.harness.built import build, loaded_spec
+from tests.programs.back_to_back import mlp, mlp_arguments, specs_of, vision_arguments, vision_mlp
+from tests.support import entries, meta, slow_or_full
+from torch_mma_backend.runtime import autotune, tuning
 from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.choice import Choice
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.strategies.vendor import VENDOR
-from torch_mma_backend.targets import TARGETS
 
 SEAM, SLOW = pytest.mark.seam, pytest.mark.slow
 PROGRAMS = {
@@ -82,13 +78,6 @@ def test_every_other_candidate_compiles_to_matrix_instructions(name, target):
     module_for(spec, variant, VENDOR).machine_code(VENDOR)
 
 
-@contextmanager
-def loaded(spec):
-    forget_kernels()
-    with stand_in_driver(spec.chip.name, TARGETS[spec.chip.name].arch.shared_bytes) as driver:
-        yield loader.load(codec.dumps(spec)), driver
-
-
 def tensors(spec):
     """Untouched, so they take no memory."""
     return [torch.empty(each.shape, dtype=each.dtype.torch) for each in spec.region.buffers]
@@ -99,16 +88,14 @@ def tensors(spec):
 def test_a_chain_is_one_launch_and_its_unchained_form_passes_workspaces_on(target):
     spec = replace(chain("narrow", target), tuned=False, candidate=0)
     variant, args = spec.plan.variants[0], tensors(spec)
-    with loaded(spec) as (run, driver):
+    with loaded_spec(spec) as (run, driver):
         run(*args)
     (launch,) = driver.launches
     assert launch.grid[0] == 2**20 // variant.schedule.config.tile[0]
     assert launch.args == tuple(each.data_ptr() for each in args)
 
-    with loaded(replace(spec, candidate=ranked_schedules(spec, variant).index(of_kind(spec, "unchained")))) as (
-        run,
-        driver,
-    ):
+    rank = ranked_schedules(spec, variant).index(of_kind(spec, "unchained"))
+    with loaded_spec(replace(spec, candidate=rank)) as (run, driver):
         run(*args)
     first, second, third = (each.arguments for each in driver.launches)
     assert first["hidden0"] == second["hidden0"] != second["hidden1"] == third["hidden1"]
@@ -120,7 +107,7 @@ def test_an_unchained_form_that_uses_tma_gives_way_for_a_misaligned_call():
     spec = chain("vision", "sm_90")
     rank = ranked_schedules(spec, spec.plan.variants[0]).index(of_kind(spec, "unchained"))
     x, *others = tensors(spec)
-    with loaded(replace(spec, tuned=False, candidate=rank)) as (run, driver):
+    with loaded_spec(replace(spec, tuned=False, candidate=rank)) as (run, driver):
         for skew in 0, 4:
             run(x.new_empty(x.numel() + skew)[skew:].view(x.shape), *others)
     aligned, _, *misaligned = (any("desc" in name for name in each.arguments) for each in driver.launches)

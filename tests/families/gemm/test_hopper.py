@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness.built import build, meta, spec_for, traced
+from tests.harness.built import build, spec_for, traced
 from tests.harness.schedules import changed, tiled
 from tests.programs.regions import product
-from tests.support import GPU, assert_same, launches, whole
+from tests.support import GPU, assert_same, launches, meta, whole
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.sizes import Symbol
 from torch_mma_backend.runtime.module import module_for

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness.built import build, spec_for
+from tests.harness.built import build, loaded, spec_for
 from tests.programs.regions import BF16, F16, ROWS, product
-from tests.runtime.test_launch import loaded, tensors
+from tests.runtime.test_launch import tensors
 from tests.support import GPU, assert_same, slow_or_full, whole
 from torch_mma_backend.compat import triton_release
 from torch_mma_backend.runtime.module import module_for

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from tests.programs.scaled import blocks, fp8, fp8_of, mx, nvfp4
-from tests.support import AMD, DEVICE, GPU, both_vendors, compiled, findings, launches, rand, regions, runnable
+from tests.support import AMD, DEVICE, GPU, both_vendors, causes, compiled, findings, launches, rand, regions, runnable
 from torch_mma_backend.compat import triton_release
+from torch_mma_backend.errors import Cause
 from torch_mma_backend.targets import lookup
 
 pytestmark = pytest.mark.numeric
@@ -197,16 +198,22 @@ def test_scaled_groups(groups, target, candidate):
 )
 def test_one_kind_of_fp8_is_never_read_as_another(target, dtype):
     a, one = torch.empty(32, 64, dtype=dtype, device="meta"), torch.empty((), device="meta")
-    (found,) = findings(lambda a, s: torch._scaled_mm(a, a.T, s, s, out_dtype=torch.bfloat16), a, one, target=target)
+    with causes() as seen:
+        (found,) = findings(
+            lambda a, s: torch._scaled_mm(a, a.T, s, s, out_dtype=torch.bfloat16), a, one, target=target
+        )
+    assert seen == [Cause.TYPES]
     assert not found.claimed
     assert str(dtype).removeprefix("torch.") in found.reason
 
 
 def test_mx_e4m3_is_left_to_inductor_where_triton_has_no_such_type():
     a, scales, _ = mx(128, 128, 8, "sm_80")
-    (found,) = findings(
-        lambda a, s: torch._scaled_mm(a, a.T, s, s, out_dtype=torch.bfloat16), a, scales, target="sm_80"
-    )
+    with causes() as seen:
+        (found,) = findings(
+            lambda a, s: torch._scaled_mm(a, a.T, s, s, out_dtype=torch.bfloat16), a, scales, target="sm_80"
+        )
+    assert seen == [Cause.TARGET]
     assert not found.claimed and "can't convert torch.float8_e4m3fn on sm_80" in found.reason
 
 

@@ -7,11 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.harness.built import build, spec_for
+from tests.harness.built import build, loaded, spec_for
 from tests.programs.reductions import FORWARD
 from tests.programs.regions import ROWS, product, reducing
-from tests.runtime.test_launch import loaded
 from tests.support import NVIDIA, check, findings, launches, slow_or_full, whole
+from torch_mma_backend.errors import Cause
 from torch_mma_backend.planning.reductions import band_width
 from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.module import module_for
@@ -107,8 +107,10 @@ def test_the_vendors_bands_give_eagers_numbers(m, n):
 
 
 def test_the_vendor_stands_down_where_it_would_hold_the_scores():
-    assert "whole product" in spec_for(reducing(product(ROWS, ROWS, 64), n=128), "sm_90").vendor_refusal.reason
-    assert "all the scores" in spec_for(region_of("top-32", "sm_90"), "sm_90").vendor_refusal.reason
+    refusal = spec_for(reducing(product(ROWS, ROWS, 64), n=128), "sm_90").vendor_refusal
+    assert refusal.cause is Cause.SIZES and "whole product" in refusal.reason
+    refusal = spec_for(region_of("top-32", "sm_90"), "sm_90").vendor_refusal
+    assert refusal.cause is Cause.COST and "all the scores" in refusal.reason
 
 
 @settings(max_examples=20)

@@ -4,12 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import NVIDIA, compiled, findings, rand
-
-
-def meta(*shape):
-    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
-
+from tests.support import NVIDIA, compiled, findings, meta, rand
 
 # Each program, and its arguments for a number of rows.
 PROGRAMS = {

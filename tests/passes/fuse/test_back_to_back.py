@@ -8,7 +8,6 @@ import torch_mma_backend as mma
 from tests.harness.fusing import fused
 from tests.programs.back_to_back import (
     at_any_size,
-    meta,
     mlp,
     mlp_arguments,
     specs_of,
@@ -16,7 +15,7 @@ from tests.programs.back_to_back import (
     vision_mlp,
     widths_of,
 )
-from tests.support import whole
+from tests.support import meta, whole
 
 ROWS = 2**20
 vendors = pytest.mark.parametrize("target", ["sm_90", "gfx942"])

@@ -27,7 +27,7 @@ NORMS = {
 
 
 @pytest.fixture
-def at_any_size():
+def shared_at_any_size():
     with (
         mock.patch("torch_mma_backend.passes.fuse.handoff.handoff_pays", return_value=True),
         torch._inductor.config.patch(fx_graph_cache=False),
@@ -53,14 +53,14 @@ def example(dtype=torch.float32, k=K):
 
 @pytest.mark.numeric
 @pytest.mark.parametrize(("norm", "k"), [("rms", K), ("one plus", 72), ("divided", 256)])
-def test_nothing_is_left_between_the_products(norm, k, at_any_size):
+def test_nothing_is_left_between_the_products(norm, k, shared_at_any_size):
     ran = fused(block(norm), example(k=k))
     assert not ran.left
     assert [len(region.statistics) for region in ran.regions] == [0, 1]
 
 
 @pytest.mark.numeric
-def test_a_region_between_two_norms_reads_one_and_writes_the_other(at_any_size):
+def test_a_region_between_two_norms_reads_one_and_writes_the_other(shared_at_any_size):
     def fn(x, gains, weights):
         h = x + x @ weights[0]
         for gain, weight in zip(gains, weights[1:], strict=True):
@@ -81,14 +81,14 @@ def test_a_region_between_two_norms_reads_one_and_writes_the_other(at_any_size):
     ("target", "candidate"),
     [(NVIDIA, "auto"), (AMD, "vendor"), pytest.param(AMD, 2, marks=pytest.mark.slow)],
 )
-def test_rows_of_any_size_are_as_accurate_as_eagers(target, candidate, at_any_size):
+def test_rows_of_any_size_are_as_accurate_as_eagers(target, candidate, shared_at_any_size):
     a, x, *rest = example(torch.bfloat16)
     x[0, :, 3], a[1], x[1] = 30_000, a[1] * 0.003, x[1] * 0.003
     assert_accurate(block("rms"), a, x, *rest, options=options_for(target, candidate=candidate))
 
 
 @pytest.mark.numeric
-def test_rows_whose_squares_overflow_become_zeros_as_in_eager(at_any_size):
+def test_rows_whose_squares_overflow_become_zeros_as_in_eager(shared_at_any_size):
     a, x, gain, wo, gate, up = example()
     x[0, 0], x[0, 1], x[0, 2, 0] = 1e35, 3e38, float("inf")
     ran = fused(block("rms"), (a, x, gain.abs() + 1, wo, gate.abs(), up))
@@ -105,12 +105,12 @@ def test_rows_whose_squares_overflow_become_zeros_as_in_eager(at_any_size):
         ("rms", torch.float32, {"cross_region": False}),
     ],
 )
-def test_what_is_no_factor_or_could_overflow_stays_with_inductor(norm, dtype, options, at_any_size):
+def test_what_is_no_factor_or_could_overflow_stays_with_inductor(norm, dtype, options, shared_at_any_size):
     found = findings(block(norm), *example(dtype), **options)
     assert [each.spec.region.statistics for each in found] == [(), ()]
 
 
-def test_a_norm_that_is_needed_anyway_stays_with_inductor(at_any_size):
+def test_a_norm_that_is_needed_anyway_stays_with_inductor(shared_at_any_size):
     def fn(a, x, gain, wo, gate, up):
         normed = F.rms_norm(x + a @ wo, [K], gain)
         return normed, normed @ gate
@@ -121,7 +121,7 @@ def test_a_norm_that_is_needed_anyway_stays_with_inductor(at_any_size):
 @pytest.mark.seam
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
-def test_llamas_pair_keeps_its_main_loops(target, at_any_size):
+def test_llamas_pair_keeps_its_main_loops(target, shared_at_any_size):
     shapes = (2048, 4096), (2048, 4096), (4096,), (4096, 4096), (14336, 4096), (14336, 4096)
     *inputs, wo, gate, up = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
     found = findings(block("rms"), *inputs, wo.T, gate.T, up.T, target=target)

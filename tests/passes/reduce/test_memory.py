@@ -6,15 +6,8 @@ import pytest
 import torch
 
 import torch_mma_backend as mma
-from tests.programs.reductions import (
-    FORWARD,
-    LOGIT_BYTES,
-    VOCABULARY,
-    WIDTH,
-    empty,
-    language_model_loss,
-    loss_arguments,
-)
+from tests.programs.reductions import FORWARD, LOGIT_BYTES, VOCABULARY, WIDTH, language_model_loss, loss_arguments
+from tests.support import meta
 from torch_mma_backend.codegen.steps import Allocate
 from torch_mma_backend.ir.sizes import evaluate
 from torch_mma_backend.tools.report import counts
@@ -80,8 +73,8 @@ def test_with_gradients_only_the_weights_exceeds_an_eighth(candidate, dynamic):
 
 @SLOW
 def test_each_band_adds_to_the_gradient_and_writes_no_logits():
-    x, w = empty(1, 8192, 768, grad=True), empty(50304, 768, grad=True)
-    ours, theirs = compare(language_model_loss, x, w, empty(1, 8192, dtype=torch.int64), backward=True)
+    x, w = meta(1, 8192, 768, grad=True), meta(50304, 768, grad=True)
+    ours, theirs = compare(language_model_loss, x, w, meta(1, 8192, dtype=torch.int64), backward=True)
     apart = sum(call["bytes"] for call in ours["calls"] if call["backward"] and call["name"].startswith("triton"))
     assert apart < 8192 * 50304 * 2 / 8
     assert ours["peak_bytes"] < theirs["peak_bytes"] / 3
@@ -90,5 +83,5 @@ def test_each_band_adds_to_the_gradient_and_writes_no_logits():
 @SLOW
 def test_the_off_switch_and_small_products_leave_the_reduction_to_inductor():
     fn, args = FORWARD["max"]
-    for ours, theirs in compare(fn, *args, cross_region=False), compare(fn, empty(64, 128), empty(1000, 128)):
+    for ours, theirs in compare(fn, *args, cross_region=False), compare(fn, meta(64, 128), meta(1000, 128)):
         assert ours["bytes"] == theirs["bytes"]
