@@ -10,7 +10,8 @@ from torch_mma_backend.ir.operators import OPERATORS, Operator, Takes
 from torch_mma_backend.passes.fuse.form import form_regions
 
 pytestmark = pytest.mark.numeric
-NAN, INF = float("nan"), float("inf")
+NAN = float("nan")
+INF = float("inf")
 VALUES = [0.0, 1e-6, -1e-6, 0.5, -0.5, 1.5, 2.5, -2.5, 1.0, -1.0, 3.0, 7.25, -20.0, 100.0, 60000.0, INF, -INF, NAN]
 
 UNARY = [
@@ -54,7 +55,9 @@ def assert_all_fused(kernels):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, pytest.param(torch.float64, marks=pytest.mark.slow)])
+@pytest.mark.compilers(machine_code=False)
 def test_floats(dtype):
+    """`test_every_operator_compiles` builds the machine code of the same operators, in far fewer kernels."""
     unary = [lambda y, c, fn=fn: fn(y) for fn in UNARY]
     kernels = check(*floats(unary + BINARY, dtype))
     fused = [
@@ -78,7 +81,7 @@ def test_remainders_and_powers_round_a_scalar_first(dtype):
 
 
 def test_every_float_function_is_in_a_list_above():
-    listed = {each.__name__ for each in UNARY + BINARY} | {"pow"}
+    listed = {function.__name__ for function in UNARY + BINARY} | {"pow"}
     assert {row.name for row in OPERATORS.values() if row.takes is Takes.FLOATS} <= listed
 
 
@@ -96,27 +99,32 @@ def test_a_new_row_is_all_that_translation_needs(name, arity, monkeypatch):
 
 def test_integers():
     rows = [whole(20, 16, dtype=torch.int8, low=-100, high=100) for _ in INTEGER]
-    columns, c = (
-        whole(16, 8, dtype=torch.int8, low=-9, high=9),
-        torch.tensor([0, 1, 5, 7, 8, 31, 32, 40], device=DEVICE).int(),
-    )
+    columns = whole(16, 8, dtype=torch.int8, low=-9, high=9)
+    c = torch.tensor([0, 1, 5, 7, 8, 31, 32, 40], device=DEVICE).int()
     assert_all_fused(check(each_on_its_own_product(INTEGER, torch._int_mm), rows, columns, c))
 
 
 @pytest.mark.seam
-@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
-def test_every_operator_compiles(target):
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [
+        ("gfx942", torch.float32),
+        ("sm_90", torch.float32),
+        *(pytest.param("gfx942", dtype, marks=pytest.mark.slow) for dtype in (torch.float16, torch.float64)),
+    ],
+)
+def test_every_operator_compiles(target, dtype):
     """The interpreter has functions that a vendor's library may lack."""
 
     def fn(a, b, c):
         results = []
-        for functions in UNARY[:30], UNARY[30:], [lambda y, each=each: each(y, c) for each in BINARY]:
+        for functions in UNARY[:30], UNARY[30:], [lambda y, function=function: function(y, c) for function in BINARY]:
             a = a @ b
-            for each in functions:
-                a = each(a).float()
+            for function in functions:
+                a = function(a).to(dtype)
             results.append(a)
         return results
 
-    found = entries(fn, torch.empty(16, 16), torch.empty(16, 16), torch.empty(16), target=target)
+    found = entries(fn, *(torch.empty(shape, dtype=dtype) for shape in ((16, 16), (16, 16), (16,))), target=target)
     assert {"tanh", "log1p", "round", "pow", "remainder"} <= {name for entry in found for name in entry["fused"]}
     assert all(entry["kernels"][0]["assembly"] for entry in found)
