@@ -31,7 +31,8 @@ def runnable(*targets):
     return [GPU.name] if GPU else list(targets)
 
 
-AMD, NVIDIA = runnable("gfx942")[0], runnable("sm_90")[0]
+AMD = runnable("gfx942")[0]
+NVIDIA = runnable("sm_90")[0]
 both_vendors = pytest.mark.parametrize("target", runnable("gfx942", "sm_90"))
 
 
@@ -60,7 +61,7 @@ def findings(fn, *args, target=AMD, dynamic=None, **options):
     """What the passes decide, as `Finding` records."""
 
     def matmuls(target, found, **unused):
-        return [each for each in found if each.kind == "matmul"]
+        return [finding for finding in found if finding.kind == "matmul"]
 
     with mock.patch("torch_mma_backend.tools.report.explain.Report", matmuls):
         return mma.explain(fn, *args, dynamic=dynamic, options=options_for(target, **options))
@@ -120,7 +121,7 @@ def under_other_candidates(run):
         torch.compiler.reset()
         with launches() as kernels:
             result = run(candidate)
-        specs = {each.spec for each in history.findings() if each.spec}
+        specs = {finding.spec for finding in history.findings() if finding.spec}
         chosen = [(*key, choice.schedule) for key, choice in choices.items() if key[0] in specs]
         assert chosen, "no region of ours ran"
         for spec, variant, schedule in chosen:
@@ -128,7 +129,7 @@ def under_other_candidates(run):
                 assert schedule == VENDOR or spec.vendor_refusal
             else:
                 assert schedule == ranked_schedules(spec, variant)[: candidate + 1][-1]
-        sources[candidate] = {(each.source, str(each.options)) for each in kernels}
+        sources[candidate] = {(kernel.source, str(kernel.options)) for kernel in kernels}
         yield result
     if any(len(ranked_schedules(spec, variant)) > 2 for spec, variant, _ in chosen):
         assert sources["vendor"] != sources[1] != sources[2]
@@ -149,7 +150,8 @@ def assert_raises_as_eager(run, wrap, saying=None):
         error = getattr(raised.value, "inner_exception", raised.value)  # torch.compile wraps what a backend raises
         return error.__context__ if isinstance(error, LoweringException) else error
 
-    eager, ours = error_of(lambda fn: fn), error_of(wrap)
+    eager = error_of(lambda fn: fn)
+    ours = error_of(wrap)
     if saying and re.search(saying, _words(ours)):
         assert isinstance(ours, type(eager)), repr(ours)
     elif (type(ours), _words(ours)) != (type(eager), _words(eager)):

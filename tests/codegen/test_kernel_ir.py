@@ -37,7 +37,9 @@ def test_printing_keeps_the_order_of_operations(tree):
     def build(node):
         if not isinstance(node, tuple):
             return (Var(node, INT), VALUES[node]) if node in VALUES else (node, node)
-        sign, (left, x), (right, y) = node[0], build(node[1]), build(node[2])
+        sign = node[0]
+        left, x = build(node[1])
+        right, y = build(node[2])
         sign = "+" if sign in ("//", "%", "<<") and not 0 < y < 20 else sign
         return binary(sign, left, right), eval(f"({x}) {sign} ({y})")
 
@@ -72,15 +74,18 @@ def test_what_is_ill_typed_is_refused(build):
 
 def test_the_rewrites():
     out = KernelBuilder(["x"])
-    total, counter = out.let("total", ops.zeros((8,), F32)), out.var("k0", INT)
+    total = out.let("total", ops.zeros((8,), F32))
+    counter = out.var("k0", INT)
     with out.loop("k", counter, (0, 64, 8)):
-        scale, first = out.let("scale", ops.load(X, None)), X + ops.arange(8)
+        scale = out.let("scale", ops.load(X, None))
+        first = X + ops.arange(8)
         tile = out.let("tile", ops.load(out.let("ptrs", Induction(first, 8, first.type)), None))
         out.let("unused", tile + scale)
         out.add(Trap(out.let("outside", binary("<", tile, 0))))
         out.update(total, total + binary("*", tile, scale))
     out.add(Effect(ops.store(first, total, None)))
-    body, context = out.block, Context(product(16, 16, 16), Gemm((16, 16, 16)), TARGETS["sm_80"])
+    body = out.block
+    context = Context(product(16, 16, 16), Gemm((16, 16, 16)), TARGETS["sm_80"])
     for rewrite in REWRITES:
         body = rewrite(body, context)
     verify_kernel(body, [X])

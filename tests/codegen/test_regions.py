@@ -21,7 +21,9 @@ from torch_mma_backend.runtime.module import LoadedModule
 from torch_mma_backend.runtime.reference import run_reference
 
 pytestmark = pytest.mark.numeric
-M, N, K = 20, 200, 136
+M = 20
+N = 200
+K = 136
 TILED = tiled((16, 128, 32), stages=2)
 SCHEDULES = [
     *((target, TILED) for target in runnable("gfx942")),
@@ -35,7 +37,7 @@ def run_both(region, target, schedule, *inputs):
     """The outputs of the kernels, which are exactly the reference's."""
     variant = Variant((), Sizes(1, M, N, K), schedule, unaligned=TILED)
     module = LoadedModule(spec_for(region, target, interpreted=not GPU), Plan(None, F32, (variant,), ()))
-    operands = [torch.randint(-2, 3, each.shape).to(DEVICE, each.dtype.torch) for each in region.inputs[:2]]
+    operands = [torch.randint(-2, 3, buffer.shape).to(DEVICE, buffer.dtype.torch) for buffer in region.inputs[:2]]
     ours, theirs = ([torch.ones(b.shape, dtype=b.dtype.torch, device=DEVICE) for b in region.outputs] for _ in range(2))
     module.launch(schedule)(*operands, *inputs, *ours)
     run_reference(region, *operands, *inputs, *theirs)
@@ -59,7 +61,8 @@ def test_reductions_within_a_tile(target, schedule):
     shifted = builder.apply("sub", sums, builder.constant(1000, F32))  # so that masked lanes would win
     greatest = builder.add(Op("reduce", F32, (shifted,), reduction=Reduction(Combine.MAX, "n", 64)))
     total = builder.add(Op("reduce", F32, (shifted,), reduction=Reduction(Combine.SUM, "m", 16)))
-    runs, bands = cdiv(N, 64), cdiv(M, 16)
+    runs = cdiv(N, 64)
+    bands = cdiv(M, 16)
     stores = (
         Store(greatest, Memory("maxima", Access((*access(m=runs).terms, Term(SubAxis("n", 64, runs), 1))))),
         Store(total, Memory("totals", Access((Term(SubAxis("m", 16, bands), N), *access(n=1).terms)))),
@@ -78,7 +81,8 @@ def test_reductions_within_a_tile(target, schedule):
 
 @every_schedule
 def test_row_statistics(target, schedule):
-    region, builder = product(M, N, K), Builder()
+    region = product(M, N, K)
+    builder = Builder()
     row = builder.cast(builder.splice(region.products[0].lhs)[-1], F32)
     mean = builder.add(Op("statistic", F32, index=0))
     first = Statistic(
@@ -96,7 +100,8 @@ def test_row_statistics(target, schedule):
 
 
 def cache_write():
-    region, builder = product(M, N, K), Builder()
+    region = product(M, N, K)
+    builder = Builder()
     value = builder.cast(builder.add(Op("product", F32, index=0)), BF16)
     index = builder.add(Op("load", DType.I64, memory=Memory("rows", access(m=1))))
     store = Store(value, Memory("cache", access(n=1), gather=IndexedDim(50, N, wraps=True)), index)

@@ -47,7 +47,8 @@ def source(region, target, schedule=TILED):
 
 @pytest.mark.parametrize("name", CASES)
 def test_golden(name):
-    text, file = source(*CASES[name]), GOLDEN / f"{name}.txt"
+    text = source(*CASES[name])
+    file = GOLDEN / f"{name}.txt"
     if os.environ.get("EXPECTTEST_ACCEPT"):
         file.write_text(text)
     assert text == file.read_text()

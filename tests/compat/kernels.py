@@ -20,7 +20,8 @@ def matmul(
     acc = tl.zeros((BM, BN), ACC)
     for step in tl.range(tl.cdiv(k, BK), flatten=True):
         inner = step * BK + tl.arange(0, BK)
-        lhs, rhs = load_tile(a, rows, inner, m, k), load_tile(b, inner, columns, k, n)
+        lhs = load_tile(a, rows, inner, m, k)
+        rhs = load_tile(b, inner, columns, k, n)
         acc = tl.dot(lhs, rhs, acc, input_precision=PRECISION, out_dtype=ACC)
     mask = (rows[:, None] < m) & (columns[None, :] < n)
     tl.store(c + rows[:, None] * n + columns[None, :], acc, mask=mask)

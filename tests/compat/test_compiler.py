@@ -131,10 +131,13 @@ def test_require_triton(monkeypatch):
 
 
 def test_direct_launch():
-    x, previous, seen = torch.zeros(16), driver._active, []
+    x = torch.zeros(16)
+    previous = driver._active
+    seen = []
     args = (x, x.data_ptr(), 16, 256)
     with stand_in_driver("gfx942", SHARED) as gpu:
-        gpu.device, gpu.stream = 1, 7
+        gpu.device = 1
+        gpu.stream = 7
         launch = direct_launcher(compile_copy())
         launch((2, 1, 1), current_stream(current_device()), args)
         with mock.patch.object(knobs.runtime.launch_enter_hook, "calls", [seen.append]):
@@ -151,9 +154,12 @@ def test_direct_launch():
 
 
 def test_the_shortcut_calls_c_as_tritons_own_launcher_does():
-    compiled, to_c, args = compile_copy("sm_90", launch_pdl=True), mock.Mock(), (32, 64, 16, 256)
+    compiled = compile_copy("sm_90", launch_pdl=True)
+    to_c = mock.Mock()
+    args = (32, 64, 16, 256)
     with stand_in_driver("sm_90", SHARED) as gpu:
-        gpu.launcher_cls, gpu.launch = CudaLauncher, to_c
+        gpu.launcher_cls = CudaLauncher
+        gpu.launch = to_c
         stubs = {
             "compile_module_from_src": lambda **_: SimpleNamespace(launch=to_c),
             "library_dirs": list,

@@ -51,7 +51,8 @@ def exit_code(target, *args):
 
 @pytest.mark.parametrize("busy", [in_mid_kernel, gate.compiling])
 def test_a_child_can_interpret_and_compile(busy):
-    unpatched, entered = language(), threading.Event()
+    unpatched = language()
+    entered = threading.Event()
 
     def work():
         with busy():
@@ -68,7 +69,7 @@ def test_a_child_can_interpret_and_compile(busy):
 @pytest.mark.parametrize("held", [[gate.compiling], [gate.compiling, gate.compiling], [gate.interpreting]])
 def test_a_thread_that_forks_does_not_wait_for_itself(held):
     with ExitStack() as stack:
-        for each in held:
-            stack.enter_context(each())
+        for lock in held:
+            stack.enter_context(lock())
         assert exit_code(int) == 0
     child(language())

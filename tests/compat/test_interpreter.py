@@ -18,7 +18,8 @@ from torch_mma_backend.errors import MmaError
 pytestmark = [pytest.mark.seam, pytest.mark.filterwarnings("error")]
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
-NAN, INF = float("nan"), float("inf")
+NAN = float("nan")
+INF = float("inf")
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +32,8 @@ def same(got, want):
 
 
 def multiply(a, b, dtype=torch.float32, acc=tl.float32, precision="ieee"):
-    (m, k), n = a.shape, b.shape[1]
+    m, k = a.shape
+    n = b.shape[1]
     c = torch.empty(m, n, dtype=dtype)
     grid = (triton.cdiv(m, 16), triton.cdiv(n, 32))
     interpret(matmul, grid, [a, b, c, m, n, k, 16, 32, 64, acc, precision])
@@ -49,7 +51,8 @@ def cast(x, dtype):
     [(t, t) for t in [torch.bfloat16, torch.float16, torch.float32, *FP8]] + [FP8[:2], FP8[2:]],
 )
 def test_dot_rounds_once(left, right):
-    a, b = torch.randn(19, 50).to(left), torch.randn(50, 40).to(right)
+    a = torch.randn(19, 50).to(left)
+    b = torch.randn(50, 40).to(right)
     same(multiply(a, b), (a.double() @ b.double()).float())
 
 
@@ -140,7 +143,8 @@ def test_libdevice(dtype):
 @triton.jit
 def library(x_pointer, sums, running, mixed, largest):
     tl.extra.cuda.gdc_wait()
-    rows, columns = tl.arange(0, 4), tl.arange(0, 8)
+    rows = tl.arange(0, 4)
+    columns = tl.arange(0, 8)
     x = tl.load(x_pointer + rows[:, None] * 8 + columns[None, :])
     tl.store(sums + rows, tl.sum(x, 1))
     tl.store(sums + 4, x.sum())
@@ -195,7 +199,8 @@ def test_scalar_types():
 
 @triton.jit
 def scaled(a, a_scale, b, b_scale, c, A: tl.constexpr, B: tl.constexpr, KA: tl.constexpr, KB: tl.constexpr):
-    i, groups = tl.arange(0, 16), tl.arange(0, 2)
+    i = tl.arange(0, 16)
+    groups = tl.arange(0, 2)
     lhs = tl.load(a + i[:, None] * KA + tl.arange(0, KA)[None, :])
     rhs = tl.load(b + i[None, :] * KB + tl.arange(0, KB)[:, None])
     lhs_scale = None if a_scale is None else tl.load(a_scale + i[:, None] * 2 + groups[None, :])
@@ -214,7 +219,8 @@ def microscaled(kind):
     if kind == "bf16":
         return data, None, values.double()
     scales = torch.randint(120, 134, (16, 2), dtype=torch.uint8)
-    scales[0, 0], scales[1, 1] = 255, 0
+    scales[0, 0] = 255
+    scales[1, 1] = 0
     return data, scales, values.double() * scales.view(torch.float8_e8m0fnu).double().repeat_interleave(32, 1)
 
 
@@ -228,7 +234,8 @@ def test_dot_scaled(kinds):
 
 @pytest.mark.parametrize(("padding", "fill"), [("zero", 0), ("nan", NAN)])
 def test_tensor_descriptors(padding, fill):
-    x, out = torch.randn(3, 8).bfloat16(), torch.ones(4, 16).bfloat16()
+    x = torch.randn(3, 8).bfloat16()
+    out = torch.ones(4, 16).bfloat16()
     source = TensorDescriptor.from_tensor(x, [8, 16], padding)
     interpret(copy_tile, (1,), [source, TensorDescriptor.from_tensor(out, [8, 16])])
     same(out, torch.nn.functional.pad(x, (0, 8, 0, 1), value=fill))
@@ -237,8 +244,9 @@ def test_tensor_descriptors(padding, fill):
 @pytest.mark.parametrize(("dtype", "written"), [(torch.bfloat16, 8), (torch.float32, 8), (torch.float64, 6)])
 def test_a_tma_store_runs_on_to_the_next_16_bytes(dtype, written):
     """As an H100's does. Rows past the last are left alone."""
-    x, memory = torch.ones(8, 16, dtype=dtype), torch.zeros(4, 16, dtype=dtype)
-    interpret(copy_tile, (1,), [TensorDescriptor.from_tensor(each, [8, 16]) for each in (x, memory[:3, :5])])
+    x = torch.ones(8, 16, dtype=dtype)
+    memory = torch.zeros(4, 16, dtype=dtype)
+    interpret(copy_tile, (1,), [TensorDescriptor.from_tensor(tensor, [8, 16]) for tensor in (x, memory[:3, :5])])
     same(memory, torch.nn.functional.pad(x[:3, :written], (0, 16 - written, 0, 1)))
 
 
@@ -262,7 +270,8 @@ def checked(x, limit):
 
 def test_errors_are_raised_and_everything_is_restored():
     owners = [tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.constexpr, libdevice, triton.JITFunction]
-    before, names = [dict(vars(owner)) for owner in owners], set(globals())
+    before = [dict(vars(owner)) for owner in owners]
+    names = set(globals())
     interpret(checked, (1,), [torch.tensor([0, 2]), 3])
     with pytest.raises(MmaError, match="index out of range"):
         interpret(checked, (1,), [torch.tensor([0, 3]), 3])

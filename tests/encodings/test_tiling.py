@@ -11,7 +11,8 @@ from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.encoding import Encoding, pack, unpack
 from torch_mma_backend.targets import TARGETS, emitted
 
-F16, F32 = DType.F16, DType.F32
+F16 = DType.F16
+F32 = DType.F32
 
 # The rows of IREE's table that `full_tiling` doesn't reproduce, and why.
 NOT_CHOSEN = {
@@ -54,7 +55,8 @@ def test_every_encoding_of_iree():
     table = reference.load("encodings.json")
     left = set()
     for row in table["rows"]:
-        target, narrow = TARGETS[row["target"]], narrow_of(*row["mnk"][:2])
+        target = TARGETS[row["target"]]
+        narrow = narrow_of(*row["mnk"][:2])
         types = tuple(reference.IREE_TYPES[name] for name in row["types"])
         signature = tuple(table["intrinsics"][row["intrinsic"]]["mnk"]), types, 1
         intrinsic = next(i for i in target.arch.intrinsics if (i.shape, i.types, i.blocks) == signature)
@@ -94,7 +96,8 @@ def test_no_instruction_means_no_tiling():
 
 def test_each_lane_finds_its_weights_in_one_run():
     for target, a, b, c in SIGNATURES:
-        encoding, intrinsic = weight_encoding(target, a, b, c), full_tiling(target, a, b, c, None).intrinsic
+        encoding = weight_encoding(target, a, b, c)
+        intrinsic = full_tiling(target, a, b, c, None).intrinsic
         n, k = encoding.inner_tiles
         assert n == 16
         if intrinsic.layouts is None:
@@ -131,7 +134,8 @@ def test_a_product_of_packed_tiles_is_the_plain_product(tiling, m, n, k):
         logical = pack(x, encoding).permute(0, 1, *(axis + 2 for axis in encoding.inverse))
         return logical.reshape(*logical.shape[:2], *encoding.inner_tiles)
 
-    a, b = torch.randint(-9, 9, (m, k)).double(), torch.randint(-9, 9, (k, n)).double()
+    a = torch.randint(-9, 9, (m, k)).double()
+    b = torch.randint(-9, 9, (k, n)).double()
     product = torch.einsum("MKmk,NKnk->MNmn", tiles(a, tiling.lhs), tiles(b, tiling.rhs))
     packed = product.reshape(*product.shape[:2], *tiling.acc.expanded).permute(tiling.acc.permutation)
     assert torch.equal(unpack(packed, tiling.acc, m, n), a @ b)

@@ -20,23 +20,25 @@ class Call:
 
 def arguments_for(step, call, dtype):
     generator = torch.Generator().manual_seed(call.seed)
-    values = {each.name: _values(each, call.rows, generator).to(DEVICE) for each in step.arguments}
-    floats = [each for each in step.arguments if each.kind in ("data", "weight", "state")]
-    values |= {each.name: values[each.name].to(dtype) for each in floats}
-    movable = [each for each in floats if not each.needs_gradient]
+    values = {argument.name: _values(argument, call.rows, generator).to(DEVICE) for argument in step.arguments}
+    floats = [argument for argument in step.arguments if argument.kind in ("data", "weight", "state")]
+    values |= {argument.name: values[argument.name].to(dtype) for argument in floats}
+    movable = [argument for argument in floats if not argument.needs_gradient]
     if call.sharing == "allocation" and movable:
-        sizes = [math.ceil(values[each.name].numel() / 8) * 8 for each in movable]
-        for each, part in zip(movable, torch.zeros(sum(sizes), dtype=dtype, device=DEVICE).split(sizes), strict=True):
-            values[each.name] = _within(part, values[each.name]).copy_(values[each.name])
+        sizes = [math.ceil(values[argument.name].numel() / 8) * 8 for argument in movable]
+        for argument, part in zip(
+            movable, torch.zeros(sum(sizes), dtype=dtype, device=DEVICE).split(sizes), strict=True
+        ):
+            values[argument.name] = _within(part, values[argument.name]).copy_(values[argument.name])
     if call.sharing == "overlap":
-        states = [each.name for each in movable if each.kind == "state"]
+        states = [argument.name for argument in movable if argument.kind == "state"]
         pairs = [
             (a, b.name) for a in states for b in movable if a != b.name and values[b.name].numel() <= values[a].numel()
         ]
         if pairs:
             state, other = random.Random(call.seed).choice(pairs)
             values[other] = _within(values[state].view(-1), values[other])
-    return [values[each.name].requires_grad_(each.needs_gradient) for each in step.arguments]
+    return [values[argument.name].requires_grad_(argument.needs_gradient) for argument in step.arguments]
 
 
 def _within(flat, like):
@@ -64,10 +66,10 @@ def observe(function, step, call, dtype, *, dynamic=False):
     which shares memory with an argument and shouldn't.
     """
     arguments = arguments_for(step, call, dtype)
-    named = {each.name: tensor for each, tensor in zip(step.arguments, arguments, strict=True)}
-    for each in step.arguments:
-        if dynamic and ROWS in each.shape:
-            torch._dynamo.maybe_mark_dynamic(named[each.name], each.shape.index(ROWS))
+    named = {argument.name: tensor for argument, tensor in zip(step.arguments, arguments, strict=True)}
+    for argument in step.arguments:
+        if dynamic and ROWS in argument.shape:
+            torch._dynamo.maybe_mark_dynamic(named[argument.name], argument.shape.index(ROWS))
     seen = dict(zip(step.results, function(*arguments), strict=True))
     if differentiable := [result for result in seen.values() if result.requires_grad]:
         with torch.no_grad():
@@ -75,8 +77,8 @@ def observe(function, step, call, dtype, *, dynamic=False):
                 named[name].add_(1)
         leaves = {name: tensor for name, tensor in named.items() if tensor.requires_grad}
         seeds = [
-            (torch.arange(each.numel()) % 3 - 1.0 + (each.dim() == 0) * 2).view(each.shape).to(each)
-            for each in differentiable
+            (torch.arange(tensor.numel()) % 3 - 1.0 + (tensor.dim() == 0) * 2).view(tensor.shape).to(tensor)
+            for tensor in differentiable
         ]
         gradients = torch.autograd.grad(differentiable, list(leaves.values()), seeds, materialize_grads=True)
         seen |= {f"the gradient of {name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
@@ -94,11 +96,12 @@ def _storage(tensor):
 def difference(ours, eager, exact, dtype):
     """None if all that we show is about as close to float64 as eager's. A fault of memory is off by whole numbers."""
     for name, truth in exact.items():
-        got, want = ours[name], eager[name]
+        got = ours[name]
+        want = eager[name]
         if (got.shape, got.dtype) != (want.shape, want.dtype):
             return f"{name} is {got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}"
         if truth.numel():
-            error, allowed = (float((each.double() - truth).abs().max()) for each in (got, want))
+            error, allowed = (float((tensor.double() - truth).abs().max()) for tensor in (got, want))
             rounding = max(torch.finfo(dtype).eps, 1e-5) * max(float(truth.abs().max()), 1)
             if not error <= 3 * allowed + rounding:
                 return f"{name} is off by {error:.3g}, where eager is off by {allowed:.3g}"

@@ -19,7 +19,8 @@ from tests.programs.back_to_back import at_any_size
 from tests.support import DEVICE, GPU, launches, runnable
 from torch_mma_backend import testing
 
-_cases, _functions = count(), count()
+_cases = count()
+_functions = count()
 _SHARINGS = "none", "allocation", "overlap"
 INVALID = "invalid: eager refuses every call"
 HAS_STREAMS = torch.__version__ >= "2.14"  # before that, Inductor runs everything on one
@@ -56,7 +57,8 @@ class Verdict:
 
 
 def draw(seed):
-    step, pick = steps.draw(seed, streams=HAS_STREAMS), random.Random(f"setup {seed}")
+    step = steps.draw(seed, streams=HAS_STREAMS)
+    pick = random.Random(f"setup {seed}")
     forced = pick.random() < 0.6
     setup = Setup(
         pick.choice(_TARGETS),
@@ -69,20 +71,20 @@ def draw(seed):
     )
     sharings = [pick.choice(["none"] * 5 + ["allocation"] * 2 + ["overlap"]), *pick.sample(_SHARINGS, 2)]
     rows = pick.sample([5, 9, 20], 3) if setup.dynamic else [pick.choice([4, 9, 9, 20])] * 3
-    calls = [Call(3 * seed + i, *each) for i, each in enumerate(zip(rows, sharings, strict=True))]
+    calls = [Call(3 * seed + i, *pair) for i, pair in enumerate(zip(rows, sharings, strict=True))]
     return Case(step, setup, (calls[0], replace(calls[1], changed=_changeable(step, calls[1])), calls[2]))
 
 
 def _changeable(step, call):
     """The arguments that eager lets a program change between the passes."""
-    if not any(each.needs_gradient for each in step.arguments):
+    if not any(argument.needs_gradient for argument in step.arguments):
         return ()
-    names = [each.name for each in step.arguments if each.kind in ("data", "weight", "state", "codes")]
+    names = [argument.name for argument in step.arguments if argument.kind in ("data", "weight", "state", "codes")]
     return tuple(name for name in names if _in_eager(step, replace(call, changed=(name,)), torch.float32))
 
 
 def _function(step, in_eager=False):
-    streams = {each: IdleStream() if in_eager and not GPU else torch.Stream(DEVICE) for each in ("main", "side")}
+    streams = {label: IdleStream() if in_eager and not GPU else torch.Stream(DEVICE) for label in ("main", "side")}
     name = f"step_{next(_functions)}"  # by which Dynamo remembers the sizes that have varied
     names = {"torch": torch, "F": F, "__name__": __name__, **streams}
     exec(step.source.replace("step", name, 1), names)
@@ -124,7 +126,8 @@ def _under(setup):
 
 
 def check(case, backend="mma"):
-    step, setup = case.step, case.setup
+    step = case.step
+    setup = case.setup
     wanted = {call: [_in_eager(step, call, dtype) for dtype in (setup.dtype, torch.float64)] for call in case.calls}
     if not any(map(all, wanted.values())):
         return Verdict(INVALID)

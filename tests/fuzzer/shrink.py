@@ -12,10 +12,11 @@ def shrink(case, fault, check=check):
     """Returns the smallest case that it found, and that one's fault."""
     tried = {case}
     while len(tried) < _MOST_TRIES:
-        for smaller in (each for each in _smaller(case) if each not in tried):
+        for smaller in (smaller for smaller in _smaller(case) if smaller not in tried):
             tried.add(smaller)
             if kind_of(found := check(smaller).fault) == kind_of(fault):
-                case, fault = smaller, found
+                case = smaller
+                fault = found
                 break
         else:
             break
@@ -44,7 +45,8 @@ def _without(items, position):
 
 def _tidied(step, lines, results):
     """Without the lines and results that use a name which is gone, and without the arguments that nothing uses."""
-    known, kept = {each.name for each in step.arguments}, []
+    known = {argument.name for argument in step.arguments}
+    kept = []
     for line in lines:
         assigned = {name for names in re.findall(r"^\s*([\w, ]+) = ", line, re.M) for name in names.split(", ")}
         if _names(line) <= known | assigned:
@@ -53,7 +55,10 @@ def _tidied(step, lines, results):
     results = tuple(name for name in results if name in known)
     used = _names(" ".join([*kept, *results]))
     return replace(
-        step, arguments=tuple(each for each in step.arguments if each.name in used), lines=tuple(kept), results=results
+        step,
+        arguments=tuple(argument for argument in step.arguments if argument.name in used),
+        lines=tuple(kept),
+        results=results,
     )
 
 

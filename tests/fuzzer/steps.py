@@ -69,9 +69,11 @@ class Step:
 
     @property
     def source(self):
-        described = [f"# {each}" for each in self.arguments]
+        described = [f"# {argument}" for argument in self.arguments]
         body = "\n".join([*described, *self.lines, f"return [{', '.join(self.results)}]"])
-        return f"def step({', '.join(each.name for each in self.arguments)}):\n    " + body.replace("\n", "\n    ")
+        return f"def step({', '.join(argument.name for argument in self.arguments)}):\n    " + body.replace(
+            "\n", "\n    "
+        )
 
     @property
     def has_streams(self):
@@ -85,7 +87,9 @@ def draw(seed, *, streams=True):
 class _Writer:
     def __init__(self, seed, streams):
         self.random = random.Random(seed)
-        self.arguments, self.lines, self.results = [], [], []
+        self.arguments = []
+        self.lines = []
+        self.results = []
         self.widths = {}  # of each activation
         self.states = []  # each is a name, a kind and a width
         self.count = 0
@@ -101,7 +105,10 @@ class _Writer:
         self.activation()
         {"stateful": self.write, "layers": self.towers, "training": self.layer, "streams": self.fork}[style]()
         for _ in range(self.random.randint(1, 4)):
-            if sum(each.kind == "weight" and len(each.shape) == 2 for each in self.arguments) >= _ENOUGH_WEIGHTS:
+            if (
+                sum(argument.kind == "weight" and len(argument.shape) == 2 for argument in self.arguments)
+                >= _ENOUGH_WEIGHTS
+            ):
                 break
             self.random.choices(list(moves), list(moves.values()))[0]()
         computed = [name for name in self.widths if name.startswith("h")]
@@ -136,7 +143,7 @@ class _Writer:
 
     def activation(self, width=None):
         """A recent one is likelier. An earlier one is a skip."""
-        known = [name for name, each in self.widths.items() if width in (None, each)]
+        known = [name for name, label in self.widths.items() if width in (None, label)]
         if not known or self.chance(0.1):
             width = width or self.random.choice(WIDTHS)
             self.widths[name := self.argument("data", ROWS, width)] = width
@@ -144,11 +151,11 @@ class _Writer:
         return known[-1] if self.chance(0.55) else self.random.choice(known)
 
     def slots(self):
-        known = [each.name for each in self.arguments if each.kind == "slots"]
+        known = [argument.name for argument in self.arguments if argument.kind == "slots"]
         return known[0] if known and self.chance(0.7) else self.argument("slots", ROWS)
 
     def state(self, kind=None, width=None):
-        known = [each for each in self.states if kind in (None, each[1]) and width in (None, each[2])]
+        known = [state for state in self.states if kind in (None, state[1]) and width in (None, state[2])]
         if not known or self.chance(0.1):
             return self.new_state(kind or self.random.choice(list(_READS)), width or self.random.choice(WIDTHS))
         return self.random.choice(known)
@@ -176,7 +183,8 @@ class _Writer:
         self.assign(self.random.choice(_ACTIVATIONS).format(self.product(width) + skip), width)
 
     def towers(self):
-        x, widths = self.activation(), self.random.choices(WIDTHS, k=self.random.randint(2, 3))
+        x = self.activation()
+        widths = self.random.choices(WIDTHS, k=self.random.randint(2, 3))
         pieces = [self.assign(self.activated(n, x), n) if self.chance(0.85) else self.activation(n) for n in widths]
         hidden = self.assign(f"torch.cat([{', '.join(pieces)}], 1)", sum(widths))
         for _ in range(self.random.choice([0, 1, 2, 2])):
@@ -192,7 +200,8 @@ class _Writer:
     def normed(self):
         x = self.activation()
         hidden = self.assign(f"{x} + {self.activated(self.widths[x])}", self.widths[x])
-        gain, weight = self.argument("weight", self.widths[x]), self.argument("weight", 16, self.widths[x])
+        gain = self.argument("weight", self.widths[x])
+        weight = self.argument("weight", 16, self.widths[x])
         self.assign(f"F.linear(F.rms_norm({hidden}, [{self.widths[x]}], {gain}, 1e-3), {weight})")
 
     def combine(self):
@@ -210,15 +219,19 @@ class _Writer:
         self.assign(self.random.choice(_ENDINGS).format(y=self.product(width), n=width))
 
     def window(self):
-        x, start, end = self.activation(), self.named("start"), self.named("end")
+        x = self.activation()
+        start = self.named("start")
+        end = self.named("end")
         self.lines.append(f"{start}, {end} = {self.argument('bounds', 2)}.tolist()")
         self.widths[rows := f"{x}[{start}:{end}]"] = self.widths[x]
         self.assign(self.activated(16, rows))
         del self.widths[rows]
 
     def loss(self):
-        x, classes = self.activation(), self.random.choice([136, 300])
-        head, labels = self.argument("weight", classes, self.widths[x]), self.argument("labels", ROWS)
+        x = self.activation()
+        classes = self.random.choice([136, 300])
+        head = self.argument("weight", classes, self.widths[x])
+        labels = self.argument("labels", ROWS)
         prior = self.argument(self.random.choice(["state", "weight"]), classes) if self.chance(0.7) else None
         loss = self.random.choice(_LOSSES).format(z=f"F.linear({x}, {head}, {prior})", labels=labels)
         self.assign(loss)
@@ -227,7 +240,8 @@ class _Writer:
 
     def quantised(self):
         x = self.activation()
-        codes, scales = self.argument("codes", 32, self.widths[x]), self.argument("state", 32, 1)
+        codes = self.argument("codes", 32, self.widths[x])
+        scales = self.argument("state", 32, 1)
         self.assign(f"F.linear({x}, {codes}.to({x}.dtype) * {scales}).clamp(-2, 2)", 32)
         if self.chance(0.3):
             self.lines.append(f"{scales}.neg_()")
@@ -250,12 +264,14 @@ class _Writer:
         self.lines.append(write.format(x=x, rows=rows, y=self.activated(self.widths[x]) if "{y}" in write else ""))
 
     def fork(self):
-        x, first = self.activation(), len(self.lines)
+        x = self.activation()
+        first = len(self.lines)
         for _ in range(self.random.randint(2, 3)):
             self.assign(self.activated(16, x), 16)
         if self.chance(0.4):
             self.assign(self.activated(16, list(self.widths)[-1]), 16)
-        on_side, on_main = self.lines[first : first + 1], self.lines[first + 1 :]
+        on_side = self.lines[first : first + 1]
+        on_main = self.lines[first + 1 :]
         blocks = [_on("side", *on_side), _on("main", *on_main)][:: self.random.choice([1, -1])]
         self.lines[first:] = ["\n".join(["side.wait_stream(main)", *blocks, "main.wait_stream(side)"])]
         self.results.append(on_side[0].partition(" ")[0])
@@ -265,8 +281,9 @@ class _Writer:
     def write(self):
         """One product or two are written, as keys and values are."""
         kinds = [kind for _, kind, _ in self.states] if self.chance(0.6) else []
-        kind, line = self.random.choice([each for each in _WRITES if each[0] in kinds] or _WRITES)
-        x, (first, _, width) = self.activation(), self.state(kind)
+        kind, line = self.random.choice([write for write in _WRITES if write[0] in kinds] or _WRITES)
+        x = self.activation()
+        first, _, width = self.state(kind)
         for state in [first, self.new_state(kind, width)[0]] if self.chance(0.3) else [first]:
             value = self.product(width, x) if self.chance(0.6) else self.activated(width, x)
             if self.chance(0.2):
@@ -281,7 +298,8 @@ class _Writer:
         self.assign(self.random.choice(_LOOKS).format(s=self.state()[0]))
 
     def read(self):
-        (state, kind, width), x = self.state(), self.activation()
+        state, kind, width = self.state()
+        x = self.activation()
         read = self.random.choice(_READS[kind])
         read = read.format(s=state, x=x, at=self.slots() if "{at}" in read else "")
         self.assign(read if kind == "state" else f"({read}).clamp(-2, 2)", width)
@@ -301,8 +319,10 @@ class _Writer:
 
     def descend(self):
         """An optimizer's update of a weight, which a layer uses before it, after it, or both."""
-        x, gradient = self.activation(), self.activation()
-        weight, width = self.argument("state", self.widths[x], self.widths[gradient]), self.widths[gradient]
+        x = self.activation()
+        gradient = self.activation()
+        weight = self.argument("state", self.widths[x], self.widths[gradient])
+        width = self.widths[gradient]
         for action in self.random.choice(["use update", "update use", "use update use", "update"]).split():
             if action == "use":
                 self.assign(f"({x} @ {weight}).clamp(-2, 2)", width)

@@ -29,7 +29,9 @@ class Ran:
 
 def fused(fn, *calls, target=AMD, dynamic=False, exact=False, machine_code=False, candidate=0, **options):
     """Each call is a tuple of arguments. Its results, and its arguments afterwards, must be eager's."""
-    left, operators, rewrite = set(), [], pipeline.rewrite
+    left = set()
+    operators = []
+    rewrite = pipeline.rewrite
 
     def spy(scope, *records):
         rewrite(scope, *records)
@@ -37,7 +39,7 @@ def fused(fn, *calls, target=AMD, dynamic=False, exact=False, machine_code=False
         operators.extend(scope.graph.find_nodes(op="call_function", target=torch.ops.mma.region.default))
 
     def copied(args):
-        return [each.clone() if torch.is_tensor(each) else each for each in args]
+        return [tensor.clone() if torch.is_tensor(tensor) else tensor for tensor in args]
 
     torch.compiler.reset()
     ours = compiled(fn, target, dynamic, candidate=candidate, **options)
@@ -50,8 +52,9 @@ def fused(fn, *calls, target=AMD, dynamic=False, exact=False, machine_code=False
         launches() as kernels,
     ):
         for args in calls:
-            got, want = copied(args), copied(args)
+            got = copied(args)
+            want = copied(args)
             assert_same(ours(*got), fn(*want), exact)
-            assert_same(*([each for each in side if torch.is_tensor(each)] for side in (got, want)), exact)
+            assert_same(*([tensor for tensor in side if torch.is_tensor(tensor)] for side in (got, want)), exact)
     assert kernels, "no generated kernel ran"
     return Ran(kernels, left, operators, copy_of.called)

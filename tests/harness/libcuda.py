@@ -33,13 +33,15 @@ _ON_LAUNCH = ctypes.CFUNCTYPE(
 
 def install(folder):
     """Build and load the library, and make Triton's own NVIDIA driver the active one."""
-    path, include = Path(folder, "libcuda.so.1"), Path(nvidia.__file__).with_name("include")
+    path = Path(folder, "libcuda.so.1")
+    include = Path(nvidia.__file__).with_name("include")
     source = Path(__file__).with_suffix(".c")
     subprocess.run(
         ["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-I", include, source, "-o", path], check=True
     )
     os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
-    library, real = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL), nvidia.CudaDriver()
+    library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+    real = nvidia.CudaDriver()
     # These are torch's, which has no device.
     real.get_current_device, real.get_current_stream = lambda: 0, lambda device=None: STREAM
     real.get_device_capability = lambda device=None: (9, 0)
@@ -50,8 +52,8 @@ def install(folder):
 def ptx_parameters(ptx):
     """The size of each of the kernel's parameters, in bytes."""
     declared = re.search(r"\.entry \w+\((.*?)\)", ptx, re.S)[1].split(",")
-    found = (re.search(r"\.[bsuf](\d+)\b.*?\w+(?:\[(\d+)\])?\s*$", each, re.S) for each in declared)
-    return [int(each[1]) // 8 * int(each[2] or 1) for each in found]
+    found = (re.search(r"\.[bsuf](\d+)\b.*?\w+(?:\[(\d+)\])?\s*$", parameter, re.S) for parameter in declared)
+    return [int(match[1]) // 8 * int(match[2] or 1) for match in found]
 
 
 def decoded(data):
@@ -59,7 +61,12 @@ def decoded(data):
         return int.from_bytes(data, "little", signed=True)
     address, element_bytes, rank, *words = memoryview(data).cast("Q")
     sizes, stride_bytes, box = (words[start : start + rank][::-1] for start in (0, 3, 6))
-    return {"address": address, "sizes": sizes, "strides": [each // element_bytes for each in stride_bytes], "box": box}
+    return {
+        "address": address,
+        "sizes": sizes,
+        "strides": [stride // element_bytes for stride in stride_bytes],
+        "box": box,
+    }
 
 
 def meant(args, compiled):
@@ -78,15 +85,18 @@ class Recorder:
     """`launches` gains a record of each launch: what we meant, and what the library got."""
 
     def __init__(self, library):
-        self.launches, self._direct_launcher = [], compiler.direct_launcher
+        self.launches = []
+        self._direct_launcher = compiler.direct_launcher
         self._callback = _ON_LAUNCH(self._on_launch)
         ctypes.c_void_p.in_dll(library, "on_launch").value = ctypes.cast(self._callback, ctypes.c_void_p).value
 
     def direct_launcher(self, compiled):
-        launch, wrapper = self._direct_launcher(compiled), nvidia.CudaLauncher.__call__
+        launch = self._direct_launcher(compiled)
+        wrapper = nvidia.CudaLauncher.__call__
 
         def recorded(grid, stream, args):
-            metadata, self._sizes = compiled.metadata, ptx_parameters(compiled.asm["ptx"])
+            metadata = compiled.metadata
+            self._sizes = ptx_parameters(compiled.asm["ptx"])
             threads = int(re.search(r"\.reqntid (\d+)", compiled.asm["ptx"])[1])
             ours = {
                 "function": compiled.function, "stream": STREAM, "pdl": metadata.launch_pdl,
@@ -111,7 +121,7 @@ class Recorder:
 
 def launch(region, rows, n, k, skew=0, device="cpu", **changes):
     spec = spec_for(region, "sm_90")
-    variant = next(each for each in spec.plan.variants if rows <= dict(each.limits).get("m", rows))
+    variant = next(variant for variant in spec.plan.variants if rows <= dict(variant.limits).get("m", rows))
     schedule = changed(variant.schedule, **changes)
     a = torch.empty(rows * k + skew, dtype=torch.bfloat16, device=device)[skew:].view(rows, k)
     symbols = [rows for _ in region.symbols]
@@ -127,7 +137,8 @@ SCENES = {
 }
 
 if __name__ == "__main__":
-    recorder, seen = Recorder(install(sys.argv[1])), {}
+    recorder = Recorder(install(sys.argv[1]))
+    seen = {}
     with mock.patch.object(compiler, "direct_launcher", recorder.direct_launcher):
         for hooked in False, True:
             if hooked:  # as a profiler does, which must see every launch

@@ -36,9 +36,11 @@ class StandInDriver:
     """Set `device` and `stream` to change the current ones. `loads` holds (kernel name, device) pairs."""
 
     def __init__(self, target, shared_bytes, record):
-        self.target, self.shared_bytes = gpu_target(target), shared_bytes
+        self.target = gpu_target(target)
+        self.shared_bytes = shared_bytes
         self.device = self.stream = 0
-        self.launches, self.loads = [], []
+        self.launches = []
+        self.loads = []
         self.launcher_cls = CheckingLauncher if record else lambda source, metadata: _do_nothing
         self.utils = self
 
@@ -76,14 +78,17 @@ def _do_nothing(*args):
 class CheckingLauncher:
     def __init__(self, source, metadata):
         names = list(source.signature)
-        self.signature, self.metadata, self.device = dict(source.signature), metadata, driver.active.device
+        self.signature = dict(source.signature)
+        self.metadata = metadata
+        self.device = driver.active.device
         self.attrs = {names[path[0]]: dict(pairs) for path, pairs in source.attrs.items() if pairs}
         self.constants = {names[path[0]]: value for path, value in source.constants.items()}
         self.annotated = {parameter.name for parameter in source.fn.params if parameter.is_constexpr}
 
     def __call__(self, x, y, z, stream, function, packed_metadata, details, enter_hook, exit_hook, *args):
         # A launcher that was cached under an earlier stand-in reports to the present one.
-        active, name = driver.active, self.metadata.name
+        active = driver.active
+        name = self.metadata.name
         _check(active.target == self.metadata.target, f"{name} was compiled for {self.metadata.target}")
         _check(active.device == self.device, f"{name} is loaded on device {self.device}, not {active.device}")
         _check(type(stream) is int, f"{name}: the stream {stream!r} is not an int")
@@ -100,7 +105,8 @@ class CheckingLauncher:
             exit_hook(details)
 
     def _check_grid(self, grid):
-        target, what = self.metadata.target, f"{self.metadata.name}: the grid {grid}"
+        target = self.metadata.target
+        what = f"{self.metadata.name}: the grid {grid}"
         widest = 2**31 - 1
         if target.backend == "hip":  # AMD counts threads, in 32 bits.
             widest = (2**32 - 1) // (self.metadata.num_warps * target.warp_size)
@@ -111,7 +117,8 @@ class CheckingLauncher:
         _check(grid[0] * grid[1] * grid[2] < 2**31, f"{what} has too many programs")
 
     def _check_argument(self, parameter, kind, value):
-        what, promises = f"{self.metadata.name}: {parameter}", self.attrs.get(parameter, {})
+        what = f"{self.metadata.name}: {parameter}"
+        promises = self.attrs.get(parameter, {})
         number = None
         if kind == "constexpr":
             # A real launcher ignores these, so only a number that the kernel was specialised on must match.
@@ -134,7 +141,8 @@ class CheckingLauncher:
                     _check(span * value.element_size() < 2**31, f"{what} spans more than 2 GB")
             _check(number is not None and 0 <= number < 2**64, f"{what} must be a tensor or an address")
         elif kind[0] in "iu":
-            bits, number = int(kind[1:]), value
+            bits = int(kind[1:])
+            number = value
             low = -(2 ** (bits - 1)) if kind[0] == "i" and bits > 1 else 0
             _check(isinstance(value, int), f"{what} must be an int, not {type(value).__name__}")
             _check(low <= value < low + 2**bits, f"{what} = {value} does not fit {kind}")
@@ -152,7 +160,9 @@ def _check(condition, message):
 @contextmanager
 def stand_in_driver(target, shared_bytes, record=True):
     """Make a StandInDriver the active one. With `record=False`, kernels loaded under it launch as no-ops."""
-    stand_in, previous, loaded = StandInDriver(target, shared_bytes, record), driver._active, []
+    stand_in = StandInDriver(target, shared_bytes, record)
+    previous = driver._active
+    loaded = []
     load = compiler.CompiledKernel._init_handles
 
     def load_and_remember(kernel):

@@ -19,8 +19,13 @@ class Device:
     """`microseconds(launch, in_graph)` prices a launch. The vendor's GEMM is a launch named "vendor"."""
 
     def __init__(self, driver, microseconds):
-        self.driver, self.microseconds, self.now = driver, microseconds, 0.0
-        self.graphs, self.capturing, self.launches, self.can_capture = [], None, [], True
+        self.driver = driver
+        self.microseconds = microseconds
+        self.now = 0.0
+        self.graphs = []
+        self.capturing = None
+        self.launches = []
+        self.can_capture = True
         self.generator = Generator()
 
     def append(self, launch):
@@ -39,7 +44,8 @@ class Device:
 
     @contextmanager
     def on(self, stream):
-        before, self.driver.stream = self.driver.stream, stream.number
+        before = self.driver.stream
+        self.driver.stream = stream.number
         try:
             yield
         finally:
@@ -81,19 +87,24 @@ class Event:
 
 class Graph:
     def __init__(self, device):
-        self.device, self.launches = device, []
+        self.device = device
+        self.launches = []
 
     def pool(self):
         return self.memory
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
         device = self.device
-        self.memory, self.random_state = pool or object(), device.generator.state
+        self.memory = pool or object()
+        self.random_state = device.generator.state
         assert device.driver.stream != 0, "the default stream can't be captured"
         if not device.can_capture:
             raise RuntimeError("operation not permitted when stream is capturing")
-        self.stream, self.mode, self.thread = device.driver.stream, capture_error_mode, threading.current_thread()
-        self.loads, device.capturing = len(device.driver.loads), self
+        self.stream = device.driver.stream
+        self.mode = capture_error_mode
+        self.thread = threading.current_thread()
+        self.loads = len(device.driver.loads)
+        device.capturing = self
 
     def capture_end(self):
         assert len(self.device.driver.loads) == self.loads, "a kernel was loaded during the capture"
@@ -110,7 +121,7 @@ def timed_device(driver, microseconds):
     device = Device(driver, microseconds)
 
     def vendor(*args, out):
-        device.append(SimpleNamespace(name="vendor", stream=driver.stream, args=[each.data_ptr() for each in args]))
+        device.append(SimpleNamespace(name="vendor", stream=driver.stream, args=[tensor.data_ptr() for tensor in args]))
 
     @contextmanager
     def capture(graph):

@@ -32,7 +32,9 @@ def _idle_at_run_time(index):
 @contextmanager
 def checked_wrappers():
     """Yields a list, which gains a sentence for each fault."""
-    faults, reuse, generate = [], PythonWrapperCodegen.make_buffer_reuse, PythonWrapperCodegen.generate
+    faults = []
+    reuse = PythonWrapperCodegen.make_buffer_reuse
+    generate = PythonWrapperCodegen.generate
 
     def checked_reuse(wrapper, old, new, *args, **kwargs):
         faults.extend(_early_reuse(old.get_name(), new.get_name()))
@@ -82,7 +84,8 @@ def _unordered_reads():
         if "wait_stream" in str(getattr(operation, "op_overload", "")):
             waited[tuple(operation.constant_args)] = position
             continue
-        stream, is_ours = getattr(operation, "stream_idx", None), hasattr(operation, "call")
+        stream = getattr(operation, "stream_idx", None)
+        is_ours = hasattr(operation, "call")
         for name in reads:
             for when, theirs, was_ours in writers[name]:
                 is_ordered = stream == theirs or None in (stream, theirs) or waited.get((stream, theirs), -1) > when

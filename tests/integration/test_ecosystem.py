@@ -23,7 +23,8 @@ def layer():
 
 
 def test_plain_inductor_in_the_same_process_is_unaffected():
-    model, x = layer(), rand(4, 16)
+    model = layer()
+    x = rand(4, 16)
     for _ in range(2):  # the second time, each finds its own entry in the caches
         torch.compiler.reset()
         check(model, x)
@@ -33,7 +34,9 @@ def test_plain_inductor_in_the_same_process_is_unaffected():
 
 
 def test_a_changed_option_or_target_never_gets_a_stale_kernel():
-    model, x, sources = layer().half(), rand(4, 16).half(), set()
+    model = layer().half()
+    x = rand(4, 16).half()
+    sources = set()
     settings = [{"target": AMD}, {"target": AMD, "data_tiling": "weights"}, {"target": AMD, "batch_invariant": True}]
     settings += [{"target": NVIDIA}] * (AMD != NVIDIA)
     for options in settings * 2:
@@ -45,7 +48,8 @@ def test_a_changed_option_or_target_never_gets_a_stale_kernel():
 
 
 def test_cache_artifacts_carry_our_kernels_and_their_report():
-    model, x = layer(), rand(4, 16)
+    model = layer()
+    x = rand(4, 16)
     with fresh_cache():
         check(model, x)
         artifacts, _ = torch.compiler.save_cache_artifacts()
@@ -68,10 +72,12 @@ def test_regional_compilation():
     class Nested(Repeated):
         forward = torch.compiler.nested_compile_region(Repeated.forward)
 
-    x, blocks = rand(4, 16), nn.Sequential(*(Repeated(16, 16) for _ in range(3))).to(DEVICE)
+    x = rand(4, 16)
+    blocks = nn.Sequential(*(Repeated(16, 16) for _ in range(3))).to(DEVICE)
     counters.clear()
     with torch.no_grad(), launches() as kernels:
-        want, got = blocks(x), x
+        want = blocks(x)
+        got = x
         for block in blocks:
             got = compiled(block)(got)
     assert_same(got, want)
@@ -83,8 +89,10 @@ def test_matmuls_inside_control_flow():
     def fn(x, w, v):
         return torch.cond(x.sum() > 0, lambda: (x @ w).relu(), lambda: x @ v)
 
-    x, w, v = rand(4, 16).abs(), rand(16, 16), rand(16, 16)
-    assert ["maximum" in kernel.source for each in (x, -x) for kernel in check(fn, each, w, v)] == [True, False]
+    x = rand(4, 16).abs()
+    w = rand(16, 16)
+    v = rand(16, 16)
+    assert ["maximum" in kernel.source for tensor in (x, -x) for kernel in check(fn, tensor, w, v)] == [True, False]
 
 
 def test_a_users_own_pass_runs_before_ours():
@@ -96,7 +104,8 @@ def test_a_users_own_pass_runs_before_ours():
         def uuid(self):
             return "tanh to relu"
 
-    a, b = rand(4, 16), rand(16, 8)
+    a = rand(4, 16)
+    b = rand(16, 8)
     with torch._inductor.config.patch(post_grad_custom_pre_pass=TanhToRelu()), launches() as kernels:
         assert_same(compiled(lambda a, b: (a @ b).tanh())(a, b), (a @ b).relu())
     assert "maximum" in kernels[0].source

@@ -79,7 +79,9 @@ def test_enable_reaches_other_threads_and_names_that_were_imported_before(operan
 
 def test_enable_survives_another_thread_that_disables(operands):
     """The disabling thread is held just before it gives Inductor its own function back."""
-    rebind, is_leaving, has_entered = inductor._rebind, Event(), Event()
+    rebind = inductor._rebind
+    is_leaving = Event()
+    has_entered = Event()
 
     def held(old, new):
         if new is inductor._compile_fx:
@@ -98,13 +100,14 @@ def test_enable_survives_another_thread_that_disables(operands):
 
 
 def test_enable_keeps_the_matmuls_that_inductor_would_decompose():
-    a, v = rand(8, 16), rand(16)
+    a = rand(8, 16)
+    v = rand(16)
     with mma.enable(OPTIONS):
         assert ours(torch.compile(product), a, v)
 
 
 def test_a_backward_that_compiles_after_the_block_keeps_our_passes(operands):
-    a, b = (each.requires_grad_() for each in operands)
+    a, b = (tensor.requires_grad_() for tensor in operands)
     with fresh_cache():
         with mma.enable(OPTIONS):
             result = torch.compile(product)(a, b)
@@ -148,9 +151,9 @@ def test_the_options_can_be_copied_and_find_their_own_cache_entries(operands):
     options = mma.inductor_options(OPTIONS)
     with fresh_cache():
         counters.clear()
-        for each in options, {}, copy.deepcopy(options), {}, pickle.loads(pickle.dumps(options)):
+        for given in options, {}, copy.deepcopy(options), {}, pickle.loads(pickle.dumps(options)):
             torch.compiler.reset()
-            assert len(ours(torch.compile(product, options=each), *operands)) == bool(each)
+            assert len(ours(torch.compile(product, options=given), *operands)) == bool(given)
     assert (counters["inductor"]["fxgraph_cache_miss"], counters["inductor"]["fxgraph_cache_hit"]) == (2, 3)
     assert len(mma.what_ran().to_dict()["matmuls"]) == 1
 
@@ -167,7 +170,8 @@ def test_the_key_follows_a_precision_switch_that_is_set_later():
 
 @pytest.mark.parametrize("freezing", [False, True])
 def test_the_options_find_the_weights_from_inside_inductor(freezing):
-    model, x = nn.Linear(64, 64, bias=False).to(DEVICE).half(), rand(4, 64).half()
+    model = nn.Linear(64, 64, bias=False).to(DEVICE).half()
+    x = rand(4, 64).half()
     options = mma.inductor_options(options_for(AMD, data_tiling="weights"))
     with torch.no_grad(), config.patch(freezing=freezing):
         assert_same(torch.compile(model, options=options)(x), model(x))
@@ -190,7 +194,7 @@ def test_under_a_cpp_wrapper_we_stand_down_with_one_warning(operands):
         with warnings.catch_warnings(record=True) as seen:
             warnings.simplefilter("always")
             assert not any(run())
-        assert len([each for each in seen if "can't call our launcher" in str(each.message)]) == 1
+        assert len([warning for warning in seen if "can't call our launcher" in str(warning.message)]) == 1
 
 
 @pytest.mark.parametrize("function", [mma.enable, mma.inductor_options])

@@ -21,9 +21,9 @@ def infos(name):
 
 def samples_of(name, dtype):
     return [
-        (info.op, each.input, each.args, each.kwargs)
+        (info.op, sample.input, sample.args, sample.kwargs)
         for info in infos(name)
-        for each in info.sample_inputs(DEVICE, dtype)
+        for sample in info.sample_inputs(DEVICE, dtype)
     ]
 
 
@@ -71,11 +71,11 @@ def test_samples_under_other_candidates(name, target, dtype):
 
 def test_error_inputs(record_property):
     errors = [
-        (info.op, each.sample_input)
+        (info.op, sample.sample_input)
         for name in NAMES
         for info in infos(name)
         if info.error_inputs_func
-        for each in info.error_inputs(DEVICE)
+        for sample in info.error_inputs(DEVICE)
     ]
     assert errors
     for i, (op, sample) in enumerate(errors):

@@ -39,7 +39,7 @@ def test_cpu_tensors_with_no_target_go_to_inductor_with_one_notice():
         for fn in lambda x: x @ x, lambda x: x.T @ x:
             torch.testing.assert_close(torch.compile(fn, backend="mma")(x), fn(x))
     assert not kernels
-    assert len([each for each in seen if "mma.target" in str(each.message)]) == 1
+    assert len([warning for warning in seen if "mma.target" in str(warning.message)]) == 1
 
 
 @pytest.mark.slow

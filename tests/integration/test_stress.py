@@ -48,12 +48,15 @@ def test_a_batch_above_65535():
 
 @pytest.mark.slow
 def test_a_thousand_sizes_through_one_graph_in_flat_memory():
-    run, x, w = compiled(lambda x, w: x @ w, dynamic=True), whole(42, 27), whole(27, 8)
+    run = compiled(lambda x, w: x @ w, dynamic=True)
+    x = whole(42, 27)
+    w = whole(27, 8)
     sizes = list(itertools.product(range(2, 42), range(2, 27)))[::-1]
 
     def objects_after(sizes):
         for m, k in sizes:
-            a, b = x[:m, :k].contiguous().clone(), w[:k].clone()
+            a = x[:m, :k].contiguous().clone()
+            b = w[:k].clone()
             assert torch.equal(run(a, b), a @ b)
         gc.collect()
         return len(gc.get_objects())
@@ -67,7 +70,8 @@ def test_a_thousand_sizes_through_one_graph_in_flat_memory():
 
 
 def test_calls_from_several_threads():
-    run, w = compiled(lambda x, w: (x @ w).relu(), dynamic=True), whole(512, 24)
+    run = compiled(lambda x, w: (x @ w).relu(), dynamic=True)
+    w = whole(512, 24)
     inputs = [whole(rows, 512) for rows in (3, 40, 300, 9) * 3]
     with launches() as kernels, ThreadPoolExecutor(4) as pool:
         results = [run(inputs[0], w), *pool.map(run, inputs[1:], [w] * 11)]
@@ -80,7 +84,8 @@ def test_calls_from_several_threads():
 def test_processes_share_a_cache_whether_it_is_cold_warm_or_damaged(tmp_path):
     def start(triton="triton"):
         folders = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"), "TRITON_CACHE_DIR": str(tmp_path / triton)}
-        command, checkout = [sys.executable, "-c", PROGRAM], Path(__file__).parents[2]
+        command = [sys.executable, "-c", PROGRAM]
+        checkout = Path(__file__).parents[2]
         return subprocess.Popen(
             command, env=os.environ | folders, cwd=checkout, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
@@ -91,6 +96,7 @@ def test_processes_share_a_cache_whether_it_is_cold_warm_or_damaged(tmp_path):
     for file in (tmp_path / "triton").rglob("mma_*"):
         file.write_bytes(file.read_bytes()[:100])
     (tmp_path / "a file").touch()
-    warm, unwritable = start(), start("a file/triton")
+    warm = start()
+    unwritable = start("a file/triton")
     assert "hits 1" in warm.communicate()[0]
     assert "Set TRITON_CACHE_DIR to a writable folder" in unwritable.communicate()[0]

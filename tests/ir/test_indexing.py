@@ -20,7 +20,8 @@ factors = st.lists(st.integers(1, 4), min_size=1, max_size=3)
 
 @given(factors, factors, st.data())
 def test_an_access_finds_each_element_through_any_views(rows, columns, data):
-    m, n = math.prod(rows), math.prod(columns)
+    m = math.prod(rows)
+    n = math.prod(columns)
     order = data.draw(st.permutations(range(len(rows) + len(columns))))
     index_map = reshape(spread("m", m) + spread("n", n), rows + columns)
     viewed = torch.arange(m * n).view(rows + columns).permute(order).contiguous()
@@ -36,7 +37,8 @@ def test_a_reshape_across_digits_is_refused():
 
 @given(st.lists(st.integers(-5, 5), min_size=4, max_size=4), st.integers(2, 9), st.integers(0, 3))
 def test_bounds_hold(coefficients, x, y):
-    a, b = Symbol("s0", 2, 9), Symbol("s1", 0, 3)
+    a = Symbol("s0", 2, 9)
+    b = Symbol("s1", 0, 3)
     size = sum(c * term for c, term in zip(coefficients, (1, a, a * b, b * b), strict=True))
     low, high = bounds(size if size.free_symbols else int(size))
     assert low <= size.xreplace({a: x, b: y}) <= high

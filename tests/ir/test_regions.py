@@ -49,5 +49,5 @@ def test_the_verifier(position, op, cause):
 
 def test_equal_constants_keep_their_own_signs():
     builder = Builder()
-    values = [builder.constant(each, BF16) for each in (0.0, -0.0, 0, 1.001)]
-    assert [builder.ops[each].literal for each in values] == ["0.0", "-0.0", "0.0", "1.0"]
+    values = [builder.constant(number, BF16) for number in (0.0, -0.0, 0, 1.001)]
+    assert [builder.ops[number].literal for number in values] == ["0.0", "-0.0", "0.0", "1.0"]

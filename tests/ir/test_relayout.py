@@ -31,7 +31,8 @@ def test_a_restrided_access_finds_the_same_elements(shape, data):
 
 
 def test_dynamic_rows_that_span_two_dimensions():
-    batch, tokens = Symbol("s0", 2), Symbol("s1", 2)
+    batch = Symbol("s0", 2)
+    tokens = Symbol("s1", 2)
     access = Access.of(spread("m", batch * tokens) + spread("n", 8), (8, 1))
     moved = restrided(access, (batch, tokens, 8), (8 * tokens, 8, 1), (20 * tokens, 20, 1))
     assert (moved.stride("m"), moved.stride("n")) == (20, 1)

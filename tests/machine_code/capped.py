@@ -5,7 +5,8 @@ import os
 import resource
 from pathlib import Path
 
-SECONDS, BYTES = 30, 2 << 30
+SECONDS = 30
+BYTES = 2 << 30
 
 
 def _child(function, sender, seconds):

@@ -47,14 +47,17 @@ class Problem:
     def __init__(self, seed):
         self.random = pick = random.Random(seed)
         self.target = pick.choice([*TARGETS, *TARGETS, *["sm_90", "gfx942"] * 4, *SIBLINGS])
-        self.dtype, self.args, self.lines = pick.choice(FLOATS), {}, []
+        self.dtype = pick.choice(FLOATS)
+        self.args = {}
+        self.lines = []
         self.m, self.n, self.k = (pick.choice(SIZES) for _ in "mnk")
         self.dynamic = pick.choice(["", "", "", "m", "m", "m", "n", "k", "mk", "mnk"])
         self.options = {
             "data_tiling": pick.choice(["auto"] * 6 + ["weights", "full"]),
             "batch_invariant": pick.random() < 0.08,
         }
-        self.tf32, self.f16_accumulation = pick.random() < 0.5, pick.random() < 0.1
+        self.tf32 = pick.random() < 0.5
+        self.f16_accumulation = pick.random() < 0.1
         kinds = [self.dense] * 3 + [self.gated, self.siblings, self.batched, self.prologue, self.gathered, self.chain]
         kinds += [self.normed, self.handed_over, self.rotary, self.checkpoint, self.nvfp4]
         result = pick.choice([*kinds, self.weight_only, self.int8, self.fp8, self.grouped, self.convolution])()
@@ -152,7 +155,8 @@ class Problem:
         self.lines += ["h = F.linear(x, w).relu()", "return h, F.rms_norm(h, h.shape[-1:]) @ v"]
 
     def rotary(self):
-        head, self.dynamic = self.random.choice([16, 64, 128, 256]), "m" if "m" in self.dynamic else ""
+        head = self.random.choice([16, 64, 128, 256])
+        self.dynamic = "m" if "m" in self.dynamic else ""
         self.n = head * self.random.choice([1, 3, 8, 32])
         self.operands("w")
         self.tensor("turn", ["m", 1, head // 2], layout="rows")
@@ -166,17 +170,20 @@ class Problem:
 
     def checkpoint(self):
         self.n, self.k = (-(-size // 128) * 128 for size in (self.n, self.k))
-        self.dynamic, name = "m" if "m" in self.dynamic else "", self.random.choice(list(FORMATS))
+        self.dynamic = "m" if "m" in self.dynamic else ""
+        name = self.random.choice(list(FORMATS))
         self.tensor("x", "mk")
         tensors = {
-            f"t{i}": each for i, each in enumerate(FORMATS[name].random(Draw("meta", self.dtype), self.n, self.k))
+            f"t{i}": tensor for i, tensor in enumerate(FORMATS[name].random(Draw("meta", self.dtype), self.n, self.k))
         }
         self.args |= tensors
         self.lines.append(f"y = FORMATS[{name!r}].linear(x, {', '.join(tensors)})")
         return self.dtype
 
     def nvfp4(self):
-        self.n, self.k, self.dynamic = -(-self.n // 128) * 128, -(-self.k // 64) * 64, ""
+        self.n = -(-self.n // 128) * 128
+        self.k = -(-self.k // 64) * 64
+        self.dynamic = ""
         self.tensor("x", ["m", self.k // 2], torch.float4_e2m1fn_x2, "rows")
         self.tensor("w", [self.k // 2, "n"], torch.float4_e2m1fn_x2, "columns")
         for name, lines in ("sa", -(-self.m // 128) * 128), ("sb", self.n):
@@ -185,9 +192,11 @@ class Problem:
         return torch.bfloat16
 
     def weight_only(self):
-        self.k, self.dynamic = -(-self.k // 128) * 128, self.dynamic.replace("k", "").replace("n", "")
+        self.k = -(-self.k // 128) * 128
+        self.dynamic = self.dynamic.replace("k", "").replace("n", "")
         self.tensor("x", "mk")
-        kind, frozen = self.random.choice(["int8", "fp8", "int4", "int4"]), self.options["data_tiling"] == "weights"
+        kind = self.random.choice(["int8", "fp8", "int4", "int4"])
+        frozen = self.options["data_tiling"] == "weights"
         if kind == "int4":
             self.tensor("codes", ["n", self.k // 2], torch.uint8, "rows", frozen)
             group = self.random.choice([16, 32, 64, 128, 128])
@@ -232,7 +241,8 @@ class Problem:
         return torch.bfloat16
 
     def grouped(self):
-        self.dtype, count = torch.bfloat16, self.random.choice([1, 3, 8, 128])
+        self.dtype = torch.bfloat16
+        count = self.random.choice([1, 3, 8, 128])
         self.m, self.n, self.k = (-(-size // 16) * 16 for size in (self.m, self.n, self.k))
         self.dynamic = "m" if "m" in self.dynamic else ""
         self.tensor("ends", [count], torch.int32)
@@ -265,7 +275,8 @@ class Problem:
     def precision(self):
         matmul = torch.backends.cuda.matmul
         before = matmul.fp32_precision, matmul.allow_fp16_accumulation
-        matmul.fp32_precision, matmul.allow_fp16_accumulation = "tf32" if self.tf32 else "ieee", self.f16_accumulation
+        matmul.fp32_precision = "tf32" if self.tf32 else "ieee"
+        matmul.allow_fp16_accumulation = self.f16_accumulation
         try:
             yield
         finally:
@@ -276,7 +287,7 @@ class Problem:
         exec(self.source, space := {"torch": torch, "F": F, "FORMATS": FORMATS, "__name__": __name__})
         with self.precision(), torch.no_grad(), at_any_size():
             found = findings(space["fn"], *self.args.values(), target=self.target, **self.options)
-        return [each.spec for each in found if each.spec]
+        return [pair.spec for pair in found if pair.spec]
 
     def kernels(self):
         """Some of all that a GPU might compile: (a kernel, its misaligned arguments, whether offsets are wide)."""

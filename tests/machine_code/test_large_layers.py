@@ -40,16 +40,16 @@ def specs_of(name, target, training=False):
         model = transformers.AutoModel.from_config(config, attn_implementation="sdpa", dtype=torch.bfloat16, **experts)
         x = torch.empty(1, 24, config.hidden_size, dtype=torch.bfloat16, requires_grad=training)
         angles = model.rotary_emb(x, torch.arange(24)[None])
-    for each in x, *angles:
-        torch._dynamo.mark_dynamic(each, 1)
+    for tensor in x, *angles:
+        torch._dynamo.mark_dynamic(tensor, 1)
     with (
         torch.set_grad_enabled(training),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
         mock.patch("torch.nn.functional.scaled_dot_product_attention", flash_attention),
     ):
         found = findings(lambda x, *angles: model.layers[0](x, position_embeddings=angles), x, *angles, target=target)
-    assert [each.reason for each in found if not each.claimed] == []
-    specs = list(dict.fromkeys(each.spec for each in found))
+    assert [finding.reason for finding in found if not finding.claimed] == []
+    specs = list(dict.fromkeys(finding.spec for finding in found))
     assert all(spec.region.symbols for spec in specs)
     assert any(spec.region.groups for spec in specs) == (kind != "llama")
     return specs
@@ -90,5 +90,7 @@ def test_every_kernel_compiles(name, target, every, record_property):
 @pytest.mark.parametrize(("name", "every"), sampled_and_whole([(name,) for name in MODELS], [("Qwen3-30B-A3B",)]))
 def test_no_hopper_kernel_of_a_training_step_is_serialised(name, every, record_property):
     specs = specs_of(name, "sm_90", training=True)
-    assert any(not isinstance(each.k, int) for spec in specs for each in spec.region.products), "the weights' gradients"
+    assert any(not isinstance(product.k, int) for spec in specs for product in spec.region.products), (
+        "the weights' gradients"
+    )
     record_property("ranges", assert_sound(specs, every))

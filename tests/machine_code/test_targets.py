@@ -51,10 +51,12 @@ def test_numbers(target, name, shape):
     """The schedule that the large problem gets, on a smaller one. The test above reads its machine code."""
     if GPU and GPU.name != target:
         pytest.skip("for another GPU")
-    types, (m, n, k) = supported_types(TARGETS[target])[name], SMALL_SHAPES[shape]
+    types = supported_types(TARGETS[target])[name]
+    m, n, k = SMALL_SHAPES[shape]
     (variant,) = spec_for(product(*SHAPES[shape], types), target).plan.variants
     spec = spec_for(product(m, n, k, types), target, interpreted=not GPU)
-    a, b = whole(m, k, dtype=types.lhs.torch), whole(n, k, dtype=types.lhs.torch)
+    a = whole(m, k, dtype=types.lhs.torch)
+    b = whole(n, k, dtype=types.lhs.torch)
     out = torch.empty(m, n, dtype=types.result.torch, device=DEVICE)
     own = replace(spec.plan.variants[0], unaligned=variant.unaligned)
     module_for(spec, own, variant.schedule).launch(variant.schedule)(a, b, out)
@@ -147,7 +149,7 @@ def test_full_tiling_gives_the_reference_encodings(target, every):
         # `plan` takes one type, and gives it torch's accumulator.
         if (target, row["intrinsic"]) not in NOT_CHOSEN and a is b and c is accumulator_dtype(a):
             entry = mma.plan(*row["mnk"], a.torch, target, {"mma.data_tiling": "full"}).to_dict()
-            assert {role: list(each.values()) for role, each in entry["encodings"].items()} == {
+            assert {role: list(encoding.values()) for role, encoding in entry["encodings"].items()} == {
                 role: row[role] for role in ("lhs", "rhs", "acc")
             }
             assert all(

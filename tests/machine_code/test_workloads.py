@@ -28,7 +28,8 @@ def problems():
 def test_workload(problem, target):
     program = problem.program("meta")
     region = traced(program.function, *program.tensors, target=target)
-    built, work = build(region, target).assert_sound(), summarise(region, sizes_near(region, 1))
+    built = build(region, target).assert_sound()
+    work = summarise(region, sizes_near(region, 1))
     if all(operand.load_bytes == 16 for loop in work.loops for operand in (loop.lhs, *loop.rhs)) and work.k > 32:
         assert built.assembly.load_bytes == 16, (target, built.schedule)
     if problem.phase == "decode" and problem.weight_bytes >= 30e6:
@@ -59,7 +60,9 @@ def cases(kinds, targets, quick):
 )
 def test_quantised(kind, target, rows):
     program = in_format(kind, kind, rows, 4096, 4096).program("meta")
-    tensors = [each.to(fp8_of(target)) if each.dtype == torch.float8_e4m3fn else each for each in program.tensors]
+    tensors = [
+        tensor.to(fp8_of(target)) if tensor.dtype == torch.float8_e4m3fn else tensor for tensor in program.tensors
+    ]
     built = build(traced(program.function, *tensors, target=target), target).assert_sound()
     assert built.schedule.config.intrinsic or rows == 1
     if kind == "fp8" and rows > 1:
@@ -91,7 +94,8 @@ def test_mx(bits, target, rows):
 
 @pytest.mark.parametrize(("height", "target", "rows"), cases([128], ["sm_90", "gfx942"], {(128, "sm_90", 4096)}))
 def test_block_scales(height, target, rows):
-    (a, sa, _), (b, sb, _) = blocks(rows, 1024, fp8_of(target), 1), blocks(4096, 1024, fp8_of(target), height)
+    a, sa, _ = blocks(rows, 1024, fp8_of(target), 1)
+    b, sb, _ = blocks(4096, 1024, fp8_of(target), height)
     tensors = a, b, sa.T.contiguous().T, sb
     region = traced(
         lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb.T, out_dtype=torch.bfloat16), *tensors, target=target

@@ -49,18 +49,19 @@ def test_a_recipe_runs_our_kernels_and_leaves_inductor_plain(heading):
     (code,) = BLOCKS[heading]
     with launches() as kernels:
         got = run(code)["result"]
-    entries = [each for each in mma.what_ran().to_dict()["matmuls"] if each["claimed"]]
+    entries = [entry for entry in mma.what_ran().to_dict()["matmuls"] if entry["claimed"]]
     assert len(regions(kernels)) >= 2 * len(entries) > 0  # each runs for several steps or blocks
-    assert any(each["gradient"] for each in entries) == (heading == "Trainer with LoRA")
+    assert any(entry["gradient"] for entry in entries) == (heading == "Trainer with LoRA")
     with launches() as kernels:
-        a, b = rand(4, 16), rand(16, 8)
+        a = rand(4, 16)
+        b = rand(16, 8)
         assert_same(torch.compile(lambda a, b: a @ b)(a, b), a @ b)
         with torch.compiler.set_stance("force_eager"):
             want = run(code)["result"]
     assert not kernels
     if heading == "Trainer with LoRA":  # an adapter's B starts at zero and stays small, which would hide an error
-        got, want = ({name: x / want[name].abs().max() for name, x in each.items()} for each in (got, want))
-        assert all(each.isfinite().all() for each in want.values())
+        got, want = ({name: x / want[name].abs().max() for name, x in tensors.items()} for tensors in (got, want))
+        assert all(tensor.isfinite().all() for tensor in want.values())
     assert_same(got, want)
 
 
@@ -68,7 +69,8 @@ def test_a_recipe_runs_our_kernels_and_leaves_inductor_plain(heading):
 def test_saved_artifacts_run_our_kernels_in_a_new_process(tmp_path):
     with fresh_cache():
         names = run(SAVE)
-        layer, args = names["layer"], (names["x"], names["w"])
+        layer = names["layer"]
+        args = (names["x"], names["w"])
         ahead = torch.compile(layer, fullgraph=True, backend="mma", options=options_for(AMD)).aot_compile((args, {}))
         ahead.save_compiled_function("backend.aot")
         with mma.enable(options_for(AMD)):

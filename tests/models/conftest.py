@@ -6,7 +6,8 @@ def report(request):
     """Takes an `Accuracy` or a `MatmulCount`, for the table that ends the run."""
 
     def add(result):
-        matmuls, errors = getattr(result, "matmuls", result), getattr(result, "errors", {}).values()
+        matmuls = getattr(result, "matmuls", result)
+        errors = getattr(result, "errors", {}).values()
         ratios = [error.compiled / error.eager for error in errors if error.eager]
         worst = f"{max(ratios):.2f}" if ratios else "-"
         request.node.user_properties.append(("accuracy", f"{matmuls.share:7.1%} {matmuls.launches:8} {worst:>13}"))

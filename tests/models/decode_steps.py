@@ -29,7 +29,7 @@ def calls(name, layers):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     step = hub.decode_step(model, 16, 511)
     found = mma.compare(step.fn, target="sm_90", **step.kwargs).to_dict()
-    return [[each["name"] for each in found[side]["calls"]] for side in ("mma", "inductor")]
+    return [[call["name"] for call in found[side]["calls"]] for side in ("mma", "inductor")]
 
 
 def count(name):
@@ -37,7 +37,7 @@ def count(name):
     totals = []
     for layers in 1, 2:
         ours, theirs = calls(name, layers)
-        regions = sum(each.startswith("mma_") for each in ours)
+        regions = sum(call.startswith("mma_") for call in ours)
         totals.append((regions, len(ours) - regions, len(theirs)))
     return tuple(two - one for one, two in zip(*totals, strict=True))
 

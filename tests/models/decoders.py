@@ -31,36 +31,41 @@ class Layer(nn.Module):
 
     def __init__(self, width, hidden, heads, kv_heads, head, *, head_norms=False, one_weight=False, neighbours=False):
         super().__init__()
-        self.head, self.widths = head, [heads * head, kv_heads * head, kv_heads * head]
+        self.head = head
+        self.widths = [heads * head, kv_heads * head, kv_heads * head]
         self.rotate = rotate_neighbours if neighbours else rotate_halves
         self.qkv = nn.ModuleList(
             nn.Linear(width, n, False) for n in ([sum(self.widths)] if one_weight else self.widths)
         )
         self.query_norm, self.key_norm = (RMSNorm(head) if head_norms else nn.Identity() for _ in range(2))
-        self.first_norm, self.second_norm = RMSNorm(width), RMSNorm(width)
+        self.first_norm = RMSNorm(width)
+        self.second_norm = RMSNorm(width)
         self.output = nn.Linear(heads * head, width, False)
-        self.gate, self.up = nn.Linear(width, hidden, False), nn.Linear(width, hidden, False)
+        self.gate = nn.Linear(width, hidden, False)
+        self.up = nn.Linear(width, hidden, False)
         self.down = nn.Linear(hidden, width, False)
 
     def forward(self, x, cos, sin, positions, keys, values):
         h = self.first_norm(x)
-        projected = [each(h) for each in self.qkv]
+        projected = [layer(h) for layer in self.qkv]
         projected = projected[0].split(self.widths, -1) if len(projected) == 1 else projected
-        q, k, v = (each.unflatten(-1, (-1, self.head)) for each in projected)
-        q, k, v = (each.transpose(1, 2) for each in (self.query_norm(q), self.key_norm(k), v))
-        keys[:, :, positions], values[:, :, positions] = self.rotate(k, cos, sin), v
+        q, k, v = (tensor.unflatten(-1, (-1, self.head)) for tensor in projected)
+        q, k, v = (tensor.transpose(1, 2) for tensor in (self.query_norm(q), self.key_norm(k), v))
+        keys[:, :, positions] = self.rotate(k, cos, sin)
+        values[:, :, positions] = v
         attended = F.scaled_dot_product_attention(self.rotate(q, cos, sin), keys, values, enable_gqa=True)
         x = x + self.output(attended.transpose(1, 2).flatten(2))
         h = self.second_norm(x)
         return x + self.down(F.silu(self.gate(h)) * self.up(h))
 
     def example(self, batch, tokens, context):
-        like, pairs = self.output.weight, self.rotate is rotate_neighbours
+        like = self.output.weight
+        pairs = self.rotate is rotate_neighbours
         angles = torch.randn(tokens, self.head // 2, device=like.device)
         angles = angles if pairs else angles.repeat(1, 2)
         cache = (batch, self.widths[1] // self.head, context, self.head)
         x, keys, values = (
             torch.randn(shape, device=like.device) for shape in [(batch, tokens, len(like)), cache, cache]
         )
-        x, cos, sin, keys, values = (each.to(like.dtype) for each in (x, angles.cos(), angles.sin(), keys, values))
+        x, cos, sin, keys, values = (tensor.to(like.dtype) for tensor in (x, angles.cos(), angles.sin(), keys, values))
         return x, cos, sin, torch.arange(context - tokens, context, device=like.device), keys, values

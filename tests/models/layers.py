@@ -24,7 +24,7 @@ def count(name):
         model = transformers.AutoModel.from_config(config, attn_implementation="sdpa").bfloat16().eval()
         x = torch.empty(batch, tokens, config.hidden_size, dtype=torch.bfloat16)
         angles = tuple(torch.empty(1, tokens, 128, dtype=torch.bfloat16) for _ in range(2))
-    (layer,) = next(each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
+    (layer,) = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
     extra = {"position_embeddings": angles} if kind == "llama" else {}
     found = mma.compare(layer, x, target="sm_90", **extra).to_dict()
     return [(side["launches"] + side["second_passes"], side["bytes"]) for side in (found["mma"], found["inductor"])]

@@ -41,10 +41,8 @@ def test_a_dynamic_cache_gives_eagers_tokens_with_no_more_graphs_than_inductor(r
 @pytest.mark.slow
 @pytest.mark.compilers(machine_code=False)
 def test_a_static_cache_through_compile_config(report):
-    model, prompt = (
-        small("llama", use_cache=True, initializer_range=0.5),
-        torch.randint(1, VOCABULARY, (2, 5), device=DEVICE),
-    )
+    model = small("llama", use_cache=True, initializer_range=0.5)
+    prompt = torch.randint(1, VOCABULARY, (2, 5), device=DEVICE)
     config = transformers.CompileConfig(backend="mma", mode=None, options=options_for(NVIDIA))
     config._compile_all_devices = True  # Transformers compiles only on a GPU otherwise
     with count_matmuls() as matmuls:
@@ -86,7 +84,7 @@ def test_a_quantised_language_model_gives_eagers_tokens():
     with launches() as kernels:
         assert torch.equal(model.generate(prompt, use_cache=False, **GREEDY), want)
     assert len(regions(kernels)) == 4 * len(model.model.layers) * GREEDY["max_new_tokens"]
-    assert all(each.rhs[0].dtype.bits == 8 for kernel in kernels for each in kernel.context.region.products)
+    assert all(product.rhs[0].dtype.bits == 8 for kernel in kernels for product in kernel.context.region.products)
 
 
 @pytest.mark.pretrained
@@ -98,7 +96,8 @@ def test_smollm2_generates_eagers_tokens_with_kernels_that_were_all_compiled(tar
     texts = "The capital of France is", "One, two, three, four, five, six, seven, eight, nine, ten, eleven,"
     prompts = [tokenizer(name)(text, return_tensors="pt").input_ids.to(DEVICE) for text in texts]
     forget_kernels()
-    built, compile_kernel = {}, compiler.compile_kernel
+    built = {}
+    compile_kernel = compiler.compile_kernel
 
     def compile_and_keep(function, *args):
         result = built[function.__name__, args[0]] = compile_kernel(function, *args)

@@ -15,8 +15,8 @@ def test_a_decoder_layer_has_four_matmul_kernels(name):
     model = small(name, torch.bfloat16)
     with torch.no_grad():
         found = findings(lambda inputs: model(**inputs).logits, example(model), coverage="auto")
-    found = [each for each in found if each.modules and ".layers.0." in each.modules[0]]
-    assert [each.products for each in found] == [3, 1, 2, 1]
+    found = [finding for finding in found if finding.modules and ".layers.0." in finding.modules[0]]
+    assert [finding.products for finding in found] == [3, 1, 2, 1]
     assert len(found[2].spec.region.outputs) == 1, "gate and up never reach memory"
 
 

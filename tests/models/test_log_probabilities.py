@@ -39,8 +39,10 @@ def rollouts():
     with torch.no_grad():
         hidden = model.model(ids[:, :-1], use_cache=False).last_hidden_state.bfloat16()
     head = model.lm_head.weight.bfloat16()
-    tokens, advantages = ids[:, 1:].contiguous(), torch.linspace(-1, 1.2, SEQUENCES, device=DEVICE)[:, None]
-    of_hidden, of_head = [], 0
+    tokens = ids[:, 1:].contiguous()
+    advantages = torch.linspace(-1, 1.2, SEQUENCES, device=DEVICE)[:, None]
+    of_hidden = []
+    of_head = 0
     for states, *rest in zip(hidden.double(), tokens, advantages, strict=True):  # one at a time, to spare memory
         first, second = gradients(policy_loss, states, head.double(), *rest)
         of_hidden.append(first)

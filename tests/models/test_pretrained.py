@@ -8,7 +8,9 @@ from tests.support import DEVICE, options_for, runnable
 from torch_mma_backend.testing import assert_accurate
 
 pytestmark = [pytest.mark.numeric, pytest.mark.pretrained]
-F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+F16 = torch.float16
+BF16 = torch.bfloat16
+F32 = torch.float32
 FULL = [pytest.mark.full]
 
 

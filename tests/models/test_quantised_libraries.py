@@ -23,7 +23,8 @@ class CompressedTensorsLinear(nn.Module):
         arguments = quantization.QuantizationArgs(num_bits=4, group_size=32, symmetric=True)
         self.scale = nn.Buffer(weight.unflatten(1, (-1, 32)).abs().amax(-1) / 7.5)
         self.packed = nn.Buffer(pack_to_int32(quantize(weight, self.scale, None, arguments, dtype=torch.int8), 4))
-        self.shape, self.unpack = weight.shape, unpack_from_int32
+        self.shape = weight.shape
+        self.unpack = unpack_from_int32
 
     def forward(self, x):
         codes = self.unpack(self.packed, 4, self.shape).unflatten(1, (-1, 32))
@@ -34,7 +35,8 @@ class NF4Linear(nn.Module):
     def __init__(self, weight, rank=0):
         super().__init__()
         nf4 = pytest.importorskip("torchao.quantization.quantize_.workflows.nf4.nf4_tensor")
-        self.weight, self.linear = nn.Parameter(nf4.to_nf4(weight, 64, 64), requires_grad=False), nf4.linear_nf4
+        self.weight = nn.Parameter(nf4.to_nf4(weight, 64, 64), requires_grad=False)
+        self.linear = nf4.linear_nf4
         self.down = nn.Parameter(torch.randn(rank, weight.shape[1]).to(weight) / 24) if rank else None
         self.up = nn.Parameter(weight.new_zeros(len(weight), rank)) if rank else None
 
@@ -54,14 +56,15 @@ def quantised(make, layers=None):
 
 
 def packed_products(kernels):
-    products = (each for kernel in regions(kernels) for each in kernel.context.region.products)
-    return sum(bytes_read(each.rhs, "kn") < 0.8 for each in products)
+    products = (product for kernel in regions(kernels) for product in kernel.context.region.products)
+    return sum(bytes_read(product.rhs, "kn") < 0.8 for product in products)
 
 
 @pytest.mark.parametrize(("make", "target"), [(CompressedTensorsLinear, NVIDIA), (NF4Linear, AMD)])
 def test_greedy_tokens_are_eagers(make, target):
     """Each position's choice is checked at once, on the tokens that eager generated. The layers share one graph."""
-    model, prompt = quantised(make), tokenizer(NAME)("One, two, three, four,", return_tensors="pt").to(DEVICE)
+    model = quantised(make)
+    prompt = tokenizer(NAME)("One, two, three, four,", return_tensors="pt").to(DEVICE)
     with torch.no_grad():
         tokens = model.generate(**prompt, max_new_tokens=6, do_sample=False)
         for layer in model.model.layers:
@@ -78,7 +81,7 @@ def test_qlora_steps_follow_eagers_losses():
     def losses(wrap):
         torch.manual_seed(0)
         model = quantised(lambda weight: NF4Linear(weight, rank=8), layers=3)
-        optimiser = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], 3e-3)
+        optimiser = torch.optim.Adam([parameter for parameter in model.parameters() if parameter.requires_grad], 3e-3)
         for layer in model.model.layers:
             layer.forward = wrap(layer.forward)
         for _ in range(3):

@@ -18,7 +18,9 @@ from torch_mma_backend.tools.workloads.formats import FORMATS
 from torch_mma_backend.tools.workloads.program import Draw
 from torch_mma_backend.tools.workloads.quantised_models import follow_quantization_config
 
-M, N, K = 16, 14336, 4096
+M = 16
+N = 14336
+K = 4096
 SLOW = pytest.mark.slow
 
 
@@ -38,7 +40,7 @@ def layer(name, n=N):
 )
 def test_bytes_are_within_a_tenth_of_the_packed_weight(name, target):
     fn, *args = layer(name)
-    least = sum(each.nbytes for each in args) + M * N * 2
+    least = sum(tensor.nbytes for tensor in args) + M * N * 2
     with torch.no_grad():
         ours = mma.compare(fn, *args, target=target).to_dict()["mma"]
     assert least <= ours["bytes"] <= 1.1 * least
@@ -53,13 +55,15 @@ def test_the_report_says_what_the_vendors_path_would_hold():
 @pytest.mark.parametrize(("free", "fits"), [(200e6, False), (300e6, True)])
 def test_the_vendor_never_writes_a_wide_weight_that_does_not_fit(free, fits):
     (found,) = findings(*layer("nf4"), coverage="auto")
-    spec, (variant,) = found.spec, found.spec.plan.variants
+    spec = found.spec
+    (variant,) = found.spec.plan.variants
     on_a_gpu = {"device": torch.device("cuda"), "itemsize": 2, "shape": (), "stride": tuple, "data_ptr": int}
-    args, times = [mock.Mock(**on_a_gpu) for _ in spec.region.buffers], {VENDOR: 1.0, variant.schedule: 2.0}
+    args = [mock.Mock(**on_a_gpu) for _ in spec.region.buffers]
+    times = {VENDOR: 1.0, variant.schedule: 2.0}
     memory = {"mem_get_info": lambda _: (free, 0), "memory_reserved": lambda _: 0, "memory_allocated": lambda _: 0}
 
     def measured(spec, variant, schedules, *unused):
-        return autotune._Record(autotune.Method.ALONE, {each: times.get(each) for each in schedules})
+        return autotune._Record(autotune.Method.ALONE, {schedule: times.get(schedule) for schedule in schedules})
 
     with mock.patch.multiple(torch.cuda, **memory), mock.patch.object(autotune, "_measure", measured):
         choice = autotune.decide(spec, variant, Choice(variant.schedule), args, lambda call: 0)
@@ -77,11 +81,14 @@ def saved(path, quantization_config, kind="llama", **sizes):
 
 def packed_findings(path, length):
     model = hub.load(path, torch.bfloat16, weights=False)
-    said, inputs = follow_quantization_config(model), hub.example_inputs(model, 1, length)
+    said = follow_quantization_config(model)
+    inputs = hub.example_inputs(model, 1, length)
     with torch.no_grad():
         found = findings(lambda inputs: model(**inputs).logits, inputs, target="sm_90", coverage="auto")
-    packed = [each for each in found if each.spec and bytes_read(each.spec.region.products[0].rhs, "kn") < 0.8]
-    return said, packed, [note for each in found for note in each.notes if "dequantised weight" in note]
+    packed = [
+        finding for finding in found if finding.spec and bytes_read(finding.spec.region.products[0].rhs, "kn") < 0.8
+    ]
+    return said, packed, [note for finding in found for note in finding.notes if "dequantised weight" in note]
 
 
 _INT4 = {"weights": {"num_bits": 4, "group_size": 128, "symmetric": True}, "targets": ["Linear"]}
@@ -100,7 +107,7 @@ def test_a_configs_weights_are_read_packed(name, tmp_path):
     config, count = CONFIGS[name]
     said, packed, written = packed_findings(saved(tmp_path, config), 4)
     assert said.startswith(f"{count} of its weights are {name},")
-    assert (sum(each.products for each in packed), written) == (count, [])
+    assert (sum(finding.products for finding in packed), written) == (count, [])
 
 
 @SLOW
@@ -109,7 +116,7 @@ def test_gpt_oss_experts_read_mxfp4(tmp_path):
     path = saved(tmp_path, config, "gpt_oss", num_local_experts=32, layer_types=["full_attention"])
     said, packed, written = packed_findings(path, 16)
     assert said.startswith("2 of its weights are mxfp4")
-    assert ([each.spec.region.groups.count for each in packed], written) == ([32, 32], [])
+    assert ([finding.spec.region.groups.count for finding in packed], written) == ([32, 32], [])
 
 
 def test_an_unknown_method_is_named(tmp_path, capsys):

@@ -9,7 +9,9 @@ from tests.support import AMD, DEVICE, NVIDIA, options_for, rand, runnable
 from torch_mma_backend.testing import assert_accurate
 
 pytestmark = pytest.mark.numeric
-QUICK, SLOW, FULL = [], [pytest.mark.slow], [pytest.mark.slow, pytest.mark.full]
+QUICK = []
+SLOW = [pytest.mark.slow]
+FULL = [pytest.mark.slow, pytest.mark.full]
 OPTIMISED = [pytest.mark.compilers(loops="optimised")]
 
 
@@ -63,7 +65,7 @@ def test_inference(name, dtype, target, dynamic, report):
 def test_gradients(name, dtype, target, dynamic, report):
     model = small(name, dtype).train()
     result = assert_accurate(model, **example(model), dynamic=dynamic, backward=True, options=options_for(target))
-    assert {f"{each}.grad" for each, _ in model.named_parameters()} <= set(result.errors)
+    assert {f"{parameter_name}.grad" for parameter_name, _ in model.named_parameters()} <= set(result.errors)
     assert_all_ours(name, report(result).matmuls)
 
 

@@ -26,7 +26,8 @@ def test_smollm2_generates_eagers_tokens(target, beams):
         "disable_compile": True,
     }
     want = model.generate(**prompt, **search)
-    prefill, decode = model.forward, compiled(model.forward, target, coverage="auto")
+    prefill = model.forward
+    decode = compiled(model.forward, target, coverage="auto")
 
     @functools.wraps(prefill)
     def forward(**inputs):

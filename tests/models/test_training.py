@@ -25,7 +25,9 @@ pytestmark = pytest.mark.numeric
 
 def losses(model, wrap, x, steps, autocast=False):
     model = copy.deepcopy(model)
-    run, optimizer, found = wrap(model), torch.optim.AdamW(model.parameters(), 3e-3), []
+    run = wrap(model)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    found = []
     for _ in range(steps):
         with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
             loss = (run(x).float() - x.roll(1, 1)).square().mean()
@@ -39,7 +41,8 @@ def losses(model, wrap, x, steps, autocast=False):
 @pytest.mark.slow
 @pytest.mark.compilers(machine_code=False)
 def test_twenty_steps_follow_eagers_loss(report):
-    model, x = Block(64).to(DEVICE), rand(2, 8, 64)
+    model = Block(64).to(DEVICE)
+    x = rand(2, 8, 64)
     with count_matmuls() as matmuls:
         ours = losses(model, partial(compiled, target=NVIDIA), x, 20)
     torch.testing.assert_close(ours, losses(model, lambda model: model, x, 20), rtol=2e-3, atol=0)
@@ -53,7 +56,8 @@ def test_autocast_with_checkpointing_and_dynamic_shapes(report):
     def wrap(model):
         return compiled(lambda x: checkpoint(model, x, use_reentrant=False), AMD, dynamic=True)
 
-    model, x = Block(64).to(DEVICE), rand(2, 8, 64)
+    model = Block(64).to(DEVICE)
+    x = rand(2, 8, 64)
     with count_matmuls() as matmuls:
         ours = losses(model, wrap, x, 3, autocast=True)
     torch.testing.assert_close(ours, losses(model, lambda model: model, x, 3, autocast=True), rtol=0.01, atol=0)
@@ -67,13 +71,14 @@ def test_mixtral():
     inputs = example(model)
     with torch.no_grad(), launches() as kernels:
         assert_same(compiled(model)(**inputs).logits, model(**inputs).logits)
-    assert [region.sections[0].accumulators for each in kernels if (region := each.context.region).groups] == [2, 1]
+    assert [region.sections[0].accumulators for kernel in kernels if (region := kernel.context.region).groups] == [2, 1]
 
 
 class Mlp(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down = nn.Linear(16, 32), nn.Linear(32, 16)
+        self.up = nn.Linear(16, 32)
+        self.down = nn.Linear(32, 16)
 
     def forward(self, x):
         return self.down(self.up(x).tanh())
@@ -95,7 +100,8 @@ def two_ranks(rank, rendezvous):
         results = []
         for wrap in lambda model: model, partial(compiled, target="gfx942"):
             torch.manual_seed(0)
-            model, x = spread(Mlp()), torch.randn(2, 6, 16)
+            model = spread(Mlp())
+            x = torch.randn(2, 6, 16)
             with launches() as kernels:
                 output = wrap(model)(x[0 if "parallelize" in str(spread) else rank])
                 output.square().sum().backward()

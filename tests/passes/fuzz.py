@@ -41,7 +41,8 @@ class Setup:
         choose = random.Random(batch).choice
         dtype = choose([torch.float32, torch.float16, torch.bfloat16] * 2 + [torch.float64])
         tiling = choose(["auto"] * 7 + ["full"])
-        target, dynamic = choose(TARGETS), choose([True, False, False])
+        target = choose(TARGETS)
+        dynamic = choose([True, False, False])
         return Setup(target, dtype, dynamic, tiling, CANDIDATES[batch % len(CANDIDATES)], choose([True, False]))
 
     def program(self, seed):
@@ -50,7 +51,7 @@ class Setup:
 
 def source_of(programs):
     inputs = [value for program in programs for value in program.inputs]
-    described = [f"# {each}: {each.dtype} {each.shape}, strides {each.tensors[0].stride()}" for each in inputs]
+    described = [f"# {value}: {value.dtype} {value.shape}, strides {value.tensors[0].stride()}" for value in inputs]
     body = [line for program in programs for line in program.lines]
     results = ", ".join(name for program in programs for name in program.results)
     return "\n    ".join([f"def fn({', '.join(map(str, inputs))}):", *described, *body, f"return [{results}]"])
@@ -73,7 +74,8 @@ def check(programs, setup, with_compilers=False):
     """Assert that the programs, as one graph, equal eager. Returns the kernels that ran."""
     torch.compiler.reset()
     exec(source_of(programs), names := {**NAMES, "__name__": __name__})
-    fn, inputs = names["fn"], [value for program in programs for value in program.inputs]
+    fn = names["fn"]
+    inputs = [value for program in programs for value in program.inputs]
     dynamic = None if setup.dynamic else False
     run = compiled(fn, setup.target, dynamic, data_tiling=setup.data_tiling, candidate=setup.candidate)
     want = _calls(fn, inputs, setup.dynamic)
@@ -120,7 +122,8 @@ def main(first, count):
     """Goes on after a failure, and prints the smallest set of programs that it knows to fail."""
     register()
     torch.set_num_threads(1)
-    seeds, failed = range(first, first + count), 0
+    seeds = range(first, first + count)
+    failed = 0
     for batch in sorted({seed // BATCH for seed in seeds}):
         setup = Setup.of(batch)
         programs = [setup.program(seed) for seed in seeds if seed // BATCH == batch]

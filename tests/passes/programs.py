@@ -88,14 +88,22 @@ class Value:
 class Program:
     """`inputs` hold what the program is called with, and `values` what later lines may use."""
 
-    rows, widths, longest_k = ROWS, WIDTHS, 64
+    rows = ROWS
+    widths = WIDTHS
+    longest_k = 64
     hidden = 96, 136, 264
     searched = 130, 256, 300
 
     def __init__(self, seed, dtype, fp8):
-        self.seed, self.dtype, self.fp8 = seed, dtype, fp8
-        self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
-        self.lines, self.inputs, self.values, self.known = [], [], [], {}
+        self.seed = seed
+        self.dtype = dtype
+        self.fp8 = fp8
+        self.random = random.Random(seed)
+        self.generator = torch.Generator().manual_seed(seed)
+        self.lines = []
+        self.inputs = []
+        self.values = []
+        self.known = {}
         self.input(self.rows, self.random.choice(self.widths[1:]))
         self.product()
         steps = {
@@ -144,7 +152,7 @@ class Program:
     def run(self, text, values):
         """The results of a line, or None if eager refuses it."""
         try:
-            return [eval(text, NAMES, {each.name: each.tensors[run] for each in values}) for run in range(len(ROWS))]
+            return [eval(text, NAMES, {value.name: value.tensors[run] for value in values}) for run in range(len(ROWS))]
         except (RuntimeError, IndexError, ValueError, TypeError):
             return None
 
@@ -181,14 +189,16 @@ class Program:
 
     def product(self):
         a = self.converted(self.operand(), self.dtype)
-        k, chance = a.shape[-1], self.random.random()
+        k = a.shape[-1]
+        chance = self.random.random()
         b = self.pick(lambda value: value.shape[:1] == [k] and len(value.shape) <= 2) if chance < 0.4 else None
         if b is None:
             width = self.random.choice(self.widths) if chance < 0.96 else 0
             b = self.input(*self.random.choices([(k, width), (k,), (*a.shape[:-2], k, width)], [8, 1, 2])[0])
         b = self.converted(b, self.dtype)
         most = max((_EXACT[self.dtype] / 2 / max(a.tensors[1].shape[-1], 1)) ** 0.5, 2)
-        a, b = self.small(a, most), self.small(b, most)
+        a = self.small(a, most)
+        b = self.small(b, most)
         chance = self.random.random()
         if chance < 0.25 and len(b.shape) == 2:
             self.emit(f"F.linear({a}, {b}.T, {self.input(b.shape[1])})")
@@ -204,7 +214,8 @@ class Program:
 
     def quantised_product(self):
         a, _, k = self.aligned_operand(self.dtype, 8)
-        (form, dtype, per_byte, group), n = self.random.choice(_FORMATS), self.random.choice(self.widths)
+        form, dtype, per_byte, group = self.random.choice(_FORMATS)
+        n = self.random.choice(self.widths)
         low, high = (0, 255) if per_byte == 2 else (0 if dtype == torch.uint8 else -3, 3)
         codes = self.input(n, k // per_byte, dtype=dtype, low=low, high=high, usable=dtype == torch.int8)
         scales = self.input(n, k // (group or k), low=1, high=2)  # powers of two, so they commute with rounding
@@ -214,18 +225,20 @@ class Program:
         a, m, k = self.aligned_operand(self.fp8, 16)
         b = self.input(k, 16, dtype=self.fp8, transposed=True, usable=False)
         shapes = self.random.choice([((), ()), ((m, 1), (1, 16))])
-        left, right = (self.input(*each, dtype=torch.float32, low=1, high=2, transposed=False) for each in shapes)
+        left, right = (self.input(*part, dtype=torch.float32, low=1, high=2, transposed=False) for part in shapes)
         self.emit(f"torch._scaled_mm({a}, {b}, {left}, {right}, out_dtype=torch.bfloat16)")
 
     def grouped_product(self):
         """Groups of rows, of which some may be empty, or groups of K."""
         a, m, k = self.aligned_operand(torch.bfloat16, 8)
-        count, n = self.random.choice([1, 3, 4]), self.random.choice([8, 24])
+        count = self.random.choice([1, 3, 4])
+        n = self.random.choice([8, 24])
         ends = []
         for rows in m if isinstance(m, tuple) else (m, m):
             cuts = sorted(self.random.choice([0, self.random.randint(0, rows)]) for _ in range(count - 1))
             ends.append(torch.tensor([*cuts, rows], dtype=torch.int32))
-        ends, chance = self.given(ends, usable=False), self.random.random()
+        ends = self.given(ends, usable=False)
+        chance = self.random.random()
         if chance < 0.25:
             self.emit(f"torch._grouped_mm({a}.T, {self.input(m, n, dtype=torch.bfloat16, transposed=False)}, {ends})")
         elif chance < 0.5:
@@ -254,7 +267,8 @@ class Program:
 
     def mutate(self):
         """Of an input, a result, or a view of either. What is written may be a product that reads the destination."""
-        x, form = self.pick(lambda value: self.magnitude(value) <= 60), self.random.choice(_MUTATIONS)
+        x = self.pick(lambda value: self.magnitude(value) <= 60)
+        form = self.random.choice(_MUTATIONS)
         if len(x.shape) == 2 and x.dtype == self.dtype and self.magnitude(x) <= 2 and self.random.random() < 0.4:
             y = f"{x} @ {self.input(x.shape[1], x.shape[1])}"
         else:
@@ -285,8 +299,10 @@ class Program:
 
     def join(self):
         """A `cat` or a `stack` of new products and of values that there are, which a product may then read."""
-        a, function = self.small_operand(), self.random.choice(["cat", "cat", "stack"])
-        dim, width = self.random.choice([-1, -1, 0, 1]), self.random.choice(self.widths)
+        a = self.small_operand()
+        function = self.random.choice(["cat", "cat", "stack"])
+        dim = self.random.choice([-1, -1, 0, 1])
+        width = self.random.choice(self.widths)
         ragged = function == "cat" and dim == -1
         pieces = []
         for _ in range(self.random.choice([2, 2, 3, 4, 9])):
@@ -295,8 +311,8 @@ class Program:
             if chance < 0.6:
                 pieces.append(self.emit(self.random.choice(["{}", "({}).relu()"]).format(self.tower(a, shape[-1]))))
             else:
-                fits = lambda each, shape=shape: each.shape[:-1] == shape[:-1] and (ragged or each.shape == shape)  # noqa: E731
-                found = self.pick(lambda each, fits=fits: each.shape and each.dtype == self.dtype and fits(each))
+                fits = lambda value, shape=shape: value.shape[:-1] == shape[:-1] and (ragged or value.shape == shape)  # noqa: E731
+                found = self.pick(lambda value, fits=fits: value.shape and value.dtype == self.dtype and fits(value))
                 pieces.append(found if found and chance < 0.85 else self.input(*shape))
         joined = self.emit(f"torch.{function}([{', '.join(map(str, pieces))}], {dim})")
         if joined and self.random.random() < 0.4 and self.magnitude(joined) * joined.tensors[1].shape[-1] <= 256:
@@ -312,17 +328,21 @@ class Program:
         """A stack of products, which may become a chain. Later lines can use its hidden layers, and so keep them."""
         h = self.small_operand()
         for _ in range(self.random.choice([2, 2, 3, 5])):
-            form, narrow = self.random.choice(_LAYERS), h.tensors[1].shape[-1] <= self.longest_k
+            form = self.random.choice(_LAYERS)
+            narrow = h.tensors[1].shape[-1] <= self.longest_k
             width = h.shape[-1] if "{h}" in form else self.random.choice(self.widths + self.hidden * narrow)
             if (h := self.emit(form.format(self.tower(h, width), self.tower(h, width), h=h))) is None:
                 return
 
     def search(self):
         """A wide product that is only reduced, so that its kernel does that."""
-        a, width = self.small_operand(), self.random.choice(self.searched)
-        scores, dim = f"({self.tower(a, width)} - {self.input(width)})", -1
+        a = self.small_operand()
+        width = self.random.choice(self.searched)
+        scores = f"({self.tower(a, width)} - {self.input(width)})"
+        dim = -1
         if self.random.random() < 0.3:
-            scores, dim = f"({self.input(width, a.shape[-1], usable=False)} @ {a}.mT)", -2
+            scores = f"({self.input(width, a.shape[-1], usable=False)} @ {a}.mT)"
+            dim = -2
         self.emit(self.random.choice(_REDUCTIONS).format(x=scores, y=-2, dim=dim))
 
     def normed(self):
@@ -333,29 +353,33 @@ class Program:
 
     def rotated(self):
         """Columns in pairs, perhaps reduced over each head, and perhaps written to a cache."""
-        a, heads = self.small_operand(lambda value: len(value.shape) == 2), self.random.choice([1, 3])
+        a = self.small_operand(lambda value: len(value.shape) == 2)
+        heads = self.random.choice([1, 3])
         y = self.emit(f"({self.tower(a, 16 * heads)}).clamp(-2, 2).unflatten(-1, (-1, 16))")
         y = self.emit(self.random.choice(_PAIRINGS).format(y=y, t=self.input(a.shape[0], 1, 16)))
         if y and self.random.random() < 0.6:
-            rows = max(len(each) for each in y.tensors) + 5
-            positions = (torch.randperm(rows, generator=self.generator)[: len(each)] - 2 for each in y.tensors)
+            rows = max(len(tensor) for tensor in y.tensors) + 5
+            positions = (torch.randperm(rows, generator=self.generator)[: len(tensor)] - 2 for tensor in y.tensors)
             self.write(f"{self.input(rows, heads, 16)}[{self.given(positions, usable=False)}] = {y}")
 
     def looked_up(self):
         """A weight through a table, or with scales that are gathered along K."""
-        (a, _, k), n = self.aligned_operand(self.dtype, 8), self.random.choice(self.widths)
+        a, _, k = self.aligned_operand(self.dtype, 8)
+        n = self.random.choice(self.widths)
         codes = self.input(n, k // 2, dtype=torch.uint8, low=0, high=255, usable=False)
         nibbles = f"torch.stack(({codes} & 15, {codes} >> 4), -1).flatten(1)"
         if self.random.random() < 0.5:
             self.emit(f"F.linear({a}, {self.input(16, low=-2, high=2, usable=False)}[{nibbles}.long()])")
         else:
-            scales, groups = self.input(n, 3, usable=False), self.input(k, dtype=torch.int64, high=2, usable=False)
+            scales = self.input(n, 3, usable=False)
+            groups = self.input(k, dtype=torch.int64, high=2, usable=False)
             self.emit(f"F.linear({a}, ({nibbles} & 3) * {scales}[:, {groups}])")
 
     def recur(self):
         """An unrolled loop over the slices of one tensor."""
         h = self.small_operand(lambda value: len(value.shape) == 2)
-        steps, weight = self.input(3, *h.shape), self.input(h.shape[1], h.shape[1], usable=False)
+        steps = self.input(3, *h.shape)
+        weight = self.input(h.shape[1], h.shape[1], usable=False)
         for i in range(3):
             h = self.emit(f"({steps}[{i}] + {h} @ {weight}).clamp(-2, 2)")
 
@@ -363,7 +387,8 @@ class Program:
 class RealSizeProgram(Program):
     """The same kinds of program at the sizes of real models, on meta tensors: they are counted and never run."""
 
-    widths, longest_k = (1, 16, 64, 96, 256, 1000, 1024, 4096), 8192
+    widths = (1, 16, 64, 96, 256, 1000, 1024, 4096)
+    longest_k = 8192
     hidden = 32, 64, 64, 128, 384
     searched = 1000, 4096, 50257
 

@@ -18,8 +18,8 @@ def saved_shapes(fn, x, own, data_tiling):
     with launches() as kernels:
         y = compiled(fn, data_tiling=data_tiling, candidate=0)(x)
     assert any(memory.tiles for kernel in kernels for memory in kernel.context.region.memories())
-    known = {each.data_ptr() for each in (x, *own)}
-    shapes = [tuple(each.shape) for each in y.grad_fn.saved_tensors if each.data_ptr() not in known]
+    known = {tensor.data_ptr() for tensor in (x, *own)}
+    shapes = [tuple(tensor.shape) for tensor in y.grad_fn.saved_tensors if tensor.data_ptr() not in known]
     assert_same(torch.autograd.grad(y.sum(), x), torch.autograd.grad(fn(x).sum(), x))
     return shapes
 
@@ -40,7 +40,8 @@ def test_packing_saves_only_what_passes_between_blocks(data_tiling):
 
 @pytest.mark.parametrize("data_tiling", ["full", "weights"])
 def test_a_policy_that_saves_products_saves_no_packs(data_tiling):
-    model, policy = mlp(), partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    model = mlp()
+    policy = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
 
     def fn(x):
         return checkpoint(model, x, use_reentrant=False, context_fn=policy)

@@ -57,8 +57,10 @@ def test_full_tiling_keeps_the_casts_of_an_epilogue(target):
 
 
 def test_unfrozen_weights_never_go_stale():
-    layer, x = nn.Linear(40, 24).to(DEVICE), rand(5, 40)
-    run, optimizer = compiled(layer, data_tiling="weights"), torch.optim.SGD(layer.parameters(), 0.1, fused=True)
+    layer = nn.Linear(40, 24).to(DEVICE)
+    x = rand(5, 40)
+    run = compiled(layer, data_tiling="weights")
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1, fused=True)
 
     def step():
         layer(x).sum().backward()
@@ -84,7 +86,8 @@ def test_auto_packs_nothing_that_is_not_frozen():
 @pytest.mark.parametrize(("target", "n"), [(AMD, 24), (NVIDIA, 27), (NVIDIA, 24)])
 def test_frozen_weights_are_packed_once_where_it_pays(target, n, frozen):
     first = nn.Linear(40, n, **HALF).to(DEVICE)
-    second, x = copy.deepcopy(first), whole(5, 40, **HALF)
+    second = copy.deepcopy(first)
+    x = whole(5, 40, **HALF)
     second.weight.mul_(-2)
     with mock.patch.object(lowering, "rearrange", side_effect=AssertionError("a pack is left in the graph")):
         for layer in first, second:  # the second finds the first's graph in Inductor's cache
@@ -121,7 +124,8 @@ def test_an_operand_with_odd_rows_is_aligned_where_it_is_reused(target):
 
 
 def test_an_8_bit_operand_that_is_reused_is_made_k_contiguous():
-    a, b = whole(512, 256, dtype=torch.int8), whole(256, 272, dtype=torch.int8)
+    a = whole(512, 256, dtype=torch.int8)
+    b = whole(256, 272, dtype=torch.int8)
     (kernel,) = check(lambda a, b: torch._int_mm(a, b) + 1, a, b, target=NVIDIA, exact=True)
     assert kernel.context.region.products[0].rhs[0].memory.access.contiguous_axis() == "k"
 
@@ -140,13 +144,16 @@ def test_only_reads_of_values_go_to_packed_codes(then, freezing):
     class Layer(nn.Module):
         def __init__(self):
             super().__init__()
-            self.codes, self.scales = nn.Buffer(whole(16, 32, dtype=torch.int8)), nn.Buffer(whole(16, 1, low=1))
+            self.codes = nn.Buffer(whole(16, 32, dtype=torch.int8))
+            self.scales = nn.Buffer(whole(16, 1, low=1))
 
         def forward(self, x):
             return x @ (self.codes * self.scales).T, then(self)
 
-    ours, x = Layer(), whole(6, 32)
-    eager, run = copy.deepcopy(ours), compiled(ours, data_tiling="weights")
+    ours = Layer()
+    x = whole(6, 32)
+    eager = copy.deepcopy(ours)
+    run = compiled(ours, data_tiling="weights")
     for _ in range(2):
         with torch._inductor.config.patch(freezing=freezing), torch.no_grad(), launches() as kernels:
             assert_same((run(x), ours.state_dict()), (eager(x), eager.state_dict()), exact=True)

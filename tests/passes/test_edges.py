@@ -21,7 +21,8 @@ from tests.support import (
 )
 
 pytestmark = [pytest.mark.numeric, pytest.mark.compilers(machine_code=False)]
-BF16, INT8 = {"dtype": torch.bfloat16}, {"dtype": torch.int8}
+BF16 = {"dtype": torch.bfloat16}
+INT8 = {"dtype": torch.int8}
 needs_out_dtype = pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 can't trace addmm with out_dtype")
 
 
@@ -34,7 +35,8 @@ def test_a_moved_scale_skips_no_explicit_cast():
             F.linear(x.double(), (codes[3] * scales).double()),
         )
 
-    codes, scales = whole(4, 8, 16, low=-100, high=100, **INT8), torch.rand(8, 1, device=DEVICE) + 1
+    codes = whole(4, 8, 16, low=-100, high=100, **INT8)
+    scales = torch.rand(8, 1, device=DEVICE) + 1
     check(fn, torch.eye(16, device=DEVICE), codes, scales, exact=True)
 
 
@@ -59,7 +61,8 @@ def test_a_bound_beyond_an_integer_type_does_not_wrap():
         y = torch._int_mm(a, b)
         return y.to(torch.int8).clamp(-1000, 1000), y.to(torch.uint8).clamp_max(256), y.clamp(-(2**40), 3)
 
-    a, b = whole(20, 16, **INT8), whole(16, 8, **INT8)
+    a = whole(20, 16, **INT8)
+    b = whole(16, 8, **INT8)
     with launches() as kernels:
         got = compiled(fn)(a, b)
     y = torch._int_mm(a, b)
@@ -68,7 +71,8 @@ def test_a_bound_beyond_an_integer_type_does_not_wrap():
 
 
 def test_a_dynamic_bound_beyond_an_integer_type_does_not_wrap():
-    a, b = whole(260, 16, **INT8), whole(16, 8, **INT8)
+    a = whole(260, 16, **INT8)
+    b = whole(16, 8, **INT8)
     with launches() as kernels:
         got = compiled(lambda a, b: torch._int_mm(a, b).to(torch.int8).clamp(max=len(a)), dynamic=True)(a, b)
     assert kernels
@@ -104,7 +108,8 @@ def test_a_product_that_feeds_only_an_ignored_bias_is_dropped():
 
 def test_a_product_that_is_overwritten_is_dropped():
     def fn(x, w, v, c):
-        lost, also_lost = x @ w, (x @ v).relu()
+        lost = x @ w
+        also_lost = (x @ v).relu()
         return lost.copy_(c) @ w.T, also_lost.copy_(c) + x @ (2 * v)
 
     kernels = check(fn, whole(6, 16), whole(16, 8), whole(16, 8), whole(6, 8), exact=True)
@@ -114,8 +119,10 @@ def test_a_product_that_is_overwritten_is_dropped():
 @both_vendors
 def test_spare_programs_read_no_scales_past_the_last_expert(target):
     """The interpreter refuses a load past a tensor's storage."""
-    x, ends = whole(24, 32, **BF16), torch.tensor([8, 16, 24], dtype=torch.int32, device=DEVICE)
-    codes, scales = whole(3, 16, 32, **INT8), whole(3, 16, 1, **BF16)
+    x = whole(24, 32, **BF16)
+    ends = torch.tensor([8, 16, 24], dtype=torch.int32, device=DEVICE)
+    codes = whole(3, 16, 32, **INT8)
+    scales = whole(3, 16, 1, **BF16)
 
     def experts(x, codes, scales, ends):
         return torch._grouped_mm(x, (codes.bfloat16() * scales).mT, ends)
@@ -157,7 +164,9 @@ def test_products_with_out_dtype_that_we_leave_still_run():
             torch.addmm(c, a, b, torch.float32),
         )
 
-    c, a, b = whole(6, 8), whole(6, 16, **BF16), whole(16, 8, **BF16)
+    c = whole(6, 8)
+    a = whole(6, 16, **BF16)
+    b = whole(16, 8, **BF16)
     with launches() as kernels:
         got = compiled(fn)(c, a, b)
     assert len(kernels) == 1
@@ -222,7 +231,8 @@ def test_each_call_of_a_nested_region_is_reported(calls):
         def forward(self, x):
             return F.linear(x, self.weight).relu()
 
-    model, x = nn.Sequential(*(Block(16, 16) for _ in range(calls))).to(DEVICE), whole(4, 16)
+    model = nn.Sequential(*(Block(16, 16) for _ in range(calls))).to(DEVICE)
+    x = whole(4, 16)
     assert [entry["modules"] for entry in entries(model, x)] == [[str(i)] for i in range(calls)]
     for _ in "compiled", "cached":
         torch.compiler.reset()

@@ -55,7 +55,9 @@ def test_out_dtype(target):
             torch.bmm(a[None] * 3, b[None], torch.float32),
         )
 
-    c, a, b = rand(24), whole(20, 64, low=-90, high=90, **BF16), whole(64, 24, low=-90, high=90, **BF16)
+    c = rand(24)
+    a = whole(20, 64, low=-90, high=90, **BF16)
+    b = whole(64, 24, low=-90, high=90, **BF16)
     with launches() as kernels:
         got = compiled(fn, target)(c, a, b)
     product = a.double() @ b.double()
@@ -96,7 +98,9 @@ def test_experts_with_empty_and_ragged_groups(target):
         gate, up = torch._grouped_mm(x[rows], weights.transpose(1, 2), ends).chunk(2, -1)
         return gate.relu() * up
 
-    x, weights, rows = whole(30, 32, **BF16), whole(5, 48, 32, **BF16), whole(90, dtype=torch.int64, low=0, high=29)
+    x = whole(30, 32, **BF16)
+    weights = whole(5, 48, 32, **BF16)
+    rows = whole(90, dtype=torch.int64, low=0, high=29)
     run = compiled(experts, target)
     for ends in [0, 71, 71, 72, 90], [90, 90, 90, 90, 90], [0, 0, 0, 0, 90], [16, 32, 48, 64, 70]:
         with launches() as kernels:
@@ -109,7 +113,9 @@ def test_experts_with_empty_and_ragged_groups(target):
 
 @both_vendors
 def test_the_weight_gradient_of_experts(target):
-    a, b, ends = whole(96, 24, **BF16), whole(96, 16, **BF16), [7, 7, 80, 96]
+    a = whole(96, 24, **BF16)
+    b = whole(96, 16, **BF16)
+    ends = [7, 7, 80, 96]
     with launches() as kernels:
         got = compiled(lambda a, b, e: torch._grouped_mm(a.T, b, e), target)(
             a, b, torch.tensor(ends, dtype=torch.int32, device=DEVICE)
@@ -120,7 +126,8 @@ def test_the_weight_gradient_of_experts(target):
 
 
 def test_tf32_only_when_torch_allows_it():
-    a, b = whole(32, 32, low=4096, high=8191), torch.eye(32, device=DEVICE)
+    a = whole(32, 32, low=4096, high=8191)
+    b = torch.eye(32, device=DEVICE)
     (kernel,) = check(torch.mm, a, b, exact=True)
     assert not kernel.context.config.tf32
     torch.set_float32_matmul_precision("high")

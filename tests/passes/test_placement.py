@@ -17,7 +17,7 @@ def run_both(fn, *calls, target=AMD, dynamic=False, **options):
     """Assert that results and inputs end up as in eager. Returns the regions that ran in the last call."""
     run = compiled(fn, target, dynamic, **options)
     for args in calls:
-        ours, eager = ([each.clone() for each in args] for _ in range(2))
+        ours, eager = ([tensor.clone() for tensor in args] for _ in range(2))
         with torch.no_grad(), launches() as kernels:
             assert_same((run(*ours), ours), (fn(*eager), eager), exact=True)
     assert kernels or options.get("candidate") == "vendor", "no generated kernel ran"
@@ -38,8 +38,8 @@ def tower_args(*rows):
 def test_results_are_written_in_their_slices_of_a_cat_and_read_there(target, candidate):
     found = run_both(towers, tower_args(3, 6), target=target, candidate=candidate, cross_region=False)
     if candidate != "vendor":
-        assert [each.strides for region in found for each in region.outputs] == [(294, 49, 1)] * 3
-        assert (294, 49, 1) in [each.strides for each in found[-1].inputs]
+        assert [output.strides for region in found for output in region.outputs] == [(294, 49, 1)] * 3
+        assert (294, 49, 1) in [buffer.strides for buffer in found[-1].inputs]
 
 
 def test_a_cat_with_dynamic_rows_and_a_dynamic_piece():
@@ -53,7 +53,7 @@ def test_a_cat_with_dynamic_rows_and_a_dynamic_piece():
 @pytest.mark.parametrize(("dim", "placed"), [(0, True), (1, True), (2, False)])
 def test_a_stack_is_written_in_place_unless_that_would_scatter_its_elements(dim, placed):
     def fn(x, w):
-        return torch.stack([(x @ each).relu() for each in w], dim)
+        return torch.stack([(x @ tensor).relu() for tensor in w], dim)
 
     args = whole(9, 16), whole(3, 16, 24)
     run_both(fn, args)
@@ -67,12 +67,12 @@ def test_channels_last_branches_are_written_in_their_channels():
     x, a, b = (whole(*shape) for shape in [(2, 8, 3, 5), (12, 8, 1, 1), (4, 8, 1, 1)])
     args = x.contiguous(memory_format=torch.channels_last), a, b
     run_both(fn, args)
-    assert all("cat" in each.fused for each in findings(fn, *args))
+    assert all("cat" in finding.fused for finding in findings(fn, *args))
 
 
 def test_a_piece_that_is_needed_elsewhere_never_aliases_the_cat():
     def fn(x, w, rows):
-        returned, twice, changed, kept = ((x @ each).relu() for each in w)
+        returned, twice, changed, kept = ((x @ tensor).relu() for tensor in w)
         first = torch.cat([returned, twice, twice, changed], 1)
         second = torch.cat([kept, x], 1).index_put([rows], x.new_tensor(7.0))
         return first, returned, changed.index_put([rows], first[0, 0] + 9), second, (second[:, :16] + kept).sum(0)
@@ -98,14 +98,15 @@ def test_an_uneven_cat_along_k_is_read_from_its_parts(target, candidate):
     shapes = [(2, 7, 19), (2, 7, 3), (2, 7, 40), (24, 62), (24,), (10, 59)]
     found = run_both(fn, [whole(*shape, **HALF) for shape in shapes], target=target, candidate=candidate)
     if candidate != "vendor":
-        assert sorted([each.k for each in region.products] for region in found) == [[19, 3, 40], [19, 40]]
+        assert sorted([product.k for product in region.products] for region in found) == [[19, 3, 40], [19, 40]]
         assert all(region.sections[0].accumulators == 1 for region in found)
 
 
 @pytest.mark.parametrize("candidate", [0, "vendor"])
 def test_parts_are_rounded_once(candidate):
     """Each part's sum is beyond f16, and the whole is not."""
-    a, w = torch.full_like(whole(4, 8, **HALF), 200), torch.full_like(whole(16, 8, **HALF), 100)
+    a = torch.full_like(whole(4, 8, **HALF), 200)
+    w = torch.full_like(whole(16, 8, **HALF), 100)
     run_both(lambda a, b, w: torch.cat([a, b], 1) @ w, [a, 1 - a, w], candidate=candidate)
 
 
@@ -127,7 +128,7 @@ def test_in_place_updates_write_their_inputs(target, candidate):
     a, p, t, o, g, m = (whole(*shape) for shape in [(20, 20), (20, 24), (24, 20), (20, 24), (20, 16), (16, 24)])
     found = run_both(updates, [a, p, t.T, o, g, m], target=target, candidate=candidate, cross_region=False)
     if candidate != "vendor":
-        assert sum(each.mutated for region in found for each in region.outputs) == 4
+        assert sum(output.mutated for region in found for output in region.outputs) == 4
 
 
 @both_vendors
@@ -146,14 +147,15 @@ def test_in_place_updates_write_their_inputs(target, candidate):
 def test_an_update_stays_right_where_its_destination_is_still_needed(target, update):
     """There are several tiles, so one that overwrote x would spoil the others."""
     found = run_both(update, list(whole(3, 160, 160, low=-1, high=1)), target=target, candidate=0)
-    assert not any(each.mutated for region in found for each in region.outputs)
+    assert not any(output.mutated for region in found for output in region.outputs)
 
 
 def test_two_arguments_that_are_one_tensor():
     def fn(x, y, w):
         x.add_(y @ w)
 
-    x, w = whole(160, 160), whole(160, 160)
+    x = whole(160, 160)
+    w = whole(160, 160)
     want = x + x @ w
     with launches() as kernels:
         compiled(fn)(x, x.view(160, 160), w)
@@ -197,5 +199,5 @@ def test_gradients_flow_through_slices_and_parts():
 
     args = [whole(*shape).requires_grad_() for shape in [(9, 16), (9, 5), (16, 8), (16, 24), (21, 8)]]
     with launches() as kernels:
-        assert_same(*(torch.autograd.grad(each(*args), args) for each in (compiled(fn), fn)), exact=True)
+        assert_same(*(torch.autograd.grad(function(*args), args) for function in (compiled(fn), fn)), exact=True)
     assert kernels

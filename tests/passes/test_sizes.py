@@ -13,7 +13,9 @@ HALF = {"dtype": torch.float16}
 
 @both_vendors
 def test_one_graph_serves_every_row_count(target):
-    run, weight, tiles = compiled(lambda x, w: (x @ w.T).relu(), target, None), whole(256, 64, **HALF), set()
+    run = compiled(lambda x, w: (x @ w.T).relu(), target, None)
+    weight = whole(256, 64, **HALF)
+    tiles = set()
     counters.clear()
     for rows in 2, 7, 16, 17, 129, 4096:
         x = whole(rows, 64, **HALF)
@@ -38,7 +40,8 @@ def test_only_proven_ranges_decide_the_narrow_dimension(bounds, narrow, ranges):
 @both_vendors
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_rows_bits_do_not_depend_on_the_row_count(target, dynamic):
-    layer, x = nn.Sequential(nn.Linear(2048, 24), nn.GELU()).to(DEVICE), rand(70, 2048)
+    layer = nn.Sequential(nn.Linear(2048, 24), nn.GELU()).to(DEVICE)
+    x = rand(70, 2048)
     run = compiled(layer, target, dynamic, coverage="auto", batch_invariant=True)
     with torch.no_grad(), launches() as kernels:
         whole_batch, *parts = (run(x[:rows]) for rows in (70, 1, 5))

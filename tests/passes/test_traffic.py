@@ -12,7 +12,8 @@ ON_CHIP = ("retrieval.max", "retrieval.argmax", "retrieval.top-10", "k-means", "
 
 
 def repeated_piece(x, a, b):
-    y, z = (x @ a).relu(), (x @ b).relu()
+    y = (x @ a).relu()
+    z = (x @ b).relu()
     return torch.cat([y, z, z], 1).mT.contiguous().to(torch.int8)
 
 
@@ -58,7 +59,7 @@ def test_a_product_with_a_vector_that_inductor_sums_is_right(dtype):
     args = whole(200, 16, dtype=dtype), whole(16, 24, dtype=dtype), whole(24, dtype=dtype)
     with launches() as kernels:
         assert_same(compiled(fn, coverage="auto")(*args), fn(*args))
-    assert [each.context.region.n for each in regions(kernels)] == [24]
+    assert [kernel.context.region.n for kernel in regions(kernels)] == [24]
 
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 2)) for seed in range(14)])
@@ -68,7 +69,7 @@ def test_random_programs(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("problem", select(["other-models"], ["*"]), ids=lambda each: each.name)
+@pytest.mark.parametrize("problem", select(["other-models"], ["*"]), ids=lambda problem: problem.name)
 def test_other_models(problem):
     program = problem.program("meta")
     found = judge(program.function, *program.tensors)

@@ -29,7 +29,8 @@ class Outcome:
 
     @property
     def is_worse(self):
-        ours, theirs = self.ours, self.theirs
+        ours = self.ours
+        theirs = self.theirs
         return ours["launches"] > theirs["launches"] or ours["bytes"] > ALLOWANCE * theirs["bytes"]
 
     def __str__(self):
@@ -45,7 +46,8 @@ def count(fn, *args, target="sm_90", **kwargs):
 
 def judge(fn, *args, target="sm_90"):
     """The counts. If ours are worse for a reason that the cost model pays for, that is the excuse."""
-    found, whole = count(fn, *args, target=target), counts.traffic
+    found = count(fn, *args, target=target)
+    whole = counts.traffic
     if found.is_worse:
         with mock.patch.object(counts, "traffic", lambda spec, plan, at: whole(spec, replace(plan, split_k=1), at)):
             if found.ours["second_passes"] and not count(fn, *args, target=target).is_worse:
@@ -72,7 +74,8 @@ def judge_program(seed):
 def main(first, number):
     """Prints each program that is worse with no excuse, and goes on."""
     torch.set_num_threads(1)
-    failed, outcomes = 0, []
+    failed = 0
+    outcomes = []
     for seed in range(first, first + number):
         try:
             outcomes.append(found := judge_program(seed))
@@ -86,9 +89,9 @@ def main(first, number):
             failed += 1
             print(f"program {seed} FAILS: {failure}", source_of(program_of(seed)[:1]), sep="\n", flush=True)
     for key in "launches", "bytes":
-        ratios = torch.tensor([each.ours[key] / each.theirs[key] for each in outcomes if each.theirs[key]])
+        ratios = torch.tensor([outcome.ours[key] / outcome.theirs[key] for outcome in outcomes if outcome.theirs[key]])
         print(f"{key}, ours over Inductor's: geometric mean {ratios.log().mean().exp():.2f}")
-    print(f"{failed} of {number} programs failed, and {sum(bool(each.excuse) for each in outcomes)} were excused")
+    print(f"{failed} of {number} programs failed, and {sum(bool(outcome.excuse) for outcome in outcomes)} were excused")
     return bool(failed)
 
 

@@ -27,6 +27,8 @@ def test_every_candidate_holds_whole_runs(target, m, n, dtype, runs):
 
 
 def test_partial_results_count_once_for_each_run():
-    m, n, k = 1024, 2**20, 128
+    m = 1024
+    n = 2**20
+    k = 128
     work = summarise(reducing(product(m, n, k), n=128), Sizes(1, m, n, k))
     assert work.bytes == 2 * (m + n) * k + 4 * m * n // 128

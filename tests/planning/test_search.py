@@ -70,12 +70,14 @@ def test_every_candidate_is_either_ranked_or_removed_by_one_named_filter(target,
     region = product(*shape, dtype)
     (variant,) = plan_region(region, target).variants
     kept, every = (
-        [r.schedule for r in rank(Problem(region, target, variant.sizes), filtered=each)[0]] for each in (True, False)
+        [r.schedule for r in rank(Problem(region, target, variant.sizes), filtered=flag)[0]] for flag in (True, False)
     )
     removed = [schedule for removal in variant.removals if removal.final for schedule in removal.schedules]
     assert Counter(kept + removed) == Counter(every)
     assert not any(variant.schedule in removal.schedules for removal in variant.removals)
-    assert {(each.name, each.reason) for each in variant.removals} <= {(each.name, each.reason) for each in FILTERS}
+    assert {(removal.name, removal.reason) for removal in variant.removals} <= {
+        (rule.name, rule.reason) for rule in FILTERS
+    }
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])

@@ -61,7 +61,7 @@ def vision_arguments(images, places, width, make=meta):
 
 
 def specs_of(fn, *args, **options):
-    return [each.spec for each in findings(fn, *args, **options) if each.spec]
+    return [finding.spec for finding in findings(fn, *args, **options) if finding.spec]
 
 
 def widths_of(fn, *args, **options):

@@ -72,7 +72,8 @@ def gptq_by_index_expressions(packed, zeros, scale):
 
 @spelling(act_order_tensors)
 def act_order(packed, zeros, scale, g_idx):
-    codes, zeros = along_columns(packed).to(torch.int8), along_rows(zeros).to(torch.int8) + 1
+    codes = along_columns(packed).to(torch.int8)
+    zeros = along_rows(zeros).to(torch.int8) + 1
     return (scale[g_idx.long()] * (codes - zeros[g_idx.long()])).T
 
 
@@ -200,7 +201,8 @@ def mxfp4_tensors(n, k, dtype):
 def mxfp4(blocks, exponents):
     table = torch.tensor(E2M1, dtype=torch.bfloat16, device=blocks.device)
     values = table.new_empty(*blocks.shape[:-1], 32)
-    values[..., 0::2], values[..., 1::2] = table[(blocks & 15).int()], table[(blocks >> 4).int()]
+    values[..., 0::2] = table[(blocks & 15).int()]
+    values[..., 1::2] = table[(blocks >> 4).int()]
     return torch.ldexp(values, exponents.int()[..., None] - 127)
 
 

@@ -5,7 +5,9 @@ import torch.nn.functional as F
 
 from tests.support import meta
 
-TOKENS, VOCABULARY, WIDTH = 8192, 256000, 2304
+TOKENS = 8192
+VOCABULARY = 256000
+WIDTH = 2304
 LOGIT_BYTES = 2 * TOKENS * VOCABULARY
 
 
@@ -24,7 +26,8 @@ def k_means(x, centres):
 
 
 def clip(images, texts, scale):
-    logits, labels = images @ texts.T * scale.exp(), torch.arange(len(images), device=images.device)
+    logits = images @ texts.T * scale.exp()
+    labels = torch.arange(len(images), device=images.device)
     return (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
 
 

@@ -11,7 +11,10 @@ from torch_mma_backend.ir.program import Builder, Combine, Memory, Op, Reduction
 from torch_mma_backend.ir.region import Buffer, Groups, Product, Region, Section, Store, Types
 from torch_mma_backend.ir.sizes import Symbol, cdiv, is_static
 
-F16, BF16, F32, I8 = DType.F16, DType.BF16, DType.F32, DType.I8
+F16 = DType.F16
+BF16 = DType.BF16
+F32 = DType.F32
+I8 = DType.I8
 ROWS = Symbol("s0")
 _ROLES = {"off": ("", "", ""), "weights": ("", "weight", ""), "full": ("lhs", "rhs", "acc")}
 
@@ -35,12 +38,12 @@ def product(m, n, k, dtype=BF16, *, layout="nt", epilogue=(), weights=1, batch=1
     `epilogue` lists "bias", "residual", "gelu" and "output", which stores the value so far as well.
     """
     types = dtype if isinstance(dtype, Types) else types_of(dtype)
-    sizes, element, counter = (
-        {"b": batch, "g": groups, "m": m, "n": n, "k": k},
-        storage_dtype(types.lhs),
-        itertools.count(),
-    )
-    inputs, outputs, batched = [], [], "b" * (batch != 1)
+    sizes = {"b": batch, "g": groups, "m": m, "n": n, "k": k}
+    element = storage_dtype(types.lhs)
+    counter = itertools.count()
+    inputs = []
+    outputs = []
+    batched = "b" * (batch != 1)
 
     def tensor(buffers, dtype, axes, role=""):
         name = f"{'in' if buffers is inputs else 'out'}{len(buffers)}"
@@ -48,7 +51,8 @@ def product(m, n, k, dtype=BF16, *, layout="nt", epilogue=(), weights=1, batch=1
         if not encoding:
             buffers.append(Buffer.dense(name, dtype, *(sizes[axis] for axis in axes)))
             return Memory(name, Access.of(tuple(spread(axis, sizes[axis])[0] for axis in axes), buffers[-1].strides))
-        lead, axes = axes[:-2], "".join(sorted(axes[-2:], key="mkn".index))
+        lead = axes[:-2]
+        axes = "".join(sorted(axes[-2:], key="mkn".index))
         along = zip((sizes[axes[dim]] for dim in encoding.inner_dims), encoding.inner_tiles, strict=True)
         counts = [cdiv(size, tile) if is_static(size) else Symbol(f"d{next(counter)}") for size, tile in along]
         buffers.append(Buffer.dense(name, dtype, *(sizes[axis] for axis in lead), *counts, *encoding.memory_shape))
@@ -58,7 +62,10 @@ def product(m, n, k, dtype=BF16, *, layout="nt", epilogue=(), weights=1, batch=1
     def load(dtype, axes, role=""):
         return Op("load", dtype, memory=tensor(inputs, dtype, axes, role))
 
-    roles, builder, wide, stores = _ROLES[tiling], Builder(), accumulator_dtype(element), []
+    roles = _ROLES[tiling]
+    builder = Builder()
+    wide = accumulator_dtype(element)
+    stores = []
     lhs = load(element, batched + {"n": "mk", "t": "km"}[layout[0]], roles[0])
     rhs_axes = batched + "g" * bool(groups) + {"n": "kn", "t": "nk"}[layout[1]]
     products = tuple(Product((lhs,), (load(element, rhs_axes, roles[1]),), k, i) for i in range(weights))
@@ -86,9 +93,12 @@ def product(m, n, k, dtype=BF16, *, layout="nt", epilogue=(), weights=1, batch=1
 
 def reducing(region, **runs):
     """The same product, of which only the maxima of runs are stored: `n=128` for runs of 128 columns."""
-    section, builder = region.sections[0], Builder()
+    section = region.sections[0]
+    builder = Builder()
     value = builder.cast(builder.splice(section.epilogue)[section.stores[0].value], F32)
-    sizes, stores, outputs = {"m": region.m, "n": section.n}, [], []
+    sizes = {"m": region.m, "n": section.n}
+    stores = []
+    outputs = []
     for axis, run in runs.items():
         (other,) = set(sizes) - {axis}
         count = cdiv(sizes[axis], run) if is_static(sizes[axis]) else Symbol(f"{axis}_runs")

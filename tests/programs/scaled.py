@@ -21,7 +21,8 @@ def fp8(rows, k, dtype):
 
 def blocks(rows, k, dtype, height):
     """Codes, a scale for each `height` by 128 of them, and the values."""
-    codes, scales = fp8(rows, k, dtype), torch.rand(-(-rows // height), -(-k // 128)) + 0.5
+    codes = fp8(rows, k, dtype)
+    scales = torch.rand(-(-rows // height), -(-k // 128)) + 0.5
     spread = scales.repeat_interleave(height, 0).repeat_interleave(128, 1)[:rows, :k]
     return codes.to(DEVICE), scales.to(DEVICE), (codes.double() * spread).to(DEVICE)
 

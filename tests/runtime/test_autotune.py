@@ -27,7 +27,8 @@ def setting(target=NVIDIA, **flags):
 
 def ticking(*times):
     """The candidates take these times, in the order in which they are first timed."""
-    remaining, known = itertools.chain(times, itertools.repeat(99.0)), {}
+    remaining = itertools.chain(times, itertools.repeat(99.0))
+    known = {}
 
     def clock(call):
         if call.schedule not in known:
@@ -41,7 +42,9 @@ def ticking(*times):
 @pytest.mark.parametrize("vendor_wins", [True, False])
 def test_the_faster_is_kept_and_timed_once(vendor_wins):
     spec, variant, planned, args = setting()
-    before, state, clock = [each.clone() for each in args], torch.get_rng_state(), ticking(4 if vendor_wins else 6, 5)
+    before = [tensor.clone() for tensor in args]
+    state = torch.get_rng_state()
+    clock = ticking(4 if vendor_wins else 6, 5)
     choices = [autotune.decide(spec, variant, planned, args, clock) for _ in range(2)]
     assert [choice.schedule for choice in choices] == [VENDOR if vendor_wins else variant.schedule] * 2
     assert clock.call_count == 4 * clocks._ROUNDS
@@ -57,7 +60,10 @@ def test_max_autotune_times_the_best_few_and_the_default_mode_reuses_the_result(
     with mock.patch.dict("os.environ", FORCE_COLOR="1", TERM="xterm"):
         assert autotune.decide(spec, variant, planned, args, ticking(5, 5, 1)).schedule == candidates[2]
     assert "Tuning mma_bf16" in capsys.readouterr().err
-    assert any(config.dependent_launch for each in candidates for config in each.configs) == spec.target.arch.has_pdl
+    assert (
+        any(config.dependent_launch for schedule in candidates for config in schedule.configs)
+        == spec.target.arch.has_pdl
+    )
     assert autotune.decide(*setting(target), clock=None).schedule == candidates[2]
 
 

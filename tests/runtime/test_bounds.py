@@ -59,7 +59,8 @@ def test_a_casts_bound_holds(dtype):
 )
 @pytest.mark.compilers(machine_code=False)
 def test_the_size_of_the_blocks_changes_nothing(case):
-    target, calls = lookup(NVIDIA), []
+    target = lookup(NVIDIA)
+    calls = []
     call = case.programs(target, "cpu", reduced=True)[0]
 
     def record(region, variant, failures, *args):
@@ -70,7 +71,8 @@ def test_the_size_of_the_blocks_changes_nothing(case):
         torch.compile(call.function, backend="mma", options=options_of(case, 0, target))(*call.tensors)
     assert calls
     for region, args in calls:
-        whole, in_blocks = Scratch(region, args), Scratch(region, args)
+        whole = Scratch(region, args)
+        in_blocks = Scratch(region, args)
         for scratch in whole, in_blocks:
             scratch.fill(Values.WHOLE)
         oracle = Oracle(region, whole.args)

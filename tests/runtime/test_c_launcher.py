@@ -33,11 +33,15 @@ def test_the_driver_gets_what_we_mean_by_the_shortcut_and_by_tritons_own_way(tmp
                     ours["box"][-1] = descriptor["box"][-1]
                 assert launch["got"] == launch["meant"], name
     scenes = seen["plain"]
-    assert [each["sizes"] for each in descriptors(*scenes["TMA"], "got")] == [[4099, 1024], [2048, 1024], [4099, 2048]]
+    assert [descriptor["sizes"] for descriptor in descriptors(*scenes["TMA"], "got")] == [
+        [4099, 1024],
+        [2048, 1024],
+        [4099, 2048],
+    ]
     assert not descriptors(*scenes["misaligned for TMA"], "got")
     assert [launch["got"]["pdl"] for launch in scenes["split K with PDL"]] == [True, True]
     assert 2**31 + 5 in scenes["64-bit sizes"][0]["got"]["parameters"]
 
 
 def descriptors(launch, side):
-    return [each for each in launch[side]["parameters"] if isinstance(each, dict)]
+    return [parameter for parameter in launch[side]["parameters"] if isinstance(parameter, dict)]

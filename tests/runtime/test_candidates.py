@@ -64,7 +64,7 @@ def failing(when, error=RuntimeError):
     with mock.patch.object(triton, "compile", compile_), warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         yield
-    assert len([each for each in seen if "could not be compiled" in str(each.message)]) == 1
+    assert len([warning for warning in seen if "could not be compiled" in str(warning.message)]) == 1
 
 
 @both_vendors
@@ -97,7 +97,10 @@ def test_the_next_candidate_steps_in(error):
 @pytest.mark.parametrize("survivor", ["the next", "vendor", None])
 def test_a_failure_of_our_own_code_generation_is_a_failed_candidate(error, survivor):
     """The passes try the planned kernels first, so this is what a graph from Inductor's cache would meet."""
-    generate, seen, run, args = module.generate, [], compiled(layer, coverage="auto"), arguments()
+    generate = module.generate
+    seen = []
+    run = compiled(layer, coverage="auto")
+    args = arguments()
     run(*args)
     forget_kernels()
 
@@ -120,7 +123,9 @@ def test_a_failure_of_our_own_code_generation_is_a_failed_candidate(error, survi
 
 
 def test_one_range_that_cannot_be_generated_leaves_the_others_their_kernels():
-    generate, run, args = module.generate, compiled(layer, dynamic=True), arguments()
+    generate = module.generate
+    run = compiled(layer, dynamic=True)
+    args = arguments()
     run(*args)
     forget_kernels()
 
@@ -172,7 +177,9 @@ def test_a_later_call_whose_own_machine_code_fails_steps_down_too():
 )
 def test_poor_machine_code_counts_against_a_candidate(flaw, words):
     spec = spec_for(product(64, 65536, 128), "sm_90")
-    (variant,), original, calls = spec.plan.variants, compiler.inspect_kernel, []
+    (variant,) = spec.plan.variants
+    original = compiler.inspect_kernel
+    calls = []
 
     def inspect(kernel):
         calls.append(kernel)

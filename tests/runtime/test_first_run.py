@@ -88,7 +88,8 @@ def test_stores_that_meet_drop_no_kernel(positions):
 @pytest.mark.parametrize("cut", ["rows", "K on the left", "K on the right"])
 def test_the_vendor_gets_no_layout_whose_contiguous_axis_the_groups_cut(cut):
     """ATen's GroupMMCommon.cuh asserts on the device that such a group starts at a multiple of 16 bytes."""
-    grouped_mm, calls = torch.ops.aten._grouped_mm, []
+    grouped_mm = torch.ops.aten._grouped_mm
+    calls = []
     fn, a, b = {
         "rows": (lambda a, b, ends: grouped_mm(a.T.contiguous(), b.mT, ends), (32, 64), (4, 16, 32)),
         "K on the left": (lambda a, b, ends: grouped_mm(a.T.contiguous().T, b, ends), (32, 64), (64, 16)),
@@ -106,7 +107,8 @@ def test_the_vendor_gets_no_layout_whose_contiguous_axis_the_groups_cut(cut):
 
 
 def test_a_vendor_that_raises_a_value_error_is_dropped():
-    run, args = compiled(lambda x, w: F.linear(x, w), NVIDIA, coverage="auto"), linear()
+    run = compiled(lambda x, w: F.linear(x, w), NVIDIA, coverage="auto")
+    args = linear()
     want = run(*args)
     with (
         autotuning(lambda kind: 1.0 if kind == "vendor" else 2.0),
@@ -125,7 +127,9 @@ def test_the_launches_of_autotuning_are_not_counted():
 @pytest.mark.skipif(bool(GPU), reason="it models the CUDA runtime")
 def test_a_rank_touches_only_its_own_gpu(monkeypatch):
     """torch's own guards run over a model of the runtime, in which a new thread starts on GPU 0."""
-    rank, state, touched = 3, threading.local(), set()
+    rank = 3
+    state = threading.local()
+    touched = set()
     state.device = rank
 
     def current():
@@ -154,7 +158,9 @@ def test_a_rank_touches_only_its_own_gpu(monkeypatch):
 
 def test_timings_take_turns_so_that_a_drift_or_a_spike_decides_nothing():
     spec, variant, planned, args = setting()
-    schedules, order, ticks = autotune.candidates(spec, variant, planned.schedule), [], itertools.count()
+    schedules = autotune.candidates(spec, variant, planned.schedule)
+    order = []
+    ticks = itertools.count()
 
     def clock(call):
         """The GPU speeds up as it wakes, and the best candidate's first turn meets other work."""
@@ -180,7 +186,8 @@ def test_ranks_that_time_side_by_side_end_up_with_the_same_kernel():
     spec, variant, planned, args = setting()
     schedules = autotune.candidates(spec, variant, planned.schedule)
     ours, theirs = (tuning.TuningFile(tuning.default_path()) for _ in range(2))
-    slow, finished = ticking(9, 1), []
+    slow = ticking(9, 1)
+    finished = []
 
     def while_another_rank_finishes(call):
         if not finished:

@@ -19,7 +19,9 @@ def lookup(table, rows, weight):
 @pytest.mark.parametrize("candidate", ["auto", "vendor"])
 def test_one_bad_index_traps_and_nothing_outside_the_table_is_read(target, candidate):
     """The interpreter has another message for a load outside the arguments."""
-    table, rows, weight = whole(50, 32), torch.arange(-35, 35), whole(32, 16)
+    table = whole(50, 32)
+    rows = torch.arange(-35, 35)
+    weight = whole(32, 16)
     run = compiled(lookup, target, candidate=candidate)
     assert torch.equal(run(table, rows, weight), lookup(table, rows, weight))
     for position, bad in (0, 50), (69, -51), (33, 2**32 + 1):
@@ -44,6 +46,7 @@ def test_spare_programs_read_no_scale_past_the_last_expert(target):
     def experts(x, codes, scales, ends):
         return F.grouped_mm(x, (codes.to(x.dtype) * scales).mT, offs=ends)
 
-    x, scales = whole(24, 32, dtype=torch.bfloat16), whole(3, 16, 1, dtype=torch.bfloat16)
+    x = whole(24, 32, dtype=torch.bfloat16)
+    scales = whole(3, 16, 1, dtype=torch.bfloat16)
     ends = torch.tensor([8, 16, 24], dtype=torch.int32, device=DEVICE)
     check(experts, x, whole(3, 16, 32, dtype=torch.int8), scales, ends, target=target, exact=True)

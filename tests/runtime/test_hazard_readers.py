@@ -15,7 +15,8 @@ from torch_mma_backend.targets.hazards import PACKED_ADD
 FROM_R8 = "HGMMA.64x64x16.F32 R24, R8, gdesc[UR4], R24, gsb0"
 FROM_R12 = FROM_R8.replace("R8", "R12")
 FROM_SHARED = "HGMMA.64x64x16.F32 R24, gdesc[UR4], R24, gsb0"
-LOOP, AGAIN = ".L_x_0:", "@P0 BRA `(.L_x_0)"
+LOOP = ".L_x_0:"
+AGAIN = "@P0 BRA `(.L_x_0)"
 
 
 def wait(left):

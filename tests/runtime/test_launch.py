@@ -28,7 +28,7 @@ def test_a_launch_follows_the_device_and_stream_and_loads_once(target):
         for driver.device, driver.stream in (0, 7), (1, 9), (0, 11):
             run(*args)
     assert [(launch.device, launch.stream) for launch in driver.launches] == [(0, 7), (1, 9), (0, 11)]
-    assert driver.launches[0].args == tuple(each.data_ptr() for each in args)
+    assert driver.launches[0].args == tuple(tensor.data_ptr() for tensor in args)
     assert [device for _, device in driver.loads] == [0, 1]
 
 

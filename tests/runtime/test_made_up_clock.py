@@ -22,7 +22,9 @@ def arguments():
 
 
 def test_the_clock_decides_inside_the_block_and_the_users_file_is_left_alone():
-    run, args, path = compiled(layer, NVIDIA, coverage="auto"), arguments(), tuning.default_path()
+    run = compiled(layer, NVIDIA, coverage="auto")
+    args = arguments()
+    path = tuning.default_path()
     path.write_text("not to be read")
     kinds = []
     for clock, winner in (None, "tiled"), (lambda kind: kinds.append(kind) or len(kind) ** -1, "vendor"):
@@ -50,7 +52,8 @@ def test_each_launch_has_an_order_of_its_own():
         return [BUILDER.set_grid_idx(x, 0, 0) or BUILDER.grid_idx[0] for x in range(8)]
 
     with autotuning(), autotuning():
-        first, second = order(), order()
+        first = order()
+        second = order()
     assert first != second
     assert sorted(first) == sorted(second) == order()
 

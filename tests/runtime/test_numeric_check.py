@@ -90,7 +90,8 @@ def test_a_kernel_that_is_broken_on_purpose_is_caught(case):
         call = case.programs(target, DEVICE, reduced=not GPU)[0]
     except NotOnTarget as reason:
         pytest.skip(str(reason))
-    checks, fault = {}, NumericCheck.fault
+    checks = {}
+    fault = NumericCheck.fault
 
     def spy(check, schedule):
         checks[check] = schedule
@@ -103,7 +104,8 @@ def test_a_kernel_that_is_broken_on_purpose_is_caught(case):
         assert checks
         for sound, schedule in checks.items():
             assert sound.fault(schedule) is None
-            region, launch = sound.spec.region, numeric_check.build(sound.spec, sound.variant, schedule)
+            region = sound.spec.region
+            launch = numeric_check.build(sound.spec, sound.variant, schedule)
             for position in range(len(region.inputs), len(region.buffers)):
                 for spoil in zeros, one_wrong_tile, a_wrong_scale:
                     with mock.patch.object(numeric_check, "build", return_value=spoiling(launch, spoil, position)):
@@ -145,7 +147,8 @@ def test_a_wrong_kernel_never_serves(how, request):
     options = {"batch_invariant": {"batch_invariant": True}, "one candidate": {"candidate": 1}}.get(how, {})
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     torch.use_deterministic_algorithms(how == "deterministic")
-    run, args = compiled(layer, NVIDIA, coverage="auto", **options), arguments()
+    run = compiled(layer, NVIDIA, coverage="auto", **options)
+    args = arguments()
     with autotuning():
         if how == "from a tuning file":
             with mock.patch.object(passed, "add"):  # as on the machine that the file came from
@@ -161,7 +164,10 @@ def test_a_wrong_kernel_never_serves(how, request):
 @pytest.mark.compilers(machine_code=False)
 @pytest.mark.parametrize("is_sound", [True, False])
 def test_the_scratch_tensors_are_freed_at_once(is_sound):
-    run, args, made, init = compiled(layer, NVIDIA, coverage="auto"), arguments(), [], Scratch.__init__
+    run = compiled(layer, NVIDIA, coverage="auto")
+    args = arguments()
+    made = []
+    init = Scratch.__init__
     run(*args)
 
     def spy(scratch, *rest):
@@ -187,7 +193,8 @@ def test_if_the_vendors_path_is_wrong_too_torch_itself_serves():
 
 @pytest.mark.compilers(machine_code=False)
 def test_a_pass_is_remembered_by_later_processes_and_a_failure_is_not():
-    run, args = compiled(layer, NVIDIA, candidate=0), arguments()
+    run = compiled(layer, NVIDIA, candidate=0)
+    args = arguments()
 
     def checks_in_a_new_process():
         loader.reopen()
@@ -211,7 +218,9 @@ def test_the_machine_code_for_a_later_misaligned_call_is_checked_too(warmed):
         return (w @ columns).relu()
 
     forget_kernels()
-    w, aligned, odd = whole(32, 16, **BF16), whole(16, 32, **BF16), whole(16, 19, **BF16)
+    w = whole(32, 16, **BF16)
+    aligned = whole(16, 32, **BF16)
+    odd = whole(16, 19, **BF16)
     torch._dynamo.mark_dynamic(aligned, 1, min=17, max=32)
     run = compiled(fn, AMD, dynamic=None, candidate=0)
     with autotuning():
@@ -262,7 +271,8 @@ def test_each_output_tells_after_a_norm_whose_sums_are_not_exact(head):
     def fn(x, gain, w):
         return head(F.linear(F.rms_norm(x, (512,), gain, 1e-6), w))
 
-    shares, run = [], Oracle.run
+    shares = []
+    run = Oracle.run
     with autotuning(), mock.patch.object(Oracle, "run", lambda oracle: run(oracle) or shares.append(oracle.shares)):
         compiled(fn, NVIDIA, candidate=0)(rand(8, 512, **BF16), rand(512, **BF16), rand(640, 512, **BF16))
     assert len(shares) <= 2 and min(shares[-1]) > 0.4

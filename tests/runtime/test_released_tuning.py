@@ -31,7 +31,7 @@ def winner(spec, variant):
 
 def test_it_opens_whole():
     written = json.loads(RELEASED.read_text())["records"]
-    assert [len(times) for times in tuning.read(RELEASED).values()] == [len(each["times"]) for each in written]
+    assert [len(times) for times in tuning.read(RELEASED).values()] == [len(record["times"]) for record in written]
 
 
 @pytest.mark.parametrize("target", ["sm_90", pytest.param("gfx942", marks=pytest.mark.slow)])

@@ -28,7 +28,8 @@ from torch_mma_backend.tools.measure import graph_clock
 
 pytestmark = [pytest.mark.seam, pytest.mark.skipif(bool(GPU), reason="it stands in for a GPU")]
 
-SHAPE, DEFAULT = (16, 1024, 256), {"tuned": True, "autotune_vendor": True}
+SHAPE = (16, 1024, 256)
+DEFAULT = {"tuned": True, "autotune_vendor": True}
 
 
 def setting(target="sm_90"):
@@ -66,7 +67,7 @@ def test_a_short_kernels_best_three_and_the_vendor_are_chained_through_more_weig
         assert len(weights) == len(graph.launches)
         assert len(weights) * args[1].nbytes >= 2 * spec.target.l2_bytes
         assert len(activations) == 1
-        assert not {each.data_ptr() for each in args} & (activations | weights)
+        assert not {tensor.data_ptr() for tensor in args} & (activations | weights)
         assert (graph.mode, graph.thread is threading.main_thread()) == ("thread_local", False)
     assert len({graph.pool() for graph in device.graphs}) == 1
     held = {graph.random_state for graph in device.graphs}

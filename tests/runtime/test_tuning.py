@@ -24,7 +24,8 @@ from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.tools.cli import main
 
 FORMAT_1 = Path(__file__).with_name("tuning_format_1.json")
-KEY, TIMES = tuning.Key("chip", "3.8.0", "problem"), {VENDOR: 2.5, tiled((16, 32, 64)): None}
+KEY = tuning.Key("chip", "3.8.0", "problem")
+TIMES = {VENDOR: 2.5, tiled((16, 32, 64)): None}
 fork = multiprocessing.get_context("fork")
 
 
@@ -152,7 +153,7 @@ def test_every_schedule_that_is_written_can_be_read(target):
     times = {}
     for shape in (1, 512, 4096), (16, 512, 4096), (2048, 2048, 2048):
         spec = spec_for(product(*shape), target)
-        times |= {each.schedule: 1.5 for each in rank(spec.problem(spec.plan.variants[0]))[0]}
+        times |= {candidate.schedule: 1.5 for candidate in rank(spec.problem(spec.plan.variants[0]))[0]}
     tuning.merge_into(tuning.default_path(), {KEY: times})
     assert tuning.read(tuning.default_path()) == {KEY: times}
 

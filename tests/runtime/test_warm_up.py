@@ -44,7 +44,8 @@ def nothing_compiles_or_is_timed():
 )
 def test_a_hundred_new_row_counts_compile_nothing(fn):
     forget_kernels()
-    run, w = compiled(fn, dynamic=None), rand(16, 16, dtype=torch.float16)
+    run = compiled(fn, dynamic=None)
+    w = rand(16, 16, dtype=torch.float16)
     torch._dynamo.mark_dynamic(x := rand(32, 16, dtype=torch.float16), 0)
     run(x, w)
     state = torch.get_rng_state()
@@ -61,7 +62,8 @@ def test_a_hundred_new_row_counts_compile_nothing(fn):
 @pytest.mark.seam
 @pytest.mark.skipif(bool(GPU), reason="it stands in for a GPU")
 def test_each_range_is_timed_at_its_own_size_and_loaded(monkeypatch, capsys):
-    timed, time_candidates = [], autotune.time_candidates
+    timed = []
+    time_candidates = autotune.time_candidates
     monkeypatch.setattr(autotune, "device_clock", lambda call: 9.0 if call.schedule == VENDOR else 5.0)
     monkeypatch.setattr(
         autotune,
@@ -75,10 +77,11 @@ def test_each_range_is_timed_at_its_own_size_and_loaded(monkeypatch, capsys):
         with mock.patch.dict("os.environ", FORCE_COLOR="1", TERM="xterm"):
             mma.warm_up()
         assert "Warming up" in capsys.readouterr().err
-        called = next(each for each in spec.plan.variants if each.covers((("m", 40),)))
-        assert timed == [40, *(each.sizes.m for each in spec.plan.variants if each is not called)]
+        called = next(variant for variant in spec.plan.variants if variant.covers((("m", 40),)))
+        assert timed == [40, *(variant.sizes.m for variant in spec.plan.variants if variant is not called)]
         assert len(timed) > 2
-        loads, driver.launches = len(driver.loads), []
+        loads = len(driver.loads)
+        driver.launches = []
         with nothing_compiles_or_is_timed():
             for rows in [*range(1, 2000, 20), 2**24]:
                 run(*tensors(rows, 128, 64, device="meta"), rows)

@@ -47,7 +47,7 @@ def example(name, make):
     """`make(*shape, dtype=...)` makes a tensor."""
     function, inputs, dynamic = PROGRAMS[name]
     args = [make(*shape, dtype=dtype) for shape, dtype in inputs]
-    for each in args:
-        if dynamic and each.shape[0] == args[0].shape[0]:
-            torch._dynamo.mark_dynamic(each, 0)
+    for tensor in args:
+        if dynamic and tensor.shape[0] == args[0].shape[0]:
+            torch._dynamo.mark_dynamic(tensor, 0)
     return function, args

@@ -21,7 +21,8 @@ from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.testing import assert_accurate, count_matmuls
 
 pytestmark = pytest.mark.numeric
-F16, BF16 = torch.float16, torch.bfloat16
+F16 = torch.float16
+BF16 = torch.bfloat16
 
 
 def by_vendor(fn, *args, target=NVIDIA, dynamic=False, **options):
@@ -155,12 +156,15 @@ def test_a_linear_layer_is_eagers_one_call_with_a_vector_for_its_bias(rows):
 
 
 def out_dtype(target):
-    a, b = whole(8, 512, dtype=BF16, low=1), whole(512, 16, dtype=BF16, low=1)
+    a = whole(8, 512, dtype=BF16, low=1)
+    b = whole(512, 16, dtype=BF16, low=1)
     return lambda a, b: torch.mm(a, b, out_dtype=torch.float32), (a, b), a.float() @ b.float()
 
 
 def fp8(target, scales, n=32, k=64, bias=True):
-    a, b, c = whole(8, k, dtype=fp8_of(target)), whole(n, k, dtype=fp8_of(target)), whole(n, dtype=BF16)
+    a = whole(8, k, dtype=fp8_of(target))
+    b = whole(n, k, dtype=fp8_of(target))
+    c = whole(n, dtype=BF16)
     sa, sb = (2.0 ** whole(*shape) for shape in scales)
     want = (a.double() @ b.double().T * sa * sb + c * bias).to(BF16).relu()
 
@@ -176,18 +180,21 @@ def computed_scales(target):
 
 
 def block_scaled(first, second, scale_a, scale_b):
-    (a, _, wide_a), (b, _, wide_b) = first, second
+    a, _, wide_a = first
+    b, _, wide_b = second
     want = (wide_a.double() @ wide_b.double().T).to(BF16)
     return lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb, out_dtype=BF16), (a, b, scale_a, scale_b), want
 
 
 def blocks_of_128(target):
-    first, second = blocks(16, 512, fp8_of(target), 1), blocks(256, 512, fp8_of(target), 128)
+    first = blocks(16, 512, fp8_of(target), 1)
+    second = blocks(256, 512, fp8_of(target), 128)
     return block_scaled(first, second, first[1].T.contiguous().T, second[1].T)
 
 
 def microscaled(target, bits):
-    first, second = mx(128, 128, bits, target), mx(128, 128, bits, target)
+    first = mx(128, 128, bits, target)
+    second = mx(128, 128, bits, target)
     return block_scaled(first, second, first[1], second[1])
 
 
@@ -282,6 +289,7 @@ def test_where_it_cannot_stand_in_the_report_says_why():
 
 
 def test_assert_accurate_accepts_a_region_that_chose_the_vendor():
-    model, x = nn.Sequential(nn.Linear(64, 32), nn.GELU()).to(DEVICE, F16), rand(8, 64, dtype=F16)
+    model = nn.Sequential(nn.Linear(64, 32), nn.GELU()).to(DEVICE, F16)
+    x = rand(8, 64, dtype=F16)
     count = assert_accurate(model, x, target=AMD, options={"mma.candidate": "vendor"}).matmuls
     assert (count.flops, count.delegated_flops) == (0, 2 * 8 * 64 * 32)

@@ -22,7 +22,8 @@ def device(name, isa, capability, units, l2, megahertz=None):
     )
     if megahertz:
         core, memory, found.memory_bus_width = megahertz
-        found.clock_rate, found.memory_clock_rate = 1000 * core, 1000 * memory
+        found.clock_rate = 1000 * core
+        found.memory_clock_rate = 1000 * memory
     return found
 
 
@@ -81,7 +82,8 @@ def test_a_detected_target_can_be_rebuilt_from_its_sizes():
 
 def test_peaks():
     assert all(t.peak(dtype) > 0 for t in (TARGETS | SIBLINGS).values() for dtype in DType)
-    h100, mi300 = TARGETS["sm_90"], TARGETS["gfx942"]
+    h100 = TARGETS["sm_90"]
+    mi300 = TARGETS["gfx942"]
     assert h100.peak(DType.E4M3) == pytest.approx(1979e12)
     assert h100.peak(DType.F32) == h100.vector_peak < h100.peak(DType.TF32)
     assert mi300.peak(DType.E4M3) == mi300.peak(DType.F16) < mi300.peak(DType.E4M3FNUZ)
@@ -143,7 +145,9 @@ def test_rates_follow_the_device_and_reach_another_process(name, isa, units, clo
 
 
 def test_zeros_keep_the_nominal_rates_and_clocks_are_no_part_of_a_tuning_key():
-    silent, slow = (from_device(device("H100 SXM", "", 90, 132, 0, each)) for each in ((0, 0, 0), (990, 1000, 5120)))
+    silent, slow = (
+        from_device(device("H100 SXM", "", 90, 132, 0, reading)) for reading in ((0, 0, 0), (990, 1000, 5120))
+    )
     assert silent == TARGETS["sm_90"]
     assert slow.vector_peak == pytest.approx(silent.vector_peak / 2)
     spec = Spec(product(8, 64, 64), Chip.of(slow))

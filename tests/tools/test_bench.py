@@ -51,7 +51,8 @@ def bench(*peers, sweep=False):
 
 def test_a_run_its_file_its_plots_and_its_resumption(tmp_path, capsys):
     pytest.importorskip("matplotlib")
-    file, problems = tmp_path / "results.json", [problem("first"), problem("second", 1)]
+    file = tmp_path / "results.json"
+    problems = [problem("first"), problem("second", 1)]
     with launches() as kernels:
         assert suite.run(bench("eager", "inductor"), problems[:1], file) == 0
     assert len(kernels) > 2, "weights are rotated"
@@ -59,13 +60,15 @@ def test_a_run_its_file_its_plots_and_its_resumption(tmp_path, capsys):
     rows = json.loads(file.read_text())["problems"]
     assert [row["times_us"] for row in rows] == [{"mma": 2, "eager": 3, "inductor": 4}, {"mma": 2, "eager": 3}]
     assert "Geometric mean over 2: 1.500" in capsys.readouterr().out
-    assert {"ratios.png", "roofline.png"} <= {each.name for each in tmp_path.iterdir()}
+    assert {"ratios.png", "roofline.png"} <= {file.name for file in tmp_path.iterdir()}
     with pytest.raises(MmaError, match="its sweep was False"):
         suite.run(bench(sweep=True), problems, file, resume=True)
 
 
 def test_a_wrong_result_gets_no_time(capsys):
-    with mock.patch.object(Bench, "_ours", lambda self, each: lambda *tensors: [1.01 * each.function(*tensors)[0]]):
+    with mock.patch.object(
+        Bench, "_ours", lambda self, program: lambda *tensors: [1.01 * program.function(*tensors)[0]]
+    ):
         assert suite.run(bench("eager"), [problem()]) == 1
     assert "tiny, mma: wrong" in capsys.readouterr().out
 
@@ -109,7 +112,7 @@ def test_the_speed_up_is_against_the_fastest_peer(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     "damage",
-    [{"times_us": {"mma": each}} for each in ("x", 0, 10**400, None)]
+    [{"times_us": {"mma": wrong}} for wrong in ("x", 0, 10**400, None)]
     + [{"times_us": 1}, {"ran": [1]}, {"phase": None}],
 )
 def test_a_damaged_file_is_not_resumed(damage, tmp_path):
@@ -165,9 +168,9 @@ def test_the_graph_clock_divides_by_what_it_captured():
 
 def test_there_are_79_problems_and_each_has_a_reference():
     assert len(matmuls()) == 79
-    for each in matmuls():
-        if "experts" not in each.name:  # their groups have no sizes on the meta device
-            program = each.program("meta")
+    for problem in matmuls():
+        if "experts" not in problem.name:  # their groups have no sizes on the meta device
+            program = problem.program("meta")
             assert [t.shape for t in program.reference()] == [t.shape for t in program.function(*program.tensors)]
 
 
@@ -181,12 +184,12 @@ def test_the_reference_of_experts_is_a_product_for_each_group():
 
 def test_the_small_suite_has_weights_under_15m_elements_at_up_to_256_rows():
     problems = select(["small"], ["*"])
-    assert len({each.name for each in problems}) == 60
-    assert {len(each.program("meta").tensors[0]) for each in problems} == {1, 8, 32, 128, 256}
-    for each in problems:
-        program = each.program("meta")
-        assert each.flops == len(program.tensors[0]) * each.weight_bytes
-        assert each.weight_bytes < 2 * 15e6
+    assert len({problem.name for problem in problems}) == 60
+    assert {len(problem.program("meta").tensors[0]) for problem in problems} == {1, 8, 32, 128, 256}
+    for problem in problems:
+        program = problem.program("meta")
+        assert problem.flops == len(program.tensors[0]) * problem.weight_bytes
+        assert problem.weight_bytes < 2 * 15e6
         assert [t.shape for t in program.reference()] == [t.shape for t in program.function(*program.tensors)]
 
 

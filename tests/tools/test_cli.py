@@ -92,7 +92,8 @@ def test_run_a_model_from_a_folder(capsys, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(bool(GPU), reason="a GPU's machine may have no network, to build with")
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+    source = tmp_path / "source"
+    site = tmp_path / "site"
     shutil.copytree(CHECKOUT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build"))
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
     demo = subprocess.run(

@@ -23,9 +23,12 @@ def counts(fn, *args, target="sm_90", **kwargs):
 
 
 def test_a_fused_epilogue_saves_a_launch_and_a_round_trip():
-    m, n, k = 2048, 3072, 768
+    m = 2048
+    n = 3072
+    k = 768
     ours, theirs = counts(lambda x, w, b: F.gelu(F.linear(x, w, b)), empty(m, k), empty(n, k), empty(n))
-    operands, result = 2 * (m * k + n * k + n), 2 * m * n
+    operands = 2 * (m * k + n * k + n)
+    result = 2 * m * n
     assert (ours["launches"], ours["second_passes"], ours["bytes"]) == (1, 0, operands + result)
     assert (theirs["launches"], theirs["second_passes"], theirs["bytes"]) == (2, 0, operands + 3 * result)
     assert ours["peak_bytes"] == result <= theirs["peak_bytes"]
@@ -53,14 +56,18 @@ def test_launches_are_the_calls_in_inductors_wrapper(fn, shapes):
 
 
 def test_siblings_read_their_input_once_and_each_result_counts_once():
-    m, n, k = 2048, 512, 256
+    m = 2048
+    n = 512
+    k = 256
     ours, theirs = counts(lambda x, *ws: [x @ w for w in ws], empty(m, k), *(empty(k, n) for _ in range(3)))
     assert (ours["launches"], ours["bytes"]) == (1, 2 * (m * k + 3 * k * n + 3 * m * n))
     assert (theirs["launches"], theirs["bytes"]) == (3, 2 * 3 * (m * k + k * n + m * n))
 
 
 def test_a_slice_counts_as_its_own_elements():
-    m, n, k = 64, 256, 128
+    m = 64
+    n = 256
+    k = 128
     ours, theirs = counts(
         lambda x, w, y: (x[:m] @ w).relu() * y[m : 2 * m], empty(4096, k), empty(k, n), empty(4096, n)
     )
@@ -79,7 +86,9 @@ def test_a_library_call_with_no_meta_kernel_is_counted():
 
 
 def test_inductor_pads_unaligned_operands_as_it_would_on_a_gpu():
-    m, n, k = 2048, 2051, 2053
+    m = 2048
+    n = 2051
+    k = 2053
     _, theirs = counts(torch.mm, empty(m, k), empty(k, n))
     assert theirs["launches"] == 3  # a copy of each operand, then the GEMM
     assert theirs["bytes"] > 2 * (3 * m * k + 3 * k * n + m * n)
@@ -87,10 +96,13 @@ def test_inductor_pads_unaligned_operands_as_it_would_on_a_gpu():
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_split_k_counts_its_second_pass_and_its_workspace(target):
-    m, n, k = 32, 64, 65536
+    m = 32
+    n = 64
+    k = 65536
     (kernel,) = mma.plan(m, n, k, torch.bfloat16, target).to_dict()["kernels"]
     comparison = mma.compare(torch.mm, empty(m, k), empty(k, n), target=target)
-    ours, partials = comparison.to_dict()["mma"], 4 * kernel["split_k"] * m * n
+    ours = comparison.to_dict()["mma"]
+    partials = 4 * kernel["split_k"] * m * n
     assert (ours["launches"], ours["second_passes"]) == (1, 1)
     assert ours["bytes"] == 2 * (m * k + k * n + m * n) + 2 * partials
     assert ours["peak_bytes"] == 2 * m * n + partials
@@ -98,7 +110,9 @@ def test_split_k_counts_its_second_pass_and_its_workspace(target):
 
 
 def test_a_training_step_counts_both_passes_and_holds_its_gradients():
-    m, n, k = 4096, 1024, 512
+    m = 4096
+    n = 1024
+    k = 512
     for side in counts(torch.mm, empty(m, k, grad=True), empty(k, n, grad=True), backward=True):
         assert (side["forward"]["launches"], side["backward"]["launches"]) == (1, 2)
         assert side["bytes"] == side["forward"]["bytes"] + side["backward"]["bytes"] >= 3 * 2 * (m * k + k * n + m * n)
@@ -131,7 +145,9 @@ def test_counts_are_never_shown_as_times():
 @pytest.mark.numeric
 @pytest.mark.parametrize("backward", [False, True])
 def test_measuring_runs_each_side_and_leaves_no_gradient_behind(backward):
-    a, b, ours = rand(4, 16).requires_grad_(), rand(16, 8).requires_grad_(), []
+    a = rand(4, 16).requires_grad_()
+    b = rand(16, 8).requires_grad_()
+    ours = []
 
     def clock(call):
         with launches() as kernels:

@@ -33,7 +33,9 @@ from torch_mma_backend.tools.trial import Trial
 from torch_mma_backend.tools.workloads.layers import linear
 from torch_mma_backend.tools.workloads.program import Program
 
-SLOW, FULL, SEAM = pytest.mark.slow, pytest.mark.full, pytest.mark.seam
+SLOW = pytest.mark.slow
+FULL = pytest.mark.full
+SEAM = pytest.mark.seam
 QUICK = {"int4-weights.prefill", "mxfp4", "experts.gathered-and-gated"}
 SMALL = Case("small", linear, (8, 32, 32), candidates=("auto",))
 
@@ -55,9 +57,9 @@ def test_an_h100s_plan_reaches_what_the_row_says(case):
         found = findings(call.function, *call.tensors, target="sm_90", inductor=options_of(case, "auto", target))
     assert found
     reached = set()
-    for each in found:
-        assert each.claimed, each.reason
-        schedule = each.spec.plan.variants[0].schedule
+    for finding in found:
+        assert finding.claimed, finding.reason
+        schedule = finding.spec.plan.variants[0].schedule
         traits = {
             "wgmma": (schedule.config.intrinsic or "").startswith("wgmma"),
             "tma": schedule.kind == "persistent",
@@ -68,7 +70,7 @@ def test_an_h100s_plan_reaches_what_the_row_says(case):
         }
         reached |= {trait for trait in traits if traits[trait]}
         if "vendor" in case.candidates and case.name != "mxfp8":  # which is the vendor's only where MX is native
-            assert not each.spec.vendor_refusal
+            assert not finding.spec.vendor_refusal
     assert reached >= set(case.reaches.split())
 
 
@@ -95,7 +97,8 @@ def test_a_format_that_the_target_lacks_is_skipped():
 
 
 def test_the_oracle_notices_one_lost_term_and_one_bad_element():
-    a, b = torch.randn(64, 4096, dtype=torch.float64), torch.randn(4096, 64, dtype=torch.float64)
+    a = torch.randn(64, 4096, dtype=torch.float64)
+    b = torch.randn(4096, 64, dtype=torch.float64)
     exact = a @ b
     assert relative_error(exact.bfloat16(), exact, 2**-7) < 0.5
     assert relative_error((a[:, 1:] @ b[1:]).bfloat16(), exact, 2**-7) > 1
@@ -113,7 +116,9 @@ def test_a_case_fails_if_it_is_wrong_or_no_kernel_of_ours_ran():
     def no_matmul(draw, *sizes):
         return Program(lambda x: x.view(-1), (draw.normal(4, 4),))
 
-    verdicts = [judge(replace(SMALL, recipe=each), 0, lookup(NVIDIA), bool(GPU)) for each in (other_oracle, no_matmul)]
+    verdicts = [
+        judge(replace(SMALL, recipe=recipe), 0, lookup(NVIDIA), bool(GPU)) for recipe in (other_oracle, no_matmul)
+    ]
     assert [verdict.status for verdict in verdicts] == ["wrong", "failed"]
 
 
@@ -247,7 +252,8 @@ def test_tests_that_are_cut_short_fail_it_only_if_one_has_failed(first_test, sta
         f"def test_quick(): {first_test}\n"
         "def test_long(): open('started', 'w'); time.sleep(600)\n"
     )
-    step, wait = gpu_check.step, subprocess.Popen.wait
+    step = gpu_check.step
+    wait = subprocess.Popen.wait
 
     def until_the_long_test_starts(process, timeout=None):
         if timeout and timeout > 60:
@@ -285,7 +291,9 @@ def test_torch_accepts_every_case_on_fake_cuda_tensors():
 )
 def test_each_case_compiles_for_fake_cuda_tensors_with_its_backward_pass(case):
     """Dynamo, AOTAutograd, our passes and Inductor's wrapper, at the sizes that a GPU gets."""
-    target, wrappers, codegen = lookup("sm_90"), [], GraphLowering.codegen
+    target = lookup("sm_90")
+    wrappers = []
+    codegen = GraphLowering.codegen
     call = case.programs(target, "meta")[0]
     options = options_of(case, case.candidates[0], target)
 

@@ -66,7 +66,8 @@ def test_explain_follows_graph_breaks():
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()
-        self.tags, self.text = [], ""
+        self.tags = []
+        self.text = ""
         self.feed(text)
 
     def handle_starttag(self, tag, attributes):
@@ -93,7 +94,8 @@ def test_a_modules_name_stays_text_everywhere(tmp_path):
 
 
 def test_the_picture_shows_the_lanes_of_the_instruction():
-    target, types = TARGETS["gfx942"], (DType.F16, DType.F16, DType.F32)
+    target = TARGETS["gfx942"]
+    types = (DType.F16, DType.F16, DType.F32)
     grid = holders(weight_encoding(target, *types), *lane_run(target, *types, "rhs", DType.F16))
     assert all(grid[n][k] == n + 16 * (k % 16 // 4) for n in range(16) for k in range(32))
 
@@ -101,7 +103,7 @@ def test_the_picture_shows_the_lanes_of_the_instruction():
 def test_the_report_says_which_filter_removed_what():
     report = mma.plan(1, 256, 256, torch.float16, "gfx942")
     entry = report.to_dict()
-    (gemv,) = (each for each in entry["kernels"][0]["filters"] if each["name"] == "GEMV")
+    (gemv,) = (rule for rule in entry["kernels"][0]["filters"] if rule["name"] == "GEMV")
     assert gemv["removed"] >= len(gemv["tiles"]) > 0
     assert not any(tile.startswith("1x") for tile in gemv["tiles"])
     assert f"'GEMV' removed {gemv['removed']} ({gemv['reason']})" in entry["decisions"]["filters"]

@@ -59,7 +59,7 @@ def test_a_function_in_a_file_however_it_was_saved(capsys, folder):
     assert main(["explain", "NET 2.PY:build", "--target", "sm_80", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert found == explained(capsys, "net.py:build")
-    assert [(each["m"], each["fused"], each["dtype"]) for each in found["matmuls"]] == [(4, ["relu"], "float32")]
+    assert [(entry["m"], entry["fused"], entry["dtype"]) for entry in found["matmuls"]] == [(4, ["relu"], "float32")]
     assert explained(capsys, "net.py:by_keyword --dtype float16")["matmuls"][0]["dtype"] == "float16"
 
 
@@ -122,21 +122,22 @@ def test_a_training_step_has_two_gradients_for_each_matmul(llama, capsys):
     entries = explained(capsys, f"{llama} --step train --length 16")["matmuls"]
     forward, backward = (sum(e["flops"] for e in entries if e["gradient"] == side) for side in (False, True))
     assert backward == 2 * forward > 0
-    assert {"lm_head"} < {name for each in entries if each["gradient"] for name in each["modules"]}
+    assert {"lm_head"} < {name for entry in entries if entry["gradient"] for name in entry["modules"]}
 
 
 @pytest.mark.slow
 @pytest.mark.numeric
 def test_a_decode_step_is_one_token_that_attends_to_its_cache(llama, capsys):
     found = explained(capsys, f"{llama} --step decode --batch 2 --length 20")
-    assert {each["m"] for each in found["matmuls"]} == {2}
-    assert [(each["m"], each["n"]) for each in found["attention"]] == [(1, 21)]
+    assert {entry["m"] for entry in found["matmuls"]} == {2}
+    assert [(entry["m"], entry["n"]) for entry in found["attention"]] == [(1, 21)]
     assert main(["run", llama, "--step", "decode", "--dtype", "float32", "--target", AMD]) == 0
     assert float(capsys.readouterr().out.rpartition("['logits']: ")[2].partition(",")[0]) < 1e-4
 
 
 def test_a_decode_step_can_be_repeated(llama):
     model = hub.load(llama, torch.float32, weights=True)
-    step, whole = hub.decode_step(model, 2, 5), hub.whole_step(model, 2, 6, trains=False)
+    step = hub.decode_step(model, 2, 5)
+    whole = hub.whole_step(model, 2, 6, trains=False)
     for _ in range(2):
         torch.testing.assert_close(step()["output['logits']"], whole()["output['logits']"][:, -1:])

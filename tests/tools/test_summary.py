@@ -30,10 +30,12 @@ def test_the_share_counts_convolutions_and_names_attention():
         return F.conv2d(image, kernel, padding=1), F.scaled_dot_product_attention(q, q, q)
 
     args = meta(2, 8, 16, 16), meta(32, 8, 3, 3), meta(64, 64), meta(64, 64)
-    matmul, convolution, attention = 2 * 64**3, 2 * (2 * 16 * 16) * 32 * (8 * 3 * 3), 2 * 2 * (2 * 32 * 32 * 64)
+    matmul = 2 * 64**3
+    convolution = 2 * (2 * 16 * 16) * 32 * (8 * 3 * 3)
+    attention = 2 * 2 * (2 * 32 * 32 * 64)
     found = (report := explain(fn, *args)).to_dict()
     assert found["flop_share"] == matmul / (matmul + convolution)
-    flops = [[each["flops"] for each in found[kind]] for kind in ("matmuls", "convolutions", "attention")]
+    flops = [[entry["flops"] for entry in found[kind]] for kind in ("matmuls", "convolutions", "attention")]
     assert flops == [[matmul], [convolution], [attention]]
     screen = first_screen(report)
     assert "18.2% of the matmul and convolution FLOPs" in screen
@@ -55,7 +57,9 @@ def test_equal_layers_are_one_row_and_the_largest_is_first():
     with torch.device("meta"):
         blocks = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.ReLU()) for _ in range(3)))
         model = nn.Sequential()
-        model.blocks, model.head, model.last = blocks, nn.Linear(64, 1024), nn.Tanh()
+        model.blocks = blocks
+        model.head = nn.Linear(64, 1024)
+        model.last = nn.Tanh()
     model.bfloat16()
     report = explain(lambda x: model(x), meta(32, 64))
     screen = first_screen(report)
@@ -74,9 +78,9 @@ def test_where_nothing_can_be_counted_the_report_says_why_and_goes_on():
 
 
 def test_a_rounded_figure_never_says_all_or_nothing():
-    assert [percent(each) for each in (0, 1e-5, 0.011, 0.99999, 1)] == ["0.0%", "<0.1%", "1.1%", ">99.9%", "100.0%"]
-    assert [change(each, 10**6) for each in (10**6, 999_999, 500_000)] == ["same", "about the same", "-50.0%"]
-    assert [amount(each) for each in (999, 999_600, -2_500_000)] == ["999 B", "1 MB", "-2.5 MB"]
+    assert [percent(number) for number in (0, 1e-5, 0.011, 0.99999, 1)] == ["0.0%", "<0.1%", "1.1%", ">99.9%", "100.0%"]
+    assert [change(number, 10**6) for number in (10**6, 999_999, 500_000)] == ["same", "about the same", "-50.0%"]
+    assert [amount(number) for number in (999, 999_600, -2_500_000)] == ["999 B", "1 MB", "-2.5 MB"]
 
 
 @pytest.mark.slow

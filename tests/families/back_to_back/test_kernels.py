@@ -16,7 +16,8 @@ from torch_mma_backend.runtime.choice import Choice
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.strategies.vendor import VENDOR
 
-SEAM, SLOW = pytest.mark.seam, pytest.mark.slow
+SEAM = pytest.mark.seam
+SLOW = pytest.mark.slow
 PROGRAMS = {
     "narrow": (mlp, *mlp_arguments(2**20, (32, 64, 64, 4))),
     "vision": (vision_mlp, *vision_arguments(64, 3136, 96)),
@@ -31,7 +32,7 @@ def chain(name, target):
 
 
 def of_kind(spec, kind):
-    return next(each for each in ranked_schedules(spec, spec.plan.variants[0]) if each.kind is kind)
+    return next(schedule for schedule in ranked_schedules(spec, spec.plan.variants[0]) if schedule.kind is kind)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,8 @@ def of_kind(spec, kind):
 def test_the_chosen_kernel_is_chained_and_sound(name, target):
     built = build(chain(name, target).region, target).assert_sound()
     assert built.schedule.kind == "chained"
-    (_, n, k), lanes = built.schedule.config.tile, built.schedule.config.warps * built.target.arch.warp_size
+    _, n, k = built.schedule.config.tile
+    lanes = built.schedule.config.warps * built.target.arch.warp_size
     assert built.assembly.load_bytes == min(16, 2 * n * k // lanes)  # a lane's share of a small weight tile is less
 
 
@@ -57,7 +59,7 @@ def test_on_hopper_the_next_layer_takes_its_operand_from_registers():
     assembly = build(chain("narrow", "sm_90").region, "sm_90").code.assembly
     operands = [line.partition("}")[2].lstrip(", ") for line in assembly.splitlines() if "wgmma.mma_async" in line]
     # Of each 10 steps along K, 2 are the first layer's.
-    assert sum(each.startswith("{") for each in operands) >= 0.8 * len(operands) > 0
+    assert sum(operand.startswith("{") for operand in operands) >= 0.8 * len(operands) > 0
 
 
 @pytest.mark.parametrize(
@@ -80,24 +82,25 @@ def test_every_other_candidate_compiles_to_matrix_instructions(name, target):
 
 def tensors(spec):
     """Untouched, so they take no memory."""
-    return [torch.empty(each.shape, dtype=each.dtype.torch) for each in spec.region.buffers]
+    return [torch.empty(buffer.shape, dtype=buffer.dtype.torch) for buffer in spec.region.buffers]
 
 
 @SEAM
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_a_chain_is_one_launch_and_its_unchained_form_passes_workspaces_on(target):
     spec = replace(chain("narrow", target), tuned=False, candidate=0)
-    variant, args = spec.plan.variants[0], tensors(spec)
+    variant = spec.plan.variants[0]
+    args = tensors(spec)
     with loaded_spec(spec) as (run, driver):
         run(*args)
     (launch,) = driver.launches
     assert launch.grid[0] == 2**20 // variant.schedule.config.tile[0]
-    assert launch.args == tuple(each.data_ptr() for each in args)
+    assert launch.args == tuple(tensor.data_ptr() for tensor in args)
 
     rank = ranked_schedules(spec, variant).index(of_kind(spec, "unchained"))
     with loaded_spec(replace(spec, candidate=rank)) as (run, driver):
         run(*args)
-    first, second, third = (each.arguments for each in driver.launches)
+    first, second, third = (launch.arguments for launch in driver.launches)
     assert first["hidden0"] == second["hidden0"] != second["hidden1"] == third["hidden1"]
     assert third["out"] == args[-1].data_ptr()
 
@@ -110,17 +113,18 @@ def test_an_unchained_form_that_uses_tma_gives_way_for_a_misaligned_call():
     with loaded_spec(replace(spec, tuned=False, candidate=rank)) as (run, driver):
         for skew in 0, 4:
             run(x.new_empty(x.numel() + skew)[skew:].view(x.shape), *others)
-    aligned, _, *misaligned = (any("desc" in name for name in each.arguments) for each in driver.launches)
+    aligned, _, *misaligned = (any("desc" in name for name in launch.arguments) for launch in driver.launches)
     assert (aligned, misaligned) == (True, [False, False])
 
 
 def test_the_unchained_form_is_timed_by_default_and_its_win_is_kept_in_the_tuning_file():
     spec = chain("narrow", "sm_90")
-    variant, apart = spec.plan.variants[0], of_kind(spec, "unchained")
+    variant = spec.plan.variants[0]
+    apart = of_kind(spec, "unchained")
     times = {VENDOR: 9.0, variant.schedule: 5.0, apart: 4.0}
-    args = [meta(*each.shape) for each in spec.region.buffers]
+    args = [meta(*buffer.shape) for buffer in spec.region.buffers]
     timed = autotune.candidates(spec, variant, variant.schedule)
-    assert [each for each in timed if each in times] == list(times)
+    assert [schedule for schedule in timed if schedule in times] == list(times)
     with mock.patch.object(autotune, "time_candidates", return_value=times):
         assert autotune.decide(spec, variant, Choice(variant.schedule), args, lambda call: 0).schedule == apart
     assert tuning.read(tuning.default_path()) == {tuning.key_of(spec, variant): times}

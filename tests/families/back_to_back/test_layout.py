@@ -27,7 +27,7 @@ def test_pieces_are_aligned_powers_of_two_that_cover_the_row(width, target):
 @given(st.lists(st.integers(2, 4), min_size=2, max_size=4), st.data())
 def test_cutting_m_into_a_batch_keeps_every_offset(extents, data):
     total = spread("m", *extents)[0][0].step * extents[0]
-    rows = data.draw(st.sampled_from([each for each in range(2, total) if total % each == 0]))
+    rows = data.draw(st.sampled_from([width for width in range(2, total) if total % width == 0]))
     strides = [data.draw(st.sampled_from([0, 1, 2, 4, 6, 12, 100])) for _ in extents]
     access = Access.of(spread("m", *extents), strides, 5)
     if cut := access.batched(rows):

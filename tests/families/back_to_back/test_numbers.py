@@ -68,7 +68,11 @@ def test_each_intermediate_is_rounded_as_in_eager():
 
     # The hidden layer is 257, which bf16 rounds to 256. Unrounded, the result would be 1.
     x, w, v = (torch.zeros(shape, dtype=torch.bfloat16, device=DEVICE) for shape in [(16, 16)] * 3)
-    x[:, :2], w[0, :2], w[1, 0], v[0], v[1] = 1, 256, 1, 1, -1
+    x[:, :2] = 1
+    w[0, :2] = 256
+    w[1, 0] = 1
+    v[0] = 1
+    v[1] = -1
     assert not fn(x, w, v).any()
     check_chained(fn, x, w, v)
 
@@ -78,7 +82,8 @@ def test_what_an_epilogue_makes_of_padding_stays_out_of_the_next_sum(hidden):
     def fn(x, w, v):
         return (4 / (x @ w)) @ v
 
-    x, w = torch.ones(18, 1, device=DEVICE).half(), 2.0 ** whole(1, hidden, dtype=torch.float16, low=0)
+    x = torch.ones(18, 1, device=DEVICE).half()
+    w = 2.0 ** whole(1, hidden, dtype=torch.float16, low=0)
     check_chained(fn, x.expand(18, 2) / 2, w.expand(2, hidden), sparse(8, hidden, dtype=torch.float16).T)
 
 
@@ -111,19 +116,24 @@ def test_gelu_in_slabs():
 
 
 def test_dynamic_rows():
-    run, (_, weights, biases) = compiled(mlp, NVIDIA, None, candidate=0), mlp_arguments(1, (24, 32, 5), sparse)
+    run = compiled(mlp, NVIDIA, None, candidate=0)
+    _, weights, biases = mlp_arguments(1, (24, 32, 5), sparse)
     with launches() as kernels:
         for rows in 9, 70:
             x = sparse(2, rows, 24)
             torch._dynamo.mark_dynamic(x, 1)
             assert_same(run(x, weights, biases), mlp(x, weights, biases), exact=True)
-    assert [each.context.region.is_chain and bool(each.context.region.symbols) for each in kernels] == [True, True]
+    assert [kernel.context.region.is_chain and bool(kernel.context.region.symbols) for kernel in kernels] == [
+        True,
+        True,
+    ]
 
 
 @pytest.mark.parametrize("widths", [(24, 32, 32, 32, 5), (24, 200, 24)])
 def test_training_stores_what_the_backward_pass_needs(widths):
     x, weights, biases = mlp_arguments(20, widths, sparse, dtype=torch.float16)
-    leaves, seed = [each.requires_grad_() for each in (x, *weights, *biases)], sparse(20, widths[-1]).half()
+    leaves = [tensor.requires_grad_() for tensor in (x, *weights, *biases)]
+    seed = sparse(20, widths[-1]).half()
 
     def step(fn):
         result = fn(x, weights, biases)
@@ -143,14 +153,14 @@ def test_every_candidate_the_vendor_and_the_reference_agree_with_eager(target):
     x, weights, biases = arguments = mlp_arguments(70, (24, 200, 40, 3), sparse)
     (spec,) = specs_of(mlp, *arguments, target=target)
     schedules = ranked_schedules(spec, spec.plan.variants[0])
-    assert {each.kind for each in schedules} == {"chained", "unchained"}
+    assert {schedule.kind for schedule in schedules} == {"chained", "unchained"}
     for candidate in ["vendor", *range(1, len(schedules))]:
         torch.compiler.reset()
         kernels = check(mlp, *arguments, target=target, candidate=candidate, exact=True)
         assert len(kernels) == (0 if candidate == "vendor" else len(schedules[candidate].parts) or 1)
     result = x.new_empty(70, 3)
     named = {"a": x, **{f"b{i}": w for i, w in enumerate(weights)}, **{f"c{i}": b for i, b in enumerate(biases)}}
-    run_reference(spec.region, *(named[each.name] for each in spec.region.inputs), result)
+    run_reference(spec.region, *(named[buffer.name] for buffer in spec.region.inputs), result)
     assert_same(result, mlp(*arguments), exact=True)
 
 

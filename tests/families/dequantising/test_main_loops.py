@@ -34,7 +34,8 @@ from torch_mma_backend.ir.program import Builder, Memory, Op
 from torch_mma_backend.planning.search import rank
 
 pytestmark = pytest.mark.numeric
-N, K = 70, 640
+N = 70
+K = 640
 slow = pytest.mark.slow
 
 
@@ -69,7 +70,8 @@ def layer(name, group, dtype):
         packed = (rand(*shape) * 20).to(kind)
     else:
         packed = whole(*shape, dtype=kind, low=torch.iinfo(kind).min, high=torch.iinfo(kind).max)
-    scale, zero = (rand(N, K // group, 1).abs() + 0.1) / 512, torch.rand(N, K // group, 1, device=DEVICE) * 15
+    scale = (rand(N, K // group, 1).abs() + 0.1) / 512
+    zero = torch.rand(N, K // group, 1, device=DEVICE) * 15
 
     def fn(x, packed, scale, zero):
         return F.linear(x, weigh(unpack(packed).reshape(N, -1, group), scale, zero).reshape(N, K))
@@ -80,10 +82,10 @@ def layer(name, group, dtype):
 def run_dequantising(fn, args, target, wanted=lambda schedule: True):
     """Under the best wanted schedule of that kind, which at small sizes may not be the plan."""
     with torch.no_grad():
-        (spec,) = (each.spec for each in findings(fn, *args, target=target, dynamic=False))
+        (spec,) = (finding.spec for finding in findings(fn, *args, target=target, dynamic=False))
     (variant,) = spec.plan.variants
-    ranked = (each.schedule for each in rank(spec.problem(variant))[0])
-    schedule = next(each for each in ranked if each.config.family == "dequantising" and wanted(each))
+    ranked = (candidate.schedule for candidate in rank(spec.problem(variant))[0])
+    schedule = next(schedule for schedule in ranked if schedule.config.family == "dequantising" and wanted(schedule))
     plan = replace(spec.plan, variants=(replace(variant, schedule=schedule, alternatives=()),))
     with pytest.MonkeyPatch.context() as patch, torch.no_grad(), launches() as kernels:
         patch.setattr(type(spec), "plan", property(lambda self: plan))
@@ -96,8 +98,8 @@ def run_dequantising(fn, args, target, wanted=lambda schedule: True):
 def assert_within_eagers_error(fn, args, target, **how):
     """Returns how the kernel read its first weight."""
     got, kernel = run_dequantising(fn, args, target, **how)
-    exact = fn(*(each.double() if each.dtype is args[0].dtype else each for each in args))
-    ours, eager = ((each - exact).square().mean().sqrt() for each in (got, fn(*args)))
+    exact = fn(*(tensor.double() if tensor.dtype is args[0].dtype else tensor for tensor in args))
+    ours, eager = ((tensor - exact).square().mean().sqrt() for tensor in (got, fn(*args)))
     assert kernel.context.config.family == "dequantising" and ours <= 1.5 * eager, (ours, eager)
     return dequantisations(kernel.context.region)[0].on(kernel.context.target)
 
@@ -127,7 +129,9 @@ def test_formats(name, target, dtype, group, rows):
 
 
 @pytest.mark.seam
-@pytest.mark.parametrize("target", [pytest.param(each, marks=slow) for each in runnable("sm_80", "gfx950", "gfx908")])
+@pytest.mark.parametrize(
+    "target", [pytest.param(target, marks=slow) for target in runnable("sm_80", "gfx950", "gfx908")]
+)
 def test_chips_that_give_a_lane_other_neighbours(target):
     fn, tensors = layer("int4", 32, torch.bfloat16)
     assert_within_eagers_error(fn, (rand(16, K, dtype=torch.bfloat16), *tensors), target)
@@ -155,7 +159,8 @@ ALONG_N = {
 def along_n(name, n, group, dtype):
     kind, count, unpack = ALONG_N[name]
     packed = whole(K, n // count, dtype=kind, low=torch.iinfo(kind).min, high=torch.iinfo(kind).max)
-    scale, zero = (rand(K // group, 1, n).abs() + 0.1) / 512, whole(K // group, 1, n, dtype=torch.int8, low=0, high=15)
+    scale = (rand(K // group, 1, n).abs() + 0.1) / 512
+    zero = whole(K // group, 1, n, dtype=torch.int8, low=0, high=15)
 
     def weight(packed, scale, zero):
         return ((unpack(packed).reshape(-1, group, n).to(scale.dtype) - zero) * scale).flatten(0, 1)
@@ -210,15 +215,17 @@ def test_codes_along_n_that_pair_unevenly_are_unpacked_one_at_a_time(order):
 
     _, (packed, scale, _) = along_n("awq", 72, 128, torch.float16)
     (found,) = findings(fn, rand(16, K, dtype=torch.float16), packed, scale)
-    assert not any(each.words for each in dequantisations(found.spec.region))
+    assert not any(reading.words for reading in dequantisations(found.spec.region))
 
 
 def short_groups(name, dtype, k):
     """Scales from end to end of their range, and for NVFP4 a table that would overflow f16 if it met them as it is."""
-    packed, table = whole(N, k // 2, dtype=torch.uint8, low=0, high=255), torch.tensor(E2M1, device=DEVICE).to(dtype)
+    packed = whole(N, k // 2, dtype=torch.uint8, low=0, high=255)
+    table = torch.tensor(E2M1, device=DEVICE).to(dtype)
     if name == "mxfp4":
         exponents = whole(N, k // 32, 1, dtype=torch.uint8, low=118, high=126)
-        exponents[0], exponents[1, 0] = 0, 150
+        exponents[0] = 0
+        exponents[1, 0] = 150
 
         def weight(packed, table, exponents):
             return torch.ldexp(table[low_first(packed).long()].view(N, -1, 32), exponents.int() - 127)
@@ -308,11 +315,12 @@ def test_e4m3_is_read_as_bytes_where_triton_has_no_such_type(candidate):
     def fn(x, w, column, residual):
         return F.linear(x, w.to(x.dtype)) * column.to(x.dtype) + residual.to(x.dtype)
 
-    x, (target,) = whole(5, 72, dtype=torch.float16), runnable("sm_86")
+    x = whole(5, 72, dtype=torch.float16)
+    (target,) = runnable("sm_86")
     narrow = [whole(*shape).to(torch.float8_e4m3fn) for shape in ((N, 72), (N,), (5, N))]
     with launches() as kernels:
         check(fn, x, *narrow, target=target, exact=True, candidate=candidate)
-    assert any(each.dtype is DType.E4M3 for kernel in kernels for each in kernel.context.region.inputs)
+    assert any(buffer.dtype is DType.E4M3 for kernel in kernels for buffer in kernel.context.region.inputs)
 
 
 def test_a_weight_that_is_not_linear_in_its_code_is_no_dequantisation():
@@ -321,7 +329,7 @@ def test_a_weight_that_is_not_linear_in_its_code_is_no_dequantisation():
 
     _, (packed, scale, _) = layer("int4", 128, torch.float16)
     (found,) = findings(fn, rand(16, K, dtype=torch.float16), packed, scale)
-    assert all(each.scale is None and each.words is None for each in dequantisations(found.spec.region))
+    assert all(reading.scale is None and reading.words is None for reading in dequantisations(found.spec.region))
 
 
 @settings(derandomize=True, deadline=None)

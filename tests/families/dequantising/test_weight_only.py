@@ -8,7 +8,8 @@ from torch import nn
 from tests.support import AMD, DEVICE, NVIDIA, assert_same, both_vendors, compiled, launches, rand, regions, whole
 
 pytestmark = pytest.mark.numeric
-N, GROUP = 37, 32
+N = 37
+GROUP = 32
 
 
 def nibbles(packed, high_first=True):
@@ -116,7 +117,8 @@ def test_a_scale_that_is_the_same_along_k_leaves_the_loop():
 @both_vendors
 @pytest.mark.parametrize("name", ["int8, channel", "int4, group, zero"])
 def test_frozen_codes_are_packed_and_never_widened(name, target):
-    layer, x = Quantised(name, 5 * GROUP, torch.float16), whole(4, 5 * GROUP, dtype=torch.float16)
+    layer = Quantised(name, 5 * GROUP, torch.float16)
+    x = whole(4, 5 * GROUP, dtype=torch.float16)
     with torch._inductor.config.patch(freezing=True):
         region = run(layer, x, target)
     (codes,) = [memory for memory in region.memories() if memory.tiles]
@@ -130,8 +132,10 @@ def test_int8_by_int8_is_exact_and_rescaled_in_the_kernel(target):
         return exact, (exact * row * column).bfloat16()
 
     a, b = (whole(rows, 1032, dtype=torch.int8, low=-128, high=127) for rows in (21, 40))
-    a[0], b[0] = -128, -128
-    row, column = rand(21, 1), rand(40)
+    a[0] = -128
+    b[0] = -128
+    row = rand(21, 1)
+    column = rand(40)
     with launches() as kernels:
         got = compiled(fn, target)(a, b, row, column)
     exact = (a.double() @ b.double().T).int()
@@ -142,8 +146,11 @@ def test_int8_by_int8_is_exact_and_rescaled_in_the_kernel(target):
 @pytest.mark.skipif(DEVICE != "cpu" or torch.__version__ < "2.12", reason="only a CPU takes uint8, from torch 2.12")
 @both_vendors
 def test_uint8_by_int8_is_exact(target):
-    a, b = whole(21, 136, dtype=torch.uint8, low=0, high=255), whole(136, 40, dtype=torch.int8, low=-128, high=127)
-    a[0], a[1], b[:, 0] = 255, 0, -128
+    a = whole(21, 136, dtype=torch.uint8, low=0, high=255)
+    b = whole(136, 40, dtype=torch.int8, low=-128, high=127)
+    a[0] = 255
+    a[1] = 0
+    b[:, 0] = -128
     with launches() as kernels:
         got = compiled(torch._int_mm, target)(a, b)
     assert_same(got, (a.double() @ b.double()).int(), exact=True)

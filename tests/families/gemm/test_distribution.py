@@ -10,7 +10,9 @@ from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.region import Types
 from torch_mma_backend.targets import intrinsics, lookup
 
-F16, F32, F64 = DType.F16, DType.F32, DType.F64
+F16 = DType.F16
+F32 = DType.F32
+F64 = DType.F64
 IREE = Budget(subgroups=4, mn_tiles=8, k_tiles=2)
 
 

@@ -64,7 +64,7 @@ def test_the_interval_bounds_the_error_at_any_k(result, draw):
         def error(sums, exact=exact):
             return ((sums - exact).norm() / exact.norm()).item()
 
-        ours, cublas, never = (error(truncating_sum(a * b, each)) for each in (interval, 128, k))
+        ours, cublas, never = (error(truncating_sum(a * b, depth)) for depth in (interval, 128, k))
         # bf16 gets the longer interval, which may cost one of its roundings. The others get what cuBLAS gives.
         assert ours <= (2**-9 if result is BF16 else 2**-10)
         assert result is BF16 or ours <= cublas

@@ -86,11 +86,12 @@ def test_a_tma_store_never_ends_inside_16_bytes():
     (large,) = spec_for(traced(mlp, meta(4096, 512), meta(2 * 1364, 512)), "sm_90").plan.variants
     schedule = large.schedule
     assert schedule.kind == "persistent"
-    x, w = whole(130, 64, dtype=torch.bfloat16), whole(2 * 1364, 64, dtype=torch.bfloat16, low=-1, high=1)
+    x = whole(130, 64, dtype=torch.bfloat16)
+    w = whole(2 * 1364, 64, dtype=torch.bfloat16, low=-1, high=1)
     region = traced(mlp, x, w)
     spec = spec_for(region, "sm_90", interpreted=True)
-    outputs = [torch.empty_strided(each.shape, each.strides, dtype=each.dtype.torch) for each in region.outputs]
-    inputs = [next(each for each in (x, w) if each.numel() == buffer.span) for buffer in region.inputs]
+    outputs = [torch.empty_strided(output.shape, output.strides, dtype=output.dtype.torch) for output in region.outputs]
+    inputs = [next(tensor for tensor in (x, w) if tensor.numel() == buffer.span) for buffer in region.inputs]
     module = module_for(spec, replace(spec.plan.variants[0], unaligned=large.unaligned), schedule)
     with launches() as kernels:
         module.launch(schedule)(*inputs, *outputs)

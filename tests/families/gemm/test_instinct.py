@@ -56,7 +56,9 @@ def test_the_numbers_of_an_epilogue_in_quarters(target):
         pytest.skip("for another GPU")
     schedule = spec_for(REGIONS["GELU"], target).plan.variants[0].schedule
     assert (schedule.config.tile, schedule.config.subtiles) == ((256, 256, 64), 4)
-    m, n, k = 130, 256 + 72, 200
+    m = 130
+    n = 256 + 72
+    k = 200
     spec = spec_for(product(m, n, k, epilogue=(*GELU, "residual")), target, interpreted=not GPU)
     x, w, bias, residual = (whole(*shape, dtype=BF16.torch) for shape in [(m, k), (n, k), (n,), (m, n)])
     out = torch.empty_like(residual)

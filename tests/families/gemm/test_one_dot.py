@@ -21,7 +21,9 @@ FORMS = {
 
 def rank_of_one_dot(fn, args, target):
     (found,) = findings(fn, *args, target=target)
-    return [each.config.one_dot for each in ranked_schedules(found.spec, found.spec.plan.variants[0])].index(True)
+    return [schedule.config.one_dot for schedule in ranked_schedules(found.spec, found.spec.plan.variants[0])].index(
+        True
+    )
 
 
 @pytest.mark.numeric
@@ -36,7 +38,9 @@ def test_ragged_tiles_give_eagers_numbers(form, target):
 
 @pytest.mark.numeric
 def test_a_misaligned_weight_gets_two_dots():
-    fn, x, w = FORMS["two tensors"], whole(19, 72, **BF16), whole(88, 72, **BF16)
+    fn = FORMS["two tensors"]
+    x = whole(19, 72, **BF16)
+    w = whole(88, 72, **BF16)
     v = whole(88 * 72 + 1, **BF16)[1:].view(88, 72)
     with torch.no_grad(), launches() as kernels:
         assert_same(compiled(fn, AMD, candidate=rank_of_one_dot(fn, (x, w, v), AMD))(x, w, v), fn(x, w, v), exact=True)

@@ -76,7 +76,8 @@ def test_block_scales(target, rows, heights):
     ],
 )
 def test_mx(bits, target, rows, k):
-    (a, sa, left), (b, sb, right) = mx(rows, k, bits, target), mx(144, k, bits, target)
+    a, sa, left = mx(rows, k, bits, target)
+    b, sb, right = mx(144, k, bits, target)
     swizzle = F.SwizzleType.SWIZZLE_32_4_4 if lookup(target).arch.vendor == "nvidia" else F.SwizzleType.NO_SWIZZLE
 
     def scaled(a, b, sa, sb):
@@ -100,7 +101,7 @@ def test_mx(bits, target, rows, k):
 def test_mx_scales_at_the_ends_of_their_range():
     (target,) = runnable("gfx942")
     a, b = (torch.full((128, 128), 4.0, device=DEVICE).to(torch.float8_e4m3fn) for _ in range(2))
-    sa, sb = (torch.full((128, 4), each, dtype=torch.uint8, device=DEVICE) for each in (127, 200))
+    sa, sb = (torch.full((128, 4), exponent, dtype=torch.uint8, device=DEVICE) for exponent in (127, 200))
     sa[0], sa[1, 2] = 0, 255  # 2**-127, and NaN
 
     def fn(a, b, sa, sb):
@@ -109,14 +110,16 @@ def test_mx_scales_at_the_ends_of_their_range():
     with launches() as kernels:
         got = compiled(fn, target)(a, b, sa.view(torch.float8_e8m0fnu), sb.view(torch.float8_e8m0fnu))
     want = torch.full((128, 128), 128 * 16 * 2.0**73, device=DEVICE)
-    want[0], want[1] = 128 * 16 * 2.0**-54, torch.nan
+    want[0] = 128 * 16 * 2.0**-54
+    want[1] = torch.nan
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
     assert regions(kernels)
 
 
 def test_mx_through_the_first_version_of_the_operator():
     (target,) = runnable("sm_120")
-    (a, sa, left), (b, sb, right) = mx(20, 256, 8, target), mx(32, 256, 8, target)
+    a, sa, left = mx(20, 256, 8, target)
+    b, sb, right = mx(32, 256, 8, target)
     assert_product(
         lambda a, b, sa, sb: torch._scaled_mm(a, b.T, sa, sb, out_dtype=torch.float32),
         (a, b, sa, sb),
@@ -138,7 +141,9 @@ def test_mx_through_the_first_version_of_the_operator():
     ],
 )
 def test_nvfp4(target, rows, levels, candidate, instruction):
-    (a, sa, left), (b, sb, right), outer = nvfp4(rows, 288), nvfp4(144, 288), rand(2, 1)
+    a, sa, left = nvfp4(rows, 288)
+    b, sb, right = nvfp4(144, 288)
+    outer = rand(2, 1)
 
     def scaled(a, b, sa, sb, outer_a, outer_b):
         if levels == 1:
@@ -172,13 +177,20 @@ def test_nvfp4(target, rows, levels, candidate, instruction):
 )
 def test_scaled_groups(groups, target, candidate):
     """One group is empty, and some rows or some of K come after the last."""
-    (target,), m, n, k = runnable(target), 70, 48, 96
+    (target,) = runnable(target)
+    m = 70
+    n = 48
+    k = 96
     a, b = (fp8(3 * lines, k, fp8_of(target)).view(3, lines, k).to(DEVICE) for lines in (m, n))
-    sa, sb, spans = rand(3, m), rand(3, n), [slice(0, 16), slice(16, 16), slice(16, 64)]
-    ends = torch.tensor([each.stop for each in spans], dtype=torch.int32, device=DEVICE)
-    left, right = a.double() * sa[..., None], b.double() * sb[..., None]
+    sa = rand(3, m)
+    sb = rand(3, n)
+    spans = [slice(0, 16), slice(16, 16), slice(16, 64)]
+    ends = torch.tensor([span.stop for span in spans], dtype=torch.int32, device=DEVICE)
+    left = a.double() * sa[..., None]
+    right = b.double() * sb[..., None]
     if groups == "batch":
-        args, want = (a, b, sa, sb, None), left @ right.mT
+        args = (a, b, sa, sb, None)
+        want = left @ right.mT
     elif groups == "rows":
         args = a[0], b, sa[0], sb, ends
         want = torch.cat([*(left[0, span] @ right[i].T for i, span in enumerate(spans)), left.new_zeros(6, n)])
@@ -197,7 +209,8 @@ def test_scaled_groups(groups, target, candidate):
     [("gfx942", torch.float8_e4m3fn), ("sm_90", torch.float8_e4m3fnuz), ("sm_80", torch.float8_e4m3fn)],
 )
 def test_one_kind_of_fp8_is_never_read_as_another(target, dtype):
-    a, one = torch.empty(32, 64, dtype=dtype, device="meta"), torch.empty((), device="meta")
+    a = torch.empty(32, 64, dtype=dtype, device="meta")
+    one = torch.empty((), device="meta")
     with causes() as seen:
         (found,) = findings(
             lambda a, s: torch._scaled_mm(a, a.T, s, s, out_dtype=torch.bfloat16), a, one, target=target
@@ -223,8 +236,8 @@ def test_operands_that_disagree_about_a_dynamic_k_raise():
     a, b, longer = (fp8(rows, k, fp8_of(AMD)).to(DEVICE) for rows, k in ((16, 32), (48, 32), (48, 64)))
     fn = compiled(lambda a, b, s: torch._scaled_mm(a, b.T, s, s, out_dtype=torch.float32), AMD, None)
     one = torch.ones((), device=DEVICE)
-    for each in (a, b, longer):
-        torch._dynamo.maybe_mark_dynamic(each, 1)
+    for tensor in (a, b, longer):
+        torch._dynamo.maybe_mark_dynamic(tensor, 1)
     with launches() as kernels:
         torch.testing.assert_close(fn(a, b, one), a.float() @ b.float().T, rtol=2**-10, atol=2**-6)
         with pytest.raises(RuntimeError, match=r"disagree about K|mismatch|cannot be multiplied"):
@@ -233,12 +246,10 @@ def test_operands_that_disagree_about_a_dynamic_k_raise():
 
 
 def test_an_opaque_format_keeps_working_and_is_reported():
-    x, codes, scales = (
-        torch.randn(4, 64).bfloat16(),
-        torch.randint(-9, 9, (32, 64)).to(torch.int8),
-        torch.ones(32).bfloat16(),
-    )
-    x, codes, scales = (each.to(DEVICE) for each in (x, codes, scales))
+    x = torch.randn(4, 64).bfloat16()
+    codes = torch.randint(-9, 9, (32, 64)).to(torch.int8)
+    scales = torch.ones(32).bfloat16()
+    x, codes, scales = (tensor.to(DEVICE) for tensor in (x, codes, scales))
 
     def fn(x, codes, scales):
         return torch.ops.aten._weight_int8pack_mm(x, codes, scales)

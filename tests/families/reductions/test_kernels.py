@@ -64,25 +64,25 @@ def meta_arguments(region):
 def test_a_top_k_launches_its_sweeps_and_then_one_merge(target):
     q, docs = (torch.empty(rows, 32, dtype=torch.bfloat16, device="meta") for rows in (8, 8192))
     (found,) = findings(lambda q, docs: (q @ docs.T).topk(4), q, docs, target=target)
-    args = [torch.empty_like(each, device="cpu") for each in meta_arguments(found.spec.region)]
+    args = [torch.empty_like(tensor, device="cpu") for tensor in meta_arguments(found.spec.region)]
     with loaded(found.spec.region, target) as (run, driver):
         run(*args)
     sweeps, merge = driver.launches
     assert (sweeps.grid[0], merge.grid[0]) == (16, 1)
-    assert sweeps.args[:2] == tuple(each.data_ptr() for each in args[:2])
-    assert merge.args == (sweeps.args[2], *(each.data_ptr() for each in args[2:]))
+    assert sweeps.args[:2] == tuple(tensor.data_ptr() for tensor in args[:2])
+    assert merge.args == (sweeps.args[2], *(tensor.data_ptr() for tensor in args[2:]))
 
 
 @SLOW
 @pytest.mark.seam
 def test_the_vendors_path_launches_one_kernel_for_each_band():
     region = reducing(product(64, 1000, 16), n=128)
-    args = [torch.zeros_like(each, device="cpu") for each in meta_arguments(region)]
+    args = [torch.zeros_like(tensor, device="cpu") for tensor in meta_arguments(region)]
     with in_small_bands(), loaded(region, "sm_90", candidate="vendor") as (run, driver):
         run(*args)
     *bands, rest = driver.launches
-    assert [each.args[-1] for each in bands] == list(range(7))
-    assert len({each.name for each in bands}) == 1
+    assert [launch.args[-1] for launch in bands] == list(range(7))
+    assert len({launch.name for launch in bands}) == 1
     assert rest.name.endswith("_rest")
 
 
@@ -117,8 +117,8 @@ def test_the_vendor_stands_down_where_it_would_hold_the_scores():
 @given(st.integers(1, 700), st.integers(256, 900), st.sampled_from([{"n": 128}, {"m": 64}, {"m": 16, "n": 32}]))
 def test_bands_compute_what_the_whole_region_does(m, n, runs):
     region = reducing(product(m, n, 8, epilogue=("bias",)), **runs)
-    inputs = [torch.randint(-9, 9, each.shape).to(each.dtype.torch) for each in region.inputs]
-    want, got = ([torch.full(each.shape, torch.nan) for each in region.outputs] for _ in range(2))
+    inputs = [torch.randint(-9, 9, buffer.shape).to(buffer.dtype.torch) for buffer in region.inputs]
+    want, got = ([torch.full(output.shape, torch.nan) for output in region.outputs] for _ in range(2))
     run_reference(region, *inputs, *want)
     with in_small_bands():
         bands = cut_into_bands(region)
@@ -137,8 +137,9 @@ def test_a_band_is_aligned_and_within_its_share(n, count):
 
 
 def test_the_reference_ranks_as_the_kernels_do():
-    q, docs = whole(5, 16).cpu(), whole(200, 16).cpu()
+    q = whole(5, 16).cpu()
+    docs = whole(200, 16).cpu()
     (found,) = findings(lambda q, docs: (docs @ q.T).topk(3, 0, largest=False), q.to("meta"), docs.to("meta"))
     got = torch.empty(3, 5), torch.empty(3, 5, dtype=torch.int64)
     run_reference(found.spec.region, docs, q, *got)
-    torch.testing.assert_close(got, tuple(each[:3] for each in (docs @ q.T).sort(dim=0, stable=True)))
+    torch.testing.assert_close(got, tuple(tensor[:3] for tensor in (docs @ q.T).sort(dim=0, stable=True)))

@@ -7,13 +7,15 @@ from tests.support import AMD, NVIDIA, assert_same, check, compiled, launches, r
 from torch_mma_backend.analysis.work import only_reduces
 
 pytestmark = [pytest.mark.numeric, pytest.mark.compilers(machine_code=False, loops="aten")]
-BF16, INF, NAN = torch.bfloat16, float("inf"), float("nan")
+BF16 = torch.bfloat16
+INF = float("inf")
+NAN = float("nan")
 
 
 def check_reduced(fn, *args, exact=True, **options):
     kernels = check(fn, *args, exact=exact, **options)
     assert kernels
-    assert all(only_reduces(each.context.region) for each in kernels)
+    assert all(only_reduces(kernel.context.region) for kernel in kernels)
     return kernels
 
 
@@ -22,7 +24,9 @@ def awkward(m, n):
     bias = whole(m, n, dtype=BF16)
     bias[0, 140] = bias[0, 7] = bias[1, -1] = bias[2, 130] = NAN
     bias[2, 3] = bias[3, 135] = bias[3, 150] = INF
-    bias[4], bias[5, :128], bias[6, 9] = -INF, -INF, -INF
+    bias[4] = -INF
+    bias[5, :128] = -INF
+    bias[6, 9] = -INF
     return bias
 
 
@@ -69,7 +73,7 @@ def test_batches_and_k_means():
         return (x.square().sum(-1, keepdim=True) + c.square().sum(-1)[:, None] - 2 * x @ c.mT).argmin(-1)
 
     (kernel,) = check_reduced(fn, whole(2, 30, 16), whole(2, 140, 16))
-    assert all(each.shape[1:] != (30, 140) for each in kernel.context.region.buffers)
+    assert all(buffer.shape[1:] != (30, 140) for buffer in kernel.context.region.buffers)
 
 
 def test_dynamic_sizes_share_one_graph():
@@ -82,7 +86,7 @@ def test_dynamic_sizes_share_one_graph():
         with launches() as kernels, torch.compiler.set_stance("fail_on_recompile" if i else "default"):
             assert_same(run(*args), fn(*args))
         assert kernels
-        assert all(only_reduces(each.context.region) for each in regions(kernels))
+        assert all(only_reduces(kernel.context.region) for kernel in regions(kernels))
 
 
 @pytest.mark.parametrize(
@@ -102,8 +106,8 @@ def test_top_k_is_a_stable_sort(k, dim, largest, dtype, target):
     with launches() as kernels:
         got = compiled(lambda *args: scores(*args).topk(k, dim, largest), target)(*args)
     want = scores(*args).sort(dim=dim, descending=largest, stable=True)
-    assert_same(tuple(got), tuple(each.narrow(dim, 0, k).contiguous() for each in want), exact=True)
-    assert [bool(each.context.region.carried) for each in kernels] == [True, True]
+    assert_same(tuple(got), tuple(tensor.narrow(dim, 0, k).contiguous() for tensor in want), exact=True)
+    assert [bool(kernel.context.region.carried) for kernel in kernels] == [True, True]
 
 
 def test_top_k_with_batches_dynamic_sizes_and_gradients():
@@ -114,10 +118,11 @@ def test_top_k_with_batches_dynamic_sizes_and_gradients():
     for m, n in (3, 300), (7, 140):
         args = rand(2, m, 16).requires_grad_(), rand(2, n, 16).requires_grad_()
         with launches() as kernels:
-            got, want = run(*args), fn(*args)
+            got = run(*args)
+            want = fn(*args)
         assert kernels[0].context.region.carried
         assert_same(tuple(got), tuple(want))
-        torch.testing.assert_close(*(torch.autograd.grad(each.values.square().sum(), args) for each in (got, want)))
+        torch.testing.assert_close(*(torch.autograd.grad(best.values.square().sum(), args) for best in (got, want)))
 
 
 NEEDED_WHOLE = {

@@ -10,7 +10,8 @@ def observe(case, wrap):
     """Everything that a caller could see."""
     fn, calls = case(DEVICE)
     state = list(fn.parameters()) if isinstance(fn, torch.nn.Module) else []
-    fn, seen = wrap(fn), {}
+    fn = wrap(fn)
+    seen = {}
     for i, args in enumerate(calls):
         with torch.set_grad_enabled(case.backward):
             outputs = tree_leaves(fn(*args))
@@ -31,7 +32,8 @@ def assert_agrees(case, results):
         exact = "storage" in what and want.dtype != torch.float32
         tolerance = 0 if exact else TOLERANCE.get(want.real.dtype, 0)
         if want.dtype == torch.float8_e4m3fn:
-            got, want = got.float(), want.float()
+            got = got.float()
+            want = want.float()
         torch.testing.assert_close(
             got, want, rtol=tolerance, atol=tolerance, equal_nan=True, msg=lambda text, what=what: f"{what}: {text}"
         )

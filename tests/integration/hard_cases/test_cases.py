@@ -39,7 +39,7 @@ def test_case(name, target, data_tiling):
         return compiled(fn, target, case.dynamic, data_tiling=data_tiling)
 
     if case.raises:
-        assert_raises_as_eager(lambda each: observe(case, each), wrap, OUR_WORDS.get(name))
+        assert_raises_as_eager(lambda wrapper: observe(case, wrapper), wrap, OUR_WORDS.get(name))
         return
     with launches() as kernels:
         results = observe(case, wrap)

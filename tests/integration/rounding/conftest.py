@@ -5,7 +5,8 @@ import torch
 @pytest.fixture
 def switches():
     """Puts torch's precision switches back after the test."""
-    matmul, convolution = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    matmul = torch.backends.cuda.matmul
+    convolution = torch.backends.cudnn.conv
     before = matmul.fp32_precision, matmul.allow_fp16_accumulation, convolution.fp32_precision
     yield
     matmul.fp32_precision, matmul.allow_fp16_accumulation, convolution.fp32_precision = before

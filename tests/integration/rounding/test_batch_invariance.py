@@ -28,7 +28,7 @@ PROGRAMS = {
 def test_few_rows_and_many_get_the_same_operations(name):
     def operations(rows):
         found = findings(fn, *arguments(rows), target=NVIDIA, dynamic=False, coverage="auto", batch_invariant=True)
-        return [[op.kind for op in program] for each in found for program in each.spec.region.programs]
+        return [[op.kind for op in program] for finding in found for program in finding.spec.region.programs]
 
     fn, arguments = PROGRAMS[name]
     assert operations(2) == operations(16384)
@@ -38,5 +38,7 @@ def test_few_rows_and_many_get_the_same_operations(name):
 @pytest.mark.slow
 def test_a_cat_gives_a_row_the_same_bits():
     run = compiled(PROGRAMS["a cat along K"][0], NVIDIA, coverage="auto", batch_invariant=True)
-    h, x, w = rand(1024, 61), rand(1024, 67), rand(512, 128)
+    h = rand(1024, 61)
+    x = rand(1024, 67)
+    w = rand(512, 128)
     assert torch.equal(run(h[:8].clone(), x[:8].clone(), w), run(h, x, w)[:8])

@@ -15,7 +15,8 @@ WORDS = 300
 
 def confident(rows=24, width=32, logit=40):
     """Rows, a head and labels, where each label's logit is about `logit` and far above the others."""
-    head, labels = F.normalize(rand(WORDS, width)), torch.randint(WORDS, (rows,), device=DEVICE)
+    head = F.normalize(rand(WORDS, width))
+    labels = torch.randint(WORDS, (rows,), device=DEVICE)
     return (head[labels] * logit * (1 + 0.1 * rand(rows, 1).abs())).to(BF16), head.to(BF16), labels
 
 
@@ -65,7 +66,8 @@ def test_a_logit_between_two_bf16_values(candidate):
     def fn(x, head, bias, labels):
         return F.cross_entropy(F.linear(x, head, bias).float(), labels, reduction="sum")
 
-    x, head = rand(64, 768) * 0.004, rand(256, 768) * 0.004
+    x = rand(64, 768) * 0.004
+    head = rand(256, 768) * 0.004
     x[:, :2] = head[7, :2] = torch.tensor([64.0, 4.0])
     args = x.to(BF16), head.to(BF16), rand(256, dtype=BF16) * 0.001, torch.full((64,), 7, device=DEVICE)
     assert step(compiled(fn, AMD, candidate=candidate), args)[1].abs().max() < 0.1
@@ -109,8 +111,11 @@ def test_label_smoothing_on_masked_rows(classes):
         return F.cross_entropy(logits, labels, weights, label_smoothing=0.1, reduction="none")
 
     mask = torch.zeros(6, WORDS, dtype=torch.bool, device=DEVICE)
-    mask[0], mask[1, 5], mask[2, 128:256] = True, True, True
-    labels, weights = whole(6, dtype=torch.int64, low=0, high=4), rand(WORDS).abs() / 4 if classes else None
+    mask[0] = True
+    mask[1, 5] = True
+    mask[2, 128:256] = True
+    labels = whole(6, dtype=torch.int64, low=0, high=4)
+    weights = rand(WORDS).abs() / 4 if classes else None
     args = rand(6, 32), rand(WORDS, 32), mask, labels, weights
     with launches() as kernels:
         assert_same(compiled(fn)(*args), fn(*args))

@@ -10,8 +10,11 @@ from tests.support import AMD, DEVICE, NVIDIA, compiled, rand, runnable, whole
 
 pytestmark = pytest.mark.numeric
 slow = pytest.mark.slow
-BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-N, K = 64, 256
+BF16 = torch.bfloat16
+F16 = torch.float16
+F32 = torch.float32
+N = 64
+K = 256
 
 # In each, the code 7 is a weight of exactly 0.
 WEIGHTS = {
@@ -46,13 +49,18 @@ def int4(name):
 
 @CASES
 def test_an_outlier_leaves_its_row_alone_and_an_infinity_keeps_its_sign(name, target, dtype):
-    x, packed = rand(8, K).relu() * 0.15, whole(N, K // 2, dtype=torch.uint8, low=0, high=255)
-    x[:7, 4], packed[:, 2] = min(1e8, torch.finfo(dtype).max), 0x77
+    x = rand(8, K).relu() * 0.15
+    packed = whole(N, K // 2, dtype=torch.uint8, low=0, high=255)
+    x[:7, 4] = min(1e8, torch.finfo(dtype).max)
+    packed[:, 2] = 0x77
     x[7, 9] = float("inf")
-    scales, zeros = rand(N, 2, 1).abs() + 0.1, torch.full((N, 2, 1), 7.0, device=DEVICE)
+    scales = rand(N, 2, 1).abs() + 0.1
+    zeros = torch.full((N, 2, 1), 7.0, device=DEVICE)
     args = x.to(dtype), packed, scales.to(dtype), zeros.to(dtype)
     layer = int4(name)
-    got, eager, exact = run_dequantising(layer, args, target)[0], layer(*args), layer(*in_float64(args))
+    got = run_dequantising(layer, args, target)[0]
+    eager = layer(*args)
+    exact = layer(*in_float64(args))
     assert distance(got[:7], exact[:7]) <= 1.5 * distance(eager[:7], exact[:7])
     assert eager[7].isinf().any()
     torch.testing.assert_close(got[7], eager[7], equal_nan=True)
@@ -62,7 +70,8 @@ def test_an_outlier_leaves_its_row_alone_and_an_infinity_keeps_its_sign(name, ta
 @pytest.mark.parametrize("target", runnable("gfx942", "gfx950", "sm_90"))
 def test_a_code_less_a_float_zero_point_is_rounded_as_in_eager(target):
     packed = whole(N, K // 2, dtype=torch.uint8, low=0, high=255)
-    scales, zeros = torch.ones(N, 2, 1, dtype=BF16, device=DEVICE), rand(N, 2, 1, dtype=BF16) * 5
+    scales = torch.ones(N, 2, 1, dtype=BF16, device=DEVICE)
+    zeros = rand(N, 2, 1, dtype=BF16) * 5
     args = torch.eye(K, dtype=BF16, device=DEVICE)[:32], packed, scales, zeros
     layer = int4("a float zero point")
     assert torch.equal(run_dequantising(layer, args, target)[0], layer(*args))
@@ -107,7 +116,8 @@ def test_a_scale_after_the_sum_keeps_eagers_range(layer, codes, m, dtype, target
     run = compiled(layer, target, candidate=candidate)
     codes = whole(N, K, low=0, high=127).to(codes)
     for size, scale in (1e36, 1e-4), (1e37, 1e-36), (1e-34, 1), (1e-34, 1e33):
-        x, scales = (rand(m, K).abs() * size).to(dtype), ((rand(N, 2, 1).abs() + 0.1) * scale).to(dtype)
+        x = (rand(m, K).abs() * size).to(dtype)
+        scales = ((rand(N, 2, 1).abs() + 0.1) * scale).to(dtype)
         assert_as_close_as_eager(run, layer, x, codes, scales)
 
 
@@ -117,6 +127,7 @@ def test_a_zero_point_for_each_channel(target):
     def linear(x, codes, zeros, scales):
         return F.linear(x, (codes.to(x.dtype) - zeros) * scales)
 
-    codes, zeros = whole(N, 512, dtype=torch.uint8, low=126, high=130), whole(N, 1, dtype=BF16) + 128
+    codes = whole(N, 512, dtype=torch.uint8, low=126, high=130)
+    zeros = whole(N, 1, dtype=BF16) + 128
     args = whole(16, 512, dtype=BF16), codes, zeros, whole(N, 1, dtype=BF16)
     assert torch.equal(run_dequantising(linear, args, target)[0], linear(*args))

@@ -13,7 +13,8 @@ from torch_mma_backend.runtime import history
 
 pytestmark = [pytest.mark.numeric, pytest.mark.usefixtures("switches")]
 slow = pytest.mark.slow
-MATMUL, CONVOLUTION = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+MATMUL = torch.backends.cuda.matmul
+CONVOLUTION = torch.backends.cudnn.conv
 F16 = torch.float16
 
 
@@ -31,7 +32,8 @@ def test_f16_accumulation_follows_its_switch_also_from_the_cache(first):
     def layer(x, w):
         return (x @ w).abs()
 
-    x, w = torch.full((16, 2048), 300.0, dtype=F16, device=DEVICE), whole(2048, 32, dtype=F16, low=16, high=16)
+    x = torch.full((16, 2048), 300.0, dtype=F16, device=DEVICE)
+    w = whole(2048, 32, dtype=F16, low=16, high=16)
     w[1024:] = -16  # the sum passes 65,504 on its way to 0
     for _ in "compiled", "cached":
         torch.compiler.reset()
@@ -56,7 +58,8 @@ def test_a_sum_whose_scale_comes_after_it_stays_in_f32():
 def test_a_convolution_follows_its_own_switch(candidate):
     MATMUL.fp32_precision = "tf32"
     run = compiled(lambda x, w: F.conv2d(x, w).relu(), NVIDIA, candidate=candidate)
-    x, w = whole(2, 32, 4, 4, low=4096, high=8191), torch.eye(32, device=DEVICE)[..., None, None]
+    x = whole(2, 32, 4, 4, low=4096, high=8191)
+    w = torch.eye(32, device=DEVICE)[..., None, None]
     for setting in "tf32", "ieee":
         CONVOLUTION.fp32_precision = setting
         with launches() as kernels:
@@ -75,7 +78,8 @@ def test_a_convolution_never_accumulates_in_f16():
 
 @pytest.mark.parametrize(("forward", "backward"), [("tf32", "ieee"), pytest.param("ieee", "tf32", marks=slow)])
 def test_a_switch_may_change_between_the_passes(forward, backward):
-    run, x = compiled(torch.mm, NVIDIA, candidate=0), rand(32, 32).requires_grad_()
+    run = compiled(torch.mm, NVIDIA, candidate=0)
+    x = rand(32, 32).requires_grad_()
     seed = whole(32, 32, low=4096, high=8191)
     for _ in "before the backward graph is compiled", "after":
         MATMUL.fp32_precision = forward
@@ -93,7 +97,7 @@ def test_recomputed_logits_keep_the_precision_of_the_forward_pass():
     loss = run(x, rand(300, 32), whole(20, dtype=torch.int64, low=0, high=299))
     MATMUL.fp32_precision = "tf32"
     _, types = types_of(torch.autograd.grad, loss, x)
-    assert {(each.follows, each.lhs) for each in types} == {(Follows.FORWARD_PASS, DType.F32)}
+    assert {(region_types.follows, region_types.lhs) for region_types in types} == {(Follows.FORWARD_PASS, DType.F32)}
 
 
 @slow
@@ -108,13 +112,14 @@ def test_a_chain_that_formed_under_tf32_runs_without_it():
             got = torch.autograd.grad(result, x, x)
     assert_same(got[0], x @ weights[1] @ weights[0], exact=True)
     assert [kernel.context.config.kind for kernel in regions(kernels)] == ["tiled"] * 2
-    assert any(each.spec.region.is_chain and each.is_gradient for each in history.findings())
+    assert any(finding.spec.region.is_chain and finding.is_gradient for finding in history.findings())
 
 
 @pytest.mark.seam
 @pytest.mark.parametrize("target", runnable("gfx90a"))
 def test_mi200_keeps_subnormal_gradients(target):
-    x, w = rand(32, 64, dtype=F16).requires_grad_(), rand(96, 64, dtype=F16)
+    x = rand(32, 64, dtype=F16).requires_grad_()
+    w = rand(96, 64, dtype=F16)
     seed = rand(32, 96, dtype=F16) * 2e-5
     (got,) = torch.autograd.grad(compiled(F.linear, target)(x, w), x, seed)
     exact = seed.double() @ w.double()

@@ -27,7 +27,9 @@ def nearest(tensor):
     ],
 )
 def test_operands_are_rounded_and_what_the_epilogue_loads_is_not(target, m, n):
-    x, w, residual = rand(m, 256), rand(n, 256), rand(m, n) * 100
+    x = rand(m, 256)
+    w = rand(n, 256)
+    residual = rand(m, n) * 100
     with launches() as kernels:
         got = compiled(lambda x, w, residual: F.linear(x, w) + residual, target, candidate=0)(x, w, residual)
     if not kernels[0].context.config.tf32:

@@ -14,11 +14,11 @@ def check_step(fn, *args, **options):
     seen = []
     with torch.no_grad(), launches() as kernels:
         for run in as_shipped(fn, **options), fn:
-            own = [each.clone() for each in args]
+            own = [tensor.clone() for tensor in args]
             results = run(*own)
-            seen.append((results, [each.clone() for each in own]))
-            for each in own:
-                each.add_(1)
+            seen.append((results, [tensor.clone() for tensor in own]))
+            for arg in own:
+                arg.add_(1)
     assert_same(*seen, exact=True)
     assert kernels, "no generated kernel ran"
     return [kernel.context.region for kernel in kernels]

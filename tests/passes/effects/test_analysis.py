@@ -24,7 +24,8 @@ class Thrifty(torch.fx.Interpreter):
 
     def __init__(self, scope):
         super().__init__(torch.fx.GraphModule({}, scope.graph))
-        self.effects, self.overwrites = scope.effects, 0
+        self.effects = scope.effects
+        self.overwrites = 0
 
     def run_node(self, node):
         if source := copy_source(node):
@@ -45,7 +46,7 @@ def test_no_allowed_overwrite_changes_a_result_or_an_input(steps):
         return values[-1], values[len(values) // 2]
 
     args = whole(4, 4), whole(4, 4)
-    copies = [each.clone() for each in args]
+    copies = [tensor.clone() for tensor in args]
     torch.testing.assert_close((Thrifty(scope_of(fn, *args)).run(*copies), copies), (fn(*args), list(args)))
 
 

@@ -16,7 +16,7 @@ def check_gradients(fn, args, trained, changed=(), **options):
     seen = []
     with launches() as kernels:
         for run in as_shipped(fn, **options), fn:
-            own = [each.clone().requires_grad_(i in trained) for i, each in enumerate(args)]
+            own = [tensor.clone().requires_grad_(i in trained) for i, tensor in enumerate(args)]
             loss = run(*own)
             with torch.no_grad():
                 for i in changed:
@@ -66,7 +66,7 @@ def test_a_weight_is_dequantised_again_from_what_the_forward_pass_had(changed):
         return F.linear(x, codes.to(x.dtype) * scales).square().sum()
 
     regions = check_gradients(layer, (whole(5, 64), whole(32, 64, dtype=torch.int8), whole(32, 1)), (0,), changed)
-    assert [any(each.dtype.bits == 8 for each in region.inputs) for region in regions] == [True, True]
+    assert [any(buffer.dtype.bits == 8 for buffer in region.inputs) for region in regions] == [True, True]
 
 
 def test_a_modules_own_codes_are_saved_without_a_copy():
@@ -82,7 +82,7 @@ def test_a_modules_own_codes_are_saved_without_a_copy():
     layer = Layer()
     with launches() as kernels:
         result = as_shipped(layer)(whole(5, 64).requires_grad_())
-    saved = {each.data_ptr() for each in result.grad_fn.saved_tensors}
+    saved = {tensor.data_ptr() for tensor in result.grad_fn.saved_tensors}
     assert kernels
     assert layer.codes.data_ptr() in saved
     assert layer.scales.data_ptr() not in saved

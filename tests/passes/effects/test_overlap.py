@@ -23,16 +23,20 @@ def update_and_read(state, source, w):
 
 def check_call(run, fn, state_at, source_at):
     """Both arguments are rows of one tensor, which may overlap."""
-    memory, w, seen = whole(3 * ROWS, 256), whole(256, 256), []
+    memory = whole(3 * ROWS, 256)
+    w = whole(256, 256)
+    seen = []
     with torch.no_grad(), launches() as kernels:
-        for each in run, fn:
+        for function in run, fn:
             own = memory.clone()
-            seen.append((each(own[state_at:][:ROWS], own[source_at:][:ROWS], w), own))
+            seen.append((function(own[state_at:][:ROWS], own[source_at:][:ROWS], w), own))
     assert_same(*seen, exact=True)
     return bool(kernels)
 
 
-APART, SAME, HALF = (0, ROWS), (0, 0), (ROWS // 2, 0)
+APART = (0, ROWS)
+SAME = (0, 0)
+HALF = (ROWS // 2, 0)
 
 
 @pytest.mark.parametrize("calls", [(APART, SAME, HALF, (ROWS, 0)), (HALF, APART, SAME, HALF)], ids=["apart", "overlap"])

@@ -17,12 +17,14 @@ pytestmark = [
 
 
 def test_siblings_share_a_launch_only_on_one_stream():
-    side, main = torch.Stream(DEVICE), torch.Stream(DEVICE)
+    side = torch.Stream(DEVICE)
+    main = torch.Stream(DEVICE)
 
     def overlapped(x, gate, up, router):
         side.wait_stream(main)
         with side:
-            first, second = F.linear(x, gate).relu(), F.linear(x, up).relu()
+            first = F.linear(x, gate).relu()
+            second = F.linear(x, up).relu()
         with main:
             weights = F.linear(x, router).relu()
         main.wait_stream(side)
@@ -32,6 +34,6 @@ def test_siblings_share_a_launch_only_on_one_stream():
     x, gate, up, router = args = whole(9, 16), whole(32, 16), whole(24, 16), whole(8, 16)
     with torch.no_grad(), launches() as kernels:
         got = as_shipped(overlapped)(*args)
-    want = [F.linear(x, each).relu() for each in (gate, up, router)]
+    want = [F.linear(x, tensor).relu() for tensor in (gate, up, router)]
     assert_same(got, (*want[:2], 3 * want[2]), exact=True)
     assert [[section.n for section in kernel.context.region.sections] for kernel in kernels] == [[32, 24], [8], [8]]

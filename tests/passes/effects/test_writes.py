@@ -91,7 +91,7 @@ def test_results_that_eager_has_apart_stay_apart():
         results = as_shipped(step)(*args)
     assert kernels
     assert_same(results, step(*args), exact=True)
-    assert len({each.untyped_storage().data_ptr() for each in (args[0], *results)}) == 5
+    assert len({tensor.untyped_storage().data_ptr() for tensor in (args[0], *results)}) == 5
 
 
 def test_a_slice_that_is_added_to_takes_no_snapshot():
@@ -105,7 +105,8 @@ def test_a_slice_that_is_added_to_takes_no_snapshot():
 
 def test_keys_and_values_of_one_allocation_stay_in_place():
     def decode(x, wk, wv, keys, values, at):
-        keys[at], values[at] = F.linear(x, wk), F.linear(x, wv)
+        keys[at] = F.linear(x, wk)
+        values[at] = F.linear(x, wv)
 
     keys, values = whole(2, 16384, 16)
     args = whole(3, 16), whole(16, 16), whole(16, 16), keys, values, torch.tensor([1, 5, 2], device=DEVICE)
@@ -121,7 +122,8 @@ def after_inductors_write(cache, x, w, at):
 
 
 def keys_then_values(cache, x, w, at):
-    cache[0, at], cache[1, at] = x @ w, x @ w.T
+    cache[0, at] = x @ w
+    cache[1, at] = x @ w.T
 
 
 def saved_for_backward(cache, x, w, at):
@@ -132,8 +134,11 @@ def saved_for_backward(cache, x, w, at):
 
 @pytest.mark.parametrize("step", [after_inductors_write, keys_then_values, saved_for_backward])
 def test_no_part_of_a_cache_is_copied(step):
-    cache, at = whole(2, 16384, 16), torch.tensor([1, 5], device=DEVICE)
-    x, w, want = whole(2, 16), whole(16, 16).requires_grad_(step is saved_for_backward), cache.clone()
+    cache = whole(2, 16384, 16)
+    at = torch.tensor([1, 5], device=DEVICE)
+    x = whole(2, 16)
+    w = whole(16, 16).requires_grad_(step is saved_for_backward)
+    want = cache.clone()
     with launches() as kernels:
         assert largest_allocation(as_shipped(step), cache, x, w, at) < cache.nbytes / 4
     step(want, x, w, at)
@@ -174,7 +179,7 @@ def test_a_returned_view_of_a_cache_is_still_a_view_and_no_copy():
     args = whole(3, 16), whole(16, 16), whole(16384, 16), torch.tensor([1, 5, 2], device=DEVICE)
     with torch.no_grad(), launches() as kernels:
         assert largest_allocation(run := as_shipped(decode), *args) < args[2].nbytes / 4
-        assert [each.data_ptr() for each in run(*args)] == [args[2].data_ptr(), args[2][1:].data_ptr()]
+        assert [tensor.data_ptr() for tensor in run(*args)] == [args[2].data_ptr(), args[2][1:].data_ptr()]
     assert kernels
 
 
@@ -213,7 +218,8 @@ def test_a_reader_that_a_later_pass_moves_past_the_write_gets_the_old_values():
 
 def test_a_piece_of_a_cat_outlives_the_cat():
     def towers(x, left, right, first, second, out):
-        a, b = F.linear(x, left).relu(), F.linear(x, right).relu()
+        a = F.linear(x, left).relu()
+        b = F.linear(x, right).relu()
         h = F.linear(torch.cat([a, b], 1), first).clamp(-2, 2)
         h = F.linear(h, second).clamp(-2, 2)  # as large as the cat, so it could take the cat's memory
         return F.linear(h, out) + a

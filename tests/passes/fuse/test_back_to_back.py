@@ -25,7 +25,7 @@ vendors = pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 @pytest.mark.parametrize(("places", "width"), [(3136, 96), (3136, 128)])
 def test_an_early_vision_stage_never_writes_its_hidden_layer(target, places, width):
     (spec,) = specs_of(vision_mlp, *vision_arguments(64, places, width), target=target, coverage="auto")
-    assert [each.shape for each in spec.region.outputs] == [(64, places, width)]
+    assert [output.shape for output in spec.region.outputs] == [(64, places, width)]
     assert spec.plan.variants[0].schedule.kind == "chained"
 
 
@@ -39,7 +39,7 @@ def test_loras_two_products_are_one_kernel(target):
 def test_an_adapter_for_each_sequence_joins_the_base_product_unless_tiles_would_be_padding(length, products):
     arguments = meta(16, length, 4096), meta(4096, 4096), meta(16, 4096, 16), meta(16, 16, 4096)
     specs = specs_of(lambda x, w, a, b: x @ w + x @ a @ b, *arguments, target="sm_90", coverage="auto")
-    assert sorted(len(each.region.products) for each in specs) == products
+    assert sorted(len(spec.region.products) for spec in specs) == products
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_what_stays_apart(rows, widths, options):
 )
 def test_a_reader_that_needs_other_rows_or_a_part_of_one_stays_apart(fn):
     specs = specs_of(fn, meta(ROWS, 64), meta(64, 64), meta(64, 64))
-    assert [each.region.is_chain for each in specs] == [False, False]
+    assert [spec.region.is_chain for spec in specs] == [False, False]
 
 
 @pytest.mark.numeric
@@ -106,15 +106,15 @@ def test_dynamic_rows_are_chained_if_the_compiled_call_has_many():
         torch._dynamo.mark_dynamic(x, 0)
         torch.compiler.reset()
         specs = specs_of(mlp, x, *parameters)
-        assert [[section.n for section in each.region.sections] for each in specs] == expected
-        assert all(each.region.symbols for each in specs)
+        assert [[section.n for section in spec.region.sections] for spec in specs] == expected
+        assert all(spec.region.symbols for spec in specs)
 
 
 @pytest.mark.slow
 def test_a_training_step_moves_less_than_unchained_and_holds_no_more_than_one_layer_more():
     x, weights, biases = mlp_arguments(ROWS, [64] * 7)
-    for each in (*weights, *biases):
-        each.requires_grad_()
+    for tensor in (*weights, *biases):
+        tensor.requires_grad_()
     chained, apart = (
         mma.compare(mlp, x, weights, biases, target="sm_90", backward=True, options={"mma.cross_region": on}).to_dict()[
             "mma"

@@ -23,12 +23,13 @@ from torch_mma_backend.analysis.work import bytes_read
 pytestmark = pytest.mark.numeric
 N, K = 72, 384  # no tile divides N, and no run of 256 scales ends with a row
 FORMATS = ["gptq", "act_order", "awq", "strided_writes", "nf4_with_quantised_scales", "nvfp4", "mxfp4"]
-BF16, F16 = torch.bfloat16, torch.float16
+BF16 = torch.bfloat16
+F16 = torch.float16
 
 
 def checkpoint(name, dtype=BF16, n=N, k=K):
     unpack, make = SPELLINGS[name]
-    return unpack, [each.to(DEVICE) for each in make(n, k, dtype)]
+    return unpack, [tensor.to(DEVICE) for tensor in make(n, k, dtype)]
 
 
 def assert_reads_codes(kernels):
@@ -48,7 +49,8 @@ def marked(rows, default):
 @pytest.mark.compilers(machine_code=False)
 def test_every_spelling(name):
     i = list(SPELLINGS).index(name)
-    dtype, (unpack, tensors) = (BF16, F16)[i % 2], checkpoint(name, (BF16, F16)[i % 2])
+    dtype = (BF16, F16)[i % 2]
+    unpack, tensors = checkpoint(name, (BF16, F16)[i % 2])
     x = whole((3, 16, 1)[i % 3], K, dtype=dtype)
     assert_reads_codes(check(linear_with(unpack), x, *tensors, target=(NVIDIA, AMD)[i // 2 % 2]))
 
@@ -58,7 +60,8 @@ def test_every_spelling(name):
 @pytest.mark.parametrize(("target", "rows"), [(NVIDIA, 5), (AMD, 70)])
 @pytest.mark.parametrize("name", FORMATS)
 def test_other_candidates_and_the_vendor(name, target, rows):
-    (unpack, tensors), x = checkpoint(name), whole(rows, K, dtype=BF16)
+    unpack, tensors = checkpoint(name)
+    x = whole(rows, K, dtype=BF16)
     fn = linear_with(unpack)
     for got in under_other_candidates(lambda candidate: compiled(fn, target, candidate=candidate)(x, *tensors)):
         assert_same(got, fn(x, *tensors))
@@ -75,8 +78,8 @@ def test_scales_over_the_flattened_weight_may_span_rows(name, k):
 @pytest.mark.compilers(machine_code=False)
 def test_dynamic_rows(name):
     unpack, tensors = checkpoint(name)
-    for each in tensors:
-        torch._dynamo.mark_static(each)
+    for tensor in tensors:
+        torch._dynamo.mark_static(tensor)
     fn = compiled(linear_with(unpack), NVIDIA, dynamic=True)
     for rows in 3, 40:
         x = whole(rows, K, dtype=BF16)
@@ -88,7 +91,8 @@ def test_dynamic_rows(name):
 @pytest.mark.slow
 @pytest.mark.compilers(machine_code=False)
 def test_a_weight_of_dynamic_size_is_fused_or_the_report_says_how_to_make_it_static():
-    (unpack, tensors), x = checkpoint("act_order"), whole(3, K, dtype=BF16)
+    unpack, tensors = checkpoint("act_order")
+    x = whole(3, K, dtype=BF16)
     assert_reads_codes(check(linear_with(unpack), x, *tensors, dynamic=True))
     unpack, tensors = checkpoint("nf4")
     (found,) = findings(linear_with(unpack), x, *tensors, dynamic=True)
@@ -97,7 +101,7 @@ def test_a_weight_of_dynamic_size_is_fused_or_the_report_says_how_to_make_it_sta
 
 def experts(name, count=3, n=40):
     unpack, _ = checkpoint(name)
-    stacked = [torch.stack(each) for each in zip(*(checkpoint(name, n=n)[1] for _ in range(count)), strict=True)]
+    stacked = [torch.stack(parts) for parts in zip(*(checkpoint(name, n=n)[1] for _ in range(count)), strict=True)]
     if name == "mxfp4":
         return lambda *tensors: unpack(*tensors).flatten(2), stacked
     return lambda *tensors: torch.vmap(unpack)(*tensors).reshape(count, n, K).to(BF16), stacked
@@ -106,7 +110,8 @@ def experts(name, count=3, n=40):
 @pytest.mark.parametrize("name", marked([(name,) for name in ("mxfp4", "act_order", "gptq", "awq", "nvfp4", "nf4")], 1))
 @pytest.mark.compilers(machine_code=False)
 def test_experts(name):
-    (unpack, tensors), x = experts(name), whole(21, K, dtype=BF16)
+    unpack, tensors = experts(name)
+    x = whole(21, K, dtype=BF16)
     ends = torch.tensor([2, 2, 21], dtype=torch.int32, device=DEVICE)
 
     def fn(x, ends, *tensors):
@@ -118,7 +123,8 @@ def test_experts(name):
 @pytest.mark.parametrize("picked", marked([([2, -3, 2, 1],), ([1],)], 1))
 @pytest.mark.compilers(machine_code=False)
 def test_experts_that_are_picked_for_each_token(picked):
-    (unpack, tensors), x = experts("mxfp4"), whole(len(picked), 1, K, dtype=BF16)
+    unpack, tensors = experts("mxfp4")
+    x = whole(len(picked), 1, K, dtype=BF16)
     fn = lambda x, ids, *tensors: x @ unpack(*tensors)[ids].mT  # noqa: E731
     assert_reads_codes(check(fn, x, torch.tensor(picked, device=DEVICE), *tensors, target=NVIDIA))
 
@@ -127,19 +133,21 @@ def test_experts_that_are_picked_for_each_token(picked):
 @pytest.mark.parametrize(("name", "wrong"), marked([("act_order", 3), ("act_order", -4), ("awq_by_a_buffer", 8)], 1))
 @pytest.mark.compilers(machine_code=False)
 def test_an_index_out_of_range_is_an_error(name, wrong):
-    (unpack, tensors), x = checkpoint(name), whole(3, K, dtype=BF16)
+    unpack, tensors = checkpoint(name)
+    x = whole(3, K, dtype=BF16)
     fn = compiled(linear_with(unpack), NVIDIA)
     tensors[-1][-2] = -1
     assert_same(fn(x, *tensors), linear_with(unpack)(x, *tensors))
     tensors[-1][-2] = wrong
-    for each in linear_with(unpack), fn:
+    for function in linear_with(unpack), fn:
         with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)"):
-            each(x, *tensors)
+            function(x, *tensors)
 
 
 @pytest.mark.parametrize("name", marked([(name,) for name in FORMATS], 1))
 def test_a_wrong_shape_is_an_error(name):
-    (unpack, (packed, *rest)), x = checkpoint(name), whole(3, K, dtype=BF16)
+    unpack, (packed, *rest) = checkpoint(name)
+    x = whole(3, K, dtype=BF16)
     for fn in linear_with(unpack), compiled(linear_with(unpack)):
         with launches() as kernels, pytest.raises(RuntimeError, match=r"size|shape|broadcast"):
             fn(x, packed[:-1], *rest)
@@ -151,7 +159,8 @@ def test_a_computed_index_is_not_checked_past_the_end_of_a_tile():
     def fn(x, codes, table):
         return F.linear(x, table[codes.int() - 200])
 
-    codes, table = octets(37, 75).to(DEVICE) % 8 + 200, whole(8, dtype=BF16)
+    codes = octets(37, 75).to(DEVICE) % 8 + 200
+    table = whole(8, dtype=BF16)
     (kernel,) = check(fn, whole(3, 75, dtype=BF16), codes, table, target=NVIDIA)
     assert bytes_read(kernel.context.region.products[0].rhs, "kn") == 1
 
@@ -179,13 +188,16 @@ def test_scales_that_cannot_be_fused_are_left_to_inductor_without_the_weight():
 @pytest.mark.parametrize("name", marked([(name,) for name in ("nf4", "gptq", *FORMATS[1:])], 1))
 @pytest.mark.compilers(machine_code=False)
 def test_the_backward_pass_dequantises_again(name):
-    (unpack, tensors), x = checkpoint(name), whole(5, K, dtype=BF16).requires_grad_()
-    fn, saved, seed = linear_with(unpack), [], whole(5, N, dtype=BF16)
+    unpack, tensors = checkpoint(name)
+    x = whole(5, K, dtype=BF16).requires_grad_()
+    fn = linear_with(unpack)
+    saved = []
+    seed = whole(5, N, dtype=BF16)
     with launches() as kernels:
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda same: same):
             y = compiled(fn, NVIDIA)(x, *tensors)
         got = torch.autograd.grad(y, x, seed)
     assert_same(got, torch.autograd.grad(fn(x, *tensors), x, seed))
-    assert sum(each.untyped_storage().nbytes() for each in saved) < 0.8 * N * K
+    assert sum(tensor.untyped_storage().nbytes() for tensor in saved) < 0.8 * N * K
     assert len(regions(kernels)) == 2
     assert_reads_codes(regions(kernels))

@@ -50,7 +50,8 @@ def test_forming_changes_nothing_and_the_rewritten_graph_is_in_order(steps):
 def test_a_pass_between_forming_and_rewriting_can_give_two_regions_a_new_tensor():
     """The first region also writes its bare product, which is in no node of the graph, and the second reads that."""
     scope = scope_of(mlp, *(whole(16, 16) for _ in range(3)))
-    decisions, flow = form_regions(scope, failed={}), scope.flow
+    decisions = form_regions(scope, failed={})
+    flow = scope.flow
     first, second = decisions.claimed
     writer, reader = (decisions.claimed[call].fused for call in (first, second))
     hidden, v = reader.inputs
@@ -58,7 +59,8 @@ def test_a_pass_between_forming_and_rewriting_can_give_two_regions_a_new_tensor(
 
     handed = torch.fx.Graph().placeholder("handed")
     handed.meta = dict(hidden.meta)
-    (section,), (out,) = writer.region.sections, writer.region.outputs
+    (section,) = writer.region.sections
+    (out,) = writer.region.outputs
     store = Store(section.accumulator_values[0], replace(section.stores[0].memory, tensor="handed"))
     region = replace(
         writer.region,

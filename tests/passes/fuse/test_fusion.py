@@ -19,7 +19,9 @@ def region_of(kernels):
 @both_vendors
 def test_siblings_of_different_widths_share_a_launch(target):
     def qkv(x, wq, wk, wv, bias):
-        q, k, v = F.linear(x, wq, bias), F.linear(x, wk).relu(), F.linear(x, wv)
+        q = F.linear(x, wq, bias)
+        k = F.linear(x, wk).relu()
+        v = F.linear(x, wv)
         return q.view(2, 9, 4, 24).transpose(1, 2).contiguous(), k, v
 
     args = rand(2, 9, 40), rand(96, 40), rand(24, 40), rand(17, 40), rand(96)
@@ -91,7 +93,7 @@ def test_no_read_moves_past_a_write():
         return first * (x @ b), x @ a
 
     ours = [whole(16, 16, low=-3, high=3) for _ in range(3)]
-    eager = [each.clone() for each in ours]
+    eager = [tensor.clone() for tensor in ours]
     with launches() as kernels:
         assert_same((compiled(fn)(*ours), ours), (fn(*eager), eager), exact=True)
     assert kernels
@@ -134,7 +136,8 @@ def test_autocast_reads_f32_weights_in_the_kernel():
 
 
 def test_gathered_rows_are_read_in_place_and_checked():
-    table, weight = rand(50, 24), rand(24, 16)
+    table = rand(50, 24)
+    weight = rand(24, 16)
     rows = torch.tensor([[3, 49], [0, 3], [7, 8]], device=DEVICE)
     region = region_of(check(lambda t, r, w: F.embedding(r, t) @ w, table, rows, weight))
     assert any(memory.gather for memory in region.memories())
@@ -170,7 +173,7 @@ def test_training_keeps_preactivations_and_fuses_their_gradients():
 
 
 def test_equal_layers_share_one_kernel():
-    layers = nn.Sequential(*(each for _ in range(4) for each in (nn.Linear(16, 16), nn.Tanh()))).to(DEVICE)
+    layers = nn.Sequential(*(module for _ in range(4) for module in (nn.Linear(16, 16), nn.Tanh()))).to(DEVICE)
     kernels = check(layers, rand(4, 16))
     assert len(kernels) == 4
     assert len(set(map(id, kernels))) == 1

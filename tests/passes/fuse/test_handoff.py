@@ -13,7 +13,9 @@ from torch_mma_backend.targets import lookup
 from torch_mma_backend.testing import assert_accurate
 from torch_mma_backend.tools.gpu_check.cases import CASES
 
-M, K, N = 40, 200, 48
+M = 40
+K = 200
+N = 48
 NORMS = {
     "rms": lambda h, gain: F.rms_norm(h, h.shape[-1:], gain, 1e-6),
     "one plus": lambda h, gain: (h.float() * (h.float().square().mean(-1, True) + 1e-6).rsqrt() * (1 + gain)).type_as(
@@ -48,7 +50,7 @@ def block(norm):
 def example(dtype=torch.float32, k=K):
     shapes = {(2, M, 32): 1, (2, M, k): 1, (k,): 1, (32, k): 0.2}
     weights = (rand(k, N) * k**-0.5 for _ in range(2))
-    return tuple(each.to(dtype) for each in (*(rand(*shape) * scale for shape, scale in shapes.items()), *weights))
+    return tuple(tensor.to(dtype) for tensor in (*(rand(*shape) * scale for shape, scale in shapes.items()), *weights))
 
 
 @pytest.mark.numeric
@@ -90,7 +92,9 @@ def test_rows_of_any_size_are_as_accurate_as_eagers(target, candidate, shared_at
 @pytest.mark.numeric
 def test_rows_whose_squares_overflow_become_zeros_as_in_eager(shared_at_any_size):
     a, x, gain, wo, gate, up = example()
-    x[0, 0], x[0, 1], x[0, 2, 0] = 1e35, 3e38, float("inf")
+    x[0, 0] = 1e35
+    x[0, 1] = 3e38
+    x[0, 2, 0] = float("inf")
     ran = fused(block("rms"), (a, x, gain.abs() + 1, wo, gate.abs(), up))
     assert [len(region.statistics) for region in ran.regions] == [0, 1]
 
@@ -107,7 +111,7 @@ def test_rows_whose_squares_overflow_become_zeros_as_in_eager(shared_at_any_size
 )
 def test_what_is_no_factor_or_could_overflow_stays_with_inductor(norm, dtype, options, shared_at_any_size):
     found = findings(block(norm), *example(dtype), **options)
-    assert [each.spec.region.statistics for each in found] == [(), ()]
+    assert [finding.spec.region.statistics for finding in found] == [(), ()]
 
 
 def test_a_norm_that_is_needed_anyway_stays_with_inductor(shared_at_any_size):
@@ -115,7 +119,7 @@ def test_a_norm_that_is_needed_anyway_stays_with_inductor(shared_at_any_size):
         normed = F.rms_norm(x + a @ wo, [K], gain)
         return normed, normed @ gate
 
-    assert [each.spec.region.statistics for each in findings(fn, *example())] == [(), ()]
+    assert [finding.spec.region.statistics for finding in findings(fn, *example())] == [(), ()]
 
 
 @pytest.mark.seam
@@ -125,9 +129,9 @@ def test_llamas_pair_keeps_its_main_loops(target, shared_at_any_size):
     shapes = (2048, 4096), (2048, 4096), (4096,), (4096, 4096), (14336, 4096), (14336, 4096)
     *inputs, wo, gate, up = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
     found = findings(block("rms"), *inputs, wo.T, gate.T, up.T, target=target)
-    assert [len(each.spec.region.statistics) for each in found] == [0, 1]
-    for each in found:
-        built = build(each.spec.region, target).assert_sound()
+    assert [len(finding.spec.region.statistics) for finding in found] == [0, 1]
+    for finding in found:
+        built = build(finding.spec.region, target).assert_sound()
         assert (built.schedule.kind == "persistent") if target == "sm_90" else built.assembly.load_bytes == 16
 
 

@@ -12,7 +12,8 @@ from torch_mma_backend.strategies.schedule import Fused
 from torch_mma_backend.targets import lookup
 
 pytestmark = pytest.mark.numeric
-K, N = 72, 48
+K = 72
+N = 48
 
 
 def spelled_out(x, gain, shift):

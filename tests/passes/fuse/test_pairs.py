@@ -14,7 +14,9 @@ from torch_mma_backend.ir.pairs import half_of, whole_of
 from torch_mma_backend.ir.program import Memory
 
 pytestmark = pytest.mark.numeric
-TOKENS, WIDTH, HEAD = 5, 32, 16
+TOKENS = 5
+WIDTH = 32
+HEAD = 16
 
 
 @given(st.integers(1, 4), st.sampled_from([1, 2, 3, 8, 12]), st.integers(2, 6), st.integers(1, 40), st.integers(0, 1))
@@ -25,7 +27,7 @@ def test_a_half_has_the_elements_of_its_columns(runs, gap, minor, stride, half):
             for j in range(n // 2):
                 assert own.access.at({"n": j}) == access.at({"n": j // gap * 2 * gap + half * gap + j % gap})
     even = Memory("w", Access.of(spread("n", n), (stride,), 3))
-    assert whole_of(*(half_of(even, gap, each) for each in range(2)), n // 2) == (even, gap)
+    assert whole_of(*(half_of(even, gap, side) for side in range(2)), n // 2) == (even, gap)
 
 
 def halves(x, table):
@@ -33,7 +35,8 @@ def halves(x, table):
 
 
 def rotated_apart(x, table):
-    (first, second), (cos, sin) = x.split(HEAD // 2, -1), table[:, : HEAD // 2].unbind(-1)
+    first, second = x.split(HEAD // 2, -1)
+    cos, sin = table[:, : HEAD // 2].unbind(-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
@@ -50,12 +53,13 @@ def neighbours(x, table):
 
 
 def every_two(x, table):
-    cos, sin = (each.repeat_interleave(2, -1) for each in table[:, : HEAD // 2].unbind(-1))
+    cos, sin = (tensor.repeat_interleave(2, -1) for tensor in table[:, : HEAD // 2].unbind(-1))
     return x * cos + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin
 
 
 def by_matrices(x, table):
-    pairs, matrices = x.reshape(*x.shape[:-1], -1, 1, 2), table.view(len(table), -1, 2, 2)
+    pairs = x.reshape(*x.shape[:-1], -1, 1, 2)
+    matrices = table.view(len(table), -1, 2, 2)
     return (matrices[..., 0] * pairs[..., 0] + matrices[..., 1] * pairs[..., 1]).flatten(-2)
 
 
@@ -99,7 +103,7 @@ def test_the_vendor_multiplies_both_halves_at_once_and_copies_no_weight(rotate):
 
 
 CUTS = {
-    "columns": lambda y: [each.unflatten(-1, (-1, HEAD)) for each in y.split([4 * HEAD, HEAD, HEAD], -1)],
+    "columns": lambda y: [tensor.unflatten(-1, (-1, HEAD)) for tensor in y.split([4 * HEAD, HEAD, HEAD], -1)],
     "heads": lambda y: y.unflatten(-1, (-1, HEAD)).split([4, 1, 1], -2),
     "thirds": lambda y: y.unflatten(-1, (3, 2, HEAD)).permute(2, 0, 1, 3, 4),
 }
@@ -109,7 +113,7 @@ CUTS = {
 def test_q_k_and_v_from_one_weight(cut):
     def fn(x, w, bias, table, at):
         q, k, v = CUTS[cut](F.linear(x, w, bias))
-        q, k = (halves(F.rms_norm(each, [HEAD], bias[:HEAD]).transpose(1, 2), table[at]) for each in (q, k))
+        q, k = (halves(F.rms_norm(tensor, [HEAD], bias[:HEAD]).transpose(1, 2), table[at]) for tensor in (q, k))
         return q, k, v.relu()
 
     ran = fused(fn, example(heads=6))

@@ -8,7 +8,12 @@ from tests.support import AMD, DEVICE, GPU, NVIDIA, compiled, whole
 from torch_mma_backend.errors import MmaError
 
 pytestmark = pytest.mark.numeric
-BATCH, TOKENS, HEADS, HEAD, CONTEXT, WIDTH = 2, 3, 2, 16, 7, 32
+BATCH = 2
+TOKENS = 3
+HEADS = 2
+HEAD = 16
+CONTEXT = 7
+WIDTH = 32
 
 
 def heads(x, w):
@@ -59,7 +64,7 @@ def example(at=(4, -1, 0), tokens=TOKENS):
 @pytest.mark.parametrize("write", WRITES)
 def test_a_cache_is_written_in_place(write):
     ran = fused(write, example(), exact=True)
-    assert [each.mutated for each in ran.regions[0].outputs] == [True]
+    assert [output.mutated for output in ran.regions[0].outputs] == [True]
     assert ran.left <= {"sum", "remainder", "rev", "flip", "cat"}
     assert not ran.copies
 

@@ -11,21 +11,25 @@ from torch_mma_backend.ir.sizes import is_static
 
 pytestmark = pytest.mark.numeric
 interpreted_only = pytest.mark.compilers(machine_code=False, loops="aten")
-BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+BF16 = torch.bfloat16
+F16 = torch.float16
+F32 = torch.float32
 VOCABULARY = 300
 
 
 def batch(dtype=F32, length=10, vocabulary=VOCABULARY):
     labels = torch.randint(vocabulary, (2, length), device=DEVICE)
-    labels[0, 1], labels[1, 2], labels[1, 3] = -100, vocabulary - 1, 0
+    labels[0, 1] = -100
+    labels[1, 2] = vocabulary - 1
+    labels[1, 3] = 0
     return rand(2, length, 32, dtype=dtype), rand(vocabulary, 32, dtype=dtype) / 3, labels
 
 
 def step(fn, args, scale=1.0, context=nullcontext):
-    args = [each.detach().requires_grad_(each.is_floating_point()) for each in args]
+    args = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in args]
     with context():
         loss = fn(*args)
-    return loss, *torch.autograd.grad((loss.float() * scale).sum(), [each for each in args if each.requires_grad])
+    return loss, *torch.autograd.grad((loss.float() * scale).sum(), [tensor for tensor in args if tensor.requires_grad])
 
 
 def check_step(fn, args, run=None, scale=1.0, context=nullcontext, columns=VOCABULARY):
@@ -33,13 +37,13 @@ def check_step(fn, args, run=None, scale=1.0, context=nullcontext, columns=VOCAB
     with launches() as kernels:
         got = step(run or compiled(fn), args, scale, context)
     eager = step(fn, args, scale, context)
-    exact = step(fn, [each.double() if each.is_floating_point() else each for each in args], scale)
+    exact = step(fn, [tensor.double() if tensor.is_floating_point() else tensor for tensor in args], scale)
     for ours, theirs, truth in zip(got, eager, exact, strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         floor = 2 * torch.finfo(ours.dtype).eps * truth.norm()
         assert (ours - truth).norm() <= max(1.5 * (theirs - truth).norm(), floor)
-    assert any(op.reduction for each in kernels for op in each.context.region.ops())
-    for buffer in (buffer for each in kernels for buffer in each.context.region.outputs):
+    assert any(op.reduction for kernel in kernels for op in kernel.context.region.ops())
+    for buffer in (buffer for kernel in kernels for buffer in kernel.context.region.outputs):
         assert not (all(map(is_static, buffer.shape)) and buffer.shape[-1:] == (columns,))
 
 
@@ -109,8 +113,8 @@ def test_f16_autocast_with_loss_scaling():
 @pytest.mark.parametrize("vocabulary", ["static", pytest.param("dynamic", marks=pytest.mark.full)])
 def test_dynamic_token_counts(vocabulary):
     def fn(x, w, labels):
-        for each in (x, labels) if vocabulary == "static" else ():
-            torch._dynamo.mark_dynamic(each, 1)
+        for tensor in (x, labels) if vocabulary == "static" else ():
+            torch._dynamo.mark_dynamic(tensor, 1)
         return run(x, w, labels)
 
     run = compiled(plain, NVIDIA, dynamic=vocabulary == "dynamic" or None)
@@ -122,7 +126,8 @@ def test_dynamic_token_counts(vocabulary):
 @interpreted_only
 def test_a_contrastive_loss():
     def clip(images, texts, scale):
-        logits, labels = images @ texts.T * scale.exp(), torch.arange(len(images), device=images.device)
+        logits = images @ texts.T * scale.exp()
+        labels = torch.arange(len(images), device=images.device)
         return (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
 
     check_step(clip, (rand(140, 16) / 2, rand(140, 16) / 2, rand()), columns=140)
@@ -139,7 +144,8 @@ def test_with_every_label_ignored_the_mean_is_nan_and_the_gradients_are_zero():
 @pytest.mark.seam
 @pytest.mark.skipif(DEVICE == "cuda", reason="an index out of range ends the process's use of the GPU")
 def test_a_label_out_of_range_is_an_error():
-    run, (x, w, labels) = compiled(plain), batch()
+    run = compiled(plain)
+    x, w, labels = batch()
     torch.testing.assert_close(run(x, w, labels), plain(x, w, labels))
     for label in -1, VOCABULARY, 2**32:
         labels[0, 0] = label
@@ -151,5 +157,7 @@ def test_a_label_out_of_range_is_an_error():
 @pytest.mark.seam
 def test_every_kind_of_candidate():
     args = batch(BF16)
-    for _ in under_other_candidates(lambda each: check_step(plain, args, compiled(plain, AMD, candidate=each))):
+    for _ in under_other_candidates(
+        lambda candidate: check_step(plain, args, compiled(plain, AMD, candidate=candidate))
+    ):
         pass

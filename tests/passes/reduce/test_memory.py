@@ -24,7 +24,9 @@ def compare(fn, *args, target="sm_90", backward=False, **options):
 
 def buffers(fn, *args, **options):
     """The bytes of all that our side allocates: in the wrapper, and inside our own calls."""
-    sizes, allocated, traffic = {}, counts.Counts.allocated, counts.traffic
+    sizes = {}
+    allocated = counts.Counts.allocated
+    traffic = counts.traffic
     workspaces = []
 
     def in_wrapper(self, size):
@@ -34,7 +36,7 @@ def buffers(fn, *args, **options):
     def in_call(spec, schedule, values):
         steps = schedule.steps(spec.problem(variant_for(spec, values)))
         found = (step.buffer for step in steps if isinstance(step, Allocate))
-        workspaces.extend(evaluate(each.span, values) * each.dtype.bytes for each in found)
+        workspaces.extend(evaluate(finding.span, values) * finding.dtype.bytes for finding in found)
         return traffic(spec, schedule, values)
 
     with mock.patch.object(counts.Counts, "allocated", in_wrapper), mock.patch.object(counts, "traffic", in_call):
@@ -65,15 +67,16 @@ def test_without_gradients_no_buffer_exceeds_a_sixteenth_of_the_logits(target, c
 @pytest.mark.parametrize(("candidate", "dynamic"), [("auto", False), ("vendor", True)])
 def test_with_gradients_only_the_weights_exceeds_an_eighth(candidate, dynamic):
     x, w, labels = loss_arguments(grad=True)
-    for each in (x, labels) if dynamic else ():
-        torch._dynamo.mark_dynamic(each, 1)
+    for tensor in (x, labels) if dynamic else ():
+        torch._dynamo.mark_dynamic(tensor, 1)
     sizes = buffers(language_model_loss, x, w, labels, backward=True, candidate=candidate)
     assert [size for size in sizes if size > LOGIT_BYTES / 8] == [2 * VOCABULARY * WIDTH]
 
 
 @SLOW
 def test_each_band_adds_to_the_gradient_and_writes_no_logits():
-    x, w = meta(1, 8192, 768, grad=True), meta(50304, 768, grad=True)
+    x = meta(1, 8192, 768, grad=True)
+    w = meta(50304, 768, grad=True)
     ours, theirs = compare(language_model_loss, x, w, meta(1, 8192, dtype=torch.int64), backward=True)
     apart = sum(call["bytes"] for call in ours["calls"] if call["backward"] and call["name"].startswith("triton"))
     assert apart < 8192 * 50304 * 2 / 8
