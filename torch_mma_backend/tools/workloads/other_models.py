@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .layers import through
-from .program import Draw, Program
+from .program import Draw, Program, dense
 
 
 def _norm(x: Tensor, gain: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
@@ -102,16 +102,6 @@ def towers(draw: Draw, count: int, rows: int, inputs: int, outputs: int) -> Prog
     return Program(forward, tuple(tensor for pair in pairs for tensor in pair))
 
 
-def shampoo(draw: Draw, rows: int, columns: int) -> Program:
-    tensors = draw.normal(rows, rows), draw.weight(rows, columns)
-    return Program(lambda a, g: a.lerp_(g @ g.T, 0.05), tensors, updated=1)
-
-
-def descent(draw: Draw, side: int, rank: int) -> Program:
-    tensors = draw.normal(side, side), draw.weight(side, rank), draw.normal(rank, side)
-    return Program(lambda p, g, m: p.sub_(0.02 * (g @ m)), tensors, updated=1)
-
-
 def recurrence(draw: Draw, steps: int, rows: int, width: int) -> Program:
     def forward(xs: Tensor, h: Tensor, w: Tensor) -> Tensor:
         for x in xs:
@@ -127,5 +117,6 @@ def triangle(draw: Draw, residues: int, channels: int) -> Program:
     return Program(lambda a, b: torch.einsum("bikc,bjkc->bijc", a, b).contiguous(), tensors)
 
 
-def rotations(draw: Draw, count: int) -> Program:
-    return Program(lambda a, b: a @ b, (draw.normal(count, 3, 3), draw.normal(count, 3, 3)))
+shampoo = dense(lambda a, g: a.lerp_(g @ g.T, 0.05), "nn nk", updated=1)
+descent = dense(lambda p, g, m: p.sub_(0.02 * (g @ m)), "mn mk kn", updated=1)
+batched = dense(lambda a, b: a @ b, "mnk mkn")

@@ -114,7 +114,7 @@ def in_float64(function: Function) -> Function:
     return widened
 
 
-def dense(function: Function, shapes: str) -> Recipe:
+def dense(function: Function, shapes: str, updated: int = 0) -> Recipe:
     """Draws a normal tensor for each word of `shapes`: "mk nk n" is a linear layer's input, weight and bias.
 
     A digit is a size of its own, as in "4mk". A tensor with both n and k is scaled so that products are near 1.
@@ -126,6 +126,6 @@ def dense(function: Function, shapes: str) -> Recipe:
             draw.normal(*(sizes.get(axis) or int(axis) for axis in word), scale=k**-0.5 if {*"nk"} <= {*word} else 1)
             for word in shapes.split()
         )
-        return Program(function, tuple(tensors))
+        return Program(function, tuple(tensors), updated=updated)
 
     return recipe

@@ -4,16 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .program import Draw, Function, Program, in_float64
+from .program import Draw, Function, Program, Recipe, dense, in_float64
 
 
-def at_least_f32(x: Tensor) -> Tensor:
+def _at_least_f32(x: Tensor) -> Tensor:
     """Widens as a model's `x.float()` does, but leaves the float64 reference as it is."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def search(draw: Draw, best: Function, m: int, n: int, k: int) -> Program:
-    return Program(lambda queries, documents: best(queries @ documents.T), (draw.normal(m, k), draw.weight(n, k)))
+def search(best: Function) -> Recipe:
+    return dense(lambda queries, documents: best(queries @ documents.T), "mk nk")
 
 
 def _whole(draw: Draw, m: int, n: int, k: int) -> tuple[Tensor, ...]:
@@ -48,14 +48,14 @@ def cross_entropy(draw: Draw, m: int, n: int, k: int) -> Program:
     """A language model's output head and its mean loss run forward and backward."""
 
     def function(x: Tensor, head: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(at_least_f32(F.linear(x, head)), labels)
+        return F.cross_entropy(_at_least_f32(F.linear(x, head)), labels)
 
     return Program(function, (draw.normal(m, k), draw.weight(n, k), draw.integers(0, n - 1, m)), backward=True)
 
 
 def capped_cross_entropy(draw: Draw, m: int, n: int, k: int) -> Program:
     def function(x: Tensor, head: Tensor, labels: Tensor) -> Tensor:
-        logits = torch.tanh(at_least_f32(F.linear(x, head)) / 30) * 30
+        logits = torch.tanh(_at_least_f32(F.linear(x, head)) / 30) * 30
         return F.cross_entropy(logits, labels, ignore_index=0, label_smoothing=0.1, reduction="none")
 
     return Program(function, cross_entropy(draw, m, n, k).tensors)
@@ -78,12 +78,11 @@ def clip(draw: Draw, pairs: int, width: int) -> Program:
     return Program(loss, (draw.weight(pairs, width), draw.weight(pairs, width), draw.normal()))
 
 
-def sigmoid_sums(draw: Draw, rows: int, width: int) -> Program:
+def _sigmoid_sums(a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
     """One product has several users, for each of which Inductor recomputes it in f32."""
+    s = _at_least_f32(a @ b.T)
+    p = s.sigmoid()
+    return p.to(b.dtype) @ b, (p * s).sum(), (p * p).sum()
 
-    def forward(a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
-        s = at_least_f32(a @ b.T)
-        p = s.sigmoid()
-        return p.to(b.dtype) @ b, (p * s).sum(), (p * p).sum()
 
-    return Program(forward, (draw.normal(rows, width), draw.weight(rows, width)))
+sigmoid_sums = dense(_sigmoid_sums, "mk nk")
