@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_leaves
 import torch_mma_backend as mma
 from torch_mma_backend.passes.report import findings as report
 from torch_mma_backend.runtime import history, loader
-from torch_mma_backend.runtime.check import compile_soon, ranked_schedules
-from torch_mma_backend.runtime.choice import choices
+from torch_mma_backend.runtime.check import choices, compile_soon, ranked_schedules
 from torch_mma_backend.runtime.kernels import GpuKernel, InterpretedKernel
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.worker import is_autotuning

@@ -8,13 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.programs.regions import BF16, F32, product
-from torch_mma_backend.codegen.context import Context
+from torch_mma_backend.codegen.config import Context
 from torch_mma_backend.codegen.kernel_ir import ops
-from torch_mma_backend.codegen.kernel_ir.builder import KernelBuilder
+from torch_mma_backend.codegen.kernel_ir.builder import KernelBuilder, verify_kernel
 from torch_mma_backend.codegen.kernel_ir.nodes import INT, Assign, Effect, Induction, Trap, Type, Var, binary
-from torch_mma_backend.codegen.kernel_ir.verify import verify_kernel
-from torch_mma_backend.codegen.printers.kernel import print_kernel
-from torch_mma_backend.codegen.printers.syntax import text
+from torch_mma_backend.codegen.kernel_ir.printing import print_kernel, text
 from torch_mma_backend.codegen.rewrites import REWRITES
 from torch_mma_backend.families.gemm import Gemm
 from torch_mma_backend.ir.sizes import Symbol, normal

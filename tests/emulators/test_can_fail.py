@@ -99,7 +99,7 @@ def test_the_race_of_the_ping_pong_schedule():
     args = normal(256, 256), normal(128, 256)
     pick = only(tiled((256, 128, 64), 8, 2, mfma_size=16, kpack=2))
     emulate(*record(F.linear, args, ["gfx942"], pick=pick))
-    with without_cure("ping_pong.PING_PONG_READS"), unchecked():
+    with without_cure("PING_PONG_READS"), unchecked():
         (launch,) = record(F.linear, args, ["gfx942"], pick=pick)
     with pytest.raises(Fault, match="one wave reads LDS that another writes"):
         emulate(launch)
@@ -108,7 +108,7 @@ def test_the_race_of_the_ping_pong_schedule():
 @IN_CI
 @pytest.mark.skipif(triton_release() != (3, 6), reason="later, the race arises only in ptxas, which is not emulated")
 def test_the_race_on_a_wgmmas_registers():
-    with without_cure("wgmma.WGMMA_OPERAND"), unchecked():
+    with without_cure("WGMMA_OPERAND"), unchecked():
         (launch,) = record_case("int8-weights.prefill", ["sm_90"])
     with pytest.raises(Fault, match="operand registers are overwritten while it is in flight"):
         emulate(launch)

@@ -10,7 +10,7 @@ from tests.support import GPU, forget_kernels
 from torch_mma_backend.compat.compiler import inspect_kernel
 from torch_mma_backend.passes.graph.nodes import op_name
 from torch_mma_backend.runtime import check
-from torch_mma_backend.runtime.choice import Choice
+from torch_mma_backend.runtime.check import Choice
 from torch_mma_backend.runtime.kernels import InterpretedKernel, LoadedKernel
 from torch_mma_backend.runtime.module import LoadedModule
 from torch_mma_backend.strategies.vendor import VENDOR

@@ -33,9 +33,8 @@ def generating_with(name, replacement):
 
 
 def without_cure(name):
-    """`name` is a hazard as one of the rewrites knows it, such as "wgmma.WGMMA_OPERAND"."""
-    hazard = getattr(hazards, name.partition(".")[2])
-    return generating_with(f"rewrites.{name}", replace(hazard, targets=()))
+    """`name` is a hazard's, such as "WGMMA_OPERAND"."""
+    return generating_with(f"rewrites.hazards.{name}", replace(getattr(hazards, name), targets=()))
 
 
 def without_calls(function):

@@ -55,7 +55,7 @@ def test_a_wgmma_from_shared_memory_gets_no_wait(layout, batch):
 @needs(WGMMA_OPERAND)
 def test_without_the_wait_the_kernel_is_refused():
     with (
-        without_cure("wgmma.WGMMA_OPERAND"),
+        without_cure("WGMMA_OPERAND"),
         pytest.raises(Hazardous, match=r"overwrites a wgmma's operand registers .* during HGMMA"),
     ):
         planned(int8_weights(), "sm_90")
@@ -78,7 +78,7 @@ def test_a_tile_of_two_clusters_is_still_pipelined():
 def test_a_kernel_that_races_is_passed_over_whoever_asks_for_it(candidate):
     spec = spec_for(TWO_CLUSTERS, "gfx942", candidate=candidate)
     (variant,) = spec.plan.variants
-    with without_cure("ping_pong.PING_PONG_READS"):
+    with without_cure("PING_PONG_READS"):
         choice = compile_and_check(spec, variant)
     assert choice.schedule in ranked_schedules(spec, variant)[1:]
     assert not choice.failures, "it is no cause for a warning"
@@ -92,7 +92,7 @@ def test_a_tuning_files_winner_that_races_is_passed_over():
     sound, runner_up = variant.alternatives[:2]
     tuning.store().put(tuning.key_of(spec, variant), {variant.schedule: 1.0, runner_up: 2.0, sound: 3.0})
     assert settle(spec, variant, (), None, {}).schedule == variant.schedule
-    with without_cure("ping_pong.PING_PONG_READS"):
+    with without_cure("PING_PONG_READS"):
         choice = settle(spec, variant, (), None, {})
     assert (choice.schedule, choice.failures) == (runner_up, ())
 
@@ -103,7 +103,7 @@ def test_a_loop_that_is_masked_along_k_has_no_ping_pong():
 
 @needs(PING_PONG_MASK)
 def test_one_that_has_it_is_refused():
-    with without_cure("ping_pong.PING_PONG_MASK"), pytest.raises(Hazardous, match="masked along K"):
+    with without_cure("PING_PONG_MASK"), pytest.raises(Hazardous, match="masked along K"):
         planned(MASKED, "gfx942")
 
 

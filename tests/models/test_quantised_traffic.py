@@ -10,7 +10,7 @@ import torch_mma_backend as mma
 from tests.support import GPU, entries, findings, slow_or_full
 from torch_mma_backend.analysis.work import bytes_read
 from torch_mma_backend.runtime import autotune
-from torch_mma_backend.runtime.choice import Choice
+from torch_mma_backend.runtime.check import Choice
 from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.tools.cli import main
 from torch_mma_backend.tools.workloads import hub

@@ -10,7 +10,7 @@ from tests.harness.built import spec_for
 from tests.programs.regions import product
 from tests.support import GPU, NVIDIA, both_vendors, findings, rand
 from torch_mma_backend.runtime import autotune, clocks, numeric_check
-from torch_mma_backend.runtime.choice import Choice
+from torch_mma_backend.runtime.check import Choice
 from torch_mma_backend.strategies.vendor import VENDOR
 
 pytestmark = pytest.mark.numeric

@@ -29,8 +29,7 @@ from tests.support import (
 from torch_mma_backend.compat import compiler
 from torch_mma_backend.ir.verify import MalformedIR
 from torch_mma_backend.runtime import module
-from torch_mma_backend.runtime.check import compile_and_check, ranked_schedules
-from torch_mma_backend.runtime.choice import choices
+from torch_mma_backend.runtime.check import choices, compile_and_check, ranked_schedules
 from torch_mma_backend.testing import autotuning
 
 pytestmark = pytest.mark.numeric

@@ -14,7 +14,7 @@ import torch_mma_backend as mma
 from tests.runtime.test_autotune import setting, ticking
 from tests.support import DEVICE, GPU, NVIDIA, assert_same, check, compiled, whole
 from torch_mma_backend.runtime import autotune, clocks, numeric_check, tuning
-from torch_mma_backend.runtime.choice import choices
+from torch_mma_backend.runtime.check import choices
 from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.testing import autotuning
 

@@ -8,8 +8,7 @@ import triton.language as tl
 
 from torch_mma_backend.compat import triton_release
 from torch_mma_backend.compat.compiler import assembly_of, compile_kernel, disassemble
-from torch_mma_backend.runtime.hazards import nvidia_hazards, reads_in_flight_at_a_barrier
-from torch_mma_backend.runtime.sass import Sass
+from torch_mma_backend.runtime.hazards import Sass, nvidia_hazards, reads_in_flight_at_a_barrier
 from torch_mma_backend.targets.hazards import PACKED_ADD
 
 FROM_R8 = "HGMMA.64x64x16.F32 R24, R8, gdesc[UR4], R24, gsb0"

@@ -7,7 +7,7 @@ import torch_mma_backend as mma
 from tests.support import GPU, NVIDIA, assert_same, compiled, kernel_that_ran, launches, whole
 from torch_mma_backend.compat.interpreter.builder import BUILDER
 from torch_mma_backend.runtime import loader, tuning
-from torch_mma_backend.runtime.choice import choices
+from torch_mma_backend.runtime.check import choices
 from torch_mma_backend.testing import autotuning
 
 pytestmark = [pytest.mark.numeric, pytest.mark.no_twin("it autotunes by itself"), pytest.mark.seam]

@@ -25,7 +25,7 @@ from tests.support import (
     whole,
 )
 from torch_mma_backend.runtime import loader, numeric_check, passed, tuning
-from torch_mma_backend.runtime.choice import choices
+from torch_mma_backend.runtime.check import choices
 from torch_mma_backend.runtime.module import LoadedModule
 from torch_mma_backend.runtime.numeric_check import NumericCheck
 from torch_mma_backend.runtime.oracle import Oracle

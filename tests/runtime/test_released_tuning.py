@@ -10,7 +10,7 @@ import torch
 from tests.runtime.tuned_programs import PROGRAMS, example
 from tests.support import GPU, check, findings, whole
 from torch_mma_backend.runtime import autotune, tuning
-from torch_mma_backend.runtime.choice import Choice
+from torch_mma_backend.runtime.check import Choice
 
 RELEASED = Path(__file__).with_name("tuning_released.json")
 pytestmark = pytest.mark.skipif(bool(GPU), reason="its records are for the catalogue's chips")

@@ -19,7 +19,7 @@ from tests.support import GPU
 from torch_mma_backend.compat import capture
 from torch_mma_backend.ir import codec
 from torch_mma_backend.runtime import autotune, loader, tuning
-from torch_mma_backend.runtime.choice import Choice, choices
+from torch_mma_backend.runtime.check import Choice, choices
 from torch_mma_backend.runtime.clocks import Method
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.scratch import Scratch, Values

@@ -19,7 +19,7 @@ from torch_mma_backend.errors import MmaError
 from torch_mma_backend.ir.sizes import Symbol
 from torch_mma_backend.planning.search import rank
 from torch_mma_backend.runtime import autotune, files, tuning
-from torch_mma_backend.runtime.choice import Choice
+from torch_mma_backend.runtime.check import Choice
 from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.tools.cli import main
 

@@ -5,7 +5,6 @@ intrinsic.py          which MMA instructions may multiply its types
 accumulator.py        in what type they sum, and how the sum is cast
 ranges.py             the ranges that a dynamic size is cut into
 work.py               the FLOPs, bytes and instructions that the cost model needs
-addressing.py         what TMA can describe, and when offsets need 64 bits
-sectors.py            what a strided access wastes
+addressing.py         what TMA can describe, when offsets need 64 bits, and what a stride wastes
 problem.py            all of that for one range of sizes, and what an estimate of a kernel holds
 """

@@ -1,13 +1,20 @@
-"""What an access allows: TMA, and 32-bit offsets."""
+"""What an access allows and what it costs: TMA, 32-bit offsets, and the sectors that a stride wastes.
 
+Memory moves in sectors of 32 bytes, however few of them a kernel wants.
+A tile of bf16 that is stored through `m * 49152 + n * 128 + b` has its elements 256 bytes apart. Each takes a sector
+of its own, which is 16 times the bytes. The rest of each sector belongs to other programs, which run much later.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from ..ir import guesses
 from ..ir.dtype import DType
 from ..ir.indexing import Access, Term
 from ..ir.pairs import TwoTensors
 from ..ir.program import Memory
 from ..ir.region import Region
-from ..ir.sizes import Size, bounds, divides, is_static, monomials, normal, prod
+from ..ir.sizes import UNBOUNDED, Size, bounds, cdiv, divides, is_static, monomials, normal, prod, typical
 from ..targets import Target
 from ..targets.hazards import SMALL_TMA_TENSOR
 
@@ -15,6 +22,8 @@ INT32_LIMIT = 2**31
 # Indices run past a size by up to a tile before they are masked.
 _TILE_MARGIN = 2**16
 SMALL_TMA_BYTES = 128 * 1024
+_SECTOR = 32
+_TILE = 128
 
 
 @dataclass(frozen=True)
@@ -102,3 +111,30 @@ def _envelope(sizes: list[Size]) -> list[Size]:
         largest = merged.setdefault(frozenset(terms) - {1}, {})
         largest.update({term: max(c, largest.get(term, 0)) for term, c in terms.items()})
     return [normal(sum(c * term for term, c in terms.items())) for terms in merged.values()]
+
+
+def sectors(memory: Memory, element_bytes: int, axes: str) -> float:
+    """The bytes that a tile over `axes` moves for each byte that it wants."""
+    terms = () if memory.tiles else (term for term in memory.access.terms if term.subaxis.axis in axes)
+    return _spread(terms, element_bytes, _TILE)
+
+
+def waste(memory: Memory, element_bytes: int, axes: str) -> float:
+    """How many times more sectors that is than a loop moves which is free to follow the tensor's layout."""
+    return max(sectors(memory, element_bytes, axes) / _spread(memory.access.terms, element_bytes, UNBOUNDED), 1)
+
+
+def _spread(terms: Iterable[Term], element_bytes: int, side: int) -> float:
+    """For a block that has up to `side` positions along each axis."""
+    dims = []
+    for term in terms:
+        stride, step, extent = (
+            typical(each, guesses.MODERATE) for each in (term.stride, term.subaxis.step, term.subaxis.extent)
+        )
+        dims.append((stride, min(extent, cdiv(side, step))))
+    run = 1  # of elements that lie side by side
+    for stride, extent in sorted(dim for dim in dims if dim[1] > 1):
+        if stride > run:
+            return max(min(_SECTOR / element_bytes, stride) / run, 1)
+        run = max(run, stride * extent)
+    return 1

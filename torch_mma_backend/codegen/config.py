@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from ..analysis.addressing import large_offsets
 from ..analysis.problem import Cost, Estimate, Problem
 from ..errors import Refusal
 from ..ir import guesses
 from ..ir.dtype import DType
-from ..ir.region import Section
+from ..ir.region import Region, Section
+from ..ir.sizes import Size, is_static
 from ..targets import Target
 from .kernel_ir.nodes import Expr, Index
 
 if TYPE_CHECKING:
-    from .context import Context
     from .lowering.emitter import Emitter
     from .lowering.frame import Frame
     from .lowering.k_loop import KRange
@@ -175,3 +177,38 @@ class Config:
 
     def __str__(self) -> str:
         return self.describe()
+
+
+@dataclass(frozen=True)
+class Context:
+    """What one kernel is built for. It never changes, so every stage sees the same facts."""
+
+    region: Region
+    config: Config
+    target: Target
+
+    @property
+    def persistent(self) -> bool:
+        return self.config.scheduler is Scheduler.PERSISTENT
+
+    @property
+    def uses_tma(self) -> bool:
+        return self.config.loads is Loads.TMA
+
+    @property
+    def loads_tf32(self) -> bool:
+        """Whether TMA rounds f32 operands to tf32 as it loads them, which Triton can ask of it from 3.8."""
+        return self.config.tf32 and self.uses_tma and self.target.triton >= (3, 8)
+
+    def columns(self, section: Section) -> int:
+        """How many of the section's columns a tile takes."""
+        return self.config.tile[1] // self.config.weights_per_dot(section)
+
+    @cached_property
+    def large_offsets(self) -> list[Size]:
+        return large_offsets(self.region, self.target)
+
+    @property
+    def always_wide(self) -> bool:
+        """Whether offsets have 64 bits at every launch. TMA's have 32, so it leaves such launches to its fallback."""
+        return not self.uses_tma and any(map(is_static, self.large_offsets))

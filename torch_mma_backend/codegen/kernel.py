@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from ..ir.region import Region
 from ..ir.sizes import bounds
 from ..targets import Target
-from .config import Config
-from .context import Context
+from .config import Config, Context
 from .kernel_ir import ops
+from .kernel_ir.builder import verify_kernel
 from .kernel_ir.nodes import INT, Block, Effect, Index, Var, reads, statements
-from .kernel_ir.verify import verify_kernel
+from .kernel_ir.printing import print_kernel
 from .lowering.emitter import WIDE, Emitter, greatest
 from .parameters import Guard, Parameter, Role, Within
-from .printers.kernel import print_kernel
 from .rewrites import REWRITES
-from .rewrites.ping_pong import must_avoid_ping_pong
+from .rewrites.hazards import must_avoid_ping_pong
 
 FIRST_PROGRAM = Var("first_program", INT)
 

@@ -1,21 +1,26 @@
-"""Links a region's kernels, their helpers and their launches into one stand-alone file."""
+"""Prints a region's stand-alone file: its kernels and helpers, a launch for each candidate, `run`, and an example."""
 
 import ast
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ..analysis.ranges import Limits
+from ..analysis.ranges import Limits, condition
+from ..ir.dtype import DType
 from ..ir.region import Region
-from .kernel import Kernel
+from ..ir.sizes import Size, bounds, typical
+from .kernel import FIRST_PROGRAM, Kernel
+from .kernel_ir import ops
 from .kernel_ir.nodes import Call, Global, operands, statements, walk
-from .printers.launcher import print_dispatcher, print_example, print_launch
-from .steps import Launch
+from .kernel_ir.printing import indented, text
+from .parameters import Aligned, Guard, Multiple, Within
+from .steps import Allocate, Bind, KernelStep, Launch, LibraryCall, Release, Step, View
 
 _ALWAYS_IMPORTED = "import torch\nimport triton\nimport triton.language as tl\n"
 _IMPORTS = {
     "libdevice": "from triton.language.extra import libdevice\n",
     "TensorDescriptor": "from triton.tools.tensor_descriptor import TensorDescriptor\n",
 }
+_EXAMPLE_SIZE = 16
 
 
 def link(region: Region, header: str, launches: Sequence[Launch], ranges: Mapping[Limits, str]) -> str:
@@ -59,3 +64,125 @@ def _read_helpers() -> dict[str, str]:
 
 
 _HELPERS = _read_helpers()  # on import: the compiler's threads must not parse at once
+
+
+def print_launch(launch: Launch) -> str:
+    arguments = _arguments(launch.region)
+    lines = []
+    if launch.fallback:
+        lines += [f"if {' or '.join(_failures(launch.guards))}:", f"    return {launch.fallback.name}({arguments})"]
+    lines += [line for step in launch.steps for line in _step(step, launch)]
+    return _function(launch.name, arguments, lines)
+
+
+def print_dispatcher(region: Region, ranges: Mapping[Limits, str]) -> str:
+    """Prints `run`, which calls the function of the first range of sizes that a call is within."""
+    lines = []
+    if empty := [f"{_size(size)} == 0" for size in (region.batch, region.m, region.n) if bounds(size)[0] <= 0]:
+        lines += [f"if {' or '.join(empty)}:", "    return"]
+    lines += _apart(region)
+    for axis in dict.fromkeys(axis for limits in ranges for axis, _ in limits):
+        lines.append(f"{axis} = {_size(getattr(region, axis))}")
+    for limits, launch in ranges.items():
+        call = f"return {launch}({_arguments(region)})"
+        lines += [f"if {condition(limits)}:", f"    {call}"] if limits else [call]
+    return _function("run", _arguments(region), lines)
+
+
+def _apart(region: Region) -> Iterator[str]:
+    """Copies each input that overlaps an output which is written in place. Only a call can show that it does."""
+    for output in (buffer for buffer in region.outputs if buffer.mutated):
+        yield f"written = {output.name}.data_ptr()"
+        for read in (buffer for buffer in region.inputs if not buffer.on_host):
+            before, after = _size(-read.span * read.dtype.bytes), _size(output.span * output.dtype.bytes)
+            yield f"if {before} < {read.name}.data_ptr() - written < {after}:"
+            copy = f"{read.name}.as_strided({_sizes([read.span])}, [1]).clone()"
+            yield f"    {read.name} = {copy}.as_strided({_sizes(read.shape)}, {_sizes(read.strides)})"
+
+
+def print_example(region: Region) -> str:
+    """Makes the file a script."""
+    lines = ['"""Arguments for `run`, with random inputs."""']
+    lines += [f"{symbol} = {typical(symbol, _EXAMPLE_SIZE * symbol.multiple_of)}" for symbol in region.example_symbols]
+    for buffer in region.buffers:
+        place = '"cpu"' if buffer.on_host else "device"
+        values = "randn" if buffer.dtype.is_float and buffer in region.inputs else "zeros"
+        flat = f"torch.{values}({_size(buffer.span)}, device={place}).to(torch.{buffer.dtype})"
+        lines.append(f"{buffer.name} = {flat}.as_strided({_sizes(buffer.shape)}, {_sizes(buffer.strides)})")
+    main = ["args = example()", "run(*args)", f"print(*args[{len(region.inputs)}:{len(region.buffers)}], sep='\\n')"]
+    example = _function("example", 'device="cuda"', [*lines, f"return {_arguments(region)}"])
+    return "\n".join([example, "", 'if __name__ == "__main__":', *indented(main), ""])
+
+
+def _function(name: str, parameters: str, lines: list[str]) -> str:
+    return "\n".join([f"def {name}({parameters}):", *indented(lines), ""])
+
+
+def _arguments(region: Region) -> str:
+    """What every host function takes: inputs, outputs, then symbols."""
+    return ", ".join([*(buffer.name for buffer in region.buffers), *(symbol.name for symbol in region.symbols)])
+
+
+def _failures(guards: list[Guard]) -> Iterator[str]:
+    if aligned := [f"{guard.tensor}.data_ptr()" for guard in guards if isinstance(guard, Aligned)]:
+        yield f"({' | '.join(aligned)}) % 16"
+    for guard in guards:
+        if isinstance(guard, Multiple):
+            yield text(ops.size(guard.size) % guard.of)
+        if isinstance(guard, Within) and guard.least is not None:
+            yield f"{text(guard.value)} < {guard.least}"
+        if isinstance(guard, Within) and guard.limit is not None:
+            yield f"{text(guard.value)} >= 2**{guard.limit.bit_length() - 1}"
+
+
+def _step(step: Step, launch: Launch) -> list[str]:
+    like = launch.region.outputs[0].name  # a tensor on the launch's device
+    match step:
+        case Allocate(buffer):
+            return [f"{buffer.name} = {like}.new_empty({_sizes(buffer.shape)}, dtype=torch.{buffer.dtype})"]
+        case Release(buffer):
+            return [f"del {buffer.name}"]
+        case Bind(symbol, value):
+            return [f"{symbol} = {value}"]
+        case KernelStep(suffix=suffix):
+            return _kernel_launch(launch.built[suffix])
+    return [_library_call(step, like)]
+
+
+def _kernel_launch(kernel: Kernel) -> list[str]:
+    if not kernel.in_parts:
+        return _kernel_call(kernel, text(kernel.programs))
+    first = FIRST_PROGRAM.name
+    limit = kernel.context.target.arch.platform.max_programs
+    call = _kernel_call(kernel, f"min(programs - {first}, {limit})")
+    return [f"programs = {text(kernel.programs)}", f"for {first} in range(0, programs, {limit}):", *indented(call)]
+
+
+def _kernel_call(kernel: Kernel, programs: str) -> list[str]:
+    passed = [text(parameter.argument) for parameter in kernel.parameters]
+    passed += [f"{option}={value!r}" for option, value in kernel.options.items()]
+    return [f"{kernel.name}[({programs},)](", *(f"    {argument}," for argument in passed), ")"]
+
+
+def _library_call(call: LibraryCall, like: str) -> str:
+    def argument(value: View | DType | float | None) -> str:
+        if value is None:
+            return f"{like}.new_ones((), dtype=torch.float32)"
+        if not isinstance(value, View):
+            return f"torch.{value}" if isinstance(value, DType) else repr(value)
+        start = f", {value.tensor}.storage_offset() + {_size(value.offset)}" if value.offset != 0 else ""
+        view = f"{value.tensor}.as_strided({_sizes(value.shape)}, {_sizes(value.strides)}{start})"
+        return f"{view}.view(torch.{value.dtype})" if value.dtype else view
+
+    passed = [*map(argument, call.arguments), *(f"{name}={argument(value)}" for name, value in call.options)]
+    if call.allocates:
+        return f"{call.result.tensor} = torch.{call.function}({', '.join(passed)})"
+    return f"torch.{call.function}({', '.join(passed)}, out={argument(call.result)})"
+
+
+def _size(size: Size) -> str:
+    return text(ops.size(size))
+
+
+def _sizes(sizes: Iterable[Size]) -> str:
+    return text([ops.size(size) for size in sizes])

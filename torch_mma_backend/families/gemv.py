@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from ..analysis.accumulator import accumulator_dtype
 from ..analysis.problem import Cost, Problem
 from ..analysis.work import Loop, SectionWork
-from ..codegen.config import Config
-from ..codegen.context import Context
+from ..codegen.config import Config, Context
 from ..codegen.kernel_ir import ops
 from ..codegen.kernel_ir.nodes import Expr, Type, binary
 from ..errors import Cause, Refusal

@@ -5,6 +5,5 @@ filters.py      what machine code has shown to be bad, whatever the cost model s
 plan.py         what the search decides
 launches.py     a plan's candidates, built and linked into one file
 coverage.py     whether a region is ours at all
-payoffs.py      whether a fusion pays: a prologue, a shared norm, a back-to-back GEMM
-reductions.py   whether a product that is only reduced should stay out of memory
+payoffs.py      whether a fusion pays: a prologue, a shared norm, a back-to-back GEMM, a reduction
 """

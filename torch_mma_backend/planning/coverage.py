@@ -1,9 +1,9 @@
 """Whether a region is ours, or is better left to Inductor and the vendor."""
 
+from ..analysis.addressing import waste
 from ..analysis.intrinsic import select, type_refusal
 from ..analysis.problem import LAUNCH
 from ..analysis.ranges import sizes_near
-from ..analysis.sectors import waste
 from ..analysis.work import Work, only_reduces, summarise
 from ..errors import Cause, Refusal
 from ..ir import guesses

@@ -1,23 +1,25 @@
-"""Whether a fusion pays, by the cost model: a prologue, the parts of a `cat`, a shared norm, a back-to-back GEMM."""
+"""Whether a fusion pays: a prologue, the parts of a `cat`, a shared norm, a back-to-back GEMM, a reduction."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from ..analysis.addressing import waste
 from ..analysis.problem import LAUNCH, Problem
 from ..analysis.ranges import Sizes, sizes_near
-from ..analysis.sectors import waste
 from ..analysis.work import arithmetic, bytes_read, share, summarise
 from ..errors import Cause, Refusal
 from ..families import configs_for
 from ..ir import guesses
 from ..ir.dtype import DType
+from ..ir.indexing import SubAxis
 from ..ir.program import Memory, Program, loads
 from ..ir.region import Product, Region, plain
-from ..ir.sizes import Size, bounds, is_static, typical
+from ..ir.sizes import Size, bounds, is_static, next_power_of_two, typical
 from ..strategies import STRATEGIES
 from ..strategies.schedule import Fused
+from ..strategies.vendor.bands import BAND_MULTIPLE
 from ..targets import Target
 from .search import LEAST_GAIN, planned
 
@@ -28,6 +30,11 @@ _L2_SPEEDUP = 3
 # Of a compute-bound product's time: what it loses once an operand has to pass through registers.
 _PIPELINE_LOSS = 0.15
 _LEAST_BYTES = 2**23  # Below this the rows stay in L2 anyway, and what is left to save a CUDA graph saves too.
+# A tile holds whole runs. Longer ones would leave the planner only the largest tiles, and shorter ones more to write.
+RUN = {"m": 64, "n": 128}
+_SHORTEST_RUN = 16
+_LARGE = 2**27  # bytes of a product, from which its memory is worth more than the time to compute it again
+_PASSES_SAVED = 3  # with recomputation: the forward pass's write and read, and the backward pass's read
 
 
 def has_few_rows(m: Size) -> bool:
@@ -131,3 +138,57 @@ def _seconds(region: Region, sizes: Sizes, target: Target) -> float:
     if not any(strategy.is_rival and not strategy.refusal(problem) for strategy in STRATEGIES):
         return planned(problem).candidate(problem).seconds
     return min((Fused(config).candidate(problem).seconds for config in configs_for(problem)), default=math.inf)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A product's sizes, with typical values for the dynamic ones."""
+
+    rows: int  # of all batches
+    n: int
+    k: int
+    operand: DType
+    result: DType
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.n * self.result.bytes
+
+
+def run_length(subaxis: SubAxis) -> int | None:
+    """How many positions of a reduced dimension give one partial result. None if runs would straddle its ends.
+
+    A whole axis may end in a part of a run. In `scores.view(m, documents, 96).amax(-1)` the runs must divide 96: 32.
+    """
+    if subaxis.axis not in RUN or subaxis.step != 1:
+        return None
+    run, extent = RUN[subaxis.axis], subaxis.extent
+    if not is_static(extent):
+        return run if subaxis.leading else None
+    run = min(run, next_power_of_two(extent) if subaxis.leading else extent & -extent)
+    return run if run >= _SHORTEST_RUN else None
+
+
+def reducing_pays(scores: Scores, target: Target) -> bool:
+    """Whole runs narrow the choice of tiles, so writing the product and reading it back must cost a launch or more."""
+    return 2 * scores.bytes / target.bandwidth >= LAUNCH
+
+
+def recomputing_pays(scores: Scores, target: Target) -> bool:
+    """Whether a backward pass should compute the product again, in bands, so that the forward pass need not save it."""
+    summed = scores.rows * scores.k * DType.F32.bytes  # the rows' gradient, which every band reads and writes
+    if 2 * summed > scores.bytes:
+        return False
+    added = 2 * scores.rows * scores.n * scores.k / target.peak(scores.operand)
+    added += band_count(scores) * (3 * LAUNCH + 2 * summed / target.bandwidth)
+    return scores.bytes >= _LARGE or added <= _PASSES_SAVED * scores.bytes / target.bandwidth
+
+
+def band_count(scores: Scores) -> int:
+    """In how many bands of columns, at least, a backward pass computes the product again."""
+    return 16 if scores.bytes >= 8 * _LARGE else 8
+
+
+def band_width(n: int, count: int) -> int:
+    """Rounded down, so that a band is never more than its share: an eighth of 50,257 columns is 6,272."""
+    return max(n // count // BAND_MULTIPLE, 1) * BAND_MULTIPLE

@@ -8,8 +8,7 @@ from ..errors import CompileError
 from ..planning.plan import Variant
 from ..strategies.schedule import Schedule
 from . import autotune
-from .check import compile_and_check
-from .choice import Choice, Failures
+from .check import Choice, Failures, compile_and_check
 from .clocks import Clock
 from .kernels import Rejected
 from .module import build

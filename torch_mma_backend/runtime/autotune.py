@@ -20,14 +20,13 @@ from ..planning.search import valid_among
 from ..strategies.schedule import Schedule
 from ..strategies.vendor import VENDOR, copied_bytes, waits_for_host
 from . import tuning, worker
-from .check import compilers
-from .choice import Choice, warn_of_failure
+from .check import Choice, compilers, warn_of_failure
 from .clocks import Calls, CaptureError, Clock, Method, Timed, alone, chained, device_clock
 from .examples import Example
 from .kernels import Rejected
 from .module import Run, build
 from .numeric_check import CannotJudge, NumericCheck
-from .roles import can_repeat
+from .scratch import can_repeat
 from .spec import Spec
 from .tuning import Times
 

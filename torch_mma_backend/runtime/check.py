@@ -1,9 +1,10 @@
-"""Compiles a range's candidates in order, checks each against its machine code, and stops at the first good one."""
+"""Chooses what serves a range: compiles its candidates in order, and stops at the first with sound machine code."""
 
 import logging
 import os
+import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
 from ..analysis.problem import Resources
@@ -13,14 +14,43 @@ from ..planning.plan import Variant
 from ..planning.search import LEAST_GAIN
 from ..strategies.schedule import Schedule
 from ..strategies.vendor import VENDOR
-from .choice import Choice, Failures
 from .kernels import Rejected
 from .module import module_for
 from .spec import Spec
 
+Failures = tuple[tuple[Schedule, str], ...]  # schedules that don't compile, each with the cause
 log = logging.getLogger(__name__)
 
 _MAX_THREADS = 16
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`notes` say how it came to be chosen, if it is not simply the planned one."""
+
+    schedule: Schedule
+    notes: tuple[str, ...] = ()
+    failures: Failures = ()
+    by_reference: bool = False  # nothing compiles, not even the epilogue of the vendor's path
+    checked: bool = False  # it has passed the numeric check on this GPU
+
+    def noting(self, note: str) -> "Choice":
+        return replace(self, notes=(*self.notes, note))
+
+
+choices: dict[tuple[Spec, Variant], Choice] = {}
+warned: set[str] = set()  # the targets for which a failed compile has been reported
+
+
+def warn_of_failure(spec: Spec, cause: str, consequence: str) -> None:
+    """Warn once for each target, since what stops one kernel, such as a full disk, often stops all."""
+    if spec.chip.name not in warned:
+        warned.add(spec.chip.name)
+        warnings.warn(
+            f"An mma kernel could not be compiled, so {consequence}. {cause.rstrip('.')}. "
+            "mma.what_ran() lists any others.",
+            stacklevel=2,
+        )
 
 
 @cache

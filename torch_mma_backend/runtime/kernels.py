@@ -1,5 +1,6 @@
 """Stand-ins for a generated file's kernels: `kernel[grid](...)` then interprets, or launches directly."""
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +15,6 @@ from ..compat.interpreter import interpret
 from ..errors import CompileError, MmaError
 from .assembly import Assembly
 from .hazards import find_hazards
-from .serving import announce_new_code
 
 _ALIGNED = (Role.POINTER, Role.STRIDE)
 
@@ -152,3 +152,20 @@ class GpuKernel(LoadedKernel):
         except compiler.OutOfResources as error:
             raise TooLarge(str(error)) from error
         return launcher
+
+
+class _Call(threading.local):
+    """The call that is being served. If it gets new machine code, `pending` raises unless that may run on its args."""
+
+    pending: tuple[Callable[[Sequence[Any]], None], Sequence[Any]] | None = None
+
+
+serving = _Call()
+
+
+def announce_new_code() -> None:
+    """A slot hears once for each call, since it checks all of the launch's kernels."""
+    pending, serving.pending = serving.pending, None
+    if pending:
+        admit, args = pending
+        admit(args)

@@ -10,16 +10,16 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ..codegen.printers.launcher import print_dispatcher
+from ..codegen.module import print_dispatcher
 from ..errors import CompileError
 from ..ir import codec
 from ..planning.plan import Variant
-from . import admission, autotune, serving
+from . import admission, autotune
 from .admission import Errors
-from .check import compile_soon
-from .choice import Choice, choices, warn_of_failure, warned
+from .check import Choice, choices, compile_soon, warn_of_failure, warned
 from .examples import Example
 from .history import note
+from .kernels import serving
 from .module import Run, module_for
 from .numeric_check import CannotJudge, NumericCheck
 from .precision import following_switches
@@ -126,17 +126,16 @@ class LoadedRegion:
         else:
             launch = module_for(self.spec, variant, choice.schedule).launch(choice.schedule)
         admit = partial(self.admit, variant, choice)
-        call = serving.call
 
         def guarded(*args: Any) -> None:
             """A misaligned or a very large call gets machine code of its own, which may be wrong or not compile."""
-            call.pending = admit, args
+            serving.pending = admit, args
             try:
                 return launch(*args)
             except CompileError as error:
                 failures = admission.ruled_out(choice.schedule, error)
             finally:
-                call.pending = None
+                serving.pending = None
             return self._first_call(variant, failures, *args)
 
         return guarded

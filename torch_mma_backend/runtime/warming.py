@@ -12,10 +12,11 @@ from rich.progress import MofNCompleteColumn, Progress
 from ..errors import CompileError, MmaError
 from ..ir.sizes import evaluate
 from ..planning.plan import Variant
-from . import autotune, history, loader, serving
+from . import autotune, history, loader
 from .admission import Errors, ruled_out
 from .check import compile_soon
 from .examples import Example
+from .kernels import serving
 from .loader import LoadedRegion
 from .module import module_for
 from .precision import Precision
@@ -81,12 +82,12 @@ def _load(region: LoadedRegion, variant: Variant, example: Example) -> Errors:
     try:
         module = module_for(region.spec, variant, choice.schedule)
         for other in example.specialisations(variant):
-            serving.call.pending = partial(admit, other), ()
+            serving.pending = partial(admit, other), ()
             module.rehearse(choice.schedule, other.arguments(_META))
     except CompileError as error:
         return ruled_out(choice.schedule, error)
     finally:
-        serving.call.pending = None
+        serving.pending = None
     return {}
 
 

@@ -11,8 +11,7 @@ from tests.harness.built import build, loaded_spec
 from tests.programs.back_to_back import mlp, mlp_arguments, specs_of, vision_arguments, vision_mlp
 from tests.support import entries, meta, slow_or_full
 from torch_mma_backend.runtime import autotune, tuning
-from torch_mma_backend.runtime.check import ranked_schedules
-from torch_mma_backend.runtime.choice import Choice
+from torch_mma_backend.runtime.check import Choice, ranked_schedules
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.strategies.vendor import VENDOR
 

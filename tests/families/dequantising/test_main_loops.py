@@ -27,10 +27,10 @@ from tests.support import (
     whole,
 )
 from torch_mma_backend.families.dequantising.reading import dequantisations
-from torch_mma_backend.ir.bits import fields_of
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.indexing import Access, SubAxis, Term
 from torch_mma_backend.ir.program import Builder, Memory, Op
+from torch_mma_backend.ir.values import fields_of
 from torch_mma_backend.planning.search import rank
 
 pytestmark = pytest.mark.numeric

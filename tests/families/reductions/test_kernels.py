@@ -12,7 +12,7 @@ from tests.programs.reductions import FORWARD
 from tests.programs.regions import ROWS, product, reducing
 from tests.support import NVIDIA, check, findings, launches, slow_or_full, whole
 from torch_mma_backend.errors import Cause
-from torch_mma_backend.planning.reductions import band_width
+from torch_mma_backend.planning.payoffs import band_width
 from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.reference import run_reference

@@ -1,5 +1,5 @@
 """The kernel IR: typed expressions over tiles, and statements with structured control flow.
 
-`nodes` defines them, `ops` builds expressions and checks their types, `builder` collects statements, and `verify`
-checks a whole kernel.
+`nodes` defines them, `ops` builds expressions and checks their types, `builder` collects statements and verifies
+them, and `printing` gives Triton's source.
 """

@@ -1,4 +1,4 @@
-"""Collects a kernel's statements, and gives its variables their names."""
+"""Collects a kernel's statements, and verifies the finished body."""
 
 import builtins
 import keyword
@@ -6,7 +6,26 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, overload
 
-from .nodes import Assign, Block, Expr, For, If, Index, Statement, Type, Var, reads, statements, writes
+from ...ir.verify import MalformedIR
+from .nodes import (
+    OPAQUE,
+    Assign,
+    Block,
+    Expr,
+    For,
+    If,
+    Index,
+    Induction,
+    Statement,
+    Trap,
+    Type,
+    Var,
+    operands,
+    reads,
+    statements,
+    walk,
+    writes,
+)
 
 
 class Names:
@@ -79,3 +98,26 @@ class KernelBuilder(Names):
         self._open.append([])
         yield
         self.add(If(condition, tuple(self._open.pop())))
+
+
+def verify_kernel(body: Block, parameters: Iterable[Var]) -> None:
+    """Checks what no single expression can: scopes, the types of carried values, and that lowering is complete."""
+    _verify(body, {each.name: each.type for each in parameters})
+
+
+def _verify(block: Block, visible: dict[str, Type]) -> None:
+    for statement in block:
+        for each in walk(operands(statement)):
+            if isinstance(each, Induction) or isinstance(statement, Trap):
+                raise MalformedIR(f"A kernel still holds what its rewrites should have lowered: {statement}.")
+            if isinstance(each, Var) and visible.get(each.name) != each.type:
+                raise MalformedIR(f"A kernel reads {each.name} as {each.type}, where it is {visible.get(each.name)}.")
+        if isinstance(statement, For):
+            _verify(statement.body, visible | {statement.counter.name: statement.counter.type})
+        elif isinstance(statement, If):
+            _verify(statement.body, dict(visible))
+        elif isinstance(statement, Assign):
+            given = statement.value.type
+            for target in statement.targets:
+                if visible.setdefault(target.name, target.type) != target.type or given not in (target.type, OPAQUE):
+                    raise MalformedIR(f"A kernel assigns {given} to {target.name}, which is {visible[target.name]}.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...ir.dtype import DType
-from ..context import Context
+from ..config import Context
 from ..kernel_ir import ops
 from ..kernel_ir.builder import KernelBuilder
 from ..kernel_ir.nodes import INT, OPAQUE, Expr, Global, Index, Type, Var, binary

@@ -9,7 +9,7 @@ from ...ir.dtype import DType
 from ...ir.program import Program
 from ...ir.region import Scaling, plain
 from ...ir.sizes import Size, bounds, cdiv, divides, is_static
-from ..context import Context
+from ..config import Context
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import INT, Effect, Expr, Index, Var, binary
 from ..parameters import Parameter, Role

@@ -7,8 +7,7 @@ from ...analysis.accumulator import promotion_interval
 from ...ir.program import Reduction
 from ...ir.region import Region, Section
 from ...ir.sizes import Size, divides, next_power_of_two
-from ..config import Scheduler
-from ..context import Context
+from ..config import Context, Scheduler
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import INT, Comment, Effect, Expr, Index, binary
 from .emitter import Emitter
@@ -17,8 +16,7 @@ from .pointers import Pointers
 from .prefetch import prefetch_weights
 from .programs import Expansion
 from .reductions import carry
-from .statistics import has_statistic_loops
-from .tile import TilePlace, emit_tile
+from .tile import TilePlace, emit_tile, has_statistic_loops
 
 _PROGRAM = ops.call("tl.program_id", 0, gives=INT)
 _PROGRAMS = ops.call("tl.num_programs", 0, gives=INT)

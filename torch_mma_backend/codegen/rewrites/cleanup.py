@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from ..context import Context
+from ..config import Context
 from ..kernel_ir.nodes import (
     Assign,
     Block,

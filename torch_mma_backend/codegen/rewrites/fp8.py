@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ...analysis.accumulator import promotion_interval
 from ...ir.sizes import cdiv
-from ..context import Context
+from ..config import Context
 from ..kernel_ir import ops
 from ..kernel_ir.builder import Names
 from ..kernel_ir.nodes import Assign, Block, Call, For, If, Statement, Var, binary, map_statements

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ...ir.dtype import DType
-from ..context import Context
+from ..config import Context
 from ..kernel_ir import ops
 from ..kernel_ir.builder import Names
 from ..kernel_ir.nodes import Assign, Block, Effect, For, If, Statement, Trap, binary, reads, writes

@@ -7,12 +7,10 @@ code.py       the kernel's body
 
 import itertools
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
 from functools import lru_cache
 
 from ...analysis.problem import Problem
-from ...codegen.config import Config
-from ...codegen.context import Context
+from ...codegen.config import Config, Context
 from ...codegen.kernel_ir import ops
 from ...codegen.kernel_ir.nodes import Index
 from ...errors import Cause, Refusal

@@ -12,7 +12,7 @@ from ...codegen.lowering.frame import Frame, Span, make_span
 from ...codegen.lowering.k_loop import k_loop, load_operand
 from ...codegen.lowering.programs import Expansion
 from ...codegen.lowering.schedulers import locate_program
-from ...codegen.lowering.statistics import with_statistics
+from ...codegen.lowering.tile import with_statistics
 from ...ir.chains import loaded, stored
 from ...ir.program import Program
 from ...ir.region import Product, Section, plain

@@ -2,19 +2,17 @@
 
 reading.py             the conditions: reads a weight's program as codes, zero points and scales
 main_loop.py           one round of the K loop
-words.py, columns.py   loads of codes that lie side by side along K, and along N
+words.py               loads of codes that lie side by side along K, and along N
 unpacking.py           from codes to 16-bit floats
 """
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache
 
 from ...analysis.problem import Problem
 from ...analysis.work import Loop, Operand
-from ...codegen.config import Config
-from ...codegen.context import Context
+from ...codegen.config import Config, Context
 from ...errors import Cause, Refusal
 from ...ir.dtype import DType
 from ...targets import Opcode

@@ -3,7 +3,7 @@
     weights on the left   only that operand goes from registers straight into the instruction, and 16 rows fit the right
     scale after the dot   one multiply-add for each row and group, in f32, in place of a multiply for each weight;
                           but a weight that has an offset is computed whole, before the dot
-    word loads            where the codes lie side by side: see `words` for along K, and `columns` for along N
+    word loads            where the codes lie side by side: see `words`
     no conversion         each code's bits become a float's where they are: see `unpacking`
 
 A round is cut along K into k_groups, each with one scale and one dot.
@@ -24,10 +24,9 @@ from ...ir.program import Program, loads
 from ...ir.region import Product
 from ...targets import Opcode, Target
 from ..gemm.multipliers import Dot, Swapped
-from .columns import in_column_order, in_row_order, load_pairs
 from .reading import LANES, Dequantisation, dequantisation
 from .unpacking import Table, in_dot_order, load_table, look_up_in_registers, unpack
-from .words import is_split_for_wgmma, load_words
+from .words import in_column_order, in_row_order, is_split_for_wgmma, load_pairs, load_words
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from typing import ClassVar
 from ...analysis.addressing import as_matrix, is_too_small_for_tma, large_offsets
 from ...analysis.problem import Cost, Problem
 from ...analysis.work import Operand, Work
-from ...codegen.config import Config, Loads, Scheduler
-from ...codegen.context import Context
+from ...codegen.config import Config, Context, Loads, Scheduler
 from ...codegen.kernel_ir.nodes import Expr
 from ...codegen.lowering.frame import Frame
 from ...codegen.lowering.k_loop import KRange

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
-from ...codegen.context import Context
+from ...codegen.config import Context
 from ...codegen.kernel_ir import ops
 from ...codegen.kernel_ir.nodes import Expr, Var, binary
 from ...codegen.lowering.frame import Frame

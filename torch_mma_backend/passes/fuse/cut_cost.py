@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
+from ...analysis.addressing import waste
 from ...analysis.problem import LAUNCH
-from ...analysis.sectors import waste
 from ...ir import guesses
 from ...ir.sizes import Size, evaluate, prod, symbols_of, typical
 from ..graph.destinations import beneath_views, fits_input, fits_slice

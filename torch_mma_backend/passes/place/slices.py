@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from ...analysis.sectors import sectors
+from ...analysis.addressing import sectors
 from ...ir.relayout import dense_order, memories_of
 from ...ir.sizes import normal
 from ..fuse.form import Decisions

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from ...compat import shapes
 from ...ir import guesses
 from ...ir.indexing import IndexMap, reshape, spread
-from ...planning.reductions import RUN, Scores, reducing_pays
+from ...planning.payoffs import RUN, Scores, reducing_pays
 from ...targets import Target
 from ..fuse.translate import is_pointwise
 from ..graph.nodes import (

@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 from torch.fx import Graph, Node
 
-from ...planning.reductions import recomputing_pays
+from ...planning.payoffs import recomputing_pays
 from ...strategies.vendor.bands import BAND_MULTIPLE
 from ..graph.nodes import argument, aten_name, fake, is_backward, tensor_arguments
 from ..graph.symbols import Symbols

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...planning.reductions import band_count, band_width
+from ...planning.payoffs import band_count, band_width
 from ..graph.nodes import (
     BAND,
     argument,

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ...planning.reductions import RUN, run_length
+from ...planning.payoffs import RUN, run_length
 from ...strategies.top_k import LEAST_SCORES, MOST_RANKS
 from ..custom_ops.runs import BELOW_MAXIMUM, REDUCE_RUNS, TOP_K
 from ..graph.dataflow import Dataflow

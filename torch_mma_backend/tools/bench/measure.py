@@ -13,8 +13,7 @@ from torch import Tensor
 from ...ir.sizes import cdiv
 from ...planning.search import rank
 from ...runtime import autotune, history
-from ...runtime.check import compile_and_check
-from ...runtime.choice import choices
+from ...runtime.check import choices, compile_and_check
 from ...runtime.clocks import Calls
 from ...runtime.module import module_for
 from ...runtime.numeric_check import CannotJudge, NumericCheck

@@ -20,8 +20,7 @@ from ...ir.region import Region
 from ...ir.sizes import Size, describe, evaluate, normal, symbols_of, typical
 from ...planning.plan import Plan, Removal, Variant
 from ...runtime.assembly import Assembly
-from ...runtime.check import compile_and_check
-from ...runtime.choice import Choice, choices
+from ...runtime.check import Choice, choices, compile_and_check
 from ...runtime.history import Finding
 from ...runtime.module import LoadedModule, module_for
 from ...runtime.spec import Spec

@@ -1,18 +1,52 @@
-"""Expressions as Python. The `ast` module places the parentheses."""
+"""Prints a kernel's IR as a `@triton.jit` function. The `ast` module places an expression's parentheses."""
 
 import ast
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ...ir.dtype import DType
-from ..kernel_ir.nodes import Call, Global, Var
-from ..kernel_ir.ops import Bits
+from ..parameters import Parameter
+from . import ops
+from .nodes import Assign, Block, Call, Comment, Effect, For, Global, If, Statement, Var
+from .ops import Bits
 
+_ANNOTATIONS = {"constexpr": ": tl.constexpr", "fp64": ": tl.float64"}
 ARITHMETIC = {
     "+": ast.Add, "-": ast.Sub, "*": ast.Mult, "/": ast.Div, "//": ast.FloorDiv, "%": ast.Mod,
     "&": ast.BitAnd, "|": ast.BitOr, "^": ast.BitXor, "<<": ast.LShift, ">>": ast.RShift,
 }  # fmt: skip
 _TESTS = {"==": ast.Eq, "!=": ast.NotEq, "<": ast.Lt, "<=": ast.LtE, ">": ast.Gt, ">=": ast.GtE}
+
+
+def print_kernel(name: str, parameters: Sequence[Parameter], body: Block) -> str:
+    return "\n".join(["@triton.jit", f"def {name}({', '.join(map(_declaration, parameters))}):", *_block(body), ""])
+
+
+def _declaration(parameter: Parameter) -> str:
+    return parameter.name + _ANNOTATIONS.get(parameter.type, "")
+
+
+def _block(block: Block) -> list[str]:
+    return indented([line for statement in block for line in _statement(statement)])
+
+
+def _statement(statement: Statement) -> list[str]:
+    match statement:
+        case Assign((target,), Call(sign, (left, right))) if sign in ARITHMETIC and left == target:
+            return [f"{target.name} {sign}= {text(right)}"]
+        case Assign(targets, value):
+            return [f"{', '.join(target.name for target in targets)} = {text(value)}"]
+        case Effect(call):
+            return [text(call)]
+        case Comment(words):
+            return ["", f"# {words}"]
+        case For(_, counter, bounds, body, hints):
+            rounds = ops.call("tl.range" if hints else "range", *bounds, **dict(hints))
+            return [f"for {counter.name} in {text(rounds)}:", *_block(body)]
+        case If(condition, body):
+            return [f"if {text(condition)}:", *_block(body)]
+    raise AssertionError(statement)
 
 
 def text(value: Any) -> str:

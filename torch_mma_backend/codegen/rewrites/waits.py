@@ -1,11 +1,36 @@
-"""Under PDL a kernel starts before the last one has ended. Lowering waits for that first; this waits later."""
+"""Moves waits to where they stall least: barriers, and under dependent launch the wait for the kernel before."""
 
 from dataclasses import replace
 
-from ..context import Context
-from ..kernel_ir.nodes import Assign, Block, Call, Comment, Effect, Expr, If, Statement, operands, walk
+from ..config import Context
+from ..kernel_ir.nodes import (
+    Assign,
+    Block,
+    Call,
+    Comment,
+    Effect,
+    Expr,
+    For,
+    If,
+    Statement,
+    calls,
+    map_statements,
+    operands,
+    walk,
+)
 
 _ADDRESS_ARITHMETIC = ("+", "[]", ".to", "tl.cast", "either_tensor", "prefetch_l2")
+
+
+def keep_barriers_out_of_k_loops(body: Block, context: Context) -> Block:
+    """Triton pipelines no loop that holds a barrier, so such a persistent loop is not flattened into its K loop."""
+
+    def nested(loop: Statement) -> Block:
+        if not (isinstance(loop, For) and any(calls(loop.body, "tl.debug_barrier"))):
+            return (loop,)
+        return (replace(loop, hints=tuple((name, value) for name, value in loop.hints if name != "flatten")),)
+
+    return map_statements(body, nested)
 
 
 def sink_wait(body: Block, context: Context) -> Block:

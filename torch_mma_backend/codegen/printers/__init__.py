@@ -1,1 +1,0 @@
-"""Thin printers, which decide nothing: `kernel` prints kernel IR as Triton, and `launcher` a launch plan as Python."""
