@@ -62,7 +62,7 @@ def findings(fn, *args, target=AMD, dynamic=None, **options):
     def matmuls(target, found, **unused):
         return [finding for finding in found if finding.kind == "matmul"]
 
-    with mock.patch("torch_mma_backend.tools.report.explain.Report", matmuls):
+    with mock.patch("torch_mma_backend.tools.report.report.Report", matmuls):
         return mma.explain(fn, *args, dynamic=dynamic, options=options_for(target, **options))
 
 

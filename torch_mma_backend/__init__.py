@@ -14,9 +14,8 @@ if TYPE_CHECKING:
     from .runtime.warming import warm_up
     from .targets import intrinsics
     from .tools.report.comparison import compare
-    from .tools.report.explain import explain
     from .tools.report.plan import plan
-    from .tools.report.report import Report, what_ran
+    from .tools.report.report import Report, explain, what_ran
 
 __version__ = "0.2.0"
 
@@ -38,7 +37,7 @@ _HOMES = {
     "Report": "tools.report.report",
     "compare": "tools.report.comparison",
     "enable": "hosting",
-    "explain": "tools.report.explain",
+    "explain": "tools.report.report",
     "inductor_options": "hosting",
     "intrinsics": "targets",
     "plan": "tools.report.plan",

@@ -13,7 +13,7 @@ from torch_mma_backend.runtime import autotune
 from torch_mma_backend.runtime.check import Choice
 from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.tools.cli import main
-from torch_mma_backend.tools.workloads import hub
+from torch_mma_backend.tools.workloads import loading
 from torch_mma_backend.tools.workloads.formats import FORMATS
 from torch_mma_backend.tools.workloads.program import Draw
 from torch_mma_backend.tools.workloads.quantised_models import follow_quantization_config
@@ -80,9 +80,9 @@ def saved(path, quantization_config, kind="llama", **sizes):
 
 
 def packed_findings(path, length):
-    model = hub.load(path, torch.bfloat16, weights=False)
+    model = loading.from_hub(path, torch.bfloat16, weights=False)
     said = follow_quantization_config(model)
-    inputs = hub.example_inputs(model, 1, length)
+    inputs = loading.example_inputs(model, 1, length)
     with torch.no_grad():
         found = findings(lambda inputs: model(**inputs).logits, inputs, target="sm_90", coverage="auto")
     packed = [

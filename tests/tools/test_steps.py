@@ -8,7 +8,7 @@ import torch
 
 from tests.support import AMD, launches, regions
 from torch_mma_backend.tools.cli import main
-from torch_mma_backend.tools.workloads import hub
+from torch_mma_backend.tools.workloads import loading
 
 FILE = """# caf\u00e9
 import torch
@@ -136,8 +136,8 @@ def test_a_decode_step_is_one_token_that_attends_to_its_cache(llama, capsys):
 
 
 def test_a_decode_step_can_be_repeated(llama):
-    model = hub.load(llama, torch.float32, weights=True)
-    step = hub.decode_step(model, 2, 5)
-    whole = hub.whole_step(model, 2, 6, trains=False)
+    model = loading.from_hub(llama, torch.float32, weights=True)
+    step = loading.decode_step(model, 2, 5)
+    whole = loading.whole_step(model, 2, 6, trains=False)
     for _ in range(2):
         torch.testing.assert_close(step()["output['logits']"], whole()["output['logits']"][:, -1:])

@@ -11,7 +11,7 @@ from tests.support import meta
 from torch_mma_backend.codegen.steps import Allocate
 from torch_mma_backend.ir.sizes import evaluate
 from torch_mma_backend.tools.report import counts
-from torch_mma_backend.tools.report.traffic import variant_for
+from torch_mma_backend.tools.report.counts import variant_for
 
 SLOW = pytest.mark.slow
 

@@ -21,7 +21,7 @@ from ...strategies.schedule import Schedule
 from ...targets import Target
 from ..distance import relative_rms
 from ..measure import Call
-from ..report.explain import explain
+from ..report.report import explain
 from ..workloads.program import Function, Program
 from .problems import Problem, Rival
 

@@ -12,7 +12,7 @@ from ...compat import require_triton
 from ...errors import MmaError
 from ...runtime.files import read_json, replace_whole
 from ...runtime.tuning import is_measurement
-from . import plots, summary
+from . import summary
 from .measure import Bench
 from .problems import Problem
 
@@ -38,7 +38,7 @@ def run(
         "options": dict(bench.options),
     }
     if plot_folder:
-        plots.require()
+        summary.require_matplotlib()
     rows = _earlier(file, setting) if file and resume and file.exists() else []
     results = {**setting, "copy_bandwidth": bench.copy_bandwidth(), "problems": rows}
     _save(results, file)
@@ -59,7 +59,7 @@ def run(
     finally:
         print(summary.render(results))
     if plot_folder:
-        plots.draw(results, bench.target, plot_folder)
+        summary.plot(results, bench.target, plot_folder)
     return int(any("mma" in row.get("errors", ()) for row in rows))
 
 

@@ -18,13 +18,12 @@ from ..bench.measure import Bench
 from ..bench.problems import select
 from ..gpu_check.steps import check_gpu
 from ..measure import Step, graph_clock
-from ..report.explain import explain_step
 from ..report.plan import plan as plan_matmul
-from ..report.report import Report
+from ..report.report import Report, explain_step
 from ..report.tracing import resolve_target
 from ..text import plain_table, printable
 from ..trial import Trial
-from ..workloads import hub, loading
+from ..workloads import loading
 from ..workloads.decoders import Block
 from ..workloads.program import Draw
 from ..workloads.quantised_models import follow_quantization_config
@@ -133,7 +132,7 @@ def _load_step(args: Namespace, device: str) -> tuple[Step, str]:
         raise OptionError(f"--batch times --length is too large: the limit is {_MOST_TOKENS} tokens.")
     asked = args.dtype and getattr(torch, args.dtype)
     model, inputs = loading.load(args.model, device, asked, getattr(torch, args.hub_dtype))
-    quantised = follow_quantization_config(model) if device == "meta" and hub.is_model(model) else ""
+    quantised = follow_quantization_config(model) if device == "meta" and loading.is_model(model) else ""
     step, description = loading.step_of(model, inputs, args.step, args.batch, args.length)
     return step, ". ".join(filter(None, (description, quantised)))
 

@@ -11,8 +11,8 @@ from ...ir.sizes import is_static
 from ...strategies.vendor import VENDOR
 from ..text import amount, counted, percent, printable
 from .comparison import Comparison
+from .counts import traffic
 from .entry import Entry
-from .traffic import traffic
 
 # Below this share of the FLOPs, launches or bytes, a gain is lost among the rest.
 _LITTLE = 0.1

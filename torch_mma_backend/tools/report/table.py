@@ -3,7 +3,6 @@
 from typing import Any
 
 from ..text import folding_table, grid, paragraph, printable
-from .comparison import Comparison
 from .entry import Entry
 from .summary import Summary, distinct
 
@@ -65,12 +64,9 @@ def render(title: str, summary: Summary) -> str:
     """Lays out the answer, and then the details."""
     if not summary.entries:
         return f"{title}: none was found."
-    blocks = [title, paragraph(summary.verdict)]
-    if isinstance(summary.comparison, Comparison):
-        blocks.append(str(summary.comparison))
-    elif summary.comparison:
-        blocks.append(paragraph(summary.comparison))
-    blocks.append(paragraph(summary.totals))
+    comparison = summary.comparison or ""
+    compared = paragraph(comparison) if isinstance(comparison, str) else str(comparison)
+    blocks = [title, paragraph(summary.verdict), compared, paragraph(summary.totals)]
     for table in summary.tables():
         lines = [f"{table.title}:", grid(table.heads, table.cells, len(table.heads) - 2), paragraph(table.note)]
         blocks.append("\n".join(filter(None, lines)))
