@@ -2,17 +2,16 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch.fx import Graph, GraphModule
 
-from .compat import dynamo, inductor, require_triton, scheduler
+from .compat import dynamo, inductor, mends, require_triton
 from .errors import OptionError
 from .options import KEYS, Options, split_options
-from .passes import pipeline
+from .passes import pipeline, running
 from .passes.prepare.decompositions import keep_matmuls
 from .passes.settings import Settings
 from .runtime import history, loader, overlap
@@ -44,7 +43,7 @@ class Backend:
     def compile(
         self, gm: GraphModule, inputs: Sequence[Any], options: Options, patches: Mapping[str, Any], **kwargs: Any
     ) -> Any:
-        """`patches` are Inductor's settings, and `kwargs` go to its `compile_fx`."""
+        """Compile a graph. `patches` are Inductor's settings, and `kwargs` go to its `compile_fx`."""
         self._used_cuda_graphs |= bool(inductor.setting(patches, "triton.cudagraphs"))
         if targets := self.targets_or_notice(devices_of(gm, inputs), options, patches):
             compile = partial(compile_with_passes, gm, inputs, options, patches, targets, self.record, **kwargs)
@@ -56,7 +55,7 @@ class Backend:
     def targets_or_notice(
         self, devices: Sequence[torch.device], options: Options, patches: Mapping[str, Any]
     ) -> dict[torch.device, Target]:
-        """The target of each device that has one. Where we stand down there are none, and the user is told once."""
+        """Return the target of each device that has one. If we stand down, return none and tell the user once."""
         targets, why_not = find_targets(devices, options)
         if inductor.needs_native_wrapper(patches):
             targets, why_not = {}, inductor.NATIVE_WRAPPER
@@ -67,7 +66,7 @@ class Backend:
         return targets
 
     def reset(self) -> None:
-        """Called by `torch.compiler.reset`."""
+        """Forget what was compiled and noticed. `torch.compiler.reset` calls this."""
         self._noticed.clear()
         history.forget()
         loader.reset()
@@ -87,24 +86,11 @@ def register() -> None:
 class Compilation(Protocol):
     """What our passes must know of the compilation that they are part of."""
 
-    def settings(self, graph: Graph) -> Settings | None:
-        """None where we stand down."""
+    def for_graph(self, graph: Graph) -> Settings | None:
+        """Return the settings for a graph, or None where we stand down."""
 
     def key(self) -> str:
-        """For Inductor's caches: it covers all that `settings` may answer."""
-
-
-@dataclass(frozen=True)
-class _Known:
-    """The context of a compilation that we started. A backward graph that compiles later keeps its forward's."""
-
-    fixed: Settings
-
-    def settings(self, graph: Graph) -> Settings:
-        return self.fixed
-
-    def key(self) -> str:
-        return self.fixed.key
+        """Return a key for Inductor's caches, which covers all that `for_graph` may answer."""
 
 
 def compile_with_passes(
@@ -116,9 +102,9 @@ def compile_with_passes(
     record: pipeline.Record,
     **kwargs: Any,
 ) -> Any:
-    weights = frozenset(i for i, each in enumerate(inputs) if inductor.is_static_input(each))
+    weights = frozenset(i for i, value in enumerate(inputs) if inductor.is_static_input(value))
     settings = read_settings(options, patches, targets, weights, inductor.freezes(gm, patches))
-    patches = with_our_passes(options, patches, _Known(settings), record)
+    patches = with_our_passes(options, patches, settings, record)
     if kwargs.get("decompositions") is None:
         table = keep_matmuls(inductor.decompositions(patches), options.coverage == "all" or options.batch_invariant)
         kwargs["decompositions"] = inductor.Decompositions(table)
@@ -132,10 +118,10 @@ def read_settings(
     weights: frozenset[int] = frozenset(),
     freezing: bool = False,
 ) -> Settings:
-    """With torch's switches and Inductor's as they stand now."""
+    """Make the passes' settings from torch's switches and Inductor's as they stand now."""
     return Settings(
         options,
-        tuple(targets.items()),
+        dict(targets),
         Precision.current(),
         weights,
         freezing=freezing,
@@ -148,9 +134,9 @@ def read_settings(
 def with_our_passes(
     options: Options, patches: Mapping[str, Any], context: Compilation, record: pipeline.Record
 ) -> dict[str, Any]:
-    """Inductor's settings, with our passes after any that they or the global config have."""
+    """Return Inductor's settings, with our passes after any that they or the global config have."""
     require_triton()
-    scheduler.mend_loop_fusion()
+    mends.mend_inductor()
     chains = {
         hook: inductor.Chain(inductor.setting(patches, hook), partial(_run_pass, hook, context, record), context.key)
         for hook in inductor.HOOKS
@@ -160,12 +146,15 @@ def with_our_passes(
     if options.data_tiling == "full" or options.batch_invariant:
         # Inductor would skip the casts of an epilogue that follows an unpack, and of a side input at some sizes.
         defaults["emulate_precision_casts"] = True
+    if running.is_dumping():  # on a cache hit, no pass would run
+        defaults |= {"fx_graph_cache": False, "fx_graph_remote_cache": False}
     return {**defaults, **patches, **chains}
 
 
 def _run_pass(hook: str, context: Compilation, record: pipeline.Record, graph: Graph) -> None:
-    if (settings := context.settings(graph)) is None:
+    if (settings := context.for_graph(graph)) is None:
         return
+    running.dump(f"From torch, at {hook}", graph)
     if hook == "joint_custom_pre_pass":
         pipeline.before_joint(graph, settings)
     elif hook == "joint_custom_post_pass":
@@ -179,7 +168,7 @@ def devices_of(gm: GraphModule, inputs: Sequence[Any]) -> list[torch.device]:
 
 
 def find_targets(devices: Sequence[torch.device], options: Options) -> tuple[dict[torch.device, Target], str]:
-    """The target of each device that has one, and what to tell the user if none has."""
+    """Return the target of each device that has one, and what to tell the user if none has."""
     gpus = [device for device in devices if device.type == "cuda"]
     if not gpus:
         if options.target and (cpu := torch.device("cpu")) in devices:

@@ -1,6 +1,7 @@
 """Our passes in compilations that someone else starts, such as Trainer, `generate()` or a server."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from .targets import from_device
 
 
 def inductor_options(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Inductor settings that add our passes: for `torch.compile(options=...)`, `compile_fx` or `standalone_compile`.
+    """Return settings that add our passes to `torch.compile(options=...)`, `compile_fx` or `standalone_compile`.
 
     `options` are those of `backend="mma"`. Passes that they or Inductor's config hold now run before ours.
     """
@@ -29,7 +30,7 @@ class _Hosted:
 
     options: Options
 
-    def settings(self, graph: Graph) -> Settings | None:
+    def for_graph(self, graph: Graph) -> Settings | None:
         dynamo.reset_with_torch(backend)
         targets = backend.targets_or_notice(inductor.devices_in_graph(graph), self.options, {})
         if not targets:
@@ -37,16 +38,16 @@ class _Hosted:
         return read_settings(self.options, {}, targets, inductor.static_inputs(graph), inductor.is_freezing(graph))
 
     def key(self) -> str:
-        """It gets no graph, so it covers every GPU that one might be on."""
+        """Return a key that covers every GPU, since Inductor doesn't say which graph it is for."""
         dynamo.reset_with_torch(backend)
         if inductor.needs_native_wrapper({}):
             backend.targets_or_notice([], self.options, {})  # on a cache hit, no pass runs to say so
         gpus = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
-        targets = {each: found for each in gpus if (found := from_device(torch.cuda.get_device_properties(each)))}
-        return f"hosted {read_settings(self.options, {}, targets).key}"
+        targets = {gpu: found for gpu in gpus if (found := from_device(torch.cuda.get_device_properties(gpu)))}
+        return f"hosted {read_settings(self.options, {}, targets).key()}"
 
 
-class Enabled:
+class Enabled(AbstractContextManager["Enabled"]):
     """The result of `enable`. Leave its `with` block, or call `disable`, to undo it."""
 
     def __init__(self, options: Options, patches: Mapping[str, Any]) -> None:
@@ -59,9 +60,6 @@ class Enabled:
     def disable(self) -> None:
         if inductor.stop_diverting(self._compile):
             dynamo.forget_compiled_code()
-
-    def __enter__(self) -> "Enabled":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.disable()

@@ -28,7 +28,7 @@ KEYS = tuple(PREFIX + name for name in Options.__dataclass_fields__)
 
 
 def split_options(options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
-    """Our options, checked, and the rest, which are Inductor's."""
+    """Return our options, checked, and the rest, which are Inductor's."""
     ours, theirs = {}, {}
     for key, value in (options or {}).items():
         if not str(key).lower().startswith("mma"):
@@ -47,7 +47,7 @@ def split_options(options: Mapping[str, Any] | None) -> tuple[Options, dict[str,
 
 
 def with_target(options: Mapping[str, Any] | None, target: str | None) -> dict[str, Any]:
-    """`options`, with a target that was given as an argument of its own."""
+    """Return `options`, with a target that was given as an argument of its own."""
     merged = dict(options or {})
     if target is not None:
         named = merged.get("mma.target")

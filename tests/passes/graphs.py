@@ -12,5 +12,5 @@ from torch_mma_backend.targets import lookup
 
 def scope_of(fn, *args):
     graph = make_fx(fn, tracing_mode="fake")(*args).graph
-    targets = ((torch.empty(0, device=DEVICE).device, lookup(AMD)),)
+    targets = {torch.empty(0, device=DEVICE).device: lookup(AMD)}
     return Scope(graph, Settings(Options(coverage="all"), targets, Precision()))

@@ -16,7 +16,7 @@ from tests.harness.stand_in_timing import timed_device
 from tests.programs.regions import product
 from tests.runtime.test_launch import tensors
 from tests.support import GPU
-from torch_mma_backend.compat import capture
+from torch_mma_backend.compat import cuda as compat_cuda
 from torch_mma_backend.ir import codec
 from torch_mma_backend.runtime import autotune, loader, tuning
 from torch_mma_backend.runtime.check import Choice, choices
@@ -71,7 +71,7 @@ def test_a_short_kernels_best_three_and_the_vendor_are_chained_through_more_weig
         assert (graph.mode, graph.thread is threading.main_thread()) == ("thread_local", False)
     assert len({graph.pool() for graph in device.graphs}) == 1
     held = {graph.random_state for graph in device.graphs}
-    assert (device.generator.state in held) == (not capture._CAPTURE_HOLDS_THE_GENERATOR)
+    assert (device.generator.state in held) == (not compat_cuda._CAPTURE_HOLDS_THE_GENERATOR)
     ((key, times),) = tuning.read(tuning.default_path()).items()
     assert key.method is Method.CHAINED
     assert times == pytest.approx(dict(zip(schedules, [4.0, 3.5, 3.5, 3.0], strict=True)))

@@ -12,7 +12,7 @@ _FIX = (
 
 
 def require_triton() -> str:
-    """Triton's version, or an error that says how to get a usable Triton."""
+    """Return Triton's version, or an error that says how to get a usable Triton."""
     try:
         from triton import __version__ as version
     except ImportError as error:
@@ -24,7 +24,7 @@ def require_triton() -> str:
 
 
 def triton_release() -> tuple[int, ...]:
-    """`(3, 8)` for Triton 3.8.1."""
+    """Return Triton's major and minor version, such as `(3, 8)` for 3.8.1."""
     return _release(require_triton())
 
 

@@ -29,22 +29,9 @@ from torch_mma_backend.compat import triton_release
 from torch_mma_backend.compat.gate import compiling
 from torch_mma_backend.errors import CompileError, MmaError, OptionError
 
-from .syntax import PARSING
+from .gate import PARSING
 
-__all__ = [
-    "Launcher",
-    "MachineCode",
-    "OutOfResources",
-    "assembly_of",
-    "compile_kernel",
-    "current_device",
-    "current_stream",
-    "direct_launcher",
-    "disassemble",
-    "gpu_target",
-    "inspect_kernel",
-    "on_chip_memory",
-]
+__all__ = ["OutOfResources"]
 
 Launcher = Callable[[tuple[int, int, int], int, tuple[Any, ...]], None]
 
@@ -55,7 +42,6 @@ _FAILURES = (
     *_DAMAGE, TritonError, RuntimeError, AssertionError, ArithmeticError, LookupError, MemoryError, OSError,
     subprocess.SubprocessError,
 )  # fmt: skip
-_NOTES = "mma.ptxas"
 _CHECKSUM = "mma.sha256"
 
 # The destructor reads this, and would print an error for a kernel that a damaged entry left half built.
@@ -88,7 +74,7 @@ class MachineCode:
 
 
 def gpu_target(target: str) -> GPUTarget:
-    """Triton's record for a name such as "gfx942" or "sm_90"."""
+    """Return Triton's record for a name such as "gfx942" or "sm_90"."""
     if re.fullmatch(r"sm_\d+", target):
         return GPUTarget("cuda", int(target[3:]), 32)
     if re.fullmatch(r"gfx[0-9a-f]+", target):
@@ -150,7 +136,7 @@ def _as_compile_error(name: str) -> Iterator[None]:
 
 
 def _concerns_cache(error: OSError) -> bool:
-    path, folder = (Path(os.path.abspath(each)) for each in (error.filename or knobs.cache.dir, knobs.cache.dir))
+    path, folder = (Path(os.path.abspath(name)) for name in (error.filename or knobs.cache.dir, knobs.cache.dir))
     return path.is_relative_to(folder) or folder.is_relative_to(path)
 
 
@@ -200,26 +186,28 @@ def _matches_checksum(compiled: CompiledKernel, entry: Path) -> bool:
 
 
 def assembly_of(compiled: CompiledKernel) -> str:
-    """Its PTX or its AMDGCN."""
+    """Return the kernel's PTX or its AMDGCN."""
     if assembly := compiled.asm.get("ptx") or compiled.asm.get("amdgcn"):
         return assembly
     raise MmaError(f"Triton kept no assembly for {compiled.name}. Unset TRITON_STORE_BINARY_ONLY.")
 
 
 def disassemble(compiled: CompiledKernel) -> str:
-    """The SASS of an NVIDIA kernel, read from the very bytes that would be loaded."""
+    """Return the SASS of an NVIDIA kernel, read from the very bytes that would be loaded."""
     with _as_compile_error(compiled.name):
-        return _read_cubin(compiled, knobs.nvidia.nvdisasm.path, "--print-code")
+        return _kept(compiled, "mma.sass", lambda: _read_cubin(compiled, knobs.nvidia.nvdisasm.path, "--print-code"))
 
 
 def inspect_kernel(compiled: CompiledKernel) -> MachineCode:
-    """The assembly of a kernel and the resources it takes, found without a driver."""
+    """Return the assembly of a kernel and the resources it takes, found without a driver."""
     assembly = assembly_of(compiled)
-    notes: tuple[str, ...] = ()
+    notes = ""
     if compiled.metadata.target.backend == "cuda":
         with _as_compile_error(compiled.name):
             usage = _resource_usage(compiled)
-            notes = _ptxas_notes(compiled) if "wgmma.mma_async" in assembly else ()
+            notes = (
+                _kept(compiled, "mma.ptxas", lambda: _ptxas_notes(compiled)) if "wgmma.mma_async" in assembly else ""
+            )
         registers = _number("REG", usage)
         spills = (_number("STACK", usage) + _number("LOCAL", usage)) // 4
     else:
@@ -228,29 +216,36 @@ def inspect_kernel(compiled: CompiledKernel) -> MachineCode:
         registers = max(_number(".vgpr_count", assembly), apart)
         spills = _number(".vgpr_spill_count", assembly)
     shared_bytes, columns = on_chip_memory(compiled)
-    return MachineCode(assembly, shared_bytes, registers, spills, columns, notes)
+    return MachineCode(assembly, shared_bytes, registers, spills, columns, tuple(notes.splitlines()))
 
 
 def on_chip_memory(compiled: CompiledKernel) -> tuple[int, int]:
-    """The bytes of shared memory, and the columns of tensor memory, that one program takes."""
+    """Return the bytes of shared memory, and the columns of tensor memory, that one program takes."""
     return compiled.metadata.shared, getattr(compiled.metadata, "tmem_size", None) or 0
 
 
-def _ptxas_notes(compiled: CompiledKernel) -> tuple[str, ...]:
-    """Triton throws ptxas's log away, so ptxas runs once more, and its notes join the kernel's cache entry."""
+def _kept(compiled: CompiledKernel, name: str, make: Callable[[], str]) -> str:
+    """Return a tool's output for a kernel, and keep it in the kernel's cache entry with a checksum of both."""
     cache = get_cache_manager(compiled.hash)
-    if path := cache.get_file(_NOTES):
-        return tuple(Path(path).read_text(encoding="utf-8", errors="replace").splitlines())
+    if path := cache.get_file(name):
+        checksum, _, stored = Path(path).read_bytes().partition(b"\n")
+        if checksum == hashlib.sha256(compiled.kernel + stored).hexdigest().encode():
+            return stored.decode()
+    text = make()
+    with suppress(OSError):
+        cache.put(f"{hashlib.sha256(compiled.kernel + text.encode()).hexdigest()}\n{text}".encode(), name)
+    return text
+
+
+def _ptxas_notes(compiled: CompiledKernel) -> str:
+    """Triton throws ptxas's log away, so run ptxas once more, and return its notes on waits, one to a line."""
     with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
         file.write(assembly_of(compiled))
         file.flush()
         contraction = f"--fmad={str(compiled.metadata.enable_fp_fusion).lower()}"
         command = [get_ptxas(90).path, "-v", contraction, "--gpu-name=sm_90a", file.name, "-o", os.devnull]
         log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    notes = tuple(re.findall(r"\(C75\d\d\).*?(?= in (?:the )?function '|$)", log, re.MULTILINE))
-    with suppress(OSError):
-        cache.put("\n".join(notes), _NOTES, binary=False)
-    return notes
+    return "\n".join(re.findall(r"\(C75\d\d\).*?(?= in (?:the )?function '|$)", log, re.MULTILINE))
 
 
 def _resource_usage(compiled: CompiledKernel) -> str:
@@ -269,7 +264,7 @@ def _read_cubin(compiled: CompiledKernel, tool: str, option: str) -> str:
 
 
 def _number(label: str, text: str, default: int | None = None) -> int:
-    """The number after the last `label:`. A kernel follows the functions that it calls."""
+    """Return the number after the last `label:`. A kernel follows the functions that it calls."""
     if found := re.findall(rf"{re.escape(label)}:\s*(\d+)", text):
         return int(found[-1])
     if default is None:
@@ -292,7 +287,9 @@ def direct_launcher(compiled: CompiledKernel) -> Launcher:
     what the kernel was compiled for. Raises OutOfResources if the kernel does not fit the device.
     """
     compiled._init_handles()
-    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    run = compiled.run
+    function = compiled.function
+    metadata = compiled.packed_metadata
     call, fixed, packed = _shortcut(run, function, metadata)
     runtime = knobs.runtime
 
@@ -311,7 +308,7 @@ def direct_launcher(compiled: CompiledKernel) -> Launcher:
 
 
 def _shortcut(run: Any, function: int, metadata: object) -> tuple[Callable[..., None], tuple[Any, ...], bool]:
-    """What to call, its arguments between the stream and the kernel's, and whether the kernel's are a tuple.
+    """Return what to call, its arguments between the stream and the kernel's, and whether the kernel's are a tuple.
 
     NVIDIA's launcher is a Python method that allocates scratch memory and then calls C. Where there is
     nothing to allocate, and we know this version's argument order, we skip the method.

@@ -48,7 +48,7 @@ _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
 def _is_written_in_torch(func: Any) -> bool:
-    """A `custom_op` with one Python body for all devices, which may well call matmuls."""
+    """Whether the operator is a `custom_op` with one Python body for all devices, which may well call matmuls."""
     definition = OPDEFS.get(func.name())
     return definition is not None and set(definition._backend_fns) == {None}
 
@@ -67,9 +67,9 @@ class GroupsInFloat64(TorchFunctionMode):
 
 
 def named_tensors(tree: Any, stem: str) -> dict[str, torch.Tensor]:
-    """The tensors in nested containers, by names such as `stem[0]['logits']`."""
+    """Return the tensors in nested containers, by names such as `stem[0]['logits']`."""
     # Diffusers' outputs are mappings that torch can flatten, but not with their keys.
-    leaves, _ = tree_flatten_with_path(tree, lambda each: isinstance(each, Mapping) and type(each) is not dict)
+    leaves, _ = tree_flatten_with_path(tree, lambda node: isinstance(node, Mapping) and type(node) is not dict)
     found: dict[str, torch.Tensor] = {}
     for path, leaf in leaves:
         if isinstance(leaf, Mapping):
@@ -84,5 +84,5 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> An
 
 
 def copy_all(destinations: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """In one launch."""
+    """Copy each source to its destination, in one launch."""
     torch._foreach_copy_(list(destinations), list(sources))

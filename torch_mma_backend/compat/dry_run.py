@@ -23,8 +23,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..errors import MmaError
-from .retarget import META
-from .syntax import parse
+from .gate import parse
+from .stand_in import META
 
 # Settings that need a device, or that would let a cache skip the wrapper.
 PATCHES = {
@@ -45,13 +45,13 @@ _SCATTERS = {"index_put_", "_index_put_impl_", "scatter_", "scatter_add_", "scat
 
 class Observer(Protocol):
     def launched(self, name: str, moved: int) -> None:
-        """One of Inductor's kernels, or a library's, reads and writes this many bytes."""
+        """Note that one of Inductor's kernels, or a library's, reads and writes this many bytes."""
 
     def allocated(self, size: int) -> None:
-        """A negative size is freed."""
+        """Note an allocation of this many bytes, or a release if the size is negative."""
 
     def region(self, spec: str) -> Callable[..., None]:
-        """What stands in for `loader.load(spec)`."""
+        """Return what stands in for `loader.load(spec)`."""
 
 
 @contextmanager
@@ -67,7 +67,9 @@ def dry_wrappers(observer: Observer) -> Iterator[None]:
             counted.add(node)
 
     def load(graph: Any, code: Any) -> ModuleType:
-        graph.cache_key, graph.cache_path, graph.cache_linemap = "dry", "", []
+        graph.cache_key = "dry"
+        graph.cache_path = ""
+        graph.cache_linemap = []
         return _load(code.value, graph.constants, observer)
 
     with (
@@ -78,11 +80,11 @@ def dry_wrappers(observer: Observer) -> Iterator[None]:
 
 
 def _kernel_bytes(fused: Any) -> int:
-    """What one of Inductor's kernels reads and writes: of each buffer, the part that its loops reach, once.
+    """Count what one of Inductor's kernels reads and writes: of each buffer, the part that its loops reach, once.
 
     Inductor's own count takes a slice for its whole tensor.
     """
-    nodes, scheduler = fused.get_nodes(), V.graph.scheduler
+    nodes = fused.get_nodes()
     made = {buffer.get_name(): buffer for node in nodes for buffer in node.get_outputs()}
     inside = {name for node in nodes for name in node.get_operation_names()}
 
@@ -97,8 +99,8 @@ def _kernel_bytes(fused: Any) -> int:
         by_buffer: dict[str, list[Any]] = {}
         for dep in deps:
             if isinstance(dep, MemoryDep) or fused.is_extern():
-                by_buffer.setdefault(scheduler.mutation_real_name.get(dep.name, dep.name), []).append(dep)
-        total += sum(_buffer_bytes(name, each) for name, each in by_buffer.items())
+                by_buffer.setdefault(V.graph.scheduler.mutation_real_name.get(dep.name, dep.name), []).append(dep)
+        total += sum(_buffer_bytes(name, accesses) for name, accesses in by_buffer.items())
     return total
 
 
@@ -113,8 +115,8 @@ def _buffer_bytes(name: str, deps: Iterable[Any]) -> int:
 
 
 def _part(dep: Any) -> tuple[object, int]:
-    """Where an access starts, and how many elements it reaches."""
-    used = [size for each, size in dep.ranges.items() if dep.is_indirect() or each in dep.index.free_symbols]
+    """Return where an access starts, and how many elements it reaches."""
+    used = [size for variable, size in dep.ranges.items() if dep.is_indirect() or variable in dep.index.free_symbols]
     return dep.get_offset(), _hint(math.prod(used))
 
 
@@ -187,7 +189,9 @@ class _Calls(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.ops.higher_order.graphsafe_run_with_rng_state:
-            func, args, kwargs = args[0], args[1:], {key: each for key, each in kwargs.items() if key != "rng_state"}
+            func = args[0]
+            args = args[1:]
+            kwargs = {key: value for key, value in kwargs.items() if key != "rng_state"}
         name, given = getattr(func, "overloadpacket", func).__name__, _on_device([args, kwargs])
         if given and _depends_on_values(func):
             raise MmaError(f"What this program launches depends on its tensors' values, which {name} reads.")
@@ -196,9 +200,9 @@ class _Calls(TorchDispatchMode):
             result = kwargs["out"]  # some, such as `_scaled_mm.out`, have no meta kernel
         else:
             result = args[0] if to_host else func(*args, **kwargs)
-        known = {id(each.untyped_storage()) for each in given}
-        fresh = [each for each in _on_device(result) if id(each.untyped_storage()) not in known]
-        for storage in {id(each.untyped_storage()): each.untyped_storage() for each in fresh}.values():
+        known = {id(tensor.untyped_storage()) for tensor in given}
+        fresh = [tensor for tensor in _on_device(result) if id(tensor.untyped_storage()) not in known]
+        for storage in {id(tensor.untyped_storage()): tensor.untyped_storage() for tensor in fresh}.values():
             self.observer.allocated(storage.nbytes())
             weakref.finalize(storage, self.observer.allocated, -storage.nbytes()).atexit = False
         if (given or fresh) and name not in _NO_KERNEL and not getattr(func, "is_view", False):
@@ -207,7 +211,7 @@ class _Calls(TorchDispatchMode):
 
 
 def _depends_on_values(func: Any) -> bool:
-    """`index` has the tag for its boolean masks alone, which Dynamo has made a graph break of."""
+    """Whether the operator reads values. `index` has the tag only for masks, which Dynamo makes a graph break of."""
     tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     return func is not torch.ops.aten.index.Tensor and bool(tags.intersection(getattr(func, "tags", ())))
 
@@ -216,20 +220,20 @@ def _call_bytes(name: str, args: Sequence[Any], kwargs: dict[str, Any], result: 
     if name in _SCATTERS:  # they write as many elements as their last tensor has, however large their first is
         _, *read = _on_device(args)
         return _distinct_bytes(read) + _distinct_bytes(read[-1:])
-    read = _on_device([args[1:] if name == "copy_" else args, [each for key, each in kwargs.items() if key != "out"]])
+    read = _on_device([args[1:] if name == "copy_" else args, [value for key, value in kwargs.items() if key != "out"]])
     return _distinct_bytes(read) + _distinct_bytes(_on_device(result))
 
 
 def _on_device(tree: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(tree) if isinstance(each, Tensor) and each.is_meta]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_meta]
 
 
 def _distinct_bytes(tensors: Iterable[Tensor]) -> int:
-    """A broadcast dimension counts once, and so does a tensor that is passed twice, as in `x @ x.T`."""
+    """Count the tensors' bytes. A broadcast counts once, and so does a tensor that is passed twice, as in `x @ x.T`."""
     sizes = {}
-    for each in tensors:
-        dims = sorted((step, size) for step, size in zip(each.stride(), each.shape, strict=True) if step and size != 1)
-        sizes[id(each.untyped_storage()), each.storage_offset(), *dims] = (
-            math.prod(size for _, size in dims) * each.itemsize if each.numel() else 0
-        )
+    for tensor in tensors:
+        layout = zip(tensor.stride(), tensor.shape, strict=True)
+        dims = sorted((step, size) for step, size in layout if step and size != 1)
+        elements = math.prod(size for _, size in dims) if tensor.numel() else 0
+        sizes[id(tensor.untyped_storage()), tensor.storage_offset(), *dims] = elements * tensor.itemsize
     return sum(sizes.values())

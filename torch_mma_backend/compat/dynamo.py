@@ -29,12 +29,12 @@ def reset_with_torch(backend: Any) -> None:
 
 
 def forget_compiled_code() -> None:
-    """Every compiled function is traced again at its next call. Inductor's caches on disk stay."""
+    """Have every compiled function traced again at its next call. Inductor's caches on disk stay."""
     reset_code_caches()
 
 
 def fresh_copy(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The same function with new code, for which Dynamo has no graphs and remembers no sizes."""
+    """Return the same function with new code, for which Dynamo has no graphs and remembers no sizes."""
     name = f"{function.__name__}_{next(_counter)}"
     code = function.__code__.replace(co_name=name)
     return types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
@@ -42,7 +42,7 @@ def fresh_copy(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def uncached() -> Iterator[None]:
-    """A cache hit would skip the passes that make the report."""
+    """Turn the caches off, since a hit would skip the passes that make the report."""
     with (
         autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
         inductor_config.patch(freezing_discard_parameters=False),
@@ -52,7 +52,7 @@ def uncached() -> Iterator[None]:
 
 
 def backward_at_once() -> AbstractContextManager[Any]:
-    """A backward graph is compiled with its forward, and not when it is first called."""
+    """Have a backward graph compiled with its forward, and not when it is first called."""
     return autograd_config.patch(force_non_lazy_backward_lowering=True)
 
 
@@ -71,7 +71,7 @@ def as_on_a_device(gm: GraphModule) -> dict[str, Any]:
 def _fused_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """Every real device has one operator for attention, where the meta device takes it apart into matmuls."""
+    """Call one operator for attention, as every real device does. The meta device takes it apart into matmuls."""
     if query.dim() != 4 or query.shape[-1] != value.shape[-1]:
         return torch.nn.functional.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, *args, **kwargs
@@ -80,7 +80,7 @@ def _fused_attention(
 
 
 def copied(gm: GraphModule) -> GraphModule:
-    """A graph that can be changed freely, and that shares the original's tensors."""
+    """Return a graph that can be changed freely, and that shares the original's tensors."""
     graph = Graph()
     graph.output(graph.graph_copy(gm.graph, {}))
     copy = GraphModule(gm, graph)
@@ -92,7 +92,7 @@ def copied(gm: GraphModule) -> GraphModule:
 
 
 def passes_only(gm: GraphModule, inputs: Any, is_inference: bool = False, **unused: Any) -> Any:
-    """In place of Inductor's code generation: run the custom pass on a copy, and leave the graph to eager."""
+    """Stand in for Inductor's code generation: run the custom pass on a copy, and leave the graph to eager."""
     copy = copied(gm)
     view_to_reshape(copy)
     with torch.no_grad():
@@ -100,7 +100,7 @@ def passes_only(gm: GraphModule, inputs: Any, is_inference: bool = False, **unus
     if is_inference and inductor_config.reorder_for_locality:
         reorder_for_locality(copy.graph)
     with V.set_fake_mode(mode):
-        for module in [each for each in copy.modules() if isinstance(each, GraphModule)][::-1]:
+        for module in [child for child in copy.modules() if isinstance(child, GraphModule)][::-1]:
             inductor_config.post_grad_custom_pre_pass(module.graph)  # type: ignore[misc,operator]
 
     def run(args: list[Any]) -> Any:
@@ -111,5 +111,5 @@ def passes_only(gm: GraphModule, inputs: Any, is_inference: bool = False, **unus
 
 
 def uncompiled(fn: Any) -> Any:
-    """What `torch.compile` was given, if `fn` is its result."""
+    """Return what `torch.compile` was given, if `fn` is its result."""
     return fn._orig_mod if isinstance(fn, OptimizedModule) else innermost_fn(fn)

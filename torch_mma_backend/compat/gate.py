@@ -1,7 +1,7 @@
 """Keeps compilation and `fork` away from the interpreter, which patches `triton.language` while it runs."""
 
-# These two take a lock before a fork. Hooks run last to first, so ours waits for compilers before they do.
-import concurrent.futures.thread  # noqa: F401
+import ast
+import concurrent.futures.thread  # noqa: F401 - see the last line
 import logging  # noqa: F401
 import os
 import threading
@@ -12,11 +12,12 @@ _lock = threading.RLock()
 _idle = threading.Condition()
 _compilers: set[int] = set()  # by thread
 _forking = threading.local()
+PARSING = threading.RLock()  # before Python 3.11.8 and 3.12.2, two parses at once raise a SystemError
 
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Held by any number of threads at once, while none is interpreting."""
+    """Hold the gate for compiling, as any number of threads may at once while none is interpreting."""
     if threading.get_ident() in _compilers:
         yield
         return
@@ -30,7 +31,7 @@ def compiling() -> Iterator[None]:
 
 @contextmanager
 def interpreting() -> Iterator[None]:
-    """Held by one thread. It waits for running compilations, and new ones wait for it."""
+    """Hold the gate for this thread alone. It waits for running compilations, and new ones wait for it."""
     with _lock:
         with _idle:
             _idle.wait_for(lambda: not _compilers)
@@ -44,7 +45,7 @@ def _stop_compiling() -> None:
 
 
 def _before_fork() -> None:
-    """A child has no other thread to undo the patches or free the compiler's locks, so wait until they have."""
+    """Wait for other threads to undo the patches and free the compiler's locks, which a child could not do."""
     _forking.compiles = threading.get_ident() in _compilers
     _stop_compiling()  # or this thread would wait for itself
     _lock.acquire()
@@ -59,4 +60,10 @@ def _after_fork() -> None:
     _lock.release()
 
 
+# `concurrent.futures` and `logging` take a lock before a fork. Hooks run last to first, so ours waits before they do.
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+
+
+def parse(source: str) -> ast.Module:
+    with PARSING:
+        return ast.parse(source)

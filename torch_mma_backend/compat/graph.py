@@ -1,12 +1,21 @@
-"""What Inductor and the dispatcher know about a node."""
+"""What torch knows about a node: its operator, its origin, and the argument in whose memory Inductor may put it."""
+
+import inspect
+import operator
+from typing import Any
 
 import torch
+from torch._higher_order_ops.auto_functionalize import get_mutable_args
 from torch._inductor import lowering
+from torch._inductor.fx_passes import post_grad, reinplace
+from torch._inductor.fx_utils import get_fake_args_kwargs
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
+
+from .shapes import are_alike, share_storage
 
 __all__ = ["OpOverload"]
 
@@ -18,10 +27,12 @@ _LIBRARY = {
     "convolution", "_convolution", "convolution_backward",
     "sort", "topk",  # torch 2.11 lists these as fallbacks; later versions fall back while lowering them
 }  # fmt: skip
+_SCATTERS = ("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter")
+_SIZES = ("sym_size", "sym_stride", "sym_numel", "sym_storage_offset")
 
 
 def op_name(node: Node) -> str:
-    """`add`, for any overload of `aten.add`."""
+    """Return the operator's name without its overload, such as `add` for `aten.add.Tensor`."""
     target = node.target
     return target.overloadpacket.__name__ if isinstance(target, OpOverload) else getattr(target, "__name__", "")
 
@@ -30,8 +41,8 @@ def namespace(node: Node) -> str:
     return node.target.namespace if isinstance(node.target, OpOverload) else ""
 
 
-def argument(node: Node, name: str) -> object:
-    """An operator's argument, wherever it was passed, or its default. None if it has no such argument."""
+def argument(node: Node, name: str) -> Any:
+    """Return an operator's argument, wherever it was passed, or its default. None if it has no such argument."""
     assert isinstance(node.target, OpOverload)
     for position, declared in enumerate(node.target._schema.arguments):
         if declared.name == name:
@@ -77,13 +88,13 @@ def synchronises(node: Node) -> bool:
 
 
 def stream_of(node: Node) -> tuple[object, object]:
-    """The stream on which the node runs, and the memory pool from which it allocates."""
+    """Return the stream on which the node runs, and the memory pool from which it allocates."""
     annotations = node.meta.get("custom", {})
     return annotations.get("stream"), annotations.get("mempool")
 
 
 def written_as(node: Node) -> str:
-    """The operator that the program called, of which this node may be a decomposition."""
+    """Return the operator that the program called, of which this node may be a decomposition."""
     original = node.meta.get("original_aten")
     return original.overloadpacket.__name__ if isinstance(original, OpOverload) else op_name(node)
 
@@ -93,13 +104,12 @@ def is_random(node: Node) -> bool:
 
 
 def input_index(placeholder: Node) -> int | None:
-    """Which of Dynamo's inputs this is, or is part of. None for a parameter that Dynamo set aside for freezing."""
+    """Return which of Dynamo's inputs this is, or is part of. A parameter set aside for freezing gives None."""
     description = placeholder.meta.get("desc")
     while type(description).__name__ == "SubclassGetAttrAOTInput":
         description = description.base  # type: ignore[union-attr]
-    return (
-        None if type(description).__name__ in ("ParamAOTInput", "BufferAOTInput") else getattr(description, "idx", -1)
-    )
+    is_set_aside = type(description).__name__ in ("ParamAOTInput", "BufferAOTInput")
+    return None if is_set_aside else getattr(description, "idx", -1)
 
 
 def has_backward(graph: Graph) -> bool:
@@ -117,38 +127,38 @@ def needs_gradient(placeholder: Node) -> bool:
 
 
 def checkpoint_of(node: Node) -> int | None:
-    """The number of the checkpointed block that the node is in."""
+    """Return the number of the checkpointed block that the node is in."""
     return node.meta.get("ac_graph_id")
 
 
 def is_checkpointed(node: Node) -> bool:
-    """Or marked by `never_save`. A node that is only marked by `never_recompute` is not."""
+    """Whether the node is in a checkpointed block, or marked by `never_save`. `never_recompute` doesn't count."""
     policy = node.meta.get("recompute")
     return policy is not None and (policy is not CheckpointPolicy.MUST_SAVE or checkpoint_of(node) is not None)
 
 
 def never_save(node: Node) -> None:
-    """The backward pass computes the node again, if it needs it."""
+    """Have the backward pass compute the node again, if it needs it."""
     node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def never_recompute(node: Node) -> None:
-    """The backward pass gets the node, or something made of it, from the forward pass. A checkpoint's policy stands."""
+    """Have the forward pass save the node, or something made of it. A checkpoint's own policy stands."""
     node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def share_between_checkpoints(node: Node) -> None:
-    """The partitioner saves what passes from one block to a later one, but not what belongs to neither."""
+    """Take the node out of its block. The partitioner saves only what passes from one block to a later one."""
     node.meta.pop("ac_graph_id", None)
 
 
 def nested_region(node: Node) -> GraphModule | None:
-    """The body that the node calls, if that is a `nested_compile_region`."""
-    if not any(each is torch.ops.higher_order.invoke_subgraph for each in (node.target, *node.args[:2])):
+    """Return the body that the node calls, if that is a `nested_compile_region`."""
+    if not any(value is torch.ops.higher_order.invoke_subgraph for value in (node.target, *node.args[:2])):
         return None
     owner = node.graph.owning_module
-    found = (getattr(owner, str(each.target), None) for each in node.all_input_nodes if each.op == "get_attr")
-    return next((each for each in found if isinstance(each, GraphModule)), None)
+    found = (getattr(owner, str(arg.target), None) for arg in node.all_input_nodes if arg.op == "get_attr")
+    return next((module for module in found if isinstance(module, GraphModule)), None)
 
 
 def is_backward(node: Node) -> bool:
@@ -157,7 +167,7 @@ def is_backward(node: Node) -> bool:
 
 
 def constant_of(node: Node) -> torch.Tensor | None:
-    """A tensor that the program spells out. Not a frozen weight, whose values are no part of Inductor's cache key."""
+    """Return a tensor that the program spells out. A frozen weight is none, as its values are not in the cache key."""
     if node.op != "get_attr" or not str(node.target).startswith("_tensor_constant"):
         return None
     tensor = getattr(node.graph.owning_module, str(node.target), None)
@@ -168,3 +178,114 @@ def constant_of(node: Node) -> torch.Tensor | None:
 def values_of(constant: torch.Tensor) -> list[int]:
     with _disable_current_modes():
         return constant.flatten().tolist()
+
+
+def aten_call(node: Node) -> object:
+    """Return a key that the nodes of one call of an ATen operator share, once it is decomposed."""
+    traced = tuple(source.name for source in node.meta.get("from_node", ()))
+    return str(node.meta.get("original_aten", node)), traced, autograd_node(node)
+
+
+def autograd_node(node: Node) -> int | None:
+    """Return a number that a forward node shares with the nodes that compute its gradient."""
+    return node.meta.get("seq_nr")
+
+
+def traced_function(node: Node) -> object:
+    """Return the function, or the method's name, of the call in Dynamo's graph."""
+    stack = node.meta.get("source_fn_stack")
+    return stack[-1][1] if stack else None
+
+
+def is_step_of_addcmul(node: Node) -> bool:
+    """Whether torch 2.11 traced the node for `addcmul_`, as a Python `a * b` that only the source tells apart."""
+    last_line = node.meta.get("stack_trace", "").rpartition('File "')[2]
+    return traced_function(node) is operator.mul and "addcmul_" in last_line
+
+
+def are_at_one_place(first: Node, second: Node) -> bool:
+    """Whether they come from one expression of the source, or before torch 2.14 from one line."""
+    return first.meta.get("stack_trace") == second.meta.get("stack_trace")
+
+
+def round_as_eager(node: Node) -> None:
+    """Do for one node what Inductor's option `emulate_precision_casts` does for all."""
+    node.meta["low_precision_pointwise_barrier"] = True
+
+
+def view_source(node: Node) -> Node | None:
+    """Return the argument that the node is a view of, or is itself, as the result of `index_put_` is."""
+    first = node.args[0] if node.args and isinstance(node.args[0], Node) else None
+    if first and node.target is operator.getitem and isinstance(first.target, OpOverload) and first.target.is_view:
+        return first  # one piece of a split
+    if isinstance(node.target, OpOverload) and any(returned.alias_info for returned in node.target._schema.returns):
+        return first
+    if not isinstance(result := _value(node), torch.Tensor) or result.layout is not torch.strided:
+        return None
+    caller = first if first and node.target is operator.getitem else node
+    tensors = (argument for argument in caller.all_input_nodes if isinstance(_value(argument), torch.Tensor))
+    return next((x for x in tensors if _value(x).layout is torch.strided and share_storage(result, _value(x))), None)
+
+
+def copy_source(node: Node) -> Node | None:
+    """Return the argument that Inductor may put in the node's place, since the node only copies it, as `clone` does."""
+    if node.target not in post_grad.noop_registry:
+        return None
+    condition, where = post_grad.noop_registry[node.target]
+    if isinstance(where, int):
+        source = node.args[where]
+    else:
+        source = where(node if "node" in inspect.signature(where).parameters else node.args)  # 2.16 passes the node
+    if not isinstance(source, Node) or not are_alike(_value(node), _value(source)):
+        return None
+    has_values, args, kwargs = get_fake_args_kwargs(node)
+    return source if has_values and condition(*args, **kwargs) else None
+
+
+def updated_argument(node: Node) -> Node | None:
+    """Return the argument of which the node is the new value, and which Inductor may therefore overwrite with it."""
+    found: Any = None
+    if namespace(node) == "aten" and op_name(node) in _SCATTERS:
+        found = node.args[0]
+    elif node.target in reinplace.inplaceable_ops:
+        found = _mutated(node)
+    elif node.target is operator.getitem and isinstance(node.args[0], Node):
+        found = _updated_by(node.args[0], node.args[1])
+    return found if isinstance(found, Node) else None
+
+
+def _mutated(node: Node) -> Any:
+    position = reinplace.inplaceable_ops[node.target].mutated_arg  # type: ignore[index]
+    return node.args[position if isinstance(position, int) else position[0]]
+
+
+def _updated_by(call: Node, index: Any) -> Any:
+    """Return the tensor of which one result of a `foreach`, a custom operator or a Triton kernel is the new value."""
+    name: str = op_name(call)
+    kwargs: Any = call.kwargs
+    if name == "triton_kernel_wrapper_functional":
+        return kwargs["kwargs"].get(index)
+    if call.target in reinplace.inplaceable_foreach_ops:
+        updated: Any = call.args[0]
+    elif name == "auto_functionalized_v2":
+        updated = kwargs["_all_bases"]
+    elif name == "auto_functionalized":
+        updated = [kwargs[parameter] for parameter in get_mutable_args(call.args[0])[0]]  # type: ignore[arg-type]
+    else:
+        return None
+    from_end = index - len(_value(call))  # the operator's own results come first
+    return updated[from_end] if -from_end <= len(updated) else None
+
+
+def reads_values(user: Node, tensor: Node) -> bool:
+    """Whether the user needs the tensor's elements, and not only its sizes or its place in the order."""
+    name = op_name(user)
+    if name in ("copy", "copy_"):
+        return tensor in user.args[1:]
+    if name == "control_deps":
+        return tensor in user.args[2:]
+    return name not in _SIZES
+
+
+def _value(node: Node) -> Any:
+    return node.meta.get("val")

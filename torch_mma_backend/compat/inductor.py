@@ -31,22 +31,22 @@ class Chain(CustomGraphPass):
 
     def __init__(self, theirs: Any, ours: GraphPass | None, key: Callable[[], str]) -> None:
         self.theirs: list[Any] = [
-            inner for each in _listed(theirs) for inner in (each.theirs if isinstance(each, Chain) else [each])
+            inner for step in _listed(theirs) for inner in (step.theirs if isinstance(step, Chain) else [step])
         ]
         self.ours, self.key = ours, key
 
     def __call__(self, graph: Graph) -> None:
-        for each in self.theirs:
-            if any(base.__name__ == "CustomInferenceAwareGraphPass" for base in type(each).__mro__):
-                each(graph, is_inference=_is_inference(graph))
+        for step in self.theirs:
+            if any(base.__name__ == "CustomInferenceAwareGraphPass" for base in type(step).__mro__):
+                step(graph, is_inference=_is_inference(graph))
             else:
-                each(graph)
+                step(graph)
         if self.ours:
             self.ours(graph)
 
     def uuid(self) -> Any:
-        """None turns Inductor's caches off, as a user's pass with no uuid would by itself."""
-        keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.theirs]
+        """Return the cache key. None turns Inductor's caches off, as a user's pass with no uuid would by itself."""
+        keys = [step.uuid() if isinstance(step, CustomGraphPass) else None for step in self.theirs]
         return (self.key(), *keys) if all(keys) else None
 
 
@@ -55,11 +55,11 @@ def _listed(passes: Any) -> list[Any]:
 
 
 def has_our_passes(hook: Any) -> bool:
-    return any(isinstance(each, Chain) and each.ours for each in _listed(hook))
+    return any(isinstance(step, Chain) and step.ours for step in _listed(hook))
 
 
 def without_our_passes(patches: Mapping[str, Any]) -> dict[str, Any]:
-    """For plain Inductor, even where the global config has our passes."""
+    """Return the settings for plain Inductor, even where the global config has our passes."""
     hooks = {name: setting(patches, name) for name in HOOKS}
     return {**patches, **{name: Chain(hook, None, str) for name, hook in hooks.items() if has_our_passes(hook)}}
 
@@ -70,7 +70,7 @@ def _is_inference(graph: Graph) -> bool:
 
 
 def patches_for(mode: str | None, options: Mapping[str, Any], our_keys: Sequence[str]) -> dict[str, Any]:
-    """Inductor's configuration for a mode and options, checked as Inductor checks them."""
+    """Return Inductor's configuration for a mode and options, checked as Inductor checks them."""
     modes = list_mode_options()
     if mode is not None and mode not in modes:
         raise unknown("mode", mode, modes)
@@ -88,19 +88,17 @@ def patches_for(mode: str | None, options: Mapping[str, Any], our_keys: Sequence
 
 
 def setting(patches: Mapping[str, Any], name: str) -> Any:
-    """The value that an Inductor option will have under `patches`."""
+    """Return the value that an Inductor option will have under `patches`."""
     return patches[name] if name in patches else functools.reduce(getattr, name.split("."), config)
 
 
 def needs_native_wrapper(patches: Mapping[str, Any]) -> bool:
-    return bool(setting(patches, "cpp_wrapper") or setting(patches, "fx_wrapper"))
+    return any(setting(patches, name) for name in PYTHON_WRAPPER)
 
 
 def freezes(gm: GraphModule, patches: Mapping[str, Any]) -> bool:
-    """Only the parameters that Dynamo left in the graph are folded, and it heeds the global switch alone."""
-    return (
-        bool(setting(patches, "freezing")) and not torch.is_grad_enabled() and bool([*gm.parameters(), *gm.buffers()])
-    )
+    """Whether Inductor will fold parameters: those that Dynamo, heeding the global switch, left in the graph."""
+    return bool(setting(patches, "freezing") and not torch.is_grad_enabled() and [*gm.parameters(), *gm.buffers()])
 
 
 def decompositions(patches: Mapping[str, Any]) -> dict[Any, Callable[..., Any]]:
@@ -116,7 +114,7 @@ class Decompositions(dict[Any, Callable[..., Any]]):
 
 
 def compile_graph(gm: GraphModule, inputs: Sequence[Any], patches: Mapping[str, Any], **kwargs: Any) -> Any:
-    """Inductor itself, with these settings, even while it is diverted."""
+    """Call Inductor itself with these settings, even while it is diverted."""
     token = _inside.set(True)
     try:
         return fx_compiler.compile_fx(gm, inputs, config_patches=dict(patches), **kwargs)
@@ -143,7 +141,7 @@ def divert(compile: Callable[..., Any]) -> None:
 
 
 def stop_diverting(compile: Callable[..., Any]) -> bool:
-    """False if that has been done already."""
+    """Undo a diversion, and return False if that has been done already."""
     with _diverting:
         if compile not in _diversions:
             return False
@@ -154,12 +152,10 @@ def stop_diverting(compile: Callable[..., Any]) -> bool:
 
 
 def _rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
-    """In Inductor's module, and in each that has imported the name from it."""
+    """Replace `compile_fx` in Inductor's module, and in each module that has imported the name from it."""
     for module in list(sys.modules.values()):
-        if (
-            isinstance(module, ModuleType)
-            and (names := object.__getattribute__(module, "__dict__")).get("compile_fx") is old
-        ):
+        names = object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
+        if names.get("compile_fx") is old:
             names["compile_fx"] = new
 
 
@@ -169,7 +165,9 @@ def _diverted(*args: Any, **kwargs: Any) -> Any:
     if _inside.get() or not latest:
         return _compile_fx(*args, **kwargs)
     named = dict(inspect.signature(_compile_fx).bind(*args, **kwargs).arguments)
-    gm, inputs, patches = named.pop("model_"), named.pop("example_inputs_"), named.pop("config_patches", None) or {}
+    gm = named.pop("model_")
+    inputs = named.pop("example_inputs_")
+    patches = named.pop("config_patches", None) or {}
     # A call that brings our passes itself has chosen its own options for them.
     brings_ours = has_our_passes(patches.get(HOOKS[-1]))
     compile = compile_graph if brings_ours or not isinstance(gm, GraphModule) else latest[0]
@@ -188,7 +186,7 @@ def is_static_input(value: object) -> bool:
 
 
 def static_inputs(graph: Graph) -> frozenset[int]:
-    """From inside a pass on the joint graph: which of Dynamo's inputs have a static address."""
+    """Return which of Dynamo's inputs have a static address. Call it from a pass on the joint graph."""
     metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
     static = set(metadata.static_input_indices if metadata else ())
     found = (input_index(node) for i, node in enumerate(graph.find_nodes(op="placeholder")) if i in static)
@@ -196,15 +194,15 @@ def static_inputs(graph: Graph) -> frozenset[int]:
 
 
 def is_freezing(graph: Graph) -> bool:
-    """From inside a pass on the joint graph: whether Inductor is about to fold its parameters."""
+    """Whether Inductor is about to fold the graph's parameters. Call it from a pass on the joint graph."""
     set_aside = any(input_index(node) is None for node in graph.find_nodes(op="placeholder"))
     return bool(config.freezing) and not torch.is_grad_enabled() and set_aside
 
 
 def devices_in(values: Sequence[Any]) -> list[torch.device]:
-    return list(dict.fromkeys(each.device for each in values if isinstance(each, torch.Tensor)))
+    return list(dict.fromkeys(value.device for value in values if isinstance(value, torch.Tensor)))
 
 
 def devices_in_graph(graph: Graph) -> list[torch.device]:
-    """Of one from Dynamo, or from AOTAutograd."""
+    """Return the devices of a graph from Dynamo or from AOTAutograd."""
     return devices_in([node.meta.get("example_value", node.meta.get("val")) for node in graph.nodes])

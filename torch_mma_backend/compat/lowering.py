@@ -1,4 +1,4 @@
-"""Inductor's IR: how our operators become wrapper lines and pointwise loops."""
+"""Inductor's IR: how our operators become wrapper lines, pointwise loops and aliases."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import sympy
 import torch
 from torch._inductor import ir, lowering
+from torch._inductor.codegen.common import BackendFeature
+from torch._inductor.utils import is_dynamic
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
@@ -40,12 +42,12 @@ def register(op: Any, function: Callable[..., Any]) -> None:
 
 
 def current_node() -> torch.fx.Node:
-    """The node that is being lowered."""
+    """Return the node that is being lowered."""
     return V.graph.current_node
 
 
 def once_for_graph(make: Callable[[torch.fx.Graph], Made], graph: torch.fx.Graph) -> Made:
-    """`make(graph)`, which is kept for as long as Inductor is lowering that graph."""
+    """Return `make(graph)`, which is kept for as long as Inductor is lowering that graph."""
     made = vars(V.graph).setdefault("_mma_made", {})
     if (make, graph) not in made:
         made[make, graph] = make(graph)
@@ -57,14 +59,14 @@ def copy_of(x: Any) -> Any:
 
 
 def stored_copy_of(x: Any) -> Any:
-    """A copy in a buffer of its own, so that its readers don't go back to `x`."""
-    copy = lowering.clone(x)
+    """Return a copy in a buffer of its own, so that its readers don't go back to `x`."""
+    copy = copy_of(x)
     copy.realize()
     return copy
 
 
 def stretch_of(x: Any, strides: Index, start: sympy.Expr, length: sympy.Expr) -> Any:
-    """A vector that views the storage of `x`, once that has these strides."""
+    """Return a vector that views the storage of `x`, once that has these strides."""
     storage, layout = ir.as_storage_and_layout(
         ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(x), strides)
     )
@@ -80,13 +82,13 @@ def call_directly(
     realized = [realize(exact(realize(x), strides)) for x, strides in inputs]
     if len(outputs) == 1 and outputs[0].existing is None:
         return [ir.TensorBox.create(_OneOutput(call, _layout(outputs[0], device), realized))]
-    existing = {i: _laid_out(each) for i, each in enumerate(outputs) if each.existing is not None}
-    kernel = _SeveralOutputs(call, device, realized, outputs, {i: realize(each) for i, each in existing.items()})
-    return [existing[i] if i in existing else ir.TensorBox.create(each) for i, each in enumerate(kernel.written)]
+    existing = {i: _laid_out(output) for i, output in enumerate(outputs) if output.existing is not None}
+    kernel = _SeveralOutputs(call, device, realized, outputs, {i: realize(tensor) for i, tensor in existing.items()})
+    return [existing[i] if i in existing else ir.TensorBox.create(buffer) for i, buffer in enumerate(kernel.written)]
 
 
 def _laid_out(output: Output) -> Any:
-    """The tensor that is written in place, with the strides that the call needs."""
+    """Return the tensor that is written in place, with the strides that the call needs."""
     strides, existing = _exprs(output.strides), output.existing
     existing.realize()
     laid_out = ir.ExternKernel.require_exact_strides(existing, strides)
@@ -162,10 +164,10 @@ class _SeveralOutputs(ir.ExternKernel):
         super().__init__(None, ir.NoneLayout(device=device), tensors, tuple(call.sizes), python_kernel_name=call.stem)
         self.read, overwritten = tensors[: len(inputs)], iter(tensors[len(inputs) :])
         self.written: list[Any] = [
-            next(overwritten) if i in existing else _Result(_layout(each, device), self)
-            for i, each in enumerate(outputs)
+            next(overwritten) if i in existing else _Result(_layout(output, device), self)
+            for i, output in enumerate(outputs)
         ]
-        self.results = [each for i, each in enumerate(self.written) if i not in existing]
+        self.results = [buffer for i, buffer in enumerate(self.written) if i not in existing]
         self.mutation_outputs = [ir.MutationOutput(ir.NoneLayout(device=device), x, self) for x in existing.values()]
         V.graph.register_operation(self)
 
@@ -183,13 +185,8 @@ class _SeveralOutputs(ir.ExternKernel):
         return self.device
 
 
-def current_value() -> Any:
-    """The fake result of the node that is being lowered."""
-    return current_node().meta["val"]
-
-
 def rearrange(x: Any, source: Callable[[Index], Index], padded: Sequence[int] = ()) -> Any:
-    """A loop that Inductor can fuse, for the node being lowered: element `i` is `x[source(i)]`.
+    """Lower the current node to a loop that Inductor can fuse, whose element `i` is `x[source(i)]`.
 
     Along the `padded` dimensions of `x`, an index past the end reads as zero.
     """
@@ -202,7 +199,61 @@ def rearrange(x: Any, source: Callable[[Index], Index], padded: Sequence[int] = 
         inside = [ops.lt(ops.index_expr(at[d], torch.int64), ops.index_expr(sizes[d], torch.int64)) for d in padded]
         return ops.masked(inside[0] if len(inside) == 1 else ops.and_(*inside), lambda: load(at), 0)
 
-    shape = [
-        size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size) for size in current_value().shape
-    ]
+    result = current_node().meta["val"]
+    shape = [size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size) for size in result.shape]
     return ir.Pointwise.create(device=x.get_device(), dtype=x.get_dtype(), inner_fn=element, ranges=shape)
+
+
+def concatenate(pieces: Sequence[Any], dim: int, order: Sequence[int], placed: Sequence[int], zeros: int) -> Any:
+    """Lower a `cat` that takes no kernel of its own: each piece is a buffer that aliases its slice of the result.
+
+    Inductor's own lowering picks the result's strides, and can't alias a buffer whose strides are fixed, as ours are.
+    """
+    device = pieces[0].get_device()
+    dtype = pieces[0].get_dtype()
+    shape = list(pieces[0].get_size())
+    if zeros:
+        shape[dim] = sympy.Integer(zeros)
+        pieces = [*pieces, lowering.full(list(shape), 0, dtype=dtype, device=device)]
+    shape[dim] = sum(piece.get_size()[dim] for piece in pieces)
+    strides = ir.FlexibleLayout.fill_ordered(shape, order[::-1])
+    whole = ir.ConcatKernel(name=None, layout=ir.FixedLayout(device, dtype, shape, strides), inputs=[])
+    storage = ir.StorageBox(whole)
+    start = sympy.Integer(0)
+    buffers = []
+    copies = []
+    for i, piece in enumerate(pieces):
+        end = start + piece.get_size()[dim]
+        destination: Any = ir.SliceView.create(storage, dim, start, end, clamp=False)
+        start = end
+        if i in placed and _has_strides(piece, strides):
+            piece.data.data.layout = ir.NonOwningLayout(destination)
+            buffers.append(piece.data.data)
+            continue
+        is_copied = _is_copied(piece)
+        buffers.append(ir.ConcatKernel.realize_into(piece, destination))
+        if is_copied and not is_dynamic(buffers[-1]):
+            copies.append(buffers[-1].get_operation_name())
+    if len(copies) > 1 and V.graph.has_feature(device, BackendFeature.FOREACH):
+        V.graph.register_operation_list(copies)  # one launch for all
+    whole.name = V.graph.register_buffer(whole)
+    whole.inputs = ir.ConcatKernel.unwrap_storage(buffers)
+    V.graph.register_operation(whole)
+    return ir.TensorBox(storage)
+
+
+def _has_strides(piece: Any, strides: Sequence[sympy.Expr]) -> bool:
+    """Whether it is still the region's own buffer, and lies as the region was told."""
+    buffer = piece.data.data if isinstance(piece.data, ir.StorageBox) else None
+    if not isinstance(buffer, ir.OperationBuffer) or type(buffer.layout) is not ir.FixedLayout:
+        return False
+    same = V.graph.sizevars.statically_known_equals
+    dims = zip(buffer.get_size(), buffer.get_stride(), strides, strict=True)
+    return all(same(size, 1) or same(ours, theirs) for size, ours, theirs in dims)
+
+
+def _is_copied(piece: Any) -> bool:
+    """Whether its slice takes a new loop. Nothing depends on those yet, so they can all share a kernel."""
+    if not isinstance(piece.data, ir.StorageBox) or isinstance(piece.data.data, ir.Pointwise):
+        return True
+    return isinstance(piece.data.data, ir.Buffer) and not ir.ConcatKernel.can_realize_into_without_copy(piece)

@@ -19,14 +19,13 @@ def expression(size: torch.SymInt) -> sympy.Expr:
     return size.node.expr
 
 
-def example_value(size: int | torch.SymInt) -> int | None:
-    """The size in the call that is being compiled, with no guard. None if it depends on data."""
-    hint: Any = size if isinstance(size, int) else size.node.hint
-    return hint
+def example_value(size: int | torch.SymInt) -> Any:
+    """Return the size in the traced call, or None if it depends on data. It adds no guard, so it is only a guess."""
+    return size if isinstance(size, int) else size.node.hint
 
 
 def expected(size: int | torch.SymInt, least: int) -> int:
-    """A dynamic size's value in the traced call, raised to `least` if its range allows. This adds no guard."""
+    """Return a size's value in the traced call, raised to `least` if it is dynamic and may be. This adds no guard."""
     if isinstance(size, int):
         return size
     high = proven_range(size, expression(size))[1]
@@ -34,36 +33,34 @@ def expected(size: int | torch.SymInt, least: int) -> int:
 
 
 def require(condition: bool | torch.SymBool, message: str) -> None:
-    """Raises RuntimeError now, or else makes the condition one of the graph's own."""
+    """Raise RuntimeError now, or else make the condition one of the graph's own."""
     torch._check(condition, lambda: message)
 
 
-def _environment(size: torch.SymInt) -> Any:
-    return size.node.shape_env
-
-
 def proven_range(size: torch.SymInt, part: sympy.Expr) -> tuple[int | None, int | None]:
-    """The bounds of `part` of a size's expression. None stands for no bound."""
-    bounds = _environment(size).bound_sympy(part)
+    """Return the bounds of `part` of a size's expression. None stands for no bound."""
+    environment: Any = size.node.shape_env
+    bounds = environment.bound_sympy(part)
     low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in (bounds.lower, bounds.upper))
     return low, high
 
 
 def proven_divisor(size: torch.SymInt, part: sympy.Expr) -> int:
-    """The largest number that a guard or a `torch._check` shows `part` to be a multiple of."""
-    facts = (fact.args for fact in _environment(size).divisible)
+    """Return the largest number that a guard or a `torch._check` shows `part` to be a multiple of."""
+    environment: Any = size.node.shape_env
+    facts = (fact.args for fact in environment.divisible)
     return max((int(by) for what, by in facts if what == part and by.is_Integer), default=1)
 
 
 @lru_cache(maxsize=1024)
 def parse(text: str) -> sympy.Expr:
-    """The inverse of `sympy.srepr`, which also knows torch's functions."""
+    """Invert `sympy.srepr`, for an expression that may have torch's functions."""
     known = {name: value for name, value in vars(functions).items() if isinstance(value, type)}
     return sympy.sympify(text, locals=known)
 
 
 def symint(size: int | sympy.Expr, like: Iterable[torch.Tensor]) -> int | torch.SymInt:
-    """A size for a fake tensor of the same mode as `like`."""
+    """Return a size for a fake tensor of the same mode as `like`."""
     if isinstance(size, int):
         return size
     mode: Any = detect_fake_mode(list(like))
@@ -80,7 +77,7 @@ def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 @contextmanager
 def faking(like: torch.Tensor) -> Iterator[None]:
-    """Operators run on fake tensors of the same mode as `like`."""
+    """Have operators run on fake tensors of the same mode as `like`."""
     mode: Any = detect_fake_mode([like])
     with mode, enable_python_dispatcher():
         yield
@@ -97,11 +94,5 @@ def are_alike(first: object, second: object) -> bool:
 
 def is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two views of one storage provably have the same elements in the same places."""
-    ours, theirs = ([*each.shape, *each.stride(), each.storage_offset()] for each in (first, second))
+    ours, theirs = ([*view.shape, *view.stride(), view.storage_offset()] for view in (first, second))
     return len(ours) == len(theirs) and all(statically_known_true(a == b) for a, b in zip(ours, theirs, strict=True))
-
-
-def first_seen(size: int | torch.SymInt, otherwise: int) -> int:
-    """Its value in the call that was traced. It adds no guard, so only a guess may rest on it."""
-    hint = size if isinstance(size, int) else size.node.hint
-    return hint if isinstance(hint, int) else otherwise

@@ -14,22 +14,22 @@ address = torch._C._storage_address  # type: ignore[attr-defined]  # the same fo
 
 
 def may_overlap(views: list[torch.Tensor]) -> set[int]:
-    """Of views of one storage, the positions of those that may have an element in common with another."""
+    """Return the positions of those views of one storage that may have an element in common with another."""
     return compute_overlapping_tensors(views, symbolic=False)
 
 
 def plain_tensors(inputs: Sequence[Any]) -> list[int]:
-    """The positions of the inputs that have a storage. Fake tensors, sparse ones and most subclasses have none."""
+    """Return the positions of the inputs that have a storage. Fake and sparse tensors and most subclasses have none."""
     plain = torch.Tensor, torch.nn.Parameter
-    return [i for i, each in enumerate(inputs) if type(each) in plain and each.layout is torch.strided]
+    return [i for i, value in enumerate(inputs) if type(value) in plain and value.layout is torch.strided]
 
 
 def changed_inputs(gm: GraphModule) -> set[int]:
-    """The positions of the inputs that one of Dynamo's graphs may write, directly or through a view."""
+    """Return the positions of the inputs that one of Dynamo's graphs may write, directly or through a view."""
     graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
     nodes = [node for graph in graphs for node in graph.nodes]
     written = [tensor for node in nodes for tensor in _tensors(node) if not tensor.is_inference() and tensor._version]
-    written += [x for node in nodes if _writes_uncounted(node) for each in node.all_input_nodes for x in _tensors(each)]
+    written += [x for node in nodes if _writes_uncounted(node) for arg in node.all_input_nodes for x in _tensors(arg)]
     storages, inputs = set(map(address, written)), gm.graph.find_nodes(op="placeholder")
     return {i for i, node in enumerate(inputs) if not storages.isdisjoint(map(address, _tensors(node)))}
 
@@ -40,7 +40,7 @@ def _tensors(node: Node) -> list[torch.Tensor]:
 
 
 def _writes_uncounted(node: Node) -> bool:
-    """Tracing counts a tensor's writes in its version, but for those of `foreach`, some custom operators and Triton."""
+    """Whether the node may write without raising a version, as `foreach`, Triton and some custom operators do."""
     target = node.target
     if isinstance(target, OpOverloadPacket):
         return any(schema.is_mutable for schema in target._schemas.values())

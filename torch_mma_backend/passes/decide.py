@@ -7,16 +7,14 @@ from torch.fx import Graph, Node
 
 from ..runtime.module import module_for
 from ..runtime.spec import Spec
-from .custom_ops.window import Window
-from .failures import Failure, attempt
-from .fuse.chains import form_chains
+from .custom_ops.region import Window
+from .fuse.back_to_back import fuse_back_to_back
 from .fuse.form import Decisions, form_regions
 from .fuse.handoff import hand_over_norms
 from .graph.scope import Scope
-from .place.in_place import write_in_place
-from .place.slices import Join, place_in_slices
-from .place.windows import share_kernels
+from .place import Join, place_in_slices, share_kernels, write_in_place
 from .reduce.split import split_reductions
+from .running import Failure, attempt, dump, run_pass
 from .settings import Settings
 
 
@@ -27,20 +25,21 @@ class Placement:
 
 
 def decide(graph: Graph, settings: Settings) -> tuple[Scope, Decisions, Placement]:
-    """There are three setbacks, and each has a remedy that the next round applies.
+    """Form and place the graph's regions. There are three setbacks, each with a remedy that the next round applies.
 
     - A reduction is split on trial. If its product reaches memory after all, the split is undone.
     - If a pass across regions fails, the regions stay as they were formed.
     - If a region's code can't be generated, its matmuls are left to Inductor.
     """
-    splits = split_reductions(graph, settings) if settings.options.cross_region else []
+    splits = run_pass(partial(split_reductions, graph, settings), graph) if settings.options.cross_region else []
     failed: dict[Node, Failure] = {}
     placement: Placement | Failure = Placement()
     while True:
         scope = Scope(graph, settings)
         decisions = form_regions(scope, failed)
-        if unfused := [split for split in splits if not split.is_fused(scope.flow)]:
-            for split in reversed(unfused):
+        dump("After form_regions", decisions)
+        if untaken := [split for split in splits if not split.is_fused(scope.flow)]:
+            for split in reversed(untaken):
                 split.editor.undo()
                 splits.remove(split)
             continue
@@ -54,12 +53,11 @@ def decide(graph: Graph, settings: Settings) -> tuple[Scope, Decisions, Placemen
 
 
 def _across_regions(scope: Scope, decisions: Decisions) -> Placement:
-    """Each of these passes may change any region's record."""
-    form_chains(scope, decisions)
-    hand_over_norms(scope, decisions)
-    write_in_place(scope, decisions)
-    joins = place_in_slices(scope, decisions)
-    return Placement(joins, share_kernels(decisions))
+    """Run the passes across regions, each of which may change any region's record."""
+    for step in fuse_back_to_back, hand_over_norms, write_in_place:
+        run_pass(partial(step, scope, decisions), decisions)
+    joins = run_pass(partial(place_in_slices, scope, decisions), decisions)
+    return Placement(joins, run_pass(partial(share_kernels, decisions), decisions))
 
 
 def _note(decisions: Decisions, note: str) -> None:
@@ -68,7 +66,7 @@ def _note(decisions: Decisions, note: str) -> None:
 
 
 def _unbuilt(scope: Scope, decisions: Decisions) -> dict[Node, Failure]:
-    """The matmuls of each region whose planning or code generation fails. The others' files wait for the first call."""
+    """Generate each region's source, and return the matmuls of those for which that fails."""
     matmuls: dict[Spec, list[Node]] = {}
     for call, claimed in decisions.claimed.items():
         if call in scope.flow:

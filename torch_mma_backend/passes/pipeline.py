@@ -5,90 +5,65 @@ from functools import partial
 
 from torch.fx import Graph
 
-from ..errors import Cause, Refusal
 from ..runtime.history import Finding
 from .decide import decide
-from .failures import Failure, attempt, attempt_pass
 from .fuse.form import Decisions, Refused
 from .graph.scope import Scope
-from .lower.joins import lower_joins
-from .lower.out_dtype import spell_out_dtype
-from .lower.rewrite import rewrite
-from .lower.vector_sums import spell_vector_sums
-from .match.matmuls import is_contraction
-from .prepare.align import align
-from .prepare.casts import guard_casts, release_casts
+from .lower import lower_joins, rewrite, spell_out_dtype, spell_vector_sums
+from .match import is_contraction
 from .prepare.checks import fit_scalars, reject_invalid
-from .prepare.insert_packs import insert_packs, release_weights
-from .prepare.recompute import recompute_dequantisations
-from .prepare.results import note_results, separate_results
-from .prepare.roundings import round_alike_in_both_passes, widen_operators
-from .prepare.saved import note_changeable, offer_snapshots, withdraw_snapshots
-from .prepare.snapshots import keep_snapshots, name_changed_inputs
+from .prepare.layouts import align, insert_packs, release_weights
+from .prepare.roundings import guard_casts, release_casts, round_alike_in_both_passes, widen_operators
+from .prepare.saved import note_changeable, offer_snapshots, recompute_dequantisations, withdraw_snapshots
+from .prepare.snapshots import keep_snapshots, name_changed_inputs, note_results, separate_results
 from .reduce.joint import prepare_reductions
-from .report.findings import findings_of
-from .report.findings import remember as remember
+from .report import findings_of
+from .report import remember as remember
+from .running import Failure, attempt, attempt_passes, run_pass
 from .settings import Settings
 
 Record = Callable[[Graph, list[Finding]], None]
 
 
 def before_joint(graph: Graph, settings: Settings) -> None:
-    """On forward and backward together, before Inductor's own passes."""
-    reject_invalid(graph)
-    fit_scalars(graph)
-    attempt_pass("preparing the graph", graph, partial(_prepare, graph, settings))
-    guard_casts(graph)
-
-
-def _prepare(graph: Graph, settings: Settings) -> None:
-    name_changed_inputs(graph)
-    note_changeable(graph)
-    note_results(graph)
-    widen_operators(graph)
-    if settings.options.cross_region:
-        prepare_reductions(graph, settings)
-    round_alike_in_both_passes(graph)
+    """Run on forward and backward together, before Inductor's own passes."""
+    _run(graph, reject_invalid, fit_scalars)
+    passes = name_changed_inputs, note_changeable, note_results, widen_operators
+    reductions = partial(prepare_reductions, settings=settings)
+    attempt_passes("preparing the graph", graph, lambda: _run(graph, *passes, reductions, round_alike_in_both_passes))
+    _run(graph, guard_casts)
 
 
 def after_joint(graph: Graph, settings: Settings) -> None:
-    """On the same graph, before it is partitioned and before freezing folds its constants."""
-    release_casts(graph)
-    attempt_pass("choosing what is packed and saved", graph, partial(_pack_and_save, graph, settings))
-
-
-def _pack_and_save(graph: Graph, settings: Settings) -> None:
-    separate_results(graph)
-    insert_packs(graph, settings)
-    recompute_dequantisations(graph, settings)
-    offer_snapshots(graph, settings)
+    """Run on the same graph, before it is partitioned and before freezing folds its constants."""
+    _run(graph, release_casts)
+    passes = [partial(step, settings=settings) for step in (insert_packs, recompute_dequantisations, offer_snapshots)]
+    attempt_passes("choosing what is packed and saved", graph, lambda: _run(graph, separate_results, *passes))
 
 
 def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
-    """On a forward or a backward graph."""
-    release_weights(graph)
-    withdraw_snapshots(graph)
-    attempt_pass("adding copies", graph, partial(_add_copies, graph, settings))
-    if failure := attempt_pass("taking the graph's matmuls", graph, partial(_take_matmuls, graph, settings, record)):
+    """Run on a forward or a backward graph."""
+    _run(graph, release_weights, withdraw_snapshots)
+    attempt_passes("adding copies", graph, lambda: _run(graph, keep_snapshots, partial(align, settings=settings)))
+    if failure := attempt_passes("taking the graph's matmuls", graph, partial(_take_matmuls, graph, settings, record)):
         attempt("reporting that", partial(_leave_matmuls, graph, settings, record, failure))
 
 
-def _add_copies(graph: Graph, settings: Settings) -> None:
-    keep_snapshots(graph)
-    align(graph, settings)
+def _run(graph: Graph, *passes: Callable[[Graph], None]) -> None:
+    for step in passes:
+        run_pass(partial(step, graph), graph)
 
 
 def _take_matmuls(graph: Graph, settings: Settings, record: Record) -> None:
     scope, decisions, placement = decide(graph, settings)
     findings = findings_of(scope, decisions)
-
-    rewrite(scope, decisions, placement.windows)
-    lower_joins(placement.joins)
-    spell_out_dtype(graph)
-    spell_vector_sums(decisions)
+    run_pass(partial(rewrite, scope, decisions, placement.windows), graph)
+    run_pass(partial(lower_joins, placement.joins), graph)
+    run_pass(partial(spell_out_dtype, graph), graph)
+    run_pass(partial(spell_vector_sums, decisions), graph)
     record(graph, findings)
 
 
 def _leave_matmuls(graph: Graph, settings: Settings, record: Record, failure: Failure) -> None:
-    refused = dict.fromkeys(filter(is_contraction, graph.nodes), Refused(Refusal(Cause.STRUCTURE, failure.reason)))
+    refused = dict.fromkeys(filter(is_contraction, graph.nodes), Refused.for_failure(failure))
     record(graph, findings_of(Scope(graph, settings), Decisions(refused=refused)))

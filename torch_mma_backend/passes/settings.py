@@ -1,6 +1,7 @@
 """Everything, apart from the graph, that the passes' result depends on."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -18,16 +19,13 @@ from ..targets import Target
 @dataclass(frozen=True)
 class Settings:
     options: Options
-    targets: tuple[tuple[torch.device, Target], ...]
+    targets: Mapping[torch.device, Target]
     precision: Precision
     weights: frozenset[int] = frozenset()  # which of the graph's inputs are parameters
     freezing: bool = False
     cuda_graphs: bool = False
     max_autotune: bool = False
     deterministic: bool = False
-
-    def target(self, device: torch.device) -> Target | None:
-        return dict(self.targets).get(device)
 
     def spec(self, region: Region, target: Target, device: torch.device) -> Spec:
         options = self.options
@@ -44,9 +42,12 @@ class Settings:
         )
         return self.precision.applied_to(spec)
 
-    @property
+    def for_graph(self, graph: torch.fx.Graph) -> "Settings":
+        """Return the same settings for every graph, so a backward graph that compiles later keeps its forward's."""
+        return self
+
     def key(self) -> str:
-        """For Inductor's caches."""
+        """Return a key for Inductor's caches, which covers these settings, our source and Triton's version."""
         return hashlib.sha256(f"{_source_digest()} {require_triton()} {self}".encode()).hexdigest()
 
 

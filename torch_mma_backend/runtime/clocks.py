@@ -8,7 +8,7 @@ from statistics import median
 import torch
 from triton.testing import do_bench
 
-from ..compat.capture import begin_capture
+from ..compat.cuda import begin_capture
 from ..errors import MmaError
 from ..strategies.schedule import Schedule
 

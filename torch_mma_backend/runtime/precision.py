@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..analysis.accumulator import accumulator_dtype, storage_dtype
-from ..compat.precision import read_switches
+from ..compat.cuda import read_switches
 from ..ir.dtype import DType
 from ..ir.region import Follows, Types, plain
 from .module import Run

@@ -61,11 +61,11 @@ class Architecture:
         return {"amd": ROCM, "nvidia": CUDA}[self.vendor]
 
     def reachable(self, a: DType, b: DType) -> tuple[Intrinsic, ...]:
-        """The instructions that `tl.dot` can become for these inputs, without converting them."""
+        """Return the instructions that `tl.dot` can become for these inputs, without converting them."""
         return self._reachable.get((a, b), ())
 
     def block_scaled(self, a: DType, block: int = 32) -> tuple[Intrinsic, ...]:
-        """The instructions that `tl.dot_scaled` can become. Those for e4m3 take e5m2 too."""
+        """Return the instructions that `tl.dot_scaled` can become. Those for e4m3 take e5m2 too."""
         wanted = DType.E4M3 if a.is_fp8 else a, block
         return tuple(i for i in self.intrinsics if i.scaled and (i.a, i.scale_block) == wanted)
 
@@ -74,7 +74,7 @@ class Architecture:
         return fp8 in self.widened_fp8 or bool(self.reachable(fp8, fp8))
 
     def reads(self, fp8: DType) -> bool:
-        """Where Triton doesn't know E4M3, a kernel takes such a tensor as bytes, and widens them by their bits."""
+        """Whether a kernel can load this fp8. Where Triton doesn't know E4M3, it takes bytes and widens their bits."""
         return fp8 is DType.E4M3 or self.converts(fp8)
 
     @cached_property

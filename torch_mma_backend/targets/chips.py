@@ -30,16 +30,16 @@ class Target:
 
     @property
     def vector_peak(self) -> float:
-        """f32 FLOP/s without matrix cores."""
+        """Return the f32 FLOP/s without matrix cores."""
         return self.units * self.unit_vector_rate
 
     @property
     def unit_l2_rate(self) -> float:
-        """The bytes per second that one unit reads from L2."""
+        """Return the bytes per second that one unit reads from L2."""
         return self.arch.l2_bytes_per_clock * self.megahertz * 1e6
 
     def peak(self, dtype: DType) -> float:
-        """Dense FLOP/s for inputs of this type: on matrix cores if they take it, else the vector rate.
+        """Return the dense FLOP/s for inputs of this type: on matrix cores if they take it, else the vector rate.
 
         An fp8 type that Triton widens runs at the rate of f16, and tf32 is never slower than f32.
         """
@@ -52,7 +52,7 @@ class Target:
 
 
 def rate_name(dtype: DType) -> str:
-    """Floats of 8 bits or fewer share one rate."""
+    """Return the name of a type's rate. Floats of 8 bits or fewer share one."""
     return "fp8" if dtype.is_float and dtype.bits <= 8 else dtype.short
 
 
@@ -68,7 +68,7 @@ def _chip(
     xcds: int = 1,
     **teraflops: float,
 ) -> Target:
-    """`teraflops` has the whole chip's dense rates: f16 (and bf16, unless given), fp8, i8, tf32, f32, f64."""
+    """Make a target. `teraflops` has the chip's dense rates: f16 (and bf16, unless given), fp8, i8, tf32, f32, f64."""
     teraflops.setdefault("bf16", teraflops["f16"])
     dtypes = dict.fromkeys([*(intrinsic.a for intrinsic in arch.intrinsics), DType.F64])
     return Target(

@@ -1,4 +1,4 @@
-"""From a name or a device to its target."""
+"""From a name or a device to its target, and the table of what each target multiplies each type with."""
 
 import dataclasses
 import math
@@ -6,6 +6,8 @@ import re
 from typing import Any
 
 from torch_mma_backend import errors
+from torch_mma_backend.ir.dtype import DType
+from torch_mma_backend.targets.architecture import KIB, Architecture
 from torch_mma_backend.targets.chips import PACKAGES, RATE_FACTORS, SIBLINGS, TARGETS, TRANSFERS, Target, rate_name
 from torch_mma_backend.targets.intrinsic import Intrinsic, Opcode
 
@@ -13,10 +15,19 @@ _KNOWN = TARGETS | SIBLINGS
 _MIG_EIGHTHS = {1: 1, 2: 2, 3: 4, 4: 4}  # of the memory, by compute slices
 _HBM_BUS_BITS = {"nvidia": 5120, "amd": 8192}  # the narrowest of the HBM packages that split eight ways
 _MOST_OVER_NOMINAL = 1.75  # beyond this, the driver's memory clock is not the one that we take it for
+_COLUMNS = {
+    "f16": (DType.F16,),
+    "bf16": (DType.BF16,),
+    "tf32": (DType.TF32,),
+    "f32": (DType.F32,),
+    "f64": (DType.F64,),
+    "int8": (DType.I8,),
+    "fp8": tuple(dtype for dtype in DType if dtype.is_fp8),
+}
 
 
 def lookup(name: str) -> Target:
-    """The target of this name, which may carry features: "gfx942:sramecc+:xnack-", "sm_90a"."""
+    """Return the target of this name, which may carry features: "gfx942:sramecc+:xnack-", "sm_90a"."""
     target = _find(name) if isinstance(name, str) else None
     if target is None:
         raise errors.unknown("target", name, _KNOWN)
@@ -24,12 +35,12 @@ def lookup(name: str) -> Target:
 
 
 def intrinsics(target: str) -> tuple[Intrinsic, ...]:
-    """The matrix instructions of a target, whether or not Triton can reach them."""
+    """Return the matrix instructions of a target, whether or not Triton can reach them."""
     return lookup(target).arch.intrinsics
 
 
 def from_device(properties: Any) -> Target | None:
-    """The target for `torch.cuda.get_device_properties(...)`, or None for a GPU that we don't know."""
+    """Return the target for `torch.cuda.get_device_properties(...)`, or None for a GPU that we don't know."""
     # CUDA builds have gcnArchName too, where it holds the marketing name.
     isa = getattr(properties, "gcnArchName", "")
     target = _find(isa if isa.startswith("gfx") else f"sm_{properties.major}{properties.minor}")
@@ -54,13 +65,13 @@ def from_device(properties: Any) -> Target | None:
         l2_bytes=reported * xcds if reported <= xcd_l2 else reported,
         bandwidth=_bandwidth(target, properties, _mig_share(name) * xcds / all_xcds),
         megahertz=megahertz,
-        unit_rates=tuple((each, rate * speed * factors.get(rate_name(each), 1)) for each, rate in target.unit_rates),
+        unit_rates=tuple((dtype, rate * speed * factors.get(rate_name(dtype), 1)) for dtype, rate in target.unit_rates),
         unit_vector_rate=target.unit_vector_rate * speed,
     )
 
 
 def _xcds(target: Target, name: str, units: int) -> tuple[int, int]:
-    """The XCDs of this device, and of the package that it may be a partition of. Some drivers give no product name."""
+    """Count the XCDs of this device, and of the package that it may be a partition of. Some drivers give no name."""
     packages = PACKAGES.get(target.name)
     if packages is None:
         return 1, 1
@@ -74,13 +85,13 @@ def _xcds(target: Target, name: str, units: int) -> tuple[int, int]:
 
 
 def _mig_share(name: str) -> float:
-    """The share of the memory that an instance such as "MIG 3g.40gb" has."""
+    """Return the share of the memory that an instance such as "MIG 3g.40gb" has."""
     profile = re.search(r"\bMIG (?:\d+c\.)?(\d)g\.", name)
     return _MIG_EIGHTHS.get(int(profile[1]), 8) / 8 if profile else 1
 
 
 def _bandwidth(target: Target, properties: Any, share: float) -> float:
-    """Bytes per second, for a device that has this share of its package's memory."""
+    """Return the bytes per second of a device that has this share of its package's memory."""
     kilohertz, bits = (getattr(properties, field, 0) or 0 for field in ("memory_clock_rate", "memory_bus_width"))
     reported = TRANSFERS.get(target.name, 0) * kilohertz * 1000 * bits / 8
     if not 0 < reported < _MOST_OVER_NOMINAL * target.bandwidth:
@@ -95,3 +106,37 @@ def _find(name: str) -> Target | None:
     if match := re.fullmatch(r"sm_?(\d+)[af]?", bare):
         bare = f"sm_{match[1]}"
     return _KNOWN.get(bare)
+
+
+def support_rows() -> list[dict[str, str]]:
+    """Return a row for each main target, from heading to text. "-" means no instruction that Triton reaches."""
+    return [_row(target) for target in TARGETS.values()]
+
+
+def _row(target: Target) -> dict[str, str]:
+    arch = target.arch
+    # An architecture's variants, such as "Blackwell Ultra", belong to the longest name that they begin with.
+    names = [main.arch.name for main in TARGETS.values()]
+    siblings = [
+        name
+        for name, sibling in SIBLINGS.items()
+        if max(filter(sibling.arch.name.startswith, names), key=len, default=None) == arch.name
+    ]
+    return {
+        "Target": target.name,
+        "Architecture": arch.name,
+        "Chip": target.chip,
+        "Shared KiB": str(arch.shared_bytes // KIB),
+        **{heading: _opcode(arch, dtypes) for heading, dtypes in _COLUMNS.items()},
+        "MX": "native" if arch.block_scaled(DType.E4M3) else "widened",
+        "f16 accumulator": "yes" if any(i.c is DType.F16 for i in arch.reachable(DType.F16, DType.F16)) else "upcast",
+        "Siblings": " ".join(siblings) or "-",
+    }
+
+
+def _opcode(arch: Architecture, dtypes: tuple[DType, ...]) -> str:
+    """Return the best opcode for these types, which the catalogue lists first."""
+    for dtype in dtypes:
+        for intrinsic in arch.reachable(dtype, dtype):
+            return f"{intrinsic.opcode} (fnuz)" if dtype.endswith("fnuz") else str(intrinsic.opcode)
+    return "-"

@@ -1,11 +1,14 @@
-"""What Triton makes of a `tl.dot`, predicted without compiling it. The rules are those of Triton 3.8."""
+"""What Triton 3.8 makes of a `tl.dot`, predicted without compiling it: the instruction, and its operands' loads."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
 
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.targets.architecture import Architecture
 from torch_mma_backend.targets.chips import Target
 from torch_mma_backend.targets.intrinsic import Intrinsic, Opcode
+from torch_mma_backend.targets.ldmatrix import PREFIX
 
 Tile = tuple[int, int, int]
 
@@ -15,7 +18,7 @@ WARP_GROUP = 4
 def emitted(
     target: Target, a: DType, b: DType, c: DType, tile: Tile, warps: int, mfma_size: int = 0
 ) -> Intrinsic | None:
-    """The instruction in the assembly for a dot of this (m, n, k) tile, in a loop over K.
+    """Return the instruction in the assembly for a dot of this (m, n, k) tile, in a loop over K.
 
     `mfma_size` is Triton's `matrix_instr_nonkdim`. The record's types are the instruction's own. They are
     wider than those asked for where Triton converts, and A and B are exchanged for mixed fp8 on AMD, where
@@ -43,7 +46,7 @@ def _widened(arch: Architecture, a: DType, b: DType) -> tuple[Intrinsic, ...]:
 
 
 def _deepest(options: Iterable[Intrinsic], k: int) -> Intrinsic | None:
-    """Triton lays the blocks of a multi-block instruction along K."""
+    """Return the deepest instruction that divides `k`. Triton lays the blocks of a multi-block one along K."""
     return max((i for i in options if k % (i.k * i.blocks) == 0), key=lambda i: i.k, default=None)
 
 
@@ -71,9 +74,37 @@ def _nvidia(arch: Architecture, a: DType, b: DType, c: DType, tile: Tile, warps:
 
 
 def _shape(intrinsic: Intrinsic, m: int, n: int, warps: int) -> tuple[int, int] | None:
-    """The (m, n) that Triton gives a wgmma or a tcgen05 instruction."""
+    """Return the (m, n) that Triton gives a wgmma or a tcgen05 instruction."""
     if intrinsic.opcode is Opcode.TCGEN05:
         return (min(m, 128), min(n, 256)) if warps <= 2 * WARP_GROUP else None
     # Each warp takes 16 rows. Warps that find no rows left split the columns.
     warps_n = max(warps // (m // 16), 1)
     return 64, min(max(n // warps_n, 8), 256 if intrinsic.a.is_float else 128)
+
+
+@dataclass(frozen=True)
+class SharedLoad:
+    name: str | None  # a mnemonic or its prefix; None if the matrix instruction reads shared memory itself
+    bytewise: bool = False  # the operand is read or transposed one byte at a time
+
+
+def shared_load(
+    target: Target, intrinsic: Intrinsic, operand: Literal["a", "b"], k_contiguous: bool, descriptor: bool
+) -> SharedLoad:
+    """Return what Triton 3.8 uses for an operand that came from global memory by pointers or by a descriptor.
+
+    Only 8-bit operands that aren't K-contiguous are ever bytewise. gfx942 and RDNA transpose large tiles of
+    those in registers instead, but not small ones, so they count as bytewise too.
+    """
+    bits = intrinsic.a.bits
+    turned_bytes = bits == 8 and not k_contiguous
+    if target.arch.vendor == "amd":
+        name = "ds_read" if intrinsic.opcode is Opcode.MFMA else "ds_load"
+        return SharedLoad(name, turned_bytes and not target.arch.transposes_bytes)
+    if not intrinsic.opcode.in_registers:
+        return SharedLoad(None, turned_bytes and intrinsic.opcode is Opcode.WGMMA)
+    if bits == 16 or (k_contiguous and bits < 64):
+        return SharedLoad(f"{PREFIX}.m8n8")
+    if turned_bytes and operand == "a" and descriptor and any(f.element == "b8" for f in target.arch.ldmatrix):
+        return SharedLoad(f"{PREFIX}.m16n16")
+    return SharedLoad("ld.shared", turned_bytes)

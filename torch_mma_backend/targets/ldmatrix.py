@@ -21,7 +21,7 @@ class Ldmatrix:
 
     @property
     def registers(self) -> int:
-        """The 32-bit registers that each lane receives."""
+        """Return the 32-bit registers that each lane receives."""
         return self.count * self.shape[0] // 8
 
 

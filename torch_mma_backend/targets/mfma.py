@@ -4,8 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.targets.intrinsic import Intrinsic, Opcode
-from torch_mma_backend.targets.layout import Axis, LaneLayout, Layouts
+from torch_mma_backend.targets.intrinsic import Axis, Intrinsic, LaneLayout, Layouts, Opcode
 
 LANES = 64
 GENERATIONS = ("gfx908", "gfx90a", "gfx942", "gfx950")
@@ -84,7 +83,7 @@ def catalogue(arch: str) -> tuple[Intrinsic, ...]:
 
 
 def _records(op: _Operation, present: list[_Operation], arch: str) -> list[Intrinsic]:
-    """One record, or for f8f6f4, which takes its types as modifiers, one per pair and the scaled ones."""
+    """Return an operation's record. f8f6f4 takes its types as modifiers, so it has one per pair, and scaled ones."""
     accumulator = _ACCUMULATORS.get(op.inputs, "f32")
     c = DType[accumulator.upper()]
     shape = f"{op.size}x{op.size}x{op.k}"
@@ -97,16 +96,11 @@ def _records(op: _Operation, present: list[_Operation], arch: str) -> list[Intri
     separator = "" if op.first in ("gfx908", "gfx90a") else "."
 
     def record(name: str, a: DType, b: DType, reachable: bool, reach: str, scaled: bool = False) -> Intrinsic:
-        return Intrinsic(
-            name=name,
-            opcode=Opcode.MFMA,
-            m=op.size,
-            n=op.size,
-            k=op.k,
-            a=a,
-            b=b,
-            c=c,
-            result=c,
+        return Intrinsic.of(
+            name,
+            Opcode.MFMA,
+            (op.size, op.size, op.k),
+            (a, b, c),
             blocks=op.blocks,
             scaled=scaled,
             layouts=layouts(op.size, op.k, op.blocks, c),

@@ -4,8 +4,7 @@ import itertools
 from dataclasses import replace
 
 from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.targets.intrinsic import Intrinsic, Opcode
-from torch_mma_backend.targets.layout import Axis, LaneLayout, Layouts
+from torch_mma_backend.targets.intrinsic import Axis, Intrinsic, LaneLayout, Layouts, Opcode
 
 Signature = tuple[DType, DType, DType]
 
@@ -63,7 +62,9 @@ def layouts(m: int, n: int, k: int, a: DType) -> Layouts:
 def mma_sync(capability: int) -> tuple[Intrinsic, ...]:
     signatures = (*_SIGNATURES, (DType.F64,) * 3, *(_FP8_SIGNATURES if capability >= 89 else ()))
     plain = tuple(_mma_sync(capability, *signature) for signature in signatures)
-    return plain + tuple(_scaled_mma_sync(*each, kind) for each, kind in _SCALED_SYNC.items() if capability >= 120)
+    return plain + tuple(
+        _scaled_mma_sync(*scaling, kind) for scaling, kind in _SCALED_SYNC.items() if capability >= 120
+    )
 
 
 def _scaled_mma_sync(a: DType, block: int, kind: str) -> Intrinsic:
@@ -73,7 +74,9 @@ def _scaled_mma_sync(a: DType, block: int, kind: str) -> Intrinsic:
 
 
 def _mma_sync(capability: int, a: DType, b: DType, c: DType) -> Intrinsic:
-    m, n, k = 8 if a is DType.F64 else 16, 8, K_BITS // a.bits
+    m = 8 if a is DType.F64 else 16
+    n = 8
+    k = K_BITS // a.bits
     saturation = "" if a.is_float else ".satfinite"
     reachable, reach = True, _how(a, c)
     if capability in (90, 100) and a.is_fp8:
@@ -82,57 +85,32 @@ def _mma_sync(capability: int, a: DType, b: DType, c: DType) -> Intrinsic:
         reachable, reach = False, "Triton uses multiply-adds for f64 on chips without fast f64 tensor cores"
     elif capability in (90, 100) and a is not DType.F64:
         reach += f", on a tile that doesn't suit {Opcode.WGMMA if capability == 90 else Opcode.TCGEN05}"
-    return Intrinsic(
-        name=f"mma.sync.aligned.m{m}n{n}k{k}.row.col{saturation}.{_ptx(c, a, b, c)}",
-        opcode=Opcode.MMA_SYNC,
-        m=m,
-        n=n,
-        k=k,
-        a=a,
-        b=b,
-        c=c,
-        result=c,
-        layouts=layouts(m, n, k, a),
-        reachable=reachable,
-        reach=reach,
-    )
+    name = f"mma.sync.aligned.m{m}n{n}k{k}.row.col{saturation}.{_ptx(c, a, b, c)}"
+    lanes = layouts(m, n, k, a)
+    return Intrinsic.of(name, Opcode.MMA_SYNC, (m, n, k), (a, b, c), layouts=lanes, reachable=reachable, reach=reach)
 
 
 def wgmma() -> tuple[Intrinsic, ...]:
-    return tuple(
-        Intrinsic(
-            name=f"wgmma.mma_async.sync.aligned.m64n{n}k{K_BITS // a.bits}.{_ptx(c, a, b)}",
-            opcode=Opcode.WGMMA,
-            m=64,
-            n=n,
-            k=K_BITS // a.bits,
-            a=a,
-            b=b,
-            c=c,
-            result=c,
-            reachable=a.is_float or n < 256,
-            reach=f"{_how(a, c)}, with 64 or more rows and 4 or more warps"
-            if a.is_float or n < 256
-            else "Triton covers 256 columns of int8 with two n128 instructions",
-        )
-        for a, b, c in _SIGNATURES + _FP8_SIGNATURES
-        for n in WIDTHS
-    )
+    return tuple(_wgmma(n, *signature) for signature in _SIGNATURES + _FP8_SIGNATURES for n in WIDTHS)
+
+
+def _wgmma(n: int, a: DType, b: DType, c: DType) -> Intrinsic:
+    k = K_BITS // a.bits
+    name = f"wgmma.mma_async.sync.aligned.m64n{n}k{k}.{_ptx(c, a, b)}"
+    reach = f"{_how(a, c)}, with 64 or more rows and 4 or more warps"
+    if not (reachable := a.is_float or n < 256):
+        reach = "Triton covers 256 columns of int8 with two n128 instructions"
+    return Intrinsic.of(name, Opcode.WGMMA, (64, n, k), (a, b, c), reachable=reachable, reach=reach)
 
 
 def tcgen05(int8: bool = True) -> tuple[Intrinsic, ...]:
-    """Its sizes and exact types are in a descriptor, so many records share one mnemonic."""
+    """Return Blackwell's instructions. Sizes and exact types are in a descriptor, so many records share a mnemonic."""
     plain = tuple(
-        Intrinsic(
-            name=f"tcgen05.mma.cta_group::1.kind::{_KINDS.get(a, 'f8f6f4')}",
-            opcode=Opcode.TCGEN05,
-            m=m,
-            n=n,
-            k=K_BITS // a.bits,
-            a=a,
-            b=b,
-            c=c,
-            result=c,
+        Intrinsic.of(
+            f"tcgen05.mma.cta_group::1.kind::{_KINDS.get(a, 'f8f6f4')}",
+            Opcode.TCGEN05,
+            (m, n, K_BITS // a.bits),
+            (a, b, c),
             reach=f"{_how(a, c)}, with 64 or more rows and 4 or 8 warps",
         )
         for a, b, c in _SIGNATURES + _FP8_SIGNATURES

@@ -3,8 +3,7 @@
 import itertools
 
 from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.targets.intrinsic import Intrinsic, Opcode
-from torch_mma_backend.targets.layout import Axis, LaneLayout, Layouts
+from torch_mma_backend.targets.intrinsic import Axis, Intrinsic, LaneLayout, Layouts, Opcode
 
 LANES = 32
 SIZE = 16
@@ -43,18 +42,7 @@ def catalogue(rdna: int) -> tuple[Intrinsic, ...]:
 
 def _record(rdna: int, a: DType, b: DType, c: DType) -> Intrinsic:
     inputs = "_".join(_SPELLING.get(dtype, dtype.short) for dtype in ((a, b) if a.is_fp8 else (a,)))
-    reachable = c.bits == 32
-    return Intrinsic(
-        name=f"v_wmma_{c.short}_16x16x16_{inputs}",
-        opcode=Opcode.WMMA,
-        m=SIZE,
-        n=SIZE,
-        k=SIZE,
-        a=a,
-        b=b,
-        c=c,
-        result=c,
-        layouts=layouts(rdna),
-        reachable=reachable,
-        reach="tl.dot" if reachable else "Triton gives WMMA a 32-bit accumulator, whatever out_dtype says",
-    )
+    name = f"v_wmma_{c.short}_16x16x16_{inputs}"
+    reach = "tl.dot" if c.bits == 32 else "Triton gives WMMA a 32-bit accumulator, whatever out_dtype says"
+    shape = SIZE, SIZE, SIZE
+    return Intrinsic.of(name, Opcode.WMMA, shape, (a, b, c), layouts=layouts(rdna), reachable=c.bits == 32, reach=reach)

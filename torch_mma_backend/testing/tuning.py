@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from unittest import mock
 
-from ..compat.program_order import shuffled_programs
+from ..compat.interpreter.launch import shuffled_programs
 from ..errors import OptionError
 from ..runtime import autotune, loader, tuning
 from ..runtime.clocks import Timed

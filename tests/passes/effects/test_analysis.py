@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.passes.graphs import scope_of
 from tests.support import whole
-from torch_mma_backend.compat.aliasing import copy_source
+from torch_mma_backend.compat.graph import copy_source
 from torch_mma_backend.passes.graph.nodes import aten_name
 
 STEPS = [

@@ -150,6 +150,26 @@ def test_a_result_that_eager_does_not_save_may_change(fn):
     assert_same(*gradients)
 
 
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_logits_that_are_returned_with_their_loss_are_not_copied_and_must_not_change(dynamic):
+    def step(x, head, labels):
+        logits = F.linear(x.view(3, -1, 16), head)
+        return F.cross_entropy(logits.flatten(0, 1), labels), logits
+
+    x, head, _, labels = head_arguments()
+    head.requires_grad_()
+    ours = as_shipped(step, coverage="all", dynamic=dynamic)
+    with launches() as kernels:
+        gradient = torch.autograd.grad(ours(x, head, labels)[0], head)
+        total, logits = ours(x, head, labels)
+    assert kernels
+    assert_same(gradient, torch.autograd.grad(step(x, head, labels)[0], head))
+    assert logits.data_ptr() in {tensor.data_ptr() for tensor in total.grad_fn.saved_tensors}
+    logits /= 2
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()
+
+
 def test_only_what_is_saved_is_copied_and_no_trained_parameter():
     class Layer(torch.nn.Module):
         def __init__(self):

@@ -13,7 +13,7 @@ from torch_mma_backend.ir.region import Store
 from torch_mma_backend.ir.verify import verify_region
 from torch_mma_backend.passes.custom_ops.region import REGION
 from torch_mma_backend.passes.fuse.form import form_regions
-from torch_mma_backend.passes.lower.rewrite import rewrite
+from torch_mma_backend.passes.lower import rewrite
 from torch_mma_backend.runtime.spec import Spec
 
 STEPS = [torch.mm, torch.mm, torch.add, torch.mul, lambda a, b: a.relu(), lambda a, b: a.permute(1, 0), torch.atan2]

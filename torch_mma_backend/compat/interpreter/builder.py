@@ -1,20 +1,20 @@
 """The operations of Triton's interpreter, corrected to give a GPU's results."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partialmethod
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton._C.libtriton import ir
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from torch_mma_backend.compat.interpreter import instructions, numerics
-from torch_mma_backend.compat.interpreter.memory import CheckedMemory
+from torch_mma_backend.compat.interpreter import numerics
 from torch_mma_backend.compat.interpreter.numerics import STORAGE, decode, encode, to_float64
 from torch_mma_backend.errors import MmaError
 
@@ -23,6 +23,62 @@ Operation = Callable[..., np.ndarray]
 _FORMATS_ARE_CONSTEXPRS = not hasattr(InterpreterBuilder, "create_dot_scaled")  # Triton 3.6
 # Above this many multiplications OpenBLAS starts threads, which only spin on something as small as a tile.
 _ONE_THREAD = 1 << 18
+
+
+class CheckedMemory:
+    """The storages that one launch may touch. Loads and stores are made in place, and checked against them."""
+
+    def __init__(self) -> None:
+        self._spans: list[tuple[int, int]] = []
+        self._views: dict[tuple[int, int, np.dtype], np.ndarray] = {}
+
+    def add(self, tensor: torch.Tensor) -> None:
+        if not tensor.is_cpu:
+            raise MmaError(f"Triton's interpreter takes CPU tensors, not one on {tensor.device}.")
+        storage = tensor.untyped_storage()
+        self._spans.append((storage.data_ptr(), storage.nbytes()))
+
+    def load(self, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        result = np.empty(addresses.shape, dtype)
+        for view, indices, lanes in self._locate(addresses, dtype, "load"):
+            if lanes is None:
+                return view.take(indices)
+            result[lanes] = view.take(indices)
+        return result
+
+    def store(self, addresses: np.ndarray, values: np.ndarray) -> None:
+        for view, indices, lanes in self._locate(addresses, values.dtype, "store"):
+            view[indices] = values if lanes is None else values[lanes]
+
+    def _locate(
+        self, addresses: np.ndarray, dtype: np.dtype, access: str
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | None]]:
+        """Yield, for each storage that is touched, its elements, the indices, and which lanes (None for all)."""
+        width, left = dtype.itemsize, None
+        while addresses.size and (left is None or left.any()):
+            first = addresses.item(0 if left is None else int(left.argmax()))
+            span = next((s for s in self._spans if s[0] <= first <= s[0] + s[1] - width), None)
+            if span is None or (first - span[0]) % width:
+                problem = "is misaligned" if span else "lies outside every argument's storage"
+                raise MmaError(f"An unmasked {width}-byte {access} at {first:#x} {problem}.")
+            view = self._view(*span, dtype)
+            # An address below the storage wraps to a huge index, so one comparison checks both ends.
+            indices = addresses - np.uint64(span[0])
+            indices >>= width.bit_length() - 1
+            if left is None and indices.max() < view.size:
+                yield view, indices.view(np.int64), None
+                return
+            inside = indices < view.size
+            lanes, left = (inside, ~inside) if left is None else (inside & left, left & ~inside)
+            yield view, indices[lanes].view(np.int64), lanes
+
+    def _view(self, start: int, size: int, dtype: np.dtype) -> np.ndarray:
+        key = (start, size, dtype)
+        if key not in self._views:
+            shape = (size // dtype.itemsize,)
+            interface = {"data": (start, False), "shape": shape, "typestr": dtype.str, "version": 3}
+            self._views[key] = np.asarray(SimpleNamespace(__array_interface__=interface))
+        return self._views[key]
 
 
 def _values(handle: TensorHandle) -> np.ndarray:
@@ -38,7 +94,7 @@ def _rounded(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
 
 
 def _broadcast(data: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """np.broadcast_to between equal ranks, at a fraction of its fixed cost."""
+    """Do what np.broadcast_to does between equal ranks, at a fraction of its fixed cost."""
     if not data.flags.c_contiguous:
         return np.broadcast_to(data, shape)
     strides = [0 if size == 1 else stride for size, stride in zip(data.shape, data.strides, strict=True)]
@@ -128,7 +184,7 @@ class Operations(InterpreterBuilder):
 
     @staticmethod
     def _scaled(x: TensorHandle, scale: TensorHandle | None, kind: object, along_k: bool) -> np.ndarray:
-        """The values of an operand whose last axis is K."""
+        """Return the values of an operand whose last axis is K."""
         packed = kind == ir.ScaleDotElemTypeTY.E2M1
         values = numerics.unpack_e2m1(x.data, -1 if along_k else -2) if packed else _wide(x)
         if scale is None:
@@ -212,14 +268,14 @@ class Operations(InterpreterBuilder):
         elif text.startswith("wgmma.wait_group"):  # here every dot has ended when it returns
             data = np.zeros(1, np.int32)
         else:
-            data = instructions.execute(text, [each.data for each in operands])
+            data = numerics.execute(text, [operand.data for operand in operands])
         result = TensorHandle(data, tl.int32)
         return SimpleNamespace(get_result=lambda _: result)
 
     def create_extern_elementwise(
         self, library: str, path: str, symbol: str, operands: Any, *_: object
     ) -> TensorHandle:
-        return TensorHandle(instructions.execute(symbol, [each.data for each in operands]), tl.int32)
+        return TensorHandle(numerics.execute(symbol, [operand.data for operand in operands]), tl.int32)
 
     def create_assume(self, condition: TensorHandle) -> None:
         if not condition.data.all():

@@ -17,7 +17,7 @@ from torch_mma_backend.compat.interpreter.builder import SEMANTIC
 from torch_mma_backend.compat.interpreter.numerics import AS_BITS, LIBDEVICE, STORAGE, encode
 from torch_mma_backend.errors import MmaError
 
-from ..syntax import parse
+from ..gate import parse
 
 Function = Callable[..., Any]
 Patch = tuple[object, str, object]
@@ -49,14 +49,14 @@ def _static_range(arg1: Any, arg2: Any = None, step: Any = None) -> range:
 
 
 def _range(arg1: Any, arg2: Any = None, step: Any = None, *_: object, **__: object) -> Iterator[tl.tensor]:
-    """A run-time loop. Its variable is a Triton scalar as wide as the widest bound."""
+    """Iterate as a run-time loop does, whose variable is a Triton scalar as wide as the widest bound."""
     types = [SEMANTIC.to_tensor(x).dtype for x in (arg1, arg2, step) if _unwrap(x) is not None]
     dtype = reduce(SEMANTIC.integer_promote_impl, types, tl.int32)
     return (scalar(i, dtype) for i in _static_range(arg1, arg2, step))
 
 
 def _assigned(value: Any) -> Any:
-    """A plain assignment makes a run-time value of a number."""
+    """Make a run-time value of a number, as a plain assignment does."""
     if isinstance(value, tl.tensor):
         return value
     if type(value) is tuple:
@@ -119,7 +119,7 @@ class _Rewriter(ast.NodeTransformer):
 
 
 def as_python(kernel: JITFunction) -> Function:
-    """The function to run in place of a kernel or a helper. It shares the original's globals."""
+    """Return the function to run in place of a kernel or a helper. It shares the original's globals."""
     if (function := kernel.__dict__.get("_mma_interpreted")) is not None:
         return function
     original = kernel.fn
@@ -129,7 +129,7 @@ def as_python(kernel: JITFunction) -> Function:
         parameter.annotation = None
     cells = zip(original.__code__.co_freevars, original.__closure__ or (), strict=True)
     scope = {name: value for name, value in _SCOPE.items() if name not in original.__globals__}
-    scope |= {name: _bound(each) for name, each in original.__globals__.items() if tl.core.is_builtin(each)}
+    scope |= {name: _bound(value) for name, value in original.__globals__.items() if tl.core.is_builtin(value)}
     scope |= {name: cell.cell_contents for name, cell in cells}
     # An enclosing function supplies our names without adding them to the kernel's module.
     name, definition.name = definition.name, "_mma_function"
@@ -175,9 +175,11 @@ def _reduce(input: Any, axis: Any, combine_fn: JITFunction, keep_dims: Any = Fal
 
 
 def _scan(input: Any, axis: Any, combine_fn: JITFunction, reverse: Any = False, **_: object) -> Any:
-    """Each step combines every lane with the one twice as far back as in the step before."""
+    """Scan in steps, each of which combines every lane with the one twice as far back as in the step before."""
     inputs = [input] if isinstance(input, tl.tensor) else list(input)
-    axis, order, distance = _unwrap(axis), -1 if reverse else 1, 1
+    axis = _unwrap(axis)
+    order = -1 if reverse else 1
+    distance = 1
     parts = [np.moveaxis(x.handle.data, axis, 0)[::order] for x in inputs]
     while distance < len(parts[0]):
         combined = _combine(combine_fn, inputs, [np.roll(part, distance, 0) for part in parts], parts)
@@ -206,7 +208,7 @@ def _static_assert(cond: Any, msg: Any = "") -> None:
 
 
 def _multiple_of(input: Any, values: Any) -> Any:
-    """A hint to the compiler. A false one gives wrong results on a GPU, so check it where that is simple."""
+    """Check the hint where that is simple, since a false one gives wrong results on a GPU."""
     is_scalar = isinstance(input, tl.tensor) and not input.type.is_block()
     if is_scalar and isinstance(step := _unwrap(values), int) and input.handle.data.item() % step:
         raise MmaError(f"tl.multiple_of promised a multiple of {step}, not {input.handle.data.item()}.")
@@ -248,7 +250,9 @@ def _memoised_constructors() -> list[Patch]:
     def init_tensor(self: Any, handle: TensorHandle, type: tl.dtype) -> None:
         sizes = getattr(type, "_mma_sizes", None) if type.is_block() else ()
         if sizes in shapes:
-            self.handle, self.type, self.dtype = handle, type, type.scalar
+            self.handle = handle
+            self.type = type
+            self.dtype = type.scalar
             self.shape, self.numel = shapes[sizes]
             return
         tensor_init(self, handle, type)
@@ -260,7 +264,7 @@ def _memoised_constructors() -> list[Patch]:
 
 @cache
 def patches() -> list[Patch]:
-    """Every attribute to replace while a kernel runs. Call it first while none is replaced."""
+    """Return every attribute to replace while a kernel runs. Call it first while none is replaced."""
     found: list[Patch] = [(JITFunction, "__call__", _call_helper), *_memoised_constructors()]
     for owner in (tl, tl.core, tl.math, tl.tensor, tl.core.tensor_descriptor_base):
         for name, member in vars(owner).items():

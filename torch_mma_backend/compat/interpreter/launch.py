@@ -1,10 +1,12 @@
-"""One interpreted launch: Triton is patched for as long as it lasts."""
+"""One interpreted launch, for which Triton is patched, and the order in which its programs run."""
 
+import random
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,12 +17,12 @@ from triton.runtime.jit import JITFunction, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_mma_backend.compat.gate import interpreting
-from torch_mma_backend.compat.interpreter.builder import BUILDER
+from torch_mma_backend.compat.interpreter.builder import BUILDER, CheckedMemory
 from torch_mma_backend.compat.interpreter.language import as_python, patches, scalar
-from torch_mma_backend.compat.interpreter.memory import CheckedMemory
 from torch_mma_backend.errors import MmaError
 
 _ABSENT = object()
+_start_program = type(BUILDER).set_grid_idx  # Triton's own, so that one shuffle can be nested in another
 
 
 def interpret(
@@ -112,3 +114,16 @@ def _argument(value: Any, kind: str) -> Any:
 @cache
 def _dtype(kind: str) -> tl.dtype:
     return tl.str_to_ty(kind, None)
+
+
+def shuffled_programs() -> AbstractContextManager[Any]:
+    """Run each launch's programs in a random order, as a GPU may. The orders are the same in every run."""
+    generator = random.Random(0)
+    order: list[int] = []
+
+    def start_another(builder: Any, x: int, y: int, z: int) -> None:
+        if x == y == z == 0:
+            order[:] = generator.sample(range(builder.grid_dim[0]), builder.grid_dim[0])
+        _start_program(builder, order[x], y, z)
+
+    return mock.patch.object(type(BUILDER), "set_grid_idx", start_another)

@@ -1,7 +1,7 @@
-"""Number formats and arithmetic that numpy lacks. bf16 and fp8 arrays hold bits, as in Triton."""
+"""Number formats, arithmetic and instructions that numpy lacks. bf16 and fp8 arrays hold bits, as in Triton."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -26,14 +26,14 @@ _E8M0 = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)
 
 @cache
 def _table(name: str) -> np.ndarray:
-    """The value of every bit pattern of fp16 or an fp8 type."""
+    """Return the value of every bit pattern of fp16 or an fp8 type."""
     if name == "fp16":
         return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
     return torch.from_numpy(np.arange(256, dtype=np.uint8)).view(_FP8[name]).float().numpy()
 
 
 def decode(data: np.ndarray, name: str) -> np.ndarray:
-    """The values of an array, in a type that numpy computes with."""
+    """Return the values of an array, in a type that numpy computes with."""
     if name == "bf16":
         return np.left_shift(data, 16, dtype=np.uint32).view(np.float32)
     return _table(name).take(data) if name in _FP8 else data
@@ -64,7 +64,7 @@ def encode_toward_zero(values: np.ndarray, name: str) -> np.ndarray:
 
 
 def _round_to_odd(values: np.ndarray) -> np.ndarray:
-    """float32 whose last bit records what was lost, so that rounding it again is like rounding once."""
+    """Round to a float32 whose last bit records what was lost, so that rounding it again is like rounding once."""
     single = values.astype(np.float32, copy=False)
     if values.dtype == np.float32 or values.itemsize < 4:
         return single
@@ -78,13 +78,13 @@ def to_tf32(values: np.ndarray) -> np.ndarray:
 
 
 def nearest_tf32(values: np.ndarray) -> np.ndarray:
-    """As TMA rounds, with ties to even. A matrix instruction truncates."""
+    """Round as TMA does, with ties to even. A matrix instruction truncates."""
     bits = values.view(np.uint32)
     return np.where(np.isnan(values), values, to_tf32(bits + 0xFFF + (bits >> 13 & 1)))
 
 
 def unpack_e2m1(data: np.ndarray, axis: int) -> np.ndarray:
-    """Two values from each byte along a negative axis, the low half first."""
+    """Return two values from each byte along a negative axis, the low half first."""
     shape = list(data.shape)
     shape[axis] *= 2
     return _E2M1.take(np.stack([data & 15, data >> 4], axis=axis).reshape(shape))
@@ -95,7 +95,7 @@ def decode_e8m0(data: np.ndarray) -> np.ndarray:
 
 
 def fma64(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
-    """x * y + z in float64, with the rounding errors of the product and of the sum added back."""
+    """Return x * y + z in float64, with the rounding errors of the product and of the sum added back."""
     (x_high, x_low), (y_high, y_low) = _halves(x), _halves(y)
     product = x * y
     product_error = x_high * y_high - product + x_high * y_low + x_low * y_high + x_low * y_low
@@ -129,3 +129,37 @@ LIBDEVICE: dict[str, Callable[..., np.ndarray]] = {
     "erfc": _from_torch(torch.erfc),
     "rsqrt": lambda values: 1 / np.sqrt(values),
 }
+
+
+def _packed_fma(kind: str, *registers: np.ndarray) -> np.ndarray:
+    a, b, c = (to_float64(register.view(STORAGE[kind]), kind) for register in registers)
+    return encode(a * b + c, kind).view(np.uint32)
+
+
+def _permute(bits: int, low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndarray:
+    """Pick one of eight bytes for each `bits` of the selector. Higher values mean other things, which we don't use."""
+    both, result = high.astype(np.uint64) << np.uint64(32) | low, np.zeros_like(low)
+    for i in range(4):
+        source = selector >> i * bits & (1 << bits) - 1
+        if source.max() > 7:
+            raise NotImplementedError("The interpreter can't run a byte permute with a selector above 7.")
+        result |= (both >> (8 * source).astype(np.uint64) & np.uint64(255)).astype(np.uint32) << 8 * i
+    return result
+
+
+_INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "": lambda value: value,
+    "fma.rn.f16x2 $0, $1, $2, $3;": partial(_packed_fma, "fp16"),
+    "fma.rn.bf16x2 $0, $1, $2, $3;": partial(_packed_fma, "bf16"),
+    "lop3.b32 $0, $1, $2, $3, 0xea;": lambda a, b, c: a & b | c,
+    "prmt.b32 $0, $1, $2, $3;": partial(_permute, 4),
+    "llvm.amdgcn.perm": lambda high, low, selector: _permute(8, low, high, selector),
+}
+
+
+def execute(instruction: str, operands: list[np.ndarray]) -> np.ndarray:
+    """Run one instruction that our kernels name, in PTX or as an LLVM intrinsic, on 32-bit registers."""
+    if instruction not in _INSTRUCTIONS:
+        raise NotImplementedError(f"The interpreter can't run the instruction {instruction!r}.")
+    registers = (np.ascontiguousarray(operand).view(np.uint32) for operand in operands)
+    return _INSTRUCTIONS[instruction](*registers).view(np.int32)

@@ -22,7 +22,7 @@ from ...ir.indexing import IndexMap
 from ...ir.program import Memory
 from ...targets import lookup
 from ..graph.scope import Scope
-from .library import LIBRARY
+from .region import LIBRARY
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,9 @@ def encoding_of(tag: str) -> Encoding:
 LIBRARY.define("set_encoding(Tensor x, str tag) -> Tensor")
 LIBRARY.define("unset_encoding(Tensor packed, str tag, SymInt rows, SymInt columns, Tensor? after) -> Tensor")
 LIBRARY.define("hold(Tensor x, Tensor after) -> Tensor")
-SET, UNSET, HOLD = (
-    torch.ops.mma.set_encoding.default,
-    torch.ops.mma.unset_encoding.default,
-    torch.ops.mma.hold.default,
-)
+SET = torch.ops.mma.set_encoding.default
+UNSET = torch.ops.mma.unset_encoding.default
+HOLD = torch.ops.mma.hold.default
 
 
 def _unset(packed: torch.Tensor, tag: str, rows: int, columns: int, after: torch.Tensor | None) -> torch.Tensor:
@@ -66,13 +64,13 @@ def _unset_fake(packed: torch.Tensor, tag: str, rows: int, columns: int, after: 
 
 
 def _dense(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """With explicit strides, so that nothing asks whether a count of tiles is 1."""
+    """Make an empty tensor with explicit strides, so that nothing asks whether a count of tiles is 1."""
     strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
     return torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
 
 
 def _weights(encoding: Encoding) -> list[tuple[int, int]]:
-    """For each factor of `expanded`: its axis of the tile, and what one step of it is worth there."""
+    """Return, for each factor of `expanded`, its axis of the tile and what one step of it is worth there."""
     found, left = [], math.prod(encoding.inner_tiles)
     for factor in encoding.expanded:
         axis = int(left <= encoding.inner_tiles[1])
@@ -101,7 +99,7 @@ def _lower_unset(packed: Any, tag: str, *unused: object) -> Any:
         at = [index[dim - 2] for dim in encoding.inner_dims]
         factors = zip(_weights(encoding), encoding.expanded, strict=True)
         inner = [ModularIndexing(at[axis], weight, size) for (axis, weight), size in factors]
-        outer = (FloorDiv(each, tile) for each, tile in zip(at, encoding.inner_tiles, strict=True))
+        outer = (FloorDiv(position, tile) for position, tile in zip(at, encoding.inner_tiles, strict=True))
         return [*index[:-2], *outer, *(inner[place] for place in encoding.order)]
 
     return lowering.rearrange(packed, source)
@@ -118,15 +116,14 @@ lowering.register(UNSET, _lower_unset)
 
 
 def packed_load(node: Node, index_map: IndexMap, scope: Scope) -> Memory | None:
-    """The tiles behind an `unset_encoding`, if a kernel can read an operand from them."""
+    """Return the tiles behind an `unset_encoding`, if a kernel can read an operand from them."""
     if node.target is not UNSET or _request(node).role == "acc":
         return None
-    assert isinstance(node.args[0], Node)
-    return _tiles(node.args[0], node, index_map, scope)
+    return _tiles(node.all_input_nodes[0], node, index_map, scope)
 
 
 def packed_store(node: Node, index_map: IndexMap, scope: Scope) -> Memory | None:
-    """The tiles of a `set_encoding`, if a kernel can write its result as them."""
+    """Return the tiles of a `set_encoding`, if a kernel can write its result as them."""
     return _tiles(node, node, index_map, scope) if node.target is SET and _request(node).role == "acc" else None
 
 
@@ -135,7 +132,9 @@ def _request(node: Node) -> Request:
 
 
 def _tiles(packed: Node, tagged: Node, index_map: IndexMap, scope: Scope) -> Memory | None:
-    encoding, role, batch = encoding_of(str(tagged.args[1])), _request(tagged).role, len(index_map) - 2
+    encoding = encoding_of(str(tagged.args[1]))
+    role = _request(tagged).role
+    batch = len(index_map) - 2
     axes = {"lhs": "mk", "acc": "mn"}.get(role, "kn")
     grain = max(8 // (_request(tagged).bits or 8), 1)
     for dimension in index_map[batch:]:

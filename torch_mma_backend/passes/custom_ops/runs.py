@@ -2,7 +2,7 @@
 
 import torch
 
-from .library import LIBRARY
+from .region import LIBRARY
 
 # One result for each `run` positions along `dim`. "argmax" and "argmin" count from the start of the run, and
 # "exp_sum" is the sum of `exp(x - shift)`, where the shift is the run's maximum, or 0 if that is infinite.
@@ -24,7 +24,7 @@ def _fake_top(x: torch.Tensor, dim: int, count: int, largest: bool, positions: b
 
 
 def _fake(x: torch.Tensor, dim: int, run: int, kind: str) -> torch.Tensor:
-    """The runs are contiguous, so that what combines them is an inner reduction."""
+    """Lay the runs out contiguously, so that what combines them is an inner reduction."""
     others = [size for i, size in enumerate(x.shape) if i != dim]
     dtype = torch.uint8 if kind.startswith("arg") else x.dtype
     return x.new_empty([*others, (x.shape[dim] + run - 1) // run], dtype=dtype).movedim(-1, dim)

@@ -10,5 +10,5 @@ group.py      grows the fusion group, all that the kernel could compute: its mem
 translate.py  turns `add` and `relu` into operations of the epilogue
 cut.py        chooses the members that the kernel writes, here `relu`, and leaves any others to Inductor
 
-A side input is a tensor that the epilogue loads, as `b` is.
+A side input is a tensor that the epilogue loads, as `b` is. Afterwards, back_to_back.py joins regions.
 """

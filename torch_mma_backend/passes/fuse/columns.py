@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from ...ir.indexing import Access, IndexMap, reshape
+from ...ir.indexing import Access, IndexMap
 from ...ir.pairs import half_of, paired
 from ...ir.program import Memory
 from ...ir.sizes import is_static
-from ..graph.nodes import RESHAPES, aten_name, fake, permutation, viewed
-from ..graph.pieces import piece_of
+from ..graph.nodes import fake, viewed
 from ..graph.scope import Scope
+from ..graph.views import piece_of, view_index_map
 from .seeds import Seed
 
 
@@ -28,9 +28,9 @@ class Columns:
 
     @staticmethod
     def all_of(seed: Seed, scope: Scope) -> "Columns":
-        node, index_map = seed.contraction.node, seed.contraction.result
-        memory = Memory(scope.name(node), Access.of(index_map, scope.strides(node)))
-        return Columns((seed,), (memory,), {node: index_map})
+        index_map = seed.contraction.result
+        memory = Memory(scope.name(seed.contraction.node), Access.of(index_map, scope.strides(seed.contraction.node)))
+        return Columns((seed,), (memory,), {seed.contraction.node: index_map})
 
     @property
     def node(self) -> Node:
@@ -40,17 +40,14 @@ class Columns:
         (seed,), (memory,) = self.seeds, self.memories
         if not is_static(seed.n) or seed.n < 4:
             return None
-        seeds = tuple(each for half in range(2) if (each := seed.half(gap, half)))
+        seeds = tuple(part for half in range(2) if (part := seed.half(gap, half)))
         memories = tuple(moved for half in range(2) if (moved := half_of(memory, gap, half)))
         views = {view: pairs for view, index_map in self.views.items() if (pairs := paired(index_map, gap))}
-        return (
-            Columns(seeds, memories, views)
-            if (len(seeds), len(memories), len(views)) == (2, 2, len(self.views))
-            else None
-        )
+        is_whole = (len(seeds), len(memories), len(views)) == (2, 2, len(self.views))
+        return Columns(seeds, memories, views) if is_whole else None
 
     def ranges(self, scope: Scope) -> list["Columns"]:
-        """Q, K and V, if they are cut from this product. Empty unless all its users take ranges that make it up."""
+        """Return the ranges, such as Q, K and V, that the product's users cut it into, if those make up all of it."""
         (seed,), (memory,) = self.seeds, self.memories
         cuts: dict[tuple[int, int], dict[Node, IndexMap]] = {}
         for found in _cuts(self.node, seed.contraction.result, scope):
@@ -58,7 +55,7 @@ class Columns:
                 return []
             start, end, view, index_map = found
             cuts.setdefault((start, end), {})[view] = index_map
-        starts, ends = ([each[side] for each in sorted(cuts)] for side in range(2))
+        starts, ends = ([cut[side] for cut in sorted(cuts)] for side in range(2))
         if len(cuts) < 2 or [*starts, seed.n] != [0, *ends]:
             return []
         ranges = []
@@ -70,20 +67,12 @@ class Columns:
         return ranges
 
 
-def index_map_of(view: Node, index_map: IndexMap, scope: Scope) -> IndexMap | None:
-    """Of a view that keeps every element, from its source's."""
-    name = aten_name(view)
-    if name == "permute":
-        return tuple(index_map[dim] for dim in permutation(view))
-    return reshape(index_map, scope.shape(view)) if name in (*RESHAPES, "expand") else None
-
-
 def _cuts(node: Node, index_map: IndexMap, scope: Scope) -> Iterator[tuple[int, int, Node, IndexMap] | None]:
-    """Each view that is a range of columns, with its start, its end and its index map; None for any other use."""
+    """Yield the start, the end, the view and the index map of each range of columns, and None for any other use."""
     for user in scope.flow.users(node):
         if viewed(user) is not node or "unbacked_bindings" in user.meta:
             yield None
-        elif (beyond := index_map_of(user, index_map, scope)) is not None:
+        elif (beyond := view_index_map(user, index_map, scope.symbols)) is not None:
             yield from _cuts(user, beyond, scope)
         else:
             views = scope.flow.users(user) if isinstance(fake(user), list | tuple) else [user]
@@ -100,7 +89,7 @@ def _range(view: Node, index_map: IndexMap) -> tuple[int, int, Node, IndexMap] |
     within = (replace(outer, extent=piece.length),) if piece.length > 1 else ()
     width = piece.length * outer.step
     own = tuple(
-        tuple(replace(each, leading=each.step * each.extent == width) if each.axis == "n" else each for each in dim)
+        tuple(replace(sub, leading=sub.step * sub.extent == width) if sub.axis == "n" else sub for sub in dim)
         for dim in piece.of_view(index_map, within)
     )
     return piece.start * outer.step, piece.start * outer.step + width, view, own

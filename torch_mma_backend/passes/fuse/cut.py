@@ -1,27 +1,202 @@
 """Decides where a fusion group's kernel ends: which members it writes, for others to go on from.
 
 The products alone are always a choice, and are what Inductor would do. No other cut is taken if the whole graph would
-then launch more or move more. `cut_cost.py` counts that, and this file proposes the few cuts that are worth counting.
+then launch more or move more. `CutCost` counts that, and `choose_cut` proposes the few cuts that are worth counting.
 """
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import networkx
 from torch.fx import Node
 
+from ...analysis.problem import LAUNCH
+from ...analysis.addressing import waste
+from ...ir import guesses
 from ...ir.dtype import DType
 from ...ir.program import Builder, Op, Program
 from ...ir.region import Section
-from ..graph.nodes import BAND
-from .cut_cost import CutCost
-from .group import FusionGroup
-from .runs import is_reduction
+from ...ir.sizes import Size, evaluate, prod, symbols_of, typical
+from ..graph.dataflow import needs_values
+from ..graph.destinations import beneath_views, fits_input, fits_slice
+from ..graph.nodes import BAND, fake, needs_memory
+from .group import FusionGroup, Member
+from .reductions import is_reduction
 
+_MOST_USERS = 64  # that are searched for. Each step of an unrolled loop may use one bias, and would search them all.
 _MAX_STORES = 6
+
+
+@dataclass(frozen=True)
+class CutTraffic:
+    launches: int  # of Inductor's kernels
+    bytes: float
+    seconds: float  # of the launches, and of the sectors that hold those bytes
+
+
+@dataclass(frozen=True)
+class InductorLoop:
+    """A pointwise or reduction loop of Inductor's, not a K loop: `user` reads this `share` of a member's elements."""
+
+    member: Node
+    user: Node
+    share: float = 1
+
+
+@dataclass
+class _Kernel:
+    """One of Inductor's kernels. It fuses the loops that read the same tensor and have one `Dataflow.stage`."""
+
+    stage: int
+    users: set[Node]
+    reads: dict[Node, float] = field(default_factory=dict)  # the share of each
+
+
+class CutCost:
+    """What the whole graph moves and launches, if a fusion group's kernel writes a given set of its members.
+
+    Inductor computes the rest from those, and may compute a member that the kernel computes too. In
+
+        s = (a @ b).float();  p = s.sigmoid();  return p.bfloat16() @ c, (p * s).sum()
+
+    the kernel can write the product and `p.bfloat16()`, 2 bytes each, and the sum's loop then recomputes `s` and `p`.
+    Only what differs between cuts is counted, so operands and the results of Inductor's own loops are left out.
+    `wanted` are the members that must end up in memory, whoever writes them. `loops` are all other uses.
+    """
+
+    def __init__(self, group: FusionGroup) -> None:
+        self.group = group
+        self.members = group.members
+        self.flow = group.flow
+        self.target = group.seeds[0].contraction.target
+        self.bytes = {node: self._bytes_of(node, member.elements) for node, member in self.members.items()}
+        self.sectors = {node: self.bytes[node] * _waste(node, member) for node, member in self.members.items()}
+        for node, memory in dict.fromkeys(group.side_memories()):
+            size = fake(node).itemsize * _estimate(prod(term.subaxis.extent for term in memory.access.terms))
+            sectors = size * waste(memory, fake(node).itemsize, "mn")
+            self.bytes[node] = min(self.bytes.get(node, 0) + size, self._bytes_of(node))
+            self.sectors[node] = self.sectors.get(node, 0) + sectors
+        self.inside = {*self.members, *(node for node, _ in group.reader.computed)}
+        self.wanted: dict[Node, None] = {}
+        self.loops: list[InductorLoop] = []
+        for node in self.members:
+            for view, user in group.uses(node):
+                if user in self.members:
+                    continue
+                if needs_memory(user) or (beneath_views(view) is node and self._lands_in(view, user)):
+                    self.wanted[node] = None
+                else:
+                    self.loops.append(InductorLoop(node, user, min(self._bytes_of(view) / max(self.bytes[node], 1), 1)))
+
+    def is_forced(self, side_input: Node) -> bool:
+        """Whether Inductor would write it only so that our kernel can load it."""
+        return not self.flow.is_realized(side_input) and not self.flow.is_written(side_input)
+
+    def kept(self, written: Iterable[Node]) -> list[Node]:
+        """Return the members that the kernel computes in order to write these."""
+        found = set(written)
+        for node in reversed(self.members):
+            if node in found:
+                found.update(self.members[node].parents)
+        return [node for node, member in self.members.items() if node in found or not member.parents]
+
+    def side_inputs(self, kept: Iterable[Node]) -> set[Node]:
+        return {side for node in kept for side in self.members[node].side_inputs}
+
+    def completed(self, offered: Set[Node]) -> list[Node]:
+        """Return the `offered` members that anyone would read, and any product that Inductor would then need."""
+        read = {tensor for loop in self._loops(offered) for tensor in self._reads(loop, offered)}
+        return [
+            node
+            for node, member in self.members.items()
+            if (node in offered or not member.parents) and (node in read or node in self.wanted)
+        ]
+
+    def traffic(self, written: list[Node]) -> CutTraffic:
+        inside, loaded = set(written), self.side_inputs(self.kept(written))
+        forced = [side for side in loaded if self.is_forced(side)]
+        kernels = self._kernels(inside)
+        theirs = sum(self.bytes[tensor] for tensor in (*forced, *(self.wanted.keys() - inside)))
+        for kernel in kernels:
+            reads = (read for read in kernel.reads.items() if not self._is_free(read[0], kernel.stage))
+            theirs += sum(self.bytes[node] * share for node, share in reads)
+        moved, sectors = (
+            theirs + sum(sizes[tensor] for tensor in (*written, *loaded)) for sizes in (self.bytes, self.sectors)
+        )
+        launches = len(kernels) + len(forced)
+        return CutTraffic(launches, moved, launches * LAUNCH + sectors / self.target.bandwidth)
+
+    def _lands_in(self, view: Node, user: Node) -> bool:
+        """Whether the user is a copy that `place` will spare."""
+        scope = self.group.scope
+        readers = {node for node in self.inside if node not in self.members or self.members[node].parents}
+        if fits_input(view, user, self.group.anchor, readers, scope):
+            return True
+        return fits_slice(view, user, scope) and self.flow.is_written(user)
+
+    def _loops(self, written: Set[Node]) -> list[InductorLoop]:
+        return [*self.loops, *(InductorLoop(node, node) for node in self.wanted if node not in written)]
+
+    def _reads(self, loop: InductorLoop, written: Set[Node]) -> set[Node]:
+        """Return the tensors from which Inductor computes the loop's member."""
+        reads = set()
+        seen = set()
+        pending = [loop.member]
+        stage = self.flow.stage(loop.user)
+        while pending:
+            if (node := pending.pop()) in seen:
+                continue
+            seen.add(node)
+            member = self.members[node]
+            if node in written or not member.parents or (node in self.wanted and self.flow.stage(node) < stage):
+                reads.add(node)
+            else:
+                reads.update(member.side_inputs)
+                pending += member.parents
+        return reads
+
+    def _kernels(self, written: Set[Node]) -> list[_Kernel]:
+        kernels: list[_Kernel] = []
+        for loop in self._loops(written):
+            reads = dict.fromkeys(self._reads(loop, written), loop.share)
+            joined = _Kernel(self.flow.stage(loop.user), {loop.user}, reads)
+            for other in [kernel for kernel in kernels if kernel.stage == joined.stage]:
+                if loop.user in other.users or not reads.keys().isdisjoint(other.reads):
+                    kernels.remove(other)
+                    joined.users |= other.users
+                    joined.reads = {
+                        node: min(joined.reads.get(node, 0) + other.reads.get(node, 0), 1)
+                        for node in (*joined.reads, *other.reads)
+                    }
+            kernels.append(joined)
+        return kernels
+
+    def _is_free(self, tensor: Node, stage: int) -> bool:
+        """Whether a loop of Inductor's has a side input at no cost: it computes it, or reads it for another user."""
+        if tensor in self.members:
+            return False
+        if len(self.flow.users(tensor)) > _MOST_USERS:
+            return self.is_forced(tensor)
+        others = (user for user in self.flow.consumers(tensor) if user not in self.inside and not needs_memory(user))
+        return self.is_forced(tensor) or any(
+            self.flow.stage(user) == stage and needs_values(user, tensor) for user in others
+        )
+
+    def _bytes_of(self, node: Node, elements: Size | None = None) -> float:
+        return fake(node).itemsize * _estimate(prod(self.group.scope.shape(node)) if elements is None else elements)
+
+
+def _waste(node: Node, member: Member) -> float:
+    """Return how many times its bytes a member's sectors take. The halves of a pair fill each other's sectors."""
+    most = max(waste(store.memory, fake(node).itemsize, "mn") for store in member.stores)
+    return max(most / len(member.stores), 1)
+
+
+def _estimate(size: Size) -> int:
+    return evaluate(size, {symbol.name: typical(symbol, guesses.EPILOGUE_SIDE) for symbol in symbols_of([size])})
 
 
 @dataclass(frozen=True)
@@ -35,10 +210,10 @@ def choose_cut(group: FusionGroup) -> Cut:
     members, cost = group.members, CutCost(group)
     # Nothing but the product's own kernel can write packed tiles, or reduce the runs within a tile.
     # An update spares a kernel, or the inverse of a permutation.
-    special = {node for node, each in members.items() if is_reduction(node) or each.update}
+    special = {node for node, member in members.items() if is_reduction(node) or member.update}
     # Inductor would add up the bands' sums in one loop, and hold them all until then.
     special |= {node for node in members if any(_is_in_later_band(user, node) for user in group.flow.users(node))}
-    required = special | {node for node, each in members.items() if any(s.memory.tiles for s in each.stores)}
+    required = special | {node for node, member in members.items() if any(s.memory.tiles for s in member.stores)}
     cost.wanted |= dict.fromkeys(required)
     cost.loops = [loop for loop in cost.loops if loop.member not in required]
     bare = cost.completed(required)
@@ -47,9 +222,9 @@ def choose_cut(group: FusionGroup) -> Cut:
     before = counted[tuple(bare)]
 
     def rank(cut: tuple[Node, ...]) -> tuple[float, int, int]:
-        """The fastest cut. Of equals, the one that loads the fewest large side inputs, then the one that fuses most."""
-        kept, tile = cost.kept(cut), min(cost.bytes[node] for node, each in members.items() if not each.parents) / 8
-        return counted[cut].seconds, sum(cost.bytes[each] > tile for each in cost.side_inputs(kept)), -len(kept)
+        """Rank the fastest cut first, then the one with the fewest large side inputs, then the one that fuses most."""
+        kept, tile = cost.kept(cut), min(cost.bytes[node] for node, member in members.items() if not member.parents) / 8
+        return counted[cut].seconds, sum(cost.bytes[side] > tile for side in cost.side_inputs(kept)), -len(kept)
 
     if group.scope.settings.options.batch_invariant:
         best = next((cut for cut in cuts if cut in counted), tuple(bare))  # the cost would depend on the rows
@@ -71,7 +246,7 @@ def _fits(written: Iterable[Node]) -> bool:
 
 
 def _proposals(cost: CutCost) -> Iterator[set[Node]]:
-    """Sets of members that the kernel might write. There are up to three:
+    """Yield sets of members that the kernel might write. There are up to three:
 
     1. every member that something outside the kernel uses;
     2. those that must end up in memory, and the cheapest from which Inductor can compute what its loops use;
@@ -83,10 +258,9 @@ def _proposals(cost: CutCost) -> Iterator[set[Node]]:
     members = cost.members
     cheap: set[Node] = set()
     for node, member in members.items():
-        strided = any(cost.sectors[each] > cost.bytes[each] for each in (node, *member.side_inputs))
-        if not member.parents or (
-            cheap >= {*member.parents} and not strided and not any(map(cost.is_forced, member.side_inputs))
-        ):
+        strided = any(cost.sectors[tensor] > cost.bytes[tensor] for tensor in (node, *member.side_inputs))
+        is_costly = strided or any(map(cost.is_forced, member.side_inputs))
+        if not member.parents or (cheap >= {*member.parents} and not is_costly):
             cheap.add(node)
     for allowed in (
         [list(members)] if len(cheap) == len(members) else [list(members), [n for n in members if n in cheap]]
@@ -104,7 +278,7 @@ def _proposals(cost: CutCost) -> Iterator[set[Node]]:
 
 def _read_by_loops(cost: CutCost, inside: Set[Node]) -> set[Node]:
     parents = (parent for node, member in cost.members.items() if node not in inside for parent in member.parents)
-    return {each for each in (*parents, *(loop.member for loop in cost.loops)) if each in inside}
+    return {member for member in (*parents, *(loop.member for loop in cost.loops)) if member in inside}
 
 
 def _escaping(cost: CutCost, inside: Set[Node]) -> set[Node]:
@@ -112,7 +286,7 @@ def _escaping(cost: CutCost, inside: Set[Node]) -> set[Node]:
 
 
 def _minimum_cut(cost: CutCost, inside: Set[Node], read: Set[Node], written: Set[Node]) -> set[Node]:
-    """The cheapest members from which Inductor can compute all of `read`. Those in `written` need only be read.
+    """Return the cheapest members from which Inductor can compute all of `read`. Those in `written` need only be read.
 
     Each member is two vertices, and the edge between them costs writing it and reading it back. The other edges are
     unlimited, so they can't be cut. For `(x @ w).float().square().sum(-1)` in bf16, with the bytes of each element:
@@ -140,7 +314,7 @@ def section_of(group: FusionGroup, cut: Cut) -> Section:
     rounding = group.seeds[0].contraction.types.result
     program, results, merged = fold_sums(*group.builder.finish(used), len(group.seeds), rounding)
     products = tuple(
-        replace(each, accumulator=merged[seed.product.accumulator]) for seed in group.seeds for each in seed.products
+        replace(part, accumulator=merged[seed.product.accumulator]) for seed in group.seeds for part in seed.products
     )
     places = dict(zip(used, results, strict=True))
     return Section(group.seeds[0].n, products, program, tuple(store.renumbered(places) for store in stores))
@@ -165,7 +339,7 @@ def fold_sums(
             source = bare[op.args[0]]
         if op.kind == "add" and all(arg in bare for arg in op.args) and op.dtype is bare[op.args[0]].dtype:
             source, other = (bare[arg] for arg in op.args)
-            merged = [source.index if each == other.index else each for each in merged]
+            merged = [source.index if accumulator == other.index else accumulator for accumulator in merged]
             values.append(builder.add(source))
         else:
             values.append(builder.add(replace(op, args=tuple(values[arg] for arg in op.args))))

@@ -9,17 +9,18 @@ import torch
 from torch.fx import Node
 
 from ...errors import Cause, Refusal
+from ...ir.printing import format_region
 from ...planning.coverage import claim
 from ...runtime.spec import Spec
 from ..custom_ops.region import REGION
-from ..failures import Failure, attempt
-from ..graph.liveness import never_read
+from ..graph.dataflow import never_read
 from ..graph.nodes import BAND, RECOMPUTED, aten_name, fake
 from ..graph.scope import Scope
+from ..running import Failure, attempt
 from ..settings import Settings
 from .regions import FusedRegion, Fuser
 
-_UNREAD = "the program never reads its values, so Inductor drops it"
+_UNREAD = Refusal(Cause.COST, "the program never reads its values, so Inductor drops it")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Refused:
     notes: tuple[str, ...] = ()
     fused: FusedRegion | None = None  # what it would have been, if only coverage refused it
 
+    @staticmethod
+    def for_failure(failure: Failure) -> "Refused":
+        return Refused(Refusal(Cause.STRUCTURE, failure.reason))
+
 
 @dataclass
 class Decisions:
@@ -50,31 +55,33 @@ class Decisions:
     claimed: dict[Node, Claimed] = field(default_factory=dict)  # by its call in the dataflow
     refused: dict[Node, Refused] = field(default_factory=dict)  # by its contraction
 
+    def __str__(self) -> str:
+        taken = [f"# {ours.fused.roots}\n{format_region(ours.fused.region)}" for ours in self.claimed.values()]
+        return "\n".join([*taken, *(f"# {node} is left: {left.refusal}" for node, left in self.refused.items())])
+
 
 def form_regions(scope: Scope, failed: Mapping[Node, Failure]) -> Decisions:
-    """In the graph's order. Each region sees the earlier ones in `scope.flow`, and the graph is left as it is.
+    """Form the regions in the graph's order. Each sees the earlier ones in `scope.flow`, and the graph stays as it is.
 
     The contractions in `failed` are those of regions that an earlier round formed, and that we then couldn't build.
     """
-    flow, decisions = scope.flow, Decisions()
-    flow.drop_dead_code()
+    decisions = Decisions()
+    scope.flow.drop_dead_code()
     fuser, unread = Fuser(scope), never_read(scope.graph)
-    for node in [each for each in fuser.pending if each in unread or each in failed]:
-        decisions.refused[node] = Refused(Refusal(Cause.STRUCTURE, failed[node].reason if node in failed else _UNREAD))
+    for node in [node for node in fuser.pending if node in unread or node in failed]:
+        decisions.refused[node] = Refused.for_failure(failed[node]) if node in failed else Refused(_UNREAD)
         fuser.done(node)
     for node in list(fuser.pending):
-        if node not in fuser.pending or node not in flow:
+        if node not in fuser.pending or node not in scope.flow:
             continue  # an earlier region has taken it, or its only use
         decision = attempt("forming a region", partial(_decide, node, fuser))
         if not isinstance(decision, Claimed):
-            decisions.refused[node] = (
-                decision if isinstance(decision, Refused) else Refused(Refusal(Cause.STRUCTURE, decision.reason))
-            )
+            decisions.refused[node] = decision if isinstance(decision, Refused) else Refused.for_failure(decision)
             fuser.done(node)
             continue
         fused = decision.fused
-        call = flow.add_call(REGION, node, fused.hoisted)
-        flow.connect(call, fused.arguments, fused.outputs)
+        call = scope.flow.add_call(REGION, node, fused.hoisted)
+        scope.flow.connect(call, fused.arguments, fused.outputs)
         scope.effects.note_overwrites(call, fused.overwritten)
         decisions.claimed[call] = decision
         for root in fused.roots:
@@ -111,4 +118,4 @@ def _joins_loops(fused: FusedRegion, scope: Scope) -> bool:
     if not by_vector or aten_name(first.rhs.node) != "unsqueeze" or len(fused.roots) > 1:
         return False
     size = prod(scope.shape(first.lhs.node))
-    return any(prod(scope.shape(each)) == size and not scope.flow.is_born_in_memory(each) for each in fused.inputs)
+    return any(prod(scope.shape(tensor)) == size and not scope.flow.is_realized(tensor) for tensor in fused.inputs)

@@ -13,21 +13,29 @@ from functools import reduce
 
 from torch.fx import Node
 
+from ...errors import Refusal
 from ...ir.indexing import Access, Dimension, IndexMap, broadcast_from, reshape
 from ...ir.pairs import PAIR, halves
 from ...ir.program import Builder, Combine, Memory, Op, Reduction, needed
 from ...ir.region import Store
 from ...ir.sizes import Size, is_static, prod
 from ..custom_ops.packs import packed_store
-from ..graph.nodes import aten_name, dtype_of, fake, our_name, tensor_arguments, viewed
-from ..graph.pieces import piece_of
+from ..graph.nodes import aten_name, dtype_of, fake, our_name, tensor_arguments, tensor_leaves, viewed
 from ..graph.scope import Scope
-from .columns import Columns, index_map_of
-from .norms import has_two_results, name_of, reduced_by
-from .reader import MAX_DEPTH, Reader, Unreadable
-from .runs import below_maximum, is_reduction, reduced, reduction_name
+from ..graph.views import piece_of, view_index_map
+from .columns import Columns
+from .reader import MAX_DEPTH, Reader
+from .reductions import (
+    below_maximum,
+    has_two_results,
+    is_reduction,
+    name_of,
+    reduced_by,
+    reduction_name,
+    reduction_value,
+)
 from .seeds import Seed
-from .translate import Translation, is_fp8_cast, is_pointwise
+from .translate import Translation, can_translate, is_fp8_cast
 from .updates import Update, store_of, update_at
 from .values import Value, broadcast, concatenated, swapped_dim
 
@@ -60,7 +68,10 @@ class FusionGroup:
     """
 
     def __init__(self, scope: Scope, anchor: Node, forbidden: set[Node], *, whole_rows: bool = False) -> None:
-        self.scope, self.anchor, self.forbidden, self.whole_rows = scope, anchor, forbidden, whole_rows
+        self.scope = scope
+        self.anchor = anchor
+        self.forbidden = forbidden
+        self.whole_rows = whole_rows
         self.flow = scope.flow
         self.notes: list[str] = []
         self.builder = Builder()
@@ -78,13 +89,13 @@ class FusionGroup:
         self._needs: list[Node] = []  # what the members read from outside, which must all be there by the anchor
 
     def start(self, columns: Columns) -> None:
-        node, results = columns.node, tuple(map(self._accumulate, columns.seeds))
-        stores = tuple(Store(*each) for each in zip(results, columns.memories, strict=True))
+        results = tuple(map(self._accumulate, columns.seeds))
+        stores = tuple(Store(*half) for half in zip(results, columns.memories, strict=True))
         seed, is_paired = columns.seeds[0], len(results) == 2
         elements = prod([seed.contraction.batch, seed.contraction.m, seed.n, len(results)])
-        self.members[node] = Member(stores, fused=seed.fused, is_rearranged=is_paired, elements=elements)
-        self.values |= {view: Value(node, results, index_map) for view, index_map in columns.views.items()}
-        self._views[node], self.in_pairs = list(columns.views), is_paired
+        self.members[columns.node] = Member(stores, fused=seed.fused, is_rearranged=is_paired, elements=elements)
+        self.values |= {view: Value(columns.node, results, index_map) for view, index_map in columns.views.items()}
+        self._views[columns.node], self.in_pairs = list(columns.views), is_paired
         self.reader.statistics |= set(self.scope.statistics.used_by([seed.product.lhs]))
 
     def grow(self) -> None:
@@ -102,17 +113,17 @@ class FusionGroup:
             self.notes.append(f"the rest of the epilogue is left to Inductor: it has over {_MAX_NODES} operators")
 
     def uses(self, member: Node) -> Iterator[tuple[Node, Node]]:
-        """As `Dataflow.uses`, for this section's columns.
+        """Yield the uses of this section's columns of a member, as `Dataflow.uses` does for all.
 
         A user is given as the node that would be a member: `var_mean` as its two results, an update as its last node.
         """
         for own in self._views.get(member, [member]):
             for view, user in self.flow.uses(own):
                 users = self.flow.users(user) if has_two_results(user) else [self._results.get(user, user)]
-                yield from ((view, each) for each in users)
+                yield from ((view, reader) for reader in users)
 
     def side_memories(self) -> list[tuple[Node, Memory]]:
-        """What the members load, and how."""
+        """Return what the members load, and how."""
         side_inputs = {side.name for member in self.members.values() for side in member.side_inputs}
         memories = (op.memory for op in self.builder.ops if op.kind == "load" and op.memory)
         return [(self.scope.tensors[memory.tensor], memory) for memory in memories if memory.tensor in side_inputs]
@@ -129,7 +140,8 @@ class FusionGroup:
 
     def _follow(self, node: Node) -> bool:
         """Whether the node only passes a value on, so that its users are worth a visit."""
-        source, piece = viewed(node), piece_of(node)
+        source = viewed(node)
+        piece = piece_of(node)
         if "unbacked_bindings" in node.meta:
             return False
         if isinstance(fake(node), list | tuple):
@@ -140,15 +152,14 @@ class FusionGroup:
                 return False
             ops = (value.ops[piece.number],) if which else value.ops
             self.values[node] = replace(value, ops=ops, index_map=piece.of_view(value.index_map, within))
-        elif (
-            source in self.values
-            and (beyond := index_map_of(node, self.values[source].index_map, self.scope)) is not None
-        ):
-            self.values[node] = replace(self.values[source], index_map=beyond)
-        elif source in self.values and self.values[source].run > 1 and aten_name(node) == "expand":
-            is_only_broadcast = all(is_pointwise(user) for user in self.flow.users(node))
+        elif source is None or (value := self.values.get(source)) is None:
+            return node in self.values
+        elif (beyond := view_index_map(node, value.index_map, self.scope.symbols)) is not None:
+            self.values[node] = replace(value, index_map=beyond)
+        elif value.run > 1 and aten_name(node) == "expand":
+            is_only_broadcast = all(can_translate(user) for user in self.flow.users(node))
             if is_only_broadcast and fake(node).dim() == fake(source).dim():
-                self.values[node] = self.values[source]  # as `F.normalize` spreads each norm over its run
+                self.values[node] = value  # as `F.normalize` spreads each norm over its run
         return node in self.values
 
     def _is_pair(self, which: Dimension) -> bool:
@@ -163,52 +174,40 @@ class FusionGroup:
             return False
         if len(node.all_input_nodes) > _MAX_NODES:
             return False  # the stack of a long loop's steps, through which each step would otherwise search
-        for rule in (
-            self._update,
-            self._pointwise,
-            self._reduce,
-            self._centre,
-            self._concatenate,
-            self._swap,
-            self._store_only,
-        ):
-            if rule(node):
-                break
-        return node in self.values
+        rules = self._update, self._pointwise, self._reduce, self._centre, self._concatenate, self._swap
+        return any(rule(node) for rule in (*rules, self._store_only)) and node in self.values
 
     def _pointwise(self, node: Node) -> bool:
-        inside = [self.values[each] for each in tensor_arguments(node) if each in self.values]
-        if not inside or not (is_pointwise(node) or is_fp8_cast(node, self.scope)):
+        inside = [self.values[argument] for argument in tensor_arguments(node) if argument in self.values]
+        if not inside or not (can_translate(node) or is_fp8_cast(node, self.scope)):
             return False
         if (index_map := broadcast(inside, self.scope.shape(node), in_pairs=self.in_pairs)) is None:
             return False
 
         def compute(half: int, own: IndexMap, read: Read) -> int:
-            def value_of(each: Node) -> int:
-                if each in self.values:
-                    return self.values[each].half(half)
-                return read(each, broadcast_from(own, self.scope.shape(each)))
+            def value_of(argument: Node) -> int:
+                if argument in self.values:
+                    return self.values[argument].half(half)
+                return read(argument, broadcast_from(own, self.scope.shape(argument)))
 
             return Translation(node, self.scope, self.builder, value_of).result(own)
 
-        return self._add_value(node, inside, index_map, compute, min(each.run for each in inside))
+        return self._add_value(node, inside, index_map, compute, min(value.run for value in inside))
 
     def _reduce(self, node: Node) -> bool:
-        """Over each head or block of columns."""
+        """Take in a reduction over each head or block of columns."""
         found = reduced_by(node)
         if found is None or (value := self.values.get(found.source)) is None:
             return False
-        subaxes = [each for dim in found.dims for each in value.index_map[dim]]
-        columns, count = tuple(each for each in subaxes if each != PAIR), prod(each.extent for each in subaxes)
-        extent = prod(each.extent for each in columns)
+        subaxes = [subaxis for dim in found.dims for subaxis in value.index_map[dim]]
+        columns = tuple(subaxis for subaxis in subaxes if subaxis != PAIR)
+        count = prod(subaxis.extent for subaxis in subaxes)
+        extent = prod(subaxis.extent for subaxis in columns)
         if not is_static(count) or count > _MAX_RUN or count.bit_count() != 1:
             return False
         (joined,) = reshape((columns,), (extent,)) or (columns,)
-        if (
-            len(joined) != 1
-            or (joined[0].axis, joined[0].step) != ("n", 1)
-            or (joined[0].leading and not self.whole_rows)
-        ):
+        is_one_run = len(joined) == 1 and (joined[0].axis, joined[0].step) == ("n", 1)
+        if not is_one_run or (joined[0].leading and not self.whole_rows):
             return False
 
         def total(combine: Combine, parts: Sequence[int]) -> int:
@@ -222,7 +221,7 @@ class FusionGroup:
         return self._add_value(node, [value], found.of_result(value.index_map), compute, extent)
 
     def _centre(self, node: Node) -> bool:
-        """`mma.below_maximum`, which a split reduction puts before a sum."""
+        """Take in `mma.below_maximum`, which a split reduction puts before a sum."""
         value = self.values.get(node.all_input_nodes[0]) if our_name(node) == "below_maximum" else None
         if value is None or len(value.ops) > 1 or value.run > 1:
             return False
@@ -230,20 +229,20 @@ class FusionGroup:
         return self._add_value(node, [value], value.index_map, lambda *_: centred, 1)
 
     def _concatenate(self, node: Node) -> bool:
-        """A `cat` of two values, as in `cat([-second, first], -1)`. They become the halves of a pair."""
-        pieces, dtype = node.args[0] if aten_name(node) == "cat" and self.in_pairs else None, dtype_of(node)
-        if not isinstance(pieces, list | tuple) or not all(each in self.values for each in pieces) or not dtype:
+        """Take in a `cat` of two values, as in `cat([-second, first], -1)`. They become the halves of a pair."""
+        pieces = tensor_leaves(node) if aten_name(node) == "cat" and self.in_pairs else []
+        if not pieces or not all(piece in self.values for piece in pieces) or not (dtype := dtype_of(node)):
             return False
-        values = [self.values[each] for each in pieces if isinstance(each, Node)]
+        values = [self.values[piece] for piece in pieces]
         if (index_map := concatenated(node, values)) is None:
             return False
-        run = min(each.run for each in values)
+        run = min(value.run for value in values)
         return self._add_value(
             node, values, index_map, lambda half, *_: self.builder.cast(values[half].ops[0], dtype), run
         )
 
     def _swap(self, node: Node) -> bool:
-        """A flip or a roll that exchanges the halves of a pair. The kernel just takes the other half's value."""
+        """Take in a flip or a roll that exchanges the halves of a pair. The kernel just uses the other half's value."""
         dim, source = swapped_dim(node), next(iter(node.all_input_nodes), None)
         if dim is None or source not in self.values:
             return False
@@ -254,14 +253,14 @@ class FusionGroup:
         return self._add_value(node, [value], value.index_map, lambda half, *_: value.half(1 - half), value.run)
 
     def _update(self, node: Node) -> bool:
-        """A write of a value into a part of another tensor, such as a KV cache. See `updates.py`."""
+        """Take in a write of a value into a part of another tensor, such as a KV cache. See `updates.py`."""
         update = update_at(node, self.anchor, self.scope)
         if update is None or (value := self.values.get(update.value)) is None or value.run > 1:
             return False
 
         def stores(read: Read) -> list[Store]:
-            each_half = zip(value.ops, halves(value.index_map), strict=True)
-            return [store_of(update, *each, self.scope, self.builder, read) for each in each_half]
+            both_halves = zip(value.ops, halves(value.index_map), strict=True)
+            return [store_of(update, *half, self.scope, self.builder, read) for half in both_halves]
 
         # An update that starts with a `copy` is reported under the name of the node after it.
         if member := self._try_member([value], update.needs, stores, update.nodes[aten_name(node) == "copy"]):
@@ -273,14 +272,14 @@ class FusionGroup:
         return member is not None
 
     def _store_only(self, node: Node) -> bool:
-        """A pack, `mma.reduce_runs` or `mma.top_k`: a member that is only stored, so the group ends there."""
+        """Take in a pack, `mma.reduce_runs` or `mma.top_k`. Such a member is only stored, so the group ends there."""
         value = self.values.get(node.all_input_nodes[0]) if node.all_input_nodes else None
         if value is None or len(value.ops) > 1 or value.run > 1:
             return False
         if memory := packed_store(node, value.index_map, self.scope):
             self.members[node] = Member((Store(value.ops[0], memory),), (value.member,))
         elif is_reduction(node):
-            result, coarse = reduced(node, value.ops[0], value.index_map, self.builder, self.scope)
+            result, coarse = reduction_value(node, value.ops[0], value.index_map, self.builder, self.scope)
             store = Store(result, Memory(self.scope.name(node), Access.of(coarse, self.scope.strides(node))))
             self.members[node] = Member((store,), (value.member,), fused=(reduction_name(node),))
         return node in self.members
@@ -302,7 +301,7 @@ class FusionGroup:
                 for half, own in enumerate(halves(index_map))
             ]
 
-        outside = [each for each in tensor_arguments(node) if each not in self.values]
+        outside = [argument for argument in tensor_arguments(node) if argument not in self.values]
         if member := self._try_member(inside, outside, stores, node):
             self.members[node] = replace(member, is_rearranged=len(member.stores) > 1 or run > 1)
             self.values[node] = Value(node, tuple(store.value for store in member.stores), index_map, run)
@@ -311,7 +310,7 @@ class FusionGroup:
     def _try_member(
         self, inside: Sequence[Value], outside: list[Node], stores: Callable[[Read], list[Store]], named: Node
     ) -> Member | None:
-        """None if what it reads from `outside` can't be there in time, or the epilogue would pass a limit."""
+        """Make a member, unless what it reads from `outside` comes too late or the epilogue would pass a limit."""
         if self.scope.effects.to_hoist([*self._needs, *outside], self.anchor, self.forbidden) is None:
             return None
         before, reads = set(self.reader.computed), list[int]()
@@ -322,7 +321,7 @@ class FusionGroup:
 
         try:
             made = stores(read)
-        except Unreadable:
+        except Refusal:
             return None
         results = [value for store in made for value in store.values]
         if max(map(self.reader.depth, results)) > MAX_DEPTH:
@@ -330,12 +329,12 @@ class FusionGroup:
             return None
         if self._tile_loads(results) > _MAX_LOADS:
             return None
-        computed = self.flow.in_order(each for each, _ in set(self.reader.computed) - before)
+        computed = self.flow.in_order(source for source, _ in set(self.reader.computed) - before)
         loaded = (op.memory for i in needed(self.builder.ops, reads) if (op := self.builder.ops[i]).kind == "load")
         side_inputs = tuple(self.scope.tensors[memory.tensor] for memory in loaded if memory and memory.tensor)
         self._needs += outside
         return Member(
-            tuple(made), tuple(each.member for each in inside), side_inputs, tuple(map(name_of, (*computed, named)))
+            tuple(made), tuple(value.member for value in inside), side_inputs, tuple(map(name_of, (*computed, named)))
         )
 
     def _tile_loads(self, results: list[int]) -> int:

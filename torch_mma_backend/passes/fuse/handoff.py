@@ -21,8 +21,8 @@ from ...planning.payoffs import HANDOFF_RUNS, handoff_pays
 from ..graph.nodes import fake, faking
 from ..graph.scope import Scope
 from .form import Decisions
-from .norms import has_two_results, name_of
 from .reader import Reader
+from .reductions import has_two_results, name_of
 from .regions import FusedRegion
 
 _ROWS = "unscaled_rows"
@@ -39,12 +39,12 @@ class _Norm:
 
     @property
     def programs(self) -> list[Program]:
-        return [self.factors.rows, *(each.program for each in self.statistics.values())]
+        return [self.factors.rows, *(statistic.program for statistic in self.statistics.values())]
 
 
 def hand_over_norms(scope: Scope, decisions: Decisions) -> None:
-    options, flow = scope.settings.options, scope.flow
-    if options.batch_invariant or not options.cross_region:
+    flow = scope.flow
+    if scope.settings.options.batch_invariant or not scope.settings.options.cross_region:
         return  # the number of rows would decide where the operand is rounded
     for call in list(decisions.claimed):
         reader = decisions.claimed[call].fused
@@ -58,34 +58,35 @@ def hand_over_norms(scope: Scope, decisions: Decisions) -> None:
         if scope.effects.to_hoist(others, earlier[-1], set()) != []:
             continue
         if pair := _handed(decisions.claimed[earlier[-1]].fused, reader, norm, scope):
-            for each, fused in zip((earlier[-1], call), pair, strict=True):
-                decisions.claimed[each] = replace(decisions.claimed[each], fused=fused)
-                flow.connect(each, fused.arguments, fused.outputs)
+            for changed, fused in zip((earlier[-1], call), pair, strict=True):
+                decisions.claimed[changed] = replace(decisions.claimed[changed], fused=fused)
+                flow.connect(changed, fused.arguments, fused.outputs)
 
 
 def _is_flat(region: Region) -> bool:
-    is_special = region.groups or region.is_chain or region.carried or any(each.tiles for each in region.memories())
+    is_special = region.groups or region.is_chain or region.carried or any(memory.tiles for memory in region.memories())
     return region.batch == 1 and is_static(region.m) and not is_special
 
 
 def _norm_before(fused: FusedRegion, call: Node, scope: Scope) -> _Norm | None:
-    """None unless all the region's products take one normalised operand, which nothing else needs."""
+    """Return the norm whose result is the left operand of all the region's products, if nothing else needs that."""
     region, lhs = fused.region, fused.region.products[0].lhs
     if not _is_flat(region) or region.statistics or not is_static(region.k) or (memory := plain(lhs)) is None:
         return None
-    if lhs[0].dtype not in WIDE_RANGE or scope.flow.is_born_in_memory(fused.first.lhs.node):
+    if lhs[0].dtype not in WIDE_RANGE or scope.flow.is_realized(fused.first.lhs.node):
         return None
-    uses = sum(each.tensor == memory.tensor for each in region.memories())
-    if any(each.lhs != lhs for each in region.products) or uses > len(region.products):
+    uses = sum(access.tensor == memory.tensor for access in region.memories())
+    if any(product.lhs != lhs for product in region.products) or uses > len(region.products):
         return None
-    reader = Reader(scope, Builder(), fused.first.node, lambda user: user is call, in_prologue=True, depth=region.k)
+    reader = Reader(
+        scope, Builder(), fused.first.node, lambda user: user is call, in_prologue=True, row_length=region.k
+    )
     operand, _ = reader.builder.finish([reader.read(fused.first.lhs.node, fused.first.lhs.index_map)])
     statistics = {i: scope.statistics[i] for i in scope.statistics.used_by([operand])}
     if not statistics or (factors := factor_row_scale(operand)) is None or any(op.memory for op in factors.scale):
         return None
-    if any(
-        each.reduction.combine is not Combine.SUM or reading_statistics(each.program) for each in statistics.values()
-    ):
+    are_sums = all(statistic.reduction.combine is Combine.SUM for statistic in statistics.values())
+    if not are_sums or any(reading_statistics(statistic.program) for statistic in statistics.values()):
         return None
     computed, scaled = {node for node, _ in reader.computed}, reading_statistics(tuple(reader.builder.ops))
     users = (user for (node, _), i in reader.computed.items() if i in scaled for user in scope.flow.consumers(node))
@@ -99,20 +100,22 @@ def _norm_before(fused: FusedRegion, call: Node, scope: Scope) -> _Norm | None:
 def _handed(
     writer: FusedRegion, reader: FusedRegion, norm: _Norm, scope: Scope
 ) -> tuple[FusedRegion, FusedRegion] | None:
-    """Both as they become, if the writer's tiles have the rows and that pays."""
-    before, m, k = (writer.region, reader.region), reader.region.m, reader.region.k
-    if not _is_flat(writer.region) or (writer.region.m, [each.n for each in writer.region.sections]) != (m, [k]):
+    """Return the writer and the reader as they share the norm, if the writer's tiles have the rows and that pays."""
+    before = (writer.region, reader.region)
+    m = reader.region.m
+    k = reader.region.k
+    if not _is_flat(writer.region) or (writer.region.m, [section.n for section in writer.region.sections]) != (m, [k]):
         return None
-    if any(each.name.endswith(_ROWS) for each in writer.region.outputs):
+    if any(output.name.endswith(_ROWS) for output in writer.region.outputs):
         return None
     # A region between two norms reads one set of these buffers, and writes another.
-    taken = {each.name for region in before for each in (*region.inputs, *region.outputs)}
-    prefix = next(each for each in ("", "next_", "third_") if each + _ROWS not in taken)
+    taken = {buffer.name for region in before for buffer in (*region.inputs, *region.outputs)}
+    prefix = next(stem for stem in ("", "next_", "third_") if stem + _ROWS not in taken)
     for run in HANDOFF_RUNS:
         buffers = [Buffer.dense(prefix + _ROWS, norm.factors.rows[-1].dtype, m, k)]
-        for i, each in enumerate(norm.statistics.values()):
-            buffers.append(Buffer.dense(f"{prefix}row_sums{i}", each.program[-1].dtype, m, cdiv(k, run)))
-        nodes = [_new_tensor(each, writer.outputs[0]) for each in buffers]
+        for i, statistic in enumerate(norm.statistics.values()):
+            buffers.append(Buffer.dense(f"{prefix}row_sums{i}", statistic.program[-1].dtype, m, cdiv(k, run)))
+        nodes = [_new_tensor(buffer, writer.outputs[0]) for buffer in buffers]
         if (writing := _writing(writer, norm, buffers, run, scope)) is None:
             return None
         writing, reading = replace(writing, outputs=[*writer.outputs, *nodes]), _reading(reader, norm, buffers, nodes)
@@ -135,11 +138,13 @@ def _matrix(buffer: Buffer, axis: str, step: int = 1) -> Memory:
 
 
 def _writing(writer: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], run: int, scope: Scope) -> FusedRegion | None:
-    """The writer, also storing `buffers`: the unscaled rows, then each statistic's sums over `run` columns.
+    """Have the writer also store `buffers`: the unscaled rows, then each statistic's sums over `run` columns.
 
     Where the norm loads a result of the writer, it takes that from the tile. None if it wants other elements.
     """
-    region, (section,), builder = writer.region, writer.region.sections, Builder()
+    region = writer.region
+    (section,) = writer.region.sections
+    builder = Builder()
     values = builder.splice(section.epilogue)
     stores = [store.renumbered(values) for store in section.stores]
     written = {node: buffer.name for node, buffer in zip(writer.outputs, region.outputs, strict=True)}
@@ -149,14 +154,14 @@ def _writing(writer: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], run: i
         node = scope.tensors.get(memory.tensor)
         if node and node not in written and node not in inputs.values():
             inputs[scope.buffer(f"norm{len(inputs)}", node)] = node
-        names = written | {each: buffer.name for buffer, each in inputs.items()}
+        names = written | {tensor: buffer.name for buffer, tensor in inputs.items()}
         return replace(memory.renamed(_K_AS_N), tensor=names[node] if node else "")
 
     programs = [map_memory(program, renamed) for program in norm.programs]
     held: dict[Memory | None, int] = {store.memory: store.value for store in stores if store.index is None}
     if any(m.tensor in written.values() and m not in held for program in programs for _, m in loads(program)):
         return None
-    rows, *terms = (builder.splice(each, lambda op: held.get(op.memory))[-1] for each in programs)
+    rows, *terms = (builder.splice(program, lambda op: held.get(op.memory))[-1] for program in programs)
     stores.append(Store(rows, _matrix(buffers[0], "n")))
     for term, buffer in zip(terms, buffers[1:], strict=True):
         sums = builder.add(Op("reduce", buffer.dtype, (term,), reduction=Reduction(Combine.SUM, "n", run)))
@@ -168,7 +173,7 @@ def _writing(writer: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], run: i
 
 
 def _reading(reader: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], nodes: Sequence[Node]) -> FusedRegion:
-    """The reader, multiplying the unscaled rows. It adds up the partial sums, and scales each row of its products."""
+    """Have the reader multiply the unscaled rows, add up the partial sums, and scale each row of its products."""
     region, (rows, *sums) = reader.region, buffers
     numbers: dict[int | None, int] = {number: i for i, number in enumerate(norm.statistics)}
     (old,) = region.products[0].lhs
@@ -182,7 +187,7 @@ def _reading(reader: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], nodes:
         values = builder.splice(
             section.epilogue, lambda op: builder.apply("mul", builder.add(op), factor) if op.kind == "product" else None
         )
-        products = tuple(replace(each, lhs=lhs) for each in section.products)
+        products = tuple(replace(product, lhs=lhs) for product in section.products)
         return Section(section.n, products, tuple(builder.ops), tuple(s.renumbered(values) for s in section.stores))
 
     kept = {b: node for b, node in zip(region.inputs, reader.inputs, strict=True) if b.name != old.memory.tensor}

@@ -1,10 +1,11 @@
 """Reads a tensor into a program: by loading it, or by computing it from what is in memory anyway."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
+from ...errors import Cause, Refusal
 from ...ir.dtype import DType
 from ...ir.indexing import Access, IndexMap, broadcast_from, reshape, spread
 from ...ir.program import Builder, Combine, IndexedDim, Memory, Op, Reduction, number
@@ -12,21 +13,20 @@ from ...ir.region import Statistic
 from ...ir.sizes import Size, bounds, prod, quotient
 from ..custom_ops.packs import packed_load
 from ..graph.nodes import (
-    RESHAPES,
-    argument,
     aten_name,
     base_of,
+    dim_of,
     dtype_of,
     fake,
     our_name,
-    permutation,
     tensor_arguments,
+    tensor_leaves,
     viewed,
 )
-from ..graph.pieces import piece_of
 from ..graph.scope import Scope
-from .norms import Reduced, reduced_by
-from .translate import SOURCES, Translation, is_fp8_cast, is_pointwise, position
+from ..graph.views import beneath, covers
+from .reductions import Reduced, reduced_by
+from .translate import SOURCES, Translation, can_translate, is_fp8_cast, position
 
 MAX_DEPTH = 128  # the longest chain of operations in any program. A sigmoid of f32 is four.
 _MAX_READ_DEPTH = MAX_DEPTH - 16  # a read leaves room for the scales and the bias that may follow it
@@ -34,10 +34,6 @@ _MAX_NODES = 48  # computed for one read, which also bounds how deep `_read` rec
 TOO_LARGE = f"it has more than {_MAX_NODES} operators, or is more than {_MAX_READ_DEPTH} operations deep"
 _MAX_PIECES = 8
 _LEAST_ROW = 8  # of a table. With shorter rows, writing their int64 indices costs as much as writing the rows.
-
-
-class Unreadable(Exception):
-    """A kernel can't take this tensor at all."""
 
 
 class _NotInMemory(Exception):
@@ -48,6 +44,7 @@ class _TooLarge(_NotInMemory):
     """Computing the value would pass one of the limits."""
 
 
+@dataclass(eq=False)
 class Reader:
     """Reads for a kernel that will stand at `anchor`.
 
@@ -55,26 +52,21 @@ class Reader:
     towards that. Take `h = x.half()`, which feeds both `h @ wq` and `h @ wk`. As library calls, each would need `h` in
     memory. But the second product may yet cast `x` in its own prologue, so the first does, and `h` is never written.
 
-    The argument `depth` is K, the length of a row, and has nothing to do with the method `depth` or `MAX_DEPTH`.
-    Given it, the reader turns reductions over a whole row into statistics. Otherwise it may use only those in
-    `statistics`, which its region has anyway.
+    Given `row_length`, which is K, the reader turns reductions over a whole row into statistics. Otherwise it may use
+    only those in `statistics`, which its region has anyway.
     """
 
-    def __init__(
-        self,
-        scope: Scope,
-        builder: Builder,
-        anchor: Node,
-        rematerialises: Callable[[Node], bool] = lambda node: False,
-        *,
-        in_prologue: bool = False,
-        depth: Size | None = None,
-    ) -> None:
-        self.scope, self.builder, self.anchor = scope, builder, anchor
-        self.rematerialises, self.in_prologue = rematerialises, in_prologue
+    scope: Scope
+    builder: Builder
+    anchor: Node
+    rematerialises: Callable[[Node], bool] = lambda node: False
+    in_prologue: bool = False
+    row_length: Size | None = None
+
+    def __post_init__(self) -> None:
         self.computed: dict[tuple[Node, IndexMap], int] = {}
         self.statistics: set[int] = set()
-        self.met_limit, self._row_length = False, depth
+        self.met_limit = False
         self._depths: list[int] = []
         self._reads_tile = False  # whether the value being read varies along both m and n
 
@@ -91,24 +83,26 @@ class Reader:
         return result
 
     def depth(self, value: int) -> int:
-        """The longest chain of operations that leads to a value of the builder's."""
+        """Return the longest chain of operations that leads to a value of the builder's."""
         for op in self.builder.ops[len(self._depths) : value + 1]:
             self._depths.append(1 + max((self._depths[arg] for arg in op.args), default=0))
         return self._depths[value]
 
     def load(self, node: Node, index_map: IndexMap) -> int:
-        scope, tensor, dtype = self.scope, fake(node), dtype_of(node)
+        """Load the tensor from memory. Raises Refusal if a kernel can't take it at all."""
+        scope = self.scope
+        tensor = fake(node)
+        dtype = dtype_of(node)
         device = fake(self.anchor).device
-        target = scope.settings.target(device)
-        assert target
+        target = scope.settings.targets[device]
         if dtype is None or (dtype.is_fp8 and not target.arch.reads(dtype)):
-            raise Unreadable(f"Triton can't convert {tensor.dtype} on {target.name}")
+            raise Refusal(Cause.TYPES, f"Triton can't convert {tensor.dtype} on {target.name}")
         if tensor.dim() == 0 and tensor.device.type == "cpu" and dtype.bits >= 32:
             if scope.settings.cuda_graphs and device.type != "cpu":
-                raise Unreadable("a CUDA graph would freeze the value of a scalar on the host")
+                raise Refusal(Cause.STRUCTURE, "a CUDA graph would freeze the value of a scalar on the host")
             return self.builder.add(Op("scalar", dtype, memory=Memory(scope.name(node, by_value=True), Access())))
         if tensor.device != device:
-            raise Unreadable(f"it is on {tensor.device}")
+            raise Refusal(Cause.STRUCTURE, f"it is on {tensor.device}")
         return self.builder.add(
             Op("load", dtype, memory=packed_load(node, index_map, scope) or scope.memory(node, index_map))
         )
@@ -116,8 +110,8 @@ class Reader:
     def _read(self, node: Node, index_map: IndexMap, limit: int) -> int:
         if not self._may_compute(base_of(node)):
             return self._leaf(node, index_map)
-        while beneath := self.beneath(node, index_map):
-            node, index_map = beneath
+        while source := beneath(node, index_map, self.scope.symbols):
+            node, index_map = source
         if (node, index_map) in self.computed:
             return self.computed[node, index_map]
         name, reduced = aten_name(node), reduced_by(node)
@@ -134,8 +128,8 @@ class Reader:
             result = self._gather(node, index_map)
         else:
 
-            def read(each: Node) -> int:
-                return self._read(each, broadcast_from(index_map, self.scope.shape(each)), limit)
+            def read(argument: Node) -> int:
+                return self._read(argument, broadcast_from(index_map, self.scope.shape(argument)), limit)
 
             result = Translation(node, self.scope, self.builder, read).result(index_map)
         self.computed[node, index_map] = result
@@ -147,9 +141,9 @@ class Reader:
             return False
         if our_name(node) == "unset_encoding":
             return True  # so that its views are followed
-        takes_rows = self._row_length is not None or self.statistics
+        takes_rows = self.row_length is not None or self.statistics
         is_special = _is_gather(node) or self._has_equal_pieces(node) or (takes_rows and reduced_by(node))
-        if not (is_pointwise(node) or is_special or (self._row_length is not None and is_fp8_cast(node, self.scope))):
+        if not (can_translate(node) or is_special or (self.row_length is not None and is_fp8_cast(node, self.scope))):
             return False
         return aten_name(node) in SOURCES or not self._is_written(node)
 
@@ -157,42 +151,18 @@ class Reader:
         return self.scope.flow.is_written(node, self.rematerialises)
 
     def _leaf(self, node: Node, index_map: IndexMap) -> int:
-        """A prologue starts only from what Inductor doesn't compute: it would fuse the rest in for free.
+        """Load a tensor. A prologue starts only from what Inductor doesn't compute, as it would fuse the rest for free.
 
         In an epilogue, it is better to have two vectors written than their sum, `rows[:, None] + columns`.
         """
         base, is_vector = base_of(node), self._reads_tile and not _fills_tile(index_map)
-        is_stored = self.scope.flow.is_born_in_memory(base)
+        is_stored = self.scope.flow.is_realized(base)
         if not is_stored and (self.in_prologue or not (is_vector or self._is_written(base))):
             raise _NotInMemory
         try:
             return self.load(node, index_map)
-        except Unreadable as error:
+        except Refusal as error:
             raise _NotInMemory from error
-
-    def beneath(self, view: Node, index_map: IndexMap) -> tuple[Node, IndexMap] | None:
-        """The tensor of which this is a view, and its index map."""
-        piece, source = piece_of(view), viewed(view)
-        if piece:
-            found = piece.of_source(index_map) if self._covers(index_map, view) else None
-            return None if found is None else (piece.source, found)
-        found = self._rearranged(view, source, index_map) if source else None
-        return None if source is None or found is None else (source, found)
-
-    def _rearranged(self, view: Node, source: Node, index_map: IndexMap) -> IndexMap | None:
-        name = aten_name(view)
-        if name == "permute":
-            order = permutation(view)
-            return tuple(index_map[order.index(dim)] for dim in range(len(order)))
-        if name == "expand" or (name in RESHAPES and self.scope.shape(view) == self.scope.shape(source)):
-            return broadcast_from(index_map, self.scope.shape(source))
-        if name in RESHAPES and self._covers(index_map, view):
-            return reshape(index_map, self.scope.shape(source))
-        return None
-
-    def _covers(self, index_map: IndexMap, node: Node) -> bool:
-        extents = (prod(subaxis.extent for subaxis in dimension) for dimension in index_map)
-        return tuple(extents) == self.scope.shape(node)
 
     def _has_equal_pieces(self, node: Node) -> bool:
         pieces = tensor_arguments(node) if aten_name(node) == "cat" else []
@@ -200,17 +170,14 @@ class Reader:
 
     def _concatenation(self, node: Node, index_map: IndexMap, limit: int) -> int:
         """Computes every piece and selects by position: this is how the halves of a byte come together."""
-        pieces, dim, builder = node.args[0], argument(node, "dim"), self.builder
-        assert isinstance(pieces, list | tuple) and isinstance(dim, int)
-        nodes = [piece for piece in pieces if isinstance(piece, Node)]
-        dim %= len(index_map)
+        nodes = tensor_leaves(node)
+        dim = dim_of(node)
+        builder = self.builder
         split = reshape((index_map[dim],), (len(nodes), self.scope.shape(nodes[0])[dim]))
         if split is None:
             raise _NotInMemory
-        which, within = (
-            position(builder, split[:1], DType.I32),
-            (*index_map[:dim], split[1], *index_map[dim + 1 :]),
-        )
+        which = position(builder, split[:1], DType.I32)
+        within = (*index_map[:dim], split[1], *index_map[dim + 1 :])
         if builder.ops[which].kind == "constant":
             return self._read(nodes[int(number(builder.ops[which]))], within, limit)
         if not self.in_prologue:
@@ -222,39 +189,41 @@ class Reader:
         return result
 
     def _statistic(self, reduced: Reduced, index_map: IndexMap, limit: int) -> int:
-        """A reduction with one result for each row."""
-        scope, builder, known = self.scope, self.builder, self.scope.statistics
-        rows = Access.of(index_map, scope.strides(reduced.node))
-        if self._row_length is None:
+        """Read a reduction that has one result for each row, as a statistic."""
+        builder, known = self.builder, self.scope.statistics
+        rows = Access.of(index_map, self.scope.strides(reduced.node))
+        if self.row_length is None:
             program = known.results.get((reduced.node, rows))
             if program is None or not self.statistics.issuperset(known.used_by([program])):
                 raise _NotInMemory
             return builder.splice(program)[-1]
-        sizes = [scope.shape(reduced.source)[dim] for dim in reduced.dims]
-        if not rows.axes <= {"m"} or prod(sizes) != self._row_length:
+        sizes = [self.scope.shape(reduced.source)[dim] for dim in reduced.dims]
+        if not rows.axes <= {"m"} or prod(sizes) != self.row_length:
             raise _NotInMemory
 
         def total(combine: Combine, parts: Sequence[int]) -> int:
-            statistic = Statistic(builder.finish(parts)[0], Reduction(combine, "k", self._row_length))
+            statistic = Statistic(builder.finish(parts)[0], Reduction(combine, "k", self.row_length))
             return builder.add(Op("statistic", builder.dtype(parts[0]), index=known.number(statistic)))
 
         row = self._read(reduced.source, reduced.of_source(index_map, spread("k", *sizes)), limit)
-        result = reduced.result(builder, [row], self._row_length, total)
+        result = reduced.result(builder, [row], self.row_length, total)
         known.results[reduced.node, rows] = builder.finish([result])[0]
         return result
 
     def _gather(self, node: Node, index_map: IndexMap) -> int:
         table, indices = tensor_arguments(node)
-        count, scope, dtype = fake(indices).dim(), self.scope, dtype_of(node)
+        count = fake(indices).dim()
+        scope = self.scope
+        dtype = dtype_of(node)
         assert dtype
-        if not self._covers(index_map, node) or dtype.is_fp8 or fake(indices).device != fake(node).device:
+        if not covers(index_map, node, scope.symbols) or dtype.is_fp8 or fake(indices).device != fake(node).device:
             raise _NotInMemory
         # Inductor may as well write a table that is no larger than the rows picked from it, as tokens for experts are.
         is_small = self.in_prologue and quotient(prod(scope.shape(node)), prod(scope.shape(table))) is not None
-        if not (scope.flow.is_born_in_memory(table) or self._is_written(base_of(table)) or is_small):
+        if not (scope.flow.is_realized(table) or self._is_written(base_of(table)) or is_small):
             raise _NotInMemory
         is_short_row = bounds(prod(scope.shape(table)[1:]))[1] < _LEAST_ROW
-        if is_short_row and not scope.flow.is_born_in_memory(indices) and not self._is_written(base_of(indices)):
+        if is_short_row and not scope.flow.is_realized(indices) and not self._is_written(base_of(indices)):
             raise _NotInMemory
         memory = replace(
             scope.memory(table, ((), *index_map[count:])),
@@ -271,7 +240,7 @@ def _fills_tile(index_map: IndexMap) -> bool:
 
 
 def _is_gather(node: Node) -> bool:
-    """Whole rows, picked by one tensor of indices."""
+    """Whether the node picks whole rows by one tensor of indices."""
     name, arguments = aten_name(node), tensor_arguments(node)
     if name not in ("index", "embedding") or len(arguments) != 2 or dtype_of(node) is None:
         return False

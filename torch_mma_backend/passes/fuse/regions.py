@@ -1,13 +1,13 @@
-"""Forms the region that starts at one contraction, its anchor.
+"""Forms the region that starts at one contraction, its anchor. Horizontal fusion puts several products into it.
 
-Partners are products that meet in one epilogue, as gate and up do, and make one section. Siblings share only their
-left operand, as Q, K and V do, and make a section each.
+Partners are products that meet in one epilogue, as gate and up do in a dual GEMM, and make one section. Siblings share
+only their left operand, as Q, K and V do, and make a section each.
 """
 
-from collections import defaultdict
-from collections.abc import Set
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import count, islice
 
 from torch.fx import Node
 
@@ -17,17 +17,15 @@ from ...ir.program import Memory, needed
 from ...ir.region import Groups, Region, Section
 from ...ir.verify import verify_region
 from ..graph.effects import in_one_band
-from ..graph.nodes import aten_name, viewed
-from ..graph.scope import Scope
-from ..match.contraction import Contraction
-from ..match.matmuls import is_contraction, match, operands
+from ..graph.nodes import CONVERT, base_of, positional, viewed
+from ..graph.scope import Scope, tensors_in
+from ..match import Contraction, is_contraction, match, operands
 from .columns import Columns
 from .cut import Cut, choose_cut, section_of
 from .group import FusionGroup
-from .parts import seed_in_parts
-from .seeds import Seed, seed_of
+from .seeds import Seed, seed_in_parts, seed_of
 
-_MAX_PRODUCTS = 4  # in a section
+MAX_PRODUCTS = 4  # in a section
 _MAX_SECTIONS = 4
 _MAX_SIBLINGS_TRIED = 8
 
@@ -47,9 +45,9 @@ class SectionDraft:
 
     @property
     def overwritten(self) -> dict[Node, Node]:
-        """For each output that is written in part, the tensor that it starts as."""
+        """Map each output that is written in part to the tensor that it starts as."""
         updates = (self.group.members[node].update for node in self.cut.written)
-        return {each.result: each.overwritten for each in updates if each and each.overwritten}
+        return {update.result: update.overwritten for update in updates if update and update.overwritten}
 
     @property
     def is_rearranged(self) -> bool:
@@ -79,22 +77,21 @@ class FusedRegion:
 
 
 class Fuser:
-    """`pending` are the contractions that are neither in a region nor refused. A family has one left operand."""
+    """`pending` are the contractions that are neither in a region nor refused. Siblings have one left operand."""
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.pending = dict.fromkeys(filter(is_contraction, scope.flow))
-        self._families: dict[Node, dict[Node, None]] = defaultdict(dict)
-        self._family: dict[Node, dict[Node, None]] = {}
-        for node in self.pending:
-            self._family[node] = self._families[_origin(operands(node)[0])]
-            self._family[node][node] = None
+        by_operand: dict[Node, dict[Node, None]] = defaultdict(dict)
+        self._siblings = {node: by_operand[_origin(operands(node)[0])] for node in self.pending}
+        for node, siblings in self._siblings.items():
+            siblings[node] = None
 
     def done(self, node: Node) -> None:
-        del self.pending[node], self._family[node][node]
+        del self.pending[node], self._siblings[node][node]
 
     def fuse(self, node: Node) -> FusedRegion:
-        """Raises Refusal if the contraction can't be ours."""
+        """Form the region that starts at a contraction. Raises Refusal if the contraction can't be ours."""
         effects = self.scope.effects
         fused = self._fuse(node)
         # A tile must not overwrite what another tile has yet to load. Such an update is left to Inductor.
@@ -106,17 +103,20 @@ class Fuser:
     def _fuse(self, node: Node) -> FusedRegion:
         first = self._seed(node)
         drafts = self._drafts(first, node, set())
-        for sibling in islice(self._family[node], _MAX_SIBLINGS_TRIED):
+        for sibling in islice(self._siblings[node], _MAX_SIBLINGS_TRIED):
             taken = {root for draft in drafts for root in draft.roots}
             seed = self._joinable(sibling, first, taken) if len(drafts) < _MAX_SECTIONS else None
             if seed and (seed.product.lhs, seed.product.k) == (first.product.lhs, first.product.k):
                 joined = [*drafts, *self._drafts(seed, node, taken)]
-                ranks = any(
-                    op.kind == "top" for each in joined for op in each.section.epilogue
-                )  # which sweeps on its own
+                # A top-k sweeps its row on its own.
+                has_top_k = any(op.kind == "top" for draft in joined for op in draft.section.epilogue)
                 # In `kv[0, at] = k; kv[1, at] = v`, the second write is in place only in a launch after the first.
-                waits = any(each.group.awaited & draft.overwritten.keys() for each in joined for draft in drafts)
-                if not (ranks or waits) and len(joined) <= _MAX_SECTIONS and self._hoisted(joined, node) is not None:
+                waits = any(joining.group.awaited & draft.overwritten.keys() for joining in joined for draft in drafts)
+                if (
+                    not (has_top_k or waits)
+                    and len(joined) <= _MAX_SECTIONS
+                    and self._hoisted(joined, node) is not None
+                ):
                     drafts = joined
         hoisted = self._hoisted(drafts, node)
         if hoisted is None:
@@ -128,11 +128,11 @@ class Fuser:
         return seed_in_parts(found, self.scope, is_pending) or seed_of(found, self.scope, is_pending)
 
     def _joinable(self, node: Node, first: Seed, taken: set[Node]) -> Seed | None:
-        """Another contraction that the same launch can run."""
-        ours, scope, flow = first.contraction, self.scope, self.scope.flow
+        """Return the seed of another contraction, if the same launch can run it."""
+        ours, flow = first.contraction, self.scope.flow
         if node in taken or node not in self.pending or node not in flow or not in_one_band(node, ours.node):
             return None
-        if flow.place(node) < flow.place(ours.node) or not scope.effects.may_move(node, ours.node):
+        if flow.place(node) < flow.place(ours.node) or not self.scope.effects.may_move(node, ours.node):
             return None
         try:
             seed = self._seed(node)
@@ -143,42 +143,46 @@ class Fuser:
             return None
         if 0 in (theirs.n, theirs.k) or (ours.groups and ours.k != theirs.k):
             return None
-        needs = [scope.tensors[name] for name in scope.statistics.tensors(seed.programs)]
-        return seed if scope.effects.to_hoist(needs, ours.node, {*taken, node}) is not None else None
+        needs = [self.scope.tensors[name] for name in self.scope.statistics.tensors(seed.programs)]
+        return seed if self.scope.effects.to_hoist(needs, ours.node, {*taken, node}) is not None else None
 
     def _drafts(self, seed: Seed, anchor: Node, taken: set[Node]) -> list[SectionDraft]:
-        """One section; or one for each range that the product is cut into, if those then save Inductor a kernel."""
-        columns = Columns.all_of(seed, self.scope)
-        whole, parts = self._draft(columns, anchor, taken, whole_rows=bool(taken)), list[SectionDraft]()
-        ranges = [] if whole.is_rearranged else columns.ranges(self.scope)
-        for each in ranges if len(ranges) <= _MAX_SECTIONS else ():
+        """Draft one section, or one for each range that the product is cut into if those save Inductor a kernel."""
+        everything = Columns.all_of(seed, self.scope)
+        whole, parts = self._draft(everything, anchor, taken, whole_rows=bool(taken)), list[SectionDraft]()
+        ranges = [] if whole.is_rearranged else everything.ranges(self.scope)
+        for columns in ranges if len(ranges) <= _MAX_SECTIONS else ():
             others = {root for part in parts for root in part.roots}
-            parts.append(self._draft(each, anchor, taken | others, whole_rows=True))
+            parts.append(self._draft(columns, anchor, taken | others, whole_rows=True))
         gains = any(part.is_rearranged for part in parts) and self._hoisted(parts, anchor, taken) is not None
         return parts if gains else [whole]
 
     def _draft(self, first: Columns, anchor: Node, taken: set[Node], *, whole_rows: bool) -> SectionDraft:
-        """One section. Its group is grown afresh with each partner, and then with its columns in pairs.
+        """Draft one section. Its group is grown afresh with each partner, and then with its columns in pairs.
 
         In `silu(x @ gate) * (x @ up)`, the first group loads `x @ up` as a side input. The second has it as a product.
         """
 
         def grown(products: list[Columns]) -> SectionDraft:
-            group = FusionGroup(self.scope, anchor, taken | {each.node for each in products}, whole_rows=whole_rows)
-            for each in products:
-                group.start(each)
-            return _grow_and_cut(group)
+            group = FusionGroup(self.scope, anchor, taken | {part.node for part in products}, whole_rows=whole_rows)
+            for columns in products:
+                group.start(columns)
+            group.grow()
+            cut = choose_cut(group)
+            return SectionDraft(group, cut, section_of(group, cut))
 
         def is_better(draft: SectionDraft) -> bool:
             return _combines(draft) and self._hoisted([draft], anchor, taken) is not None
 
-        products, draft, tried = [first], grown([first]), set[Node]()
-        while len(products) < _MAX_PRODUCTS and (partner := self._partner(draft, taken, tried)):
+        products = [first]
+        draft = grown([first])
+        tried = set[Node]()
+        while len(products) < MAX_PRODUCTS and (partner := self._partner(draft, taken, tried)):
             more = [*products, Columns.all_of(partner, self.scope)]
             if is_better(larger := grown(more)):
                 products, draft = more, larger
-        for gap in draft.group.gaps if 2 * len(products) <= _MAX_PRODUCTS else ():
-            pairs = [pair for each in products if (pair := each.in_pairs(gap))]
+        for gap in draft.group.gaps if 2 * len(products) <= MAX_PRODUCTS else ():
+            pairs = [pair for columns in products if (pair := columns.in_pairs(gap))]
             if len(pairs) == len(products) and is_better(paired := grown(pairs)):
                 return replace(paired, halved=len(pairs)) if 2 * gap == first.seeds[0].n else paired
         return draft
@@ -196,34 +200,35 @@ class Fuser:
     def _hoisted(self, drafts: list[SectionDraft], anchor: Node, taken: Set[Node] = frozenset()) -> list[Node] | None:
         roots = {root for draft in drafts for root in draft.roots}
         needs = [self.scope.tensors[name] for draft in drafts for name in self._loaded(draft.section)]
-        needs += [each for draft in drafts for each in draft.overwritten.values()]
+        needs += [old for draft in drafts for old in draft.overwritten.values()]
         groups = drafts[0].group.seeds[0].contraction.groups
         return self.scope.effects.to_hoist([*needs, *(groups[:1] if groups else ())], anchor, roots | taken)
 
     def _loaded(self, section: Section) -> list[str]:
         return self.scope.statistics.tensors(section.programs)
 
+    def _input_stems(self, sections: list[Section], first: Contraction) -> dict[str, str]:
+        """Say what each tensor that the sections read is for, so that equal layers get equal names and regions."""
+        products = [product for section in sections for product in section.products]
+        tensors = {
+            "a": tensors_in(product.lhs for product in products),
+            "b": tensors_in(product.rhs for product in products),
+            "scale": tensors_in(scale for product in products for scale in product.scales),
+            "c": [tensor for section in sections for tensor in self._loaded(section)],
+            "ends": [self.scope.name(first.groups[0])] if first.groups else [],
+        }
+        stems: dict[str, str] = {}
+        for stem, names in tensors.items():
+            stems |= {name: stem for name in names if name not in stems}
+        return stems
+
     def _assemble(self, drafts: list[SectionDraft], first: Contraction, hoisted: list[Node]) -> FusedRegion:
-        """Give the tensors names that say what they are for, so that equal layers get equal regions."""
         scope, sections = self.scope, [draft.section for draft in drafts]
-        names: dict[str, str] = {}
-
-        def name(stem: str, tensors: list[str]) -> None:
-            fresh = [tensor for tensor in dict.fromkeys(tensors) if tensor and tensor not in names]
-            names.update({tensor: f"{stem}{i if len(fresh) > 1 else ''}" for i, tensor in enumerate(fresh)})
-
-        for stem, side in ("a", 0), ("b", 1):
-            name(
-                stem,
-                [op.memory.tensor for s in sections for p in s.products for op in p.operands[side] if op.memory],
-            )
-        name("scale", [op.memory.tensor for s in sections for p in s.products for (op,) in p.scales if op.memory])
-        name("c", [tensor for section in sections for tensor in self._loaded(section)])
-        name("ends", [scope.name(first.groups[0])] if first.groups else [])
-        inputs = {tensor: scope.tensors[tensor] for tensor in names}
+        stems = self._input_stems(sections, first)
+        inputs = {tensor: scope.tensors[tensor] for tensor in stems}
         outputs = list(dict.fromkeys(node for draft in drafts for node in draft.cut.written))
         overwritten = {node: tensor for draft in drafts for node, tensor in draft.overwritten.items()}
-        name("out", [node.name for node in outputs])
+        names = numbered({node.name: "out" for node in outputs} | stems)
         programs = scope.statistics.programs_of(program for section in sections for program in section.programs)
         on_host = {op.memory.tensor for program in programs for op in program if op.kind == "scalar" and op.memory}
 
@@ -239,7 +244,7 @@ class Fuser:
             tuple(replace(scope.buffer(names[node.name], node), mutated=node in overwritten) for node in outputs),
             first.groups and Groups(names[first.groups[0].name], *first.groups[1:]),
         )
-        fused = (each for draft in drafts for node in draft.cut.kept for each in draft.group.members[node].fused)
+        fused = (name for draft in drafts for node in draft.cut.kept for name in draft.group.members[node].fused)
         notes = (note for draft in drafts for note in draft.group.notes)
         roots = list(dict.fromkeys(root for draft in drafts for root in draft.roots))
         prologue = any(seed.fused for draft in drafts for seed in draft.group.seeds)
@@ -256,12 +261,6 @@ class Fuser:
             tuple(overwritten[node] for node in outputs if node in overwritten),
             sum(draft.halved for draft in drafts),
         )
-
-
-def _grow_and_cut(group: FusionGroup) -> SectionDraft:
-    group.grow()
-    cut = choose_cut(group)
-    return SectionDraft(group, cut, section_of(group, cut))
 
 
 def _combines(draft: SectionDraft) -> bool:
@@ -282,8 +281,12 @@ def _combines(draft: SectionDraft) -> bool:
 
 
 def _origin(node: Node) -> Node:
-    """The tensor that an operand is a view or a cast of."""
-    while source := viewed(node) or (node.args[0] if aten_name(node) == "convert_element_type" else None):
-        assert isinstance(source, Node)
-        node = source
-    return node
+    """Return the tensor that an operand is a view or a cast of."""
+    return base_of(node, lambda source: positional(source)[0] if source.target is CONVERT else viewed(source))
+
+
+def numbered(stems: Mapping[str, str]) -> dict[str, str]:
+    """Name each tensor by its stem, with a number if several share that: `a`, `b0`, `b1`, `out`."""
+    totals = Counter(stems.values())
+    numbers = {stem: count() for stem in totals}
+    return {tensor: f"{stem}{next(numbers[stem]) if totals[stem] > 1 else ''}" for tensor, stem in stems.items()}

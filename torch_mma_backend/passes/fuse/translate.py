@@ -17,16 +17,11 @@ from ...ir.dtype import DType
 from ...ir.indexing import Access, IndexMap
 from ...ir.operators import OPERATORS, Takes
 from ...ir.program import Builder, Memory, Op
-from ..graph.nodes import argument, aten_name, dtype_of, fake, is_data_dependent
+from ..graph.nodes import argument, aten_name, dtype_of, fake, is_data_dependent, positional
 from ..graph.scope import Scope
 
 _BITWISE = {f"{prefix}_{kind}": kind for prefix in ("bitwise", "logical") for kind in ("and", "or", "xor", "not")}
-_SHIFTS = {
-    "bitwise_left_shift": "shl",
-    "__lshift__": "shl",
-    "bitwise_right_shift": "shr",
-    "__rshift__": "shr",
-}
+SHIFTS = {"bitwise_left_shift": "shl", "__lshift__": "shl", "bitwise_right_shift": "shr", "__rshift__": "shr"}
 _EXTREMES = {"maximum": "maximum", "minimum": "minimum", "clamp_min": "maximum", "clamp_max": "minimum"}
 _ROUND_SCALARS = ("fmod", "remainder", "pow")  # in eager, `x % 0.1` divides by 0.1 as x's type holds it
 _QUANTISED_FROM = (DType.F16, DType.BF16, DType.F32)
@@ -34,7 +29,7 @@ SOURCES = ("full", "scalar_tensor", "iota")
 # The operators that are written here in terms of the table's, and the result types for which that is right.
 _COMPOSED = {
     **dict.fromkeys(("round", "reciprocal", "sigmoid", "remainder"), Takes.FLOATS),
-    **dict.fromkeys(("neg", "relu", "sign", "fma", "clamp", *_SHIFTS), Takes.NUMBERS),
+    **dict.fromkeys(("neg", "relu", "sign", "fma", "clamp", *SHIFTS), Takes.NUMBERS),
     **dict.fromkeys((*_BITWISE, *_EXTREMES, *SOURCES), Takes.ANY),
     **dict.fromkeys(("add", "mul", "isnan", "isinf", "clone", "copy", "convert_element_type"), Takes.ANY),
 }
@@ -44,7 +39,7 @@ def compute_type(dtype: DType) -> DType:
     return DType.F32 if dtype.is_float and dtype.bits < 32 else dtype
 
 
-def is_pointwise(node: Node) -> bool:
+def can_translate(node: Node) -> bool:
     """Whether `Translation` can take the node."""
     name, dtype = aten_name(node), dtype_of(node)
     if dtype is None or (dtype.is_fp8 and name != "clone") or "unbacked_bindings" in node.meta:
@@ -55,7 +50,7 @@ def is_pointwise(node: Node) -> bool:
     if name == "copy" and not isinstance(fake(node.args[1]) if isinstance(node.args[1], Node) else None, torch.Tensor):
         return False
     if name == "iota":
-        return all(isinstance(argument(node, each), int) for each in ("start", "step"))
+        return all(isinstance(argument(node, parameter), int) for parameter in ("start", "step"))
     arguments = node.args[1:] if name == "full" else (*node.args, node.kwargs.get("alpha"))
     return all(map(_is_operand, arguments))
 
@@ -65,17 +60,17 @@ def is_fp8_cast(node: Node, scope: Scope) -> bool:
     dtype = dtype_of(node)
     if aten_name(node) != "convert_element_type" or dtype not in (DType.E4M3, DType.E4M3FNUZ):
         return False
-    target = scope.settings.target(fake(node).device)
+    target = scope.settings.targets.get(fake(node).device)
     return bool(dtype and target and target.arch.converts(dtype)) and dtype_of(node.args[0]) in _QUANTISED_FROM
 
 
 @cache
 def _least_nan(dtype: DType) -> float | None:
-    """Triton's conversion to fp8 saturates. Eager's may give NaN instead, from this size on."""
+    """Return the least size that eager converts to an fp8 NaN, if there is one. Triton's conversion saturates."""
     largest = torch.finfo(dtype.torch).max
     halfway = torch.tensor(largest + 2 ** (math.floor(math.log2(largest)) - 4), dtype=torch.float32, device="cpu")
     sizes = halfway, halfway.nextafter(2 * halfway)
-    return next((each.item() for each in sizes if each.to(dtype.torch).float().isnan()), None)
+    return next((size.item() for size in sizes if size.to(dtype.torch).float().isnan()), None)
 
 
 def _is_operand(given: object) -> bool:
@@ -92,14 +87,17 @@ class Translation:
     def __init__(self, node: Node, scope: Scope, builder: Builder, read: Callable[[Node], int]) -> None:
         dtype = dtype_of(node)
         assert dtype
-        self.node, self.scope, self.builder, self.read = node, scope, builder, read
+        self.node = node
+        self.scope = scope
+        self.builder = builder
+        self.read = read
         self.dtype, self.apply = dtype, builder.apply
 
     def result(self, index_map: IndexMap) -> int:
         return self.builder.cast(self._compute(aten_name(self.node), index_map), self.dtype)
 
     def _operand(self, given: Any, dtype: DType | None = None, *, rounded: bool = False) -> int:
-        """An argument, promoted to `dtype`. Arithmetic takes a scalar at full precision; the rest round it."""
+        """Read an argument, promoted to `dtype`. Arithmetic takes a scalar at full precision; the rest round it."""
         builder, dtype = self.builder, dtype or self.dtype
         is_scalar = not isinstance(given, Node) or isinstance(fake(given), torch.SymInt) or fake(given).dim() == 0
         via = compute_type(dtype) if is_scalar and not rounded else dtype
@@ -115,7 +113,9 @@ class Translation:
         return found
 
     def _bounded(self, kind: str, x: int, limit: Any) -> int:
-        """A size that lies beyond an integer type, on the side where it can't bind, must not wrap into it."""
+        """Apply a bound. A size beyond an integer type, on the side where it can't bind, must not wrap into it."""
+        if limit is None:
+            return x
         is_size = isinstance(limit, Node) and isinstance(fake(limit), torch.SymInt)
         if not is_size or self.dtype.is_float or (self.dtype, kind) == (DType.U8, "maximum"):
             return self.apply(kind, x, self._operand(limit))
@@ -123,48 +123,48 @@ class Translation:
         return self.builder.cast(wide, self.dtype)
 
     def _compute(self, name: str, index_map: IndexMap) -> int:
-        args, apply, operand = self.node.args, self.apply, self._operand
+        args = positional(self.node)
         if name in ("clone", "convert_element_type", "copy"):
-            source = args[1 if name == "copy" else 0]  # a copy takes only its layout from its first argument
-            assert isinstance(source, Node)
-            return self._quantised(self.read(source)) if self.dtype.is_fp8 and name != "clone" else self.read(source)
+            source = self.read(args[1 if name == "copy" else 0])  # a copy takes only its layout from its first argument
+            return self._quantised(source) if self.dtype.is_fp8 and name != "clone" else source
+        if name == "iota":
+            return self._iota(index_map)
         if name in SOURCES:
-            return self._iota(index_map) if name == "iota" else operand(args[1 if name == "full" else 0], rounded=True)
+            return self._operand(args[1 if name == "full" else 0], rounded=True)
+        if (result := self._logical(name, args)) is not None:
+            return result
+        if name == "pow" and isinstance(args[1], int | float):
+            return self._power(self._operand(args[0]), args[1])
+        arity = OPERATORS[name].arity if name in OPERATORS else len(args)
+        return self._arithmetic(name, *(self._operand(arg, rounded=name in _ROUND_SCALARS) for arg in args[:arity]))
+
+    def _logical(self, name: str, args: tuple[Any, ...]) -> int | None:
+        """Translate a comparison, a selection, a clamp, or an operator on bits or bools. Any other gives None."""
+        apply, operand = self.apply, self._operand
         if name in OPERATORS and OPERATORS[name].is_test:
-            common = self._promoted(args)
-            return self._test(name, *(operand(arg, common, rounded=True) for arg in args))
+            return self._test(name, *(operand(arg, self._promoted(args), rounded=True) for arg in args))
         if name in ("isnan", "isinf"):
             x = operand(args[0], DType.F64 if dtype_of(args[0]) is DType.F64 else DType.F32)
-            return (
-                self._test("ne", x, x)
-                if name == "isnan"
-                else self._test("eq", apply("abs", x), self._like(float("inf"), x))
-            )
+            if name == "isnan":
+                return self._test("ne", x, x)
+            return self._test("eq", apply("abs", x), self._like(math.inf, x))
         if name in _BITWISE:
             return apply(_BITWISE[name], *map(operand, args))
         if name == "where":
             return apply("where", operand(args[0], DType.BOOL), *(operand(arg, rounded=True) for arg in args[1:]))
-        if name == "clamp":
-            x = operand(args[0])
-            for kind, limit in (
-                ("maximum", argument(self.node, "min")),
-                ("minimum", argument(self.node, "max")),
-            ):
-                x = x if limit is None else self._bounded(kind, x, limit)
-            return x
-        if name in ("clamp_min", "clamp_max") and self.dtype is not DType.BOOL:
-            return self._bounded(_EXTREMES[name], operand(args[0]), args[1])
-        if self.dtype is DType.BOOL:
-            if (alpha := argument(self.node, "alpha")) not in (None, 1):
-                return apply("or", operand(args[0]), apply("and", operand(args[1]), operand(alpha)))
-            return apply("or" if _EXTREMES.get(name, name) in ("add", "maximum") else "and", *map(operand, args))
-        if name == "pow" and isinstance(args[1], int | float):
-            return self._power(operand(args[0]), args[1])
-        arity = OPERATORS[name].arity if name in OPERATORS else len(args)
-        return self._arithmetic(name, *(operand(arg, rounded=name in _ROUND_SCALARS) for arg in args[:arity]))
+        if name == "clamp" or (name in ("clamp_min", "clamp_max") and self.dtype is not DType.BOOL):
+            above = self._bounded("maximum", operand(args[0]), argument(self.node, "min"))
+            return self._bounded("minimum", above, argument(self.node, "max"))
+        if self.dtype is not DType.BOOL:
+            return None
+        if (alpha := argument(self.node, "alpha")) not in (None, 1):
+            return apply("or", operand(args[0]), apply("and", operand(args[1]), operand(alpha)))
+        return apply("or" if _EXTREMES.get(name, name) in ("add", "maximum") else "and", *map(operand, args))
 
     def _arithmetic(self, name: str, x: int, *rest: int) -> int:
-        apply, like, test = self.apply, self._like, self._test
+        apply = self.apply
+        like = self._like
+        test = self._test
         match name:
             case "add" | "sub":
                 alpha = argument(self.node, "alpha")
@@ -192,14 +192,11 @@ class Translation:
                 return apply("add", apply("mul", x, rest[0]), rest[1])
             case "remainder":
                 left, zero = apply("fmod", x, rest[0]), like(0, x)
-                wrong = apply(
-                    "and",
-                    test("ne", left, zero),
-                    apply("xor", test("lt", left, zero), test("lt", rest[0], zero)),
-                )
+                is_inexact = test("ne", left, zero)
+                wrong = apply("and", is_inexact, apply("xor", test("lt", left, zero), test("lt", rest[0], zero)))
                 return apply("where", wrong, apply("add", left, rest[0]), left)
-        if name in _SHIFTS:
-            return self._shift(_SHIFTS[name], x, rest[0])
+        if name in SHIFTS:
+            return self._shift(SHIFTS[name], x, rest[0])
         return apply(_EXTREMES.get(name, name), x, *rest)
 
     def _quantised(self, x: int) -> int:
@@ -210,20 +207,19 @@ class Translation:
         return self.apply("where", too_large, self._like(math.nan, x), x)
 
     def _shift(self, kind: str, x: int, by: int) -> int:
-        """In eager, a shift past the width leaves 0, or the sign."""
-        apply, width, amount = self.apply, self.dtype.bits, self.builder.ops[by]
+        """Shift as eager does, where a shift past the width leaves 0 or the sign."""
+        apply = self.apply
+        width = self.dtype.bits
+        amount = self.builder.ops[by]
         if amount.kind == "constant" and 0 <= int(str(amount.literal)) < width:
             return apply(kind, x, by)
         valid = apply("and", self._test("ge", by, self._like(0, x)), self._test("lt", by, self._like(width, x)))
         shifted = apply(kind, x, apply("where", valid, by, self._like(width - 1, x)))
-        return (
-            shifted
-            if kind == "shr" and self.dtype is not DType.U8
-            else apply("where", valid, shifted, self._like(0, x))
-        )
+        leaves_sign = kind == "shr" and self.dtype is not DType.U8
+        return shifted if leaves_sign else apply("where", valid, shifted, self._like(0, x))
 
     def _power(self, x: int, exponent: float) -> int:
-        """The exponents that eager treats apart."""
+        """Raise to a constant power, with the special cases that eager has."""
         apply = self.apply
         if exponent in (0.5, -0.5):
             return apply("sqrt" if exponent > 0 else "rsqrt", x)
@@ -236,7 +232,6 @@ class Translation:
 
     def _iota(self, index_map: IndexMap) -> int:
         start, step = (argument(self.node, name) for name in ("start", "step"))
-        assert isinstance(start, int) and isinstance(step, int)
         index = position(self.builder, index_map, DType.I64)
         index = index if step == 1 else self.apply("mul", index, self._like(step, index))
         return index if start == 0 else self.apply("add", index, self._like(start, index))
@@ -250,13 +245,13 @@ class Translation:
     @staticmethod
     def _promoted(args: tuple[Any, ...]) -> DType:
         values = (fake(arg) if isinstance(arg, Node) else arg for arg in args)
-        dtype = DType.of(torch.result_type(*(1 if isinstance(each, torch.SymInt) else each for each in values)))
+        dtype = DType.of(torch.result_type(*(1 if isinstance(value, torch.SymInt) else value for value in values)))
         assert dtype
         return DType.I8 if dtype is DType.BOOL else dtype
 
 
 def position(builder: Builder, index_map: IndexMap, dtype: DType) -> int:
-    """The index along an index map's one dimension."""
+    """Return the index along an index map's one dimension."""
     access = Access.of(index_map, (1,))
     if not access.terms:
         return builder.constant(access.offset, dtype)

@@ -1,4 +1,4 @@
-"""Operators that only dequantisation needs: views of bits, powers of two, and integer division."""
+"""Operators that only dequantisation needs: views of bits, powers of two, integer division, and NVFP4's codes."""
 
 from collections.abc import Callable
 
@@ -7,50 +7,49 @@ from torch.fx import Node
 
 from ...ir.dtype import DType
 from ...ir.index_expressions import divided, is_never_negative, lies_within
-from ...ir.indexing import Access
-from ...ir.program import Builder, Op
+from ...ir.indexing import Access, SubAxis
+from ...ir.program import Builder, Memory, Op, Program
 from ...ir.substitution import expression_of, floor_divide, position_of, remainder
 from ...ir.values import whole_range
-from ..graph.nodes import argument, aten_name, dtype_of, fake
+from ..graph.nodes import argument, aten_name, dtype_of, fake, positional
+from .translate import SHIFTS, position
 
 Read = Callable[[Node], int]
 
 _BIAS, _MANTISSA_BITS = 127, 23
 _FARTHEST = 3 * _BIAS  # no f32 but 0 stays in range when its exponent moves this far
-_SHIFTS = {"bitwise_left_shift": "shl", "__lshift__": "shl", "bitwise_right_shift": "shr", "__rshift__": "shr"}
 
 
 def translate(node: Node, builder: Builder, read: Read) -> int | None:
-    """None for any other node."""
+    """Translate a node that is one of these operators, and return None for any other."""
     name, dtype = aten_name(node), dtype_of(node)
-    first, second, *_ = *node.args, None, None
+    first, second, *_ = *positional(node), None, None
     if dtype is None or not isinstance(first, Node) or not isinstance(fake(first), torch.Tensor):
         return None
     if name == "convert_element_type" and fake(first).dtype is torch.float8_e8m0fnu:
         return builder.cast(_from_e8m0(builder, read(first)), dtype)
-    if name == "ldexp" and dtype in (DType.F16, DType.BF16, DType.F32) and _is_integer(dtype_of(second)):
-        assert isinstance(second, Node)
+    if name == "ldexp" and dtype in (DType.F16, DType.BF16, DType.F32) and second and _is_integer(dtype_of(second)):
         return builder.cast(_ldexp(builder, builder.cast(read(first), DType.F32), read(second)), dtype)
     if not _is_integer(dtype):
         return None
     if name in ("div", "remainder", "fmod") and isinstance(second, int) and 0 < second <= torch.iinfo(dtype.torch).max:
         floors = name == "remainder" or argument(node, "rounding_mode") == "floor"
         return _divide(builder, builder.cast(read(first), dtype), second, int(name != "div"), floors=floors)
-    if name in _SHIFTS and isinstance(second, Node) and _is_integer(dtype_of(second)):
+    if name in SHIFTS and isinstance(second, Node) and _is_integer(dtype_of(second)):
         by = expression_of(builder.ops[read(second)])
         if by and lies_within(by, 0, dtype.bits - 1):  # so it needs no guard
-            return builder.apply(_SHIFTS[name], builder.cast(read(first), dtype), position_of(builder, by, dtype))
+            return builder.apply(SHIFTS[name], builder.cast(read(first), dtype), position_of(builder, by, dtype))
     return None
 
 
 def as_position(builder: Builder, value: int) -> int:
-    """Integer arithmetic on positions as one position, so that `arange(K) // 8` is an address and not a gather."""
+    """Fold integer arithmetic on positions into one, so that `arange(K) // 8` is an address and not a gather."""
     found, dtype = _expression(builder, value), builder.dtype(value)
     return value if found is None else position_of(builder, found, dtype)
 
 
 def reinterpret(builder: Builder, value: int, dtype: DType) -> int:
-    """The same bits, as another type of the same width."""
+    """Return the same bits, as another type of the same width."""
     if builder.dtype(value).is_float or dtype.is_float:
         return value if builder.dtype(value) is dtype else builder.apply("bitcast", value, dtype=dtype)
     return builder.cast(value, dtype)
@@ -86,7 +85,7 @@ def _combined(op: Op, left: Access, right: Access) -> Access | None:
 
 
 def _divide(builder: Builder, value: int, by: int, part: int, *, floors: bool) -> int | None:
-    """`part` is 0 for the quotient, and 1 for the remainder. Unless it `floors`, it rounds towards zero."""
+    """Return the quotient if `part` is 0, and the remainder if it is 1. Unless it `floors`, it rounds towards zero."""
     known, span = expression_of(builder.ops[value]), whole_range(tuple(builder.ops), value)
     is_natural = is_never_negative(known) if known else span is not None and span[0] >= 0
     if known and (floors or is_natural) and (parts := divided(known, by)):
@@ -101,7 +100,7 @@ def _is_integer(dtype: DType | None) -> bool:
 
 
 def _power_of_two(builder: Builder, biased: int) -> int:
-    """`2.0 ** (biased - 127)` in f32, for 0 to 255. The least is a subnormal, and the greatest is infinite."""
+    """Make the f32 `2.0 ** (biased - 127)`, for 0 to 255. The least is a subnormal, and the greatest is infinite."""
     bits = builder.apply("shl", builder.cast(biased, DType.I32), builder.constant(_MANTISSA_BITS, DType.I32))
     bits = builder.apply("maximum", bits, builder.constant(1 << _MANTISSA_BITS - 1, DType.I32))
     return builder.apply("bitcast", bits, dtype=DType.F32)
@@ -113,7 +112,7 @@ def _from_e8m0(builder: Builder, byte: int) -> int:
 
 
 def _ldexp(builder: Builder, value: int, exponent: int) -> int:
-    """One factor serves an e8m0 byte's exponents, with 2 ** 128, its NaN, as infinity. Any other takes three."""
+    """Scale by a power of two: in one factor for an e8m0 byte, whose NaN becomes infinity, and otherwise in three."""
 
     def clamped(value: int, limit: int) -> int:
         above = builder.apply("maximum", value, builder.constant(-limit, DType.I64))
@@ -129,3 +128,24 @@ def _ldexp(builder: Builder, value: int, exponent: int) -> int:
         biased = builder.apply("add", builder.cast(step, DType.I32), builder.constant(_BIAS, DType.I32))
         value = builder.apply("mul", value, _power_of_two(builder, biased))
     return value
+
+
+def widened_nvfp4(codes: Memory, scales: Memory) -> Program:
+    """Return the prologue that widens NVFP4 to bf16, which holds each code times its scale exactly.
+
+    A code's bits become the sign, the low exponent bits and the top mantissa bit of an f16: its value / 2**14.
+    """
+    builder = Builder()
+
+    def bits(kind: str, value: int, other: int) -> int:
+        return builder.apply(kind, value, builder.constant(other, DType.I32))
+
+    byte = builder.cast(builder.add(Op("load", DType.U8, memory=codes)), DType.I32)
+    half = position(builder, ((SubAxis("k", 1, 2, leading=False),),), DType.I32)
+    code = builder.apply("shr", byte, bits("shl", half, 2))
+    placed = builder.apply("or", bits("shl", bits("and", code, 7), 9), bits("shl", bits("and", code, 8), 12))
+    small = builder.apply("bitcast", builder.cast(placed, DType.I16), dtype=DType.F16)
+    scale = builder.cast(builder.add(Op("load", DType.E4M3, memory=scales)), DType.F32)
+    factor = builder.apply("mul", scale, builder.constant(2**14, DType.F32))
+    value = builder.apply("mul", builder.cast(small, DType.F32), factor)
+    return builder.finish([builder.cast(value, DType.BF16)])[0]

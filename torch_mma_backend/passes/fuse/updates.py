@@ -32,6 +32,7 @@ from ..graph.nodes import (
     is_input,
     is_same_view,
     op_name,
+    positional,
     scattered_view,
     share_storage,
     viewed,
@@ -58,12 +59,16 @@ class Update:
         return self.nodes[-1]
 
     @property
+    def indexed(self) -> dict[int, Node]:
+        return {dim: index for dim, index in enumerate(self.indices) if index}
+
+    @property
     def needs(self) -> list[Node]:
-        return [each for each in (self.overwritten, *self.indices) if each]
+        return [node for node in (self.overwritten, *self.indices) if node]
 
 
 def update_at(node: Node, anchor: Node, scope: Scope) -> Update | None:
-    """The update that starts at this node, if a kernel at `anchor` can make it with no copy of the tensor."""
+    """Return the update that starts at this node, if a kernel at `anchor` can make it with no copy of the tensor."""
     name = aten_name(node)
     if name == "index":
         return _unsorting(node)
@@ -78,9 +83,7 @@ def update_at(node: Node, anchor: Node, scope: Scope) -> Update | None:
     destination = _destination(nodes, overwritten)
     if destination is None or not isinstance(value, Node) or not _is_plain(overwritten, nodes[-1], scope):
         return None
-    listed = node.args[1] if name in _PUTS else ()
-    assert isinstance(listed, list | tuple)
-    indices = tuple(each if isinstance(each, Node) else None for each in listed)
+    indices = tuple(positional(node)[1]) if name in _PUTS else ()
     if indices and scope.settings.deterministic:
         return None  # eager then orders the writes to a repeated index
     if not indices and not _is_whole_already(overwritten, scope):
@@ -97,11 +100,11 @@ def update_at(node: Node, anchor: Node, scope: Scope) -> Update | None:
 def store_of(
     update: Update, value: int, index_map: IndexMap, scope: Scope, builder: Builder, read: Callable[..., int]
 ) -> Store:
-    """`index_map` is the value's, and `read` takes a tensor and an index map."""
-    sizes, strides = (scope.symbols.sizes(each) for each in (update.destination.shape, update.destination.stride()))
+    """Return the store that makes an update. `index_map` is the value's, and `read` takes a tensor and an index map."""
+    sizes, strides = (scope.symbols.sizes(layout) for layout in (update.destination.shape, update.destination.stride()))
     beneath = fake(update.overwritten or update.result)
     offset = scope.symbols.size(update.destination.storage_offset() - beneath.storage_offset())
-    indexed = {dim: each for dim, each in enumerate(update.indices) if each}
+    indexed = update.indexed
     first, rank = _place_of_indices(update)
     index_map = (((),) * len(sizes) + ((),) * rank + index_map)[-(len(sizes) - len(indexed) + rank) :]
     plain = [stride for dim, stride in enumerate(strides) if dim not in indexed]
@@ -111,14 +114,14 @@ def store_of(
     if not indexed:
         return Store(builder.cast(value, dtype), Memory(name, access))
     along = index_map[first : first + rank]
-    positions = [read(each, broadcast_from(along, scope.shape(each))) for each in indexed.values()]
+    positions = [read(index, broadcast_from(along, scope.shape(index))) for index in indexed.values()]
     dims = [IndexedDim(sizes[dim], strides[dim], update.wraps) for dim in indexed]
     index, dim = (positions[0], dims[0]) if len(dims) == 1 else _flattened(positions, dims, builder)
     return Store(builder.cast(value, dtype), Memory(name, access, gather=dim), index)
 
 
 def _flattened(positions: Sequence[int], dims: Sequence[IndexedDim], builder: Builder) -> tuple[int, IndexedDim]:
-    """Several indices as one, as for `cache[blocks, slots]`. It is -1 where any of them is out of range."""
+    """Make one index of several, as for `cache[blocks, slots]`. It is -1 where any of them is out of range."""
 
     def number(value: int) -> int:
         return builder.constant(value, DType.I64)
@@ -126,7 +129,9 @@ def _flattened(positions: Sequence[int], dims: Sequence[IndexedDim], builder: Bu
     def test(kind: str, left: int, right: int) -> int:
         return builder.apply(kind, left, number(right), dtype=DType.BOOL)
 
-    unit, total, inside = math.gcd(*(dim.stride for dim in dims)), number(0), builder.constant(True, DType.BOOL)
+    unit = math.gcd(*(dim.stride for dim in dims))
+    total = number(0)
+    inside = builder.constant(True, DType.BOOL)
     for position, dim in zip(positions, dims, strict=True):
         index = builder.cast(position, DType.I64)
         index = builder.apply("where", test("lt", index, 0), builder.apply("add", index, number(dim.size)), index)
@@ -137,27 +142,26 @@ def _flattened(positions: Sequence[int], dims: Sequence[IndexedDim], builder: Bu
 
 
 def _place_of_indices(update: Update) -> tuple[int, int]:
-    """Where the indices' own dimensions start among the value's, and how many they are."""
-    dims = [dim for dim, each in enumerate(update.indices) if each]
+    """Return where the indices' own dimensions start among the value's, and how many they are."""
+    dims = list(update.indexed)
     adjacent = dims and dims[-1] - dims[0] == len(dims) - 1
-    return dims[0] if adjacent else 0, max((fake(each).dim() for each in update.indices if each), default=0)
+    return dims[0] if adjacent else 0, max((fake(index).dim() for index in update.indices if index), default=0)
 
 
 def _can_index(update: Update, scope: Scope) -> bool:
     """Whether the indices are integers, and each element of the value is written exactly once."""
-    destination, indexed = update.destination, {dim: each for dim, each in enumerate(update.indices) if each}
-    if any(dtype_of(each) not in (DType.I32, DType.I64) for each in indexed.values()):
+    indexed = update.indexed
+    if any(dtype_of(index) not in (DType.I32, DType.I64) for index in indexed.values()):
         return False
-    sizes, strides = scope.symbols.sizes(destination.shape), scope.symbols.sizes(destination.stride())
+    sizes, strides = scope.symbols.sizes(update.destination.shape), scope.symbols.sizes(update.destination.stride())
     if len(indexed) > 1 and not all(is_static(size) and size for dim in indexed for size in (sizes[dim], strides[dim])):
         return False
     first, rank = _place_of_indices(update)
-    padded = [(1,) * (rank - fake(each).dim()) + scope.shape(each) for each in indexed.values()]
-    picked = [next((size for size in each if size != 1), 1) for each in zip(*padded, strict=True)]
+    padded = [(1,) * (rank - fake(index).dim()) + scope.shape(index) for index in indexed.values()]
+    picked = [next((size for size in along if size != 1), 1) for along in zip(*padded, strict=True)]
     plain = [size for dim, size in enumerate(sizes) if dim not in indexed]
-    return _without_leading_ones([*plain[:first], *picked, *plain[first:]]) == _without_leading_ones(
-        scope.shape(update.value)
-    )
+    written = [*plain[:first], *picked, *plain[first:]]
+    return _without_leading_ones(written) == _without_leading_ones(scope.shape(update.value))
 
 
 def _without_leading_ones(shape: Sequence[Size]) -> list[Size]:
@@ -165,7 +169,7 @@ def _without_leading_ones(shape: Sequence[Size]) -> list[Size]:
 
 
 def _written_back(node: Node, scope: Scope) -> Node | None:
-    """The node's only user, if the node has updated a view, and the user carries that to the tensor beneath."""
+    """Return the node's only user, if the node has updated a view and the user carries that to the tensor beneath."""
     users, updated = list(scope.flow.users(node)), node.args[0]
     if len(users) != 1 or not isinstance(updated, Node) or aten_name(node) in RESHAPES:
         return None
@@ -177,25 +181,21 @@ def _written_back(node: Node, scope: Scope) -> Node | None:
 
 
 def _root(nodes: Sequence[Node]) -> Node:
-    """The tensor of which the last node is the new value."""
+    """Return the tensor of which the last node is the new value."""
     is_reshape = aten_name(nodes[-1]) in RESHAPES
-    updated = nodes[-2 if is_reshape else -1].args[0]
-    assert isinstance(updated, Node)
+    updated = positional(nodes[-2 if is_reshape else -1])[0]
     return (viewed(updated) if is_reshape else None) or updated
 
 
 def _destination(nodes: Sequence[Node], root: Node) -> Any:
-    """The view of `root` that is written. None unless each node leaves the rest of its own view as it is."""
+    """Return the view of `root` that is written. None unless each node leaves the rest of its own view as it is."""
     view = fake(root)
     for node in reversed(nodes):
-        updated = node.args[0]
-        assert isinstance(updated, Node)
+        updated = positional(node)[0]
         if any(map(is_data_dependent, node.all_input_nodes)):
             return None
         if aten_name(node) in RESHAPES:
-            reshaped = updated.args[0]
-            assert isinstance(reshaped, Node)
-            view = fake(reshaped)
+            view = fake(updated.args[0])
             continue
         if base_of(updated) is not base_of(root) or not is_same_view(fake(updated), view):
             return None
@@ -213,7 +213,7 @@ def _is_plain(overwritten: Node, result: Node, scope: Scope) -> bool:
 
 def _is_whole_already(tensor: Node, scope: Scope) -> bool:
     """Whether it takes no kernel to have the tensor in memory."""
-    return scope.flow.is_born_in_memory(tensor) or aten_name(tensor) in (*_PUTS, *SCATTERS, "empty", "empty_strided")
+    return scope.flow.is_realized(tensor) or aten_name(tensor) in (*_PUTS, *SCATTERS, "empty", "empty_strided")
 
 
 def _unsorting(node: Node) -> Update | None:
@@ -227,14 +227,14 @@ def _unsorting(node: Node) -> Update | None:
 
 
 def _inverted(inverse: Node) -> Node | None:
-    """The permutation of which this is the inverse: `order.argsort()`, or `inverse[order] = arange(n)`."""
+    """Return the permutation of which this is the inverse: `order.argsort()`, or `inverse[order] = arange(n)`."""
     name = aten_name(inverse)
     order: Any = _sorted_by(inverse)
     if name in (*_PUTS, "scatter") and not argument(inverse, "accumulate") and not argument(inverse, "reduce"):
-        index, counting = inverse.args[1:3] if name in _PUTS else inverse.args[2:4]
+        index, counting = positional(inverse)[1:3] if name in _PUTS else positional(inverse)[2:4]
         order = index[0] if isinstance(index, list | tuple) and len(index) == 1 else index
         is_arange = isinstance(counting, Node) and aten_name(counting) == "iota"
-        if not is_arange or (argument(counting, "start"), argument(counting, "step")) != (0, 1):  # type: ignore[arg-type]
+        if not is_arange or (argument(counting, "start"), argument(counting, "step")) != (0, 1):
             return None
     if not isinstance(order, Node) or _sorted_by(order) is None or fake(inverse).dim() != 1:
         return None
@@ -242,7 +242,7 @@ def _inverted(inverse: Node) -> Node | None:
 
 
 def _sorted_by(node: Node) -> Node | None:
-    """The vector whose sort gave these indices, which are therefore a permutation."""
+    """Return the vector whose sort gave these indices, which are therefore a permutation."""
     call = node.args[0] if node.args[1:] == (1,) and op_name(node) == "getitem" else None
     if not isinstance(call, Node) or aten_name(call) != "sort" or fake(node).dim() != 1 or argument(call, "descending"):
         return None

@@ -8,7 +8,7 @@ from torch.fx import Node
 from ...ir.indexing import Dimension, IndexMap
 from ...ir.pairs import PAIR, has_pair
 from ...ir.sizes import Size, is_static
-from ..graph.nodes import argument, aten_name, fake
+from ..graph.nodes import argument, aten_name, dim_of, fake
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class Value:
 
 
 def broadcast(values: Sequence[Value], shape: Sequence[Size], *, in_pairs: bool) -> IndexMap | None:
-    """The index map of a pointwise result of this shape, if it has an element for each of one value's.
+    """Return the index map of a pointwise result of this shape, if it has an element for each of one value's.
 
     A reduced value is repeated over its runs, and one half over a pair. Any other broadcast would compute a product
     many times over.
     """
-    padded = [((),) * (len(shape) - len(each.index_map)) + each.index_map for each in values]
+    padded = [((),) * (len(shape) - len(value.index_map)) + value.index_map for value in values]
     result: list[Dimension] = []
     for size, dimensions in zip(shape, zip(*padded, strict=True), strict=True):
         found = set(dimensions) - {()}
@@ -39,30 +39,28 @@ def broadcast(values: Sequence[Value], shape: Sequence[Size], *, in_pairs: bool)
         if len(found) != (size != 1):
             return None
         result.append(found.pop() if found else ())
-    unpaired = tuple(() if each == (PAIR,) else each for each in result)
-    if sum(each.count(PAIR) for each in result) > 1 or (tuple(result) not in padded and unpaired not in padded):
+    unpaired = tuple(() if dimension == (PAIR,) else dimension for dimension in result)
+    if sum(dim.count(PAIR) for dim in result) > 1 or (tuple(result) not in padded and unpaired not in padded):
         return None
     return tuple(result)
 
 
 def concatenated(node: Node, values: Sequence[Value]) -> IndexMap | None:
-    """The index map of a `cat` of two halves."""
+    """Return the index map of a `cat` of two halves."""
     if len(values) != 2 or values[0].index_map != values[1].index_map or has_pair(values[0].index_map):
         return None
-    index_map, dim = values[0].index_map, argument(node, "dim")
-    assert isinstance(dim, int)
-    dim %= len(index_map)
+    index_map, dim = values[0].index_map, dim_of(node)
     return *index_map[:dim], (PAIR, *index_map[dim]), *index_map[dim + 1 :]
 
 
 def swapped_dim(node: Node) -> int | None:
-    """The dimension whose halves the node exchanges: a flip of two elements, or a roll by half."""
+    """Return the dimension whose halves the node exchanges: a flip of two elements, or a roll by half."""
     name, shape = aten_name(node), fake(node).shape if aten_name(node) in ("rev", "flip", "index") else ()
     listed = node.args[1] if shape else None
     if not isinstance(listed, list | tuple):
         return None
     if name != "index":
-        (dim, *others) = (each for each in listed if isinstance(each, int)) if listed else (0, 0)
+        (dim, *others) = (entry for entry in listed if isinstance(entry, int)) if listed else (0, 0)
         return dim % len(shape) if not others and is_static(shape[dim]) and shape[dim] == 2 else None
     *before, index = listed
     size = shape[len(before)] if len(before) < len(shape) else None
@@ -71,7 +69,7 @@ def swapped_dim(node: Node) -> int | None:
 
 
 def _rolls_by_half(index: Node, size: Size) -> bool:
-    """`(arange(size) + size // 2) % size`, as torch decomposes a roll."""
+    """Whether the index is `(arange(size) + size // 2) % size`, as torch decomposes a roll by half."""
     shifted = index.args[0] if aten_name(index) in ("fmod", "remainder") and index.args[1] == size else None
     if not isinstance(shifted, Node) or aten_name(shifted) != "add" or shifted.kwargs:
         return False

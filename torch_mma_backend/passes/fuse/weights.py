@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.fx import Node
 
+from ...errors import Cause, Refusal
 from ...ir.dtype import DType
 from ...ir.index_expressions import as_dimension, fitted, fixed, flat_index
 from ...ir.indexing import Access, Dimension, IndexMap, broadcast_from, reshape, spread
@@ -28,16 +29,18 @@ from ..graph.nodes import (
     aten_name,
     base_of,
     constant_of,
+    dim_of,
     dtype_of,
     fake,
     op_name,
     our_name,
-    permutation,
+    positional,
     values_of,
     viewed,
 )
-from .reader import Reader, Unreadable
-from .translate import SOURCES, Translation, is_pointwise
+from ..graph.views import covers, source_index_map
+from .reader import Reader
+from .translate import SOURCES, Translation, can_translate
 from .unpacking_ops import as_position, reinterpret, translate
 
 _MAX_PIECES = 16
@@ -49,15 +52,14 @@ _MAX_CONSTANT = 2**18  # elements, of a tensor whose values are searched for a p
 _SMALL = 8  # a tensor with this many times fewer elements than the weight, such as its scales, may be left to Inductor
 
 
-class NotFused(Exception):
-    """The message goes into the report."""
-
-
 class WeightReader:
     """`reader` gives it its loads. `computed` are the nodes that the program stands for."""
 
     def __init__(self, reader: Reader, weight: Dequantised) -> None:
-        self.reader, self.scope, self.builder, self.weight = reader, reader.scope, reader.builder, weight
+        self.reader = reader
+        self.scope = reader.scope
+        self.builder = reader.builder
+        self.weight = weight
         self.computed: list[Node] = []
         self._values: dict[tuple[Node, IndexMap], int] = {}
         self._nesting = 0
@@ -66,13 +68,13 @@ class WeightReader:
     def program(self, node: Node, index_map: IndexMap) -> Program:
         program, _ = self.builder.finish([self._read(node, index_map)])
         if len(program) > _MAX_OPS:
-            raise NotFused(f"it takes more than {_MAX_OPS} operations")
+            raise Refusal(Cause.COST, f"it takes more than {_MAX_OPS} operations")
         return program
 
     def _read(self, node: Node, index_map: IndexMap) -> int:
         if (node, index_map) not in self._values:
             if len(self._values) > _MAX_READS or self._nesting > _MAX_NESTING:
-                raise NotFused("it has too many operators")
+                raise Refusal(Cause.COST, "it has too many operators")
             is_small = _SMALL * elements(base_of(node)) <= self.weight.elements
             may_be_left, count = is_small and not self._within_small, len(self.computed)
             self._nesting += 1
@@ -80,8 +82,8 @@ class WeightReader:
             try:
                 value = self._value(node, index_map)
                 if may_be_left and len(needed(self.builder.ops, [value])) > _MAX_SMALL_OPS:
-                    raise NotFused("its scales take too many operations")
-            except NotFused:
+                    raise Refusal(Cause.COST, "its scales take too many operations")
+            except Refusal:
                 if not may_be_left:
                     raise
                 del self.computed[count:]
@@ -102,19 +104,21 @@ class WeightReader:
         if source := viewed(node):
             return self._view(node, source, index_map)
         if not self.scope.effects.may_move(node, self.reader.anchor) and name not in SOURCES:
-            raise NotFused("a write or a change of stream lies between the dequantisation and the product")
+            raise Refusal(
+                Cause.STRUCTURE, "a write or a change of stream lies between the dequantisation and the product"
+            )
         self.computed.append(node)
         if node.target is torch.ops.aten.view.dtype:
             return self._bits(node, index_map)
         if name in _MOVES:
             return _MOVES[name](self, node, index_map)
 
-        def read(each: Node) -> int:
-            return self._read(each, broadcast_from(index_map, self.scope.shape(each)))
+        def read(argument: Node) -> int:
+            return self._read(argument, broadcast_from(index_map, self.scope.shape(argument)))
 
         if (value := translate(node, self.builder, read)) is not None:
             return value
-        if not is_pointwise(node):
+        if not can_translate(node):
             raise _unknown(node)
         return Translation(node, self.scope, self.builder, read).result(index_map)
 
@@ -123,47 +127,39 @@ class WeightReader:
             return self.builder.add(Op("load", DType.U8, memory=self.scope.memory(node, index_map)))
         try:
             return self.reader.load(node, index_map)
-        except Unreadable as error:
-            raise NotFused(f"a tensor can't be read: {error}") from error
+        except Refusal as error:
+            raise Refusal(error.cause, f"a tensor can't be read: {error}") from error
 
     def _constant(self, node: Node, index_map: IndexMap) -> int | None:
         values, dtype = _constant_values(node), dtype_of(node)
-        index = fitted(values, index_map) if values and self._covers(index_map, node) else None
+        index = fitted(values, index_map) if values and covers(index_map, node, self.scope.symbols) else None
         return position_of(self.builder, index, dtype) if index and dtype else None
 
-    def _covers(self, index_map: IndexMap, node: Node) -> bool:
-        return tuple(prod(each.extent for each in dimension) for dimension in index_map) == self.scope.shape(node)
-
     def _view(self, view: Node, source: Node, index_map: IndexMap) -> int:
-        name, scope = aten_name(view), self.scope
-        if name == "permute":
-            order = permutation(view)
-            return self._read(source, tuple(index_map[order.index(dim)] for dim in range(len(order))))
-        if name == "expand":
-            return self._read(source, broadcast_from(index_map, scope.shape(source)))
+        name = aten_name(view)
+        if (beneath := source_index_map(view, index_map, self.scope.symbols)) is not None:
+            return self._read(source, beneath)
         if name in RESHAPES:
-            shape = scope.shape(source)
-            if self._covers(index_map, view) and (beneath := reshape(index_map, shape)) is not None:
-                return self._read(source, beneath)
-            index = self._position(flat_index(index_map, scope.shape(view)), prod(shape))
+            shape = self.scope.shape(source)
+            index = self._position(flat_index(index_map, self.scope.shape(view)), prod(shape))
             axis = self._stand_in()
             return self._substitute(self._read(source, spread(axis, *shape)), axis, index, IndexedDim(prod(shape), 1))
         if name in ("unfold", "diagonal"):
             raise _unknown(view)
-        whole, cut = (source, view) if name else (_tensor(source.args[0]), source)  # a piece of a split is a getitem
+        whole, cut = (source, view) if name else (positional(source)[0], source)  # a piece of a split is a getitem
         dim, start, step = self._slice(cut, view, whole)
         if aten_name(cut) in ("select", "unbind"):
             index_map = (*index_map[:dim], (), *index_map[dim:])
         along = Access.of(index_map[dim : dim + 1], (step,), start)
-        return self._indexed(whole, index_map, {dim: self._position(along, scope.shape(whole)[dim])})
+        return self._indexed(whole, index_map, {dim: self._position(along, self.scope.shape(whole)[dim])})
 
     def _slice(self, cut: Node, piece: Node, whole: Node) -> tuple[int, int, int]:
-        """The dimension, the first position and the step of a slice, a selection or one piece of a split."""
+        """Return the dimension, the first position and the step of a slice, a selection or one piece of a split."""
         shape, name = self.scope.shape(whole), aten_name(cut)
         dim = _integer(argument(cut, "dim") or 0) % len(shape)
         if cut is not piece:
             before = fake(cut)[: _integer(piece.args[1])]
-            return dim, len(before) if name == "unbind" else _integer(sum(each.shape[dim] for each in before)), 1
+            return dim, len(before) if name == "unbind" else _integer(sum(earlier.shape[dim] for earlier in before)), 1
         start = _integer(argument(cut, "index" if name.startswith("select") else "start") or 0)
         step = _integer(argument(cut, "step") or 1)
         return dim, max(start + _integer(shape[dim]), 0) if start < 0 else start, step
@@ -172,18 +168,20 @@ class WeightReader:
         return position_of(self.builder, index, DType.I32 if bounds(size)[1] < 2**31 else DType.I64)
 
     def _stand_in(self) -> str:
-        """An axis that no index map has which is being read."""
+        """Return the name of an axis that none of the index maps being read has."""
         return f"i{self._nesting}"
 
     def _substitute(self, table: int, axis: str, index: int, dim: IndexedDim) -> int:
         try:
             return substitute(self.builder, table, axis, index, dim)
         except NoSubstitution as error:
-            raise NotFused(str(error)) from error
+            raise Refusal(Cause.STRUCTURE, str(error)) from error
 
     def _indexed(self, table: Node, index_map: IndexMap, indices: dict[int, int], *, wraps: bool = False) -> int:
-        """The table at `index_map`, but for the dimensions whose positions are the values `indices`."""
-        shape, dimensions, gathered = self.scope.shape(table), list(index_map), {}
+        """Read the table at `index_map`, but for the dimensions whose positions are the values `indices`."""
+        shape = self.scope.shape(table)
+        dimensions = list(index_map)
+        gathered = {}
         for dim, index in indices.items():
             known = expression_of(self.builder.ops[index])
             if known and (dimension := as_dimension(known, shape[dim])) is not None:
@@ -198,32 +196,32 @@ class WeightReader:
 
     def _index_value(self, node: Node, index_map: IndexMap) -> int:
         if dtype_of(node) not in (DType.I32, DType.I64):
-            raise NotFused("a mask picks its elements")
+            raise Refusal(Cause.STRUCTURE, "a mask picks its elements")
         return self._read(node, broadcast_from(index_map, self.scope.shape(node)))
 
     def _index(self, node: Node, index_map: IndexMap) -> int:
-        table, given = _tensor(node.args[0]), node.args[1]
+        table, given, *_ = positional(node)
         listed = given if isinstance(given, list | tuple) else [given]  # an embedding has just one
-        indices = {dim: each for dim, each in enumerate(listed) if isinstance(each, Node)}
-        rank = max(fake(each).dim() for each in indices.values())
+        indices = {dim: index for dim, index in enumerate(listed) if isinstance(index, Node)}
+        rank = max(fake(index).dim() for index in indices.values())
         # The indices' dimensions stand where the indexed ones stood, or first if those are not neighbours.
         first = min(indices) if max(indices) - min(indices) < len(indices) else 0
         others = iter(index_map[:first] + index_map[first + rank :])
         beneath = tuple(() if dim in indices else next(others) for dim in range(fake(table).dim()))
-        values = {dim: self._index_value(each, index_map[first : first + rank]) for dim, each in indices.items()}
+        values = {dim: self._index_value(index, index_map[first : first + rank]) for dim, index in indices.items()}
         return self._indexed(table, beneath, values, wraps=aten_name(node) == "index")
 
     def _gather(self, node: Node, index_map: IndexMap) -> int:
-        table, index = _tensor(node.args[0]), _tensor(node.args[2])
+        table, along, index, *_ = positional(node)
         if not index_map:
             raise _unknown(node)
         sides = enumerate(zip(index_map, self.scope.shape(table), strict=True))
-        values = {dim: self._position(Access.of((each,), (1,)), size) for dim, (each, size) in sides}
-        values[_integer(node.args[1]) % len(index_map)] = self._index_value(index, index_map)
+        values = {dim: self._position(Access.of((dimension,), (1,)), size) for dim, (dimension, size) in sides}
+        values[along % len(index_map)] = self._index_value(index, index_map)
         return self._indexed(table, index_map, values)
 
     def _copy(self, node: Node, index_map: IndexMap) -> int:
-        source = _tensor(node.args[aten_name(node) == "copy"])
+        source = positional(node)[aten_name(node) == "copy"]
         value = self._read(source, broadcast_from(index_map, self.scope.shape(source)))
         if fake(source).dtype == fake(node).dtype:
             return value
@@ -236,32 +234,31 @@ class WeightReader:
         if not index.terms:
             return piece(index.offset)
         if count > _MAX_PIECES:
-            raise NotFused(f"it is put together from more than {_MAX_PIECES} pieces")
+            raise Refusal(Cause.COST, f"it is put together from more than {_MAX_PIECES} pieces")
         return select(self.builder, index, [piece(i) for i in range(count)])
 
     def _cut(self, dimension: Dimension, *sizes: Size | None) -> IndexMap:
         halves = None if None in sizes else reshape((dimension,), sizes)
         if halves is None:
-            raise NotFused("it is put together from pieces that are not provably equal")
+            raise Refusal(Cause.SIZES, "it is put together from pieces that are not provably equal")
         return halves
 
     def _cat(self, node: Node, index_map: IndexMap) -> int:
-        assert isinstance(node.args[0], list | tuple)
-        pieces, dim = [_tensor(each) for each in node.args[0]], _integer(argument(node, "dim")) % len(index_map)
-        is_even = len({(self.scope.shape(each), fake(each).dtype) for each in pieces}) == 1
+        pieces, dim = positional(node)[0], dim_of(node)
+        is_even = len({(self.scope.shape(piece), fake(piece).dtype) for piece in pieces}) == 1
         which, within = self._cut(index_map[dim], len(pieces), self.scope.shape(pieces[0])[dim] if is_even else None)
         return self._choice(which, len(pieces), lambda i: self._read(pieces[i], _with(index_map, dim, within)))
 
     def _scatter(self, node: Node, index_map: IndexMap) -> int:
         """`base[start::step] = piece` interleaves, and `base[start : start + length] = piece` concatenates."""
-        base, piece = map(_tensor, node.args[:2])
+        base, piece = positional(node)[:2]
         (dim, start, step), is_one = self._slice(node, node, base), aten_name(node) == "select_scatter"
         length = 1 if is_one else self.scope.shape(piece)[dim]
         count = quotient(self.scope.shape(base)[dim], length)
         is_interleaved = step == count or length == 1
         written = start if is_interleaved else quotient(start, length) if step == 1 else None
         if written is None or not isinstance(count, int) or dtype_of(piece) is not dtype_of(base):
-            raise NotFused("it is written in slices that are not provably equal")
+            raise Refusal(Cause.SIZES, "it is written in slices that are not provably equal")
         if is_interleaved:
             within, which = self._cut(index_map[dim], length, count)
         else:
@@ -276,8 +273,8 @@ class WeightReader:
         return self._choice(which, count, part)
 
     def _flip(self, node: Node, index_map: IndexMap) -> int:
-        source, dims = _tensor(node.args[0]), node.args[1]
-        if not isinstance(dims, list | tuple) or len(dims) != 1:
+        source, dims = positional(node)
+        if len(dims) != 1:
             raise _unknown(node)
         dim = _integer(dims[0]) % len(index_map)
         size = _integer(self.scope.shape(source)[dim])
@@ -286,22 +283,21 @@ class WeightReader:
         )
 
     def _bits(self, node: Node, index_map: IndexMap) -> int:
-        """`view(dtype)`. A narrower element is a part of a wider one, with the low part first."""
-        source, builder = _tensor(node.args[0]), self.builder
-        old, new = (DType.U8 if fake(each).dtype in READ_AS_BYTES else dtype_of(each) for each in (source, node))
-        target = self.scope.settings.target(fake(self.reader.anchor).device)
-        assert target
+        """Read a `view(dtype)`. A narrower element is a part of a wider one, with the low part first."""
+        source = positional(node)[0]
+        old, new = (DType.U8 if fake(side).dtype in READ_AS_BYTES else dtype_of(side) for side in (source, node))
+        target = self.scope.settings.targets[fake(self.reader.anchor).device]
         if old is None or new is None or DType.BOOL in (old, new) or (new.is_fp8 and not target.arch.converts(new)):
             raise _unknown(node)
         if new.bits == old.bits:
-            return reinterpret(builder, self._read(source, index_map), new)
+            return reinterpret(self.builder, self._read(source, index_map), new)
         if new.bits > old.bits or old.is_float or new.is_float:
             if not is_stored(base_of(source), self.scope):
                 raise _unknown(node)
             return self._load(node, index_map)
         element, part = self._cut(index_map[-1], self.scope.shape(source)[-1], old.bits // new.bits)
-        shift = position_of(builder, Access.of((part,), (new.bits,)), old)
-        return builder.cast(builder.apply("shr", self._read(source, (*index_map[:-1], element)), shift), new)
+        shift = position_of(self.builder, Access.of((part,), (new.bits,)), old)
+        return self.builder.cast(self.builder.apply("shr", self._read(source, (*index_map[:-1], element)), shift), new)
 
 
 _MOVES: dict[str, Callable[[WeightReader, Node, IndexMap], int]] = {
@@ -315,7 +311,7 @@ _MOVES: dict[str, Callable[[WeightReader, Node, IndexMap], int]] = {
 
 
 def _constant_values(node: Node) -> Sequence[int] | None:
-    """Of an integer tensor that the program itself spells out, such as a list of indices."""
+    """Return the values of an integer tensor that the program itself spells out, such as a list of indices."""
     tensor = constant_of(node)
     if tensor is None or tensor.is_floating_point() or dtype_of(node) in (None, DType.BOOL):
         return None
@@ -326,16 +322,11 @@ def _with(index_map: IndexMap, dim: int, *dimensions: Dimension) -> IndexMap:
     return *index_map[:dim], *dimensions, *index_map[dim + 1 :]
 
 
-def _tensor(given: object) -> Node:
-    assert isinstance(given, Node)
-    return given
-
-
 def _integer(given: object) -> int:
     if not isinstance(given, int):
-        raise NotFused("it is cut at a dynamic position")
+        raise Refusal(Cause.SIZES, "it is cut at a dynamic position")
     return given
 
 
-def _unknown(node: Node) -> NotFused:
-    return NotFused(f"we can't fuse its {op_name(node)}")
+def _unknown(node: Node) -> Refusal:
+    return Refusal(Cause.STRUCTURE, f"we can't fuse its {op_name(node)}")

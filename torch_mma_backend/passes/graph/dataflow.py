@@ -16,7 +16,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ...compat import graph as ops
-from .nodes import aten_name, fake, is_input, needs_memory, viewed
+from .nodes import aten_name, base_of, fake, is_input, needs_memory, positional, viewed
 
 # Places sort as the nodes run, and end in 1. So (7, 0, ...) is just before (7, 1), and (7, 1, ...) just after it.
 Place = tuple[int, ...]
@@ -34,7 +34,7 @@ class Dataflow:
         self._calls = Graph()
         self._stages: dict[Node, int] = {}
         for node in self._order:
-            before = (self._stages[each] + ops.is_opaque(each) for each in node.all_input_nodes)
+            before = (self._stages[argument] + ops.is_opaque(argument) for argument in node.all_input_nodes)
             self._stages[node] = max(before, default=0)
 
     def __contains__(self, node: Node) -> bool:
@@ -50,7 +50,7 @@ class Dataflow:
         return sorted(nodes, key=self._places.__getitem__)
 
     def stage(self, node: Node) -> int:
-        """The most library calls on a path to the node. Inductor's loops share a kernel only within a stage."""
+        """Return the most library calls on a path to the node. Inductor's loops share a kernel only within a stage."""
         return self._stages[node]
 
     def arguments(self, node: Node) -> list[Node]:
@@ -60,11 +60,11 @@ class Dataflow:
         return self._users.get(node, node.users)
 
     def consumers(self, node: Node) -> Iterator[Node]:
-        """The nodes that use this one's values, directly or through views."""
+        """Return the nodes that use this one's values, directly or through views."""
         return (user for _, user in self.uses(node))
 
     def uses(self, node: Node) -> Iterator[tuple[Node, Node]]:
-        """Each consumer, after the view of the node that it takes."""
+        """Yield each consumer, after the view of the node that it takes."""
         pending = [node]
         while pending:
             source = pending.pop()
@@ -75,14 +75,12 @@ class Dataflow:
                     yield source, user
 
     def producer(self, node: Node) -> Node | None:
-        """The call of the region that writes this node, if one does."""
+        """Return the call of the region that writes this node, if one does."""
         return self._producers.get(node)
 
-    def is_born_in_memory(self, node: Node) -> bool:
+    def is_realized(self, node: Node) -> bool:
         """Whether it is an input, or the result of a region or a library call, or a view of one of those."""
-        while source := viewed(node) or (node.args[0] if node.target is operator.getitem else None):
-            assert isinstance(source, Node)
-            node = source
+        node = base_of(node, lambda view: positional(view)[0] if view.target is operator.getitem else viewed(view))
         return is_input(node) or node in self._producers or ops.is_opaque(node)
 
     def is_written(self, node: Node, rematerialises: Callable[[Node], bool] = lambda user: False) -> bool:
@@ -90,7 +88,7 @@ class Dataflow:
         return any(needs_memory(user) and not rematerialises(user) for user in self.consumers(node))
 
     def add_call(self, op: ops.OpOverload, anchor: Node, hoisted: Sequence[Node]) -> Node:
-        """A call where `anchor` stands, with the `hoisted` nodes before it. `connect` gives it its tensors."""
+        """Add a call where `anchor` stands, with the `hoisted` nodes before it. `connect` gives it its tensors."""
         place = self._places[anchor]
         for i, node in enumerate(hoisted):
             self._move(node, (*place[:-1], 0, i, 1))
@@ -114,12 +112,12 @@ class Dataflow:
         self._drop_unused(released)
 
     def add_beside(self, node: Node, other: Node) -> None:
-        """A new node, which runs when `other` does unless it has been given a place of its own."""
+        """Add a node, which runs when `other` does unless it has been given a place of its own."""
         self._places.setdefault(node, self._places[other])
         self._stages.setdefault(node, self._stages[other])
 
     def drop_dead_code(self) -> None:
-        """Inductor's own passes can leave a product that nothing uses."""
+        """Drop what nothing uses. Inductor's own passes can leave such a product."""
         unused = (node for node in self._order if not self.users(node))
         self._drop_unused([node for node in unused if aten_name(node) or node.target is operator.getitem])
 
@@ -137,13 +135,13 @@ class Dataflow:
     def _set_arguments(self, node: Node, arguments: Sequence[Node]) -> list[Node]:
         """Returns those that it had."""
         former, self._arguments[node] = self.arguments(node), list(dict.fromkeys(arguments))
-        for each in (*former, *arguments):
-            if each not in self._users:
-                self._users[each] = dict(each.users)
-        for each in former:
-            del self._users[each][node]
-        for each in arguments:
-            self._users[each][node] = None
+        for argument in (*former, *arguments):
+            if argument not in self._users:
+                self._users[argument] = dict(argument.users)
+        for argument in former:
+            del self._users[argument][node]
+        for argument in arguments:
+            self._users[argument][node] = None
         return former
 
     def _move(self, node: Node, place: Place) -> None:
@@ -155,3 +153,22 @@ class Dataflow:
 
     def _index(self, node: Node) -> int:
         return self._order.index(node, bisect_left(self._order, self._places[node], key=self._places.__getitem__))
+
+
+def needs_values(user: Node, tensor: Node) -> bool:
+    """Whether the user needs the tensor's elements. A copy doesn't of its destination, nor does an empty result."""
+    if not ops.reads_values(user, tensor):
+        return False
+    result = fake(user)
+    is_empty = isinstance(result, torch.Tensor) and any(isinstance(size, int) and size == 0 for size in result.shape)
+    return not is_empty or user.is_impure()
+
+
+def never_read(graph: Graph) -> set[Node]:
+    """Return the values that Inductor drops as unread: in `(a @ b).relu().copy_(c)`, the product and the relu."""
+    unread: set[Node] = set()
+    for node in reversed(graph.nodes):
+        is_read = any(user not in unread and needs_values(user, node) for user in node.users)
+        if node.users and not is_read and not node.is_impure():
+            unread.add(node)
+    return unread

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from ...compat import graph as ops
-from ...compat.shapes import first_seen
+from ...compat.shapes import example_value
 from ...ir import guesses
 from .nodes import aten_name, base_of, fake, our_name, viewed
 from .scope import Scope
@@ -24,7 +24,7 @@ class Dequantised:
 
 
 def dequantised(operand: Node, scope: Scope) -> Dequantised | None:
-    """None unless the operand is made from integer or fp8 codes, of at least a bit each, and fewer bytes in all."""
+    """Find how the operand is made, if from integer or fp8 codes of at least a bit each, and fewer bytes in all."""
     if not fake(operand).is_floating_point() or fake(operand).itemsize < 2:
         return None
     nodes: set[Node] = set()
@@ -63,4 +63,5 @@ def is_stored(node: Node, scope: Scope) -> bool:
 
 
 def elements(node: Node) -> int:
-    return math.prod(first_seen(size, guesses.LARGE) for size in fake(node).shape)
+    """Count the node's elements in the traced call, with a guess for each size that depends on data."""
+    return math.prod(guesses.LARGE if size is None else size for size in map(example_value, fake(node).shape))

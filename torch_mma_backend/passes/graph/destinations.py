@@ -6,12 +6,23 @@ The result then has the destination's strides. This file checks that its readers
 from collections import Counter
 from collections.abc import Set
 
-import torch
 from torch.fx import Node
 
 from ...compat import shapes
-from .aliases import is_write_back
-from .nodes import RESHAPES, ZERO_PADDED, aten_name, dtype_of, fake, is_data_dependent, our_name, viewed
+from .effects import is_write_back
+from .nodes import (
+    RESHAPES,
+    ZERO_PADDED,
+    aten_name,
+    dtype_of,
+    fake,
+    is_data_dependent,
+    is_tagged_pointwise,
+    lineage,
+    our_name,
+    tensor_leaves,
+    viewed,
+)
 from .scope import Scope
 
 # Beside the pointwise operators. Others may address the storage, as `as_strided` does.
@@ -23,12 +34,8 @@ _TAKE_ANY_STRIDES = {
 }  # fmt: skip
 
 
-def is_elementwise(node: Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
 def beneath_views(view: Node) -> Node:
-    """The node beneath the views that only rearrange it: each of its elements is in `view`, once."""
+    """Return the node beneath the views that only rearrange it: each of its elements is in `view`, once."""
     while (source := viewed(view)) and aten_name(view) in (*RESHAPES, "permute"):
         if not shapes.share_storage(fake(view), fake(source)):
             break
@@ -37,13 +44,11 @@ def beneath_views(view: Node) -> Node:
 
 
 def pieces_of(node: Node) -> list[Node]:
-    """What a `cat` joins. An aligned copy joins its operand to zeros. Empty for any other node."""
+    """Return what a `cat` joins, or the operand that an aligned copy joins to zeros. Any other node has no pieces."""
     if ZERO_PADDED in node.meta:
         return node.all_input_nodes[:1]
-    pieces = node.args[0] if aten_name(node) == "cat" and dtype_of(node) and not is_data_dependent(node) else ()
-    assert isinstance(pieces, list | tuple)
-    found = [each for each in pieces if isinstance(each, Node)]
-    kinds = {(fake(each).dim(), fake(each).dtype, fake(each).device) for each in (node, *found)} if found else ()
+    found = tensor_leaves(node) if aten_name(node) == "cat" and dtype_of(node) and not is_data_dependent(node) else []
+    kinds = {(tensor.dim(), tensor.dtype, tensor.device) for tensor in map(fake, (node, *found))} if found else ()
     return found if len(found) > 1 and len(kinds) == 1 else []
 
 
@@ -60,24 +65,18 @@ def fits_input(value: Node, write: Node, anchor: Node, readers: Set[Node], scope
     """Whether `write` copies `value` to an input that a kernel at `anchor`, standing for `readers`, can write."""
     if not is_write_back(write) or write.args[1] is not value:
         return False
-    destination, effects = write.all_input_nodes[0], scope.effects
+    destination = write.all_input_nodes[0]
     if destination.op != "placeholder" or not shapes.are_alike(fake(value), fake(destination)):
         return False
-    if not _takes_other_strides(value, write, scope) or not effects.may_replace_input(value, write):
+    if not _takes_other_strides(value, write, scope) or not scope.effects.may_replace_input(value, write):
         return False
-    return effects.may_overwrite(destination, anchor, readers)
+    return scope.effects.may_overwrite(destination, anchor, readers)
 
 
 def _takes_other_strides(node: Node, copy: Node, scope: Scope) -> bool:
     """Whether all the node's readers, but for this copy, would follow it to other strides."""
     for view, user in scope.flow.uses(beneath_views(node)):
-        takes_any = aten_name(user) in _TAKE_ANY_STRIDES or is_elementwise(user)
-        if (view, user) != (node, copy) and our_name(user) != "region" and not (takes_any and _is_view_of(view, node)):
+        takes_any = aten_name(user) in _TAKE_ANY_STRIDES or is_tagged_pointwise(user)
+        if (view, user) != (node, copy) and our_name(user) != "region" and not (takes_any and node in lineage(view)):
             return False
     return True
-
-
-def _is_view_of(view: Node | None, source: Node) -> bool:
-    while view is not None and view is not source:
-        view = viewed(view)
-    return view is source

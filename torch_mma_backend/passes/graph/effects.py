@@ -5,29 +5,34 @@ safe, and goes without if there is none. The answers are about the graph as `Dat
 passes run after ours and may move a read, so our lowerings ask once more, about the graph that is really lowered.
 """
 
+import operator
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
 import torch
+from networkx.utils import UnionFind
 from torch.fx import Node
 
 from ...compat import graph as ops
-from ...compat.aliasing import reads_values
-from .aliases import Aliases, alias_source, is_write_back, update_source, view_source
+from ...compat.graph import reads_values
 from .dataflow import Dataflow
 from .nodes import (
     BAND,
     RESHAPES,
     SCATTERS,
     aten_name,
+    base_of,
     fake,
     is_data_dependent,
     is_input,
     is_same_view,
+    lineage,
     our_name,
     permutation,
+    positional,
+    reachable,
     scattered_view,
     share_storage,
     tensor_leaves,
@@ -36,6 +41,90 @@ from .nodes import (
 
 # A search for what a node depends on gives up after this many, which keeps the passes linear.
 _SEARCH_LIMIT = 256
+
+
+class Aliases:
+    """Which tensors may lie in the same memory, erring towards yes. A node that is added later has memory of its own.
+
+    The graph is functional, and ends by copying each changed input's new value to it:
+
+        new = index_put(cache, [at], keys);  saved = clone(new);  copy_(cache, new)
+
+    Inductor may drop the clone, so `saved` is an *alias* of `new`, as a view is: the same values in the same bytes. It
+    may also make the *update* in place, so `new` is a *version* of `cache`: other values in the same bytes, later.
+    """
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self.write_backs: dict[Node, Node] = {}  # for each changed input, the first `copy_` to it
+        self._first: dict[Node, Node] = {}  # of each node's aliases
+        self._aliases: dict[Node, list[Node]] = defaultdict(list)
+        self._updates: dict[Node, list[Node]] = defaultdict(list)
+        for node in nodes:
+            source = None
+            if is_write_back(node):
+                self.write_backs.setdefault(node.all_input_nodes[0], node)
+            else:
+                source = alias_source(node)
+            self._first[node] = self._first[source] if source else node
+            self._aliases[self._first[node]].append(node)
+            if not source and (updated := update_source(node)):
+                self._updates[self._first[updated]].append(node)
+        self._memories = UnionFind()
+        for first, updates in self._updates.items():
+            if not is_input(first) or first in self.write_backs:  # no one updates an input that has to stay as it is
+                self._memories.union(first, *updates)
+        self._owners = {self._memories[changed]: changed for changed in self.write_backs}
+
+    def first(self, node: Node) -> Node:
+        """Return the earliest of the node's aliases, which is the one that makes the values."""
+        return self._first.get(node, node)
+
+    def of(self, node: Node) -> list[Node]:
+        """Return the node's aliases, with the node itself."""
+        return self._aliases.get(self.first(node), [node])
+
+    def updates(self, node: Node) -> list[Node]:
+        """Return the nodes that may be computed by overwriting this one."""
+        return self._updates.get(self.first(node), [])
+
+    def owner(self, node: Node) -> Node | None:
+        """Return the changed input in whose memory the node may lie."""
+        return self._owners.get(self._memories[self.first(node)])
+
+    def versions(self, node: Node) -> Iterator[Node]:
+        """Yield the node and all that may come to lie in its memory, one alias of each."""
+        pending = [node]
+        while pending:
+            version = pending.pop()
+            pending += self.updates(version)
+            yield version
+
+
+def view_source(node: Node) -> Node | None:
+    """Return the node whose memory this one has for certain."""
+    return viewed(node) or ops.view_source(node)
+
+
+def storage_owner(node: Node) -> Node:
+    """Return the node beneath all views, whose memory this one has for certain."""
+    return base_of(node, view_source)
+
+
+def alias_source(node: Node) -> Node | None:
+    """Return the node of which this one is a view, or a copy that Inductor may drop."""
+    return view_source(node) or ops.copy_source(node)
+
+
+def is_write_back(node: Node) -> bool:
+    """Whether the node copies an input's new value to that input."""
+    return aten_name(node) == "copy_" and is_input(node.all_input_nodes[0])
+
+
+def update_source(node: Node) -> Node | None:
+    """Return the node that may be overwritten to make this one."""
+    if node.target is operator.getitem and our_name(call := positional(node)[0]) == "region":
+        return positional(call)[2][node.args[1]]
+    return ops.updated_argument(node)
 
 
 class Exposure(NamedTuple):
@@ -59,8 +148,8 @@ class Effects:
 
     def are_in_one_stretch(self, first: Node, second: Node) -> bool:
         """Whether the program neither writes a tensor nor synchronises streams between the two."""
-        barriers, place = self._barriers, self._flow.place
-        return bisect_right(barriers, place(first)) == bisect_right(barriers, place(second))
+        place = self._flow.place
+        return bisect_right(self._barriers, place(first)) == bisect_right(self._barriers, place(second))
 
     def may_share_work(self, first: Node, second: Node) -> bool:
         """Whether what is computed for the one, such as a copy of an operand, serves the other too."""
@@ -78,24 +167,24 @@ class Effects:
         return not is_overtaken and self.may_share_work(node, anchor)
 
     def to_hoist(self, needed: Iterable[Node], anchor: Node, forbidden: Set[Node]) -> list[Node] | None:
-        """What must move before `anchor` for `needed` to be there; None if that can't be done.
+        """Return what must move before `anchor` for `needed` to be there; None if that can't be done.
 
         It can't if that would take one of the `forbidden` nodes, which is how fusion avoids cycles.
         """
-        flow, found, pending = self._flow, set[Node](), list(needed)
+        found, pending = set[Node](), list(needed)
         while pending:
             node = pending.pop()
             if node in forbidden:
                 return None
-            if node in found or flow.place(node) < flow.place(anchor):
+            if node in found or self._flow.place(node) < self._flow.place(anchor):
                 continue
             if len(found) >= _SEARCH_LIMIT or not self._may_hoist(node, anchor):
                 return None
             found.add(node)
-            pending += flow.arguments(node)
+            pending += self._flow.arguments(node)
         # Checkpointed blocks save memory only while they run one after another.
         blocks = {ops.checkpoint_of(node) for node in found if ops.is_opaque(node)}
-        return flow.in_order(found) if len(blocks - {None, ops.checkpoint_of(anchor)}) <= 1 else None
+        return self._flow.in_order(found) if len(blocks - {None, ops.checkpoint_of(anchor)}) <= 1 else None
 
     def _may_hoist(self, node: Node, anchor: Node) -> bool:
         if node.op == "get_attr":
@@ -116,11 +205,11 @@ class Effects:
         Every other reader of the old values must come earlier on the same stream. An input must be one that the graph
         changes anyway. The kernel must not load the tensor through another argument, which `shares_memory` tells.
         """
-        aliases, place = self._aliases, self._flow.place
-        first, owner = aliases.first(tensor), aliases.owner(tensor)
+        place = self._flow.place
+        first, owner = self._aliases.first(tensor), self._aliases.owner(tensor)
         if first in self._kept:
             return False
-        if is_input(first) and (owner is None or place(aliases.write_backs[owner]) < place(anchor)):
+        if is_input(first) and (owner is None or place(self._aliases.write_backs[owner]) < place(anchor)):
             return False
         if owner and self._has_exposed_version(owner):
             return False
@@ -135,7 +224,7 @@ class Effects:
         return self._aliases.first(first) in self._joined_with(second)
 
     def note_overwrites(self, call: Node, tensors: Iterable[Node]) -> None:
-        """A region's call writes over these. From now on no read of them moves past it, and it moves past no read."""
+        """Note that a call writes over these. From now on no read of them moves past it, and it moves past no read."""
         for tensor in tensors:
             self._overwriting[self._aliases.first(tensor)].append(call)
             self._overwrites.add(call)
@@ -172,11 +261,11 @@ class Effects:
         return is_returned or self.origin(node).op == "placeholder"
 
     def origin(self, node: Node) -> Node:
-        """The node that makes these values, beneath all views and copies."""
+        """Return the node that makes these values, beneath all views and copies."""
         return self._aliases.first(node)
 
     def exposures(self) -> Iterator[Exposure]:
-        """Each read that would find its tensor overwritten, once Inductor has made every update in place."""
+        """Yield each read that would find its tensor overwritten, once Inductor has made every update in place."""
         for owner in self._aliases.write_backs:
             yield from self._exposures(owner)
         for update in (update for node in self._flow if self.origin(node) is node for update in self._writers(node)):
@@ -188,10 +277,10 @@ class Effects:
                     yield Exposure(operand, update, update, is_operand=True)  # as in `x[1:] = x[:-1].clone()`
 
     def _exposures(self, owner: Node) -> Iterator[Exposure]:
-        aliases, place = self._aliases, self._flow.place
-        write_back = aliases.write_backs[owner]
-        final = aliases.first(write_back.all_input_nodes[-1])
-        for version in aliases.versions(owner):
+        place = self._flow.place
+        write_back = self._aliases.write_backs[owner]
+        final = self._aliases.first(write_back.all_input_nodes[-1])
+        for version in self._aliases.versions(owner):
             for tensor, user in self._reads(version):
                 if user is write_back:
                     is_exposed = _is_rearranged(tensor, owner)  # as in `x.copy_(x.T.clone())`
@@ -210,39 +299,34 @@ class Effects:
     # The facts
 
     def _reads(self, node: Node) -> Iterator[tuple[Node, Node]]:
-        """Each read of the node's values: the alias that is read, and its reader. Making an alias reads nothing."""
-        aliases, flow = self._aliases, self._flow
-        first = aliases.first(node)
-        for alias in aliases.of(node):
+        """Yield the alias and its reader for each read of the node's values. Making an alias reads nothing."""
+        flow = self._flow
+        first = self._aliases.first(node)
+        for alias in self._aliases.of(node):
             for user in flow.users(alias) if alias in flow else ():
-                if reads_values(user, alias) and (aliases.first(user) is not first or ops.writes_memory(user)):
+                if reads_values(user, alias) and (self._aliases.first(user) is not first or ops.writes_memory(user)):
                     yield alias, user
 
     def _writers(self, node: Node) -> list[Node]:
-        """The updates and the calls of ours that may write over the node."""
-        updates = [each for each in self._aliases.updates(node) if each in self._flow]
+        """Return the updates and the calls of ours that may write over the node."""
+        updates = [update for update in self._aliases.updates(node) if update in self._flow]
         return [*updates, *self._overwriting.get(self._aliases.first(node), ())]
 
     def _joined_with(self, node: Node) -> set[Node]:
-        """The first alias of the node, of each `cat` that it may be computed into, and of each piece of it."""
-        found: set[Node] = set()
-        for step in self._cats_of, self._pieces_of:
-            pending = [self._aliases.first(node)]
-            while pending:
-                found.add(first := pending.pop())
-                pending += map(self._aliases.first, step(first))
-        return found
+        """Return the first alias of the node, of each `cat` that it may be computed into, and of each piece of it."""
+        start = [self.origin(node)]
+        return reachable(start, self._cats_of) | reachable(start, self._pieces_of)
 
     def _cats_of(self, first: Node) -> list[Node]:
-        return [] if is_input(first) else list({user: None for _, user in self._reads(first) if _is_cat(user)})
+        return [] if is_input(first) else [self.origin(user) for _, user in self._reads(first) if _is_cat(user)]
 
     def _pieces_of(self, first: Node) -> list[Node]:
         pieces = self._flow.arguments(first) if _is_cat(first) and not self._flow.producer(first) else []
-        return [each for each in pieces if not is_input(self._aliases.first(each))]
+        return [origin for origin in map(self.origin, pieces) if not is_input(origin)]
 
 
 def in_one_band(first: Node, second: Node) -> bool:
-    """The bands of a recomputed product save memory only while they run one after another."""
+    """Whether the first is in no band of a recomputed product, or in the second's. Bands must run one after another."""
     return BAND not in first.meta or first.meta[BAND] == second.meta.get(BAND)
 
 
@@ -265,11 +349,7 @@ def _is_rearranged(version: Node, owner: Node) -> bool:
 
 def _is_reinterpreted(node: Node) -> bool:
     """Whether it views bytes as another type. Writing into that, torch 2.14 converts values where it must copy bits."""
-    while source := view_source(node):
-        if node.target is torch.ops.aten.view.dtype:
-            return True
-        node = source
-    return False
+    return any(view.target is torch.ops.aten.view.dtype for view in lineage(node, view_source)[:-1])
 
 
 def _stays_put(operand: Node, update: Node) -> bool:

@@ -10,8 +10,7 @@ from ...compat.shapes import faking, require, statically_known_true
 from ...errors import MmaError
 from ...ir.dtype import DType
 from ..graph.nodes import aten_name, dtype_of, fake
-from ..match.matmuls import operands
-from ..match.scales import SCALED
+from ..match import SCALED, operands
 
 _CHECKED = {
     "clamp": ("min", "max"),
@@ -25,7 +24,7 @@ _CHECKED = {
 
 
 def reject_invalid(graph: Graph) -> None:
-    """Eager refuses these. Fake tensors may not, and Inductor then computes something."""
+    """Raise for the arguments that eager refuses. Fake tensors may not, and Inductor then computes something."""
     for node in filter(lambda node: aten_name(node) in ("mm", "bmm", "addmm", "baddbmm"), graph.nodes):
         name, (lhs, rhs) = aten_name(node), map(fake, operands(node)[:2])
         if lhs.dtype != rhs.dtype:
@@ -43,8 +42,8 @@ def reject_invalid(graph: Graph) -> None:
 
 
 def _require_value_to_fit(tensor: Any, indices: Any, value: Any) -> None:
-    """This also tells the graph that a cache's positions are as many as the tokens, where both are dynamic."""
-    if any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices):
+    """Check an `index_put`, which also tells the graph that a cache's dynamic positions are as many as the tokens."""
+    if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
         return
     with faking(tensor):
         wanted = torch.ops.aten.index.Tensor(tensor, indices).shape
@@ -54,7 +53,7 @@ def _require_value_to_fit(tensor: Any, indices: Any, value: Any) -> None:
 
 
 def fit_scalars(graph: Graph) -> None:
-    """Where eager checks that a number fits an integer type, Inductor would let it wrap."""
+    """Check that numbers fit their integer types where eager does, since Inductor would let them wrap."""
     for node in graph.nodes:
         name, dtype = aten_name(node), dtype_of(node)
         if name not in _CHECKED or dtype is None or dtype.is_float or dtype is DType.BOOL:

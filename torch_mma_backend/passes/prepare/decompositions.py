@@ -13,7 +13,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def keep_matmuls(table: dict[Any, Callable[..., Any]], everything: bool) -> dict[Any, Callable[..., Any]]:
-    """Inductor's decompositions, less those that turn a matmul into a multiply and a sum.
+    """Return Inductor's decompositions, less those that turn a matmul into a multiply and a sum.
 
     An outer product is pointwise, and Inductor fuses it well, so we take it only if we take `everything`.
     """
@@ -59,7 +59,7 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _addbmm(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
-    """The batch is part of K."""
+    """Spell `addbmm` as one product, in which the batch is part of K."""
     return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
 
 

@@ -6,16 +6,31 @@ Our kernels round the result of every node to its type. Inductor's round only wh
 import operator
 from collections import defaultdict
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from ...compat import origins
-from ..graph.nodes import CONVERT, aten_name, fake, is_backward, op_name, tensor_arguments, viewed, written_as
-from ..graph.widen import is_16_bit, widen
+from ...compat import graph as ops
+from ..graph.nodes import (
+    CONVERT,
+    aten_name,
+    dtype_of,
+    fake,
+    is_16_bit,
+    is_backward,
+    is_tagged_pointwise,
+    op_name,
+    reachable,
+    tensor_arguments,
+    viewed,
+    widen,
+    written_as,
+)
 
 _EXACT = "clone", "where", "neg", "abs", "sign", "maximum", "minimum", "clamp_min", "clamp_max", "relu"
 _FIRST_STEPS = torch.mul, torch.div
+aten = torch.ops.aten
 
 
 def widen_operators(graph: Graph) -> None:
@@ -35,55 +50,52 @@ def round_alike_in_both_passes(graph: Graph) -> None:
     One pass may compute `logits / 0.7` in a kernel of ours, and the other in one of Inductor's. If only one rounded it,
     the saved maximum would not cancel the largest logit, and the probabilities would not sum to 1.
     """
-    seen: set[Node] = set()
-    pending = [argument for node in graph.nodes if is_backward(node) for argument in tensor_arguments(node)]
-    while pending:
-        node = pending.pop()
-        if node in seen or is_backward(node) or not (viewed(node) or _is_arithmetic(node) or node.target is CONVERT):
-            continue
-        seen.add(node)
-        pending += tensor_arguments(node)
-        if is_16_bit(node) and not viewed(node):
-            origins.round_as_eager(node)
+    for node in reachable(filter(is_backward, graph.nodes), _recomputable_arguments):
+        if is_16_bit(node) and not (viewed(node) or is_backward(node)):
+            ops.round_as_eager(node)
+
+
+def _recomputable_arguments(node: Node) -> list[Node]:
+    return [arg for arg in tensor_arguments(node) if viewed(arg) or _is_arithmetic(arg) or arg.target is CONVERT]
 
 
 def _is_arithmetic(node: Node) -> bool:
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or aten_name(node) == "fma"
+    is_pointwise = is_tagged_pointwise(node) or aten_name(node) == "fma"
     return is_pointwise and node.target is not CONVERT and bool(tensor_arguments(node))
 
 
 def _rounds(node: Node) -> bool:
-    """Inductor's patterns would no longer match an operator that was widened for nothing, such as dropout."""
+    """Whether the node may round. Inductor's patterns would miss an operator widened for nothing, such as dropout."""
     is_masking = aten_name(node) == "mul" and any(fake(factor).dtype is torch.bool for factor in tensor_arguments(node))
     return is_16_bit(node) and aten_name(node) not in _EXACT and not is_masking
 
 
 def _decomposed(graph: Graph) -> list[list[Node]]:
-    """The nodes of each ATen operator that a decomposition replaced, such as `lerp`."""
-    runs = (list(nodes) for _, nodes in groupby(list(graph.nodes), origins.aten_call))
+    """Return the nodes of each ATen operator that a decomposition replaced, such as `lerp`."""
+    runs = (list(nodes) for _, nodes in groupby(list(graph.nodes), ops.aten_call))
     return [nodes for nodes in runs if any(op_name(node) != written_as(node) for node in nodes)]
 
 
 def _spelled_out(graph: Graph) -> list[list[Node]]:
-    """The nodes of each operator that Dynamo replaced, with those of its gradient.
+    """Return the nodes of each operator that Dynamo replaced, with those of its gradient.
 
     It traces `addcdiv`, `addcmul_` and `add_(alpha=)` as calls of `torch.div` and `torch.mul` that end in an addition,
     all at one place in the source. A program's own `a * b + c` calls Python's operators instead.
     """
     gradients = defaultdict(list)
     for node in filter(is_backward, graph.nodes):
-        gradients[origins.autograd_node(node)].append(node)
+        gradients[ops.autograd_node(node)].append(node)
     found = []
     for last in graph.nodes:
         if aten_name(last) not in ("add", "fma") or not is_16_bit(last) or is_backward(last):
             continue
-        if origins.traced_function(last) in (operator.add, operator.iadd):
+        if ops.traced_function(last) in (operator.add, operator.iadd):
             continue
         nodes = [last]
         while len(nodes) < 3 and (step := _step_before(nodes[0])):
             nodes.insert(0, step)
         if len(nodes) > 1:
-            numbers = {origins.autograd_node(node) for node in nodes} - {None}
+            numbers = {ops.autograd_node(node) for node in nodes} - {None}
             found.append([*nodes, *sorted(gradient for number in numbers for gradient in gradients[number])])
     return found
 
@@ -92,6 +104,28 @@ def _step_before(node: Node) -> Node | None:
     steps = (
         argument
         for argument in tensor_arguments(node)
-        if origins.traced_function(argument) in _FIRST_STEPS or origins.is_step_of_addcmul(argument)
+        if ops.traced_function(argument) in _FIRST_STEPS or ops.is_step_of_addcmul(argument)
     )
-    return next((step for step in steps if origins.are_at_one_place(step, node)), None)
+    return next((step for step in steps if ops.are_at_one_place(step, node)), None)
+
+
+def guard_casts(graph: Graph) -> None:
+    """Hide each cast that rounds under another name, since Inductor would take `x.bfloat16().float()` for `x`."""
+    for node in graph.find_nodes(op="call_function", target=CONVERT):
+        source, dtype = dtype_of(node.args[0]), dtype_of(node)
+        rounds = source and dtype and source.is_float and dtype.is_float and dtype.bits <= source.bits
+        if rounds and source is not dtype and any(user.target is CONVERT for user in node.users):
+            _respell(node, aten._to_copy.default, node.args[:1], {"dtype": fake(node).dtype})
+
+
+def release_casts(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten._to_copy.default):
+        if set(node.kwargs) == {"dtype"}:
+            _respell(node, CONVERT, (node.args[0], node.kwargs["dtype"]), {})
+
+
+def _respell(node: Node, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    with node.graph.inserting_before(node):
+        other = node.graph.call_function(op, args, kwargs)
+    node.replace_all_uses_with(other, propagate_meta=True)
+    node.graph.erase_node(node)

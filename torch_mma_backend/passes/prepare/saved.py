@@ -1,4 +1,4 @@
-"""Keeps the backward pass from reading a tensor that the caller may change before it runs.
+"""Steers what the forward pass saves: no dequantised weight, and no tensor that the caller may change meanwhile.
 
 Eager saves `s * 2` for the gradient of `(x @ w) * (s * 2)`, so the caller may change `s` between the passes. torch's
 partitioner would save `s` itself, and multiply again. So the readers of `s` are given a snapshot *on offer*, and the
@@ -12,22 +12,26 @@ import torch
 from torch.fx import Graph, Node
 
 from ...compat import graph as ops
-from ...compat.aliasing import reads_values
-from ..custom_ops.snapshot import SNAPSHOT
-from ..graph.aliases import storage_owner, view_source
+from ...compat.graph import reads_values
+from ..custom_ops.region import SNAPSHOT
+from ..graph.dequantised import Dequantised, dequantised, elements
+from ..graph.effects import storage_owner, view_source
 from ..graph.nodes import (
     CONVERT,
     aten_name,
     call_beside,
     fake,
     is_backward,
+    is_tagged_pointwise,
     reachable,
     tensor_arguments,
     viewed,
     written_as,
 )
+from ..graph.scope import Scope
+from ..match import is_contraction, operands
 from ..settings import Settings
-from .results import results_of
+from .snapshots import results_of
 
 _CHANGEABLE = "mma_changeable"  # in the output's meta: the inputs, and the positions of the results
 _ON_OFFER = "mma_on_offer"  # in the meta of a snapshot
@@ -48,11 +52,10 @@ def note_changeable(graph: Graph) -> None:
 
 
 def _logits(graph: Graph) -> set[Node]:
-    """Return the scores from which a log-softmax is computed. A copy of them would be a step's largest tensor."""
+    """Return the scores of each log-softmax, which are too large to copy. Autograd refuses a change to them."""
 
     def sources(node: Node) -> list[Node]:
-        is_pointwise = node.target is CONVERT or torch.Tag.pointwise in getattr(node.target, "tags", ())
-        return tensor_arguments(node) if is_pointwise or viewed(node) else []
+        return tensor_arguments(node) if is_tagged_pointwise(node) or node.target is CONVERT or viewed(node) else []
 
     return reachable((node for node in graph.nodes if written_as(node) == "_log_softmax"), sources)
 
@@ -119,3 +122,39 @@ def withdraw_snapshots(graph: Graph) -> None:
                 user.replace_input_with(snapshot, snapshot.all_input_nodes[0])
         if not snapshot.users:
             graph.erase_node(snapshot)
+
+
+def recompute_dequantisations(graph: Graph, settings: Settings) -> None:
+    """Have the backward pass dequantise each weight again, from the packed one.
+
+    The partitioner would never compute again what a matmul reads, as it expects that to be in memory anyway.
+    """
+    if not ops.has_backward(graph):
+        return
+    scope = Scope(graph, settings)
+    products = [node for node in graph.nodes if is_contraction(node)]
+    weights = [(product, dequantised(operand, scope)) for product in products for operand in operands(product)[:2]]
+    # A checkpoint's own policy stands, and eager dequantises again there too.
+    recomputed = {node for _, weight in weights if weight for node in weight.nodes if not ops.is_checkpointed(node)}
+    exposed = [_exposed(weight, scope) for product, weight in weights if weight and ops.is_backward(product)]
+    snapshots: dict[Node, Node] = {}
+    for reader, stored in sorted(set().union(*exposed), key=lambda pair: tuple(map(scope.flow.place, pair))):
+        if reader in recomputed and not ops.is_backward(reader):
+            if stored not in snapshots:
+                with graph.inserting_before(reader):
+                    snapshots[stored] = call_beside(reader, SNAPSHOT, stored)
+            reader.replace_input_with(stored, snapshots[stored])
+    for node in recomputed:
+        ops.never_save(node)
+
+
+def _exposed(weight: Dequantised, scope: Scope) -> set[tuple[Node, Node]]:
+    """Return the tensors of which the backward pass needs snapshots, each after a node that reads it.
+
+    Eager saves the wide weight, so a program may change its scales before the backward pass. A module's own codes are
+    saved as they are, since copies of them would double the model. Autograd then refuses a change, as for any weight.
+    """
+    codes = max(scope.flow.in_order(weight.stored), key=lambda stored: elements(stored) * fake(stored).itemsize)
+    is_state = codes.op == "placeholder" and ops.input_index(codes) in scope.settings.weights
+    copied = {stored for stored in weight.stored if scope.effects.is_visible(stored)} - ({codes} if is_state else set())
+    return {(reader, stored) for reader in weight.nodes for stored in reader.all_input_nodes if stored in copied}

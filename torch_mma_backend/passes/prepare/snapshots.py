@@ -1,4 +1,4 @@
-"""Keeps a copy of a changed input from becoming the input itself.
+"""Keeps apart the tensors that the program has apart, so that changing one changes no other.
 
     cache[i] = a;  before = cache.clone();  cache[j] = b;  return before
 
@@ -6,13 +6,17 @@ Inductor drops the clone, makes the first write in place, and returns the cache,
 So whatever would be read after its memory has changed gets a snapshot, which is a copy that Inductor keeps.
 """
 
+from typing import Any
+
+import torch
 from torch.fx import Graph, Node
 
-from ..custom_ops.snapshot import SNAPSHOT
-from ..graph.aliases import alias_source, is_write_back, update_source, view_source
+from ..custom_ops.region import SNAPSHOT
 from ..graph.dataflow import Dataflow
-from ..graph.effects import Effects
-from ..graph.nodes import call_beside, is_backward, is_input
+from ..graph.effects import Effects, alias_source, is_write_back, storage_owner, update_source, view_source
+from ..graph.nodes import call_beside, fake, is_backward, is_input
+
+_OWNERS = "mma_owners"  # in the output's meta, between the two functions
 
 
 def name_changed_inputs(graph: Graph) -> None:
@@ -63,10 +67,40 @@ def keep_snapshots(graph: Graph) -> None:
 
 
 def _redirect(user: Node, aliases: list[Node], replacement: Node) -> None:
-    """The user takes the first of `aliases`, each of which is made from the next. Make them anew from `replacement`."""
+    """Make `aliases` anew from `replacement`. The user takes the first of them, and each is made from the next."""
     for alias, source in zip(aliases[-2::-1], aliases[::-1], strict=False):
         with user.graph.inserting_before(user):
             copy = user.graph.node_copy(alias)
         copy.replace_input_with(source, replacement)
         replacement = copy
     user.replace_input_with(aliases[0], replacement)
+
+
+def note_results(graph: Graph) -> None:
+    """Note whose memory each result has, before Inductor's passes."""
+    graph.output_node().meta[_OWNERS] = [result and storage_owner(result) for result in results_of(graph)]
+
+
+def separate_results(graph: Graph) -> None:
+    """Snapshot each result that has come to share an input's memory, or another result's.
+
+    Inductor's passes on the joint graph return `x` itself for `x * 1`, and one tensor for `h.clone(), h.clone()`.
+    """
+    output = graph.output_node()
+    inputs = graph.find_nodes(op="placeholder")
+    holders = {node: node for node in inputs}  # for each owner, the earlier owner that it stands for
+    for position, (before, result) in enumerate(zip(output.meta.pop(_OWNERS, ()), results_of(graph), strict=False)):
+        if before and result and holders.setdefault(storage_owner(result), before) is not before:
+            outputs: Any = output.args[0]
+            with graph.inserting_after(inputs[-1] if result.op == "placeholder" else result):
+                snapshot = call_beside(result, SNAPSHOT, result)
+            output.update_arg(0, (*outputs[:position], snapshot, *outputs[position + 1 :]))
+
+
+def results_of(graph: Graph) -> list[Node | None]:
+    """Return the graph's outputs, with None for each that is not a tensor of the forward pass."""
+    outputs = graph.output_node().args[0]
+    return [
+        output if isinstance(output, Node) and torch.is_tensor(fake(output)) and not is_backward(output) else None
+        for output in (outputs if isinstance(outputs, list | tuple) else ())
+    ]

@@ -10,50 +10,59 @@ A band has all the tokens, so a row of `dw` is one sum in an f32 accumulator, wh
 f32 too. The gradient that comes in is applied before `g` is rounded, as in eager, so loss scaling works.
 """
 
+import math
 import operator
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from ...compat import graph as ops
+from ...compat import shapes
+from ...errors import Cause, Refusal
 from ...planning.payoffs import band_count, band_width
+from ..custom_ops.region import SNAPSHOT
+from ..graph.dataflow import Dataflow
+from ..graph.effects import Effects
 from ..graph.nodes import (
     BAND,
     argument,
     aten_name,
+    call_beside,
     dtype_of,
     fake,
     is_backward,
     is_data_dependent,
+    positional,
     tensor_arguments,
     viewed,
 )
-from .editor import Editor, Unsuited, descendants
-from .family import ProductFamily, is_elementwise
-from .slicing import Bound, Slicer
+from .editor import Bound, Editor, Slicer, descendants
+from .products import ReducedProduct, is_elementwise, reduced_dims
 
 aten = torch.ops.aten
 _SPARE_BANDS = 2  # of a dynamic width, so that the last, which takes the remainder, is within its share too
 _DYNAMIC_MULTIPLE = 16
+_MOST_COPIED = 0.5  # of the product's bytes. With more, computing it again would save too little memory.
 
 
-def recompute_in_bands(family: ProductFamily, sinks: list[Node], editor: Editor) -> None:
-    """`sinks` are those of the backward pass. Raises Unsuited if a member or a sink needs one of their results."""
+def recompute_in_bands(reduced: ReducedProduct, sinks: list[Node], editor: Editor) -> None:
+    """Compute the backward pass's `sinks` in bands. Raises Refusal if a member or a sink needs one of their results."""
     later = descendants(sinks)
-    if later & {*family.members, *sinks}:
-        raise Unsuited
-    _spell_out_scatters(family, editor)
+    if later & {*reduced.members, *sinks}:
+        raise Refusal(Cause.STRUCTURE, "one of its gradients needs another")
+    _spell_out_scatters(reduced, editor)
     editor.place = sinks[-1]
     parts: dict[Node, list[Node]] = {sink: [] for sink in sinks}
-    for i, (start, end, size) in enumerate(_bands(family, editor)):
-        first, slicer = len(editor.added), Slicer(family, editor, start, end, size)
+    for i, (start, end, size) in enumerate(_bands(reduced, editor)):
+        first, slicer = len(editor.added), Slicer(reduced, editor, start, end, size)
         for sink, found in parts.items():
-            is_summed = _joined_along(sink, family) is None
+            is_summed = _joined_along(sink, reduced) is None
             found.append(_part(sink, slicer, found.pop() if found and is_summed else None))
         for node in editor.added[first:]:
-            node.meta[BAND] = family.product.name, i
+            node.meta[BAND] = reduced.product.name, i
     for sink, found in parts.items():
-        dim = _joined_along(sink, family)
+        dim = _joined_along(sink, reduced)
         whole = found[0] if dim is None else editor(aten.cat.default, found, dim)
         editor.replace(sink, editor.cast(whole, fake(sink).dtype))
     for node in list(sinks[0].graph.nodes):
@@ -63,14 +72,14 @@ def recompute_in_bands(family: ProductFamily, sinks: list[Node], editor: Editor)
             sinks[-1].prepend(node)  # it used an earlier sink, whose result is now known only here
 
 
-def _bands(family: ProductFamily, editor: Editor) -> list[tuple[Bound, Bound, Bound]]:
-    """The start, the end and the width of each."""
-    n, count = editor.size(family.product, 1), band_count(family.scores)
+def _bands(reduced: ReducedProduct, editor: Editor) -> list[tuple[Bound, Bound, Bound]]:
+    """Return the start, the end and the width of each band."""
+    n, count = editor.size(reduced.product, 1), band_count(reduced.scores)
     if isinstance(n, int):
         width = band_width(n, count)
         return [(start, min(start + width, n), min(width, n - start)) for start in range(0, n, width)]
     if is_data_dependent(n):
-        raise Unsuited
+        raise Refusal(Cause.SIZES, "its width depends on data")
     count += _SPARE_BANDS
     step = editor(operator.mul, editor(operator.floordiv, n, count * _DYNAMIC_MULTIPLE), _DYNAMIC_MULTIPLE)
     starts: list[Bound] = [0, *(editor(operator.mul, step, i) for i in range(1, count))]
@@ -78,46 +87,41 @@ def _bands(family: ProductFamily, editor: Editor) -> list[tuple[Bound, Bound, Bo
     return list(zip(starts, [*starts[1:], n], widths, strict=True))
 
 
-def _columns(member: Node, family: ProductFamily) -> int:
-    """The dimension that is the product's columns."""
-    for dim, dimension in enumerate(family.members[member]):
-        if dimension == family.members[family.product][-1]:
+def _columns(member: Node, reduced: ReducedProduct) -> int:
+    """Return the dimension that is the product's columns."""
+    for dim, dimension in enumerate(reduced.members[member]):
+        if dimension == reduced.members[reduced.product][-1]:
             return dim
-    raise Unsuited
+    raise Refusal(Cause.STRUCTURE, "a view cuts across its columns")
 
 
-def _member(sink: Node, family: ProductFamily) -> tuple[int, Node]:
-    """Which argument of the sink is of the family."""
-    found = [(i, each) for i, each in enumerate(sink.args) if isinstance(each, Node) and each in family.members]
+def _member(sink: Node, reduced: ReducedProduct) -> tuple[int, Node]:
+    """Return which argument of the sink is a member."""
+    found = [(i, arg) for i, arg in enumerate(sink.args) if isinstance(arg, Node) and arg in reduced.members]
     if len(found) != 1 or aten_name(sink) not in ("mm", "sum") or not fake(sink).is_floating_point():
-        raise Unsuited
+        raise Refusal(Cause.STRUCTURE, "a gradient is no matmul or sum of it")
     return found[0]
 
 
-def _summed_dims(sink: Node, member: Node) -> list[int]:
-    given: Any = argument(sink, "dim")
-    return [dim % fake(member).dim() for dim in given or range(fake(member).dim())]
-
-
-def _joined_along(sink: Node, family: ProductFamily) -> int | None:
-    """The dimension of the sink's result along which the bands lie side by side. None if they are added."""
-    side, member = _member(sink, family)
-    dim = _columns(member, family)
+def _joined_along(sink: Node, reduced: ReducedProduct) -> int | None:
+    """Return the dimension of the sink's result along which the bands lie side by side, or None if they are added."""
+    side, member = _member(sink, reduced)
+    dim = _columns(member, reduced)
     if aten_name(sink) == "mm":
         return dim if dim == side else None
-    summed = _summed_dims(sink, member)
+    summed = reduced_dims(sink, fake(member).dim())
     if dim in summed:
         return None
-    return dim if argument(sink, "keepdim") else dim - sum(each < dim for each in summed)
+    return dim if argument(sink, "keepdim") else dim - sum(other < dim for other in summed)
 
 
 def _part(sink: Node, slicer: Slicer, so_far: Node | None) -> Node:
-    """The sink for one band, added to the sum of the bands before if there is one."""
-    family, editor = slicer.family, slicer.editor
-    side, member = _member(sink, family)
+    """Return the sink for one band, added to the sum of the bands before if there is one."""
+    editor = slicer.editor
+    side, member = _member(sink, slicer.reduced)
     args: list[Any] = list(sink.args)
-    args[side] = slicer.of(member, _columns(member, family))
-    if _joined_along(sink, family) is not None:
+    args[side] = slicer.of(member, _columns(member, slicer.reduced))
+    if _joined_along(sink, slicer.reduced) is not None:
         return editor(sink.target, *args, **sink.kwargs)
     wide = torch.promote_types(fake(sink).dtype, torch.float32)
     if aten_name(sink) == "sum":
@@ -130,10 +134,10 @@ def _part(sink: Node, slicer: Slicer, so_far: Node | None) -> Node:
     return editor(aten.add.Tensor, so_far, part) if so_far else part
 
 
-def _spell_out_scatters(family: ProductFamily, editor: Editor) -> None:
-    """The gradient of a gather is scattered into zeros as large as the product. As a comparison, it takes no memory."""
-    pending = [each for member in family.members if is_backward(member) for each in tensor_arguments(member)]
-    seen = set(family.members)
+def _spell_out_scatters(reduced: ReducedProduct, editor: Editor) -> None:
+    """Spell a gather's gradient as a comparison. As a scatter into zeros, it would be as large as the product."""
+    pending = [source for member in reduced.members if is_backward(member) for source in tensor_arguments(member)]
+    seen = set(reduced.members)
     while pending:
         node = pending.pop()
         if node in seen or not is_backward(node) or dtype_of(node) is None:
@@ -146,11 +150,10 @@ def _spell_out_scatters(family: ProductFamily, editor: Editor) -> None:
 
 
 def _as_comparison(node: Node, editor: Editor) -> None:
-    arguments: Any = node.args
-    base, dim, index, source = arguments
+    base, dim, index, source = positional(node)
     dim, sizes = dim % fake(node).dim(), editor.symbols.sizes
     rows = tuple(1 if i == dim else size for i, size in enumerate(sizes(fake(node).shape)))
-    if any(isinstance(each, Node) and sizes(getattr(fake(each), "shape", ())) != rows for each in (index, source)):
+    if any(isinstance(arg, Node) and sizes(getattr(fake(arg), "shape", ())) != rows for arg in (index, source)):
         return
     editor.place = node
     value = source if isinstance(source, Node) else editor.number(source, node)
@@ -158,3 +161,40 @@ def _as_comparison(node: Node, editor: Editor) -> None:
         value = editor(aten.add.Tensor, base, value)
     chosen = editor(aten.eq.Tensor, editor.positions(node, dim, torch.int32), editor.cast(index, torch.int32))
     editor.replace(node, editor(aten.where.self, chosen, value, base))
+
+
+class Sources:
+    """Makes sure that the product which the backward pass computes is the one that the forward pass computed.
+
+    Eager saves the logits, so a program may change the head's bias between the passes, or the input of a frozen head.
+    Such a tensor is saved as the forward pass had it, which takes a snapshot if the caller holds its memory. Make this
+    before any product is computed again, while the graph still shows what eager's backward pass reads.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._effects = Effects(Dataflow(graph))
+        read = (tensor for node in graph.nodes if is_backward(node) for tensor in tensor_arguments(node))
+        self._saved_by_eager = set(map(self._effects.origin, read))
+
+    def hold(self, reduced: ReducedProduct, editor: Editor) -> None:
+        """Hold on to all that the edit's nodes read of the forward pass. Raises Refusal if that takes a large copy."""
+        if ops.is_checkpointed(reduced.product):
+            return  # eager computes it again too
+        effects, readers = self._effects, dict.fromkeys(editor.added)
+        read = dict.fromkeys(tensor for node in readers for tensor in tensor_arguments(node) if tensor not in readers)
+        sources = [node for node in read if not is_backward(node) and effects.origin(node) not in self._saved_by_eager]
+        copied = list(filter(effects.is_visible, sources))
+        if sum(map(_bytes, copied)) > _MOST_COPIED * reduced.scores.bytes and not reduced.is_forced:
+            raise Refusal(Cause.COST, "computing it again would take a large snapshot")
+        for source in sources:
+            if source in copied:
+                with source.graph.inserting_before(max(reduced.product, source.next)):
+                    snapshot = call_beside(reduced.product, SNAPSHOT, source)
+                editor.added.insert(0, snapshot)  # it is undone after its readers
+                source.replace_all_uses_with(snapshot, readers.__contains__)
+            elif tensor_arguments(origin := effects.origin(source)):
+                ops.never_recompute(origin)  # from tensors that the caller may hold
+
+
+def _bytes(node: Node) -> int:
+    return fake(node).itemsize * math.prod(shapes.expected(size, 1) for size in fake(node).shape)

@@ -20,17 +20,27 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ...errors import Cause, Refusal
 from ...planning.payoffs import RUN, run_length
 from ...strategies.top_k import LEAST_SCORES, MOST_RANKS
 from ..custom_ops.runs import BELOW_MAXIMUM, REDUCE_RUNS, TOP_K
 from ..graph.dataflow import Dataflow
-from ..graph.nodes import argument, aten_name, fake, is_data_dependent, our_name, tensor_arguments, viewed
-from ..graph.symbols import Symbols
-from ..graph.widen import is_asked_rounding
+from ..graph.nodes import (
+    CONVERT,
+    argument,
+    aten_name,
+    fake,
+    is_asked_rounding,
+    is_data_dependent,
+    our_name,
+    positional,
+    tensor_arguments,
+    viewed,
+)
+from ..graph.scope import Symbols
 from ..settings import Settings
-from .editor import Editor, Unsuited, descendants
-from .family import ProductFamily, families
-from .slicing import source_dim, view_again
+from .editor import Editor, descendants, source_dim, view_again
+from .products import ReducedProduct, reduced_dims, reduced_products
 
 aten = torch.ops.aten
 _NO_RUN = 2**31 - 1
@@ -38,32 +48,35 @@ _NO_RUN = 2**31 - 1
 
 @dataclass(frozen=True)
 class Split:
-    family: ProductFamily
+    reduced: ReducedProduct
     editor: Editor
 
     def is_fused(self, flow: Dataflow) -> bool:
         """Whether regions compute all the runs, and nothing of the product's size is left in the graph."""
         runs = [node for node in self.editor.added if our_name(node) and node in flow]
-        return all(map(flow.producer, runs)) and not any(member in flow for member in self.family.members)
+        return all(map(flow.producer, runs)) and not any(member in flow for member in self.reduced.members)
 
 
 def split_reductions(graph: Graph, settings: Settings) -> list[Split]:
-    """The caller undoes those that no region takes."""
+    """Split every reduction that may gain. The caller undoes those that no region takes."""
     symbols = Symbols()
-    found = (try_split(family, family.sinks, symbols) for family in families(graph, settings, symbols, joint=False))
-    return [each for each in found if each]
+    found = (
+        try_split(reduced, reduced.sinks, symbols)
+        for reduced in reduced_products(graph, settings, symbols, joint=False)
+    )
+    return [split for split in found if split]
 
 
-def try_split(family: ProductFamily, sinks: list[Node], symbols: Symbols) -> Split | None:
-    editor = Editor(family.product, symbols)
+def try_split(reduced: ReducedProduct, sinks: list[Node], symbols: Symbols) -> Split | None:
+    editor = Editor(reduced.product, symbols)
 
     def split_all() -> None:
-        splitter = _Splitter(family, editor, sinks)
+        splitter = _Splitter(reduced, editor, sinks)
         for sink in sinks:
             editor.place = sink
             splitter.split(sink)
 
-    return Split(family, editor) if editor.tries(split_all) else None
+    return Split(reduced, editor) if editor.tries(split_all) else None
 
 
 @dataclass(frozen=True)
@@ -75,24 +88,27 @@ class _Shifted:
 
 
 class _Splitter:
-    def __init__(self, family: ProductFamily, editor: Editor, sinks: list[Node]) -> None:
-        self.family, self.edit, self.count = family, editor, len(sinks)
-        self.late = descendants(sinks) & family.members.keys()
+    def __init__(self, reduced: ReducedProduct, editor: Editor, sinks: list[Node]) -> None:
+        self.reduced = reduced
+        self.edit = editor
+        self.count = len(sinks)
+        self.late = descendants(sinks) & reduced.members.keys()
         self._known: dict[tuple[Node, int, str], Node] = {}
 
     def split(self, sink: Node) -> None:
-        name, x, edit = aten_name(sink), sink.args[0], self.edit
-        if x not in self.family.members or any(each in self.family.members for each in tensor_arguments(sink)[1:]):
-            raise Unsuited
-        assert isinstance(x, Node)
-        dims, keep = _reduced_dims(sink, fake(x).dim()), bool(argument(sink, "keepdim"))
+        name = aten_name(sink)
+        x = positional(sink)[0]
+        edit = self.edit
+        if x not in self.reduced.members or any(other in self.reduced.members for other in tensor_arguments(sink)[1:]):
+            raise Refusal(Cause.STRUCTURE, "it supplies the indices of its own reduction")
+        dims, keep = reduced_dims(sink, fake(x).dim()), bool(argument(sink, "keepdim"))
         dim, run = self._longest_runs(x, dims)
         if name == "gather":
             edit.replace(sink, self._gather(sink, x, dim, run))
         elif name in ("sum", "mean"):
             edit.replace(sink, self._total(sink, x, dims, dim, run))
         elif x in self.late or fake(x).dtype is torch.bool:
-            raise Unsuited
+            raise Refusal(Cause.STRUCTURE, "an extreme needs another reduction first, or is of bools")
         elif name == "topk":
             self._top(sink, x, dim)
         else:
@@ -101,7 +117,7 @@ class _Splitter:
             has_both = isinstance(fake(sink), tuple | list)
             for user in list(sink.users) if has_both else [sink]:
                 if has_both and user.target is not operator.getitem:
-                    raise Unsuited
+                    raise Refusal(Cause.STRUCTURE, "both results of a reduction are passed on together")
                 if not (user.args[1] == 1 if has_both else name.startswith("arg")):
                     edit.replace(user, edit(getattr(aten, f"a{kind}").default, extremes, dims, keep))
                 elif len(dims) == 1:
@@ -110,31 +126,31 @@ class _Splitter:
                     index = edit(aten.add.Tensor, edit(aten.mul.Tensor, best, run), edit.cast(within, torch.int64))
                     edit.replace(user, index if keep else edit(aten.squeeze.dim, index, dim))
                 else:
-                    raise Unsuited
+                    raise Refusal(Cause.STRUCTURE, "an argmax runs over several dimensions")
 
     def _top(self, sink: Node, x: Node, dim: int) -> None:
-        """This is not split here: its region merges its own sweeps, since Inductor has no loop to fuse that into."""
-        family, count, (subaxis,) = self.family, argument(sink, "k"), self.family.members[x][dim]
+        """Ask for a whole top-k. Its region merges its own sweeps, since Inductor has no loop to fuse that into."""
+        count, (subaxis,) = argument(sink, "k"), self.reduced.members[x][dim]
         fits = fake(x).dtype in (torch.float16, torch.bfloat16, torch.float32) and subaxis.leading
         if not (fits and isinstance(count, int) and 0 < count <= MOST_RANKS and self.count == 1):
-            raise Unsuited
+            raise Refusal(Cause.STRUCTURE, "its top-k is too long, of another type, or not its only use")
         size = subaxis.extent
-        if isinstance(size, int) and (size >= 2**32 or (size < LEAST_SCORES * count and not family.is_forced)):
-            raise Unsuited
+        if isinstance(size, int) and (size >= 2**32 or (size < LEAST_SCORES * count and not self.reduced.is_forced)):
+            raise Refusal(Cause.SIZES, "its rows are too short or too long for a fused top-k")
         for user in list(sink.users):
             if user.target is not operator.getitem:
-                raise Unsuited
+                raise Refusal(Cause.STRUCTURE, "both results of a top-k are passed on together")
             self.edit.replace(user, self.edit(TOP_K, x, dim, count, argument(sink, "largest"), user.args[1] == 1))
 
     def _longest_runs(self, x: Node, dims: list[int]) -> tuple[int, int]:
-        """Of the reduced dimensions, the one that the kernel reduces, and by how much."""
-        family, shape = self.family, fake(x).shape
-        subaxes = {dim: family.members[x][dim][0] for dim in dims if len(family.members[x][dim]) == 1}
-        if family.is_forced:
-            subaxes = {dim: each for dim, each in subaxes.items() if not _is_short(shape[dim])}
+        """Return which of the reduced dimensions the kernel reduces, and by how much."""
+        shape = fake(x).shape
+        subaxes = {dim: self.reduced.members[x][dim][0] for dim in dims if len(self.reduced.members[x][dim]) == 1}
+        if self.reduced.is_forced:
+            subaxes = {dim: subaxis for dim, subaxis in subaxes.items() if not _is_short(shape[dim])}
         runs = [(run, dim) for dim, subaxis in subaxes.items() if (run := run_length(subaxis))]
         if not runs or (is_data_dependent(x) and not isinstance(shape[max(runs)[1]], int)):
-            raise Unsuited
+            raise Refusal(Cause.SIZES, "no reduced dimension can be cut into runs")
         return max(runs)[::-1]
 
     def _runs(self, x: Node, dim: int, run: int, kind: str) -> Node:
@@ -143,15 +159,13 @@ class _Splitter:
         return self._known[x, dim, kind]
 
     def _gather(self, sink: Node, x: Node, dim: int, run: int) -> Node:
-        """One element of each row: the maximum of its run, once all the others are -inf."""
+        """Gather one element of each row, as the maximum of its run once all the others are -inf."""
         edit, (_, index) = self.edit, tensor_arguments(sink)
-        wanted = [1 if i == dim else size for i, size in enumerate(edit.symbols.sizes(fake(x).shape))]
-        if list(edit.symbols.sizes(fake(index).shape)) != wanted or not fake(x).is_floating_point():
-            raise Unsuited
+        wanted = [1 if i == dim else size for i, size in enumerate(edit.symbols.shape(x))]
+        if list(edit.symbols.shape(index)) != wanted or not fake(x).is_floating_point():
+            raise Refusal(Cause.STRUCTURE, "a gather takes other than one float from each row")
         casts: list[torch.dtype] = []
-        while (
-            x in self.late and aten_name(x) == "convert_element_type" and fake(x.all_input_nodes[0]).is_floating_point()
-        ):
+        while x in self.late and x.target is CONVERT and fake(x.all_input_nodes[0]).is_floating_point():
             casts.insert(0, fake(x).dtype)  # they are repeated on the one element
             (x,) = tensor_arguments(x)
         value, weight = self._weighted(x)
@@ -166,37 +180,37 @@ class _Splitter:
         picked = edit(aten.gather.default, self._runs(alone, dim, run, "max"), dim, which)
         picked = self._shift(self._wide(picked), shifted)
         if weight:
-            spread = edit(aten.expand.default, weight, [edit.size(x, each) for each in range(fake(x).dim())])
+            spread = edit(aten.expand.default, weight, [edit.size(x, i) for i in range(fake(x).dim())])
             picked = edit(aten.mul.Tensor, picked, edit(aten.gather.default, spread, dim, index))
         return reduce(edit.cast, [fake(x).dtype, *casts], picked)
 
     def _weighted(self, x: Node) -> tuple[Node, Node | None]:
-        """A late value times the weights of classes, or soft labels, as its two factors."""
+        """Return the two factors of a late value times the weights of classes, or times soft labels."""
         factors = tensor_arguments(x) if x in self.late and x.target is aten.mul.Tensor else []
-        if len(factors) != 2 or all(each in self.family.members for each in factors):
+        if len(factors) != 2 or all(factor in self.reduced.members for factor in factors):
             return x, None
-        value, weight = sorted(factors, key=lambda each: each not in self.family.members)
+        value, weight = sorted(factors, key=lambda factor: factor not in self.reduced.members)
         if weight in descendants(self.edit.replaced.values()):
-            raise Unsuited
+            raise Refusal(Cause.STRUCTURE, "a gather's weights need another reduction")
         return value, weight
 
     def _total(self, sink: Node, x: Node, dims: list[int], dim: int, run: int) -> Node:
         edit, dtype = self.edit, fake(sink).dtype
         if x in self.late:
             if not (dtype.is_floating_point and fake(x).is_floating_point()):
-                raise Unsuited
+                raise Refusal(Cause.TYPES, "a sum of integers needs another reduction first")
             parts = self._late_sums(x, dim, run)
         elif fake(x).dtype is torch.bool and not dtype.is_floating_point:
             parts = self._runs(edit.cast(x, torch.int32), dim, run, "sum")
         else:
             parts = self._runs(self._wide(edit.cast(x, dtype)), dim, run, "sum")
         total = edit(aten.sum.dim_IntList, parts, dims, bool(argument(sink, "keepdim")))
-        for each in dims if aten_name(sink) == "mean" else ():
-            total = edit(aten.div.Tensor, total, edit.size(x, each))
+        for summed in dims if aten_name(sink) == "mean" else ():
+            total = edit(aten.div.Tensor, total, edit.size(x, summed))
         return edit.cast(total, dtype)
 
     def _late_sums(self, x: Node, dim: int, run: int) -> Node:
-        """Parts, whose sum along `dim` is that of `x`."""
+        """Return parts whose sum along `dim` is that of `x`."""
         edit, x = self.edit, _uncast(x)
         if aten_name(x) == "exp":
             shifted = self._shifted(tensor_arguments(x)[0], dim)
@@ -205,7 +219,7 @@ class _Splitter:
             return edit(aten.mul.Tensor, self._runs(early, dim, run, "exp_sum"), weights)
         value, weight = self._weighted(x)
         if weight and self._is_uniform(weight, x, dim):
-            raise Unsuited
+            raise Refusal(Cause.STRUCTURE, "a sum's weights are the same along each row")
         # Each run is centred first. In a row of `finfo.min` the sum of x overflows, which no shift can undo.
         shifted = self._shifted(value, dim)
         early = self._wide(shifted.early)
@@ -220,17 +234,19 @@ class _Splitter:
         return edit(aten.add.Tensor, self._runs(centred, dim, run, "sum"), shifts)
 
     def _weights_of_runs(self, weight: Node, runs: Node, x: Node, dim: int, run: int) -> Node:
-        """The sum of the weights over each run, shaped to broadcast against `runs`."""
-        edit, rank, count = self.edit, fake(weight).dim(), self.edit.size(runs, dim)
+        """Return the sum of the weights over each run, shaped to broadcast against `runs`."""
+        edit = self.edit
+        rank = fake(weight).dim()
+        count = self.edit.size(runs, dim)
         dim -= fake(x).dim() - rank
-        sizes = [edit.size(weight, each) for each in range(rank)]
+        sizes = [edit.size(weight, i) for i in range(rank)]
         missing = _computed(edit, operator.sub, _computed(edit, operator.mul, count, run), sizes[dim])
         padded = edit(aten.constant_pad_nd.default, weight, [0, 0] * (rank - 1 - dim) + [0, missing])
         by_run = edit(aten.reshape.default, padded, [*sizes[:dim], count, run, *sizes[dim + 1 :]])
         return edit(aten.sum.dim_IntList, by_run, [dim + 1], dtype=fake(runs).dtype)
 
     def _shifted(self, x: Node, dim: int) -> _Shifted:
-        """An operator's late rounding is dropped, since the sums over runs can't repeat it. A cast is Unsuited."""
+        """Take a value apart into its shifts. An operator's late rounding is dropped, and a cast is refused."""
         if x not in self.late:
             return _Shifted(x)
         if (inner := _uncast(x)) is not x:
@@ -238,22 +254,22 @@ class _Splitter:
         edit, source = self.edit, viewed(x)
         if source and (beneath := source_dim(x, dim, edit)) is not None:
             under = self._shifted(source, beneath)
-            rows = tuple(1 if i == beneath else size for i, size in enumerate(edit.symbols.sizes(fake(source).shape)))
-            if any(edit.symbols.sizes(fake(shift).shape) != rows for _, shift in under.shifts):
-                raise Unsuited
+            rows = tuple(1 if i == beneath else size for i, size in enumerate(edit.symbols.shape(source)))
+            if any(edit.symbols.shape(shift) != rows for _, shift in under.shifts):
+                raise Refusal(Cause.STRUCTURE, "a view cuts across a shift")
             shifts = tuple((op, view_again(x, dim, shift, 1, edit)) for op, shift in under.shifts)
             return _Shifted(edit(x.target, under.early, *x.args[1:], **x.kwargs), shifts)
         if x.target in (aten.add.Tensor, aten.sub.Tensor) and len(x.all_input_nodes) == 2 and not x.kwargs:
             value, shift = x.all_input_nodes
-            if value in self.family.members and fake(value).is_floating_point() and self._is_uniform(shift, x, dim):
+            if value in self.reduced.members and fake(value).is_floating_point() and self._is_uniform(shift, x, dim):
                 under = self._shifted(value, dim)
                 return _Shifted(under.early, (*under.shifts, (x.target, shift)))
-        raise Unsuited
+        raise Refusal(Cause.STRUCTURE, "a reduction needs another as more than a shift")
 
     def _is_uniform(self, node: Node, like: Node, dim: int) -> bool:
         """Whether, broadcast to `like`, it is the same all along the dimension."""
         if not isinstance(fake(node), torch.Tensor):
-            raise Unsuited
+            raise Refusal(Cause.STRUCTURE, "it is shifted by a dynamic size")
         dim -= fake(like).dim() - fake(node).dim()
         return dim < 0 or self.edit.symbols.size(fake(node).shape[dim]) == 1
 
@@ -263,7 +279,7 @@ class _Splitter:
         return node
 
     def _wide(self, x: Node) -> Node:
-        """In the type in which eager sums."""
+        """Cast a value to the type in which eager sums it."""
         dtype = fake(x).dtype
         if (x, 0, "wide") not in self._known:
             wide = torch.int64 if not dtype.is_floating_point else dtype if dtype.itemsize > 4 else torch.float32
@@ -272,7 +288,7 @@ class _Splitter:
 
 
 def _computed(edit: Editor, function: Any, left: int | Node, right: int | Node) -> int | Node:
-    """A size from two others, which needs a node only if one of them is dynamic."""
+    """Return a size from two others, which needs a node only if one of them is dynamic."""
     return function(left, right) if isinstance(left, int) and isinstance(right, int) else edit(function, left, right)
 
 
@@ -281,16 +297,10 @@ def _is_short(size: int | torch.SymInt) -> bool:
 
 
 def _uncast(node: Node) -> Node:
-    """Beneath copies, casts to a wider float, and the roundings of operators' results."""
+    """Return the node beneath copies, casts to a wider float, and the roundings of operators' results."""
     while aten_name(node) in ("convert_element_type", "clone") and not is_asked_rounding(node):
         (source,) = tensor_arguments(node)
         if not (fake(source).is_floating_point() and fake(node).is_floating_point()):
             break
         node = source
     return node
-
-
-def _reduced_dims(sink: Node, rank: int) -> list[int]:
-    given: Any = argument(sink, "dim")
-    dims = [given] if isinstance(given, int) else given or range(rank)
-    return sorted(dim % rank for dim in dims)

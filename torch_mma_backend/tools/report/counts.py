@@ -11,9 +11,8 @@ import torch
 from torch.fx import GraphModule
 
 from ...backend import compile_with_passes, devices_of
-from ...codegen.steps import Allocate, KernelStep, LibraryCall, View
-from ...compat import dry_run, dynamo, inductor, retarget
-from ...compat.stand_in import device_properties, stand_in_gpu
+from ...compat import dry_run, dynamo, inductor
+from ...compat.stand_in import Traced, device_properties, stand_in_gpu
 from ...errors import OptionError
 from ...ir import codec
 from ...ir.program import Memory, axes_of
@@ -182,17 +181,17 @@ class Recording:
     """A program's graphs, and its calls of them, for counting now or later."""
 
     def __init__(self) -> None:
-        self._calls: list[tuple[retarget.Traced, list[Any]]] = []
+        self._calls: list[tuple[Traced, list[Any]]] = []
 
     def add(self, gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., None]:
         """Takes a graph from Dynamo. What it returns takes each call's arguments."""
-        graph = retarget.Traced(gm, inputs, devices_of(gm, inputs))
+        graph = Traced(gm, inputs, devices_of(gm, inputs))
         return lambda *args: self._calls.append((graph, graph.on_meta(args)))
 
     def count(self, target: Target, patches: Mapping[str, Any], options: Options | None, backward: bool) -> Counts:
         """Counts the recorded calls under our backend, or with no `options` under plain Inductor."""
         counts = Counts()
-        compiled: dict[retarget.Traced, Any] = {}
+        compiled: dict[Traced, Any] = {}
         kept = []
         gradients = []
         with _standing_in(target), dynamo.uncached(), dry_run.dry_wrappers(counts), torch.inference_mode(False):
@@ -226,7 +225,7 @@ class Recording:
                     compile_with_passes(gm, inputs, options, patches, targets, record, inner_compile=dynamo.passes_only)
 
 
-def _compile(graph: retarget.Traced, target: Target, patches: dict[str, Any], options: Options | None) -> Any:
+def _compile(graph: Traced, target: Target, patches: dict[str, Any], options: Options | None) -> Any:
     with graph.on_gpu() as (gm, inputs):
         if options is None or inductor.needs_native_wrapper(patches):
             return inductor.compile_graph(gm, inputs, inductor.without_our_passes(patches) | inductor.PYTHON_WRAPPER)

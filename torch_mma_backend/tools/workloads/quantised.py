@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...compat.scaled_mm import miscounts_mxfp4_scales
+from ...compat.cuda import miscounts_mxfp4_scales
 from ...ir.dtype import DType
 from .formats import FORMATS, e2m1_table, nibbles
 from .layers import EXPERTS, group_ends

@@ -1,31 +1,31 @@
-"""A product's family: the product, its views, and what pointwise operators make of them. All are as large as it is."""
+"""Finds the products that a program only reduces, and follows each to all that uses it."""
 
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from torch.fx import Graph, Node
 
 from ...compat import shapes
 from ...ir import guesses
-from ...ir.indexing import IndexMap, reshape, spread
+from ...ir.indexing import IndexMap, spread
 from ...planning.payoffs import RUN, Scores, reducing_pays
 from ...targets import Target
-from ..fuse.translate import is_pointwise
+from ..fuse.translate import can_translate
 from ..graph.nodes import (
-    RESHAPES,
     argument,
     aten_name,
+    dim_of,
     dtype_of,
     fake,
     is_backward,
-    permutation,
+    is_tagged_pointwise,
     tensor_arguments,
     viewed,
 )
-from ..graph.symbols import Symbols
-from ..match.matmuls import operands
+from ..graph.scope import Symbols
+from ..graph.views import view_index_map
+from ..match import operands
 from ..settings import Settings
 
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2")
@@ -34,7 +34,9 @@ _MAX_MEMBERS = 192
 
 
 @dataclass(frozen=True)
-class ProductFamily:
+class ReducedProduct:
+    """Its members are the product, its views, and what pointwise operators make of them. All are as large as it is."""
+
     product: Node
     scores: Scores
     target: Target
@@ -48,27 +50,32 @@ class ProductFamily:
 
 
 def is_elementwise(node: Node) -> bool:
-    tags = getattr(node.target, "tags", ())
-    return dtype_of(node) is not None and (is_pointwise(node) or torch.Tag.pointwise in tags)
+    """Whether each element of the result depends on one of each argument, whether or not our kernels can compute it."""
+    return dtype_of(node) is not None and (can_translate(node) or is_tagged_pointwise(node))
 
 
-def families(graph: Graph, settings: Settings, symbols: Symbols, *, joint: bool) -> Iterator[ProductFamily]:
-    """Those that are only reduced and are worth it, each found once the caller has dealt with the one before."""
+def reduced_dims(sink: Node, rank: int) -> list[int]:
+    given = argument(sink, "dim")
+    return sorted(dim % rank for dim in ([given] if isinstance(given, int) else given or range(rank)))
+
+
+def reduced_products(graph: Graph, settings: Settings, symbols: Symbols, *, joint: bool) -> Iterator[ReducedProduct]:
+    """Yield the products that are only reduced and are worth it, each once the caller has dealt with the one before."""
     order = {node: i for i, node in enumerate(graph.nodes)}
-    for node in [each for each in order if aten_name(each) in PRODUCTS]:
+    for node in [product for product in order if aten_name(product) in PRODUCTS]:
         if node not in order or (joint and is_backward(node)):
             continue
-        target, scores = settings.target(fake(node).device), _scores(node, settings.options.batch_invariant)
+        target, scores = settings.targets.get(fake(node).device), _scores(node, settings.options.batch_invariant)
         if not (target and scores and scores.bytes):
             continue
         wanted = settings.options.coverage == "all" and max(scores.rows, scores.n) > RUN["n"]
         if (wanted or reducing_pays(scores, target)) and (found := _follow(node, symbols, order, joint)):
-            yield ProductFamily(node, scores, target, *found)
-            order = {each: i for i, each in enumerate(graph.nodes)}
+            yield ReducedProduct(node, scores, target, *found)
+            order = {later: i for i, later in enumerate(graph.nodes)}
 
 
 def _scores(node: Node, batch_invariant: bool) -> Scores | None:
-    """A dynamic size counts as large, or as its first value if that is larger. No guard follows from either.
+    """Size a product. A dynamic size counts as large, or as its first value if that is larger, and adds no guard.
 
     For batch invariance any number of rows counts as large, since a split changes the order of a row's sums.
     """
@@ -85,8 +92,8 @@ def _scores(node: Node, batch_invariant: bool) -> Scores | None:
 def _follow(
     product: Node, symbols: Symbols, order: dict[Node, int], joint: bool
 ) -> tuple[dict[Node, IndexMap], list[Node]] | None:
-    """The members and the sinks. None if anything else needs a member."""
-    shape = symbols.sizes(fake(product).shape)
+    """Return the members and the sinks. None if anything else needs a member."""
+    shape = symbols.shape(product)
     members = {product: tuple(spread(axis, size)[0] for axis, size in zip("bmn"[-len(shape) :], shape, strict=True))}
     sinks, seen = [], set(product.users)
     pending = sorted((order[user], user) for user in seen)
@@ -107,23 +114,18 @@ def _follow(
 def _index_map(node: Node, members: dict[Node, IndexMap], symbols: Symbols) -> IndexMap | None:
     if dtype_of(node) is None:
         return None
-    name, shape, source = aten_name(node), symbols.sizes(fake(node).shape), viewed(node)
-    inside = [each for each in tensor_arguments(node) if each in members]
+    name, shape = aten_name(node), symbols.shape(node)
+    inside = [source for source in tensor_arguments(node) if source in members]
     if not inside:
         return None
     index_map = members[inside[0]]
-    if source and name == "permute":
-        return tuple(index_map[dim] for dim in permutation(node))
-    if source and name in (*RESHAPES, "expand"):
-        return reshape(index_map, shape)
+    if viewed(node) and name != "slice":
+        return view_index_map(node, index_map, symbols)
     if name in ("slice", "slice_scatter"):
         # Some of the rows, as in `logits[:, :-1]`, are counted afresh.
         is_rows = len(index_map) > 1 and all(sub.axis == "m" for dimension in index_map[:-1] for sub in dimension)
-        dim = argument(node, "dim")
-        assert isinstance(dim, int)
-        whole = symbols.sizes(fake(inside[0]).shape)
-        if whole == shape:
+        if symbols.shape(inside[0]) == shape:
             return index_map
-        return (*spread("m", *shape[:-1]), index_map[-1]) if is_rows and dim % len(shape) < len(shape) - 1 else None
-    same = all(members[each] == index_map and symbols.sizes(fake(each).shape) == shape for each in inside)
+        return (*spread("m", *shape[:-1]), index_map[-1]) if is_rows and dim_of(node) < len(shape) - 1 else None
+    same = all(members[member] == index_map and symbols.shape(member) == shape for member in inside)
     return index_map if same and is_elementwise(node) else None

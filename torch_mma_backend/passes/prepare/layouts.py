@@ -1,8 +1,4 @@
-"""The pass that asks for data tiling. It runs on the joint graph, before freezing folds constants.
-
-A pack is an operator like any other. So it is folded once under freezing, and otherwise runs on every
-call: no cache of packed weights can go stale.
-"""
+"""Gives operands better layouts: packs for data tiling, and aligned copies."""
 
 from typing import Any
 
@@ -19,16 +15,25 @@ from ...ir.program import Memory, loads
 from ..custom_ops.packs import HOLD, SET, UNSET, Tag
 from ..fuse.seeds import seed_of
 from ..fuse.translate import SOURCES
-from ..graph.nodes import aten_name, call_beside, dtype_of, fake, needs_memory, viewed
+from ..graph.dataflow import Dataflow
+from ..graph.effects import Effects
+from ..graph.nodes import ZERO_PADDED, aten_name, base_of, call_beside, dtype_of, fake, needs_memory, viewed
 from ..graph.scope import Scope
-from ..match.contraction import Contraction
-from ..match.matmuls import is_contraction, match
+from ..match import Contraction, is_contraction, match, operands
 from ..settings import Settings
 
 aten = torch.ops.aten
+_MIN_REUSE = 512
+_MIN_SIDE = 256
+_LINE = 128  # bytes
 
 
 def insert_packs(graph: Graph, settings: Settings) -> None:
+    """Ask for data tiling, on the joint graph and before freezing folds constants.
+
+    A pack is an operator like any other. So it is folded once under freezing, and otherwise runs on every call: no
+    cache of packed weights can go stale.
+    """
     mode = settings.options.data_tiling
     if mode in ("auto", "off") and not settings.freezing:
         return
@@ -62,16 +67,16 @@ def release_weights(graph: Graph) -> None:
 
 
 def _weights(graph: Graph, settings: Settings, *, everything: bool) -> set[Node]:
-    """The parameters, with their views and casts, or with `everything` that is made of parameters alone."""
+    """Return the parameters, with their views and casts, or with `everything` that is made of parameters alone."""
     inputs = graph.find_nodes(op="placeholder")
     found = {node for node in inputs if ops.input_index(node) in ((None,) if settings.freezing else settings.weights)}
     found -= {
         node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default) if settings.freezing
     }
     for node in graph.nodes:
-        tensors = [each for each in node.all_input_nodes if not isinstance(fake(each), torch.SymInt)]
+        tensors = [source for source in node.all_input_nodes if not isinstance(fake(source), torch.SymInt)]
         follows = everything or viewed(node) or aten_name(node) in ("convert_element_type", "clone")
-        if (tensors or aten_name(node) in SOURCES) and follows and all(each in found for each in tensors):
+        if (tensors or aten_name(node) in SOURCES) and follows and all(tensor in found for tensor in tensors):
             found.add(node)
     return found
 
@@ -80,12 +85,14 @@ class _Packer:
     """Puts a pack and an unpack around the tensors of one contraction."""
 
     def __init__(self, found: Contraction, scope: Scope) -> None:
-        self.found, self.scope, self.settings = found, scope, scope.settings
+        self.found = found
+        self.scope = scope
+        self.settings = scope.settings
 
     def tile_everything(self) -> bool:
-        found, node = self.found, self.found.node
-        lhs, rhs = found.lhs.node, found.rhs.node
-        if not materialise(self._request("acc"), found.target):
+        node = self.found.node
+        lhs, rhs = self.found.lhs.node, self.found.rhs.node
+        if not materialise(self._request("acc"), self.found.target):
             return False
         (rows, depth), (_, columns) = self._matrix_shape(lhs), self._matrix_shape(rhs)
         after = lhs if self.settings.freezing else None
@@ -103,24 +110,24 @@ class _Packer:
 
     def pack_codes(self, weights: set[Node], packable: bool) -> bool:
         """If the weight is dequantised, pack its codes, and keep freezing from folding them into a wide weight."""
-        found, scope, settings = self.found, self.scope, self.settings
+        settings = self.settings
         try:
-            seed = seed_of(found, scope, lambda user: True)
+            seed = seed_of(self.found, self.scope, lambda user: True)
         except Refusal:
             return False
         rhs = seed.product.rhs
         if not loads(rhs) or bytes_read(rhs, "kn") >= rhs[-1].dtype.bytes:
             return False
-        inputs = scope.graph.find_nodes(op="placeholder")
-        varying = [each for each in inputs if each not in weights and isinstance(fake(each), torch.Tensor)]
+        inputs = self.scope.graph.find_nodes(op="placeholder")
+        varying = [node for node in inputs if node not in weights and isinstance(fake(node), torch.Tensor)]
         after = varying[0] if varying and settings.freezing else None
         op, codes, _ = max(traffic(rhs, "kn"), key=lambda load: load[2] / load[0].dtype.bytes)
         packs = packable and op.dtype.bits == 8 and settings.options.data_tiling != "off"
         for name in dict.fromkeys(memory.tensor for _, memory in loads(rhs)):
-            leaf = scope.tensors[name]
+            leaf = self.scope.tensors[name]
             users = [user for user in leaf.users if self._may_read_copy(user, leaf)]
             if leaf.op == "placeholder" and users:
-                with scope.graph.inserting_before(inputs[-1].next):
+                with self.scope.graph.inserting_before(inputs[-1].next):
                     packed = self._packed_codes(leaf, codes, after) if packs and name == codes.tensor else None
                     result = packed or (self._call(HOLD, leaf, after) if after else leaf)
                 for user in users:
@@ -131,17 +138,16 @@ class _Packer:
         return True
 
     def _may_read_copy(self, user: Node, leaf: Node) -> bool:
-        """Not what writes the tensor, follows a write, returns a view of it, or depends on where it lies."""
-        flow, effects = self.scope.flow, self.scope.effects
-        readers = list(flow.consumers(user)) if viewed(user) is leaf else [user]
-        if any(needs_memory(each) or aten_name(each).startswith("as_strided") for each in readers):
+        """Whether the user neither writes the tensor, follows a write, returns a view of it, nor needs its address."""
+        effects = self.scope.effects
+        readers = list(self.scope.flow.consumers(user)) if viewed(user) is leaf else [user]
+        if any(needs_memory(reader) or aten_name(reader).startswith("as_strided") for reader in readers):
             return False
-        return all(
-            effects.are_in_one_stretch(each, leaf) and effects.may_share_work(each, self.found.node) for each in readers
-        )
+        follows_no_write = all(effects.are_in_one_stretch(reader, leaf) for reader in readers)
+        return follows_no_write and all(effects.may_share_work(reader, self.found.node) for reader in readers)
 
     def _packed_codes(self, leaf: Node, memory: Memory, after: Node | None) -> Node | None:
-        """None unless the codes are a whole matrix of bytes, each with one or two neighbours along K."""
+        """Pack the codes, if they are a whole matrix of bytes, each with one or two neighbours along K."""
         tensor, along_k = fake(leaf), memory.access.along("k")
         if tensor.dim() != 2 or not all(isinstance(size, int) for size in tensor.shape) or len(along_k) != 1:
             return None
@@ -155,15 +161,15 @@ class _Packer:
         return self._call(aten.permute.default, matrix, order)
 
     def pack_weight(self, weight: Node, other: Node, packable: bool) -> None:
-        found, settings, mode = self.found, self.settings, self.settings.options.data_tiling
+        found, mode = self.found, self.settings.options.data_tiling
         dtype, is_right = dtype_of(weight), weight is found.rhs.node
         assert dtype
         pays = mode == "auto" and packing_pays(dtype, found.n if is_right else found.m, found.k, found.target)
         static = all(isinstance(size, int) for size in fake(weight).shape[-2:])
         ragged_k = found.groups is not None and found.groups[2] == "k"
         if packable and static and not ragged_k and (pays or mode in ("weights", "full")):
-            result = self._packed_weight(weight, is_right, other if settings.freezing else None)
-        elif settings.freezing and fake(weight).device.type == "cpu":
+            result = self._packed_weight(weight, is_right, other if self.settings.freezing else None)
+        elif self.settings.freezing and fake(weight).device.type == "cpu":
             # On the CPU, freezing would turn the matmul into a call of MKL.
             result = self._call(HOLD, weight, other)
         else:
@@ -213,3 +219,54 @@ class _Packer:
             ops.share_between_checkpoints(node)
         self.scope.flow.add_beside(node, self.found.node)
         return node
+
+
+def align(graph: Graph, settings: Settings) -> None:
+    """Give an awkward operand a better copy, where it is read often enough to repay that.
+
+    Rows that are not 16-byte aligned, as in the gradient of a vocabulary of 50,257, are padded. An 8-bit operand that
+    is not K-contiguous is transposed. Inductor fuses the copy into whatever produces it.
+    """
+    effects = Effects(flow := Dataflow(graph))
+    copies: dict[tuple[Node, int], Node] = {}  # both gradients of a layer read one matrix, one of them transposed
+    previous: Node | None = None
+    for node in flow:
+        if aten_name(node) in ("mm", "addmm", "_int_mm") and settings.targets.get(fake(node).device):
+            if previous and not effects.may_share_work(previous, node):
+                copies.clear()
+            previous = node
+            for operand, k, reuse in zip(operands(node)[:2], (1, 0), fake(node).shape[::-1], strict=True):
+                if operand and _at_least(reuse, _MIN_REUSE) and (inner := _inner_of_copy(operand, k)) is not None:
+                    with graph.inserting_before(node):
+                        node.replace_input_with(operand, _copy(operand, inner, node, copies))
+
+
+def _at_least(size: int | torch.SymInt, least: int) -> bool:
+    return isinstance(size, int) and size >= least
+
+
+def _inner_of_copy(operand: Node, k: int) -> int | None:
+    """Return the dimension along which a copy should be contiguous, if the operand needs one. `k` is the one of K."""
+    tensor, base = fake(operand), base_of(operand)
+    if ops.namespace(base) == "mma" or any(isinstance(size, int) and size < _MIN_SIDE for size in tensor.shape):
+        return None
+    for dim, stride in enumerate(tensor.stride()):
+        if isinstance(stride, int) and stride == 1:
+            inner = k if tensor.itemsize == 1 else dim
+            size = tensor.shape[inner]
+            return inner if isinstance(size, int) and (inner != dim or size * tensor.itemsize % 16) else None
+    return None
+
+
+def _copy(operand: Node, inner: int, user: Node, copies: dict[tuple[Node, int], Node]) -> Node:
+    size = fake(operand).shape[inner]
+    order = [1 - inner, inner]
+    vector = 16 // fake(operand).itemsize
+    turned = viewed(operand) if aten_name(operand) == "permute" and operand.args[1] == [1, 0] else None
+    key = (turned, 1 - inner) if turned else (operand, inner)
+    if key not in copies:
+        # With nothing to add, a pad would keep its input's strides.
+        rows, extra = call_beside(user, aten.permute.default, operand, order), -size % vector or _LINE
+        copies[key] = call_beside(user, aten.constant_pad_nd.default, rows, [0, extra])
+        copies[key].meta[ZERO_PADDED] = True
+    return call_beside(user, aten.permute.default, call_beside(user, aten.slice.Tensor, copies[key], 1, 0, size), order)

@@ -1,8 +1,9 @@
-"""Starts a CUDA graph's capture without taking the random generator from the process's other threads."""
+"""torch's CUDA side: the capture of graphs, the precision switches, and what `_scaled_mm` can be traced with."""
 
 from typing import Any
 
 import torch
+from torch._C import _get_cublas_allow_fp16_accumulation, _get_fp32_precision_getter
 
 _CAPTURE_HOLDS_THE_GENERATOR = torch.__version__ < (2, 14)  # type: ignore[operator]
 
@@ -23,3 +24,20 @@ def begin_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
     finally:
         generator.graphsafe_set_state(state)
+
+
+def read_switches() -> tuple[str, bool, str]:
+    """Return the `fp32_precision` of matmuls, `allow_fp16_accumulation`, and the `fp32_precision` of convolutions.
+
+    The properties of `torch.backends` take several times as long.
+    """
+    return (
+        _get_fp32_precision_getter("cuda", "matmul"),
+        _get_cublas_allow_fp16_accumulation(),
+        _get_fp32_precision_getter("cuda", "conv"),
+    )
+
+
+def miscounts_mxfp4_scales() -> bool:
+    """Whether torch asks, on CUDA tensors, for a scale for each 32 bytes of K. MXFP4 has one for each 32 values."""
+    return bool(torch.__version__ < (2, 14))  # type: ignore[operator]

@@ -1,5 +1,0 @@
-"""The namespace of our operators, `torch.ops.mma`."""
-
-import torch
-
-LIBRARY = torch.library.Library("mma", "DEF")

@@ -1,1 +1,0 @@
-"""Rewrites the graph to call the regions."""

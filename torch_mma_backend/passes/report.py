@@ -1,0 +1,186 @@
+"""What the passes tell `explain` and `what_ran`: one finding for each launch of ours, and for each matmul we leave.
+
+Convolutions and attention get findings too, so that our share is one of the whole program's arithmetic.
+"""
+
+import ast
+import logging
+import re
+from dataclasses import replace
+
+from torch.fx import Graph, Node
+
+from ..analysis.accumulator import storage_dtype
+from ..compat import graph as ops
+from ..ir.sizes import normal, prod
+from ..runtime import history
+from ..runtime.history import Finding
+from .custom_ops.region import REGION
+from .fuse.form import Claimed, Decisions, Refused
+from .graph.nodes import aten_name, fake, positional
+from .graph.scope import Scope
+from .match import is_contraction, is_foreign_matmul, operands
+from .running import FAILED_PASSES
+
+log = logging.getLogger(__name__)
+_QKV = "query", "key", "value"
+_FINDINGS, _FIRST_CALL = "mma_findings", "mma_first_call"
+_KEY = r"""\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+)\]"""
+_ROOT = re.compile(rf"^[LG]{_KEY}")
+_HOLDER = re.compile(r"^\.(?:__closure__\[\d+\]\.cell_contents|__self__)(?=[.\[])")  # how a function reaches its model
+_STEP = re.compile(rf"(?:\._modules)?{_KEY}")
+
+
+def findings_of(scope: Scope, decisions: Decisions) -> list[Finding]:
+    """Return the findings in the order of the graph, which must not have been rewritten yet."""
+    anchors = {claimed.fused.first.node: claimed for call, claimed in decisions.claimed.items() if call in scope.flow}
+    found: list[tuple[Node, Finding]] = []
+    for node in scope.graph.nodes:
+        if node in anchors:
+            found.append((node, _claimed(anchors[node], scope)))
+        elif node not in scope.flow or scope.flow.producer(node):
+            continue
+        elif node in decisions.refused:
+            found.append((node, _refused(node, decisions.refused[node], scope)))
+        elif is_foreign_matmul(node):
+            found.append((node, _foreign(node, scope)))
+        elif other := _other_finding(node, scope):
+            found.append((node, other))
+        else:
+            found += ((node, finding) for finding in _findings_of_call(node))
+    found = [(node, _in_context(finding, node)) for node, finding in found]
+    scope.graph.output_node().meta.setdefault(_FINDINGS, [finding for _, finding in found])  # for its callers
+    findings = [finding for node, finding in found if not _is_first_call(node)]
+    for finding in findings:
+        verb = "took" if finding.claimed else "left"
+        log.info("%s %s %sx%sx%s: %s", verb, finding.op, finding.m, finding.n, finding.k, finding.reason)
+    return findings
+
+
+def _in_context(finding: Finding, node: Node) -> Finding:
+    """Add what the node knows: whether it is a gradient, and which passes over its graph failed."""
+    failures = (reason for reason in node.meta.get(FAILED_PASSES, ()) if reason != finding.reason)
+    notes = (*finding.notes, *(f"a pass was skipped, because {reason}" for reason in failures))
+    return replace(finding, is_gradient=finding.is_gradient or ops.is_backward(node), notes=notes)
+
+
+def remember(graph: Graph, findings: list[Finding]) -> None:
+    """Keep the findings for `what_ran`. In the graph's own code, they survive in Inductor's caches."""
+    calls = (node.name for node in graph.nodes if ops.nested_region(node))
+    if findings and not _attach(graph, text := history.summary(findings, calls)):
+        history.note(text)
+
+
+def _attach(graph: Graph, summary: str) -> bool:
+    """Have a region of the graph or of a nested one carry the summary, and return False if there is none."""
+    for region in graph.find_nodes(op="call_function", target=REGION):
+        region.args = (*region.args[:3], "\n".join([*region.args[3:], summary]))
+        return True
+    return any(_attach(body.graph, summary) for body in map(ops.nested_region, graph.nodes) if body)
+
+
+def _claimed(claimed: Claimed, scope: Scope) -> Finding:
+    fused = claimed.fused
+    name, dtype = f"aten.{ops.op_name(fused.first.node)}", str(storage_dtype(claimed.fused.region.types.lhs))
+    k = fused.first.k  # of all the parts, where an operand is read in parts
+    return Finding(
+        name, claimed.fused.region.batch, claimed.fused.region.m, claimed.fused.region.n, k, dtype,
+        True, claimed.reason, _modules(*fused.roots), fused.fused, fused.notes, claimed.spec(scope.settings),
+        products=len(fused.roots) + fused.halved,
+    )  # fmt: skip
+
+
+def _refused(node: Node, refused: Refused, scope: Scope) -> Finding:
+    lhs, rhs, _ = operands(node)
+    *batch, m, n = scope.shape(node)
+    k = scope.shape(lhs)[-1]
+    if aten_name(node) == "convolution":
+        images, n, *places = scope.shape(node)
+        batch = []
+        m = prod([images, *places])
+        k = prod(scope.shape(rhs)[1:])
+    name = f"aten.{ops.op_name(node)}"
+    reason = refused.refusal.reason
+    return Finding(name, prod(batch), m, n, k, _dtype(lhs), False, reason, _modules(node), notes=refused.notes)
+
+
+def _foreign(node: Node, scope: Scope) -> Finding:
+    *rows, n = scope.shape(node)
+    first, name = node.all_input_nodes[0], f"{ops.namespace(node)}.{ops.op_name(node)}"
+    reason = "it is an opaque operator with a kernel of its own, which runs as it is"
+    return Finding(name, 1, prod(rows), n, scope.shape(first)[-1], _dtype(first), False, reason, _modules(node))
+
+
+def _dtype(node: Node) -> str:
+    return str(fake(node).dtype).removeprefix("torch.")
+
+
+def _modules(*nodes: Node) -> tuple[str, ...]:
+    return tuple(filter(None, map(_module_of, nodes)))
+
+
+def _other_finding(node: Node, scope: Scope) -> Finding | None:
+    """Describe a convolution or a fused attention, with the sizes of a matmul that has as many FLOPs."""
+    name = ops.op_name(node)
+    if aten_name(node) in ("convolution", "convolution_backward") and not is_contraction(node):
+        return _convolution(node, scope)
+    is_torchs = bool(aten_name(node)) and name.startswith("_scaled_dot_product")
+    return _attention(node, scope) if is_torchs or name.startswith("flex_attention") else None
+
+
+def _convolution(node: Node, scope: Scope) -> Finding:
+    image, weight = (ops.argument(node, name) for name in ("input", "weight"))
+    result, passes = node, 1
+    reason = "a convolution with windows that overlap, padding or groups is the vendor's"
+    if aten_name(node) == "convolution_backward":
+        result, passes = ops.argument(node, "grad_output"), sum(ops.argument(node, "output_mask")[:2])
+        reason = "a convolution's gradients are the vendor's"
+    # Each place of the result, or of a transposed convolution's input, meets the whole weight once.
+    images, _, *places = scope.shape(image if ops.argument(node, "transposed") else result)
+    n, *window = scope.shape(weight)
+    return Finding(
+        f"aten.{aten_name(node)}", passes, prod([images, *places]), n, prod(window), _dtype(image),
+        False, reason, _modules(node), kind="convolution",
+    )  # fmt: skip
+
+
+def _attention(node: Node, scope: Scope) -> Finding:
+    """Describe an attention. Its forward pass has two products, and its backward five, with the scores again."""
+    name = ops.op_name(node)
+    query, key, value = (ops.argument(node, name) for name in _QKV) if aten_name(node) else positional(node)[:3]
+    *heads, rows, depth = scope.shape(query)
+    width = scope.shape(value)[-1]
+    k = normal(3 * depth + 2 * width if "backward" in name else depth + width)
+    return Finding(
+        f"aten.{name.replace('_for_cpu', '')}" if aten_name(node) else name, prod(heads), rows, scope.shape(key)[-2], k,
+        _dtype(query), False, "attention has a fused kernel of its own", _modules(node), kind="attention",
+    )  # fmt: skip
+
+
+def _findings_of_call(node: Node) -> list[Finding]:
+    """Return the findings of a `nested_compile_region`, under the name of the module that makes this call.
+
+    The body goes through the passes once, before its callers.
+    """
+    if (body := ops.nested_region(node)) is None:
+        return []
+    kept, caller = body.graph.output_node().meta, _module_of(node)
+    _, first = kept.setdefault(_FIRST_CALL, (node.name, caller))
+
+    def moved(module: str) -> str:
+        return caller + module.removeprefix(first) if first and f"{module}.".startswith(f"{first}.") else module
+
+    return [replace(finding, modules=tuple(map(moved, finding.modules))) for finding in kept.get(_FINDINGS, ())]
+
+
+def _is_first_call(node: Node) -> bool:
+    """Whether the node makes the call that its body has already recorded."""
+    body = ops.nested_region(node)
+    return body is not None and body.graph.output_node().meta[_FIRST_CALL][0] == node.name
+
+
+def _module_of(node: Node) -> str:
+    """Return the module's path, as `named_modules` gives it, from Dynamo's `L['self'].layers._modules['a b'].0`."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    source = _ROOT.sub("", str(next(reversed(stack.values()))[0])) if stack else ""
+    return _STEP.sub(lambda step: f".{ast.literal_eval(step[1])}", _HOLDER.sub("", source)).removeprefix(".")

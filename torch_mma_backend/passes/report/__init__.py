@@ -1,1 +1,0 @@
-"""What the passes tell `explain` and `what_ran`."""
