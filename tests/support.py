@@ -11,7 +11,7 @@ from torch._inductor.exc import LoweringException
 from torch.utils._pytree import tree_leaves
 
 import torch_mma_backend as mma
-from torch_mma_backend.passes import report as findings as report
+from torch_mma_backend.passes import report
 from torch_mma_backend.runtime import history, loader
 from torch_mma_backend.runtime.check import choices, compile_soon, ranked_schedules
 from torch_mma_backend.runtime.kernels import GpuKernel, InterpretedKernel

@@ -13,8 +13,8 @@ from typing import Any
 import networkx
 from torch.fx import Node
 
-from ...analysis.problem import LAUNCH
 from ...analysis.addressing import waste
+from ...analysis.problem import LAUNCH
 from ...ir import guesses
 from ...ir.dtype import DType
 from ...ir.program import Builder, Op, Program

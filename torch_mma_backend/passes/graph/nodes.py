@@ -194,9 +194,9 @@ def widen(nodes: Sequence[Node]) -> None:
         if node.target is CONVERT:
             node.update_arg(1, torch.float32 if was_narrow else dtype)
         else:
-            for argument in filter(is_16_bit, tensor_arguments(node)):
+            for narrow in filter(is_16_bit, tensor_arguments(node)):
                 with node.graph.inserting_before(node):
-                    node.replace_input_with(argument, _cast(node, argument, torch.float32))
+                    node.replace_input_with(narrow, _cast(node, narrow, torch.float32))
         node.meta["val"] = traced(node, node.target, node.args, node.kwargs)
         node.meta.pop("tensor_meta", None)
         if was_narrow and not is_16_bit(node) and (others := node.users.keys() - inside):

@@ -11,8 +11,9 @@ import torch
 from torch.fx import GraphModule
 
 from ...backend import compile_with_passes, devices_of
+from ...codegen.steps import Allocate, KernelStep, LibraryCall, View
 from ...compat import dry_run, dynamo, inductor
-from ...compat.stand_in import Traced, device_properties, stand_in_gpu
+from ...compat.stand_in import GPU, Traced, device_properties, stand_in_gpu
 from ...errors import OptionError
 from ...ir import codec
 from ...ir.program import Memory, axes_of
@@ -221,7 +222,7 @@ class Recording:
         with _standing_in(target), dynamo.uncached(), dynamo.backward_at_once():
             for graph in dict.fromkeys(graph for graph, _ in self._calls):
                 with graph.on_gpu() as (gm, inputs):
-                    targets = {retarget.GPU: target}
+                    targets = {GPU: target}
                     compile_with_passes(gm, inputs, options, patches, targets, record, inner_compile=dynamo.passes_only)
 
 
@@ -229,7 +230,7 @@ def _compile(graph: Traced, target: Target, patches: dict[str, Any], options: Op
     with graph.on_gpu() as (gm, inputs):
         if options is None or inductor.needs_native_wrapper(patches):
             return inductor.compile_graph(gm, inputs, inductor.without_our_passes(patches) | inductor.PYTHON_WRAPPER)
-        return compile_with_passes(gm, inputs, options, patches, {retarget.GPU: target}, lambda *found: None)
+        return compile_with_passes(gm, inputs, options, patches, {GPU: target}, lambda *found: None)
 
 
 def _standing_in(target: Target) -> AbstractContextManager[None]:
