@@ -10,6 +10,7 @@ from tests.harness.schedules import changed, persistent, tiled
 from tests.programs.regions import BF16, F32, product
 from tests.support import DEVICE, GPU, runnable
 from torch_mma_backend.analysis.ranges import Sizes
+from torch_mma_backend.codegen.config import Loads, Scheduler
 from torch_mma_backend.errors import MmaError
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.indexing import Access, SubAxis, Term
@@ -29,6 +30,10 @@ SCHEDULES = [
     *((target, TILED) for target in runnable("gfx942")),
     *((target, changed(TILED, swap=True, split_k=2)) for target in runnable("sm_80")),
     *((target, persistent((128, 128, 32), stages=2)) for target in runnable("sm_90") if target == "sm_90"),
+    # The tile scheduler and the loads are independent choices.
+    *((target, changed(TILED, scheduler=Scheduler.PERSISTENT)) for target in runnable("gfx942")),
+    *((target, changed(TILED, loads=Loads.TMA)) for target in runnable("sm_90") if target == "sm_90"),
+    *((target, changed(TILED, loads=Loads.TMA, split_k=2)) for target in runnable("sm_90") if target == "sm_90"),
 ]
 every_schedule = pytest.mark.parametrize(("target", "schedule"), SCHEDULES, ids=str)
 

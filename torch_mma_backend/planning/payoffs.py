@@ -72,27 +72,25 @@ def prologue_refusal(
     if read < dtype.bytes:
         return None  # the operand is narrower in memory than in the product
     saved = LAUNCH + 2 * elements * dtype.bytes / target.bandwidth
-    per_element = 2 * arithmetic(program, axes) / target.vector_peak + (read - dtype.bytes) / (
-        _L2_SPEEDUP * target.bandwidth
-    )
+    reloading = (read - dtype.bytes) / (_L2_SPEEDUP * target.bandwidth)
+    per_element = 2 * arithmetic(program, axes) / target.vector_peak + reloading
     added = elements * ((repeats - 1) * per_element + _PIPELINE_LOSS * 2 * other / target.peak(dtype))
     if elements * (read - useful) / target.bandwidth > saved:
         return Refusal(Cause.COST, f"its strided loads would move {read / useful:.0f} times the bytes that they want")
     if added + elements * (read - useful) / target.bandwidth <= saved:
         return None  # it saves writing the operand
-    return Refusal(
-        Cause.COST, f"it would be recomputed for each of {repeats} tiles, which costs more than writing it once"
-    )
+    reason = f"it would be recomputed for each of {repeats} tiles, which costs more than writing it once"
+    return Refusal(Cause.COST, reason)
 
 
 def parts_pay(parts: Sequence[Product], side: int, batch: Size, m: Size, n: Size, target: Target) -> bool:
     """Whether to read the operand on this side from the parts of a `cat`, each in a K loop of its own."""
-    dtype, k = parts[0].operands[side][-1].dtype, sum(each.k for each in parts)
+    dtype, k = parts[0].operands[side][-1].dtype, sum(part.k for part in parts)
     lines, other = (typical(size, guesses.MODERATE) for size in ((m, n) if side == 0 else (n, m)))
     saved = LAUNCH + 2 * typical(batch, 1) * lines * k * dtype.bytes / target.bandwidth
     # Loads of single elements take several times as long.
-    misaligns = k * dtype.bytes % 16 == 0 and any(each.k * dtype.bytes % 16 for each in parts)
-    loss = 2 if misaligns else _PIPELINE_LOSS if any(plain(each.operands[side]) is None for each in parts) else 0.05
+    misaligns = k * dtype.bytes % 16 == 0 and any(part.k * dtype.bytes % 16 for part in parts)
+    loss = 2 if misaligns else _PIPELINE_LOSS if any(plain(part.operands[side]) is None for part in parts) else 0.05
     return loss * 2 * typical(batch, 1) * lines * k * other / target.peak(dtype) <= saved
 
 
@@ -114,9 +112,8 @@ def chain_pays(chain: Region, writer: Region, reader: Region, sizes: Sizes, targ
     """Whether one kernel for `chain` beats its two halves, each run as best it can be. The first may be a chain."""
     if _stays_in_l2(chain, sizes):
         return False
-    return _seconds(chain, sizes, target) * LEAST_GAIN <= _seconds(writer, sizes, target) + _seconds(
-        reader, sizes, target
-    )
+    apart = _seconds(writer, sizes, target) + _seconds(reader, sizes, target)
+    return _seconds(chain, sizes, target) * LEAST_GAIN <= apart
 
 
 def partners_pay(both: Region, flat: Region, batched: Region, sizes: Sizes, target: Target) -> bool:

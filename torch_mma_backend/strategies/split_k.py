@@ -54,11 +54,8 @@ class SplitK(Schedule):
 
     def steps(self, problem: Problem) -> Iterable[Step]:
         products, allocate, summing = _shared_steps(problem, self.config.split_k, self.config.dependent_launch)
-        return (
-            allocate,
-            KernelStep(StepRole.MULTIPLY, products, self.config, "", self.config.estimate(problem)),
-            summing,
-        )
+        multiplying = KernelStep(StepRole.MULTIPLY, products, self.config, estimate=self.config.estimate(problem))
+        return allocate, multiplying, summing
 
     def is_valid(self, problem: Problem) -> bool:
         config = self.kernel

@@ -60,12 +60,10 @@ def _count_sweeps(problem: Problem, config: Config) -> int:
     top_k, other, lines = carried_over(region)
     expected = typical(lines, problem.sizes.m if other == "m" else 1)
     tiles = typical(region.batch, 1) * cdiv(expected, config.tile[other == "n"])
-    most = (
-        min(MOST_MERGED_KEYS, typical(getattr(region, top_k.axis), guesses.UNLIMITED) // _SHORTEST_SWEEP) // top_k.width
-    )
-    return min(
-        next_power_of_two(cdiv(_PROGRAMS_PER_UNIT * problem.target.units, tiles)), next_power_of_two(most // 2 + 1)
-    )
+    scores = typical(getattr(region, top_k.axis), guesses.UNLIMITED)
+    most = min(MOST_MERGED_KEYS, scores // _SHORTEST_SWEEP) // top_k.width
+    filling = cdiv(_PROGRAMS_PER_UNIT * problem.target.units, tiles)
+    return min(next_power_of_two(filling), next_power_of_two(most // 2 + 1))
 
 
 @lru_cache(maxsize=64)
@@ -92,7 +90,6 @@ def _shared_steps(problem: Problem, sweeps: int, dependent_launch: bool) -> tupl
     merging = Section(rows["n"], (), (load, *merged), tuple(stores))
     second = Region(region.batch, lines, region.types, (merging,), (keys,), region.outputs)
     # Its keys are few beside the scores, so its time is that of a launch.
-    merge = KernelStep(
-        StepRole.MERGE, second, TopKMerge.of(second, dependent_launch), "_merge", Streaming(problem.target, 0)
-    )
+    estimate = Streaming(problem.target, 0)
+    merge = KernelStep(StepRole.MERGE, second, TopKMerge.of(second, dependent_launch), "_merge", estimate)
     return replace(region, sections=(sweeping,), outputs=(keys,)), Allocate(keys), merge
