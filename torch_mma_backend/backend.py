@@ -13,6 +13,7 @@ from .errors import OptionError
 from .options import KEYS, Options, split_options
 from .passes import pipeline, running
 from .passes.prepare.decompositions import keep_matmuls
+from .passes.report import remember
 from .passes.settings import Settings
 from .runtime import history, loader, overlap
 from .runtime.precision import Precision
@@ -37,8 +38,7 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        ours, theirs = split_options(options)
-        return self.compile(gm, inputs, ours, inductor.patches_for(mode, theirs, KEYS))
+        return self.compile(gm, inputs, *read_options(options, mode))
 
     def compile(
         self, gm: GraphModule, inputs: Sequence[Any], options: Options, patches: Mapping[str, Any], **kwargs: Any
@@ -46,11 +46,9 @@ class Backend:
         """Compile a graph. `patches` are Inductor's settings, and `kwargs` go to its `compile_fx`."""
         self._used_cuda_graphs |= bool(inductor.setting(patches, "triton.cudagraphs"))
         if targets := self.targets_or_notice(devices_of(gm, inputs), options, patches):
-            compile = partial(compile_with_passes, gm, inputs, options, patches, targets, self.record, **kwargs)
+            compile = partial(compile_with_passes, gm, inputs, options, patches, targets, remember, **kwargs)
             return overlap.compile_guarded(compile, gm, inputs)
         return inductor.compile_graph(gm, inputs, inductor.without_our_passes(patches), **kwargs)
-
-    record = staticmethod(pipeline.remember)
 
     def targets_or_notice(
         self, devices: Sequence[torch.device], options: Options, patches: Mapping[str, Any]
@@ -111,6 +109,12 @@ def compile_with_passes(
     return inductor.compile_graph(gm, inputs, patches, **kwargs)
 
 
+def read_options(options: Mapping[str, Any] | None, mode: str | None = None) -> tuple[Options, dict[str, Any]]:
+    """Check the options of `torch.compile`, and return ours and Inductor's."""
+    ours, theirs = split_options(options)
+    return ours, inductor.patches_for(mode, theirs, KEYS)
+
+
 def read_settings(
     options: Options,
     patches: Mapping[str, Any],
@@ -137,8 +141,10 @@ def with_our_passes(
     """Return Inductor's settings, with our passes after any that they or the global config have."""
     require_triton()
     mends.mend_inductor()
-    chains = {
-        hook: inductor.Chain(inductor.setting(patches, hook), partial(_run_pass, hook, context, record), context.key)
+    hooks = {
+        hook: inductor.PassSequence(
+            inductor.setting(patches, hook), partial(_run_pass, hook, context, record), context.key
+        )
         for hook in inductor.HOOKS
     }
     # Our kernels mask ragged sizes, where Inductor would copy the operands to pad them.
@@ -148,7 +154,7 @@ def with_our_passes(
         defaults["emulate_precision_casts"] = True
     if running.is_dumping():  # on a cache hit, no pass would run
         defaults |= {"fx_graph_cache": False, "fx_graph_remote_cache": False}
-    return {**defaults, **patches, **chains}
+    return {**defaults, **patches, **hooks}
 
 
 def _run_pass(hook: str, context: Compilation, record: pipeline.Record, graph: Graph) -> None:

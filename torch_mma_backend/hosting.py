@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from .backend import backend, read_settings, with_our_passes
+from .backend import backend, read_options, read_settings, with_our_passes
 from .compat import dynamo, inductor, require_triton
-from .options import KEYS, Options, split_options
+from .options import Options
+from .passes.report import remember
 from .passes.settings import Settings
 from .targets import from_device
 
@@ -20,8 +21,8 @@ def inductor_options(options: Mapping[str, Any] | None = None) -> dict[str, Any]
 
     `options` are those of `backend="mma"`. Passes that they or Inductor's config hold now run before ours.
     """
-    ours, theirs = split_options(options)
-    return with_our_passes(ours, inductor.patches_for(None, theirs, KEYS), _Hosted(ours), backend.record)
+    ours, patches = read_options(options)
+    return with_our_passes(ours, patches, _Hosted(ours), remember)
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,7 @@ def enable(options: Mapping[str, Any] | None = None) -> Enabled:
     What Dynamo has compiled is dropped, now and when this is undone, so that the next call follows the change.
     """
     require_triton()
-    ours, theirs = split_options(options)
-    enabled = Enabled(ours, inductor.patches_for(None, theirs, KEYS))
+    enabled = Enabled(*read_options(options))
     inductor.divert(enabled._compile)
     dynamo.forget_compiled_code()
     return enabled

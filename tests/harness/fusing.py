@@ -10,7 +10,8 @@ from tests.harness.compilers import compilers
 from tests.support import AMD, assert_same, compiled, launches, regions
 from torch_mma_backend.compat import lowering
 from torch_mma_backend.passes import pipeline
-from torch_mma_backend.passes.graph.nodes import aten_name, viewed
+from torch_mma_backend.passes.graph.nodes import aten_name
+from torch_mma_backend.passes.graph.views import viewed
 
 _NO_KERNEL = {"", "copy_", "empty", "sym_size"}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from torch_mma_backend.targets.detect import support_rows
+from torch_mma_backend.targets.support import support_rows
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]

@@ -4,11 +4,12 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from tests.support import AMD, DEVICE, GPU, options_for, rand
 from torch_mma_backend import OptionError
-from torch_mma_backend.testing import accuracy, assert_accurate
+from torch_mma_backend.testing import accuracy, assert_accurate, count_matmuls
 
 pytestmark = pytest.mark.numeric
 
@@ -18,6 +19,18 @@ def test_it_counts_flops_and_checks_gradients():
     assert result.matmuls.flops == 2 * 2 * 8 * 32 * 24
     assert set(result.errors) == {"output", "weight.grad", "bias.grad"}
     assert "100.0% of matmul FLOPs" in str(result)
+
+
+@pytest.mark.parametrize(("dtype", "k"), [(torch.float8_e4m3fn, 64), (torch.float4_e2m1fn_x2, 128)])
+def test_the_count_has_both_versions_of_scaled_mm_and_two_fp4_values_in_a_byte(dtype, k):
+    a = torch.empty(16, 64, dtype=dtype, device="meta")
+    b = torch.empty(32, 64, dtype=dtype, device="meta").T
+    scale = torch.empty((), device="meta")
+    whole = F.ScalingType.TensorWise
+    with count_matmuls() as count:
+        torch._scaled_mm(a, b, scale, scale, out_dtype=torch.bfloat16)
+        F.scaled_mm(a, b, scale, whole, scale, whole)
+    assert count.vendor_flops == dict.fromkeys(["_scaled_mm", "_scaled_mm_v2"], 2 * 16 * 32 * k)
 
 
 def test_it_fails_for_a_wrong_result():

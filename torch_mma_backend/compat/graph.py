@@ -31,6 +31,11 @@ _SCATTERS = ("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_
 _SIZES = ("sym_size", "sym_stride", "sym_numel", "sym_storage_offset")
 
 
+def fake(node: Node) -> Any:
+    """Return the node's result as tracing saw it: a fake tensor, a symbolic size, or a list of those."""
+    return node.meta.get("val")
+
+
 def op_name(node: Node) -> str:
     """Return the operator's name without its overload, such as `add` for `aten.add.Tensor`."""
     target = node.target
@@ -220,11 +225,11 @@ def view_source(node: Node) -> Node | None:
         return first  # one piece of a split
     if isinstance(node.target, OpOverload) and any(returned.alias_info for returned in node.target._schema.returns):
         return first
-    if not isinstance(result := _value(node), torch.Tensor) or result.layout is not torch.strided:
+    if not isinstance(result := fake(node), torch.Tensor) or result.layout is not torch.strided:
         return None
     caller = first if first and node.target is operator.getitem else node
-    tensors = (argument for argument in caller.all_input_nodes if isinstance(_value(argument), torch.Tensor))
-    return next((x for x in tensors if _value(x).layout is torch.strided and share_storage(result, _value(x))), None)
+    tensors = (argument for argument in caller.all_input_nodes if isinstance(fake(argument), torch.Tensor))
+    return next((x for x in tensors if fake(x).layout is torch.strided and share_storage(result, fake(x))), None)
 
 
 def copy_source(node: Node) -> Node | None:
@@ -236,7 +241,7 @@ def copy_source(node: Node) -> Node | None:
         source = node.args[where]
     else:
         source = where(node if "node" in inspect.signature(where).parameters else node.args)  # 2.16 passes the node
-    if not isinstance(source, Node) or not are_alike(_value(node), _value(source)):
+    if not isinstance(source, Node) or not are_alike(fake(node), fake(source)):
         return None
     has_values, args, kwargs = get_fake_args_kwargs(node)
     return source if has_values and condition(*args, **kwargs) else None
@@ -273,7 +278,7 @@ def _updated_by(call: Node, index: Any) -> Any:
         updated = [kwargs[parameter] for parameter in get_mutable_args(call.args[0])[0]]  # type: ignore[arg-type]
     else:
         return None
-    from_end = index - len(_value(call))  # the operator's own results come first
+    from_end = index - len(fake(call))  # the operator's own results come first
     return updated[from_end] if -from_end <= len(updated) else None
 
 
@@ -285,7 +290,3 @@ def reads_values(user: Node, tensor: Node) -> bool:
     if name == "control_deps":
         return tensor in user.args[2:]
     return name not in _SIZES
-
-
-def _value(node: Node) -> Any:
-    return node.meta.get("val")

@@ -26,12 +26,12 @@ PYTHON_WRAPPER = {"cpp_wrapper": False, "fx_wrapper": False}
 HOOKS = "joint_custom_pre_pass", "joint_custom_post_pass", "post_grad_custom_pre_pass"
 
 
-class Chain(CustomGraphPass):
-    """The passes that the user set, then ours. Of two chains the later replaces the earlier, so ours run once."""
+class PassSequence(CustomGraphPass):
+    """Runs the user's passes and then ours. An earlier sequence among the user's loses ours, so they run once."""
 
     def __init__(self, theirs: Any, ours: GraphPass | None, key: Callable[[], str]) -> None:
         self.theirs: list[Any] = [
-            inner for step in _listed(theirs) for inner in (step.theirs if isinstance(step, Chain) else [step])
+            inner for step in _listed(theirs) for inner in (step.theirs if isinstance(step, PassSequence) else [step])
         ]
         self.ours, self.key = ours, key
 
@@ -55,13 +55,13 @@ def _listed(passes: Any) -> list[Any]:
 
 
 def has_our_passes(hook: Any) -> bool:
-    return any(isinstance(step, Chain) and step.ours for step in _listed(hook))
+    return any(isinstance(step, PassSequence) and step.ours for step in _listed(hook))
 
 
 def without_our_passes(patches: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings for plain Inductor, even where the global config has our passes."""
     hooks = {name: setting(patches, name) for name in HOOKS}
-    return {**patches, **{name: Chain(hook, None, str) for name, hook in hooks.items() if has_our_passes(hook)}}
+    return {**patches, **{name: PassSequence(hook, None, str) for name, hook in hooks.items() if has_our_passes(hook)}}
 
 
 def _is_inference(graph: Graph) -> bool:

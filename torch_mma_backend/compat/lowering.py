@@ -65,7 +65,7 @@ def stored_copy_of(x: Any) -> Any:
     return copy
 
 
-def stretch_of(x: Any, strides: Index, start: sympy.Expr, length: sympy.Expr) -> Any:
+def window_of(x: Any, strides: Index, start: sympy.Expr, length: sympy.Expr) -> Any:
     """Return a vector that views the storage of `x`, once that has these strides."""
     storage, layout = ir.as_storage_and_layout(
         ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(x), strides)
@@ -154,7 +154,7 @@ class _Result(ir.InputsKernel):
 
 
 class _SeveralOutputs(ir.ExternKernel):
-    """`existing` are the outputs that it writes in place, by their positions."""
+    """A call of a region with several outputs. `existing` are those that it writes in place, by their positions."""
 
     def __init__(
         self, call: Call, device: torch.device, inputs: list[Any], outputs: Sequence[Output], existing: dict[int, Any]

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch._guards import TracingContext, tracing
 from torch._inductor import config, utils
-from torch._inductor import config as inductor_config
 from torch._inductor.fx_passes import pad_mm
 from torch._inductor.runtime.hints import DeviceProperties
 from torch.amp.autocast_mode import _enter_autocast
@@ -143,10 +142,10 @@ def _gradients(outputs: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Seque
         gradient = gradient.sum_to_size(wanted.shape).to(wanted.dtype)
         sums[edge] = sums[edge] + gradient if edge in sums else gradient
 
-    starts, ends = [_edge(output) for output in outputs], [_edge(tensor) for tensor in inputs]
-    for edge, seed in zip(starts, seeds, strict=True):
-        add(edge, seed)
-    for node in _between(starts, ends):
+    ends = [_edge(tensor) for tensor in inputs]
+    for output, seed in zip(outputs, seeds, strict=True):
+        add(_edge(output), seed)
+    for node in _between(outputs, ends):
         given = [sums.get((node, i)) for i in range(len(node._input_metadata))]
         with _traced_as_backward_of(node):
             for edge, gradient in zip(node.next_functions, _call(node, given), strict=True):
@@ -172,15 +171,21 @@ def _edge(tensor: Tensor) -> Edge:
     return edge.node, edge.output_nr
 
 
-def _between(starts: Sequence[Edge], ends: Sequence[Edge]) -> list[Any]:
-    """Return the nodes that lead from a start to an end, the latest of the forward pass first."""
-    reached, unseen = set(), [node for node, _ in starts]
-    while unseen:
-        if (node := unseen.pop()) is not None and node not in reached:
-            reached.add(node)
-            unseen += (following for following, _ in node.next_functions)
+def autograd_nodes(results: Sequence[Tensor]) -> list[Any]:
+    """Return every node that the backward pass of these results may reach."""
+    reached: dict[Any, None] = {}
+    pending = [get_gradient_edge(result).node for result in results]
+    while pending:
+        if (node := pending.pop()) not in reached:
+            reached[node] = None
+            pending += (following for following, _ in node.next_functions if following is not None)
+    return list(reached)
+
+
+def _between(outputs: Sequence[Tensor], ends: Sequence[Edge]) -> list[Any]:
+    """Return the nodes that lead from an output to an end, the latest of the forward pass first."""
     leading, found = {node for node, _ in ends}, []
-    for node in sorted(reached, key=lambda node: node._sequence_nr()):
+    for node in sorted(autograd_nodes(outputs), key=lambda node: node._sequence_nr()):
         if any(following in leading for following, _ in node.next_functions):
             leading.add(node)
             found.append(node)
@@ -231,7 +236,7 @@ class Traced:
     @contextmanager
     def on_gpu(self) -> Iterator[tuple[GraphModule, list[Any]]]:
         """Yield a copy of the graph and its inputs on "cuda", with the symbolic sizes and the state of its trace."""
-        if [*self._gm.parameters(), *self._gm.buffers()] and inductor_config.freezing:
+        if [*self._gm.parameters(), *self._gm.buffers()] and config.freezing:
             raise MmaError("Freezing folds the weights on the device, so a frozen graph can't be counted.")
         moved, mode = copied(self._gm), self._context.fake_mode
         assert mode and mode.shape_env

@@ -13,7 +13,8 @@ from ..errors import Cause
 from ..ir import codec
 from .custom_ops.region import JOIN, REGION, WINDOW, Window
 from .fuse.form import Decisions
-from .graph.nodes import READ_AS_BYTES, aten_name, call_beside, cast_beside, fake, positional, replace_node
+from .graph.edits import call_beside, cast_beside, replace_node
+from .graph.nodes import READ_AS_BYTES, aten_name, fake, positional
 from .graph.scope import Scope
 from .match import operands
 from .place import Join
@@ -40,7 +41,7 @@ def rewrite(scope: Scope, decisions: Decisions, windows: Mapping[Node, Mapping[i
                 call.meta = node.meta
                 for i, output in enumerate(claimed.fused.outputs):
                     if output in flow:
-                        results[output] = _stand_in(operator.getitem, (call, i), output)
+                        results[output] = _stand_in(graph, operator.getitem, (call, i), output)
             elif node is not end and not flow.producer(node):
                 end.prepend(node)
     # Each user is changed once, since a stack of a thousand results has a thousand arguments.
@@ -50,9 +51,9 @@ def rewrite(scope: Scope, decisions: Decisions, windows: Mapping[Node, Mapping[i
         graph.erase_node(node)
 
 
-def _stand_in(op: Any, args: tuple[Any, ...], node: Node) -> Node:
-    """Add a call that gives the same tensor as `node`."""
-    call = node.graph.call_function(op, args)
+def _stand_in(graph: Graph, op: Any, args: tuple[Any, ...], node: Node) -> Node:
+    """Add a call that gives the same tensor as `node`, which is in no graph if a pass across regions made it up."""
+    call = graph.call_function(op, args)
     call.meta = {key: item for key, item in node.meta.items() if key != "eager_input_vals"}
     return call
 
@@ -67,7 +68,9 @@ def lower_joins(joins: Mapping[Node, Join]) -> None:
     """Replace each `cat` that has a piece in its slice. `rewrite` has put the regions' results among the pieces."""
     for node, join in joins.items():
         pieces = node.args[0] if isinstance(node.args[0], list | tuple) else [node.args[0]]
-        replace_node(node, partial(_stand_in, JOIN, (pieces, join.dim, join.order, join.placed, join.zeros)))
+        replace_node(
+            node, partial(_stand_in, node.graph, JOIN, (pieces, join.dim, join.order, join.placed, join.zeros))
+        )
 
 
 def spell_out_dtype(graph: Graph) -> None:

@@ -14,7 +14,7 @@ from ..ir.program import Memory
 from ..ir.region import Follows, Scaling, Types
 from ..ir.sizes import Size, cdiv, is_static, normal, prod, quotient
 from ..targets import Target
-from .graph.nodes import RECOMPUTED, argument, aten_name, dtype_of, fake, is_backward, namespace, op_name
+from .graph.nodes import RECOMPUTED, argument, aten_name, dtype_of, fake, is_backward
 from .graph.scope import Scope
 
 # Each operator's names for its left operand, right operand and bias.
@@ -31,7 +31,6 @@ OPERANDS = {
     "_scaled_grouped_mm_v2": ("self", "mat2", "bias"),
     "convolution": ("input", "weight", "bias"),
 }
-_MATMUL_WORDS = {"mm", "bmm", "addmm", "matmul", "gemm", "gemv", "linear", "qlinear"}
 _FLOATS = (DType.F16, DType.BF16, DType.F32, DType.F64)
 SCALED_GROUPS = ("_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 SCALED = ("_scaled_mm", "_scaled_mm_v2", *SCALED_GROUPS)
@@ -49,7 +48,7 @@ class Placed:
 
 @dataclass(frozen=True)
 class Contraction:
-    """`node = alpha * scales * (lhs @ rhs) + beta * bias`."""
+    """A matmul of any kind, which computes `node = alpha * scales * (lhs @ rhs) + beta * bias`."""
 
     node: Node
     target: Target
@@ -77,14 +76,6 @@ class Contraction:
 def is_contraction(node: Node) -> bool:
     name = aten_name(node)
     return name in OPERANDS and (name != "convolution" or _is_matmul(node))
-
-
-def is_foreign_matmul(node: Node) -> bool:
-    """Whether the operator is named like a matmul and is opaque to us, as those of quantised formats are."""
-    if not namespace(node) or not _MATMUL_WORDS & set(op_name(node).split("_")):
-        return False
-    tensors = [fake(source) for source in (node, *node.all_input_nodes[:1])]
-    return len(tensors) == 2 and all(isinstance(tensor, torch.Tensor) and tensor.dim() for tensor in tensors)
 
 
 def operands(node: Node) -> tuple[Node, Node, Node | None]:
@@ -155,6 +146,14 @@ def _placed(blank: Contraction, lhs: IndexMap, rhs: IndexMap, result: IndexMap, 
     return replace(blank, lhs=Placed(blank.lhs.node, lhs), rhs=Placed(blank.rhs.node, rhs), result=result, **rest)
 
 
+def _matrices(blank: Contraction, m: Size, n: Size, k: Size, *leading: IndexMap, **rest: Any) -> Contraction:
+    """Place an [m, k] by [k, n] product. `leading` has any earlier dimensions of the two operands and the result."""
+    lhs, rhs, result = leading or ((), (), ())
+    lhs += spread("m", m) + spread("k", k)
+    rhs += spread("k", k) + spread("n", n)
+    return _placed(blank, lhs, rhs, result + spread("m", m) + spread("n", n), m=m, n=n, k=k, **rest)
+
+
 def _common_k(k: Size, other: Size) -> Size:
     if k != other and is_static(k) and is_static(other):
         raise Refusal(Cause.SIZES, "the operands disagree about K")
@@ -164,24 +163,22 @@ def _common_k(k: Size, other: Size) -> Size:
 def _matmul(blank: Contraction, scope: Scope) -> Contraction:
     *batch, m, n = scope.shape(blank.node)
     k = _common_k(scope.shape(blank.lhs.node)[-1], scope.shape(blank.rhs.node)[-2])
-    rows = spread("m", m)
-    columns = spread("n", n)
-    depth = spread("k", k)
     if not batch:
-        return _placed(blank, rows + depth, depth + columns, rows + columns, m=m, n=n, k=k)
+        return _matrices(blank, m, n, k)
     (count,) = batch
+    (depth,) = spread("k", k)
     # An operand that every batch shares makes the batch part of the other's rows or columns.
     if scope.strides(blank.rhs.node)[0] == 0:
         rows = spread("m", count, m)
-        return _placed(blank, rows + depth, ((), *depth, *columns), rows + columns, m=normal(count * m), n=n, k=k)
+        (columns,) = spread("n", n)
+        return _placed(blank, (*rows, depth), ((), depth, columns), (*rows, columns), m=normal(count * m), n=n, k=k)
     if scope.strides(blank.lhs.node)[0] == 0:
+        (row,) = spread("m", m)
         outer, inner = spread("n", count, n)
-        lhs = ((), *rows, *depth)
-        rhs = (outer, *depth, inner)
-        result = (outer, *rows, inner)
-        return _placed(blank, lhs, rhs, result, m=m, n=normal(count * n), k=k)
+        result = outer, row, inner
+        return _placed(blank, ((), row, depth), (outer, depth, inner), result, m=m, n=normal(count * n), k=k)
     b = spread("b", count)
-    return _placed(blank, b + rows + depth, b + depth + columns, b + rows + columns, batch=count, m=m, n=n, k=k)
+    return _matrices(blank, m, n, k, b, b, b, batch=count)
 
 
 def _grouped(blank: Contraction, scope: Scope) -> Contraction:
@@ -197,17 +194,10 @@ def _grouped(blank: Contraction, scope: Scope) -> Contraction:
         raise Refusal(Cause.STRUCTURE, "its groups divide the columns, and we divide only rows or K")
     if not is_static(count) or count == 0 or (count > 1 and scope.strides(ends) != (1,)):
         raise Refusal(Cause.LAYOUT, "the number of groups is dynamic, or their offsets are not contiguous")
-    m = left[0]
-    n = right[-1]
-    k = _common_k(left[1], right[-2])
-    rows = spread("m", m)
-    columns = spread("n", n)
-    depth = spread("k", k)
+    sizes = left[0], right[-1], _common_k(left[1], right[-2])
     if len(right) == 3:
-        rhs = spread("g", count) + depth + columns
-        return _placed(blank, rows + depth, rhs, rows + columns, m=m, n=n, k=k, groups=(ends, count, "m"))
-    result = spread("b", count) + rows + columns
-    return _placed(blank, rows + depth, depth + columns, result, batch=count, m=m, n=n, k=k, groups=(ends, count, "k"))
+        return _matrices(blank, *sizes, (), spread("g", count), (), groups=(ends, count, "m"))
+    return _matrices(blank, *sizes, (), (), spread("b", count), batch=count, groups=(ends, count, "k"))
 
 
 def _per_spatial_dim(node: Node, name: str) -> list[int]:
@@ -363,7 +353,7 @@ def _block(scales: _Scales, k: int, scope: Scope) -> Memory:
 
 
 def _mx(scales: _Scales, k: int, scaling: Scaling, scope: Scope) -> Memory:
-    """Whatever their shape, MX scales are one contiguous run of bytes: one for each 32 of K in each line.
+    """Place MX scales. Whatever their shape, they are contiguous bytes: one for each 32 of K in each line.
     NVFP4's are laid out alike, with one for each 16.
 
     A line is a row of the left operand or a column of the right. Unswizzled, line follows line, so with K = 256 the

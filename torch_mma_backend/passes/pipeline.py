@@ -18,7 +18,6 @@ from .prepare.saved import note_changeable, offer_snapshots, recompute_dequantis
 from .prepare.snapshots import keep_snapshots, name_changed_inputs, note_results, separate_results
 from .reduce.joint import prepare_reductions
 from .report import findings_of
-from .report import remember as remember
 from .running import Failure, attempt, attempt_passes, run_pass
 from .settings import Settings
 

@@ -22,9 +22,10 @@ from ..ir.verify import verify_region
 from .custom_ops.region import Window
 from .fuse.form import Decisions
 from .fuse.regions import FusedRegion
-from .graph.destinations import beneath_views, fits_input, fits_slice, pieces_of
-from .graph.nodes import ZERO_PADDED, aten_name, base_of, dim_of, fake, is_tagged_pointwise, needs_memory
+from .graph.destinations import fits_input, fits_slice, pieces_of
+from .graph.nodes import ZERO_PADDED, aten_name, dim_of, fake, is_tagged_pointwise, needs_memory
 from .graph.scope import Scope
+from .graph.views import base_of, beneath_views
 from .match import is_contraction
 
 _MOST_INLINED = 8  # pieces of a `cat` that Inductor computes within the loops that read it
@@ -185,8 +186,8 @@ def _move_tensor(view: Node, strides: Sequence[Size], scope: Scope, decisions: D
 def _commit(changes: Changes, spared: str, scope: Scope, decisions: Decisions) -> None:
     """Apply the changes. `spared` is the operator that the writer has taken over, for the report."""
     for i, (call, fused) in enumerate(changes.items()):
-        names = fused.fused if i else tuple(dict.fromkeys((*fused.fused, spared)))
-        decisions.claimed[call] = replace(decisions.claimed[call], fused=replace(fused, fused=names))
+        names = fused.operators if i else tuple(dict.fromkeys((*fused.operators, spared)))
+        decisions.claimed[call] = replace(decisions.claimed[call], fused=replace(fused, operators=names))
         scope.flow.connect(call, fused.arguments, fused.outputs)
 
 

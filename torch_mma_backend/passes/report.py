@@ -7,22 +7,25 @@ import ast
 import logging
 import re
 from dataclasses import replace
+from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from ..analysis.accumulator import storage_dtype
 from ..compat import graph as ops
-from ..ir.sizes import normal, prod
+from ..ir.sizes import Size, normal, prod
 from ..runtime import history
 from ..runtime.history import Finding
 from .custom_ops.region import REGION
 from .fuse.form import Claimed, Decisions, Refused
 from .graph.nodes import aten_name, fake, positional
 from .graph.scope import Scope
-from .match import is_contraction, is_foreign_matmul, operands
+from .match import is_contraction, operands
 from .running import FAILED_PASSES
 
 log = logging.getLogger(__name__)
+_MATMUL_WORDS = {"mm", "bmm", "addmm", "matmul", "gemm", "gemv", "linear", "qlinear"}
 _QKV = "query", "key", "value"
 _FINDINGS, _FIRST_CALL = "mma_findings", "mma_first_call"
 _KEY = r"""\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+)\]"""
@@ -42,7 +45,7 @@ def findings_of(scope: Scope, decisions: Decisions) -> list[Finding]:
             continue
         elif node in decisions.refused:
             found.append((node, _refused(node, decisions.refused[node], scope)))
-        elif is_foreign_matmul(node):
+        elif _is_foreign_matmul(node):
             found.append((node, _foreign(node, scope)))
         elif other := _other_finding(node, scope):
             found.append((node, other))
@@ -81,38 +84,45 @@ def _attach(graph: Graph, summary: str) -> bool:
 
 def _claimed(claimed: Claimed, scope: Scope) -> Finding:
     fused = claimed.fused
-    name, dtype = f"aten.{ops.op_name(fused.first.node)}", str(storage_dtype(claimed.fused.region.types.lhs))
+    region = fused.region
+    name = f"aten.{ops.op_name(fused.first.node)}"
     k = fused.first.k  # of all the parts, where an operand is read in parts
     return Finding(
-        name, claimed.fused.region.batch, claimed.fused.region.m, claimed.fused.region.n, k, dtype,
-        True, claimed.reason, _modules(*fused.roots), fused.fused, fused.notes, claimed.spec(scope.settings),
+        name, region.batch, region.m, region.n, k, str(storage_dtype(region.types.lhs)),
+        True, claimed.reason, _modules(*fused.roots), fused.operators, fused.notes, claimed.spec(scope.settings),
         products=len(fused.roots) + fused.halved,
     )  # fmt: skip
 
 
 def _refused(node: Node, refused: Refused, scope: Scope) -> Finding:
     lhs, rhs, _ = operands(node)
-    *batch, m, n = scope.shape(node)
-    k = scope.shape(lhs)[-1]
     if aten_name(node) == "convolution":
-        images, n, *places = scope.shape(node)
-        batch = []
-        m = prod([images, *places])
-        k = prod(scope.shape(rhs)[1:])
-    name = f"aten.{ops.op_name(node)}"
-    reason = refused.refusal.reason
-    return Finding(name, prod(batch), m, n, k, _dtype(lhs), False, reason, _modules(node), notes=refused.notes)
+        sizes = 1, *_convolution_sizes(node, rhs, scope)
+    else:
+        *batch, m, n = scope.shape(node)
+        sizes = prod(batch), m, n, scope.shape(lhs)[-1]
+    return _left(node, lhs, sizes, refused.refusal.reason, notes=refused.notes)
+
+
+def _is_foreign_matmul(node: Node) -> bool:
+    """Whether the operator is named like a matmul and is opaque to us, as those of quantised formats are."""
+    if not ops.namespace(node) or not _MATMUL_WORDS & set(ops.op_name(node).split("_")):
+        return False
+    tensors = [fake(source) for source in (node, *node.all_input_nodes[:1])]
+    return len(tensors) == 2 and all(isinstance(tensor, torch.Tensor) and tensor.dim() for tensor in tensors)
 
 
 def _foreign(node: Node, scope: Scope) -> Finding:
     *rows, n = scope.shape(node)
-    first, name = node.all_input_nodes[0], f"{ops.namespace(node)}.{ops.op_name(node)}"
+    first = node.all_input_nodes[0]
     reason = "it is an opaque operator with a kernel of its own, which runs as it is"
-    return Finding(name, 1, prod(rows), n, scope.shape(first)[-1], _dtype(first), False, reason, _modules(node))
+    return _left(node, first, (1, prod(rows), n, scope.shape(first)[-1]), reason)
 
 
-def _dtype(node: Node) -> str:
-    return str(fake(node).dtype).removeprefix("torch.")
+def _left(node: Node, operand: Node, sizes: tuple[Size, Size, Size, Size], reason: str, **rest: Any) -> Finding:
+    """Describe an operator that we leave alone, as a matmul with this batch, M, N and K, and the type of `operand`."""
+    name = ".".join(filter(None, [ops.namespace(node), ops.op_name(node)]))
+    return Finding(name, *sizes, str(fake(operand).dtype).removeprefix("torch."), False, reason, _modules(node), **rest)
 
 
 def _modules(*nodes: Node) -> tuple[str, ...]:
@@ -135,13 +145,15 @@ def _convolution(node: Node, scope: Scope) -> Finding:
     if aten_name(node) == "convolution_backward":
         result, passes = ops.argument(node, "grad_output"), sum(ops.argument(node, "output_mask")[:2])
         reason = "a convolution's gradients are the vendor's"
-    # Each place of the result, or of a transposed convolution's input, meets the whole weight once.
-    images, _, *places = scope.shape(image if ops.argument(node, "transposed") else result)
+    sizes = _convolution_sizes(image if ops.argument(node, "transposed") else result, weight, scope)
+    return _left(node, image, (passes, *sizes), reason, kind="convolution")
+
+
+def _convolution_sizes(result: Node, weight: Node, scope: Scope) -> tuple[Size, Size, Size]:
+    """Return M, N and K. Each place of the result, or of a transposed convolution's input, meets the weight once."""
+    images, _, *places = scope.shape(result)
     n, *window = scope.shape(weight)
-    return Finding(
-        f"aten.{aten_name(node)}", passes, prod([images, *places]), n, prod(window), _dtype(image),
-        False, reason, _modules(node), kind="convolution",
-    )  # fmt: skip
+    return prod([images, *places]), n, prod(window)
 
 
 def _attention(node: Node, scope: Scope) -> Finding:
@@ -151,10 +163,9 @@ def _attention(node: Node, scope: Scope) -> Finding:
     *heads, rows, depth = scope.shape(query)
     width = scope.shape(value)[-1]
     k = normal(3 * depth + 2 * width if "backward" in name else depth + width)
-    return Finding(
-        f"aten.{name.replace('_for_cpu', '')}" if aten_name(node) else name, prod(heads), rows, scope.shape(key)[-2], k,
-        _dtype(query), False, "attention has a fused kernel of its own", _modules(node), kind="attention",
-    )  # fmt: skip
+    sizes = prod(heads), rows, scope.shape(key)[-2], k
+    finding = _left(node, query, sizes, "attention has a fused kernel of its own", kind="attention")
+    return replace(finding, op=finding.op.replace("_for_cpu", ""))
 
 
 def _findings_of_call(node: Node) -> list[Finding]:

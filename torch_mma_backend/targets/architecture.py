@@ -15,7 +15,7 @@ KIB = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A unit is an SM or a CU. Registers have 32 bits."""
+    """One generation of GPUs. A unit is an SM or a CU, and registers have 32 bits."""
 
     name: str
     vendor: Literal["amd", "nvidia"]

@@ -1,4 +1,4 @@
-"""From a name or a device to its target, and the table of what each target multiplies each type with."""
+"""Finds the target for a name or for a device."""
 
 import dataclasses
 import math
@@ -6,8 +6,6 @@ import re
 from typing import Any
 
 from torch_mma_backend import errors
-from torch_mma_backend.ir.dtype import DType
-from torch_mma_backend.targets.architecture import KIB, Architecture
 from torch_mma_backend.targets.chips import PACKAGES, RATE_FACTORS, SIBLINGS, TARGETS, TRANSFERS, Target, rate_name
 from torch_mma_backend.targets.intrinsic import Intrinsic, Opcode
 
@@ -15,15 +13,6 @@ _KNOWN = TARGETS | SIBLINGS
 _MIG_EIGHTHS = {1: 1, 2: 2, 3: 4, 4: 4}  # of the memory, by compute slices
 _HBM_BUS_BITS = {"nvidia": 5120, "amd": 8192}  # the narrowest of the HBM packages that split eight ways
 _MOST_OVER_NOMINAL = 1.75  # beyond this, the driver's memory clock is not the one that we take it for
-_COLUMNS = {
-    "f16": (DType.F16,),
-    "bf16": (DType.BF16,),
-    "tf32": (DType.TF32,),
-    "f32": (DType.F32,),
-    "f64": (DType.F64,),
-    "int8": (DType.I8,),
-    "fp8": tuple(dtype for dtype in DType if dtype.is_fp8),
-}
 
 
 def lookup(name: str) -> Target:
@@ -106,37 +95,3 @@ def _find(name: str) -> Target | None:
     if match := re.fullmatch(r"sm_?(\d+)[af]?", bare):
         bare = f"sm_{match[1]}"
     return _KNOWN.get(bare)
-
-
-def support_rows() -> list[dict[str, str]]:
-    """Return a row for each main target, from heading to text. "-" means no instruction that Triton reaches."""
-    return [_row(target) for target in TARGETS.values()]
-
-
-def _row(target: Target) -> dict[str, str]:
-    arch = target.arch
-    # An architecture's variants, such as "Blackwell Ultra", belong to the longest name that they begin with.
-    names = [main.arch.name for main in TARGETS.values()]
-    siblings = [
-        name
-        for name, sibling in SIBLINGS.items()
-        if max(filter(sibling.arch.name.startswith, names), key=len, default=None) == arch.name
-    ]
-    return {
-        "Target": target.name,
-        "Architecture": arch.name,
-        "Chip": target.chip,
-        "Shared KiB": str(arch.shared_bytes // KIB),
-        **{heading: _opcode(arch, dtypes) for heading, dtypes in _COLUMNS.items()},
-        "MX": "native" if arch.block_scaled(DType.E4M3) else "widened",
-        "f16 accumulator": "yes" if any(i.c is DType.F16 for i in arch.reachable(DType.F16, DType.F16)) else "upcast",
-        "Siblings": " ".join(siblings) or "-",
-    }
-
-
-def _opcode(arch: Architecture, dtypes: tuple[DType, ...]) -> str:
-    """Return the best opcode for these types, which the catalogue lists first."""
-    for dtype in dtypes:
-        for intrinsic in arch.reachable(dtype, dtype):
-            return f"{intrinsic.opcode} (fnuz)" if dtype.endswith("fnuz") else str(intrinsic.opcode)
-    return "-"

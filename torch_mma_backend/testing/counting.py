@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
+import torch
+
 from ..compat.dispatch import Watch
 from ..ir.sizes import evaluate
 from ..runtime import loader
@@ -19,7 +21,7 @@ from ..runtime.worker import is_autotuning
 _GROUPED = ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 # Where each operator has its left operand.
 _LEFT_OPERAND = {
-    **dict.fromkeys(["mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm", *_GROUPED], 0),
+    **dict.fromkeys(["mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm", "_scaled_mm_v2", *_GROUPED], 0),
     **dict.fromkeys(["_weight_int8pack_mm", "_weight_int4pack_mm", "_linear_pointwise", "_mkl_linear"], 0),
     **dict.fromkeys(["addmm", "baddbmm", "addmv", "addbmm", "_addmm_activation"], 1),
 }
@@ -83,9 +85,10 @@ def _operator_flops(name: str, args: Sequence[Any], result: Any) -> int:
     if name not in _LEFT_OPERAND:
         return 0
     left = args[_LEFT_OPERAND[name]]
+    flops = 4 if left.dtype == torch.float4_e2m1fn_x2 else 2  # for each element along K, which in fp4 holds two values
     if name == "addbmm" or (name in _GROUPED and left.dim() == 2):
-        return int(2 * left.numel() * result.shape[-1])
-    return int(2 * result.numel() * left.shape[-1])
+        return int(flops * left.numel() * result.shape[-1])
+    return int(flops * result.numel() * left.shape[-1])
 
 
 def _convolution_flops(result: Any, weight: Any) -> int:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from triton.testing import do_bench, do_bench_cudagraph
 
-from ..backend import backend
+from ..backend import backend, read_options
 from ..compat import dynamo, inductor
 from ..compat.dispatch import map_tensors, named_tensors
+from ..compat.stand_in import autograd_nodes
 from ..errors import OptionError
-from ..options import KEYS, split_options
 from .distance import GRADIENT, Difference
 
 NO_GRADIENT = "A backward pass needs a result that requires a gradient, and this program has none."
@@ -41,7 +41,7 @@ class Step:
                 return results
             if not (ends := [result for result in results.values() if result.requires_grad]):
                 raise OptionError(NO_GRADIENT)
-            leaves = _leaves(ends)
+            leaves = [node.variable for node in autograd_nodes(ends) if hasattr(node, "variable")]
             gradients = torch.autograd.grad(ends, leaves, list(map(torch.ones_like, ends)), allow_unused=True)
         # The compilers build other autograd graphs than eager, so a leaf goes by its identity, not by its place.
         grads = {f"{GRADIENT}{id(leaf)}": g for leaf, g in zip(leaves, gradients, strict=True) if g is not None}
@@ -51,8 +51,7 @@ class Step:
         """Returns the step under our backend, or under plain Inductor with the options that are its own."""
 
         def plain(gm: Any, inputs: Sequence[Any]) -> Any:
-            patches = inductor.patches_for(None, split_options(options)[1], KEYS)
-            return inductor.compile_graph(gm, inputs, inductor.without_our_passes(patches))
+            return inductor.compile_graph(gm, inputs, inductor.without_our_passes(read_options(options)[1]))
 
         how: dict[str, Any] = {"backend": backend, "options": dict(options)} if ours else {"backend": plain}
         return replace(self, fn=compile_apart(dynamo.uncompiled(self.fn), dynamic=False, **how))
@@ -72,16 +71,6 @@ def compile_apart(fn: Callable[..., Any], **how: Any) -> Callable[..., Any]:
         return fn(*args, **kwargs)
 
     return torch.compile(dynamo.fresh_copy(entry), **how)
-
-
-def _leaves(results: Sequence[Tensor]) -> list[Tensor]:
-    seen: dict[Any, None] = {}
-    unseen = [torch.autograd.graph.get_gradient_edge(result).node for result in results]
-    while unseen:
-        if (node := unseen.pop()) not in seen:
-            seen[node] = None
-            unseen += (child for child, _ in node.next_functions if child is not None)
-    return [node.variable for node in seen if hasattr(node, "variable")]
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def test_a_chain_within_the_limit_is_fused(place):
 @pytest.mark.parametrize("place", ["prologue", "epilogue"])
 def test_a_long_chain_of_views_is_followed(place):
     fused = formed(place, 1, lambda y: chain(y.relu(), 1100, lambda y: y.permute(1, 0)).relu())
-    assert "relu" in fused.fused
+    assert "relu" in fused.operators
     assert all(node.op == "placeholder" for node in fused.inputs)
 
 

@@ -106,7 +106,7 @@ def _sizes(shape: Sequence[Any]) -> tuple[int, ...]:
 
 
 class Operations(InterpreterBuilder):
-    """Trailing arguments that we ignore are cache hints, which differ between Triton's versions."""
+    """Runs Triton's IR operations in numpy. The trailing arguments that it ignores are cache hints."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -228,7 +228,7 @@ def _method(function: Function) -> Function:
 
 
 def _yielding_to_tensors(operator: Function) -> Function:
-    """Makes `constexpr + tensor` a tensor, not a constexpr that holds one."""
+    """Make `constexpr + tensor` a tensor, not a constexpr that holds one."""
     return lambda self, other: NotImplemented if isinstance(other, tl.tensor) else operator(self, other)
 
 

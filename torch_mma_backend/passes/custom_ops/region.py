@@ -148,7 +148,7 @@ WINDOW = torch.ops.mma.window.default
 
 @dataclass(frozen=True)
 class Window:
-    """`length` elements from `start`, of a tensor that has this shape and these strides."""
+    """A window is `length` elements from `start`, in the storage of a tensor that has this shape and these strides."""
 
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
@@ -165,7 +165,7 @@ def _window_fake(tensor: torch.Tensor, window: str) -> torch.Tensor:
 def _lower_window(tensor: Any, window: str) -> Any:
     found = codec.loads(Window, window)
     start, length, *strides = map(graph_expression, (found.start, found.length, *found.strides))
-    return lowering.stretch_of(tensor, strides, start, length)
+    return lowering.window_of(tensor, strides, start, length)
 
 
 torch.library.register_fake(WINDOW, _window_fake, lib=LIBRARY)

@@ -23,9 +23,8 @@ from ...targets import Target
 from ..custom_ops.region import REGION
 from ..graph.nodes import example_elements
 from ..graph.scope import Scope
-from .cut import fold_sums
 from .form import Claimed, Decisions
-from .regions import MAX_PRODUCTS, FusedRegion, numbered
+from .regions import MAX_PRODUCTS, FusedRegion, fold_sums, numbered
 
 _BY_VALUE = ".value"  # no node's name has a dot
 
@@ -41,8 +40,8 @@ def fuse_back_to_back(scope: Scope, decisions: Decisions) -> None:
 
 
 @dataclass(frozen=True)
-class Pair:
-    """A writer and its reader. Each tensor has its node's name, so that both mean the same by one name."""
+class WriterAndReader:
+    """Two regions, of which one reads what the other writes. Both call each tensor by the name of its node."""
 
     writer: Region
     reader: Region
@@ -64,11 +63,11 @@ class Pair:
         return replace(region, inputs=tuple(inputs), outputs=tuple(outputs))
 
 
-Rule = Callable[[Pair], tuple[Region, str] | None]  # the region that stands for both, and the reason for it
+Rule = Callable[[WriterAndReader], tuple[Region, str] | None]  # the region that stands for both, and the reason for it
 
 
 class Links:
-    """By their nodes in the dataflow.
+    """The regions that may be joined, each under its call in the dataflow.
 
     A bare product that was left to the vendor is one too, as LoRA's second is. Its node is the product itself.
     """
@@ -79,7 +78,7 @@ class Links:
         self.decisions = decisions
         found = {call: claimed.fused for call, claimed in decisions.claimed.items()}
         for node, refused in decisions.refused.items():
-            if refused.fused and refused.fused.outputs == [node] and not refused.fused.fused:
+            if refused.fused and refused.fused.outputs == [node] and not refused.fused.operators:
                 found[node] = refused.fused
         self._links = {
             node: fused
@@ -112,7 +111,7 @@ class Links:
             roots=[*writer.roots, *reader.roots],
             inputs=[nodes[buffer.name.removesuffix(_BY_VALUE)] for buffer in region.inputs],
             outputs=[nodes[buffer.name] for buffer in region.outputs],
-            fused=tuple(dict.fromkeys([*writer.fused, *reader.fused])),
+            operators=tuple(dict.fromkeys([*writer.operators, *reader.operators])),
             notes=tuple(dict.fromkeys([*writer.notes, *reader.notes])),
             saves=True,
             halved=writer.halved + reader.halved,
@@ -126,10 +125,10 @@ class Links:
         self._links[call], self.decisions.claimed[call] = fused, Claimed(fused, reason)
         return True
 
-    def _pair(self, writer: FusedRegion, reader: FusedRegion, second: Node) -> Pair:
+    def _pair(self, writer: FusedRegion, reader: FusedRegion, second: Node) -> WriterAndReader:
         flow, elements = self.flow, example_elements(writer.first.node)
         users = {output.name: set(flow.consumers(output)) for output in writer.outputs}
-        return Pair(
+        return WriterAndReader(
             _with_node_names(writer),
             _with_node_names(reader),
             frozenset(name for name in users if users[name] == {second}),
@@ -158,8 +157,8 @@ def _with_telling_names(region: Region) -> Region:
     return renamed(region, numbered(stems))
 
 
-def chained(pair: Pair) -> tuple[Region, str] | None:
-    """Chain a region to the one that writes its left operand, where the rows can stay on chip and that pays.
+def chained(pair: WriterAndReader) -> tuple[Region, str] | None:
+    """Fuse a region with the writer of its left operand, as a back-to-back GEMM, if the rows fit on chip and it pays.
 
     An intermediate that anything else reads, as a backward pass does, is stored as well.
     """
@@ -203,8 +202,8 @@ def _with_dense_intermediates(region: Region) -> Region:
     )
 
 
-def partners_across_a_batch(pair: Pair) -> tuple[Region, str] | None:
-    """Make partners of a product over all rows and a batched product that meets it in an epilogue.
+def partners_across_a_batch(pair: WriterAndReader) -> tuple[Region, str] | None:
+    """Fuse horizontally a product over all rows and a batched product that meets it in an epilogue.
 
     With an adapter for each sequence, `x @ w + (x @ a) @ b` has one `mm` of batch * length rows, and two `bmm`. Cut
     into the same batch, the `mm` shares its tiles with the last `bmm`, whose result then never reaches memory.

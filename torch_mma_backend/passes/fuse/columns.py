@@ -9,15 +9,16 @@ from ...ir.indexing import Access, IndexMap
 from ...ir.pairs import half_of, paired
 from ...ir.program import Memory
 from ...ir.sizes import is_static
-from ..graph.nodes import fake, viewed
+from ..graph.index_maps import piece_of, view_index_map
+from ..graph.nodes import fake
 from ..graph.scope import Scope
-from ..graph.views import piece_of, view_index_map
+from ..graph.views import viewed
 from .seeds import Seed
 
 
 @dataclass(frozen=True)
 class Columns:
-    """`views` are the nodes that hold just these columns, and `memories` is where they lie in the product's tensor.
+    """Some of a product's columns. `views` are the nodes that hold just these, and `memories` says where they lie.
 
     In pairs, there is a seed and a memory for each half.
     """

@@ -5,10 +5,8 @@ then launch more or move more. `CutCost` counts that, and `choose_cut` proposes 
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Set
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 import networkx
 from torch.fx import Node
@@ -16,15 +14,13 @@ from torch.fx import Node
 from ...analysis.addressing import waste
 from ...analysis.problem import LAUNCH
 from ...ir import guesses
-from ...ir.dtype import DType
-from ...ir.program import Builder, Op, Program
-from ...ir.region import Section
 from ...ir.sizes import Size, evaluate, prod, symbols_of, typical
 from ..graph.dataflow import needs_values
-from ..graph.destinations import beneath_views, fits_input, fits_slice
-from ..graph.nodes import BAND, fake, needs_memory
+from ..graph.destinations import fits_input, fits_slice
+from ..graph.nodes import BAND, fake, needs_memory, reachable
+from ..graph.views import beneath_views
 from .group import FusionGroup, Member
-from .reductions import is_reduction
+from .reductions import is_our_reduction
 
 _MOST_USERS = 64  # that are searched for. Each step of an unrolled loop may use one bias, and would search them all.
 _MAX_STORES = 6
@@ -97,17 +93,14 @@ class CutCost:
 
     def kept(self, written: Iterable[Node]) -> list[Node]:
         """Return the members that the kernel computes in order to write these."""
-        found = set(written)
-        for node in reversed(self.members):
-            if node in found:
-                found.update(self.members[node].parents)
+        found = reachable(written, lambda node: self.members[node].parents)
         return [node for node, member in self.members.items() if node in found or not member.parents]
 
     def side_inputs(self, kept: Iterable[Node]) -> set[Node]:
         return {side for node in kept for side in self.members[node].side_inputs}
 
     def completed(self, offered: Set[Node]) -> list[Node]:
-        """Return the `offered` members that anyone would read, and any product that Inductor would then need."""
+        """Return what the kernel writes: the `offered` members that are used, and any product that Inductor needs."""
         read = {tensor for loop in self._loops(offered) for tensor in self._reads(loop, offered)}
         return [
             node
@@ -142,21 +135,14 @@ class CutCost:
 
     def _reads(self, loop: InductorLoop, written: Set[Node]) -> set[Node]:
         """Return the tensors from which Inductor computes the loop's member."""
-        reads = set()
-        seen = set()
-        pending = [loop.member]
-        stage = self.flow.stage(loop.user)
-        while pending:
-            if (node := pending.pop()) in seen:
-                continue
-            seen.add(node)
-            member = self.members[node]
-            if node in written or not member.parents or (node in self.wanted and self.flow.stage(node) < stage):
-                reads.add(node)
-            else:
-                reads.update(member.side_inputs)
-                pending += member.parents
-        return reads
+
+        def is_loaded(node: Node) -> bool:
+            is_written_earlier = node in self.wanted and self.flow.stage(node) < self.flow.stage(loop.user)
+            return node in written or not self.members[node].parents or is_written_earlier
+
+        needed = reachable([loop.member], lambda node: () if is_loaded(node) else self.members[node].parents)
+        loaded = set(filter(is_loaded, needed))
+        return loaded | self.side_inputs(needed - loaded)
 
     def _kernels(self, written: Set[Node]) -> list[_Kernel]:
         kernels: list[_Kernel] = []
@@ -178,12 +164,10 @@ class CutCost:
         """Whether a loop of Inductor's has a side input at no cost: it computes it, or reads it for another user."""
         if tensor in self.members:
             return False
-        if len(self.flow.users(tensor)) > _MOST_USERS:
-            return self.is_forced(tensor)
+        if (is_forced := self.is_forced(tensor)) or len(self.flow.users(tensor)) > _MOST_USERS:
+            return is_forced
         others = (user for user in self.flow.consumers(tensor) if user not in self.inside and not needs_memory(user))
-        return self.is_forced(tensor) or any(
-            self.flow.stage(user) == stage and needs_values(user, tensor) for user in others
-        )
+        return any(self.flow.stage(user) == stage and needs_values(user, tensor) for user in others)
 
     def _bytes_of(self, node: Node, elements: Size | None = None) -> float:
         return fake(node).itemsize * _estimate(prod(self.group.scope.shape(node)) if elements is None else elements)
@@ -210,7 +194,7 @@ def choose_cut(group: FusionGroup) -> Cut:
     members, cost = group.members, CutCost(group)
     # Nothing but the product's own kernel can write packed tiles, or reduce the runs within a tile.
     # An update spares a kernel, or the inverse of a permutation.
-    special = {node for node, member in members.items() if is_reduction(node) or member.update}
+    special = {node for node, member in members.items() if is_our_reduction(node) or member.update}
     # Inductor would add up the bands' sums in one loop, and hold them all until then.
     special |= {node for node in members if any(_is_in_later_band(user, node) for user in group.flow.users(node))}
     required = special | {node for node, member in members.items() if any(s.memory.tiles for s in member.stores)}
@@ -242,7 +226,7 @@ def _is_in_later_band(user: Node, node: Node) -> bool:
 
 
 def _fits(written: Iterable[Node]) -> bool:
-    return sum(not is_reduction(node) for node in written) <= _MAX_STORES
+    return sum(not is_our_reduction(node) for node in written) <= _MAX_STORES
 
 
 def _proposals(cost: CutCost) -> Iterator[set[Node]]:
@@ -262,9 +246,8 @@ def _proposals(cost: CutCost) -> Iterator[set[Node]]:
         is_costly = strided or any(map(cost.is_forced, member.side_inputs))
         if not member.parents or (cheap >= {*member.parents} and not is_costly):
             cheap.add(node)
-    for allowed in (
-        [list(members)] if len(cheap) == len(members) else [list(members), [n for n in members if n in cheap]]
-    ):
+    for subset in [cheap] if len(cheap) == len(members) else [set(members), cheap]:
+        allowed = [node for node in members if node in subset]
         while not _fits(_escaping(cost, set(allowed))) and members[allowed[-1]].parents:
             allowed.pop()
         inside = set(allowed)
@@ -306,44 +289,3 @@ def _minimum_cut(cost: CutCost, inside: Set[Node], read: Set[Node], written: Set
             network.add_edge(f"write {node.name}", "inductor")
     _, (ours, _) = networkx.minimum_cut(network, "kernel", "inductor")
     return {node for node in inside if f"compute {node.name}" in ours and f"write {node.name}" not in ours}
-
-
-def section_of(group: FusionGroup, cut: Cut) -> Section:
-    stores = [store for node in cut.written for store in group.members[node].stores]
-    used = [value for store in stores for value in store.values]
-    rounding = group.seeds[0].contraction.types.result
-    program, results, merged = fold_sums(*group.builder.finish(used), len(group.seeds), rounding)
-    products = tuple(
-        replace(part, accumulator=merged[seed.product.accumulator]) for seed in group.seeds for part in seed.products
-    )
-    places = dict(zip(used, results, strict=True))
-    return Section(group.seeds[0].n, products, program, tuple(store.renumbered(places) for store in stores))
-
-
-def fold_sums(
-    program: Program, results: list[int], count: int, rounding: DType
-) -> tuple[Program, list[int], list[int]]:
-    """Let products that are only added share an accumulator.
-
-    For `a @ b + c @ d`, the epilogue `add(acc0, acc1)` becomes `acc0`, into which both K loops sum. The products are
-    then no longer rounded to `rounding` one by one. Returns the new program, the places of `results` in it, and the
-    accumulator of each of the `count` products, here [0, 0].
-    """
-    uses = Counter([*(arg for op in program for arg in op.args), *results])
-    merged: list[Any] = list(range(count))
-    builder, values = Builder(), []
-    bare: dict[int, Op] = {}  # a value with one use that is just a product, perhaps rounded
-    for i, op in enumerate(program):
-        source = op if op.kind == "product" else None
-        if op.kind == "cast" and op.args[0] in bare and op.dtype in (rounding, bare[op.args[0]].dtype):
-            source = bare[op.args[0]]
-        if op.kind == "add" and all(arg in bare for arg in op.args) and op.dtype is bare[op.args[0]].dtype:
-            source, other = (bare[arg] for arg in op.args)
-            merged = [source.index if accumulator == other.index else accumulator for accumulator in merged]
-            values.append(builder.add(source))
-        else:
-            values.append(builder.add(replace(op, args=tuple(values[arg] for arg in op.args))))
-        if source and uses[i] == 1:
-            bare[i] = source
-    program, results = builder.finish([values[result] for result in results])
-    return program, results, merged

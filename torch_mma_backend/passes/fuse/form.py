@@ -106,13 +106,13 @@ def _decide(node: Node, fuser: Fuser) -> Claimed | Refused:
     if not isinstance(verdict, Refusal):
         return Claimed(fused, verdict)
     notes = fused.notes
-    if fused.fused and not fused.saves:
-        notes += (f"fusing {', '.join(fused.fused)} would save neither bytes nor a launch",)
+    if fused.operators and not fused.saves:
+        notes += (f"fusing {', '.join(fused.operators)} would save neither bytes nor a launch",)
     return Refused(verdict, notes, fused)
 
 
 def _joins_loops(fused: FusedRegion, scope: Scope) -> bool:
-    """Whether it was an `mv` or a `dot`, and would load its large operand from one of Inductor's kernels."""
+    """Whether it was an `mv` or a `dot` whose large operand is not realized, so that Inductor could fuse both."""
     first = fused.first
     by_vector = first.node.target is torch.ops.aten.mm.default and first.n == 1
     if not by_vector or aten_name(first.rhs.node) != "unsqueeze" or len(fused.roots) > 1:

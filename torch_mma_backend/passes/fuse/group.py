@@ -20,20 +20,13 @@ from ...ir.program import Builder, Combine, Memory, Op, Reduction, needed
 from ...ir.region import Store
 from ...ir.sizes import Size, is_static, prod
 from ..custom_ops.packs import packed_store
-from ..graph.nodes import aten_name, dtype_of, fake, our_name, tensor_arguments, tensor_leaves, viewed
+from ..graph.index_maps import piece_of, view_index_map
+from ..graph.nodes import aten_name, dtype_of, fake, our_name, tensor_arguments, tensor_leaves
 from ..graph.scope import Scope
-from ..graph.views import piece_of, view_index_map
+from ..graph.views import viewed
 from .columns import Columns
 from .reader import MAX_DEPTH, Reader
-from .reductions import (
-    below_maximum,
-    has_two_results,
-    is_reduction,
-    name_of,
-    reduced_by,
-    reduction_name,
-    reduction_value,
-)
+from .reductions import aten_reduction, below_maximum, has_two_results, is_our_reduction, name_of, reduction_value
 from .seeds import Seed
 from .translate import Translation, can_translate, is_fp8_cast
 from .updates import Update, store_of, update_at
@@ -54,7 +47,7 @@ class Member:
     stores: tuple[Store, ...]  # how to write it, should something else need it
     parents: tuple[Node, ...] = ()  # the members that it is computed from; a product has none
     side_inputs: tuple[Node, ...] = ()  # the tensors that computing it loads
-    fused: tuple[str, ...] = ()  # the names of its operators, for the report
+    operators: tuple[str, ...] = ()  # the names of its operators, for the report
     is_rearranged: bool = False  # it is made of pairs or of reductions, or it is an update
     elements: Size | None = None  # how many the stores write, where that may be only a part of the node
     update: Update | None = None
@@ -93,7 +86,9 @@ class FusionGroup:
         stores = tuple(Store(*half) for half in zip(results, columns.memories, strict=True))
         seed, is_paired = columns.seeds[0], len(results) == 2
         elements = prod([seed.contraction.batch, seed.contraction.m, seed.n, len(results)])
-        self.members[columns.node] = Member(stores, fused=seed.fused, is_rearranged=is_paired, elements=elements)
+        self.members[columns.node] = Member(
+            stores, operators=seed.operators, is_rearranged=is_paired, elements=elements
+        )
         self.values |= {view: Value(columns.node, results, index_map) for view, index_map in columns.views.items()}
         self._views[columns.node], self.in_pairs = list(columns.views), is_paired
         self.reader.statistics |= set(self.scope.statistics.used_by([seed.product.lhs]))
@@ -196,7 +191,7 @@ class FusionGroup:
 
     def _reduce(self, node: Node) -> bool:
         """Take in a reduction over each head or block of columns."""
-        found = reduced_by(node)
+        found = aten_reduction(node)
         if found is None or (value := self.values.get(found.source)) is None:
             return False
         subaxes = [subaxis for dim in found.dims for subaxis in value.index_map[dim]]
@@ -278,10 +273,10 @@ class FusionGroup:
             return False
         if memory := packed_store(node, value.index_map, self.scope):
             self.members[node] = Member((Store(value.ops[0], memory),), (value.member,))
-        elif is_reduction(node):
+        elif is_our_reduction(node):
             result, coarse = reduction_value(node, value.ops[0], value.index_map, self.builder, self.scope)
             store = Store(result, Memory(self.scope.name(node), Access.of(coarse, self.scope.strides(node))))
-            self.members[node] = Member((store,), (value.member,), fused=(reduction_name(node),))
+            self.members[node] = Member((store,), (value.member,), operators=(name_of(node),))
         return node in self.members
 
     def _add_value(
@@ -292,7 +287,7 @@ class FusionGroup:
         compute: Callable[[int, IndexMap, Read], int],
         run: int,
     ) -> bool:
-        """Makes the node a member and a value, if the limits allow. `compute` gives one half of it."""
+        """Make the node a member and a value, if the limits allow. `compute` gives the operation for one half."""
 
         def stores(read: Read) -> list[Store]:
             tensor, strides = self.scope.name(node), self.scope.strides(node)

@@ -35,7 +35,7 @@ class _Norm:
 
     factors: Factors
     statistics: dict[int, Statistic]
-    names: tuple[str, ...]  # of its operators
+    operators: tuple[str, ...]  # their names, for the report
 
     @property
     def programs(self) -> list[Program]:
@@ -100,7 +100,7 @@ def _norm_before(fused: FusedRegion, call: Node, scope: Scope) -> _Norm | None:
 def _handed(
     writer: FusedRegion, reader: FusedRegion, norm: _Norm, scope: Scope
 ) -> tuple[FusedRegion, FusedRegion] | None:
-    """Return the writer and the reader as they share the norm, if the writer's tiles have the rows and that pays."""
+    """Return the writer and the reader with the norm shared between them, or None if they cannot or it does not pay."""
     before = (writer.region, reader.region)
     m = reader.region.m
     k = reader.region.k
@@ -197,5 +197,5 @@ def _reading(reader: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], nodes:
     region = replace(
         region, sections=tuple(map(scaled, region.sections)), inputs=(*buffers, *kept), statistics=tuple(totals)
     )
-    fused = tuple(dict.fromkeys((*norm.names, *reader.fused)))
-    return replace(reader, region=verify_region(region), inputs=[*nodes, *kept.values()], fused=fused)
+    operators = tuple(dict.fromkeys((*norm.operators, *reader.operators)))
+    return replace(reader, region=verify_region(region), inputs=[*nodes, *kept.values()], operators=operators)

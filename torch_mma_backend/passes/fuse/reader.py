@@ -12,20 +12,11 @@ from ...ir.program import Builder, Combine, IndexedDim, Memory, Op, Reduction, n
 from ...ir.region import Statistic
 from ...ir.sizes import Size, bounds, prod, quotient
 from ..custom_ops.packs import packed_load
-from ..graph.nodes import (
-    aten_name,
-    base_of,
-    dim_of,
-    dtype_of,
-    fake,
-    our_name,
-    tensor_arguments,
-    tensor_leaves,
-    viewed,
-)
+from ..graph.index_maps import beneath, covers
+from ..graph.nodes import aten_name, dim_of, dtype_of, fake, known_dtype, our_name, tensor_arguments, tensor_leaves
 from ..graph.scope import Scope
-from ..graph.views import beneath, covers
-from .reductions import Reduced, reduced_by
+from ..graph.views import base_of, viewed
+from .reductions import AtenReduction, aten_reduction
 from .translate import SOURCES, Translation, can_translate, is_fp8_cast, position
 
 MAX_DEPTH = 128  # the longest chain of operations in any program. A sigmoid of f32 is four.
@@ -34,6 +25,9 @@ _MAX_NODES = 48  # computed for one read, which also bounds how deep `_read` rec
 TOO_LARGE = f"it has more than {_MAX_NODES} operators, or is more than {_MAX_READ_DEPTH} operations deep"
 _MAX_PIECES = 8
 _LEAST_ROW = 8  # of a table. With shorter rows, writing their int64 indices costs as much as writing the rows.
+
+
+Rematerialises = Callable[[Node], bool]  # whether a user will compute a value again, and so needs no one to write it
 
 
 class _NotInMemory(Exception):
@@ -46,7 +40,7 @@ class _TooLarge(_NotInMemory):
 
 @dataclass(eq=False)
 class Reader:
-    """Reads for a kernel that will stand at `anchor`.
+    """Reads tensors into the programs of a kernel that will run where `anchor` is.
 
     A tensor that someone has to write anyway is loaded, not computed. `rematerialises` names the users that don't count
     towards that. Take `h = x.half()`, which feeds both `h @ wq` and `h @ wk`. As library calls, each would need `h` in
@@ -59,7 +53,7 @@ class Reader:
     scope: Scope
     builder: Builder
     anchor: Node
-    rematerialises: Callable[[Node], bool] = lambda node: False
+    rematerialises: Rematerialises = lambda node: False
     in_prologue: bool = False
     row_length: Size | None = None
 
@@ -114,7 +108,7 @@ class Reader:
             node, index_map = source
         if (node, index_map) in self.computed:
             return self.computed[node, index_map]
-        name, reduced = aten_name(node), reduced_by(node)
+        name, reduced = aten_name(node), aten_reduction(node)
         if viewed(node) or not (name or reduced):  # a view that no index map follows, or packed tiles
             return self._leaf(node, index_map)
         if len(self.computed) >= limit:
@@ -142,13 +136,14 @@ class Reader:
         if our_name(node) == "unset_encoding":
             return True  # so that its views are followed
         takes_rows = self.row_length is not None or self.statistics
-        is_special = _is_gather(node) or self._has_equal_pieces(node) or (takes_rows and reduced_by(node))
+        is_special = _is_gather(node) or self._has_equal_pieces(node) or (takes_rows and aten_reduction(node))
         if not (can_translate(node) or is_special or (self.row_length is not None and is_fp8_cast(node, self.scope))):
             return False
         return aten_name(node) in SOURCES or not self._is_written(node)
 
     def _is_written(self, node: Node) -> bool:
-        return self.scope.flow.is_written(node, self.rematerialises)
+        """Whether someone has to write the tensor beneath the node's views anyway."""
+        return self.scope.flow.is_written(base_of(node), self.rematerialises)
 
     def _leaf(self, node: Node, index_map: IndexMap) -> int:
         """Load a tensor. A prologue starts only from what Inductor doesn't compute, as it would fuse the rest for free.
@@ -156,8 +151,7 @@ class Reader:
         In an epilogue, it is better to have two vectors written than their sum, `rows[:, None] + columns`.
         """
         base, is_vector = base_of(node), self._reads_tile and not _fills_tile(index_map)
-        is_stored = self.scope.flow.is_realized(base)
-        if not is_stored and (self.in_prologue or not (is_vector or self._is_written(base))):
+        if not self.scope.flow.is_realized(base) and (self.in_prologue or not (is_vector or self._is_written(base))):
             raise _NotInMemory
         try:
             return self.load(node, index_map)
@@ -169,7 +163,7 @@ class Reader:
         return 1 < len(pieces) <= _MAX_PIECES and len({(self.scope.shape(p), dtype_of(p)) for p in pieces}) == 1
 
     def _concatenation(self, node: Node, index_map: IndexMap, limit: int) -> int:
-        """Computes every piece and selects by position: this is how the halves of a byte come together."""
+        """Read a `cat` by computing every piece and selecting by position, as when a byte is unpacked to two int4."""
         nodes = tensor_leaves(node)
         dim = dim_of(node)
         builder = self.builder
@@ -188,7 +182,7 @@ class Reader:
             result = builder.apply("where", chosen, self._read(piece, within, limit), result)
         return result
 
-    def _statistic(self, reduced: Reduced, index_map: IndexMap, limit: int) -> int:
+    def _statistic(self, reduced: AtenReduction, index_map: IndexMap, limit: int) -> int:
         """Read a reduction that has one result for each row, as a statistic."""
         builder, known = self.builder, self.scope.statistics
         rows = Access.of(index_map, self.scope.strides(reduced.node))
@@ -214,16 +208,15 @@ class Reader:
         table, indices = tensor_arguments(node)
         count = fake(indices).dim()
         scope = self.scope
-        dtype = dtype_of(node)
-        assert dtype
+        dtype = known_dtype(node)
         if not covers(index_map, node, scope.symbols) or dtype.is_fp8 or fake(indices).device != fake(node).device:
             raise _NotInMemory
         # Inductor may as well write a table that is no larger than the rows picked from it, as tokens for experts are.
         is_small = self.in_prologue and quotient(prod(scope.shape(node)), prod(scope.shape(table))) is not None
-        if not (scope.flow.is_realized(table) or self._is_written(base_of(table)) or is_small):
+        if not (scope.flow.is_realized(table) or self._is_written(table) or is_small):
             raise _NotInMemory
         is_short_row = bounds(prod(scope.shape(table)[1:]))[1] < _LEAST_ROW
-        if is_short_row and not scope.flow.is_realized(indices) and not self._is_written(base_of(indices)):
+        if is_short_row and not scope.flow.is_realized(indices) and not self._is_written(indices):
             raise _NotInMemory
         memory = replace(
             scope.memory(table, ((), *index_map[count:])),

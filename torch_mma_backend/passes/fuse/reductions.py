@@ -15,7 +15,7 @@ from ...ir.dtype import DType
 from ...ir.indexing import Dimension, IndexMap, SubAxis, spread
 from ...ir.program import Builder, Combine, Op, Reduction
 from ...ir.sizes import Size, is_static
-from ..graph.nodes import argument, aten_name, dtype_of, fake, op_name, our_name, positional
+from ..graph.nodes import argument, aten_name, dtype_of, fake, known_dtype, op_name, our_name, positional
 from ..graph.scope import Scope
 from .translate import compute_type, position
 
@@ -26,7 +26,7 @@ Total = Callable[[Combine, Sequence[int]], int]  # combines values, each of them
 
 
 @dataclass(frozen=True)
-class Reduced:
+class AtenReduction:
     """`node` is the `kind` of `source` over the adjacent dimensions `dims`."""
 
     node: Node
@@ -47,8 +47,7 @@ class Reduced:
 
     def result(self, builder: Builder, parts: Sequence[int], count: Size, total: Total) -> int:
         """Reduce `parts`, which between them hold the `count` elements. Like eager, sum in f32 or wider."""
-        dtype = dtype_of(self.node)
-        assert dtype
+        dtype = known_dtype(self.node)
         wide = compute_type(dtype)
         values = [builder.cast(builder.cast(part, dtype), wide) for part in parts]
         if self.kind in ("amax", "amin", "sum"):
@@ -71,10 +70,12 @@ def has_two_results(node: Node) -> bool:
 
 def name_of(node: Node) -> str:
     """Return the node's name in the report. A result of `var_mean` is "var" or "mean"."""
-    return reduced.kind if (reduced := reduced_by(node)) else op_name(node)
+    if is_our_reduction(node):
+        return "topk" if our_name(node) == "top_k" else str(node.args[3])
+    return reduced.kind if (reduced := aten_reduction(node)) else op_name(node)
 
 
-def reduced_by(node: Node) -> Reduced | None:
+def aten_reduction(node: Node) -> AtenReduction | None:
     """Return the reduction of floats of which the node is a result, if we can compute it."""
     call, kind = node, aten_name(node) if aten_name(node) in _ONE_RESULT else ""
     if node.target is operator.getitem and has_two_results(positional(node)[0]):
@@ -90,17 +91,12 @@ def reduced_by(node: Node) -> Reduced | None:
     correction = argument(call, "unbiased") is not False if correction is None else correction
     if not dims or dims != list(range(dims[0], dims[-1] + 1)) or not isinstance(correction, int | float):
         return None
-    return Reduced(node, kind, source, range(dims[0], dims[-1] + 1), fake(node).dim() == rank, float(correction))
+    return AtenReduction(node, kind, source, range(dims[0], dims[-1] + 1), fake(node).dim() == rank, float(correction))
 
 
-def is_reduction(node: Node) -> bool:
+def is_our_reduction(node: Node) -> bool:
     """Whether the node is one of our reductions, which only the product's own kernel can compute."""
     return our_name(node) in ("reduce_runs", "top_k")
-
-
-def reduction_name(node: Node) -> str:
-    """Return the name of one of our reductions in the report."""
-    return "topk" if our_name(node) == "top_k" else str(node.args[3])
 
 
 def reduction_value(
@@ -131,8 +127,7 @@ def _runs(node: Node, value: int, index_map: IndexMap, builder: Builder, scope: 
     _, dim, run, kind = positional(node)
     (subaxis,) = index_map[dim]
     runs = scope.shape(node)[dim]
-    dtype = dtype_of(node)
-    assert dtype
+    dtype = known_dtype(node)
     x = builder.cast(value, compute_type(builder.dtype(value)))
     apply, wide = builder.apply, builder.dtype(x)
 

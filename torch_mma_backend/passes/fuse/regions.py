@@ -8,20 +8,24 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from itertools import count, islice
+from typing import Any
 
 from torch.fx import Node
 
 from ...errors import Cause, Refusal
+from ...ir.chains import loaded
+from ...ir.dtype import DType
 from ...ir.indexing import Access
-from ...ir.program import Memory, needed
+from ...ir.program import Builder, Memory, Op, Program, needed
 from ...ir.region import Groups, Region, Section
 from ...ir.verify import verify_region
 from ..graph.effects import in_one_band
-from ..graph.nodes import CONVERT, base_of, positional, viewed
-from ..graph.scope import Scope, tensors_in
+from ..graph.nodes import CONVERT, positional
+from ..graph.scope import Scope
+from ..graph.views import base_of, viewed
 from ..match import Contraction, is_contraction, match, operands
 from .columns import Columns
-from .cut import Cut, choose_cut, section_of
+from .cut import Cut, choose_cut
 from .group import FusionGroup
 from .seeds import Seed, seed_in_parts, seed_of
 
@@ -38,10 +42,6 @@ class SectionDraft:
     cut: Cut
     section: Section
     halved: int = 0  # how many of its weights are two in one, as gate and up may be
-
-    @property
-    def roots(self) -> list[Node]:
-        return list(dict.fromkeys(seed.contraction.node for seed in self.group.seeds))
 
     @property
     def overwritten(self) -> dict[Node, Node]:
@@ -65,7 +65,7 @@ class FusedRegion:
     inputs: list[Node]  # one for each of `region.inputs`
     outputs: list[Node]  # one for each of `region.outputs`
     hoisted: list[Node]  # what has to move before the anchor
-    fused: tuple[str, ...]  # the names of the other operators that it took in
+    operators: tuple[str, ...]  # the names of the other operators that it took in
     notes: tuple[str, ...]
     saves: bool  # whether those spare any traffic
     overwritten: tuple[Node, ...] = ()  # what each mutated output holds before the call
@@ -77,7 +77,7 @@ class FusedRegion:
 
 
 class Fuser:
-    """`pending` are the contractions that are neither in a region nor refused. Siblings have one left operand."""
+    """Forms one region at a time. `pending` are the contractions that are neither in a region nor refused."""
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
@@ -95,8 +95,8 @@ class Fuser:
         effects = self.scope.effects
         fused = self._fuse(node)
         # A tile must not overwrite what another tile has yet to load. Such an update is left to Inductor.
-        while loaded := [old for old in fused.overwritten if any(effects.shares_memory(x, old) for x in fused.inputs)]:
-            effects.keep(loaded[0])
+        while read := [old for old in fused.overwritten if any(effects.shares_memory(x, old) for x in fused.inputs)]:
+            effects.keep(read[0])
             fused = self._fuse(node)
         return fused
 
@@ -104,7 +104,7 @@ class Fuser:
         first = self._seed(node)
         drafts = self._drafts(first, node, set())
         for sibling in islice(self._siblings[node], _MAX_SIBLINGS_TRIED):
-            taken = {root for draft in drafts for root in draft.roots}
+            taken = set(_roots(drafts))
             seed = self._joinable(sibling, first, taken) if len(drafts) < _MAX_SECTIONS else None
             if seed and (seed.product.lhs, seed.product.k) == (first.product.lhs, first.product.k):
                 joined = [*drafts, *self._drafts(seed, node, taken)]
@@ -112,11 +112,8 @@ class Fuser:
                 has_top_k = any(op.kind == "top" for draft in joined for op in draft.section.epilogue)
                 # In `kv[0, at] = k; kv[1, at] = v`, the second write is in place only in a launch after the first.
                 waits = any(joining.group.awaited & draft.overwritten.keys() for joining in joined for draft in drafts)
-                if (
-                    not (has_top_k or waits)
-                    and len(joined) <= _MAX_SECTIONS
-                    and self._hoisted(joined, node) is not None
-                ):
+                fits = len(joined) <= _MAX_SECTIONS and not (has_top_k or waits)
+                if fits and self._hoisted(joined, node) is not None:
                     drafts = joined
         hoisted = self._hoisted(drafts, node)
         if hoisted is None:
@@ -152,8 +149,7 @@ class Fuser:
         whole, parts = self._draft(everything, anchor, taken, whole_rows=bool(taken)), list[SectionDraft]()
         ranges = [] if whole.is_rearranged else everything.ranges(self.scope)
         for columns in ranges if len(ranges) <= _MAX_SECTIONS else ():
-            others = {root for part in parts for root in part.roots}
-            parts.append(self._draft(columns, anchor, taken | others, whole_rows=True))
+            parts.append(self._draft(columns, anchor, {*taken, *_roots(parts)}, whole_rows=True))
         gains = any(part.is_rearranged for part in parts) and self._hoisted(parts, anchor, taken) is not None
         return parts if gains else [whole]
 
@@ -169,7 +165,7 @@ class Fuser:
                 group.start(columns)
             group.grow()
             cut = choose_cut(group)
-            return SectionDraft(group, cut, section_of(group, cut))
+            return SectionDraft(group, cut, _section_of(group, cut))
 
         def is_better(draft: SectionDraft) -> bool:
             return _combines(draft) and self._hoisted([draft], anchor, taken) is not None
@@ -190,7 +186,7 @@ class Fuser:
     def _partner(self, draft: SectionDraft, taken: set[Node], tried: set[Node]) -> Seed | None:
         first = draft.group.seeds[0]
         for node, memory in draft.group.side_memories():
-            if node not in tried and (seed := self._joinable(node, first, {*taken, *draft.roots})):
+            if node not in tried and (seed := self._joinable(node, first, {*taken, *_roots([draft])})):
                 tried.add(node)
                 in_step = memory.access == Access.of(seed.contraction.result, self.scope.strides(node))
                 if in_step and seed.n == first.n:
@@ -198,23 +194,21 @@ class Fuser:
         return None
 
     def _hoisted(self, drafts: list[SectionDraft], anchor: Node, taken: Set[Node] = frozenset()) -> list[Node] | None:
-        roots = {root for draft in drafts for root in draft.roots}
-        needs = [self.scope.tensors[name] for draft in drafts for name in self._loaded(draft.section)]
+        """Return what must move before the anchor for these sections to run there, or None if they can't."""
+        tensors = self.scope.statistics.tensors
+        needs = [self.scope.tensors[name] for draft in drafts for name in tensors(draft.section.programs)]
         needs += [old for draft in drafts for old in draft.overwritten.values()]
         groups = drafts[0].group.seeds[0].contraction.groups
-        return self.scope.effects.to_hoist([*needs, *(groups[:1] if groups else ())], anchor, roots | taken)
-
-    def _loaded(self, section: Section) -> list[str]:
-        return self.scope.statistics.tensors(section.programs)
+        return self.scope.effects.to_hoist([*needs, *(groups[:1] if groups else ())], anchor, {*_roots(drafts), *taken})
 
     def _input_stems(self, sections: list[Section], first: Contraction) -> dict[str, str]:
         """Say what each tensor that the sections read is for, so that equal layers get equal names and regions."""
         products = [product for section in sections for product in section.products]
         tensors = {
-            "a": tensors_in(product.lhs for product in products),
-            "b": tensors_in(product.rhs for product in products),
-            "scale": tensors_in(scale for product in products for scale in product.scales),
-            "c": [tensor for section in sections for tensor in self._loaded(section)],
+            "a": loaded(*(product.lhs for product in products)),
+            "b": loaded(*(product.rhs for product in products)),
+            "scale": loaded(*(scale for product in products for scale in product.scales)),
+            "c": [tensor for section in sections for tensor in self.scope.statistics.tensors(section.programs)],
             "ends": [self.scope.name(first.groups[0])] if first.groups else [],
         }
         stems: dict[str, str] = {}
@@ -244,23 +238,70 @@ class Fuser:
             tuple(replace(scope.buffer(names[node.name], node), mutated=node in overwritten) for node in outputs),
             first.groups and Groups(names[first.groups[0].name], *first.groups[1:]),
         )
-        fused = (name for draft in drafts for node in draft.cut.kept for name in draft.group.members[node].fused)
+        operators = (
+            name for draft in drafts for node in draft.cut.kept for name in draft.group.members[node].operators
+        )
         notes = (note for draft in drafts for note in draft.group.notes)
-        roots = list(dict.fromkeys(root for draft in drafts for root in draft.roots))
-        prologue = any(seed.fused for draft in drafts for seed in draft.group.seeds)
+        prologue = any(seed.operators for draft in drafts for seed in draft.group.seeds)
         return FusedRegion(
             verify_region(scope.statistics.numbered_in(region, rename)),
             first,
-            roots,
+            _roots(drafts),
             list(inputs.values()),
             outputs,
             hoisted,
-            tuple(dict.fromkeys(fused)),
+            tuple(dict.fromkeys(operators)),
             tuple(dict.fromkeys(notes)),
             prologue or any(draft.cut.saves for draft in drafts),
             tuple(overwritten[node] for node in outputs if node in overwritten),
             sum(draft.halved for draft in drafts),
         )
+
+
+def _roots(drafts: list[SectionDraft]) -> list[Node]:
+    """Return the contractions that the sections compute."""
+    return list(dict.fromkeys(seed.contraction.node for draft in drafts for seed in draft.group.seeds))
+
+
+def _section_of(group: FusionGroup, cut: Cut) -> Section:
+    stores = [store for node in cut.written for store in group.members[node].stores]
+    used = [value for store in stores for value in store.values]
+    rounding = group.seeds[0].contraction.types.result
+    program, results, merged = fold_sums(*group.builder.finish(used), len(group.seeds), rounding)
+    products = tuple(
+        replace(part, accumulator=merged[seed.product.accumulator]) for seed in group.seeds for part in seed.products
+    )
+    places = dict(zip(used, results, strict=True))
+    return Section(group.seeds[0].n, products, program, tuple(store.renumbered(places) for store in stores))
+
+
+def fold_sums(
+    program: Program, results: list[int], count: int, rounding: DType
+) -> tuple[Program, list[int], list[int]]:
+    """Let products that are only added share an accumulator.
+
+    For `a @ b + c @ d`, the epilogue `add(acc0, acc1)` becomes `acc0`, into which both K loops sum. The products are
+    then no longer rounded to `rounding` one by one. Returns the new program, the places of `results` in it, and the
+    accumulator of each of the `count` products, here [0, 0].
+    """
+    uses = Counter([*(arg for op in program for arg in op.args), *results])
+    merged: list[Any] = list(range(count))
+    builder, values = Builder(), []
+    bare: dict[int, Op] = {}  # a value with one use that is just a product, perhaps rounded
+    for i, op in enumerate(program):
+        source = op if op.kind == "product" else None
+        if op.kind == "cast" and op.args[0] in bare and op.dtype in (rounding, bare[op.args[0]].dtype):
+            source = bare[op.args[0]]
+        if op.kind == "add" and all(arg in bare for arg in op.args) and op.dtype is bare[op.args[0]].dtype:
+            source, other = (bare[arg] for arg in op.args)
+            merged = [source.index if accumulator == other.index else accumulator for accumulator in merged]
+            values.append(builder.add(source))
+        else:
+            values.append(builder.add(replace(op, args=tuple(values[arg] for arg in op.args))))
+        if source and uses[i] == 1:
+            bare[i] = source
+    program, results = builder.finish([values[result] for result in results])
+    return program, results, merged
 
 
 def _combines(draft: SectionDraft) -> bool:

@@ -18,13 +18,14 @@ from ...ir.region import Product, plain
 from ...ir.sizes import Size, cdiv, is_static
 from ...planning.payoffs import has_few_rows, parts_pay, prologue_refusal
 from ..graph.dequantised import Dequantised, dequantised
-from ..graph.destinations import beneath_views, pieces_of
-from ..graph.nodes import ZERO_PADDED, aten_name, base_of, dim_of, dtype_of, fake, tensor_arguments
+from ..graph.destinations import pieces_of
+from ..graph.index_maps import beneath
+from ..graph.nodes import ZERO_PADDED, aten_name, dim_of, fake, known_dtype, tensor_arguments
 from ..graph.scope import Scope
-from ..graph.views import beneath
+from ..graph.views import base_of, beneath_views
 from ..match import Contraction, Placed, is_contraction, operands
-from .reader import TOO_LARGE, Reader
-from .reductions import has_two_results, name_of, reduced_by
+from .reader import TOO_LARGE, Reader, Rematerialises
+from .reductions import aten_reduction, has_two_results, name_of
 from .translate import can_translate
 from .unpacking_ops import widened_nvfp4
 from .weights import WeightReader
@@ -36,13 +37,13 @@ _MAX_PARTS = 4
 
 @dataclass(frozen=True)
 class Seed:
-    """`program` takes the accumulator to the value of the contraction's node."""
+    """A product with its prologues. `program` takes the accumulator to the value of the contraction's node."""
 
     contraction: Contraction
     product: Product
     program: Program
     n: Size
-    fused: tuple[str, ...] = ()
+    operators: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     parts: tuple[Product, ...] = ()  # the rest of K, where an operand is read from the pieces of a `cat`
 
@@ -83,7 +84,7 @@ def judged_sizes(found: Contraction, scope: Scope) -> tuple[Size, Size]:
     return (1, guesses.INVARIANT_ROWS) if scope.settings.options.batch_invariant else (found.batch, found.m)
 
 
-def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], bool]) -> Seed:
+def seed_of(found: Contraction, scope: Scope, rematerialises: Rematerialises) -> Seed:
     """Read a contraction's operands. `rematerialises` is true of the others that may yet fuse the same prologue."""
     for dtype in found.types.lhs, found.types.rhs:
         if dtype.is_fp8 and not found.target.arch.converts(dtype):
@@ -91,7 +92,7 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
             raise Refusal(Cause.TARGET, reason)
     batch, m = judged_sizes(found, scope)
     takes_statistics = found.batch == 1 and not found.groups and not found.block_scales and has_few_rows(m)
-    fused: list[str] = []
+    operators: list[str] = []
     notes: list[str] = []
 
     def operand(placed: Placed, axes: str, extents: tuple[Size, Size, Size], row_length: Size | None = None) -> Program:
@@ -112,7 +113,7 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
             notes.append(f"a prologue is left to Inductor: {TOO_LARGE}")
         refusal = prologue_refusal(program, axes, extents, found.target, bool(found.groups)) if names else None
         if names and not refusal and loads(program):
-            fused.extend(names)
+            operators.extend(names)
         elif names:
             reason = refusal or "it loads nothing"
             notes.append(f"the prologue {', '.join(dict.fromkeys(names))} is left to Inductor: {reason}")
@@ -132,7 +133,7 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Callable[[Node], b
         notes.append(f"widening: {found.target.name} has no NVFP4 instruction, so it is widened in registers")
     scaling = found.types.scaling
     scales = tuple((Op("load", scaling.dtype, memory=memory),) for memory in found.block_scales if scaling)
-    return Seed(found, Product(lhs, rhs, found.k, scales=scales), program, found.n, tuple(fused), tuple(notes))
+    return Seed(found, Product(lhs, rhs, found.k, scales=scales), program, found.n, tuple(operators), tuple(notes))
 
 
 def _reads_codes(program: Program, axes: str, scope: Scope) -> bool:
@@ -156,7 +157,7 @@ def _read_weight(placed: Placed, weight: Dequantised, reader: Reader, notes: lis
 
 
 def _scale_and_add_bias(
-    found: Contraction, scope: Scope, scales: list[Program], lhs: Program, rematerialises: Callable[[Node], bool]
+    found: Contraction, scope: Scope, scales: list[Program], lhs: Program, rematerialises: Rematerialises
 ) -> Program:
     builder, dtype = Builder(), accumulator_dtype(found.types.lhs)
     statistics = set(scope.statistics.used_by([lhs]))  # from which a row's scale may follow, in siblings too
@@ -191,7 +192,7 @@ def _with_padding(memory: Memory, tensor: Node) -> Memory:
     return replace(memory, access=replace(memory.access, terms=tuple(terms)))
 
 
-def _norm_feeds_only_matmuls(reader: Reader, rematerialises: Callable[[Node], bool]) -> bool:
+def _norm_feeds_only_matmuls(reader: Reader, rematerialises: Rematerialises) -> bool:
     """Whether what the reader has normalised goes only to contractions that will do the same, as Q, K and V do.
 
     Otherwise Inductor's kernel would stay, and write the result as cheaply as not.
@@ -203,7 +204,7 @@ def _norm_feeds_only_matmuls(reader: Reader, rematerialises: Callable[[Node], bo
     while pending:
         node = pending.pop()
         for user in reader.scope.flow.consumers(node):
-            if user in computed or user in seen or has_two_results(user) or reduced_by(user):
+            if user in computed or user in seen or has_two_results(user) or aten_reduction(user):
                 continue
             if rematerialises(user) and (not is_contraction(user) or _is_left_operand(node, user, reader)):
                 continue
@@ -226,7 +227,7 @@ def _is_left_operand(node: Node, contraction: Node, reader: Reader) -> bool:
     return is_alike and base_of(lhs) is node and base_of(rhs) is not node
 
 
-def seed_in_parts(found: Contraction, scope: Scope, rematerialises: Callable[[Node], bool]) -> Seed | None:
+def seed_in_parts(found: Contraction, scope: Scope, rematerialises: Rematerialises) -> Seed | None:
     """Return a seed that reads an operand from the parts of a `cat` along K, or None where it is as well read whole.
 
     `cat([h, x], 1) @ w` becomes `h @ w[:64] + x @ w[64:]`, at any widths, and the `cat` is never written. The parts are
@@ -244,7 +245,7 @@ def seed_in_parts(found: Contraction, scope: Scope, rematerialises: Callable[[No
 
 
 def _pieces(
-    operand: Placed, found: Contraction, scope: Scope, rematerialises: Callable[[Node], bool]
+    operand: Placed, found: Contraction, scope: Scope, rematerialises: Rematerialises
 ) -> list[tuple[Placed, int]]:
     """Return each piece with its width, if the operand is a `cat` along K beneath its views and one cast."""
     flow = scope.flow
@@ -283,14 +284,9 @@ def _is_product(node: Node, scope: Scope) -> bool:
 
 
 def _joined(
-    found: Contraction,
-    side: int,
-    pieces: list[tuple[Placed, int]],
-    scope: Scope,
-    rematerialises: Callable[[Node], bool],
+    found: Contraction, side: int, pieces: list[tuple[Placed, int]], scope: Scope, rematerialises: Rematerialises
 ) -> Seed | None:
-    dtype = dtype_of((found.lhs, found.rhs)[side].node)
-    assert dtype
+    dtype = known_dtype((found.lhs, found.rhs)[side].node)
     seeds = []
     products = []
     start = 0
@@ -308,9 +304,9 @@ def _joined(
     unwritten = [tensor for tensor in read if not scope.flow.is_realized(tensor) and not scope.flow.is_written(tensor)]
     if len(unwritten) > 1 or not parts_pay(products, side, *judged_sizes(found, scope), found.n, found.target):
         return None  # one kernel would have written the whole `cat`
-    fused = ("cat", *(name for seed in seeds for name in seed.fused))
+    operators = ("cat", *(name for seed in seeds for name in seed.operators))
     notes = tuple(note for seed in seeds for note in seed.notes)
-    return Seed(found, products[0], seeds[0].program, found.n, fused, notes, tuple(products[1:]))
+    return Seed(found, products[0], seeds[0].program, found.n, operators, notes, tuple(products[1:]))
 
 
 def _cast(program: Program, dtype: DType) -> Program:

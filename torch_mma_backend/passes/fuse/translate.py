@@ -17,7 +17,7 @@ from ...ir.dtype import DType
 from ...ir.indexing import Access, IndexMap
 from ...ir.operators import OPERATORS, Takes
 from ...ir.program import Builder, Memory, Op
-from ..graph.nodes import argument, aten_name, dtype_of, fake, is_data_dependent, positional
+from ..graph.nodes import argument, aten_name, dtype_of, fake, is_data_dependent, known_dtype, positional
 from ..graph.scope import Scope
 
 _BITWISE = {f"{prefix}_{kind}": kind for prefix in ("bitwise", "logical") for kind in ("and", "or", "xor", "not")}
@@ -82,16 +82,15 @@ def _is_operand(given: object) -> bool:
 
 
 class Translation:
-    """One node. `read` gives the value of a tensor argument."""
+    """Turns one pointwise node into operations of a program. `read` gives the value of a tensor argument."""
 
     def __init__(self, node: Node, scope: Scope, builder: Builder, read: Callable[[Node], int]) -> None:
-        dtype = dtype_of(node)
-        assert dtype
         self.node = node
         self.scope = scope
         self.builder = builder
         self.read = read
-        self.dtype, self.apply = dtype, builder.apply
+        self.dtype = known_dtype(node)
+        self.apply = builder.apply
 
     def result(self, index_map: IndexMap) -> int:
         return self.builder.cast(self._compute(aten_name(self.node), index_map), self.dtype)

@@ -20,25 +20,20 @@ from ...ir.program import Builder, IndexedDim, Memory
 from ...ir.region import Store
 from ...ir.sizes import Size, is_static, normal
 from ..graph.nodes import (
-    RESHAPES,
-    SCATTERS,
     are_equally_long,
     argument,
     aten_name,
-    base_of,
     dtype_of,
     fake,
     is_data_dependent,
     is_input,
-    is_same_view,
+    known_dtype,
     op_name,
     positional,
-    scattered_view,
-    share_storage,
-    viewed,
     written_as,
 )
 from ..graph.scope import Scope
+from ..graph.views import RESHAPES, SCATTERS, base_of, is_same_view, scattered_view, share_storage, viewed
 
 _PUTS = ("index_put", "_unsafe_index_put")
 
@@ -109,15 +104,15 @@ def store_of(
     index_map = (((),) * len(sizes) + ((),) * rank + index_map)[-(len(sizes) - len(indexed) + rank) :]
     plain = [stride for dim, stride in enumerate(strides) if dim not in indexed]
     access = Access.of(index_map[:first] + index_map[first + rank :], plain, offset)
-    dtype, name = dtype_of(update.result), scope.name(update.result)
-    assert dtype
+    value = builder.cast(value, known_dtype(update.result))
+    name = scope.name(update.result)
     if not indexed:
-        return Store(builder.cast(value, dtype), Memory(name, access))
+        return Store(value, Memory(name, access))
     along = index_map[first : first + rank]
     positions = [read(index, broadcast_from(along, scope.shape(index))) for index in indexed.values()]
     dims = [IndexedDim(sizes[dim], strides[dim], update.wraps) for dim in indexed]
     index, dim = (positions[0], dims[0]) if len(dims) == 1 else _flattened(positions, dims, builder)
-    return Store(builder.cast(value, dtype), Memory(name, access, gather=dim), index)
+    return Store(value, Memory(name, access, gather=dim), index)
 
 
 def _flattened(positions: Sequence[int], dims: Sequence[IndexedDim], builder: Builder) -> tuple[int, IndexedDim]:
@@ -205,7 +200,7 @@ def _destination(nodes: Sequence[Node], root: Node) -> Any:
 
 
 def _is_plain(overwritten: Node, result: Node, scope: Scope) -> bool:
-    """Whether the result can live in the overwritten tensor's memory, as it is laid out."""
+    """Whether the result has the overwritten tensor's strides, so that it can live in that memory."""
     pairs = zip(scope.shape(result), scope.strides(result), scope.strides(overwritten), strict=True)
     same_layout = all(size == 1 or normal(ours - theirs) == 0 != ours for size, ours, theirs in pairs)
     return same_layout and dtype_of(result) is not None and not is_data_dependent(result)

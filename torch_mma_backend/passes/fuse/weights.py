@@ -22,12 +22,11 @@ from ...ir.program import IndexedDim, Op, Program, needed
 from ...ir.sizes import Size, bounds, prod, quotient
 from ...ir.substitution import NoSubstitution, expression_of, position_of, select, substitute
 from ..graph.dequantised import Dequantised, elements, is_stored
+from ..graph.index_maps import covers, source_index_map
 from ..graph.nodes import (
     READ_AS_BYTES,
-    RESHAPES,
     argument,
     aten_name,
-    base_of,
     constant_of,
     dim_of,
     dtype_of,
@@ -36,9 +35,8 @@ from ..graph.nodes import (
     our_name,
     positional,
     values_of,
-    viewed,
 )
-from ..graph.views import covers, source_index_map
+from ..graph.views import RESHAPES, base_of, viewed
 from .reader import Reader
 from .translate import SOURCES, Translation, can_translate
 from .unpacking_ops import as_position, reinterpret, translate
@@ -53,7 +51,7 @@ _SMALL = 8  # a tensor with this many times fewer elements than the weight, such
 
 
 class WeightReader:
-    """`reader` gives it its loads. `computed` are the nodes that the program stands for."""
+    """Turns a dequantisation, as in W4A16, into a prologue. `computed` are the nodes that the prologue stands for."""
 
     def __init__(self, reader: Reader, weight: Dequantised) -> None:
         self.reader = reader

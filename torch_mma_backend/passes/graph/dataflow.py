@@ -16,7 +16,8 @@ import torch
 from torch.fx import Graph, Node
 
 from ...compat import graph as ops
-from .nodes import aten_name, base_of, fake, is_input, needs_memory, positional, viewed
+from .nodes import aten_name, fake, is_input, needs_memory, positional
+from .views import base_of, viewed
 
 # Places sort as the nodes run, and end in 1. So (7, 0, ...) is just before (7, 1), and (7, 1, ...) just after it.
 Place = tuple[int, ...]
@@ -84,7 +85,7 @@ class Dataflow:
         return is_input(node) or node in self._producers or ops.is_opaque(node)
 
     def is_written(self, node: Node, rematerialises: Callable[[Node], bool] = lambda user: False) -> bool:
-        """Whether someone must write it for a user, other than those that will compute it again for themselves."""
+        """Whether a user needs the node in memory. Users that will compute it again for themselves do not count."""
         return any(needs_memory(user) and not rematerialises(user) for user in self.consumers(node))
 
     def add_call(self, op: ops.OpOverload, anchor: Node, hoisted: Sequence[Node]) -> Node:
@@ -133,7 +134,7 @@ class Dataflow:
                 self._dropped.add(node)
 
     def _set_arguments(self, node: Node, arguments: Sequence[Node]) -> list[Node]:
-        """Returns those that it had."""
+        """Give the node other arguments, and return those that it had."""
         former, self._arguments[node] = self.arguments(node), list(dict.fromkeys(arguments))
         for argument in (*former, *arguments):
             if argument not in self._users:

@@ -10,8 +10,9 @@ from torch.fx import Node
 from ...compat import graph as ops
 from ...compat.shapes import example_value
 from ...ir import guesses
-from .nodes import aten_name, base_of, fake, our_name, viewed
+from .nodes import aten_name, fake, our_name
 from .scope import Scope
+from .views import base_of, viewed
 
 _MAX_NODES = 256
 
@@ -24,7 +25,7 @@ class Dequantised:
 
 
 def dequantised(operand: Node, scope: Scope) -> Dequantised | None:
-    """Find how the operand is made, if from integer or fp8 codes of at least a bit each, and fewer bytes in all."""
+    """Return the operand's dequantisation, if it is widened from integer or fp8 codes that take fewer bytes."""
     if not fake(operand).is_floating_point() or fake(operand).itemsize < 2:
         return None
     nodes: set[Node] = set()
@@ -52,7 +53,7 @@ def dequantised(operand: Node, scope: Scope) -> Dequantised | None:
 
 
 def is_stored(node: Node, scope: Scope) -> bool:
-    """Whether it is in memory before any dequantisation, or must not be computed twice."""
+    """Whether a dequantisation starts at this node, because it is in memory or must not be computed twice."""
     if node.target is operator.getitem and isinstance(node.args[0], Node) and not scope.flow.producer(node):
         return is_stored(node.args[0], scope)
     if scope.flow.producer(node) or "unbacked_bindings" in node.meta or ops.is_random(node) or ops.writes_memory(node):

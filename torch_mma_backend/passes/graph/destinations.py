@@ -11,19 +11,17 @@ from torch.fx import Node
 from ...compat import shapes
 from .effects import is_write_back
 from .nodes import (
-    RESHAPES,
     ZERO_PADDED,
     aten_name,
     dtype_of,
     fake,
     is_data_dependent,
     is_tagged_pointwise,
-    lineage,
     our_name,
     tensor_leaves,
-    viewed,
 )
 from .scope import Scope
+from .views import beneath_views, lineage
 
 # Beside the pointwise operators. Others may address the storage, as `as_strided` does.
 _TAKE_ANY_STRIDES = {
@@ -32,15 +30,6 @@ _TAKE_ANY_STRIDES = {
     "amin", "max", "min", "argmax", "argmin", "any", "topk", "sort", "cumsum", "sym_size", "sym_numel",
     "_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention", "avg_pool2d",
 }  # fmt: skip
-
-
-def beneath_views(view: Node) -> Node:
-    """Return the node beneath the views that only rearrange it: each of its elements is in `view`, once."""
-    while (source := viewed(view)) and aten_name(view) in (*RESHAPES, "permute"):
-        if not shapes.share_storage(fake(view), fake(source)):
-            break
-        view = source
-    return view
 
 
 def pieces_of(node: Node) -> list[Node]:

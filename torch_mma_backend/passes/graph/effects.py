@@ -18,24 +18,17 @@ from torch.fx import Node
 from ...compat import graph as ops
 from ...compat.graph import reads_values
 from .dataflow import Dataflow
-from .nodes import (
-    BAND,
+from .nodes import BAND, aten_name, fake, is_data_dependent, is_input, our_name, positional, reachable, tensor_leaves
+from .views import (
     RESHAPES,
     SCATTERS,
-    aten_name,
-    base_of,
-    fake,
-    is_data_dependent,
-    is_input,
+    alias_source,
     is_same_view,
     lineage,
-    our_name,
     permutation,
-    positional,
-    reachable,
     scattered_view,
     share_storage,
-    tensor_leaves,
+    view_source,
     viewed,
 )
 
@@ -56,7 +49,7 @@ class Aliases:
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.write_backs: dict[Node, Node] = {}  # for each changed input, the first `copy_` to it
-        self._first: dict[Node, Node] = {}  # of each node's aliases
+        self._origins: dict[Node, Node] = {}  # of each node's aliases
         self._aliases: dict[Node, list[Node]] = defaultdict(list)
         self._updates: dict[Node, list[Node]] = defaultdict(list)
         for node in nodes:
@@ -65,31 +58,31 @@ class Aliases:
                 self.write_backs.setdefault(node.all_input_nodes[0], node)
             else:
                 source = alias_source(node)
-            self._first[node] = self._first[source] if source else node
-            self._aliases[self._first[node]].append(node)
+            self._origins[node] = self._origins[source] if source else node
+            self._aliases[self._origins[node]].append(node)
             if not source and (updated := update_source(node)):
-                self._updates[self._first[updated]].append(node)
+                self._updates[self._origins[updated]].append(node)
         self._memories = UnionFind()
         for first, updates in self._updates.items():
             if not is_input(first) or first in self.write_backs:  # no one updates an input that has to stay as it is
                 self._memories.union(first, *updates)
         self._owners = {self._memories[changed]: changed for changed in self.write_backs}
 
-    def first(self, node: Node) -> Node:
+    def origin(self, node: Node) -> Node:
         """Return the earliest of the node's aliases, which is the one that makes the values."""
-        return self._first.get(node, node)
+        return self._origins.get(node, node)
 
     def of(self, node: Node) -> list[Node]:
         """Return the node's aliases, with the node itself."""
-        return self._aliases.get(self.first(node), [node])
+        return self._aliases.get(self.origin(node), [node])
 
     def updates(self, node: Node) -> list[Node]:
         """Return the nodes that may be computed by overwriting this one."""
-        return self._updates.get(self.first(node), [])
+        return self._updates.get(self.origin(node), [])
 
     def owner(self, node: Node) -> Node | None:
         """Return the changed input in whose memory the node may lie."""
-        return self._owners.get(self._memories[self.first(node)])
+        return self._owners.get(self._memories[self.origin(node)])
 
     def versions(self, node: Node) -> Iterator[Node]:
         """Yield the node and all that may come to lie in its memory, one alias of each."""
@@ -98,21 +91,6 @@ class Aliases:
             version = pending.pop()
             pending += self.updates(version)
             yield version
-
-
-def view_source(node: Node) -> Node | None:
-    """Return the node whose memory this one has for certain."""
-    return viewed(node) or ops.view_source(node)
-
-
-def storage_owner(node: Node) -> Node:
-    """Return the node beneath all views, whose memory this one has for certain."""
-    return base_of(node, view_source)
-
-
-def alias_source(node: Node) -> Node | None:
-    """Return the node of which this one is a view, or a copy that Inductor may drop."""
-    return view_source(node) or ops.copy_source(node)
 
 
 def is_write_back(node: Node) -> bool:
@@ -206,7 +184,7 @@ class Effects:
         changes anyway. The kernel must not load the tensor through another argument, which `shares_memory` tells.
         """
         place = self._flow.place
-        first, owner = self._aliases.first(tensor), self._aliases.owner(tensor)
+        first, owner = self._aliases.origin(tensor), self._aliases.owner(tensor)
         if first in self._kept:
             return False
         if is_input(first) and (owner is None or place(self._aliases.write_backs[owner]) < place(anchor)):
@@ -221,17 +199,17 @@ class Effects:
 
     def shares_memory(self, first: Node, second: Node) -> bool:
         """Whether writing over one may change the other, as far as a trace tells. Inputs are checked at launch."""
-        return self._aliases.first(first) in self._joined_with(second)
+        return self._aliases.origin(first) in self._joined_with(second)
 
     def note_overwrites(self, call: Node, tensors: Iterable[Node]) -> None:
         """Note that a call writes over these. From now on no read of them moves past it, and it moves past no read."""
         for tensor in tensors:
-            self._overwriting[self._aliases.first(tensor)].append(call)
+            self._overwriting[self._aliases.origin(tensor)].append(call)
             self._overwrites.add(call)
 
     def keep(self, tensor: Node) -> None:
         """Refuse from now on to write over the tensor."""
-        self._kept.add(self._aliases.first(tensor))
+        self._kept.add(self._aliases.origin(tensor))
 
     # Placing a result
 
@@ -241,7 +219,7 @@ class Effects:
 
     def may_lie_in(self, piece: Node, joined: Node) -> bool:
         """Whether a tensor may live in its slice of a `cat`, so that its readers find it there."""
-        first = self._aliases.first(piece)
+        first = self._aliases.origin(piece)
         if ops.stream_of(first) != ops.stream_of(joined) or not self._is_only_read(piece, joined):
             return False
         has_other_readers = any(user is not joined for _, user in self._reads(piece))
@@ -262,7 +240,7 @@ class Effects:
 
     def origin(self, node: Node) -> Node:
         """Return the node that makes these values, beneath all views and copies."""
-        return self._aliases.first(node)
+        return self._aliases.origin(node)
 
     def exposures(self) -> Iterator[Exposure]:
         """Yield each read that would find its tensor overwritten, once Inductor has made every update in place."""
@@ -279,7 +257,7 @@ class Effects:
     def _exposures(self, owner: Node) -> Iterator[Exposure]:
         place = self._flow.place
         write_back = self._aliases.write_backs[owner]
-        final = self._aliases.first(write_back.all_input_nodes[-1])
+        final = self._aliases.origin(write_back.all_input_nodes[-1])
         for version in self._aliases.versions(owner):
             for tensor, user in self._reads(version):
                 if user is write_back:
@@ -301,16 +279,16 @@ class Effects:
     def _reads(self, node: Node) -> Iterator[tuple[Node, Node]]:
         """Yield the alias and its reader for each read of the node's values. Making an alias reads nothing."""
         flow = self._flow
-        first = self._aliases.first(node)
+        first = self._aliases.origin(node)
         for alias in self._aliases.of(node):
             for user in flow.users(alias) if alias in flow else ():
-                if reads_values(user, alias) and (self._aliases.first(user) is not first or ops.writes_memory(user)):
+                if reads_values(user, alias) and (self._aliases.origin(user) is not first or ops.writes_memory(user)):
                     yield alias, user
 
     def _writers(self, node: Node) -> list[Node]:
         """Return the updates and the calls of ours that may write over the node."""
         updates = [update for update in self._aliases.updates(node) if update in self._flow]
-        return [*updates, *self._overwriting.get(self._aliases.first(node), ())]
+        return [*updates, *self._overwriting.get(self._aliases.origin(node), ())]
 
     def _joined_with(self, node: Node) -> set[Node]:
         """Return the first alias of the node, of each `cat` that it may be computed into, and of each piece of it."""

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ...compat import shapes
+from ...ir.chains import loaded
 from ...ir.dtype import DType
 from ...ir.indexing import Access, IndexMap
 from ...ir.program import Memory, Program, map_memory
@@ -17,7 +18,8 @@ from ...ir.sizes import UNBOUNDED, Size, Symbol, is_static, normal
 from ..settings import Settings
 from .dataflow import Dataflow
 from .effects import Effects
-from .nodes import READ_AS_BYTES, dtype_of, fake, viewed
+from .nodes import READ_AS_BYTES, dtype_of, fake
+from .views import lineage
 
 
 class Scope:
@@ -55,17 +57,13 @@ class Scope:
 
     def _base(self, node: Node) -> Node:
         tensor = fake(node)
-        base = node
-        source = viewed(node)
         unbacked = shapes.unbacked_symbols(tensor)
-        while source is not None:
-            under = fake(source)
-            if isinstance(under, torch.Tensor):
-                # A data-dependent size must reach us with the tensor that has it.
-                if not shapes.share_storage(tensor, under) or not unbacked <= shapes.unbacked_symbols(under):
-                    break
-                base = source
-            source = viewed(source)
+        base = node
+        for source in [view for view in lineage(node)[1:] if isinstance(fake(view), torch.Tensor)]:
+            # A data-dependent size must reach us with the tensor that has it.
+            if not shapes.share_storage(tensor, fake(source)) or not unbacked <= shapes.unbacked_symbols(fake(source)):
+                break
+            base = source
         return base
 
 
@@ -100,7 +98,7 @@ class Statistics:
 
     def tensors(self, programs: Iterable[Program]) -> list[str]:
         """Return the names of all that the programs and their statistics read."""
-        return tensors_in(self.programs_of(programs))
+        return loaded(*self.programs_of(programs))
 
     def numbered_in(self, region: Region, rename: Callable[[Memory], Memory]) -> Region:
         """Give the region the statistics that it reads as its own. `rename` gives their tensors the region's names."""
@@ -163,7 +161,3 @@ def graph_expression(size: Size) -> Size:
     if is_static(size):
         return size
     return size.xreplace({symbol: shapes.parse(symbol.origin) for symbol in size.free_symbols})
-
-
-def tensors_in(programs: Iterable[Program]) -> list[str]:
-    return [op.memory.tensor for program in programs for op in program if op.memory and op.memory.tensor]

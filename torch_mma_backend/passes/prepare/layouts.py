@@ -16,9 +16,11 @@ from ..custom_ops.packs import HOLD, SET, UNSET, Tag
 from ..fuse.seeds import seed_of
 from ..fuse.translate import SOURCES
 from ..graph.dataflow import Dataflow
+from ..graph.edits import call_beside
 from ..graph.effects import Effects
-from ..graph.nodes import ZERO_PADDED, aten_name, base_of, call_beside, dtype_of, fake, needs_memory, viewed
+from ..graph.nodes import ZERO_PADDED, aten_name, fake, known_dtype, needs_memory
 from ..graph.scope import Scope
+from ..graph.views import base_of, viewed
 from ..match import Contraction, is_contraction, match, operands
 from ..settings import Settings
 
@@ -162,8 +164,8 @@ class _Packer:
 
     def pack_weight(self, weight: Node, other: Node, packable: bool) -> None:
         found, mode = self.found, self.settings.options.data_tiling
-        dtype, is_right = dtype_of(weight), weight is found.rhs.node
-        assert dtype
+        dtype = known_dtype(weight)
+        is_right = weight is found.rhs.node
         pays = mode == "auto" and packing_pays(dtype, found.n if is_right else found.m, found.k, found.target)
         static = all(isinstance(size, int) for size in fake(weight).shape[-2:])
         ragged_k = found.groups is not None and found.groups[2] == "k"

@@ -6,12 +6,12 @@ Our kernels round the result of every node to its type. Inductor's round only wh
 import operator
 from collections import defaultdict
 from itertools import groupby
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from ...compat import graph as ops
+from ..graph.edits import respell, widen
 from ..graph.nodes import (
     CONVERT,
     aten_name,
@@ -23,10 +23,9 @@ from ..graph.nodes import (
     op_name,
     reachable,
     tensor_arguments,
-    viewed,
-    widen,
     written_as,
 )
+from ..graph.views import viewed
 
 _EXACT = "clone", "where", "neg", "abs", "sign", "maximum", "minimum", "clamp_min", "clamp_max", "relu"
 _FIRST_STEPS = torch.mul, torch.div
@@ -115,17 +114,10 @@ def guard_casts(graph: Graph) -> None:
         source, dtype = dtype_of(node.args[0]), dtype_of(node)
         rounds = source and dtype and source.is_float and dtype.is_float and dtype.bits <= source.bits
         if rounds and source is not dtype and any(user.target is CONVERT for user in node.users):
-            _respell(node, aten._to_copy.default, node.args[:1], {"dtype": fake(node).dtype})
+            respell(node, aten._to_copy.default, node.args[0], dtype=fake(node).dtype)
 
 
 def release_casts(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten._to_copy.default):
         if set(node.kwargs) == {"dtype"}:
-            _respell(node, CONVERT, (node.args[0], node.kwargs["dtype"]), {})
-
-
-def _respell(node: Node, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    with node.graph.inserting_before(node):
-        other = node.graph.call_function(op, args, kwargs)
-    node.replace_all_uses_with(other, propagate_meta=True)
-    node.graph.erase_node(node)
+            respell(node, CONVERT, node.args[0], node.kwargs["dtype"])

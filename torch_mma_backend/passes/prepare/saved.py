@@ -15,20 +15,19 @@ from ...compat import graph as ops
 from ...compat.graph import reads_values
 from ..custom_ops.region import SNAPSHOT
 from ..graph.dequantised import Dequantised, dequantised, elements
-from ..graph.effects import storage_owner, view_source
+from ..graph.edits import call_beside
 from ..graph.nodes import (
     CONVERT,
     aten_name,
-    call_beside,
     fake,
     is_backward,
     is_tagged_pointwise,
     reachable,
     tensor_arguments,
-    viewed,
     written_as,
 )
 from ..graph.scope import Scope
+from ..graph.views import storage_owner, view_source, viewed
 from ..match import is_contraction, operands
 from ..settings import Settings
 from .snapshots import results_of
@@ -136,10 +135,10 @@ def recompute_dequantisations(graph: Graph, settings: Settings) -> None:
     weights = [(product, dequantised(operand, scope)) for product in products for operand in operands(product)[:2]]
     # A checkpoint's own policy stands, and eager dequantises again there too.
     recomputed = {node for _, weight in weights if weight for node in weight.nodes if not ops.is_checkpointed(node)}
-    exposed = [_exposed(weight, scope) for product, weight in weights if weight and ops.is_backward(product)]
+    exposed = [_exposed(weight, scope) for product, weight in weights if weight and is_backward(product)]
     snapshots: dict[Node, Node] = {}
     for reader, stored in sorted(set().union(*exposed), key=lambda pair: tuple(map(scope.flow.place, pair))):
-        if reader in recomputed and not ops.is_backward(reader):
+        if reader in recomputed and not is_backward(reader):
             if stored not in snapshots:
                 with graph.inserting_before(reader):
                     snapshots[stored] = call_beside(reader, SNAPSHOT, stored)

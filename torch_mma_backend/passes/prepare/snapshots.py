@@ -13,8 +13,10 @@ from torch.fx import Graph, Node
 
 from ..custom_ops.region import SNAPSHOT
 from ..graph.dataflow import Dataflow
-from ..graph.effects import Effects, alias_source, is_write_back, storage_owner, update_source, view_source
-from ..graph.nodes import call_beside, fake, is_backward, is_input
+from ..graph.edits import call_beside
+from ..graph.effects import Effects, is_write_back, update_source
+from ..graph.nodes import fake, is_backward, is_input
+from ..graph.views import alias_source, lineage, storage_owner, view_source
 
 _OWNERS = "mma_owners"  # in the output's meta, between the two functions
 
@@ -34,12 +36,14 @@ def name_changed_inputs(graph: Graph) -> None:
             write_backs |= dict.fromkeys(node.all_input_nodes, node)
     if not write_backs:
         return
+
+    def source_of(view: Node) -> Node | None:
+        return None if view in write_backs or is_write_back(view) else view_source(view)
+
     backward = [node for node in graph.nodes if is_backward(node) and node.op == "call_function"]
     for user in *(node for node in backward if not view_source(node)), graph.output_node():
         for tensor in user.all_input_nodes:
-            views = [tensor]
-            while views[-1] not in write_backs and not is_write_back(views[-1]) and (source := view_source(views[-1])):
-                views.append(source)
+            views = lineage(tensor, source_of)
             if (write_back := write_backs.get(views[-1])) is None:
                 continue
             if user.op != "output":

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,19 +10,10 @@ from torch.fx import Node
 
 from ...errors import Cause, Refusal
 from ...ir.sizes import prod
-from ..graph.nodes import (
-    CONVERT,
-    RESHAPES,
-    aten_name,
-    call_beside,
-    dim_of,
-    fake,
-    permutation,
-    reachable,
-    tensor_arguments,
-    viewed,
-)
+from ..graph.edits import call_beside
+from ..graph.nodes import CONVERT, aten_name, dim_of, fake, reachable, tensor_arguments
 from ..graph.scope import Symbols
+from ..graph.views import RESHAPES, permutation, viewed
 from ..match import operands
 from ..running import attempt
 from .products import ReducedProduct, is_elementwise
@@ -32,7 +24,7 @@ Bound = int | Node
 
 
 class Editor:
-    """`editor(op, *args)` adds a call before `editor.place`. What is replaced stays in the graph, unused."""
+    """Records a change to a graph. `editor(op, *args)` adds a call before `editor.place`, and `undo` takes all back."""
 
     def __init__(self, place: Node, symbols: Symbols) -> None:
         self.place, self.symbols = place, symbols
@@ -142,19 +134,19 @@ def _resized(shape: Any, dim: int, size: Bound) -> list[Bound]:
     return [size if i == dim else old for i, old in enumerate(shape)]
 
 
+@dataclass
 class Slicer:
     """Rebuilds values for positions `start` to `end` of a dimension, `size` in all, so that none is computed whole.
 
     Columns 0 to 128 of `tanh(x @ w) * scale[:, None] + bias` are `tanh(x @ w[:, :128]) * scale[:, None] + bias[:128]`.
     """
 
-    def __init__(self, reduced: ReducedProduct, editor: Editor, start: Bound, end: Bound, size: Bound) -> None:
-        self.reduced = reduced
-        self.editor = editor
-        self.start = start
-        self.end = end
-        self.size = size
-        self._known: dict[tuple[Node, int], Node] = {}
+    reduced: ReducedProduct
+    editor: Editor
+    start: Bound
+    end: Bound
+    size: Bound
+    _known: dict[tuple[Node, int], Node] = field(default_factory=dict)
 
     def of(self, node: Node, dim: int) -> Node:
         if (node, dim) not in self._known:
@@ -208,10 +200,7 @@ class Slicer:
     def _some_rows(self, view: Node, dim: int) -> Node | None:
         """Slice `(x @ w).view(batch, length, n)` along the length, as the product of that slice of `x`."""
         node, editor = self.reduced.product, self.editor
-        if (
-            aten_name(node) not in ("mm", "addmm")
-            or self.editor.symbols.shape(view)[-1] != self.editor.symbols.shape(node)[1]
-        ):
+        if aten_name(node) not in ("mm", "addmm") or editor.symbols.shape(view)[-1] != editor.symbols.shape(node)[1]:
             return None
         lhs, rhs, bias = operands(node)
         if (bias and fake(bias).dim() > 1) or dim == fake(view).dim() - 1:

@@ -1,4 +1,4 @@
-"""On forward and backward together: makes ready the products that the forward pass only reduces."""
+"""Prepares the products that the forward pass only reduces, on the joint graph of forward and backward."""
 
 import operator
 from collections.abc import Iterable
@@ -11,12 +11,12 @@ from ...errors import Cause, Refusal
 from ...planning.payoffs import recomputing_pays
 from ...runtime.precision import Precision
 from ...strategies.vendor.bands import BAND_MULTIPLE
+from ..graph.edits import call_beside, respell, widen
 from ..graph.nodes import (
     BAND,
     RECOMPUTED,
     argument,
     aten_name,
-    call_beside,
     dim_of,
     fake,
     is_16_bit,
@@ -24,10 +24,9 @@ from ..graph.nodes import (
     is_backward,
     reachable,
     tensor_arguments,
-    viewed,
-    widen,
 )
 from ..graph.scope import Symbols
+from ..graph.views import viewed
 from ..match import operands
 from ..settings import Settings
 from .editor import Editor, Slicer, descendants
@@ -117,10 +116,8 @@ def _recomputes_a_step(reduced: ReducedProduct) -> bool:
 
     That is a cast that the program asks for, a comparison or a `floor`. Such a value must be saved.
     """
-    needed: set[Node] = set()
-    for member in reversed(reduced.members):
-        if is_backward(member) or member in needed:
-            needed.update(reduced.members.keys() & tensor_arguments(member))
+    members = reduced.members.keys()
+    needed = reachable(filter(is_backward, members), lambda member: members & tensor_arguments(member))
     return any(_is_step(member) for member in needed if not is_backward(member))
 
 
@@ -163,10 +160,6 @@ def _take_product_apart(node: Node) -> None:
         if alpha not in (None, 1):
             result = call_beside(node, aten.mul.Tensor, result, alpha)
     if bias and beta != 0:
-        node.target = aten.add.Tensor
-        node.args = (result, bias)
-        node.kwargs = {} if beta == 1 else {"alpha": beta}
+        respell(node, aten.add.Tensor, result, bias, **({} if beta == 1 else {"alpha": beta}))
     else:
-        node.target = aten.alias.default
-        node.args = (result,)
-        node.kwargs = {}
+        respell(node, aten.alias.default, result)

@@ -12,6 +12,7 @@ from ...ir.indexing import IndexMap, spread
 from ...planning.payoffs import RUN, Scores, reducing_pays
 from ...targets import Target
 from ..fuse.translate import can_translate
+from ..graph.index_maps import view_index_map
 from ..graph.nodes import (
     argument,
     aten_name,
@@ -21,10 +22,9 @@ from ..graph.nodes import (
     is_backward,
     is_tagged_pointwise,
     tensor_arguments,
-    viewed,
 )
 from ..graph.scope import Symbols
-from ..graph.views import view_index_map
+from ..graph.views import viewed
 from ..match import operands
 from ..settings import Settings
 
@@ -35,7 +35,7 @@ _MAX_MEMBERS = 192
 
 @dataclass(frozen=True)
 class ReducedProduct:
-    """Its members are the product, its views, and what pointwise operators make of them. All are as large as it is."""
+    """A product that is only reduced. Its members are itself, its views, and what pointwise operators make of them."""
 
     product: Node
     scores: Scores
@@ -92,7 +92,7 @@ def _scores(node: Node, batch_invariant: bool) -> Scores | None:
 def _follow(
     product: Node, symbols: Symbols, order: dict[Node, int], joint: bool
 ) -> tuple[dict[Node, IndexMap], list[Node]] | None:
-    """Return the members and the sinks. None if anything else needs a member."""
+    """Return the members and the sinks, or None if anything else needs a member."""
     shape = symbols.shape(product)
     members = {product: tuple(spread(axis, size)[0] for axis, size in zip("bmn"[-len(shape) :], shape, strict=True))}
     sinks, seen = [], set(product.users)

@@ -35,9 +35,9 @@ from ..graph.nodes import (
     our_name,
     positional,
     tensor_arguments,
-    viewed,
 )
 from ..graph.scope import Symbols
+from ..graph.views import viewed
 from ..settings import Settings
 from .editor import Editor, descendants, source_dim, view_again
 from .products import ReducedProduct, reduced_dims, reduced_products

@@ -12,7 +12,7 @@ from ...errors import MmaError, OptionError
 from ...options import Options, split_options, with_target
 from ...runtime import tuning as tuning_file
 from ...targets import lookup
-from ...targets.detect import support_rows
+from ...targets.support import support_rows
 from ..bench import suite
 from ..bench.measure import Bench
 from ..bench.problems import select

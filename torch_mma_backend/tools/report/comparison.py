@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from ...compat import inductor, require_triton
+from ...backend import read_options
+from ...compat import require_triton
 from ...compat.dispatch import named_tensors
-from ...options import KEYS, Options, split_options, with_target
+from ...options import Options, with_target
 from ...targets import Target, from_device
 from ..measure import Measured, Step, measure
 from ..text import amount, change, counted, grid, paragraph
-from .counts import Call, Counts, Recording
+from .counts import Counts, Recording, WrapperCall
 from .tracing import resolve_target, trace
 
 
@@ -87,7 +88,7 @@ class Comparison:
     __repr__ = __str__
 
 
-def _totals(calls: Sequence[Call]) -> dict[str, int]:
+def _totals(calls: Sequence[WrapperCall]) -> dict[str, int]:
     return {
         "launches": len(calls),
         "second_passes": sum(call.second_passes for call in calls),
@@ -112,10 +113,9 @@ def compare(
     """
     require_triton()
     merged = with_target(options, target)
-    ours, theirs = split_options(merged)
+    ours, patches = read_options(merged)
     gpu = _gpu_of(fn, args, kwargs)
     chosen = gpu if gpu and not ours.target else resolve_target(ours)
-    patches = inductor.patches_for(None, theirs, KEYS)
     recording = Recording()
     with torch.inference_mode(False), torch.set_grad_enabled(backward):
         broken = trace(fn, args, kwargs, False, recording.add)

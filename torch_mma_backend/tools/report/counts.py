@@ -130,7 +130,7 @@ def _library_bytes(call: LibraryCall, buffers: Mapping[str, Buffer], values: Val
 
 
 @dataclass(frozen=True)
-class Call:
+class WrapperCall:
     """One call in a wrapper. One of ours may launch more than one kernel."""
 
     name: str
@@ -143,7 +143,7 @@ class Call:
 class Counts:
     """What a dry run has seen so far. The run calls `launched`, `allocated` and `region` as it goes."""
 
-    calls: list[Call] = field(default_factory=list)
+    calls: list[WrapperCall] = field(default_factory=list)
     live_bytes: int = 0
     peak_bytes: int = 0
     in_backward: bool = False
@@ -158,7 +158,7 @@ class Counts:
         return sum(call.bytes for call in self.calls)
 
     def launched(self, name: str, moved: int, second_passes: int = 0) -> None:
-        self.calls.append(Call(name, moved, second_passes, self.in_backward))
+        self.calls.append(WrapperCall(name, moved, second_passes, self.in_backward))
 
     def allocated(self, size: int) -> None:
         self.live_bytes += size

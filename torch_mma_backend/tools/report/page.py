@@ -11,7 +11,7 @@ from ...encodings.tiling import lane_run
 from ...ir.encoding import Encoding, unpack
 from .comparison import Comparison, Figure
 from .entry import Entry, packed_memories
-from .summary import Row, Summary, Table, distinct
+from .summary import Summary, SummaryRow, Table, distinct
 from .table import kernel_lines, matmul_lines, name_lines, reason_lines
 
 _CELL = 15  # pixels for each element in the picture of an encoding
@@ -94,7 +94,7 @@ def _bars(figure: Figure) -> str:
 
 
 def _table(table: Table, style: str) -> str:
-    def line(texts: list[str], row: Row) -> str:
+    def line(texts: list[str], row: SummaryRow) -> str:
         where, why, *numbers = map(escape, texts)
         if row.share is not None:
             numbers[1] += f'<span class="bar" style="width:{row.share:.1%}"></span>'

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ...analysis.accumulator import accumulator_dtype
-from ...compat import inductor, require_triton
+from ...backend import read_options
+from ...compat import require_triton
 from ...encodings.packing import Request, materialise
 from ...errors import OptionError, Refusal, unknown
 from ...ir.dtype import DType
@@ -17,7 +18,7 @@ from ...ir.indexing import Access, spread
 from ...ir.program import Builder, Memory, Op
 from ...ir.region import Buffer, Product, Region, Section, Store, Types
 from ...ir.sizes import UNBOUNDED, Size, Symbol, cdiv, is_static
-from ...options import KEYS, split_options, with_target
+from ...options import with_target
 from ...planning.coverage import claim
 from ...runtime.history import Finding
 from ...runtime.precision import Precision
@@ -43,8 +44,7 @@ def plan(
     None is a dynamic size. int8 gives int32, and fp8 gives bfloat16. A matrix has fewer than 2**63 elements.
     """
     require_triton()
-    ours, theirs = split_options(with_target(options, target))
-    inductor.patches_for(None, theirs, KEYS)
+    ours, _ = read_options(with_target(options, target))
     chosen = resolve_target(ours)
     element = _input_type(dtype)
     sizes = {axis: _size(axis, size, i) for i, (axis, size) in enumerate(zip("mnk", (m, n, k), strict=True))}

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from ...backend import compile_with_passes, devices_of
+from ...backend import compile_with_passes, devices_of, read_options
 from ...compat import dynamo, inductor
-from ...options import KEYS, split_options, with_target
+from ...options import with_target
 from ...runtime import history
 from ...runtime.check import compile_soon
 from ...runtime.history import Finding
@@ -44,7 +44,7 @@ class Report:
         for entry in self._entries:
             for variant in entry.spec.plan.variants if entry.spec and not as_run else ():
                 compile_soon(entry.spec, variant)
-        self._rows = [entry.row for entry in self._entries]
+        self._kernels = [kernel for entry in self._entries for kernel in entry.row["kernels"]]
 
     def to_dict(self) -> dict[str, Any]:
         def of_kind(kind: str) -> list[dict[str, Any]]:
@@ -75,7 +75,7 @@ class Report:
         """Writes each generated file. It needs only torch and Triton, and runs as a script on random inputs."""
         Path(folder).mkdir(parents=True, exist_ok=True)
         paths: dict[str, Path] = {}
-        for kernel in (kernel for row in self._rows for kernel in row["kernels"]):
+        for kernel in self._kernels:
             if (source := kernel["source"]) and source not in paths:
                 paths[source] = Path(folder, f"{kernel['name']}_{hashlib.sha256(source.encode()).hexdigest()[:8]}.py")
                 paths[source].write_text(source, encoding="utf-8")
@@ -129,9 +129,8 @@ def explain(
 
 
 def explain_step(step: Step, options: Mapping[str, Any], dynamic: bool | None, *, compares: bool = True) -> Report:
-    ours, theirs = split_options(options)
+    ours, patches = read_options(options)
     target = resolve_target(ours)
-    patches = inductor.patches_for(None, theirs, KEYS)
     findings: list[Finding] = []
     recording = Recording()
 

@@ -26,7 +26,7 @@ _SAVED_OVER = (
 
 
 @dataclass(frozen=True)
-class Row:
+class SummaryRow:
     """Equal layers that are ours, or all that were left for one reason. A figure that we can't give is None."""
 
     count: int
@@ -44,7 +44,7 @@ class Table:
     title: str
     heads: list[str]
     cells: list[list[str]]
-    rows: list[Row]
+    rows: list[SummaryRow]
     note: str = ""
 
 
@@ -110,20 +110,22 @@ class Summary:
         return " ".join(sentences)
 
     @cached_property
-    def ours(self) -> list[Row]:
+    def ours(self) -> list[SummaryRow]:
         """Lists a row for each kind of layer of ours. Layers that differ only in their numbers and sizes share one."""
         layers = distinct(self._claimed)
         names = {id(entry): re.sub(r"[\d*]+", "0", _where(group)) for group in layers for entry in group}
         rows = []
         for group in grouped(self._claimed, lambda entry: (names[id(entry)], _what_is_fused(entry))):
             launches, moved = map(_total, zip(*map(_saved, group), strict=True))
-            rows.append(Row(len(group), _where(group), _what_is_fused(group[0]), self._share(group), launches, moved))
+            rows.append(
+                SummaryRow(len(group), _where(group), _what_is_fused(group[0]), self._share(group), launches, moved)
+            )
         return _shortened(rows, "more kinds of layer")
 
     @cached_property
-    def left(self) -> list[Row]:
+    def left(self) -> list[SummaryRow]:
         groups = grouped((entry for entry in self._arithmetic if not entry.spec), lambda entry: entry.finding.reason)
-        rows = [Row(len(group), _where(group), group[0].finding.reason, self._share(group)) for group in groups]
+        rows = [SummaryRow(len(group), _where(group), group[0].finding.reason, self._share(group)) for group in groups]
         return _shortened(rows, "more reasons")
 
     def tables(self) -> list[Table]:
@@ -153,7 +155,7 @@ def _changes(comparison: Comparison) -> tuple[str, str]:
     return _listed(gains), _listed(losses)
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: SummaryRow) -> list[str]:
     return [row.where, row.why, str(row.count), _shown(row.share, percent)]
 
 
@@ -236,7 +238,7 @@ def _pattern(names: Sequence[str]) -> str:
     return "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
 
 
-def _shortened(rows: list[Row], noun: str) -> list[Row]:
+def _shortened(rows: list[SummaryRow], noun: str) -> list[SummaryRow]:
     """Joins the smallest rows into one, so that the answer fits a screen."""
     if len(rows) <= _MOST_ROWS:
         return rows
@@ -244,7 +246,7 @@ def _shortened(rows: list[Row], noun: str) -> list[Row]:
     count, *figures = (
         _total(getattr(row, name) for row in rest) for name in ("count", "share", "launches_saved", "bytes_saved")
     )
-    return [*rows[: _MOST_ROWS - 1], Row(count, f"{len(rest)} {noun}", "see below", *figures)]
+    return [*rows[: _MOST_ROWS - 1], SummaryRow(count, f"{len(rest)} {noun}", "see below", *figures)]
 
 
 def _listed(parts: Sequence[str]) -> str:

@@ -185,7 +185,7 @@ def decode_step(model: Any, batch: int, length: int) -> Step:
     shared = {keyword: cache, "use_cache": True}
     with torch.no_grad():
         model(input_ids=tokens[:, :length], position_ids=positions[:, :length], **shared)
-    # A step writes its own row of the cache again count time, so it is the counters that need rewinding.
+    # A step writes its own row of the cache again each time, so it is the counters that need rewinding.
     counters = [
         (layer, name, count.clone() if isinstance(count, torch.Tensor) else count)
         for layer in cache.layers

@@ -59,7 +59,7 @@ def _compressed_format(config: Mapping[str, Any]) -> tuple[str, int | None]:
 
 
 def _weights(model: Any, config: Mapping[str, Any], name: str, layout: Format) -> Iterator[tuple[nn.Module, str]]:
-    """MXFP4 checkpoints pack their experts. The others pack each linear layer but the output head."""
+    """Yields the weights that are packed: the experts in MXFP4, and otherwise each linear layer but the output head."""
     excluded = [pattern for key in _EXCLUDING for pattern in config.get(key) or ()]
     for path, module in model.named_modules():
         if any(_matches(path, pattern) for pattern in excluded) or module is model.get_output_embeddings():
