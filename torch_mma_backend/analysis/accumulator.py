@@ -6,17 +6,17 @@ from ..targets import Target
 
 
 def storage_dtype(dtype: DType) -> DType:
-    """The type in which an operand lies in memory."""
+    """Returns the type in which an operand lies in memory."""
     return DType.F32 if dtype is DType.TF32 else dtype
 
 
 def accumulator_dtype(dtype: DType) -> DType:
-    """The type in which eager sums products of `dtype`."""
+    """Returns the type in which eager sums products of `dtype`."""
     return DType.F64 if dtype is DType.F64 else DType.F32 if dtype.is_float else DType.I32
 
 
 def promotion_interval(types: Types, target: Target) -> int:
-    """After how much of K an fp8 partial sum is added to an f32 one, where the instruction truncates; else 0.
+    """Returns after how much of K an fp8 partial sum is added to an f32 one, or 0 if the instruction doesn't truncate.
 
     cuBLAS promotes every 128. Twice that lets one wgmma overlap the next, and its error is lost in bf16's rounding.
     """
@@ -26,5 +26,5 @@ def promotion_interval(types: Types, target: Target) -> int:
 
 
 def accumulator_cast(accumulator: DType, result: DType) -> str:
-    """The report's word: "upcast" where the sum is wider than the result, and is narrowed once, after the K loop."""
+    """Returns "upcast" for the report if the sum is wider than the result, and so is narrowed after the K loop."""
     return "upcast" if accumulator.bits > result.bits else "none"

@@ -18,7 +18,7 @@ from ..ir.sizes import UNBOUNDED, Size, bounds, cdiv, divides, is_static, monomi
 from ..targets import Target
 from ..targets.hazards import SMALL_TMA_TENSOR
 
-INT32_LIMIT = 2**31
+INT32_LIMIT = 2**31  # the first offset that needs 64 bits
 # Indices run past a size by up to a tile before they are masked.
 _TILE_MARGIN = 2**16
 SMALL_TMA_BYTES = 128 * 1024
@@ -58,7 +58,7 @@ def as_matrix(memory: Memory | None, dtype: DType, axes: str) -> Matrix | None:
 
 
 def _within_runs(access: Access) -> tuple[Access, Term | None]:
-    """`n // 64 * a + n % 64 * b` as `n * b`, and the first term. A descriptor gives the runs a dimension."""
+    """Rewrites `n // 64 * a + n % 64 * b` as `n * b`, and also returns the first term, which gets its own dimension."""
     columns = sorted(access.along("n"), key=lambda term: not term.subaxis.leading)
     if len(columns) != 2 or access.contiguous_axis() != "k":
         return access, None
@@ -71,7 +71,7 @@ def _within_runs(access: Access) -> tuple[Access, Term | None]:
 
 
 def doubtful_tma_bytes(memory: Memory, dtype: DType, target: Target) -> Size | None:
-    """The bytes that a tensor spans, if it has gaps and may be small enough for `SMALL_TMA_TENSOR`."""
+    """Returns the bytes that a tensor spans, if it has gaps and may be small enough for `SMALL_TMA_TENSOR`."""
     span = normal(memory.access.span - memory.access.offset)
     is_dense = span == prod(term.subaxis.extent for term in memory.access.terms)
     spanned = normal(span * dtype.bytes)
@@ -81,13 +81,13 @@ def doubtful_tma_bytes(memory: Memory, dtype: DType, target: Target) -> Size | N
 
 
 def is_too_small_for_tma(memory: Memory, dtype: DType, target: Target) -> bool:
-    """Whether every call has that hazard. If only some may, the launch checks."""
+    """Says whether every call has the hazard `SMALL_TMA_TENSOR`. If only some calls may, the launch checks."""
     spanned = doubtful_tma_bytes(memory, dtype, target)
     return spanned is not None and bounds(spanned)[1] <= SMALL_TMA_BYTES
 
 
 def large_offsets(region: Region, target: Target) -> list[Size]:
-    """The quantities that may reach 2**31, and then need 64-bit offsets. A static one does reach it.
+    """Returns the quantities that may reach 2**31, and then need 64-bit offsets. A static one does reach it.
 
     AMD's buffer instructions count in bytes; everything else counts in elements.
     """
@@ -104,7 +104,7 @@ def large_offsets(region: Region, target: Target) -> list[Size]:
 
 
 def _envelope(sizes: list[Size]) -> list[Size]:
-    """Fewer polynomials with the same maximum, or a slightly larger one, since each launch evaluates them."""
+    """Returns fewer polynomials with the same maximum, or a slightly larger one, since each launch evaluates them."""
     merged: dict[frozenset[Size], dict[Size, int]] = {}
     for size in sizes:
         terms = {prod(factors): c for c, factors in monomials(size) if c > 0}
@@ -114,24 +114,23 @@ def _envelope(sizes: list[Size]) -> list[Size]:
 
 
 def sectors(memory: Memory, element_bytes: int, axes: str) -> float:
-    """The bytes that a tile over `axes` moves for each byte that it wants."""
+    """Returns the bytes that a tile over `axes` moves for each byte that it wants."""
     terms = () if memory.tiles else (term for term in memory.access.terms if term.subaxis.axis in axes)
     return _spread(terms, element_bytes, _TILE)
 
 
 def waste(memory: Memory, element_bytes: int, axes: str) -> float:
-    """How many times more sectors that is than a loop moves which is free to follow the tensor's layout."""
+    """Returns the sectors that a tile moves, as a multiple of those of a loop that follows the tensor's layout."""
     return max(sectors(memory, element_bytes, axes) / _spread(memory.access.terms, element_bytes, UNBOUNDED), 1)
 
 
 def _spread(terms: Iterable[Term], element_bytes: int, side: int) -> float:
-    """For a block that has up to `side` positions along each axis."""
+    """Returns the bytes moved for each byte wanted, in a block of up to `side` positions along each axis."""
     dims = []
     for term in terms:
-        stride, step, extent = (
-            typical(each, guesses.MODERATE) for each in (term.stride, term.subaxis.step, term.subaxis.extent)
-        )
-        dims.append((stride, min(extent, cdiv(side, step))))
+        extent = typical(term.subaxis.extent, guesses.MODERATE)
+        step = typical(term.subaxis.step, guesses.MODERATE)
+        dims.append((typical(term.stride, guesses.MODERATE), min(extent, cdiv(side, step))))
     run = 1  # of elements that lie side by side
     for stride, extent in sorted(dim for dim in dims if dim[1] > 1):
         if stride > run:

@@ -48,7 +48,7 @@ def select(types: Types, target: Target) -> Selection:
 
 
 def type_refusal(types: Types, target: Target) -> Refusal | None:
-    """Why no kernel can multiply these types. One kind of fp8 is never read as another."""
+    """Returns why no kernel can multiply these types, or None. One kind of fp8 is never read as another."""
     if types.scaling in MICROSCALED:
         others = [dtype for dtype in (types.lhs, types.rhs) if dtype.endswith("fnuz")]
         return Refusal(Cause.TYPES, f"MX has no format for {others[0]}") if others else None
@@ -58,7 +58,7 @@ def type_refusal(types: Types, target: Target) -> Refusal | None:
 
 
 def fitting(intrinsics: Iterable[Intrinsic], a: DType, b: DType, c: DType) -> list[Intrinsic]:
-    """The instructions that multiply `a` by `b`: those that accumulate in `c`, then in a wider float.
+    """Returns the instructions that multiply `a` by `b`: those that accumulate in `c`, then in a wider float.
 
     Block-scaled instructions take two more operands, so they never fit a plain product.
     """

@@ -25,7 +25,7 @@ def narrow_dimension(m: Size, n: Size) -> Narrow:
 
 
 def narrow_in_range(region: Region, limits: Limits) -> Narrow:
-    """The same rule, for the calls that one size range serves.
+    """Finds the narrow dimension of the calls that one size range serves.
 
     With a dynamic M and N=4096, the region's narrow dimension is N. In the range m <= 16 it is M, of size 16.
     """

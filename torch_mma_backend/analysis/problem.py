@@ -26,7 +26,7 @@ class Problem:
     batch_invariant: bool = False
 
     def on(self, region: Region) -> "Problem":
-        """The same calls, for a part of the region."""
+        """Returns the problem of the same calls, for a part of the region."""
         return replace(self, region=region)
 
     @cached_property
@@ -77,7 +77,7 @@ class Estimate:
 
     @cached_property
     def resources(self) -> Resources:
-        """Keeps the search away from what won't fit. The machine code has the last word."""
+        """An estimate keeps the search away from what won't fit. The machine code has the last word."""
         raise NotImplementedError
 
     def predict(self, resources: Resources) -> Cost:

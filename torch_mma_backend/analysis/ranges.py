@@ -37,7 +37,7 @@ def _ranges(axis: str, size: Size, cuts: tuple[int, ...]) -> list[tuple[Limits, 
 
 
 def size_ranges(region: Region) -> list[tuple[Limits, Sizes]]:
-    """Each range's limits and the sizes that stand for it. A call belongs to the first that it fits.
+    """Returns each range's limits and the sizes that stand for it. A call belongs to the first that it fits.
 
     With only m dynamic and unbounded, they end at 1, 16, 64, 256 and 1024, each planned at its end; then come the rest.
     """
@@ -51,18 +51,18 @@ def size_ranges(region: Region) -> list[tuple[Limits, Sizes]]:
 
 
 def bounds_within(region: Region, limits: Limits, axis: str) -> Bounds:
-    """What a size can be in the range that has these limits. Calls up to the cut before it go to earlier ranges."""
+    """Returns a size's bounds in the range that has these limits. Calls up to the cut before go to earlier ranges."""
     low, high = bounds(getattr(region, axis))
     high = dict(limits).get(axis, high)
     return max([low, *(cut + 1 for cut in _cuts(region)[axis] if low <= cut < high)]), high
 
 
 def condition(limits: Limits) -> str:
-    """A range's limits as Python, such as `m <= 16`."""
+    """Prints a range's limits as Python, such as `m <= 16`."""
     return " and ".join(f"{axis} <= {limit}" for axis, limit in limits)
 
 
 def sizes_near(region: Region, guess: int) -> Sizes:
-    """The region's sizes, with `guess` for those that are dynamic."""
+    """Returns the region's sizes, with `guess` for those that are dynamic."""
     n = typical(region.sections[0].n, guess)
     return Sizes(typical(region.batch, guesses.BATCH), typical(region.m, guess), n, typical(region.k, guess))

@@ -64,11 +64,11 @@ class Work:
 
     @cached_property
     def rounded_in_registers(self) -> "Work":
-        """The same work, where each operand is rounded to the instruction's type between its load and its dot."""
+        """In this copy, each operand is rounded to the instruction's type between its load and its dot."""
         return self._with_operands(lambda old: replace(old, computed=True, arithmetic=old.arithmetic + _ROUNDING))
 
     def side(self, axis: str) -> int:
-        """The longest side that a tile needs along M or N: the narrow dimension's size, if this axis is that."""
+        """Returns the longest side that a tile needs along M or N, which is short along the narrow dimension."""
         return self._sides[axis]
 
     @cached_property
@@ -80,7 +80,7 @@ class Work:
         return sides
 
     def misaligned(self) -> "Work":
-        """The same work, where no load can take more than one element."""
+        """Returns the same work for a call in which no load can take more than one element."""
         return self._with_operands(lambda operand: replace(operand, load_bytes=self.operand_bytes))
 
     def _with_operands(self, change: Callable[[Operand], Operand]) -> "Work":
@@ -107,7 +107,7 @@ class Work:
 
     @cached_property
     def bytes(self) -> float:
-        """The least that must cross the memory bus."""
+        """At least this many bytes must cross the memory bus."""
         rows = max(sum(self.m * loop.k * loop.lhs.bytes for loop in part.loops) for part in self.sections)
         weights = ((p.n * loop.k, rhs) for p in self.sections for loop in p.loops for rhs in loop.rhs)
         columns = sum(size * rhs.bytes * (1 if rhs.shared else self.batch) for size, rhs in weights)
@@ -116,28 +116,28 @@ class Work:
 
     @property
     def row_bytes(self) -> float:
-        """What all the sections read and write for one row."""
+        """All the sections together read and write this many bytes for one row."""
         return sum(
             part.n * part.traffic + sum(loop.k * loop.lhs.bytes for loop in part.loops) for part in self.sections
         )
 
 
 def arithmetic(program: Program, axes: str) -> int:
-    """Instructions for each element of a tile over `axes`. Values along one axis cost next to nothing."""
+    """Counts the instructions for each element of a tile over `axes`. Values along one axis cost next to nothing."""
     varying = (op for op, own in zip(program, axes_of(program), strict=True) if own >= set(axes))
     return sum(cost_of(op.kind) for op in varying)
 
 
 def share(memory: Memory, axes: str) -> float:
-    """How many elements are read for each element of a tile: less than one if broadcast or repeated."""
+    """Returns how many elements are read for each element of a tile: less than one if broadcast or repeated."""
     if memory.tiles or memory.gather:
         return 1
-    steps = [[t.subaxis.step for t in memory.access.along(axis)] for axis in axes]
-    return math.prod(1 / min(typical(step, 1) for step in each) if each else 0 for each in steps)
+    steps = [[typical(term.subaxis.step, 1) for term in memory.access.along(axis)] for axis in axes]
+    return math.prod(1 / min(along_axis) if along_axis else 0 for along_axis in steps)
 
 
 def only_reduces(region: Region) -> bool:
-    """Whether some product of the region reaches memory only as the results of reductions."""
+    """Says whether some product of the region reaches memory only as the results of reductions."""
     return bool(region.carried) or any(
         any(op.reduction for op in section.epilogue) and all(share(store.memory, "mn") < 1 for store in section.stores)
         for section in region.sections
@@ -145,7 +145,7 @@ def only_reduces(region: Region) -> bool:
 
 
 def traffic(program: Program, axes: str) -> list[tuple[Op, Memory, float]]:
-    """Each load, and the bytes that it reads for each element of a tile.
+    """Lists each load, with the bytes that it reads for each element of a tile.
 
     A gather reads no more than its table: 32 scales for each column, if `g_idx` picks them along a K of 4,096.
     """
@@ -162,7 +162,7 @@ def traffic(program: Program, axes: str) -> list[tuple[Op, Memory, float]]:
 
 
 def _table_share(size: Size, positions: int, program: Program) -> float:
-    """A table's entries for each position. A dynamic table is taken to be for groups, unless it is an axis long."""
+    """Returns a table's entries per position. A dynamic table is taken to be for groups, unless it is an axis long."""
     terms = (term for op in program if op.memory for term in op.memory.access.terms)
     is_an_axis = any(term.subaxis.step * term.subaxis.extent == size for term in terms)
     return min(typical(size, positions if is_an_axis else max(positions // guesses.GROUP, 1)) / positions, 1)
@@ -186,7 +186,7 @@ def operand_of(program: Program, axes: str) -> Operand:
     found = traffic(program, axes)
     if not found:
         return Operand(0, 16, True, arithmetic(program, axes), True, False)
-    op, memory, _ = max(found, key=lambda each: each[2])
+    op, memory, _ = max(found, key=lambda load: load[2])
     access = memory.access
     if terms := access.along("k"):
         access = access.coarse("k", min(typical(term.subaxis.step, 1) for term in terms))
@@ -214,7 +214,7 @@ def _section(section: Section, n: int, k: int) -> SectionWork:
     reductions = sum(op.kind == "reduce" for op in section.epilogue)
     # What is written once for each run is a little traffic, and no tile.
     partials = [(op, memory) for op, memory in stored if reductions and share(memory, "mn") < 1]
-    stored = [each for each in stored if each not in partials]
+    stored = [store for store in stored if store not in partials]
     if any(op.reduction and op.reduction.extent is None for op in section.epilogue):
         stored = []  # a carried state is written once, after many tiles
         reductions = 2  # it takes a maximum, and then a second pass over the tile

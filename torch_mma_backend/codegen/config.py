@@ -66,39 +66,47 @@ class Config:
     waves_per_eu: int = 0  # AMD: the occupancy that the register allocator aims for; 0 leaves it free
 
     def but(self, **changes: Any) -> Self:
-        """As `dataclasses.replace`, in a fifth of its time, since a search makes thousands."""
+        """Returns a changed copy, five times as fast as `dataclasses.replace`, since a search makes thousands."""
         changed = object.__new__(type(self))
         vars(changed).update(vars(self), **changes)
         return changed
+
+    @property
+    def persistent(self) -> bool:
+        return self.scheduler is Scheduler.PERSISTENT
+
+    @property
+    def uses_tma(self) -> bool:
+        return self.loads is Loads.TMA
 
     # What the search asks
 
     @classmethod
     def refusal(cls, problem: Problem) -> Refusal | None:
-        """Why the family has no kernel for the problem."""
+        """Returns why the family has no kernel for the problem, or None if it has one."""
         return None
 
     @classmethod
     def configs(cls, problem: Problem) -> Iterable[Config]:
-        """The configs that are worth ranking, for a problem that the family doesn't refuse."""
+        """Yields the configs that are worth ranking, for a problem that the family doesn't refuse."""
         raise NotImplementedError
 
     def estimate(self, problem: Problem) -> Estimate:
         raise NotImplementedError
 
     def refinements(self, target: Target) -> Iterable[Config]:
-        """The variations that max-autotune times, since the cost model can't judge them."""
+        """Yields the variations that max-autotune times, since the cost model can't judge them."""
         return ()
 
     def is_valid(self, problem: Problem) -> bool:
-        """Whether a config from a tuning file is right for the problem."""
+        """Says whether a config from a tuning file is right for the problem."""
         plain = self.but(dependent_launch=False, warp_specialize=False, waves_per_eu=0)
         if self.refusal(problem) or self not in (plain, *plain.refinements(problem.target)):
             return False
         return plain.is_well_formed(problem) or plain in self.configs(problem)
 
     def is_well_formed(self, problem: Problem) -> bool:
-        """Whether it is right even if `configs` doesn't offer it, as for the winner of an earlier release."""
+        """Says whether the config is right even if `configs` doesn't offer it, as an older release's winner may be."""
         return False
 
     @property
@@ -108,13 +116,13 @@ class Config:
 
     @property
     def needs_alignment(self) -> bool:
-        """Whether a call may turn out unfit for it, and must then run its range's `unaligned` schedule."""
-        return self.loads is Loads.TMA
+        """A call that is misaligned for such a config must run its range's `unaligned` schedule instead."""
+        return self.uses_tma
 
     # What code generation asks
 
     def grid(self, context: Context) -> Index:
-        """The number of programs, as the host computes it."""
+        """Returns the number of programs, as an expression that the host evaluates."""
         raise NotImplementedError
 
     def emit(self, out: Emitter, first_program: Index) -> None:
@@ -126,13 +134,17 @@ class Config:
         return {}
 
     def weights_per_dot(self, section: Section) -> int:
-        """How many of the section's weights share the columns of a tile."""
+        """Returns how many of the section's weights share the columns of a tile."""
         return 1
 
     @property
     def subtiles(self) -> int:
-        """In how many parts, side by side, a tile runs its epilogue."""
+        """The epilogue runs in this many subtiles, which lie side by side along N."""
         return 1
+
+    @property
+    def weight_cache_hint(self) -> str | None:
+        return ".cg" if self.streams_weights else None
 
     @property
     def uses_wgmma(self) -> bool:
@@ -142,32 +154,31 @@ class Config:
 
     @classmethod
     def decisions(cls, problem: Problem) -> dict[str, str]:
-        """What the family adds to the reasons of a region's plan."""
+        """Returns the lines that the family adds to the reasons of a region's plan."""
         return {}
 
     def why(self, problem: Problem, cost: Cost, rivals: int) -> str:
-        """Why it is the best of so many candidates."""
+        """Says, for the report, why this config is the best of `rivals` candidates."""
         return (
             f"{cost.programs} tiles for {problem.target.units} units, {cost.padding:.0%} padding, bound by {cost.bound}"
         )
 
     @property
     def kind(self) -> str:
-        return "persistent" if self.scheduler is Scheduler.PERSISTENT else "tiled"
+        return "persistent" if self.persistent else "tiled"
 
     @property
     def traits(self) -> list[str]:
-        """The phrases that the family adds to a description."""
+        """These are the phrases that the family adds to the config's description."""
         return []
 
     def describe(self, *more: str) -> str:
-        is_persistent = self.scheduler is Scheduler.PERSISTENT
         phrases = {
             f"{self.kind} {'x'.join(map(str, self.tile))}, {self.warps} warps, {self.stages} stages": True,
             **dict.fromkeys(more, True),
             f"K split {self.split_k} ways": self.split_k > 1,
             **dict.fromkeys(self.traits, True),
-            f"loads: {self.loads}": is_persistent != (self.loads is Loads.TMA),
+            f"loads: {self.loads}": self.persistent != self.uses_tma,
             "dependent launch": self.dependent_launch,
             "warps specialised": self.warp_specialize,
             f"{self.waves_per_eu} waves per EU": self.waves_per_eu > 0,
@@ -181,27 +192,19 @@ class Config:
 
 @dataclass(frozen=True)
 class Context:
-    """What one kernel is built for. It never changes, so every stage sees the same facts."""
+    """A kernel is built for one region, config and target. They never change, so every stage sees the same facts."""
 
     region: Region
     config: Config
     target: Target
 
     @property
-    def persistent(self) -> bool:
-        return self.config.scheduler is Scheduler.PERSISTENT
-
-    @property
-    def uses_tma(self) -> bool:
-        return self.config.loads is Loads.TMA
-
-    @property
     def loads_tf32(self) -> bool:
-        """Whether TMA rounds f32 operands to tf32 as it loads them, which Triton can ask of it from 3.8."""
-        return self.config.tf32 and self.uses_tma and self.target.triton >= (3, 8)
+        """From Triton 3.8, TMA can round f32 operands to tf32 as it loads them."""
+        return self.config.tf32 and self.config.uses_tma and self.target.triton >= (3, 8)
 
     def columns(self, section: Section) -> int:
-        """How many of the section's columns a tile takes."""
+        """Returns how many of the section's columns a tile takes."""
         return self.config.tile[1] // self.config.weights_per_dot(section)
 
     @cached_property
@@ -210,5 +213,5 @@ class Context:
 
     @property
     def always_wide(self) -> bool:
-        """Whether offsets have 64 bits at every launch. TMA's have 32, so it leaves such launches to its fallback."""
-        return not self.uses_tma and any(map(is_static, self.large_offsets))
+        """Says whether offsets have 64 bits at every launch. TMA's have 32, so large launches run its fallback."""
+        return not self.config.uses_tma and any(map(is_static, self.large_offsets))

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
+from ..analysis.addressing import INT32_LIMIT
 from ..ir.region import Region
 from ..ir.sizes import bounds
 from ..targets import Target
 from .config import Config, Context
 from .kernel_ir import ops
 from .kernel_ir.builder import verify_kernel
-from .kernel_ir.nodes import INT, Block, Effect, Index, Var, reads, statements
+from .kernel_ir.nodes import INT, Block, Effect, Index, Var, read_in
 from .kernel_ir.printing import print_kernel
-from .lowering.emitter import WIDE, Emitter, greatest
+from .lowering.emitter import Emitter, greatest
 from .parameters import Guard, Parameter, Role, Within
 from .rewrites import REWRITES
 from .rewrites.hazards import must_avoid_ping_pong
@@ -49,13 +50,15 @@ class Kernel:
 
     @property
     def guards(self) -> tuple[Guard, ...]:
-        """What a launch must meet, or else run another kernel."""
+        """A launch must meet these conditions, or else run its fallback."""
         context = self.context
         found = [guard for parameter in self.parameters for guard in parameter.guards]
-        if context.uses_tma:
-            found += [Within(ops.size(each.k), least=1) for each in context.region.products if bounds(each.k)[0] <= 0]
+        if context.config.uses_tma:
+            depths = [product.k for product in context.region.products]
+            found += [Within(ops.size(k), least=1) for k in depths if bounds(k)[0] <= 0]
             if context.large_offsets:
-                found.append(Within(greatest([ops.size(each) for each in context.large_offsets]), limit=WIDE))
+                largest = greatest([ops.size(offset) for offset in context.large_offsets])
+                found.append(Within(largest, limit=INT32_LIMIT))
         return tuple(dict.fromkeys(found))
 
 
@@ -64,14 +67,14 @@ def build_kernel(name: str, region: Region, config: Config, target: Target) -> K
     programs = config.grid(context)
     limit = target.arch.platform.max_programs
     # Where the limit is that of a 32-bit index, there is no memory for so many tiles.
-    in_parts = limit < WIDE - 1 and not (isinstance(programs, int) and programs <= limit)
+    in_parts = limit < INT32_LIMIT - 1 and not (isinstance(programs, int) and programs <= limit)
     out = _lower(context, in_parts)
     body = out.block
     for rewrite in REWRITES:
         body = rewrite(body, context)
-    used = {name for statement in statements(body) for name in reads(statement)}
-    parameters = sorted((each for each in out.parameters.values() if each.name in used), key=_position)
-    verify_kernel(body, (each.var for each in parameters))
+    used = read_in(body)
+    parameters = sorted((parameter for parameter in out.parameters.values() if parameter.name in used), key=_position)
+    verify_kernel(body, (parameter.var for parameter in parameters))
     return Kernel(name, context, tuple(parameters), body, programs, in_parts)
 
 
@@ -79,8 +82,8 @@ def _lower(context: Context, in_parts: bool) -> Emitter:
     out = Emitter(context)
     if context.config.dependent_launch:
         out.add(Effect(ops.call("tl.extra.cuda.gdc_wait")))
-    if context.large_offsets and not (context.always_wide or context.uses_tma):
-        out.choose_index_type_at_launch([ops.size(each) for each in context.large_offsets])
+    if context.large_offsets and not (context.always_wide or context.config.uses_tma):
+        out.choose_index_type_at_launch([ops.size(size) for size in context.large_offsets])
     for symbol in context.region.index_symbols if out.index_type else ():
         var = Var(symbol.name, INT)
         out.update(var, ops.call("tl.cast", var, out.index_type, gives=INT))

@@ -24,12 +24,12 @@ _EXAMPLE_SIZE = 16
 
 
 def link(region: Region, header: str, launches: Sequence[Launch], ranges: Mapping[Limits, str]) -> str:
-    """The source of a file that defines `run`, which takes the region's inputs, outputs and symbols.
+    """Returns the source of a file that defines `run`, which takes the region's inputs, outputs and symbols.
 
     `ranges` names the launch for each range of sizes.
     """
     kernels = [kernel for launch in launches for kernel in launch.kernels]
-    used = {each for kernel in kernels for each in _outside_names(kernel)}
+    used = {name for kernel in kernels for name in _outside_names(kernel)}
     functions = [
         *(source for helper, source in _HELPERS.items() if helper in used),
         *(kernel.source for kernel in kernels),
@@ -42,24 +42,21 @@ def link(region: Region, header: str, launches: Sequence[Launch], ranges: Mappin
 
 
 def _outside_names(kernel: Kernel) -> set[str]:
-    """The helpers and the modules that a kernel and its launch call on."""
+    """Returns the helpers and the modules that a kernel and its launch call on."""
     values = [*map(operands, statements(kernel.body)), *(parameter.argument for parameter in kernel.parameters)]
-    names = (
-        each.function if isinstance(each, Call) else each.name
-        for each in walk(values)
-        if isinstance(each, Call | Global)
-    )
+    names = [value.function for value in walk(values) if isinstance(value, Call)]
+    names += [value.name for value in walk(values) if isinstance(value, Global)]
     return {name.partition(".")[0] for name in names}
 
 
 def _read_helpers() -> dict[str, str]:
-    """The source of each function of `helpers.py`. None of them calls another."""
+    """Returns the source of each function of `helpers.py`. None of them calls another."""
     source = Path(__file__).with_name("helpers.py").read_text(encoding="utf-8")
     lines, functions = source.splitlines(keepends=True), ast.parse(source).body
     return {
-        each.name: "".join(lines[each.decorator_list[0].lineno - 1 : each.end_lineno])
-        for each in functions
-        if isinstance(each, ast.FunctionDef)
+        function.name: "".join(lines[function.decorator_list[0].lineno - 1 : function.end_lineno])
+        for function in functions
+        if isinstance(function, ast.FunctionDef)
     }
 
 
@@ -80,7 +77,7 @@ def print_dispatcher(region: Region, ranges: Mapping[Limits, str]) -> str:
     lines = []
     if empty := [f"{_size(size)} == 0" for size in (region.batch, region.m, region.n) if bounds(size)[0] <= 0]:
         lines += [f"if {' or '.join(empty)}:", "    return"]
-    lines += _apart(region)
+    lines += _copies_of_overlapping_inputs(region)
     for axis in dict.fromkeys(axis for limits in ranges for axis, _ in limits):
         lines.append(f"{axis} = {_size(getattr(region, axis))}")
     for limits, launch in ranges.items():
@@ -89,7 +86,7 @@ def print_dispatcher(region: Region, ranges: Mapping[Limits, str]) -> str:
     return _function("run", _arguments(region), lines)
 
 
-def _apart(region: Region) -> Iterator[str]:
+def _copies_of_overlapping_inputs(region: Region) -> Iterator[str]:
     """Copies each input that overlaps an output which is written in place. Only a call can show that it does."""
     for output in (buffer for buffer in region.outputs if buffer.mutated):
         yield f"written = {output.name}.data_ptr()"
@@ -101,7 +98,7 @@ def _apart(region: Region) -> Iterator[str]:
 
 
 def print_example(region: Region) -> str:
-    """Makes the file a script."""
+    """Prints `example` and a main block, so that the file also runs as a script."""
     lines = ['"""Arguments for `run`, with random inputs."""']
     lines += [f"{symbol} = {typical(symbol, _EXAMPLE_SIZE * symbol.multiple_of)}" for symbol in region.example_symbols]
     for buffer in region.buffers:
@@ -119,7 +116,7 @@ def _function(name: str, parameters: str, lines: list[str]) -> str:
 
 
 def _arguments(region: Region) -> str:
-    """What every host function takes: inputs, outputs, then symbols."""
+    """Lists what every host function takes: inputs, outputs, then symbols."""
     return ", ".join([*(buffer.name for buffer in region.buffers), *(symbol.name for symbol in region.symbols)])
 
 
@@ -150,18 +147,15 @@ def _step(step: Step, launch: Launch) -> list[str]:
 
 
 def _kernel_launch(kernel: Kernel) -> list[str]:
-    if not kernel.in_parts:
-        return _kernel_call(kernel, text(kernel.programs))
-    first = FIRST_PROGRAM.name
-    limit = kernel.context.target.arch.platform.max_programs
-    call = _kernel_call(kernel, f"min(programs - {first}, {limit})")
-    return [f"programs = {text(kernel.programs)}", f"for {first} in range(0, programs, {limit}):", *indented(call)]
-
-
-def _kernel_call(kernel: Kernel, programs: str) -> list[str]:
     passed = [text(parameter.argument) for parameter in kernel.parameters]
     passed += [f"{option}={value!r}" for option, value in kernel.options.items()]
-    return [f"{kernel.name}[({programs},)](", *(f"    {argument}," for argument in passed), ")"]
+    arguments = [*(f"    {argument}," for argument in passed), ")"]
+    if not kernel.in_parts:
+        return [f"{kernel.name}[({text(kernel.programs)},)](", *arguments]
+    first = FIRST_PROGRAM.name
+    limit = kernel.context.target.arch.platform.max_programs
+    call = [f"{kernel.name}[(min(programs - {first}, {limit}),)](", *arguments]
+    return [f"programs = {text(kernel.programs)}", f"for {first} in range(0, programs, {limit}):", *indented(call)]
 
 
 def _library_call(call: LibraryCall, like: str) -> str:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from ..ir.dtype import DType
-from ..ir.region import Buffer, Region
+from ..ir.region import Region
 from ..ir.sizes import Size, is_static, monomials, symbols_of
 from ..targets import Target
 from .kernel_ir import ops
-from .kernel_ir.nodes import INT, Expr, Index, Type, Var
+from .kernel_ir.nodes import INT, Index, Type, Var
 
 
 class Role(StrEnum):
@@ -62,29 +62,20 @@ class Parameter:
         return self.var.name
 
 
-def tensor_var(buffer: Buffer) -> Var:
-    wide = DType.F64 if buffer.dtype.is_float else DType.I64
-    return Var(buffer.name, Type(wide) if buffer.on_host else Type(buffer.dtype, kind="pointer"))
-
-
 def scalar_var(region: Region, size: Size) -> Var:
-    """A symbolic size that a program computes with."""
+    """Returns the parameter that carries a symbolic size which a pointwise program computes with."""
     return Var(f"scalar{region.scalars.index(size)}", Type(DType.I64))
 
 
-def address(tensor: Expr) -> Expr:
-    """On the host."""
-    return ops.call(".data_ptr", tensor, gives=INT)
-
-
 def region_parameters(region: Region, target: Target) -> list[Parameter]:
-    """All that a kernel of the region might take. It keeps those that it reads."""
+    """Returns every parameter that a kernel of the region might take. The kernel keeps those that it reads."""
     found = []
     for buffer in region.buffers:
-        var = tensor_var(buffer)
         if buffer.on_host:
+            var = Var(buffer.name, Type(DType.F64 if buffer.dtype.is_float else DType.I64))
             found.append(Parameter(var, Role.SCALAR, var.dtype.signature, ops.call(".item", var)))
         else:
+            var = Var(buffer.name, Type(buffer.dtype, kind="pointer"))
             dtype = DType.U8 if buffer.dtype.is_fp8 and not target.arch.converts(buffer.dtype) else buffer.dtype
             found.append(Parameter(var, Role.POINTER, f"*{dtype.signature}", var))
     strides = symbols_of(_doubtful_alignments(region))
@@ -95,7 +86,7 @@ def region_parameters(region: Region, target: Target) -> list[Parameter]:
 
 
 def _doubtful_alignments(region: Region) -> list[Size]:
-    """The sizes that a vector load needs aligned, and that aren't provably."""
+    """Returns the symbolic sizes that a vector load needs aligned, and whose alignment Triton can't see."""
     doubtful = []
     for memory in region.memories():
         access = memory.access
@@ -104,10 +95,7 @@ def _doubtful_alignments(region: Region) -> list[Size]:
             if memory.gather:
                 sizes.append(memory.gather.stride)
             width = 16 // region.buffer(memory.tensor).dtype.bytes
-            doubtful += [size for size in sizes if not is_static(size) and not _shows_multiple(size, width)]
+            # Only a polynomial's coefficients tell Triton of a multiple.
+            dynamic = [size for size in sizes if not is_static(size)]
+            doubtful += [size for size in dynamic if any(coefficient % width for coefficient, _ in monomials(size))]
     return doubtful
-
-
-def _shows_multiple(size: Size, width: int) -> bool:
-    """Whether Triton can see the multiple, which only the coefficients tell it."""
-    return all(coefficient % width == 0 for coefficient, _ in monomials(size))

@@ -28,7 +28,7 @@ class StepRole(StrEnum):
 
 @dataclass(slots=True)
 class KernelStep:
-    """`suffix` tells it from the candidate's other kernels."""
+    """A step that launches one kernel. `suffix` tells that kernel from the candidate's others."""
 
     role: StepRole
     region: Region
@@ -118,6 +118,6 @@ class Launch:
 
     @property
     def guards(self) -> list[Guard]:
-        """What a call must meet. The allocator aligns a workspace, so that needs no guard."""
+        """A call must meet these conditions. The allocator aligns a workspace, so that needs no guard."""
         given = {Aligned(step.buffer.name) for step in self.steps if isinstance(step, Allocate)}
         return list(dict.fromkeys(guard for kernel in self.kernels for guard in kernel.guards if guard not in given))

@@ -24,7 +24,7 @@ class Request:
 
 
 def materialise(request: Request, target: Target) -> Encoding | None:
-    """None for full tiling where the target has no matrix instruction for the types."""
+    """Returns the request's encoding, or None for full tiling where the target has no instruction for the types."""
     selection = select(request.types, target)
     types = selection.lhs, selection.rhs, selection.accumulator
     if request.role == "weight":
@@ -34,7 +34,7 @@ def materialise(request: Request, target: Target) -> Encoding | None:
 
 
 def packing_pays(dtype: DType, n: Size, k: Size, target: Target) -> str | None:
-    """Why `auto` packs a frozen weight of this type and size, if it does."""
+    """Returns why `auto` packs a frozen weight of this type and size, or None if it doesn't."""
     if target.arch.platform.packed_weights_coalesce:
         return "on AMD each wave then loads one contiguous run"
     if dtype.bits <= 8:

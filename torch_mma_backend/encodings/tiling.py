@@ -36,7 +36,7 @@ class Tiling:
 
 
 def full_tiling(target: Target, a: DType, b: DType, c: DType, narrow: NarrowSide | None) -> Tiling | None:
-    """Encodings of both inputs and the accumulator, or None if no instruction has exactly these types.
+    """Returns the encodings of both inputs and the accumulator, or None if no instruction has exactly these types.
 
     `narrow` is the narrow dimension and its size, rounded up to a power of two.
     """
@@ -49,7 +49,7 @@ def full_tiling(target: Target, a: DType, b: DType, c: DType, narrow: NarrowSide
 
 
 def weight_encoding(target: Target, a: DType, b: DType, c: DType, bits: int = 0) -> Encoding:
-    """The right operand's one layout for every number of rows.
+    """Returns the right operand's one layout for every number of rows.
 
     A tile is 16 columns by as much of K as one load of each lane brings, so a kernel of any tile size can
     read whole tiles, each as one contiguous run. A quantised weight has `bits` for each value; its tiles count
@@ -70,7 +70,7 @@ def weight_encoding(target: Target, a: DType, b: DType, c: DType, bits: int = 0)
 
 
 def lane_run(target: Target, a: DType, b: DType, c: DType, role: str, stored: DType) -> tuple[int, int]:
-    """How many lanes take turns through a packed tile's memory, and how many elements each takes at a turn."""
+    """Returns how many lanes take turns through a packed tile's memory, and how many elements each takes at a turn."""
     intrinsic, arch = _choose(target.arch, a, b, c), target.arch
     if intrinsic is None or intrinsic.layouts is None:
         return arch.warp_size, arch.load_bits // stored.bits
@@ -102,7 +102,7 @@ def swizzled_tiling(arch: Architecture, intrinsic: Intrinsic, narrow: NarrowSide
 
 
 def _choose(arch: Architecture, a: DType, b: DType, c: DType) -> Intrinsic | None:
-    """The deepest single-block instruction, the last on ties; wgmma or tcgen05 where they take the types."""
+    """Chooses the deepest single-block instruction, the last on ties, or wgmma or tcgen05 if they take the types."""
     options = [i for i in reversed(arch.reachable(a, b)) if i.c is c and i.blocks == 1]
     return max(options, key=lambda i: (not i.opcode.in_registers, i.k), default=None)
 
@@ -173,7 +173,7 @@ def _factors(axis: Axis, leads: bool) -> list[_Factor]:
 
 
 def _reduced(axis: Axis, count: int) -> list[_Factor]:
-    """The K axis. mma.sync gives a lane two separate runs of it, which are interleaved too."""
+    """Returns the factors of the K axis. mma.sync gives a lane two separate runs of it, which are interleaved too."""
     return [
         _Factor(count, _Level.INTRINSIC_K),
         _Factor(axis.outer, _Level.INTRINSIC_K),
@@ -183,7 +183,7 @@ def _reduced(axis: Axis, count: int) -> list[_Factor]:
 
 
 def _cut(axis: Axis, accumulator: Axis) -> list[_Factor]:
-    """An input's M or N axis, its lanes cut like the accumulator's, so that both reorder rows alike."""
+    """Cuts the lanes of an input's M or N axis like the accumulator's, so that both reorder rows alike."""
     inner = accumulator.thread * accumulator.element
     return [
         _Factor(axis.outer, _Level.OUTER),
@@ -209,7 +209,7 @@ def _plain(rows: int, columns: int, dims: tuple[int, int]) -> Encoding:
 
 
 def _plain_tiling(arch: Architecture, like: Intrinsic, narrow: NarrowSide | None) -> Tiling:
-    """K-contiguous tiles. One of under 64 rows goes to mma.sync, or for fp8, which that lacks, keeps 64."""
+    """Chooses K-contiguous tiles. One of under 64 rows goes to mma.sync, or keeps 64 for fp8, which that lacks."""
     options = [i for i in arch.reachable(like.a, like.b) if i.c is like.c]
     sides = {"m": PLAIN_SIDE, "n": PLAIN_SIDE}
     if narrow is not None:

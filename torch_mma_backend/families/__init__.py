@@ -28,7 +28,7 @@ def families_for(problem: Problem) -> list[type[Config]]:
 
 @lru_cache(maxsize=16)
 def configs_for(problem: Problem) -> tuple[Config, ...]:
-    """The configs that are worth ranking, from every family that can multiply the problem."""
+    """Returns the configs that are worth ranking, from every family that can multiply the problem."""
     if problem.batch_invariant:
         return () if Gemm.refusal(problem) else (Gemm.batch_invariant(problem),)
     return tuple(dict.fromkeys(config for family in families_for(problem) for config in family.configs(problem)))

@@ -22,7 +22,7 @@ class Pointwise(Config):
 
     @classmethod
     def of_elements(cls, elements: int, region: Region, rows: int, dependent_launch: bool = False) -> Self:
-        """Tiles of about so many elements. Small ones suit, since it is all traffic and has few elements to spread."""
+        """Chooses tiles of about so many elements. Small ones suit a kernel that is all traffic."""
         columns = min(_widest(region), elements // 4)
         rows = min(next_power_of_two(rows), elements // columns)
         tile = max(rows, region.tile_multiple("m")), max(columns, region.tile_multiple("n")), 1
@@ -30,7 +30,7 @@ class Pointwise(Config):
 
     @classmethod
     def of_whole_rows(cls, region: Region, rows: int, dependent_launch: bool) -> Self:
-        """Tiles for a norm, so that each row's statistics are taken once."""
+        """Chooses tiles of whole rows for a norm, so that each row's statistics are taken once."""
         least, most = _ROW_ELEMENTS
         columns = min(_widest(region), most)
         tile = min(next_power_of_two(rows), max(least // columns, 1)), columns, 1

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ..analysis.problem import LAUNCH, Cost, Resources
 from ..analysis.work import Work
-from ..codegen.config import Config, Loads, Scheduler
+from ..codegen.config import Config
 from ..ir.sizes import cdiv
 from ..targets import Intrinsic, Opcode, Target
 
@@ -43,7 +43,7 @@ def predict_grid(
     work: Work, program: ProgramWork, programs: int, moved: float, rate: float,
     config: Config, resources: Resources, target: Target,
 ) -> Cost:  # fmt: skip
-    """The time of so many programs, which between them move `moved` bytes over the memory bus and multiply at `rate`.
+    """Predicts the time of so many programs, which together move `moved` bytes of memory and multiply at `rate`.
 
     That is a launch, a first load's latency, and the longer of the busiest unit's time and the memory's.
     Take 16x4096x4096 in bf16 on an H100, with tiles of 16x32x256, 4 warps and 4 stages.
@@ -57,9 +57,8 @@ def predict_grid(
     """
     units = target.units
     platform = target.arch.platform
-    is_persistent = config.scheduler is Scheduler.PERSISTENT
     per_unit = cdiv(programs, units)  # the programs of the busiest unit
-    resident = 1 if is_persistent else max(min(resources.resident, per_unit), 1)
+    resident = 1 if config.persistent else max(min(resources.resident, per_unit), 1)
     waves = cdiv(per_unit, resident)
     ahead = max(config.stages - 1, 1)
 
@@ -83,7 +82,7 @@ def predict_grid(
     in_memory += _wave_seconds(rest, moved / max(programs, 1), in_flight, target)
 
     seconds = LAUNCH + platform.load_latency + max(on_unit, in_memory) + _OVERLAP_LOSS * min(on_unit, in_memory)
-    if not is_persistent:
+    if not config.persistent:
         seconds += platform.load_latency * (waves - 1) / resident  # each new program starts with an empty pipeline
     padding = 1 - work.flops / (program.flops * programs) if program.flops * programs else 0
     bound = "memory" if in_memory > on_unit else "compute" if multiplying > fetching else "L2"
@@ -91,7 +90,7 @@ def predict_grid(
 
 
 def _wave_seconds(programs: int, program_bytes: float, in_flight: float, target: Target) -> float:
-    """The memory's time for a wave. By Little's law, with too small a share of it `in_flight` the bus isn't full."""
+    """Returns the memory's time for a wave. By Little's law, the bus isn't full if too little of it is `in_flight`."""
     total = programs * program_bytes
     if not total:
         return 0
@@ -100,7 +99,7 @@ def _wave_seconds(programs: int, program_bytes: float, in_flight: float, target:
 
 
 def matrix_rate(work: Work, config: Config, intrinsic: Intrinsic | None, target: Target) -> float:
-    """The FLOP/s that the whole chip reaches in this config's K loop."""
+    """Returns the FLOP/s that the whole chip reaches in this config's K loop."""
     m, n, _ = config.tile
     lane_tile = m * n / config.warps / target.arch.warp_size
     if intrinsic is None:
@@ -111,12 +110,12 @@ def matrix_rate(work: Work, config: Config, intrinsic: Intrinsic | None, target:
         rate *= intrinsic.n / (intrinsic.n + 16) * (intrinsic.m / 128 if intrinsic.opcode is Opcode.TCGEN05 else 1)
         if work.promotes and target.arch.truncates_fp8_sums and config.tile[2] >= 256:
             rate *= 0.9  # it promotes its partial sum at every step, so no wgmma overlaps the next
-        return rate * (1 if config.loads is Loads.TMA else 0.88)
+        return rate * (1 if config.uses_tma else 0.88)
     if any(not other.opcode.in_registers for other in target.arch.reachable(intrinsic.a, intrinsic.b)):
         rate *= 0.6
     if intrinsic.opcode is Opcode.MFMA:
         # 32x32 reads half as many registers as 16x16, but on the chips of several XCDs it is limited by power.
         rate *= {4: 0.25, 32 if target.xcds > 1 else 16: 0.95}.get(intrinsic.m, 1)
-    if target.arch.has_tma and config.loads is not Loads.TMA:
+    if target.arch.has_tma and not config.uses_tma:
         rate *= 0.95
     return rate * lane_tile / (lane_tile + _FRAGMENT_READS)

@@ -26,12 +26,11 @@ class TopKMerge(Config):
     @classmethod
     def of(cls, region: Region, dependent_launch: bool) -> Self:
         """A tile holds all of a row's keys, so one sweep of one tile takes them."""
-        return cls(
-            (max(1024 // region.n, 1), region.n, 1), scheduler=Scheduler.SWEEP, dependent_launch=dependent_launch
-        )
+        tile = max(1024 // region.n, 1), region.n, 1
+        return cls(tile, scheduler=Scheduler.SWEEP, dependent_launch=dependent_launch)
 
     def emit(self, out: Emitter, first_program: Index) -> None:
-        top_k, _, _ = carried_over(out.context.region)
+        top_k, _, _ = carried_over(out.region)
         start, scalars = locate_lines(out, first_program)
 
         def sort(section: Section, frame: Frame, accumulators: Mapping[int, Expr]) -> None:
@@ -41,11 +40,11 @@ class TopKMerge(Config):
             results = [_unpacked(best, section.epilogue[store.value].dtype, top_k) for store in section.stores]
             store_results(out, start, scalars, results, top_k.count)
 
-        emit_tile(out, out.context.region.sections[0], TilePlace(start, 0, scalars), sort)
+        emit_tile(out, out.region.sections[0], TilePlace(start, 0, scalars), sort)
 
 
 def _unpacked(keys: Expr, dtype: DType, top_k: Reduction) -> Expr:
-    """The keys' values if `dtype` is a float, and else their positions."""
+    """Returns the keys' values if `dtype` is a float, and else their positions."""
     if not dtype.is_float:
         return binary("&", ops.call("~", keys, gives=keys.type), ops.Bits(0xFFFFFFFF))
     largest = top_k.combine is Combine.LARGEST

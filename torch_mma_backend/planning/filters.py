@@ -57,7 +57,7 @@ class Setting:
 
     @cached_property
     def has_tma(self) -> bool:
-        return any(kernel.uses_tma for kernel in self.kernels)
+        return any(kernel.config.uses_tma for kernel in self.kernels)
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def _keeps_fragments_apart(setting: Setting, kernel: GemmEstimate) -> bool:
 
 
 def _uses_tma_if_large(setting: Setting, kernel: GemmEstimate) -> bool:
-    return not (setting.is_large and setting.has_tma) or kernel.uses_tma or kernel.config.split_k > 1
+    return not (setting.is_large and setting.has_tma) or kernel.config.uses_tma or kernel.config.split_k > 1
 
 
 def _plays_ping_pong_if_large(setting: Setting, kernel: GemmEstimate) -> bool:

@@ -37,7 +37,7 @@ def test_operands_are_rounded_and_what_the_epilogue_loads_is_not(target, m, n):
     error = distance(got, F.linear(nearest(x).double(), nearest(w).double()) + residual)
     assert error < 5e-7
     if target == "sm_90" and m > 1000:
-        assert kernels[0].context.persistent
+        assert kernels[0].context.config.persistent
         assert ("round_to_tf32(" in kernels[0].source) == (triton_release() < (3, 8))
 
 

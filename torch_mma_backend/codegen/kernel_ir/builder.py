@@ -7,25 +7,8 @@ from contextlib import contextmanager
 from typing import Any, Literal, overload
 
 from ...ir.verify import MalformedIR
-from .nodes import (
-    OPAQUE,
-    Assign,
-    Block,
-    Expr,
-    For,
-    If,
-    Index,
-    Induction,
-    Statement,
-    Trap,
-    Type,
-    Var,
-    operands,
-    reads,
-    statements,
-    walk,
-    writes,
-)
+from . import nodes
+from .nodes import OPAQUE, Assign, Block, Expr, For, If, Index, Induction, Statement, Trap, Type, Var
 
 
 class Names:
@@ -34,7 +17,8 @@ class Names:
 
     @staticmethod
     def beside(block: Block) -> "Names":
-        return Names(name for each in statements(block) for name in (*reads(each), *writes(each)))
+        """Returns a source of names that the block doesn't use yet."""
+        return Names(nodes.read_in(block) | nodes.assigned_in(block))
 
     def fresh(self, stem: str) -> str:
         name, count = stem, 0
@@ -69,11 +53,11 @@ class KernelBuilder(Names):
     @overload
     def name(self, stem: str, value: Index) -> Index: ...
     def name(self, stem: str, value: Index) -> Index:
-        """As `let`, but a number or a variable stays as it is."""
+        """Assigns an expression to a new variable, but returns a number or a variable as it is."""
         return value if isinstance(value, int | Var) else self.let(stem, value)
 
     def unpack(self, value: Expr, /, **results: Type) -> tuple[Var, ...]:
-        """Variables for the results of a call that has several."""
+        """Assigns each result of a call to a new variable. The keywords give their names and types."""
         targets = tuple(self.var(stem, holds) for stem, holds in results.items())
         self.add(Assign(targets, value))
         return targets
@@ -91,7 +75,7 @@ class KernelBuilder(Names):
 
     @contextmanager
     def when(self, condition: Expr | None) -> Iterator[None]:
-        """With no condition, always."""
+        """Opens an `if`. With no condition, the statements run always."""
         if condition is None:
             yield
             return
@@ -102,16 +86,16 @@ class KernelBuilder(Names):
 
 def verify_kernel(body: Block, parameters: Iterable[Var]) -> None:
     """Checks what no single expression can: scopes, the types of carried values, and that lowering is complete."""
-    _verify(body, {each.name: each.type for each in parameters})
+    _verify(body, {parameter.name: parameter.type for parameter in parameters})
 
 
 def _verify(block: Block, visible: dict[str, Type]) -> None:
     for statement in block:
-        for each in walk(operands(statement)):
-            if isinstance(each, Induction) or isinstance(statement, Trap):
+        for value in nodes.walk(nodes.operands(statement)):
+            if isinstance(value, Induction) or isinstance(statement, Trap):
                 raise MalformedIR(f"A kernel still holds what its rewrites should have lowered: {statement}.")
-            if isinstance(each, Var) and visible.get(each.name) != each.type:
-                raise MalformedIR(f"A kernel reads {each.name} as {each.type}, where it is {visible.get(each.name)}.")
+            if isinstance(value, Var) and (known := visible.get(value.name)) != value.type:
+                raise MalformedIR(f"A kernel reads {value.name} as {value.type}, where it is {known}.")
         if isinstance(statement, For):
             _verify(statement.body, visible | {statement.counter.name: statement.counter.type})
         elif isinstance(statement, If):

@@ -162,24 +162,24 @@ TESTS = ("==", "!=", "<", "<=", ">", ">=")
 
 
 def broadcast(*shapes: Shape) -> Shape:
-    sides = [set(each) - {1} or {1} for each in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)]
-    if any(len(each) > 1 for each in sides):
+    sides = [set(lengths) - {1} or {1} for lengths in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)]
+    if any(len(lengths) > 1 for lengths in sides):
         raise MalformedIR(f"Tiles of shapes {shapes} don't broadcast.")
     return tuple(map(math.prod, reversed(sides)))
 
 
 def binary(sign: str, left: Expr | float, right: Expr | float) -> Expr:
     """A bare number takes the type of the value beside it. Integers widen, and floats must agree."""
-    types = [each.type for each in (left, right) if isinstance(each, Expr)] or [INT]
-    if len({each.dtype for each in types}) > 1 and any(each.dtype.is_float and each.kind == "value" for each in types):
+    types = [operand.type for operand in (left, right) if isinstance(operand, Expr)] or [INT]
+    if types[0].dtype is not types[-1].dtype and any(side.dtype.is_float and side.kind == "value" for side in types):
         raise MalformedIR(f"{sign} can't take {types[0]} and {types[1]}.")
-    leader = max(types, key=lambda each: (each.kind == "pointer", each.dtype.bits))
-    shape = broadcast(*(each.shape for each in types))
+    leader = max(types, key=lambda side: (side.kind == "pointer", side.dtype.bits))
+    shape = broadcast(*(side.shape for side in types))
     return Call(sign, (left, right), Type(DType.BOOL, shape) if sign in TESTS else replace(leader, shape=shape))
 
 
 def walk(value: Any) -> Iterator[Expr]:
-    """Every expression within a value."""
+    """Yields every expression within a value, which may also be a tuple or a list of them."""
     if isinstance(value, Expr):
         yield value
     match value:
@@ -188,20 +188,20 @@ def walk(value: Any) -> Iterator[Expr]:
         case Induction(first, step):
             yield from walk((first, step))
         case tuple() | list():
-            for each in value:
-                yield from walk(each)
+            for item in value:
+                yield from walk(item)
 
 
 def statements(block: Block) -> Iterator[Statement]:
-    """Every statement, those inside others too."""
-    for each in block:
-        yield each
-        if isinstance(each, For | If):
-            yield from statements(each.body)
+    """Yields every statement of the block, including those in loops and branches."""
+    for statement in block:
+        yield statement
+        if isinstance(statement, For | If):
+            yield from statements(statement.body)
 
 
 def operands(statement: Statement) -> Any:
-    """What a statement itself evaluates, without its body."""
+    """Returns what a statement itself evaluates, without its body."""
     match statement:
         case Assign(_, value) | Effect(value) | Trap(value) | If(value):
             return value
@@ -211,14 +211,14 @@ def operands(statement: Statement) -> Any:
 
 
 def calls(block: Block, *functions: str) -> Iterator[Call]:
-    """Every call of one of these functions, in any statement of the block."""
+    """Yields every call of one of these functions, in any statement of the block."""
     for value in walk([operands(statement) for statement in statements(block)]):
         if isinstance(value, Call) and value.function in functions:
             yield value
 
 
 def reads(statement: Statement) -> set[str]:
-    return {each.name for each in walk(operands(statement)) if isinstance(each, Var)}
+    return {value.name for value in walk(operands(statement)) if isinstance(value, Var)}
 
 
 def writes(statement: Statement) -> list[str]:
@@ -227,9 +227,24 @@ def writes(statement: Statement) -> list[str]:
     return [target.name for target in statement.targets] if isinstance(statement, Assign) else []
 
 
+def read_in(block: Block) -> set[str]:
+    return {name for statement in statements(block) for name in reads(statement)}
+
+
+def assigned_in(block: Block) -> set[str]:
+    return {name for statement in statements(block) for name in writes(statement)}
+
+
 def map_statements(block: Block, change: Callable[[Statement], Block]) -> Block:
     """Replace each statement by any number of others, the innermost first."""
     result: list[Statement] = []
-    for each in block:
-        result += change(replace(each, body=map_statements(each.body, change)) if isinstance(each, For | If) else each)
+    for statement in block:
+        if isinstance(statement, For | If):
+            statement = replace(statement, body=map_statements(statement.body, change))
+        result += change(statement)
     return tuple(result)
+
+
+def map_loops(block: Block, change: Callable[[For], Block]) -> Block:
+    """Replaces each loop by any number of statements, the innermost first."""
+    return map_statements(block, lambda statement: change(statement) if isinstance(statement, For) else (statement,))

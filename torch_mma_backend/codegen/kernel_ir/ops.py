@@ -17,12 +17,12 @@ class Bits(int):
 
 
 def call(function: str, *args: Any, gives: Type = OPAQUE, **keywords: Any) -> Expr:
-    """Keywords that are None are left out."""
+    """Builds a call whose result has the type `gives`. Keywords that are None are left out."""
     return Call(function, args, gives, tuple((name, value) for name, value in keywords.items() if value is not None))
 
 
 def size(value: Size) -> Index:
-    """A polynomial as index arithmetic: `2 * s0 * s1 + 5`."""
+    """Turns a symbolic size into index arithmetic, such as `2 * s0 * s1 + 5`."""
     if is_static(value):
         return value
     terms = sorted(
@@ -40,10 +40,10 @@ def size(value: Size) -> Index:
 
 
 def total(terms: Iterable[Index]) -> Index:
-    """A sum, with its constants gathered at the end."""
+    """Adds the terms, with their constants gathered at the end."""
     terms = list(terms)
-    variable = [each for each in terms if isinstance(each, Expr)]
-    constant = sum(each for each in terms if isinstance(each, int))
+    variable = [term for term in terms if isinstance(term, Expr)]
+    constant = sum(term for term in terms if isinstance(term, int))
     return reduce(Expr.__add__, variable) + constant if variable else constant
 
 
@@ -52,7 +52,7 @@ def count_tiles(extent: Index, tile: int) -> Index:
 
 
 def both(conditions: Iterable[Expr | None]) -> Expr | None:
-    present = [each for each in conditions if each is not None]
+    present = [condition for condition in conditions if condition is not None]
     return reduce(lambda left, right: binary("&", left, right), present) if present else None
 
 
@@ -85,10 +85,10 @@ def where(condition: Expr, then: Expr | float, otherwise: Expr | float) -> Expr:
 
 
 def place(vector: Expr, dim: int, rank: int) -> Expr:
-    """A vector as dimension `dim` of a tile: `vector[:, None]`."""
+    """Makes a vector the dimension `dim` of a tile, as `vector[:, None]` does."""
     (length,) = vector.shape
-    pattern = tuple(... if each == dim else None for each in range(rank))
-    shape = tuple(length if each == dim else 1 for each in range(rank))
+    pattern = tuple(... if axis == dim else None for axis in range(rank))
+    shape = tuple(length if axis == dim else 1 for axis in range(rank))
     return call("[]", vector, pattern, gives=replace(vector.type, shape=shape))
 
 
@@ -127,7 +127,7 @@ def repeat_to(value: Expr, shape: Shape) -> Expr:
 
 
 def fill(value: Expr, shape: Shape) -> Expr:
-    """A matrix of exactly this shape, by repeating and broadcasting."""
+    """Repeats and broadcasts a value to exactly this shape."""
     value = repeat_to(value, shape)
     _require(broadcast(value.shape, shape) == shape, f"{value.type} is larger than {shape}")
     return value if value.shape == shape else call("tl.broadcast_to", value, shape, gives=Type(value.dtype, shape))

@@ -20,11 +20,8 @@ _TESTS = {"==": ast.Eq, "!=": ast.NotEq, "<": ast.Lt, "<=": ast.LtE, ">": ast.Gt
 
 
 def print_kernel(name: str, parameters: Sequence[Parameter], body: Block) -> str:
-    return "\n".join(["@triton.jit", f"def {name}({', '.join(map(_declaration, parameters))}):", *_block(body), ""])
-
-
-def _declaration(parameter: Parameter) -> str:
-    return parameter.name + _ANNOTATIONS.get(parameter.type, "")
+    declared = ", ".join(parameter.name + _ANNOTATIONS.get(parameter.type, "") for parameter in parameters)
+    return "\n".join(["@triton.jit", f"def {name}({declared}):", *_block(body), ""])
 
 
 def _block(block: Block) -> list[str]:
@@ -67,10 +64,8 @@ def _syntax(value: Any) -> Any:
             return ast.Name(f"tl.{value.triton}")
         case Bits():
             return ast.Name(f"{value:#x}")
-        case str():
-            return (
-                ast.Name(f'"{value}"') if value.isprintable() and not {'"', "\\"} & set(value) else ast.Constant(value)
-            )
+        case str() if value.isprintable() and not {'"', "\\"} & set(value):
+            return ast.Name(f'"{value}"')
         case float() if not math.isfinite(value):
             return ast.Name(f'float("{value}")')
         case tuple():

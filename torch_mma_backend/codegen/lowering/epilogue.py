@@ -19,7 +19,7 @@ from .programs import Expansion
 def emit_epilogue(
     section: Section, frame: Frame, accumulators: Mapping[int, Expr], held: Mapping[int, Expr] | None = None
 ) -> Expansion:
-    """`held` are values that a chain has in registers."""
+    """Emits the epilogue and its stores. `held` has the values that a back-to-back GEMM keeps in registers."""
     program = section.epilogue
     given = {value: accumulators[index] for index, value in section.accumulator_values.items()} | dict(held or {})
     for value, op in enumerate(program):
@@ -63,11 +63,10 @@ def _stored_rows(memory: Memory, dtype: DType, frame: Frame, section: Section) -
 
 
 def _rows(memory: Memory, dtype: DType, frame: Frame) -> Matrix | None:
-    """An epilogue's tile that TMA can move: row-major, with rows of 16 bytes or more."""
-    context = frame.out.context
-    if not context.uses_tma or frame.spans["n"].size * dtype.bytes < 16:
+    """Returns an epilogue's tensor as a matrix if TMA can move it: row-major, with rows of 16 bytes or more."""
+    if not frame.out.config.uses_tma or frame.spans["n"].size * dtype.bytes < 16:
         return None
     matrix = as_matrix(memory, dtype, "mn")
-    if matrix is None or matrix.axes[-1] != "n" or is_too_small_for_tma(memory, dtype, context.target):
+    if matrix is None or matrix.axes[-1] != "n" or is_too_small_for_tma(memory, dtype, frame.out.target):
         return None
     return matrix

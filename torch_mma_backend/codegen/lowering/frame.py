@@ -27,7 +27,7 @@ class Span:
         return self.index.shape[0]
 
     def at(self, out: Emitter, places: Expr) -> "Span":
-        """Some of the positions of a span of m or n, by their places in it."""
+        """Returns the span of some of these positions, which `places` counts from the first."""
         index = out.let("n", self.first + places)
         return replace(self, index=index, mask=self.mask and out.let("n_mask", binary("<", index, self.end)))
 
@@ -58,7 +58,7 @@ class Frame:
         return ops.place(vector, list(self.spans).index(axis), len(self.spans))
 
     def coarse(self, axis: str, grain: int) -> "Frame":
-        """The same tile, counted in runs of `grain` positions along one axis: 128 of k are 64 bytes of nibbles."""
+        """Counts the same tile in runs of `grain` positions along one axis: 128 of k are 64 bytes of nibbles."""
         span = self.spans[axis]
         if grain == 1:
             return self
@@ -69,8 +69,10 @@ class Frame:
         return self.with_span(axis, Span(index, first, end, mask, moved, span.stride // grain))
 
     def cut(self, axis: str, width: int) -> list["Frame"]:
-        """A round of a K loop, as pieces of `width` positions."""
-        out, span, pieces = self.out, self.spans[axis], []
+        """Cuts a round of a K loop into pieces of `width` positions."""
+        out = self.out
+        span = self.spans[axis]
+        pieces = []
         for start in range(0, span.size, width):
             index = out.let(axis, span.first + start + out.arange(width))
             mask = span.mask and out.let(f"{axis}_mask", binary("<", index, span.end - span.moved))
@@ -79,12 +81,12 @@ class Frame:
         return pieces
 
     def is_overrun_by(self, subaxis: SubAxis) -> bool:
-        """Whether a tensor goes on past the end of this axis, as one that is padded with zeros does."""
+        """Says whether a tensor goes on past the end of this axis, as one that is padded with zeros does."""
         end = self.spans[subaxis.axis].end if subaxis.axis in self.spans else None
         return isinstance(end, int) and isinstance(subaxis.extent, int) and subaxis.extent > end
 
     def padded(self, axis: str, multiple: int) -> "Frame":
-        """The same tile over a tensor that is padded with zeros, so that masks change only per `multiple`."""
+        """Masks the tile only from the next `multiple` on, for a tensor that is padded with zeros up to there."""
         span = self.spans[axis]
         if not span.mask:
             return self
@@ -92,7 +94,7 @@ class Frame:
         return self.with_span(axis, replace(span, mask=binary("<", span.index, end - span.moved)))
 
     def offsets(self, access: Access, *, moving: bool = False) -> tuple[list[Index], list[Index]]:
-        """An offset's scalar terms and its vector terms. `moving` counts the K loop's progress in."""
+        """Returns an offset's scalar terms and its vector terms. `moving` adds how far the K loop has come."""
         scalars: list[Index] = []
         vectors: list[Index] = []
         for term in access.terms:
@@ -115,11 +117,16 @@ class Frame:
 
 
 def make_span(out: Emitter, axis: str, first: Index, size: int, end: Index, *, whole: bool) -> Span:
-    """`whole` says that the tile provably ends within the axis."""
+    """Emits the indices of `size` positions, and their mask unless `whole` says that they end within the axis."""
     index = out.let(axis, first + out.arange(size))
     return Span(index, first, end, None if whole else out.let(f"{axis}_mask", binary("<", index, end)))
 
 
-def split_columns(out: Emitter, tile: Expr) -> tuple[Expr, ...]:
-    half = Type(tile.dtype, (tile.shape[0], tile.shape[1] // 2))
-    return out.unpack(ops.call("split_columns", tile), left=half, right=half)
+def split_columns(out: Emitter, tile: Expr, parts: int = 2) -> list[Expr]:
+    """Splits a tile into a power of two of equal parts, from left to right."""
+    pieces = [tile]
+    while len(pieces) < parts:
+        half = Type(tile.dtype, (tile.shape[0], pieces[0].shape[1] // 2))
+        halves = (out.unpack(ops.call("split_columns", piece), left=half, right=half) for piece in pieces)
+        pieces = [piece for pair in halves for piece in pair]
+    return pieces

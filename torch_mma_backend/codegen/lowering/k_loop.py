@@ -23,10 +23,10 @@ KRange = tuple[Index, Index]
 @contextmanager
 def k_loop(frame: Frame, k: Size, k_range: KRange | None, **hints: int) -> Iterator[Frame]:
     """Opens the loop over this program's share of K, and yields the frame of one round."""
-    out, depth = frame.out, frame.out.context.config.tile[2]
+    out, depth = frame.out, frame.out.config.tile[2]
     start, end, length, whole = share_of_k(frame, k, k_range)
     index, counter = out.let("k", start + out.arange(depth)), out.var("k0", INT)
-    if out.context.config.uses_wgmma and _may_be_empty(k, k_range, out.context):
+    if out.config.uses_wgmma and _may_be_empty(k, k_range, out.context):
         # Where the loop might not run, ptxas waits after every wgmma. So it runs a round that is all masked.
         length, whole = out.name("k_length", ops.call("tl.maximum", length, 1, gives=INT)), False
     elif not isinstance(length, int) and not _may_be_empty(k, k_range, out.context):
@@ -40,25 +40,25 @@ def k_loop(frame: Frame, k: Size, k_range: KRange | None, **hints: int) -> Itera
 
 
 def _is_short_of_registers(context: Context) -> bool:
-    """On AMD, half of the 256 registers that each lane of 8 warps can have hold sums."""
+    """Says whether an AMD kernel's sums take half of the 256 registers that each lane of 8 warps can have."""
     columns = max(section.accumulators * context.columns(section) for section in context.region.sections)
     return context.config.mfma_size > 0 and context.config.tile[0] * columns >= 256 * 256
 
 
 def _may_be_empty(k: Size, k_range: KRange | None, context: Context) -> bool:
-    """A group may have no rows. Of 33 rounds split 8 ways, each split takes 5, which leaves none for the last."""
+    """Says whether a K loop may run no round, as for an empty group, or the last of 8 splits of 33 rounds."""
     depth, splits = context.config.tile[2], context.config.split_k
     if k_range:
         return True
     if splits > 1:
         return not is_static(k) or (splits - 1) * cdiv(k, depth * splits) * depth >= k
-    return not context.uses_tma and bounds(k)[0] <= 0  # under TMA, the launch checks K
+    return not context.config.uses_tma and bounds(k)[0] <= 0  # under TMA, the launch checks K
 
 
 def share_of_k(frame: Frame, k: Size, k_range: KRange | None) -> tuple[Index, Index, Index, bool]:
-    """Its start, its end and its length, and whether that is whole tiles."""
-    out, config, end = frame.out, frame.out.context.config, ops.size(k)
-    depth, splits = config.tile[2], config.split_k
+    """Returns the start, the end and the length of this program's share of K, and whether that is whole tiles."""
+    out, end = frame.out, ops.size(k)
+    depth, splits = out.config.tile[2], out.config.split_k
     if k_range:
         return *k_range, k_range[1] - k_range[0], False
     if splits == 1:
@@ -71,24 +71,25 @@ def share_of_k(frame: Frame, k: Size, k_range: KRange | None) -> tuple[Index, In
 
 
 def load_operand(program: Program, frame: Frame) -> Expr:
-    """The frame's tile of an operand, with zeros past the end of K."""
-    return (_load_by_tma if frame.out.context.uses_tma else _load_by_pointers)(program, frame)
+    """Loads the frame's tile of an operand, with zeros past the end of K.
 
-
-def _load_by_pointers(program: Program, frame: Frame) -> Expr:
-    """Takes any operand: a tensor of any strides, packed tiles, a gather, or a prologue over those."""
-    context = frame.out.context
-    last = len(program) - 1
+    Through pointers it may be a tensor of any strides, packed tiles, a gather, or a prologue over those.
+    """
+    if frame.out.config.uses_tma:
+        return _load_by_tma(program, frame)
     is_weight = "n" in frame.spans
-    cache = ".cg" if is_weight and context.config.streams_weights else None
-    shape = frame.coarse("k", 2 if context.region.types.lhs is DType.E2M1 else 1).shape
-    tile = ops.fill(Expansion(program, frame, [last], cache=cache).value(last), shape)
+    cache = frame.out.config.weight_cache_hint if is_weight else None
+    shape = frame.coarse("k", 2 if frame.out.region.types.lhs is DType.E2M1 else 1).shape
+    tile = ops.fill(Expansion(program, frame, cache=cache).value(len(program) - 1), shape)
     if plain(program):
         return tile
-    if mask := frame.mask("k"):
-        # A prologue may turn the zeros of masked lanes into something else.
-        tile = ops.where(mask, tile, ops.zeros((1, 1), tile.dtype))
-    return frame.out.let("b_operand" if is_weight else "a_operand", tile)
+    return frame.out.let("b_operand" if is_weight else "a_operand", zeros_past_k(tile, frame))
+
+
+def zeros_past_k(tile: Expr, frame: Frame) -> Expr:
+    """Clears a computed operand's masked lanes, since a prologue may have turned their zeros into anything."""
+    mask = frame.mask("k")
+    return ops.where(mask, tile, ops.zeros((1, 1), tile.dtype)) if mask else tile
 
 
 def _load_by_tma(program: Program, frame: Frame) -> Expr:
@@ -102,8 +103,9 @@ def _load_by_tma(program: Program, frame: Frame) -> Expr:
 
 
 def load_scales(program: Program, frame: Frame, scaling: Scaling) -> Expr:
-    """A scale for each block of the tile's K. One that all the tile's rows or columns share is loaded once."""
-    (load,), (axis,) = program, set(frame.spans) - {"k"}
+    """Loads a scale for each block of the tile's K. One that all the tile's rows or columns share is loaded once."""
+    (load,) = program
+    (axis,) = set(frame.spans) - {"k"}
     assert load.memory
     access, side = load.memory.access, frame.spans[axis].size
     if scaling is Scaling.BLOCK and all(term.subaxis.step >= side for term in access.along(axis)):

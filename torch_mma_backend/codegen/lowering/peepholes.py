@@ -23,21 +23,17 @@ _PARITY = Memory("", Access((Term(SubAxis("k", 1, 2, leading=False), 1),)))
 
 
 def cheaper(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
-    rules = (
-        e4m3_by_its_bits,
-        truncate_exact_bf16,
-        truncate_scaled_bf16,
-        codes_into_mantissas,
-        stay_in_16_bits,
-        interleave_halves,
-    )
+    """Returns what the first rule that applies makes of a value, or None."""
+    rules = [interleave_halves]
+    if program[value].kind == "cast":
+        rules = [e4m3_by_its_bits, truncate_exact_bf16, truncate_scaled_bf16, codes_into_mantissas, stay_in_16_bits]
     return next(filter(None, (rule(value, program, values, frame) for rule in rules)), None)
 
 
 def at_one_grain(values: Sequence[Expr]) -> list[Expr]:
-    """Each repeated to the finest grain among them, so that they broadcast."""
-    finest = tuple(map(max, zip(*(each.shape for each in values if each.shape), strict=True)))
-    return [ops.repeat_to(each, finest) for each in values]
+    """Repeats each value to the finest grain among them, so that they broadcast."""
+    finest = tuple(map(max, zip(*(value.shape for value in values if value.shape), strict=True)))
+    return [ops.repeat_to(value, finest) for value in values]
 
 
 def e4m3_to_f32(codes: Expr) -> Expr:
@@ -46,8 +42,8 @@ def e4m3_to_f32(codes: Expr) -> Expr:
 
 def e4m3_by_its_bits(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
     """Where a chip has no instruction for E4M3, Triton's own conversion takes over 25 for each value."""
-    op, arch = program[value], frame.out.context.target.arch
-    if op.kind != "cast" or program[op.args[0]].dtype is not DType.E4M3 or arch.reachable(DType.E4M3, DType.E4M3):
+    op, arch = program[value], frame.out.target.arch
+    if program[op.args[0]].dtype is not DType.E4M3 or arch.reachable(DType.E4M3, DType.E4M3):
         return None
     exact = e4m3_to_f32(values[op.args[0]])
     if op.dtype in UNIT_BIT:
@@ -58,9 +54,9 @@ def e4m3_by_its_bits(value: int, program: Program, values: Values, frame: Frame)
 def truncate_exact_bf16(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
     """A number that bf16 holds exactly needs no rounding, which takes seven instructions on some chips."""
     op = program[value]
-    if op.kind != "cast" or op.dtype is not DType.BF16:
+    if op.dtype is not DType.BF16:
         return None
-    is_slow_code = whole_range(program, value) and not frame.out.context.target.arch.rounds_bf16
+    is_slow_code = whole_range(program, value) and not frame.out.target.arch.rounds_bf16
     if not (program[op.args[0]].dtype.is_fp8 or is_slow_code):
         return None
     return ops.cast(ops.cast(values[op.args[0]], DType.F32), DType.BF16, fp_downcast_rounding="rtz")
@@ -69,7 +65,7 @@ def truncate_exact_bf16(value: int, program: Program, values: Values, frame: Fra
 def truncate_scaled_bf16(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
     """A bf16 times a power of two needs no rounding either, and a code need not be a bf16 first."""
     op = program[value]
-    if op.kind != "cast" or op.dtype is not DType.BF16 or frame.out.context.target.arch.has_packed_bf16:
+    if op.dtype is not DType.BF16 or frame.out.target.arch.has_packed_bf16:
         return None
     product = program[op.args[0]]
     if product.kind != "mul" or not is_power_of_two(program, product.args[1]):
@@ -87,7 +83,7 @@ def truncate_scaled_bf16(value: int, program: Program, values: Values, frame: Fr
 def codes_into_mantissas(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
     """In f16, the bits `0x6400 + code` are the number `1024 + code`. An addition and a subtraction convert it."""
     op = program[value]
-    if op.kind != "cast" or op.dtype not in UNIT_BIT or (codes := whole_range(program, value)) is None:
+    if op.dtype not in UNIT_BIT or (codes := whole_range(program, value)) is None:
         return None
     (source,) = op.args
     while program[source].kind == "cast" and program[source].dtype.is_float:
@@ -102,21 +98,19 @@ def codes_into_mantissas(value: int, program: Program, values: Values, frame: Fr
 def stay_in_16_bits(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
     """Adding or multiplying 16-bit floats in f32 and rounding gives what their own instructions give."""
     op = program[value]
-    if op.kind != "cast" or op.dtype not in UNIT_BIT:
-        return None
     wide = program[op.args[0]]
-    if wide.kind not in ("add", "sub", "mul") or wide.dtype is not DType.F32:
+    if op.dtype not in UNIT_BIT or wide.kind not in ("add", "sub", "mul") or wide.dtype is not DType.F32:
         return None
     left, right = (program[arg] for arg in wide.args)
-    narrow = [values[each.args[0]] for each in (left, right) if each.kind == "cast"]
-    if left.kind != "cast" or any(each.dtype is not op.dtype for each in narrow):
+    narrow = [values[side.args[0]] for side in (left, right) if side.kind == "cast"]
+    if left.kind != "cast" or any(operand.dtype is not op.dtype for operand in narrow):
         return None
     if right.kind == "cast":
         return binary(OPERATORS[wide.kind].triton, *at_one_grain(narrow))
-    is_small = right.kind == "constant" and whole_range(program, wide.args[1]) and abs(number(right)) <= 256
-    is_exact = is_small or (
-        right.kind == "constant" and op.dtype is DType.BF16 and is_power_of_two(program, wide.args[1])
-    )
+    if right.kind != "constant":
+        return None
+    is_small = whole_range(program, wide.args[1]) and abs(number(right)) <= 256
+    is_exact = is_small or (op.dtype is DType.BF16 and is_power_of_two(program, wide.args[1]))
     return binary(OPERATORS[wide.kind].triton, narrow[0], number(right)) if is_exact else None
 
 
@@ -128,9 +122,10 @@ def interleave_halves(value: int, program: Program, values: Values, frame: Frame
     parity, one = (program[arg] for arg in program[op.args[0]].args)
     if not (parity.kind == "position" and parity.memory == _PARITY and one.kind == "constant" and number(one) == 1):
         return None
-    dim, (odd, even) = list(frame.spans).index("k"), (values[arg] for arg in op.args[1:])
-    if any(each.shape and each.shape[dim] == frame.shape[dim] for each in (odd, even)) or frame.shape[dim] == 1:
+    dim = list(frame.spans).index("k")
+    odd, even = (values[arg] for arg in op.args[1:])
+    if any(half.shape and half.shape[dim] == frame.shape[dim] for half in (odd, even)) or frame.shape[dim] == 1:
         return None
-    halves = (ops.fill(each, frame.coarse("k", 2).shape) for each in (even, odd))
+    halves = (ops.fill(half, frame.coarse("k", 2).shape) for half in (even, odd))
     helper = ("interleave_rows", "interleave_columns")[dim]
     return ops.call(helper, *halves, gives=replace(even.type, shape=frame.shape))

@@ -7,7 +7,7 @@ from ...ir.dtype import DType
 from ...ir.indexing import Access, SubAxis, Term
 from ...ir.pairs import TwoTensors
 from ...ir.program import Memory, Tiles
-from ...ir.sizes import Size, divisor
+from ...ir.sizes import divisor
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Expr, Induction, Shape, broadcast
 from .frame import Frame, Span
@@ -28,7 +28,7 @@ class Pointers:
 
     @staticmethod
     def of(memory: Memory, tile: Frame, *, whole: bool = False, by_runs: bool = True) -> "Pointers":
-        """`whole` asks for a pointer per element even along axes that the tensor is broadcast over.
+        """Lays out a tile's pointers. With `whole`, it has one for each element even along a broadcast axis.
 
         With `by_runs`, what is the same over runs of k, as a group's scale or a byte of two nibbles, gets a pointer for
         each run.
@@ -50,19 +50,14 @@ class Pointers:
             grain = grain_along(access, "k", tile)
             frame, access = tile.coarse("k", grain), access.coarse("k", grain)
         varies = frozenset(frame.spans) if whole or tiles else access.axes & set(frame.spans)
-        if varies == {"k"} and not memory.gather and tile.out.context.target.arch.loads_into_lds:
+        if varies == {"k"} and not memory.gather and tile.out.target.arch.loads_into_lds:
             # Such as a norm's weight. As a matrix of one row it would go through LDS, which fails in some layouts.
             frame = frame.pick(("k",))
         return Pointers(memory, tile, frame, access, varies)
 
     def indexed_by(self, index: Expr, axes: frozenset[str]) -> "Pointers":
-        """`axes` are those along which the index varies."""
+        """Adds a gather's or a scatter's index, which varies along `axes`."""
         return replace(self, index=index, varies=self.varies | (axes & set(self.frame.spans)))
-
-    @property
-    def step(self) -> Size | None:
-        """How far the pointers move in one round of the K loop; None if they must be recomputed."""
-        return self.access.advance("k", self.frame.spans["k"].stride or self.frame.spans["k"].size)
 
     @property
     def mask(self) -> Expr | None:
@@ -72,8 +67,8 @@ class Pointers:
         scalars, vectors = self.frame.offsets(self.access, moving=moving)
         if self.index and self.memory.gather:
             vectors.append(self.index * ops.size(self.memory.gather.stride))
-        spanned = broadcast((1,) * len(self.frame.spans), *(each.shape for each in vectors if isinstance(each, Expr)))
-        sides = zip(self.frame.spans.items(), spanned, strict=True)
+        shapes = [vector.shape for vector in vectors if isinstance(vector, Expr)]
+        sides = zip(self.frame.spans.items(), broadcast((1,) * len(self.frame.spans), *shapes), strict=True)
         missing = tuple(span.size if axis in self.varies and side == 1 else 1 for (axis, span), side in sides)
         if math.prod(missing) > 1 or (self.varies and not vectors):
             vectors.append(ops.zeros(missing, DType.I32))
@@ -82,10 +77,11 @@ class Pointers:
         return base + ops.total(vectors)
 
     def in_loop(self) -> Expr:
-        """The addresses in this round of a K loop."""
-        if isinstance(self.frame.spans["k"].moved, int):  # a short statistic takes no loop
+        """Returns the addresses in this round of a K loop."""
+        along_k = self.frame.spans["k"]
+        if isinstance(along_k.moved, int):  # a short statistic takes no loop
             return self.addresses()
-        if (step := self.step) is None:
+        if (step := self.access.advance("k", along_k.stride or along_k.size)) is None:  # the step is not constant
             return self.addresses(moving=True)
         first = self.addresses()
         moving = Induction(first, ops.size(step), first.type) if step != 0 else first
@@ -112,11 +108,12 @@ class Pointers:
         first = out.tensor(memory.tensor)
         if not isinstance(memory, TwoTensors) or (half := self.frame.spans["n"].half) is None:
             return first
-        half, both = self.frame.orient("n", half), map(out.aligned, (memory.tensor, memory.second))
+        half = self.frame.orient("n", half)
+        both = map(out.aligned, (memory.tensor, memory.second))
         return ops.call("either_tensor", *both, half, gives=replace(first.type, shape=half.shape))
 
     def _swizzle(self, tiles: Tiles) -> tuple[Shape, tuple[int, ...]]:
-        """The block's factors in memory order, and the permutation to the tile's order."""
+        """Returns the block's factors in memory order, and the permutation to the tile's order."""
         encoding = tiles.encoding
         expanded, first_side = encoding.expanded, encoding.inner_tiles[0]
         split = next(i for i in range(len(expanded) + 1) if math.prod(expanded[:i]) == first_side)
@@ -127,12 +124,12 @@ class Pointers:
 
 
 def grain_along(access: Access, axis: str, tile: Frame) -> int:
-    """The length of the runs of a tile's positions that share one element: 2 for `k // 2`."""
+    """Returns the length of the runs of a tile's positions that share one element: 2 for `k // 2`."""
     return math.gcd(tile.spans[axis].size, *(divisor(term.subaxis.step) for term in access.along(axis)))
 
 
 def _packed(tile: Frame, access: Access, tiles: Tiles) -> tuple[Frame, Access]:
-    """Pointers as [tiles along K, tiles along M or N, elements], so that each wave reads one run."""
+    """Lays pointers out as [tiles along K, tiles along M or N, elements], so that each wave reads one run."""
     frame = tile.pick(tiles.axes[::-1])
     for axis in tiles.axes:
         frame, access = frame.coarse(axis, tiles.extent(axis)), access.coarse(axis, tiles.extent(axis))

@@ -26,31 +26,30 @@ Sampling = dict[str, tuple[int, int]]  # for each axis, how many positions there
 
 
 def prefetch_weights(out: Emitter, section: Section, place: TilePlace) -> None:
-    """The tiles that fill the first K loop's pipeline. A group's weights depend on what the kernel before writes."""
-    config = out.context.config
-    if not (config.dependent_launch and section.products) or out.context.region.groups:
+    """Prefetches the tiles that fill the first K loop's pipeline, unless the kernel before may choose the group."""
+    config = out.config
+    if not (config.dependent_launch and section.products) or out.region.groups:
         return
     products = section.loops()[0]
     k, frame = products[0].k, Frame(out, {}, place.scalars)
     if bounds(k)[0] <= 0:
         return
     ranges = {"n": (place.n_start, ops.size(section.n)), "k": share_of_k(frame, k, None)[:2]}
-    for op, memory in (load for each in products for load in loads(each.rhs)):
+    for op, memory in (load for product in products for load in loads(product.rhs)):
         if memory.gather or not memory.access.axes >= {"k", "n"}:
             continue
         depth = min(config.tile[2] * next_power_of_two(config.stages), next_power_of_two(typical(k, guesses.UNLIMITED)))
         sampling = _sampling(memory, {"n": out.context.columns(section), "k": depth}, _LINE // op.dtype.bytes)
-        while (
-            sampling and depth > 1 and math.prod(max(size // step, 1) for size, step in sampling.values()) > _MOST_LINES
-        ):
+        if not sampling:
+            continue
+        while depth > 1 and math.prod(max(size // step, 1) for size, step in sampling.values()) > _MOST_LINES:
             depth //= 2
             sampling["k"] = depth, sampling["k"][1]
-        if sampling:
-            _prefetch(frame, memory, sampling, ranges)
+        _prefetch(frame, memory, sampling, ranges)
 
 
 def _sampling(memory: Memory, sizes: dict[str, int], line: int) -> Sampling | None:
-    """The positions that touch each cache line once. `line` is in elements.
+    """Chooses the positions that touch each cache line once. `line` is in elements.
 
     For 64 columns of bf16 that are contiguous along k, 512 deep, it is `{"n": (64, 1), "k": (512, 64)}`. In a packed
     tensor, the axis "e" counts the elements of one packed tile. None if the memory is contiguous along neither n nor k.
@@ -68,7 +67,9 @@ def _sampling(memory: Memory, sizes: dict[str, int], line: int) -> Sampling | No
 
 
 def _prefetch(frame: Frame, memory: Memory, sampling: Sampling, ranges: dict[str, tuple[Index, Index]]) -> None:
-    out, access, spans = frame.out, memory.access, {}
+    out = frame.out
+    access = memory.access
+    spans = {}
     for axis, (size, step) in sampling.items():
         first, end = ranges.get(axis, (0, size))
         index = out.arange(max(size // step, 1)) * step + first

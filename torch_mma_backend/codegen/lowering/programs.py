@@ -11,6 +11,7 @@ from dataclasses import replace
 from ...ir.dtype import DType
 from ...ir.operators import OPERATORS
 from ...ir.program import IndexedDim, Memory, Op, Program, axes_of, needed, number
+from ...ir.sizes import is_static
 from ...ir.values import whole_range
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Call, Expr, Global, Trap, Type, Var, binary, broadcast
@@ -43,7 +44,9 @@ class Expansion:
     ) -> None:
         self.program, self.frame, self.out = program, frame, frame.out
         self.axes = axes_of(program)
-        self._in_loop, self._given, self._cache = "k" in frame.spans, given or {}, cache
+        self._in_loop = "k" in frame.spans
+        self._given = given or {}
+        self._cache = cache
         self._fills_tile = self._in_loop and len(program) == 1 and not compact
         self._uses = Counter([*(arg for op in program for arg in op.args), *results])
         self.values: dict[int, Expr] = {}
@@ -55,7 +58,7 @@ class Expansion:
         return self.values[wanted]
 
     def indexed(self, pointers: Pointers, index: int) -> tuple[Pointers, Expr | None]:
-        """The pointers at a value's positions along their indexed dimension, and where those are out of range."""
+        """Moves the pointers to a value's positions along their indexed dimension, and marks those out of range."""
         dim, positions = pointers.memory.gather, self.value(index)
         assert dim
         if pointers.varies & self.axes[index]:
@@ -79,7 +82,7 @@ class Expansion:
         return row, outside
 
     def _at_grain_of(self, value: Expr) -> Frame:
-        """The frame with one position for each of the value's runs along k."""
+        """Returns the frame with one position for each of the value's runs along k."""
         if not self._in_loop or not value.shape:
             return self.frame
         return self.frame.coarse("k", self.frame.spans["k"].size // value.shape[list(self.frame.spans).index("k")])
@@ -104,13 +107,13 @@ class Expansion:
             case "constant":
                 return ops.full(number(op), op.dtype)
             case "size":
-                return ops.full(scalar_var(self.out.context.region, op.size), op.dtype)
+                return ops.full(scalar_var(self.out.region, op.size), op.dtype)
             case "statistic":
                 return self.frame.orient("m", self.frame.statistics[op.index or 0])
             case "bitcast":
                 return ops.bitcast(args[0], op.dtype)
             case "cast":
-                if args[0].dtype is DType.E4M3 and not self.out.context.target.arch.converts(DType.E4M3):
+                if args[0].dtype is DType.E4M3 and not self.out.target.arch.converts(DType.E4M3):
                     args[0] = peepholes.e4m3_to_f32(args[0])
                 return binary("!=", args[0], 0) if op.dtype is DType.BOOL else ops.cast(args[0], op.dtype)
         return self._arithmetic(op, peepholes.at_one_grain(args))
@@ -137,22 +140,21 @@ class Expansion:
         return self._load(i, op, memory)
 
     def _load(self, i: int, op: Op, memory: Memory) -> Expr:
-        whole = self._fills_tile
         is_gathered_along_k = any("k" in self.axes[arg] for arg in op.args)
-        pointers = Pointers.of(memory, self.frame, whole=whole, by_runs=not is_gathered_along_k)
+        pointers = Pointers.of(memory, self.frame, whole=self._fills_tile, by_runs=not is_gathered_along_k)
         if memory.gather:
             pointers, _ = self.indexed(pointers, op.args[0])
-        steps = (whole or "k" in self.axes[i]) and not is_gathered_along_k
-        steps = steps and self.frame.spans["k"].moved != 0  # a chain also has spans of k that lie in no K loop
+        steps = (self._fills_tile or "k" in self.axes[i]) and not is_gathered_along_k
+        steps = steps and self.frame.spans["k"].moved != 0  # a back-to-back GEMM also has spans of k outside any loop
         addresses = pointers.in_loop() if steps else pointers.addresses(moving=True)
         zero = 0.0 if op.dtype.is_float else 0
-        is_bulk = min((term.subaxis.step for term in memory.access.along("k")), default=0, key=_static) in range(1, 9)
+        is_bulk = any(is_static(term.subaxis.step) and term.subaxis.step <= 8 for term in memory.access.along("k"))
         cache = self._cache if is_bulk or memory.tiles else None
         return pointers.load(addresses, zero if self._in_loop or not op.dtype.is_float else None, cache)
 
     def _arithmetic(self, op: Op, values: list[Expr]) -> Expr:
         function = OPERATORS[op.kind].triton
-        gives = Type(op.dtype, broadcast(*(each.shape for each in values)))
+        gives = Type(op.dtype, broadcast(*(value.shape for value in values)))
         args: list[Expr | float] = list(values)
         if len(args) > 1 and not function.startswith("libdevice."):
             left, right = (self.program[arg] for arg in op.args[-2:])
@@ -160,18 +162,12 @@ class Expansion:
                 args[-1] = number(right)
             elif _reads_bare(left) and right.kind != "constant" and op.kind not in ("shl", "shr"):
                 args[-2] = number(left)
-        propagates = op.kind in ("maximum", "minimum") and op.dtype.is_float
-        return ops.call(
-            function, *args, gives=gives, propagate_nan=Global("tl.PropagateNan.ALL") if propagates else None
-        )
-
-
-def _static(step: object) -> float:
-    return step if isinstance(step, int) else float("inf")
+        nan = Global("tl.PropagateNan.ALL") if op.kind in ("maximum", "minimum") and op.dtype.is_float else None
+        return ops.call(function, *args, gives=gives, propagate_nan=nan)
 
 
 def _reads_bare(op: Op) -> bool:
-    """Whether Triton gives a literal of this constant the type of the value beside it."""
+    """Says whether Triton gives a literal of this constant the type of the value beside it."""
     if op.kind != "constant":
         return False
     if op.dtype is DType.F32:

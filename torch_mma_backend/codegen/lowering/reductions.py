@@ -30,14 +30,14 @@ def reduce_along(value: Expr, dim: int, combine: Combine) -> Expr:
 
 
 def without_masked(value: Expr, axis: str, combine: Combine, frame: Frame) -> Expr:
-    """The whole tile, in which lanes past the end of the axis hold the identity."""
+    """Fills the tile with the value, and puts the reduction's identity in the lanes past the end of the axis."""
     value = ops.fill(value, frame.shape)
     mask = frame.mask(axis)
     return ops.where(mask, value, ops.full(_identity(combine, value.dtype), value.dtype)) if mask else value
 
 
 def reduce_runs(value: Expr, reduction: Reduction, frame: Frame) -> Expr:
-    """One element for each run. Runs of 64 along n take a 16x128 tile to 16x2x64, and then to 16x2."""
+    """Reduces each run to one element. Runs of 64 along n take a 16x128 tile to 16x2x64, and then to 16x2."""
     dim, shape = list(frame.spans).index(reduction.axis), frame.shape
     before, runs, after = shape[:dim], shape[dim] // reduction.extent, shape[dim + 1 :]
     value = without_masked(value, reduction.axis, reduction.combine, frame)

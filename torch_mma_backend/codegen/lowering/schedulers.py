@@ -23,19 +23,19 @@ _PROGRAMS = ops.call("tl.num_programs", 0, gives=INT)
 
 
 def count_programs(context: Context) -> Index:
-    """The grid of a kernel under its config's scheduler."""
+    """Returns the size of a kernel's grid under its config's scheduler."""
     region = context.region
     if context.config.scheduler is Scheduler.SWEEP:
         return ops.size(region.batch) * _count_sweeps(region) * _count_lines(context)
     tiles = ops.size(region.batch) * context.config.split_k * (_tiles_m(context) * _tiles_n(context, *region.sections))
-    if not context.persistent:
+    if not context.config.persistent:
         return tiles
     return min(tiles, context.target.units) if isinstance(tiles, int) else ops.call("min", tiles, context.target.units)
 
 
 def emit_tiles(out: Emitter, first_program: Index) -> None:
     """Emits the body of a kernel under its config's scheduler."""
-    match out.context.config.scheduler:
+    match out.config.scheduler:
         case Scheduler.TILE_PER_PROGRAM:
             _tile_per_program(out, first_program)
         case Scheduler.PERSISTENT:
@@ -45,8 +45,8 @@ def emit_tiles(out: Emitter, first_program: Index) -> None:
 
 
 def locate_program(out: Emitter, first_program: Index, tiles_n: Index) -> tuple[TilePlace, Index]:
-    """The rows of the program's only tile, and which of `tiles_n` columns of tiles it is in."""
-    xcds = out.context.target.xcds
+    """Returns where the rows of the program's only tile lie, and which of `tiles_n` columns of tiles it is in."""
+    xcds = out.target.xcds
     program = ops.call("remap_over_xcds", _PROGRAM, _PROGRAMS, xcds, gives=INT) if xcds > 1 else _PROGRAM
     return _locate(out, out.let("tile", out.widen(program) + first_program), tiles_n)
 
@@ -54,7 +54,7 @@ def locate_program(out: Emitter, first_program: Index, tiles_n: Index) -> tuple[
 def _tile_per_program(out: Emitter, first_program: Index) -> None:
     """Sections lie side by side along N, and a program runs the one that its column is in."""
     context = out.context
-    sections = context.region.sections
+    sections = out.region.sections
     place, tile_n = locate_program(out, first_program, _tiles_n(context, *sections))
     if len(sections) == 1:
         _only_tile(out, sections[0], replace(place, n_start=tile_n * context.columns(sections[0])))
@@ -76,7 +76,7 @@ def _only_tile(out: Emitter, section: Section, place: TilePlace) -> None:
 
 
 def _persistent(out: Emitter) -> None:
-    """A program for each SM, which takes tiles in turn. A section continues the turns of the one before."""
+    """Each SM has one program, which takes tiles in turn. A section continues the turns of the one before."""
     context = out.context
     region, config = context.region, context.config
     in_a_column = ops.size(region.batch) * _tiles_m(context)
@@ -98,17 +98,16 @@ def _persistent(out: Emitter) -> None:
         tile = out.var("tile", INT)
         with out.loop("tiles", tile, (first, in_a_column * _tiles_n(context, section), _PROGRAMS), **hints):
             place, tile_n = _locate(out, out.widen(tile), _tiles_n(context, section))
-            starts = out.name("m_start", place.m_start), out.name("n_start", tile_n * context.columns(section))
-            emit_tile(out, section, replace(place, m_start=starts[0], n_start=starts[1]))
+            place = replace(place, m_start=out.name("m_start", place.m_start))
+            emit_tile(out, section, replace(place, n_start=out.name("n_start", tile_n * context.columns(section))))
 
 
 def _sweep(out: Emitter, first_program: Index) -> None:
     """A program takes every so many tiles along the reduced axis, and then stores the state that it has carried."""
-    context = out.context
-    (section,) = context.region.sections
+    (section,) = out.region.sections
     (store,) = section.stores
-    reduction, other, _ = carried_over(context.region)
-    sides = dict(zip("mn", context.config.tile, strict=False))
+    reduction, other, _ = carried_over(out.region)
+    sides = dict(zip("mn", out.config.tile, strict=False))
     start, scalars = locate_lines(out, first_program)
     (value,) = section.epilogue[store.value].args
     state = carry(out, reduction, section.epilogue[value].dtype, (sides[other], sides[reduction.axis]))
@@ -119,41 +118,40 @@ def _sweep(out: Emitter, first_program: Index) -> None:
 
     first = out.var(f"{reduction.axis}_start", INT)
     step = sides[reduction.axis]
-    end = ops.size(getattr(context.region, reduction.axis))
-    with out.loop("tiles", first, (scalars["s"] * step, end, _count_sweeps(context.region) * step)):
+    end = ops.size(getattr(out.region, reduction.axis))
+    with out.loop("tiles", first, (scalars["s"] * step, end, _count_sweeps(out.region) * step)):
         place = TilePlace(start, first, scalars) if other == "m" else TilePlace(first, start, scalars)
         emit_tile(out, section, place, update)
     store_results(out, start, scalars, [state.result()], reduction.width)
 
 
 def locate_lines(out: Emitter, first_program: Index) -> tuple[Index, Mapping[str, Index]]:
-    """Where a sweep starts along the axis that is not reduced, and its batch and its number.
+    """Returns where a sweep starts along the axis that is not reduced, and its batch and its number.
 
     Neighbouring programs have other lines of the same sweep, so they share the swept operand in L2.
     """
-    _, other, _ = carried_over(out.context.region)
+    _, other, _ = carried_over(out.region)
     tiles = out.name("tiles", _count_lines(out.context))
-    sweeps = _count_sweeps(out.context.region)
+    sweeps = _count_sweeps(out.region)
     program = out.let("program", out.widen(_PROGRAM) + first_program)
     scalars = {"b": out.name("batch", program // (tiles * sweeps)), "s": out.name("sweep", program // tiles % sweeps)}
-    return out.name(f"{other}_start", program % tiles * out.context.config.tile[other == "n"]), scalars
+    return out.name(f"{other}_start", program % tiles * out.config.tile[other == "n"]), scalars
 
 
 def store_results(out: Emitter, start: Index, scalars: Mapping[str, Index], values: Sequence[Expr], count: int) -> None:
     """Stores the first `count` places of each of a sweep's lines, with one value for each of the section's stores."""
-    region = out.context.region
-    reduction, other, lines = carried_over(region)
-    side = out.context.config.tile[other == "n"]
+    reduction, other, lines = carried_over(out.region)
+    side = out.config.tile[other == "n"]
     spans = {
         other: make_span(out, other, start, side, ops.size(lines), whole=divides(side, lines)),
         reduction.axis: make_span(out, "rank", 0, reduction.width, reduction.count, whole=count == reduction.width),
     }
-    for store, value in zip(region.sections[0].stores, values, strict=True):
+    for store, value in zip(out.region.sections[0].stores, values, strict=True):
         out.add(Effect(Pointers.of(store.memory, Frame(out, spans, scalars), whole=True).store(value)))
 
 
 def carried_over(region: Region) -> tuple[Reduction, str, Size]:
-    """The region's carried reduction, the axis that it keeps, and the size of that axis."""
+    """Returns the region's carried reduction, the axis that it keeps, and the size of that axis."""
     assert region.carried
     return (region.carried, "m", region.m) if region.carried.axis == "n" else (region.carried, "n", region.n)
 
@@ -180,12 +178,12 @@ def _tiles_n(context: Context, *sections: Section) -> Index:
 
 
 def _locate(out: Emitter, tile: Expr, tiles_n: Index) -> tuple[TilePlace, Index]:
-    """From a tile's number to its batch, its split and its rows; and its column of tiles."""
-    region, config, arch = out.context.region, out.context.config, out.context.target.arch
+    """Finds a tile's batch, split and rows from its number, and also returns its column of tiles."""
+    config = out.config
     tiles_m, tiles_n = out.name("tiles_m", _tiles_m(out.context)), out.name("tiles_n", tiles_n)
     within, plane = tile, tiles_m * tiles_n
     scalars: dict[str, Index] = {}
-    if region.batch != 1:
+    if out.region.batch != 1:
         scalars["b"] = out.let("batch", tile // (plane * config.split_k))
         within = tile % (plane * config.split_k)
     if config.split_k > 1:
@@ -193,13 +191,13 @@ def _locate(out: Emitter, tile: Expr, tiles_n: Index) -> tuple[TilePlace, Index]
         within = tile % plane
     tile_m, tile_n = (0 if tiles_m == 1 else within), (0 if tiles_n == 1 else within)
     if tiles_m != 1 and tiles_n != 1:
-        order = ops.call("grouped_order", within, tiles_m, tiles_n, arch.platform.tile_rows_in_flight)
+        order = ops.call("grouped_order", within, tiles_m, tiles_n, out.target.arch.platform.tile_rows_in_flight)
         tile_m, tile_n = out.unpack(order, tile_m=INT, tile_n=INT)
     return _within_group(out, TilePlace(tile_m * config.tile[0], 0, scalars), tile_m), tile_n
 
 
 def _within_group(out: Emitter, place: TilePlace, tile_m: Index) -> TilePlace:
-    region, groups = out.context.region, out.context.region.groups
+    region, groups = out.region, out.region.groups
     if groups is None:
         return place
     ends = out.tensor(groups.ends)
@@ -207,7 +205,7 @@ def _within_group(out: Emitter, place: TilePlace, tile_m: Index) -> TilePlace:
         found = ops.call("group_range", ends, place.scalars.get("b", 0), ops.size(region.k))
         start, end = out.unpack(found, group_start=INT, group_end=INT)
         return replace(place, k_range=(start, end))
-    shape = groups.count, next_power_of_two(groups.count + 1), out.context.config.tile[0]
+    shape = groups.count, next_power_of_two(groups.count + 1), out.config.tile[0]
     found = ops.call("find_group", ends, tile_m, ops.size(region.m), *shape)
     group, start, end = out.unpack(found, group=INT, m_start=INT, m_end=INT)
     return replace(place, m_start=start, m_end=end, scalars={**place.scalars, "g": out.name("group", out.widen(group))})

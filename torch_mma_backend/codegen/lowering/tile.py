@@ -35,12 +35,9 @@ Epilogue = Callable[[Section, Frame, Mapping[int, Expr]], object]
 
 
 def emit_tile(out: Emitter, section: Section, place: TilePlace, epilogue: Epilogue = emit_epilogue) -> None:
-    region, config = out.context.region, out.context.config
-    rows, columns = config.tile[0], out.context.columns(section)
-    frame = Frame(
-        out, {"m": _rows(out, place, rows), "n": _columns(out, section, place.n_start, columns)}, place.scalars
-    )
-    frame = with_statistics(frame)
+    region, config = out.region, out.config
+    columns = out.context.columns(section)
+    frame = with_statistics(_indexed(Frame(out, {}, place.scalars), section, place, columns))
     # Rows after the last group belong to no expert, and read nothing.
     has_expert = binary("<", place.scalars["g"], region.groups.count) if region.groups and place.m_end else None
     accumulators = config.main_loop(section, frame, place.k_range, has_expert)
@@ -53,48 +50,33 @@ def emit_tile(out: Emitter, section: Section, place: TilePlace, epilogue: Epilog
         out.add(Comment("Epilogue"))
     parts = math.gcd(config.subtiles, columns // region.tile_multiple("n")) if accumulators else 1
     if parts == 1:
-        if out.context.persistent:
-            frame = _reindexed(frame, section, place, columns)
+        if out.config.persistent:  # m and n are computed again, so that they hold no registers during the K loops
+            frame = _indexed(frame, section, place, columns)
         epilogue(section, frame, accumulators)
         return
-    subtiles = {index: _subtiles(out, value, parts) for index, value in accumulators.items()}
+    subtiles = {index: split_columns(out, value, parts) for index, value in accumulators.items()}
     for i in range(parts):
-        part = _reindexed(
-            frame, section, replace(place, n_start=place.n_start + i * columns // parts), columns // parts
-        )
+        part = _indexed(frame, section, replace(place, n_start=place.n_start + i * columns // parts), columns // parts)
         epilogue(section, part, {index: pieces[i] for index, pieces in subtiles.items()})
 
 
-def _subtiles(out: Emitter, tile: Expr, parts: int) -> list[Expr]:
-    if parts == 1:
-        return [tile]
-    return [piece for half in split_columns(out, tile) for piece in _subtiles(out, half, parts // 2)]
-
-
-def _reindexed(frame: Frame, section: Section, place: TilePlace, columns: int) -> Frame:
-    """The frame with m and n computed again after the K loops, so that they hold no registers during them."""
-    rows = _rows(frame.out, place, frame.shape[0])
-    return replace(frame, spans={"m": rows, "n": _columns(frame.out, section, place.n_start, columns)})
-
-
-def _rows(out: Emitter, place: TilePlace, size: int) -> Span:
-    m = out.context.region.m
-    whole = place.m_end is None and divides(size, m)
-    return make_span(out, "m", place.m_start, size, place.m_end or ops.size(m), whole=whole)
-
-
-def _columns(out: Emitter, section: Section, start: Index, size: int) -> Span:
+def _indexed(frame: Frame, section: Section, place: TilePlace, columns: int) -> Frame:
+    """Emits the indices of the tile's rows and of so many of its columns, and returns the frame with them."""
+    context = frame.out.context
+    rows = context.config.tile[0]
+    whole = place.m_end is None and divides(rows, context.region.m)
+    m = make_span(frame.out, "m", place.m_start, rows, place.m_end or ops.size(context.region.m), whole=whole)
     # A subtile may lie past the end even where its own width divides N.
-    whole = divides(out.context.columns(section), section.n)
-    return make_span(out, "n", start, size, ops.size(section.n), whole=whole)
+    whole = divides(context.columns(section), section.n)
+    n = make_span(frame.out, "n", place.n_start, columns, ops.size(section.n), whole=whole)
+    return replace(frame, spans={"m": m, "n": n})
 
 
 def with_statistics(frame: Frame) -> Frame:
-    for statistic in frame.out.context.region.statistics:
+    for statistic in frame.out.region.statistics:
         value = _statistic(statistic.program, statistic.reduction, frame.pick("m"))
-        frame = replace(
-            frame, statistics=(*frame.statistics, frame.out.let(f"row_{statistic.reduction.combine}", value))
-        )
+        named = frame.out.let(f"row_{statistic.reduction.combine}", value)
+        frame = replace(frame, statistics=(*frame.statistics, named))
     return frame
 
 
@@ -104,9 +86,8 @@ def has_statistic_loops(context: Context) -> bool:
 
 def _depth(k: Size, context: Context) -> int:
     lanes = context.config.warps * context.target.arch.warp_size
-    return min(
-        max(_LANE_ELEMENTS * lanes // context.config.tile[0], 1), next_power_of_two(typical(k, guesses.NORM_WIDTH))
-    )
+    depth = max(_LANE_ELEMENTS * lanes // context.config.tile[0], 1)
+    return min(depth, next_power_of_two(typical(k, guesses.NORM_WIDTH)))
 
 
 def _takes_one_round(k: Size, context: Context) -> bool:

@@ -4,64 +4,51 @@ from collections import Counter
 from dataclasses import replace
 
 from ..config import Context
-from ..kernel_ir.nodes import (
-    Assign,
-    Block,
-    Effect,
-    For,
-    If,
-    Induction,
-    Statement,
-    map_statements,
-    reads,
-    statements,
-    writes,
-)
+from ..kernel_ir import nodes
+from ..kernel_ir.nodes import Assign, Block, Effect, For, If, Induction, Statement, reads, statements, writes
 
 
 def hoist_invariants(body: Block, context: Context) -> Block:
-    """What is the same in every round of a loop along K, such as a column's scale, is computed before it.
+    """Computes before a loop along K what is the same in every round, such as a column's scale.
 
     Such a loop stores nothing, so loads may move too.
     """
-    assignments = Counter(name for each in statements(body) for name in writes(each))
+    assignments = Counter(name for statement in statements(body) for name in writes(statement))
 
-    def hoist(loop: Statement) -> Block:
-        if not isinstance(loop, For) or loop.over == "tiles":
+    def hoist(loop: For) -> Block:
+        if loop.over == "tiles":
             return (loop,)
-        varying = {name for each in statements((loop,)) for name in writes(each)}
+        varying = nodes.assigned_in((loop,))
         before: list[Statement] = []
         inside: list[Statement] = []
-        for each in loop.body:
-            is_pure = isinstance(each, Assign) and not isinstance(each.value, Induction)
-            if is_pure and not reads(each) & varying and all(assignments[name] == 1 for name in writes(each)):
-                varying -= set(writes(each))
-                before.append(each)
+        for statement in loop.body:
+            is_pure = isinstance(statement, Assign) and not isinstance(statement.value, Induction)
+            if is_pure and not reads(statement) & varying and all(assignments[name] == 1 for name in writes(statement)):
+                varying -= set(writes(statement))
+                before.append(statement)
             else:
-                inside.append(each)
+                inside.append(statement)
         return *before, replace(loop, body=tuple(inside))
 
-    return map_statements(body, hoist)
+    return nodes.map_loops(body, hoist)
 
 
 def advance_pointers(body: Block, context: Context) -> Block:
     """Pointers that move by a constant step are made before the loop, which then only adds that step."""
 
-    def advance(loop: Statement) -> Block:
-        if not isinstance(loop, For):
-            return (loop,)
+    def advance(loop: For) -> Block:
         before: list[Statement] = []
         inside: list[Statement] = []
         steps: list[Statement] = []
-        for each in loop.body:
-            if isinstance(each, Assign) and isinstance(each.value, Induction):
-                before.append(Assign(each.targets, each.value.first))
-                steps.append(Assign(each.targets, each.targets[0] + each.value.step))
+        for statement in loop.body:
+            if isinstance(statement, Assign) and isinstance(statement.value, Induction):
+                before.append(Assign(statement.targets, statement.value.first))
+                steps.append(Assign(statement.targets, statement.targets[0] + statement.value.step))
             else:
-                inside.append(each)
+                inside.append(statement)
         return *before, replace(loop, body=(*inside, *steps))
 
-    return map_statements(body, advance)
+    return nodes.map_loops(body, advance)
 
 
 def remove_dead_code(body: Block, context: Context) -> Block:
@@ -76,9 +63,11 @@ def remove_dead_code(body: Block, context: Context) -> Block:
     backwards, count = list(statements(body))[::-1], -1
     while count < len(live):
         count = len(live)
-        for each in backwards:
-            if is_needed(each):
-                live |= reads(each)
-    return map_statements(
-        body, lambda each: () if isinstance(each, Assign | For | If) and not is_needed(each) else (each,)
-    )
+        for statement in backwards:
+            if is_needed(statement):
+                live |= reads(statement)
+
+    def unless_dead(statement: Statement) -> Block:
+        return () if isinstance(statement, Assign | For | If) and not is_needed(statement) else (statement,)
+
+    return nodes.map_statements(body, unless_dead)

@@ -7,7 +7,7 @@ from ...ir.sizes import cdiv
 from ..config import Context
 from ..kernel_ir import ops
 from ..kernel_ir.builder import Names
-from ..kernel_ir.nodes import Assign, Block, Call, For, If, Statement, Var, binary, map_statements
+from ..kernel_ir.nodes import Assign, Block, Call, For, If, Statement, Var, binary, map_loops, map_statements
 
 
 def promote_fp8_sums(body: Block, context: Context) -> Block:
@@ -25,20 +25,18 @@ def promote_fp8_sums(body: Block, context: Context) -> Block:
         alone = replace(dot, args=dot.args[:2], keywords=(*dot.keywords, ("max_num_imprecise_acc", depth)))
         return (Assign((accumulator,), accumulator + alone),)
 
-    def every_few_rounds(loop: Statement) -> Block:
-        if not isinstance(loop, For):
-            return (loop,)
+    def every_few_rounds(loop: For) -> Block:
         partials: dict[Var, Var] = {}
         inside: list[Statement] = []
-        for each in loop.body:
-            if found := _accumulating_dot(each):
+        for statement in loop.body:
+            if found := _accumulating_dot(statement):
                 accumulator, dot = found
                 partial = partials[accumulator] = partials.get(accumulator) or names.var("partial", accumulator.type)
-                each = Assign((partial,), replace(dot, args=(*dot.args[:2], partial)))
-            inside.append(each)
+                statement = Assign((partial,), replace(dot, args=(*dot.args[:2], partial)))
+            inside.append(statement)
         if not partials:
             return (loop,)
-        clear = tuple(Assign((each,), ops.zeros(each.shape, each.dtype)) for each in partials.values())
+        clear = tuple(Assign((partial,), ops.zeros(partial.shape, partial.dtype)) for partial in partials.values())
         promote = tuple(Assign((total,), total + partial) for total, partial in partials.items())
         is_due = binary("==", loop.counter % interval, interval - depth)
         length = loop.bounds[1]
@@ -46,7 +44,7 @@ def promote_fp8_sums(body: Block, context: Context) -> Block:
         rest = () if ends_when_due else promote
         return *clear, replace(loop, body=(*inside, If(is_due, promote + clear))), *rest
 
-    return map_statements(body, every_few_rounds if interval > depth else every_round)
+    return map_loops(body, every_few_rounds) if interval > depth else map_statements(body, every_round)
 
 
 def _accumulating_dot(statement: Statement) -> tuple[Var, Call] | None:

@@ -18,22 +18,8 @@ from dataclasses import replace
 
 from ...targets.hazards import PING_PONG_MASK, PING_PONG_READS, WGMMA_OPERAND
 from ..config import Context
-from ..kernel_ir import ops
-from ..kernel_ir.nodes import (
-    Assign,
-    Block,
-    Call,
-    Effect,
-    Expr,
-    For,
-    Statement,
-    Var,
-    calls,
-    map_statements,
-    statements,
-    walk,
-    writes,
-)
+from ..kernel_ir import nodes, ops
+from ..kernel_ir.nodes import Assign, Block, Call, Effect, Expr, For, Statement, Var, calls, map_loops, statements
 
 _WAIT = Effect(ops.call("wait_for_wgmma"))
 # With 8 warps and 2 stages, a round is cut into two clusters if its dot's sides and bits have this product.
@@ -59,24 +45,22 @@ def wait_for_register_operands(body: Block, context: Context) -> Block:
         dots = calls((statement,), "tl.dot", "tl.dot_scaled") if isinstance(statement, Assign) else ()
         return any(dot.function == "tl.dot_scaled" or not is_loaded(dot.args[0]) for dot in dots)
 
-    def with_wait(loop: Statement) -> Block:
-        if not isinstance(loop, For) or not any(map(reads_registers, loop.body)):
-            return (loop,)
-        return (replace(loop, body=(_WAIT, *loop.body)),)
+    def with_wait(loop: For) -> Block:
+        return (replace(loop, body=(_WAIT, *loop.body)) if any(map(reads_registers, loop.body)) else loop,)
 
-    return map_statements(body, with_wait)
+    return map_loops(body, with_wait)
 
 
 def stage_loops_themselves(body: Block, context: Context) -> Block:
     if not must_avoid_ping_pong(body, context):
         return body
 
-    def staged(loop: Statement) -> Block:
-        if not (isinstance(loop, For) and any(calls(loop.body, "tl.dot", "tl.dot_scaled"))):
+    def staged(loop: For) -> Block:
+        if not any(calls(loop.body, "tl.dot", "tl.dot_scaled")):
             return (loop,)
         return (replace(loop, hints=tuple((dict(loop.hints) | {"num_stages": context.config.stages}).items())),)
 
-    return map_statements(body, staged)
+    return map_loops(body, staged)
 
 
 def must_avoid_ping_pong(body: Block, context: Context) -> bool:
@@ -89,11 +73,11 @@ def must_avoid_ping_pong(body: Block, context: Context) -> bool:
 
 
 def masks_k(body: Block) -> bool:
-    """Whether a loop that could get the schedule has a load whose mask changes from round to round."""
+    """Says whether a loop that could get the ping-pong schedule has a load whose mask changes from round to round."""
     for loop, _ in _loops_of_one_dot(body):
-        varying = {name for statement in statements((loop,)) for name in writes(statement)}
+        varying = nodes.assigned_in((loop,))
         masks = [dict(load.keywords).get("mask") for load in calls(loop.body, "tl.load")]
-        if any(isinstance(value, Var) and value.name in varying for value in walk(masks)):
+        if any(isinstance(value, Var) and value.name in varying for value in nodes.walk(masks)):
             return True
     return False
 
@@ -104,7 +88,7 @@ def _tile_bits(dot: Call) -> int:
 
 
 def _loops_of_one_dot(body: Block) -> Iterator[tuple[For, Call]]:
-    """Triton gives the schedule to no other loop."""
+    """Yields each loop that has exactly one dot, with that dot. Triton gives the ping-pong schedule to no other."""
     for loop in statements(body):
         if isinstance(loop, For) and len(dots := list(calls(loop.body, "tl.dot", "tl.dot_scaled"))) == 1:
             yield loop, dots[0]

@@ -14,37 +14,38 @@ def defer_traps(body: Block, context: Context) -> Block:
     names = Names.beside(body)
 
     def out_of(loop: For) -> tuple[list[Statement], list[Trap]]:
-        """The loop carries a flag for each index that changes in it."""
-        varying = {name for each in loop.body for name in writes(each)}
+        """Takes the traps out of a loop, which then carries a flag for each index that changes in it."""
+        varying = {name for statement in loop.body for name in writes(statement)}
         before: list[Statement] = []
         inside: list[Statement] = []
         traps = []
-        for each in loop.body:
-            if isinstance(each, Trap) and reads(each) & varying:
-                flag = names.var("ever_outside", each.outside.type)
+        for statement in loop.body:
+            if isinstance(statement, Trap) and reads(statement) & varying:
+                flag = names.var("ever_outside", statement.outside.type)
                 before.append(Assign((flag,), ops.zeros(flag.shape, DType.BOOL)))
-                inside.append(Assign((flag,), binary("|", flag, each.outside)))
+                inside.append(Assign((flag,), binary("|", flag, statement.outside)))
                 traps.append(Trap(flag))
-            elif isinstance(each, Trap):
-                traps.append(each)
+            elif isinstance(statement, Trap):
+                traps.append(statement)
             else:
-                inside.append(each)
+                inside.append(statement)
         return [*before, replace(loop, body=tuple(inside))], traps
 
     def to_the_end(block: Block) -> Block:
         kept: list[Statement] = []
         traps: list[Trap] = []
-        for each in block:
-            if isinstance(each, Trap):
-                traps.append(each)
-            elif isinstance(each, For) and each.over != "tiles":
-                loop, carried = out_of(each)
+        for statement in block:
+            if isinstance(statement, Trap):
+                traps.append(statement)
+            elif isinstance(statement, For) and statement.over != "tiles":
+                loop, carried = out_of(statement)
                 kept += loop
                 traps += carried
+            elif isinstance(statement, For | If):
+                kept.append(replace(statement, body=to_the_end(statement.body)))
             else:
-                kept.append(replace(each, body=to_the_end(each.body)) if isinstance(each, For | If) else each)
-        return *kept, *(
-            Effect(ops.call("trap_if_any", each.outside, context.target.arch.platform.trap)) for each in traps
-        )
+                kept.append(statement)
+        instruction = context.target.arch.platform.trap
+        return *kept, *(Effect(ops.call("trap_if_any", trap.outside, instruction)) for trap in traps)
 
     return to_the_end(body)

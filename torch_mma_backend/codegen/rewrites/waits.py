@@ -3,21 +3,8 @@
 from dataclasses import replace
 
 from ..config import Context
-from ..kernel_ir.nodes import (
-    Assign,
-    Block,
-    Call,
-    Comment,
-    Effect,
-    Expr,
-    For,
-    If,
-    Statement,
-    calls,
-    map_statements,
-    operands,
-    walk,
-)
+from ..kernel_ir import nodes
+from ..kernel_ir.nodes import Assign, Block, Call, Comment, Effect, Expr, For, If, Statement
 
 _ADDRESS_ARITHMETIC = ("+", "[]", ".to", "tl.cast", "either_tensor", "prefetch_l2")
 
@@ -25,12 +12,12 @@ _ADDRESS_ARITHMETIC = ("+", "[]", ".to", "tl.cast", "either_tensor", "prefetch_l
 def keep_barriers_out_of_k_loops(body: Block, context: Context) -> Block:
     """Triton pipelines no loop that holds a barrier, so such a persistent loop is not flattened into its K loop."""
 
-    def nested(loop: Statement) -> Block:
-        if not (isinstance(loop, For) and any(calls(loop.body, "tl.debug_barrier"))):
+    def nested(loop: For) -> Block:
+        if not any(nodes.calls(loop.body, "tl.debug_barrier")):
             return (loop,)
         return (replace(loop, hints=tuple((name, value) for name, value in loop.hints if name != "flatten")),)
 
-    return map_statements(body, nested)
+    return nodes.map_loops(body, nested)
 
 
 def sink_wait(body: Block, context: Context) -> Block:
@@ -53,7 +40,7 @@ def _sink(wait: Statement, block: Block) -> Block:
 
 
 def _may_run_early(statement: Statement) -> bool:
-    calls = [each for each in walk(operands(statement)) if isinstance(each, Call)]
+    calls = [value for value in nodes.walk(nodes.operands(statement)) if isinstance(value, Call)]
     if any(map(_touches_memory, calls)):
         return False
     if isinstance(statement, Effect):

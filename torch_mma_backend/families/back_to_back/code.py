@@ -1,4 +1,4 @@
-"""A chain's work on one tile of rows. `layout.py` says how each section goes through its columns."""
+"""Emits a back-to-back GEMM for one tile of rows. `layout.py` says how each section goes through its columns."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from ...codegen.kernel_ir.nodes import INT, Comment, Expr, Index, Var
 from ...codegen.lowering.emitter import Emitter
 from ...codegen.lowering.epilogue import emit_epilogue
 from ...codegen.lowering.frame import Frame, Span, make_span
-from ...codegen.lowering.k_loop import k_loop, load_operand
+from ...codegen.lowering.k_loop import k_loop, load_operand, zeros_past_k
 from ...codegen.lowering.programs import Expansion
 from ...codegen.lowering.schedulers import locate_program
 from ...codegen.lowering.tile import with_statistics
@@ -25,7 +25,7 @@ Sums = dict[Span, dict[int, Var]]  # for each piece of a section's columns, its 
 
 def emit_chain(out: Emitter, first_program: Index) -> None:
     place, _ = locate_program(out, first_program, 1)
-    region, rows = out.context.region, out.context.config.tile[0]
+    region, rows = out.region, out.config.tile[0]
     span = make_span(out, "m", place.m_start, rows, ops.size(region.m), whole=divides(rows, region.m))
     chain = _Chain(with_statistics(Frame(out, {"m": span}, place.scalars)))
     layers = enumerate(zip(region.sections, walks(region), strict=True))
@@ -56,16 +56,16 @@ class _Chain:
 
     def swept(self, section: Section) -> None:
         with self._chunks(section):
-            pass
+            pass  # each n_chunk is only stored
 
     def in_chunks(self, section: Section, reader: Section) -> None:
         results = set(stored(section))
-        takers = [each for each in reader.products if results & set(loaded(each.lhs))]
+        takers = [product for product in reader.products if results & set(loaded(product.lhs))]
         sums = self._zeros(reader, self._pieces(reader.n))
         with self._chunks(section) as n_chunk:
             for product in takers:
                 self._step(product, self._left(product.lhs, n_chunk), n_chunk, sums)
-        self._multiply([each for each in reader.products if each not in takers], sums)
+        self._multiply([product for product in reader.products if product not in takers], sums)
         self._finish(reader, sums)
 
     @contextmanager
@@ -100,8 +100,8 @@ class _Chain:
 
     def _multiply(self, products: Sequence[Product], sums: Sums) -> None:
         """A short K is multiplied piece by piece, with no loop. A long one comes from memory, in a K loop."""
-        for lhs, k in dict.fromkeys((each.lhs, each.k) for each in products):
-            sharing = [each for each in products if (each.lhs, each.k) == (lhs, k)]
+        for lhs, k in dict.fromkeys((product.lhs, product.k) for product in products):
+            sharing = [product for product in products if (product.lhs, product.k) == (lhs, k)]
             if k <= MAX_HELD:
                 for depth in self._pieces(k):
                     for product in sharing:
@@ -120,17 +120,16 @@ class _Chain:
 
     def _left(self, program: Program, depth: Span) -> Expr:
         if (program, depth) not in self._operands:
-            frame, last = self.rows.with_span("k", depth), len(program) - 1
+            frame = self.rows.with_span("k", depth)
             given = _from_registers(program, self._results.get(depth, {}))
-            tile = ops.fill(Expansion(program, frame, [last], given).value(last), frame.shape)
-            # Past the end of a row, an epilogue has computed whatever follows from zeros, which may be NaN.
-            if (mask := frame.mask("k")) and (given or not plain(program)):
-                tile = ops.where(mask, tile, ops.zeros((1, 1), tile.dtype))
+            tile = ops.fill(Expansion(program, frame, given=given).value(len(program) - 1), frame.shape)
+            if given or not plain(program):
+                tile = zeros_past_k(tile, frame)
             self._operands[program, depth] = tile if isinstance(tile, Var) else self.out.let("a_operand", tile)
         return self._operands[program, depth]
 
     def _finish(self, section: Section, sums: Sums) -> None:
-        """The epilogue: it stores the outputs, and leaves the intermediates in registers."""
+        """Emits the epilogue, which stores the outputs and leaves the intermediates in registers."""
         region = self.context.region
         written = tuple(store for store in section.stores if store.memory.tensor not in region.on_chip)
         for columns, accumulators in sums.items():
@@ -145,5 +144,5 @@ class _Chain:
 
 
 def _from_registers(program: Program, results: Mapping[str, Expr]) -> dict[int, Expr]:
-    """The values that stand in for a program's loads of intermediates."""
+    """Returns the values that stand in for a program's loads of intermediates."""
     return {i: results[op.memory.tensor] for i, op in enumerate(program) if op.memory and op.memory.tensor in results}

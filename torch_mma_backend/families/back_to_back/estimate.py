@@ -3,6 +3,7 @@
 No timing of one has been fitted. The resources were compared with machine code, which has the last word.
 """
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -35,7 +36,7 @@ class DotWork:
 
 @lru_cache(maxsize=16)
 def _chain_work(problem: Problem) -> Work:
-    """The problem's work, in which an intermediate costs no traffic unless it is stored for someone else."""
+    """Returns the problem's work, in which an intermediate costs no traffic unless it is stored for someone else."""
     chain = problem.region
     work = problem.work
     passed = chain.passed_on
@@ -65,14 +66,15 @@ class BackToBackEstimate(Estimate):
         return [piece.size for piece in pieces(width, self.chain, self.target)]
 
     def _columns(self, i: int) -> tuple[list[int], int]:
-        """The widths that a section computes at once, and how many times over."""
+        """Returns the widths that a section computes at once, and how many times it does so."""
         n, n_chunk = self.work.sections[i].n, self.config.tile[1]
         return (self._sides(n), 1) if walks(self.chain)[i] is Walk.HELD else ([n_chunk], cdiv(n, n_chunk))
 
     @cached_property
     def dots(self) -> list[DotWork]:
         found: list[DotWork] = []
-        (_, n_chunk, depth), every = self.config.tile, walks(self.chain)
+        _, n_chunk, depth = self.config.tile
+        every = walks(self.chain)
         for i, (section, part) in enumerate(zip(self.chain.sections, self.work.sections, strict=True)):
             columns, n_chunks = self._columns(i)
             in_chunks = set(stored(self.chain.sections[i - 1])) if i and every[i - 1] is Walk.CHUNKS else set()
@@ -80,33 +82,30 @@ class BackToBackEstimate(Estimate):
                 step = n_chunk if in_chunks & set(loaded(first.lhs)) else depth if loop.k > MAX_HELD else 0
                 depths, steps = ([step], cdiv(loop.k, step)) if step else (self._sides(loop.k), 1)
                 in_loop = bool(step) or every[i] is not Walk.HELD
-                found += (
-                    DotWork(i, n, k, n_chunks * steps, in_loop, rhs)
-                    for n in columns
-                    for k in depths
-                    for rhs in loop.rhs
-                )
+                sides = itertools.product(columns, depths, loop.rhs)
+                found += (DotWork(i, n, k, n_chunks * steps, in_loop, rhs) for n, k, rhs in sides)
         return found
 
     def _intrinsic(self, dot: DotWork) -> Intrinsic | None:
         selection, config = self.problem.selection, self.config
-        types, tile = (selection.lhs, selection.rhs, selection.accumulator), (config.tile[0], dot.columns, dot.depth)
+        types = (selection.lhs, selection.rhs, selection.accumulator)
+        tile = (config.tile[0], dot.columns, dot.depth)
         return emitted(self.target, *types, tile, config.warps, config.mfma_size)
 
     @cached_property
     def intrinsic(self) -> Intrinsic | None:
-        """The commonest in the assembly. None if any dot would be plain multiply-adds."""
+        """This is the commonest instruction in the assembly, or None if any dot would be plain multiply-adds."""
         counts = Counter[Intrinsic]()
         for dot in self.dots:
-            if (each := self._intrinsic(dot)) is None:
+            if (intrinsic := self._intrinsic(dot)) is None:
                 return None
-            counts[each] += dot.columns * dot.depth // (each.n * each.k)
+            counts[intrinsic] += dot.columns * dot.depth // (intrinsic.n * intrinsic.k)
         return counts.most_common(1)[0][0]
 
     @property
     def is_miscompiled(self) -> bool:
         """Triton miscompiles two dots into one accumulator in tensor memory, if they share a loop."""
-        if not any(each and each.opcode is Opcode.TCGEN05 for each in map(self._intrinsic, self.dots)):
+        if not any(found and found.opcode is Opcode.TCGEN05 for found in map(self._intrinsic, self.dots)):
             return False
         looped = Counter(dot.section for dot in self.dots if dot.in_loop)
         return any(count > self.work.sections[i].accumulators for i, count in looped.items())
@@ -123,24 +122,26 @@ class BackToBackEstimate(Estimate):
         return found._replace(resident=min(found.resident, self.target.arch.tensor_memory_columns // columns))
 
     def _together(self, i: int) -> list[int]:
-        """The sections whose work is interleaved with this one's."""
+        """Returns the sections whose work is interleaved with this one's."""
         return [i, i + 1] if walks(self.chain)[i] is Walk.CHUNKS else [i]
 
     def _sums(self, i: int) -> int:
-        """The columns of sums that are live during a section."""
+        """Counts the columns of sums that are live during a section."""
         return sum(sum(self._columns(j)[0]) * self.work.sections[j].accumulators for j in self._together(i))
 
     def _held(self, i: int) -> tuple[int, int]:
-        """The columns of rows that are live during a section: intermediates, and operands that came from memory."""
+        """Counts the live columns during a section: those of intermediates, and those of operands from memory."""
         sections, passed = self.chain.sections, self.chain.passed_on
-        wanted = set(loaded(*(program for each in sections[i:] for program in each.programs)))
+        wanted = set(loaded(*(program for section in sections[i:] for program in section.programs)))
         made = [j for j in range(i) if wanted & set(stored(sections[j]))]
         before, after = ({(p.lhs, p.k) for s in some for p in s.products} for some in (sections[: i + 1], sections[i:]))
         operands = [k for lhs, k in before & after if k <= MAX_HELD and not passed & set(loaded(lhs))]
         return sum(sum(self._columns(j)[0]) for j in made), sum(sum(self._sides(k)) for k in operands)
 
     def _shared(self, i: int) -> int:
-        (rows, _, depth), arch, size = self.config.tile, self.target.arch, self.work.operand_bytes
+        rows, _, depth = self.config.tile
+        arch = self.target.arch
+        size = self.work.operand_bytes
         reads_shared = self.intrinsic is not None and not self.intrinsic.opcode.in_registers
         buffers = self.config.stages if reads_shared or arch.loads_into_lds else max(self.config.stages - 1, 1)
         dots = [dot for dot in self.dots if dot.section in self._together(i)]
@@ -155,7 +156,8 @@ class BackToBackEstimate(Estimate):
         config, arch, size = self.config, self.target.arch, self.work.operand_bytes
         lanes, part = config.warps * arch.warp_size, self.work.sections[i]
         in_registers = self.intrinsic is None or self.intrinsic.opcode.in_registers
-        per_column, (made, operands) = config.tile[0] / lanes, self._held(i)
+        per_column = config.tile[0] / lanes
+        made, operands = self._held(i)
         held = per_column * (made + (operands if in_registers else 0)) * size / 4
         loading = 0.0
         for dot in (dot for dot in self.dots if dot.section in self._together(i)):
@@ -167,7 +169,9 @@ class BackToBackEstimate(Estimate):
         return _BASE_REGISTERS + per_column * self._sums(i) + held + max(loading, epilogue)
 
     def predict(self, resources: Resources) -> Cost:
-        work, config, (rows, _, depth) = self.work, self.config, self.config.tile
+        work = self.work
+        config = self.config
+        rows, _, depth = self.config.tile
         program, multiplying = ProgramWork(), 0.0
         for dot in self.dots:
             elements, alone = dot.rounds * dot.columns * dot.depth, (rows, dot.columns, dot.depth)
@@ -182,9 +186,8 @@ class BackToBackEstimate(Estimate):
             program.stored += min(rows, work.m) * part.n * part.traffic
             for loop in part.loops:
                 passes = n_chunks if loop.k > MAX_HELD else 1
-                program.fetched += (
-                    passes * min(rows, work.m) * loop.k * loop.lhs.bytes * max(8 / loop.lhs.load_bytes, 1)
-                )
+                fetched = passes * min(rows, work.m) * loop.k * loop.lhs.bytes
+                program.fetched += fetched * max(8 / loop.lhs.load_bytes, 1)
                 program.arithmetic += passes * rows * loop.k * loop.lhs.arithmetic
                 program.steps += n_chunks * (cdiv(loop.k, depth) if loop.k > MAX_HELD and loop.lhs.bytes else 1)
             program.stalls += 1  # for its first weights
@@ -195,5 +198,5 @@ class BackToBackEstimate(Estimate):
 
 
 def _epilogue_registers(part: SectionWork) -> float:
-    """For each element of a piece, beside its sum."""
+    """Returns the registers that each element of a piece needs beside its sum."""
     return 0.25 + part.traffic / 4 + (0.5 if part.arithmetic > 16 else 0)

@@ -34,9 +34,7 @@ _TYPES = (DType.BF16, DType.F16, DType.TF32, DType.F32)
 
 class Walk(StrEnum):
     HELD = "held"  # all its columns at once
-    CHUNKS = (
-        "in chunks"  # an n_chunk at a time, each multiplied at once into the sums of the next section, which is held
-    )
+    CHUNKS = "in chunks"  # an n_chunk at a time, multiplied at once into the next section's sums, which are held
     SWEPT = "swept"  # an n_chunk at a time, and only stored
 
 
@@ -46,7 +44,7 @@ class RowPiece(NamedTuple):
 
 
 def pieces(width: int, region: Region, target: Target) -> list[RowPiece]:
-    """Powers of two that cover a held row: 64 and 32 for 96, and 128 for 100.
+    """Covers a held row with powers of two: 64 and 32 for 96, and 128 for 100.
 
     With sums in tensor memory there is one, since Triton miscompiles a loop with two dots into one accumulator there.
     """
@@ -65,11 +63,11 @@ def pieces(width: int, region: Region, target: Target) -> list[RowPiece]:
 
 @lru_cache(maxsize=256)
 def walks(chain: Region) -> tuple[Walk, ...]:
-    """One for each section. A section that nothing else suits is held, however wide: `chain_refusal` finds that."""
+    """Chooses each section's walk. One that no other walk suits is held, however wide: `chain_refusal` finds that."""
     sections, found = chain.sections, list[Walk]()
     for i, section in enumerate(sections):
         results, after = set(stored(section)), sections[i + 1 :]
-        readers = [each for each in after if results & set(loaded(*each.programs))]
+        readers = [later for later in after if results & set(loaded(*later.programs))]
         adds_a_held_row = set(loaded(section.epilogue)) & set(stored(*sections[:i]))
         if section.n <= _ALWAYS_HELD or adds_a_held_row or found[-1:] == [Walk.CHUNKS]:
             found.append(Walk.HELD)
@@ -83,17 +81,16 @@ def walks(chain: Region) -> tuple[Walk, ...]:
 
 
 def _takes_chunks(chain: Region, i: int) -> bool:
-    """Whether the next section reads this one only in operands, which read no other section."""
+    """Says whether the next section reads this one only in operands, which read no other section."""
     results, earlier = set(stored(chain.sections[i])), set(stored(*chain.sections[:i]))
     reader = chain.sections[i + 1]
-    operands = [set(loaded(each.lhs)) for each in reader.products]
-    return not results & set(loaded(reader.epilogue)) and not any(
-        each & results and each & earlier for each in operands
-    )
+    operands = [set(loaded(product.lhs)) for product in reader.products]
+    mixes_sections = any(read & results and read & earlier for read in operands)
+    return not results & set(loaded(reader.epilogue)) and not mixes_sections
 
 
 def link_refusal(region: Region, target: Target) -> Refusal | None:
-    """Why a region can be no part of a chain."""
+    """Returns why a region can be no layer of a back-to-back GEMM, or None if it can."""
     widths = [*(section.n for section in region.sections), *(product.k for product in region.products)]
     is_empty = any(bounds(size)[1] == 0 for size in (region.m, region.batch))
     stores = [store for section in region.sections for store in section.stores]
@@ -102,9 +99,8 @@ def link_refusal(region: Region, target: Target) -> Refusal | None:
     if not all(section.products for section in region.sections):
         return Refusal(Cause.STRUCTURE, "a section has no product")
     if region.types.lhs not in _TYPES or not select(region.types, target).intrinsics:
-        return Refusal(
-            Cause.TYPES, f"{target.name} has no matrix instruction that keeps {region.types.lhs} rows on chip"
-        )
+        reason = f"{target.name} has no matrix instruction that keeps {region.types.lhs} rows on chip"
+        return Refusal(Cause.TYPES, reason)
     if region.groups or any(memory.tiles for memory in region.memories()):
         return Refusal(Cause.LAYOUT, "it has groups or packed tiles")
     if any(op.dtype.bits < 16 for product in region.products for op, _ in loads(product.rhs)):
@@ -117,7 +113,7 @@ def link_refusal(region: Region, target: Target) -> Refusal | None:
 
 
 def chain_refusal(chain: Region) -> Refusal | None:
-    """Why no kernel can run these sections back to back."""
+    """Returns why no kernel can run these sections back to back, or None if one can."""
     if len(chain.sections) > MAX_SECTIONS:
         return Refusal(Cause.SIZES, f"a chain has at most {MAX_SECTIONS} layers")
     for section, walk in zip(chain.sections, walks(chain), strict=True):

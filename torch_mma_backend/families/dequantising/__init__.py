@@ -84,9 +84,8 @@ class Dequantising(Gemm):
         rows = max(work.side("m"), 16)
         size = 16 if any(intrinsic.opcode is Opcode.MFMA for intrinsic in problem.selection.intrinsics) else 0
         for warps, columns, depth in itertools.product((2, 4, 8), (16, 32), (64, 128, 256)):
-            suits_k = reading.depth <= depth <= _MOST_K_GROUPS * reading.k_group and depth < 2 * max(
-                work.k, reading.depth
-            )
+            least = reading.depth
+            suits_k = least <= depth <= _MOST_K_GROUPS * reading.k_group and depth < 2 * max(work.k, least)
             suits_n = max(rows, work.multiples[1]) <= warps * columns <= max(work.side("n"), work.multiples[1], 64)
             base = cls((rows, warps * columns, depth), warps, swap=True, mfma_size=size)
             actual = instruction_for(base, problem.selection, target) if suits_k and suits_n else None

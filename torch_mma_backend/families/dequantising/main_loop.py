@@ -1,4 +1,4 @@
-"""A round of the K loop for quantised weights and few rows, where arithmetic on each weight is the bound.
+"""A round of the W4A16 and W8A16 K loop at few rows, where arithmetic on each weight is the bound.
 
     weights on the left   only that operand goes from registers straight into the instruction, and 16 rows fit the right
     scale after the dot   one multiply-add for each row and group, in f32, in place of a multiply for each weight;
@@ -71,19 +71,21 @@ class ScaledAfterDot(Swapped):
 
 
 def _load(reading: Dequantisation, frame: Frame, frames: list[Frame]) -> list[_KGroup]:
-    packing, nothing, table = reading.words, [None] * len(frames), None
+    packing = reading.words
+    nothing = [None] * len(frames)
+    table = None
     programs = packing and packing.zero, reading.scale, reading.offset, reading.wide_zero
     groups = [_group_values(program, frame, frames, reading) if program else nothing for program in programs]
     load = load_pairs if reading.along_n else load_words
     words = load(packing, frame.pick("nk"), reading.k_group) if packing else nothing
     short = packing and packing.short_scale
-    if packing and short and is_split_for_wgmma(packing, frame.out.context.config):
+    if packing and short and is_split_for_wgmma(packing, frame.out.config):
         groups.append(_group_values(short, frame, frames, reading))
     else:
-        groups.append([_columns(short, each, 1, reading) for each in frames] if short else nothing)
+        groups.append([_columns(short, part, 1, reading) for part in frames] if short else nothing)
     if packing and packing.table and (memory := packing.table.memory):
         table = load_table(frame.out, memory, reading.unscaled[-1].dtype, reading.headroom, prescaled=bool(short))
-    return [_KGroup(each.pick("nk"), table, *values) for each, *values in zip(frames, words, *groups, strict=True)]
+    return [_KGroup(part.pick("nk"), table, *values) for part, *values in zip(frames, words, *groups, strict=True)]
 
 
 def _multiply(accumulator: Var, activations: Expr, reading: Dequantisation, k_group: _KGroup) -> None:
@@ -98,11 +100,12 @@ def _multiply(accumulator: Var, activations: Expr, reading: Dequantisation, k_gr
     if scale is None:
         out.update(accumulator, dot(weights, activations, accumulator))
     else:
-        out.update(accumulator, _fma(out.let("partial", dot(weights, activations, None)), scale, accumulator))
+        partial = out.let("partial", dot(weights, activations, None))
+        out.update(accumulator, ops.call("tl.fma", partial, scale, accumulator, gives=accumulator.type))
 
 
 def _operands(activations: Expr, reading: Dequantisation, k_group: _KGroup) -> tuple[Expr, Expr, Expr | None]:
-    """The weights as [n, k] with no scale, the activations as [k, m], and a power of two that the weights lack."""
+    """Returns the unscaled weights as [n, k], the activations as [k, m], and a power of two that the weights lack."""
     out, packing, dtype = k_group.frame.out, reading.words, activations.dtype
     if not (packing and k_group.words):
         program = reading.unscaled if reading.headroom == 1 else shrunk(reading.unscaled, reading.headroom)
@@ -114,12 +117,12 @@ def _operands(activations: Expr, reading: Dequantisation, k_group: _KGroup) -> t
     if reading.along_n:
         lowest = unpacked.pairs[min(unpacked.pairs)]
         return ops.reshape(lowest, k_group.frame.shape), ops.transpose(activations), unpacked.factor
-    run = _k_width(reading, out.context.config, out.context.target)
+    run = _k_width(reading, out.config, out.target)
     return *in_dot_order(unpacked, activations, packing.fields.order, run), unpacked.factor
 
 
 def _k_width(reading: Dequantisation, config: Config, target: Target) -> int:
-    """The neighbours along K that Triton gives a lane, of weights that were unpacked from words."""
+    """Returns how many neighbours along K Triton gives a lane, of weights that were unpacked from words."""
     assert reading.words
     intrinsic = next(intrinsic for intrinsic in target.arch.intrinsics if intrinsic.name == config.intrinsic)
     width = intrinsic.k // LANES if intrinsic.opcode is Opcode.MFMA else 2
@@ -132,9 +135,9 @@ def _k_width(reading: Dequantisation, config: Config, target: Target) -> int:
 
 
 def _whole_weights(codes: Expr, factor: Expr | None, k_group: _KGroup) -> Expr:
-    """`(codes * factor - wide_zero) * scale + offset`, rounded once."""
+    """Computes `(codes * factor - wide_zero) * scale + offset`, rounded once."""
     out, dtype = k_group.frame.out, codes.dtype
-    has_arithmetic = dtype is DType.F16 or out.context.target.arch.has_packed_bf16
+    has_arithmetic = dtype is DType.F16 or out.target.arch.has_packed_bf16
     if k_group.scale and k_group.offset and k_group.scale.dtype is dtype and has_arithmetic and not k_group.table:
         codes = binary("*", codes, ops.cast(factor, dtype)) if factor else codes
         return ops.call("tl.fma", codes, k_group.scale, k_group.offset, gives=codes.type)
@@ -149,22 +152,15 @@ def _whole_weights(codes: Expr, factor: Expr | None, k_group: _KGroup) -> Expr:
     return ops.cast(weights, dtype)
 
 
-def _fma(a: Expr, b: Expr, c: Expr) -> Expr:
-    return ops.call("tl.fma", a, b, c, gives=c.type)
-
-
 def _group_values(program: Program, frame: Frame, k_groups: list[Frame], reading: Dequantisation) -> list[Expr]:
-    """A zero point, scale or offset, for each k_group."""
-    if not frame.out.context.target.arch.platform.has_cp_async:
+    """Loads a zero point, a scale or an offset for each k_group."""
+    if not frame.out.target.arch.platform.has_cp_async:
         return [_columns(program, k_group, 1, reading) for k_group in k_groups]
     # One load for the round, since cp.async takes 4 bytes or more.
     values = _columns(program, frame, len(k_groups), reading)
     if not values.shape or values.shape[1] == 1:
         return [values] * len(k_groups)
-    pieces = [ops.repeat_to(values, (values.shape[0], len(k_groups)))]
-    while len(pieces) < len(k_groups):
-        pieces = [half for each in pieces for half in split_columns(frame.out, each)]
-    return pieces
+    return split_columns(frame.out, ops.repeat_to(values, (values.shape[0], len(k_groups))), len(k_groups))
 
 
 def _columns(program: Program, frame: Frame, least: int, reading: Dequantisation) -> Expr:

@@ -63,7 +63,7 @@ class Dequantisation:
         return HEADROOM if self.scales_after_dot and self.unscaled[-1].dtype is DType.BF16 else 1
 
     def on(self, target: Target) -> "Dequantisation":
-        """What a chip can do of it. A short scale takes packed arithmetic."""
+        """Returns the form of this dequantisation that suits a chip. A short scale needs packed arithmetic."""
         has_packed = self.unscaled[-1].dtype is DType.F16 or target.arch.has_packed_bf16
         if self.prescaled and (has_packed or self.words is None):
             return self.prescaled
@@ -73,29 +73,29 @@ class Dequantisation:
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """What the products of one region must have in common."""
+        """The products of one region must have this in common."""
         codes = self.words and self.words.fields.bits, self.along_n and self.along_n.order
         return self.k_group, codes, self.headroom, self.prescaled and self.prescaled.headroom
 
     @property
     def along_n(self) -> Fields | None:
-        """The codes, if they lie side by side along n."""
+        """These are the codes if they lie side by side along n, and else None."""
         return self.words.fields if self.words and self.words.fields.axis == "n" else None
 
     @property
     def depth(self) -> int:
-        """The least K of a tile. With a short scale it is two k_groups, which wgmma needs."""
+        """A tile takes at least this much of K. With a short scale that is two k_groups, which wgmma needs."""
         if self.words and self.words.short_scale:
             return 2 * self.k_group
         return _LEAST_WORDS * len(self.words.fields.order) if self.words and not self.along_n else self.k_group
 
 
 def dequantisations(region: Region) -> list[Dequantisation]:
-    """One for each product, or none unless all of them have one with the same k_group and the same kind of codes."""
+    """Reads every product's weight. The list is empty unless all have the same k_group and the same kind of codes."""
     if region.types.scaling or (region.groups and region.groups.axis == "k"):
         return []
-    found = [each for product in region.products if (each := dequantisation(product.rhs))]
-    kinds = {each.kind for each in found}
+    found = [reading for product in region.products if (reading := dequantisation(product.rhs))]
+    kinds = {reading.kind for reading in found}
     return found if len(found) == len(region.products) and len(kinds) == 1 else []
 
 
@@ -112,19 +112,25 @@ class _Reader:
 
     def __init__(self, program: Program) -> None:
         self.program, self.dtype, self.builder = program, program[-1].dtype, Builder()
-        self.values, self.grains = self.builder.splice(program), _grains(program)
+        self.values = self.builder.splice(program)
+        self.grains = _grains(program)
         self.k_group = MAX_K_GROUP
 
     def read(self) -> Dequantisation | None:
         builder, value = self.builder, self._unrounded(len(self.program) - 1)
-        offset, factors, is_narrow = None, list[_Factor](), False
+        offset = None
+        factors = list[_Factor]()
+        is_narrow = False
         if (step := self._with_group_value(value, "add", "sub")) and self._with_group_value(step[0], "mul", "div"):
             offset = self._f32(step[1], negated=self.program[value].kind == "sub")
             value, is_narrow = step[0], self._is_exact(step[1])
         while step := self._with_group_value(value, "mul", "div"):
             factors.append((self.program[value].kind, step[1]))
             value = step[0]
-        scale, code, zero, wide_zero = self._product(factors), value, None, None
+        scale = self._product(factors)
+        code = value
+        zero = None
+        wide_zero = None
         if step := self._with_group_value(value, "add", "sub"):
             code, zero = step[0], self._f32(step[1], negated=self.program[value].kind == "add")
             if not self._is_exact(step[1]) and self.program[value].dtype.is_float:
@@ -137,36 +143,30 @@ class _Reader:
             return None
         is_narrow = is_narrow and wide_zero is None and len(factors) == 1 and factors[0][0] == "mul"
         if is_narrow and offset is not None and self._is_exact(factors[0][1]):
-            scale, offset = (builder.cast(each, self.dtype) for each in (self.values[factors[0][1]], offset))
+            scale, offset = (builder.cast(part, self.dtype) for part in (self.values[factors[0][1]], offset))
         scale_program, offset_program, zero_program = map(self._program, (scale, offset, wide_zero))
         return Dequantisation(unscaled, scale_program, offset_program, self.k_group, words, prescaled, zero_program)
 
     def _prescaled(self, unscaled: Program, value: int, factors: list[_Factor]) -> Dequantisation | None:
         """Of `table[code] * (e4m3 / outer)`, only the e4m3 changes within a k_group. The rest stays after the dot."""
-        factors = [each for factor in factors for each in self._taken_apart(*factor)]
-        short = [each for each in factors if self.grains[each[1]] < MAX_K_GROUP]
-        if (
-            self.k_group > _SHORT_GROUP
-            or len(short) != 1
-            or short[0][0] != "mul"
-            or not self._may_prescale(short[0][1])
-        ):
+        factors = [part for factor in factors for part in self._taken_apart(*factor)]
+        short = [factor for factor in factors if self.grains[factor[1]] < MAX_K_GROUP]
+        if self.k_group > _SHORT_GROUP or len(short) != 1:
+            return None
+        kind, short_scale = short[0]
+        if kind != "mul" or not self._may_prescale(short_scale):
             return None
         words = self._words(value, value, None, MAX_K_GROUP)
         if words is None or words.table is None:
             return None
-        words = replace(words, short_scale=self._program(self.builder.cast(self.values[short[0][1]], self.dtype)))
-        scale = self._product([each for each in factors if each not in short])
+        words = replace(words, short_scale=self._program(self.builder.cast(self.values[short_scale], self.dtype)))
+        scale = self._product([factor for factor in factors if factor not in short])
         return Dequantisation(unscaled, self._program(scale), None, MAX_K_GROUP, words)
 
     def _taken_apart(self, kind: str, value: int) -> list[_Factor]:
         op = self.program[value := self._unrounded(value)]
-        if (
-            kind != "mul"
-            or op.kind not in ("mul", "div")
-            or op.dtype is not DType.F32
-            or self.grains[value] == MAX_K_GROUP
-        ):
+        is_f32_product = op.kind in ("mul", "div") and op.dtype is DType.F32
+        if kind != "mul" or not is_f32_product or self.grains[value] == MAX_K_GROUP:
             return [(kind, value)]
         return self._taken_apart("mul", op.args[0]) + self._taken_apart(op.kind, op.args[1])
 
@@ -180,11 +180,12 @@ class _Reader:
     def _product(self, factors: list[_Factor]) -> int | None:
         scale = None
         for kind, value in factors:
-            scale = self.builder.apply(kind, self._or_one(scale), self._f32(value))
+            scale = self.builder.constant(1, DType.F32) if scale is None else scale
+            scale = self.builder.apply(kind, scale, self._f32(value))
         return scale
 
     def _with_group_value(self, value: int, *kinds: str) -> tuple[int, int] | None:
-        """For `x * s` or the like, where only s is the same over a group: x before its roundings, and s."""
+        """Matches `x * s` or the like, where only s is constant in a group. Returns x before its roundings, and s."""
         op = self.program[value]
         if op.kind not in kinds or op.dtype is DType.F64 or (op.kind == "mul" and not op.dtype.is_float):
             return None
@@ -200,14 +201,14 @@ class _Reader:
         return value
 
     def _is_exact(self, value: int) -> bool:
-        """Whether the operand's type holds the value."""
+        """Says whether the operand's type holds the value exactly."""
         op, whole = self.program[value], whole_range(self.program, value)
         if op.dtype is self.dtype or op.dtype.is_fp8 or (whole and max(map(abs, whole)) <= EXACT[self.dtype]):
             return True
         return op.kind == "cast" and op.dtype is DType.F32 and self._is_exact(op.args[0])
 
     def _is_rounded(self, value: int) -> bool:
-        """Whether the program itself rounds the value to the operand's type."""
+        """Says whether the program itself rounds the value to the operand's type."""
         return any(op.kind == "cast" and op.dtype is self.dtype and op.args == (value,) for op in self.program)
 
     def _reads_codes(self, value: int) -> bool:
@@ -235,15 +236,14 @@ class _Reader:
         rounded = self.builder.finish([self.builder.cast(zero, self.dtype)])[0]
         exact = self.builder.finish([zero])[0]
         whole = whole_range(exact, len(exact) - 1)
-        is_small = (
-            whole is not None and max(map(abs, whole)) + 2 ** (fields.bits - 1) * fields.signed <= EXACT[self.dtype]
-        )
+        half_range = 2 ** (fields.bits - 1) if fields.signed else 0
+        is_small = whole is not None and max(map(abs, whole)) + half_range <= EXACT[self.dtype]
         if not self.program[value].dtype.is_float and not (is_small and self._never_wraps(value, fields, whole)):
             return None
         return Words(memory, fields, rounded, None) if is_small or not fields.signed else None
 
     def _never_wraps(self, value: int, fields: Fields, zero: tuple[int, int] | None) -> bool:
-        """Whether an integer `code - zero` is what it would be in a wider type."""
+        """Says whether an integer `code - zero` is what it would be in a wider type."""
         assert zero
         least = -(2 ** (fields.bits - 1)) if fields.signed else 0
         low, high = least - zero[1], least + 2**fields.bits - 1 - zero[0]
@@ -255,15 +255,12 @@ class _Reader:
         wide = self.builder.cast(self.values[value], DType.F32)
         return self.builder.apply("sub", self.builder.constant(0, DType.F32), wide) if negated else wide
 
-    def _or_one(self, scale: int | None) -> int:
-        return self.builder.constant(1, DType.F32) if scale is None else scale
-
     def _program(self, value: int | None) -> Program | None:
         return None if value is None else self.builder.finish([value])[0]
 
 
 def _grains(program: Program) -> list[int]:
-    """For each value, the length of the runs of k over which it stays the same: a power of two, up to a k_group."""
+    """Returns for each value the length of the runs of k over which it is constant: a power of two, up to a k_group."""
     grains: list[int] = []
     for op in program:
         steps = [divisor(term.subaxis.step) for term in op.memory.access.along("k")] if op.memory else []
@@ -272,7 +269,7 @@ def _grains(program: Program) -> list[int]:
 
 
 def pair_gap(order: tuple[int, ...], apart: int) -> int | None:
-    """Fields that are so far `apart` in a word share a register. How far apart they are along their axis, if evenly."""
+    """Returns how far apart along their axis the two fields of a register are, or None if that is uneven."""
     lows = [field for field in range(len(order)) if not field & apart]
     gap, *others = {order.index(field + apart) - order.index(field) for field in lows}
     return None if others or gap not in (1, 2, 4) or any(order.index(field) & gap for field in lows) else gap
@@ -286,7 +283,7 @@ def _as_words(fields: Fields) -> Memory | None:
 
 
 def _as_halves(fields: Fields) -> Memory | None:
-    """With n counted in halves too. There are more of them than of int32 words, and offsets must still fit 32 bits."""
+    """Addresses the codes in 16-bit halves of words along n, or returns None if offsets would outgrow 32 bits."""
     memory = _in_units(fields, WORD_BITS // 2)
     if memory is None or (fields.dtype is DType.I32 and bounds(memory.access.span)[1] >= 2**31):
         return None
@@ -294,7 +291,7 @@ def _as_halves(fields: Fields) -> Memory | None:
 
 
 def _in_units(fields: Fields, bits: int) -> Memory | None:
-    """The same tensor in elements of so many bits. It must be contiguous along the codes' axis, in whole words."""
+    """Addresses the tensor in elements of so many bits, if it is contiguous along the codes' axis, in whole words."""
     access, own = fields.memory.access, fields.dtype.bits
     inner = min(access.along(fields.axis), key=lambda term: term.subaxis.step)
     others = [term for term in access.terms if term is not inner]

@@ -39,14 +39,14 @@ class Table:
 
 
 def unpack(out: Emitter, words: Expr, packing: Words, zero: Expr | None, dtype: DType, headroom: float) -> Unpacked:
-    """`(code - zero) / headroom`, rounded as eager rounds `code - zero`."""
+    """Computes `(code - zero) / headroom`, rounded as eager rounds `code - zero`."""
     fields = packing.fields
     if fields.signed:  # flipping each sign bit adds half the range
         signs = sum(1 << (i + 1) * fields.bits - 1 for i in range(len(fields.order)))
         words = out.let("unsigned", binary("^", words, Bits(signs - 2**32)))
         half = float(2 ** (fields.bits - 1))
         zero = ops.full(half, dtype, (1, 1)) if zero is None else binary("+", zero, half)
-    if dtype is DType.F16 or out.context.target.arch.has_packed_bf16:
+    if dtype is DType.F16 or out.target.arch.has_packed_bf16:
         return codes_as_subnormals(out, words, fields.bits, zero, dtype, headroom)
     known = whole_range(packing.zero, len(packing.zero) - 1) if packing.zero else (0, 0)
     is_exact = known is not None and max(map(abs, known)) + 2**fields.bits <= EXACT[dtype]
@@ -56,7 +56,7 @@ def unpack(out: Emitter, words: Expr, packing: Words, zero: Expr | None, dtype: 
 def codes_as_subnormals(
     out: Emitter, words: Expr, bits: int, zero: Expr | None, dtype: DType, headroom: float
 ) -> Unpacked:
-    """For chips with packed arithmetic in the type: a mask and a multiply-add for each two weights.
+    """Unpacks with a mask and a multiply-add for each two weights, on chips with packed arithmetic in the type.
 
     The bits of a code, with zeros above them, are the subnormal f16 `code * 2**-24`. One multiply-add takes that to
     `(code - zero) * 2**-9`, which is as far as an f16 factor reaches.
@@ -79,7 +79,7 @@ def codes_as_subnormals(
 def codes_through_f32(
     out: Emitter, words: Expr, fields: Fields, zero: Expr | None, headroom: float, *, is_exact: bool
 ) -> Unpacked:
-    """For bf16 on chips with no arithmetic in it: a mask and an f32 multiply-add for each weight.
+    """Unpacks bf16 with a mask and an f32 multiply-add for each weight, on chips with no bf16 arithmetic.
 
     A code in bits 8 to 23 of a word, with zeros around it, is the f32 `code * 2**(place - 149)`. The word's other codes
     get there by a rotation. If bf16 holds `code - zero` exactly, the weight is the upper half of the result.
@@ -101,7 +101,7 @@ def codes_through_f32(
     neighbours = zip(fields.order[::2], fields.order[1::2], strict=True) if fields.axis == "k" else [(0, 16 // bits)]
     for first, second in neighbours:
         halves = [weight(first), weight(second)]
-        if not is_exact and out.context.target.arch.rounds_bf16:
+        if not is_exact and out.target.arch.rounds_bf16:
             pair = ops.cast(ops.join(*halves), DType.BF16)
         else:
             halves = halves if is_exact else [ops.call("nearest_bf16", half, gives=half.type) for half in halves]
@@ -112,7 +112,7 @@ def codes_through_f32(
 
 
 def look_up_in_registers(out: Emitter, words: Expr, table: Table, scale: Expr | None, dtype: DType) -> Unpacked:
-    """For a table of 16 values, such as NF4's or MXFP4's, which stays in eight registers.
+    """Looks codes up in a table of 16 values, such as NF4's or MXFP4's, which stays in eight registers.
 
     A byte permute picks four of eight bytes at once. So the low bytes of four codes' values take three: one in each
     half of the table, and one between those by the codes' top bits. The high bytes take three more, and pairing two.
@@ -121,7 +121,7 @@ def look_up_in_registers(out: Emitter, words: Expr, table: Table, scale: Expr | 
     while scale and scale.shape[1] < words.shape[1]:
         # After a broadcast in place of these joins, Triton would send the weights through shared memory.
         scale = out.let("word_scale", ops.reshape(ops.join(scale, scale), (scale.shape[0], 2 * scale.shape[1])))
-    selectors = _nibble_selectors if out.context.target.arch.platform.selector_bits == 4 else _byte_selectors
+    selectors = _nibble_selectors if out.target.arch.platform.selector_bits == 4 else _byte_selectors
     pairs: dict[tuple[int, int], Expr] = {}
     for fields, within_half, between_halves in selectors(out, words):
         looked_up = []
@@ -138,7 +138,7 @@ def look_up_in_registers(out: Emitter, words: Expr, table: Table, scale: Expr | 
 
 
 def in_dot_order(unpacked: Unpacked, activations: Expr, order: Sequence[int], run: int) -> tuple[Expr, Expr]:
-    """The weights as [n, k] and the activations as [k, m], in an order that leaves each lane the words that it has.
+    """Returns the weights as [n, k] and the activations as [k, m], in an order that leaves each lane its own words.
 
     `run` is how many neighbours along K Triton gives a lane. Another number is still right, but slow.
     """
@@ -161,10 +161,11 @@ def in_dot_order(unpacked: Unpacked, activations: Expr, order: Sequence[int], ru
 
 
 def _nibble_selectors(out: Emitter, words: Expr) -> list[tuple[Sequence[int], Expr, Expr]]:
-    """For each four codes: their fields, the selector within a half of the table, and the one between the halves."""
+    """Returns for each four codes their fields, the selector within a half of the table, and the one between halves."""
     within = out.let("within", binary("&", words, Bits(0x77777777)))
     between = out.let("between", _and_or(out, binary(">>", words, 1), 0x44444444, 0x32103210))
-    upper_within, upper_between = (out.let(f"upper_{each.name}", binary(">>", each, 16)) for each in (within, between))
+    upper_within = out.let(f"upper_{within.name}", binary(">>", within, 16))
+    upper_between = out.let(f"upper_{between.name}", binary(">>", between, 16))
     return [((0, 1, 2, 3), within, between), ((4, 5, 6, 7), upper_within, upper_between)]
 
 
@@ -191,20 +192,17 @@ def load_table(out: Emitter, table: Memory, dtype: DType, headroom: float, *, pr
     elif headroom != 1:
         values = binary("*", ops.cast(values, DType.F32), 1 / headroom)
     bits = out.let("table_bits", ops.cast(ops.bitcast(ops.cast(values, dtype), DType.I16), DType.I32))
-    planes: list[list[Expr]] = [
-        [
-            out.let("plane", ops.call("four_bytes", bits, first, shift, gives=Type(DType.I32)))
-            for first in range(0, 16, 4)
-        ]
-        for shift in (0, 8)
-    ]
-    return Table(planes, factor)
+
+    def word(first: int, shift: int) -> Expr:
+        return out.let("plane", ops.call("four_bytes", bits, first, shift, gives=Type(DType.I32)))
+
+    return Table([[word(first, shift) for first in range(0, 16, 4)] for shift in (0, 8)], factor)
 
 
 def _packed_fma(out: Emitter, codes: Expr, exponent: int, addend: Expr) -> Expr:
-    """`codes * 2**exponent + addend` on both halves of each register."""
+    """Computes `codes * 2**exponent + addend` on both halves of each register."""
     dtype = addend.dtype
-    if not out.context.target.arch.platform.allows_inline_assembly:
+    if not out.target.arch.platform.allows_inline_assembly:
         pairs = _halves(codes, dtype)
         addend = ops.join(addend, addend) if addend.shape else addend
         return ops.call("tl.fma", pairs, ops.full(2.0**exponent, dtype), addend, gives=pairs.type)
@@ -214,9 +212,9 @@ def _packed_fma(out: Emitter, codes: Expr, exponent: int, addend: Expr) -> Expr:
 
 def _packed_mul(out: Emitter, pairs: Expr, scale: Expr) -> Expr:
     dtype = scale.dtype
-    if not out.context.target.arch.platform.allows_inline_assembly:
+    if not out.target.arch.platform.allows_inline_assembly:
         wide = dtype if dtype is DType.F16 else DType.F32  # gfx950 rounds a cast in hardware, but no bf16 product
-        product = binary("*", *(ops.cast(each, wide) for each in (_halves(pairs, dtype), ops.join(scale, scale))))
+        product = binary("*", *(ops.cast(side, wide) for side in (_halves(pairs, dtype), ops.join(scale, scale))))
         return ops.cast(product, dtype)
     return _ptx_fma(dtype, pairs, _twice(scale), 0)
 
@@ -230,7 +228,7 @@ def _twice(value: Expr) -> Expr:
 
 
 def _and_or(out: Emitter, value: Expr, mask: int, bits: int) -> Expr:
-    if out.context.target.arch.platform.allows_inline_assembly:
+    if out.target.arch.platform.allows_inline_assembly:
         return _ptx("lop3.b32 $0, $1, $2, $3, 0xea;", value, Bits(mask), Bits(bits))
     hidden = out.let("bits", ops.call("in_vector_register", Bits(bits), gives=Type(DType.I32, (1, 1))))
     return binary("|", binary("&", value, Bits(mask)), hidden)
@@ -239,17 +237,17 @@ def _and_or(out: Emitter, value: Expr, mask: int, bits: int) -> Expr:
 def _permute(out: Emitter, low: Expr, high: Expr, selector: Expr | int) -> Expr:
     """Each selector picks a byte: 0 to 3 of `low`, or 4 to 7 of `high`."""
     permuted = _ptx("prmt.b32 $0, $1, $2, $3;", low, high, selector)
-    if out.context.target.arch.platform.allows_inline_assembly:
+    if out.target.arch.platform.allows_inline_assembly:
         return permuted
     return ops.call("v_perm", high, low, selector, gives=permuted.type)
 
 
 def _selector(out: Emitter, *sources: int) -> int:
-    return Bits(sum(byte << i * out.context.target.arch.platform.selector_bits for i, byte in enumerate(sources)))
+    return Bits(sum(byte << i * out.target.arch.platform.selector_bits for i, byte in enumerate(sources)))
 
 
 def _ptx(instruction: str, *args: Expr | int) -> Expr:
-    shape = broadcast(*(each.shape for each in args if isinstance(each, Expr)))
+    shape = broadcast(*(arg.shape for arg in args if isinstance(arg, Expr)))
     return ops.call("ptx", instruction, *args, gives=Type(DType.I32, shape))
 
 

@@ -14,7 +14,7 @@ from typing import ClassVar
 from ...analysis.addressing import as_matrix, is_too_small_for_tma, large_offsets
 from ...analysis.problem import Cost, Problem
 from ...analysis.work import Operand, Work
-from ...codegen.config import Config, Context, Loads, Scheduler
+from ...codegen.config import Config, Context, Scheduler
 from ...codegen.kernel_ir.nodes import Expr
 from ...codegen.lowering.frame import Frame
 from ...codegen.lowering.k_loop import KRange
@@ -54,7 +54,7 @@ class Gemm(Config):
 
     @classmethod
     def batch_invariant(cls, problem: Problem) -> "Gemm":
-        """The one config for every row count.
+        """Returns the one config that serves every row count.
 
         Layouts and fusions may differ between row counts, so the types alone choose the instruction and the depth of
         a tile, which together fix the order of summation.
@@ -76,7 +76,7 @@ class Gemm(Config):
         return one_dot_work(problem) if self.one_dot else problem.work
 
     def refinements(self, target: Target) -> Iterator[Config]:
-        if self.scheduler is Scheduler.PERSISTENT and target.arch.tensor_memory_columns:
+        if self.persistent and target.arch.tensor_memory_columns:
             yield self.but(warp_specialize=True)
         if target.arch.has_pdl:
             yield self.but(dependent_launch=True)
@@ -87,10 +87,9 @@ class Gemm(Config):
     def is_well_formed(self, problem: Problem) -> bool:
         m, n, k = self.tile
         selection = problem.selection
-        uses_tma = self.loads is Loads.TMA
         if not self.has_possible_sizes(problem.work) or (self.swap and problem.work.multiples[0] > 1):
             return False
-        if max(m, n, k if uses_tma else 0) > MAX_SIDE or (m + n) * k > _MOST_ELEMENTS:
+        if max(m, n, k if self.uses_tma else 0) > MAX_SIDE or (m + n) * k > _MOST_ELEMENTS:
             return False
         sizes = {0, *(intrinsic.m for intrinsic in selection.intrinsics if intrinsic.opcode is Opcode.MFMA)}
         if self.mfma_size not in sizes or not 1 <= self.kpack <= problem.target.arch.max_kpack:
@@ -98,12 +97,12 @@ class Gemm(Config):
         intrinsic = instruction_for(self, selection, problem.target)
         if k < max(cdiv(32, selection.lhs.bytes), MIN_SIDE) or (intrinsic is None and min(m, n) < MIN_SIDE):
             return False
-        if uses_tma and (intrinsic is None or tma_refusal(problem.region, problem.target)):
+        if self.uses_tma and (intrinsic is None or tma_refusal(problem.region, problem.target)):
             return False
         return self == Gemm(
             self.tile, self.warps, self.stages, intrinsic.name if intrinsic else None, selection.accumulator,
-            selection.lhs is DType.TF32, Scheduler.PERSISTENT if uses_tma else Scheduler.TILE_PER_PROGRAM, self.loads,
-            swap=self.swap, mfma_size=self.mfma_size, kpack=self.kpack,
+            selection.lhs is DType.TF32, Scheduler.PERSISTENT if self.uses_tma else Scheduler.TILE_PER_PROGRAM,
+            self.loads, swap=self.swap, mfma_size=self.mfma_size, kpack=self.kpack,
         )  # fmt: skip
 
     def has_possible_sizes(self, work: Work) -> bool:
@@ -137,7 +136,7 @@ class Gemm(Config):
     def subtiles(self) -> int:
         """Under TMA, halves leave shared memory for a stage. On AMD, quarters leave registers for a GELU."""
         m, n, _ = self.tile
-        if self.loads is Loads.TMA:
+        if self.uses_tma:
             return 2 if not self.swap and n >= 128 and m * n >= 128 * 128 else 1
         return 4 if self.mfma_size and self.split_k == 1 and not self.swap and m * n >= 256 * 256 else 1
 
@@ -156,19 +155,19 @@ class Gemm(Config):
 
 
 def is_matrix_vector(work: Work) -> bool:
-    """Whether a matrix instruction would be nearly all padding, and plain multiply-adds can keep up with the loads."""
+    """Says whether a matrix instruction would be nearly all padding, and multiply-adds can keep up with the loads."""
     # Below a byte for each weight, converting to f32 and multiplying would take longer than loading.
     is_plain = work.multiples == (1, 1, 1) and work.groups == 1
     return 1 in (work.m, work.n) and is_plain and not 0 < streamed_operand(work).bytes < 1
 
 
 def streamed_operand(work: Work) -> Operand:
-    """The matrix of a matrix-vector product."""
+    """Returns the matrix of a matrix-vector product."""
     return work.loops[0].rhs[0] if work.m == 1 else work.loops[0].lhs
 
 
 def tma_refusal(region: Region, target: Target, *, one_dot: bool = False) -> Refusal | None:
-    """Why the region's operands can't be loaded by TMA, if they can't."""
+    """Returns why TMA can't load the region's operands, or None if it can."""
     if not target.arch.has_tma:
         return Refusal(Cause.TARGET, f"{target.name} has no TMA")
     if region.groups:
@@ -186,7 +185,6 @@ def tma_refusal(region: Region, target: Target, *, one_dot: bool = False) -> Ref
             if not as_matrix(memory, operand[0].dtype, axes):
                 return Refusal(Cause.LAYOUT, "an operand's rows are not contiguous and 16-byte aligned")
             if is_too_small_for_tma(memory, operand[0].dtype, target):
-                return Refusal(
-                    Cause.TARGET, "an operand is small and has gaps, for which the driver makes a faulty descriptor"
-                )
+                reason = "an operand is small and has gaps, for which the driver makes a faulty descriptor"
+                return Refusal(Cause.TARGET, reason)
     return Refusal(Cause.SIZES, "offsets need 64 bits") if any(map(is_static, large_offsets(region, target))) else None

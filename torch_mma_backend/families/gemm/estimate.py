@@ -6,7 +6,7 @@ from itertools import starmap
 
 from ...analysis.problem import Cost, Estimate, Problem, Resources
 from ...analysis.work import Loop, Operand, SectionWork, Work
-from ...codegen.config import Config, Loads, Scheduler
+from ...codegen.config import Config
 from ...ir.dtype import DType
 from ...ir.region import Scaling
 from ...ir.sizes import cdiv
@@ -32,8 +32,7 @@ class GemmEstimate(Estimate):
         self.work = work
         self.config = config
         self.target = problem.target
-        self.uses_tma = config.loads is Loads.TMA
-        self.sections = (work.rounded_in_registers if config.tf32 and not self.uses_tma else work).sections
+        self.sections = (work.rounded_in_registers if config.tf32 and not self.config.uses_tma else work).sections
         self.intrinsic = _intrinsics(problem).get(config.intrinsic)
         self.reads_shared = self.intrinsic is not None and not self.intrinsic.opcode.in_registers
         # For want of an instruction that takes them, both operands are scaled and widened to bf16 in registers.
@@ -53,14 +52,13 @@ class GemmEstimate(Estimate):
     def _resources(self) -> Resources:
         config = self.config
         shared = max(map(self.shared_bytes, self.sections))
-        found = Resources.of(
-            self.target, config.warps, shared, _BASE_REGISTERS + int(max(map(self.registers, self.sections)))
-        )
+        registers = _BASE_REGISTERS + int(max(map(self.registers, self.sections)))
+        found = Resources.of(self.target, config.warps, shared, registers)
         if not (self.intrinsic and self.intrinsic.opcode is Opcode.TCGEN05):
             return found
         rows, columns = config.tile[1::-1] if config.swap else config.tile[:2]
         columns *= max(part.accumulators for part in self.sections) * max(rows // 128, 1)
-        if config.scheduler is Scheduler.PERSISTENT:
+        if config.persistent:
             columns *= 2  # the next tile's sums begin during this tile's epilogue
         return found._replace(resident=min(found.resident, self.target.arch.tensor_memory_columns // columns))
 
@@ -69,11 +67,11 @@ class GemmEstimate(Estimate):
         return predict_grid(self.work, *grid, self.config, resources, self.target)
 
     def rate(self) -> float:
-        """The FLOP/s that the whole chip reaches in the K loop."""
+        """Returns the FLOP/s that the whole chip reaches in the K loop."""
         return matrix_rate(self.work, self.config, self.intrinsic, self.target)
 
     def weight_instructions(self, weight: Operand) -> float:
-        """The vector instructions that each element of a right operand takes before its dot."""
+        """Returns the vector instructions that each element of a right operand takes before its dot."""
         return self._prologue(weight, on_the_left=self.config.swap)
 
     def shared_bytes(self, part: SectionWork) -> int:
@@ -83,28 +81,27 @@ class GemmEstimate(Estimate):
             codes = sum(elements * operand.bytes for operand, elements in self.tiles(part.loops[0]))
             return int(codes * max(config.stages - 1, 1)) + (m if config.swap else n) * k * DType.BF16.bytes
         # The stage that is being multiplied needs no buffer if its fragments are in registers.
-        holds_every_stage = self.reads_shared or self.uses_tma or self.target.arch.loads_into_lds
+        holds_every_stage = self.reads_shared or self.config.uses_tma or self.target.arch.loads_into_lds
         buffers = config.stages if holds_every_stage else max(config.stages - 1, 1)
 
         def staged(operand: Operand, elements: int) -> float:
-            return elements * (
-                max(operand.bytes, 0.5) * buffers + self.is_stored_again(operand) * self.work.operand_bytes
-            )
+            stored_again = self.is_stored_again(operand) * self.work.operand_bytes
+            return elements * (max(operand.bytes, 0.5) * buffers + stored_again)
 
         total = max(sum(starmap(staged, self.tiles(loop))) for loop in part.loops)
         if self.widens_mx:
             total += sum(elements for _, elements in self.tiles(part.loops[0])) / Scaling.MX.block_size
-        if self.uses_tma:
+        if self.config.uses_tma:
             total += m * n // config.subtiles * part.traffic
         return int(total) + self.target.arch.platform.barrier_bytes
 
     def is_stored_again(self, operand: Operand) -> bool:
-        """Whether an operand goes to shared memory a second time, as the instruction takes it."""
+        """Says whether an operand goes to shared memory a second time, as the instruction takes it."""
         is_transposed = self.work.operand_bytes != 2 and not operand.k_contiguous
         return (operand.computed or operand.swizzled or is_transposed) and not self._converts_fragments(operand)
 
     def registers(self, part: SectionWork) -> float:
-        """What a lane needs for a section, in its K loops or in its epilogue."""
+        """Returns the registers that a lane needs for a section, in its K loops or in its epilogue."""
         config = self.config
         tile = config.tile[0] * config.tile[1] / self.lanes
         accumulators = part.accumulators * tile * max(config.accumulator.bytes / 4, 0.5)
@@ -116,11 +113,11 @@ class GemmEstimate(Estimate):
 
     @property
     def sums_rounds_apart(self) -> bool:
-        """Whether a round of the K loop has a sum of its own, beside the accumulator."""
+        """Says whether a round of the K loop has a sum of its own, beside the accumulator."""
         return self.work.scaling is Scaling.BLOCK or (self.work.promotes and self.target.arch.truncates_fp8_sums)
 
     def loop_registers(self, loop: Loop) -> float:
-        """The registers that a K loop needs beside its accumulators."""
+        """Returns the registers that a K loop needs beside its accumulators."""
         m, n, k = self.config.tile
         loading = sum(starmap(self._loading, self.tiles(loop)))
         if self.intrinsic is None:
@@ -130,16 +127,16 @@ class GemmEstimate(Estimate):
         return loading + self._fragments(loop, self.intrinsic)
 
     def tiles(self, loop: Loop) -> list[tuple[Operand, int]]:
-        """Each operand of a loop, with the elements of its tile."""
+        """Pairs each operand of a loop with the number of elements in its tile."""
         m, n, k = self.config.tile
         return [(loop.lhs, m * k)] + [(rhs, n * k) for rhs in loop.rhs]
 
     def _loading(self, operand: Operand, elements: int) -> float:
-        """The registers for an operand's addresses, its loads in flight and its prologue."""
+        """Returns the registers for an operand's addresses, its loads in flight and its prologue."""
         arch = self.target.arch
         lane_elements = elements / self.lanes
         lane_bytes = lane_elements * operand.bytes
-        total = 0 if self.uses_tma else lane_bytes / operand.load_bytes * arch.platform.address_registers
+        total = 0 if self.config.uses_tma else lane_bytes / operand.load_bytes * arch.platform.address_registers
         in_flight = lane_bytes / min(operand.load_bytes, 4)
         if not arch.platform.has_cp_async:
             total += in_flight * max(self.config.stages - 1, 1)
@@ -156,7 +153,7 @@ class GemmEstimate(Estimate):
         return total
 
     def _fragments(self, loop: Loop, intrinsic: Intrinsic) -> float:
-        """The registers in which a warp holds its rows of A and its columns of B for a stretch of K."""
+        """Returns the registers in which a warp holds its rows of A and its columns of B for a stretch of K."""
         config = self.config
         arch = self.target.arch
         m, n, k = config.tile
@@ -175,7 +172,7 @@ class GemmEstimate(Estimate):
         return total
 
     def _converts_fragments(self, operand: Operand) -> bool:
-        """Whether a computed operand waits in shared memory as it was stored, and is converted a fragment at a time."""
+        """Says whether a computed operand waits in shared memory as stored, and is converted a fragment at a time."""
         whole_bytes = operand.computed and operand.bytes >= 1 and operand.load_bytes >= 4 and not operand.swizzled
         return whole_bytes and bool(self.intrinsic) and not self.reads_shared and self.target.arch.platform.has_cp_async
 
@@ -211,7 +208,7 @@ class GemmEstimate(Estimate):
         return program
 
     def _prologue(self, operand: Operand, *, on_the_left: bool) -> float:
-        """Instructions for each element of an operand, counting every warp that computes it."""
+        """Returns the instructions for each element of an operand, counting every warp that computes it."""
         if not operand.computed:
             return operand.arithmetic
         instructions = operand.arithmetic + _CONVERSION
@@ -231,7 +228,7 @@ class GemmEstimate(Estimate):
 
 @lru_cache(maxsize=16)
 def _resources_of_a_split(problem: Problem, config: Config) -> Resources:
-    """They are the same into however many parts K is split."""
+    """Caches the resources of a split K kernel, which are the same for any number of splits."""
     estimate = config.estimate(problem)
     assert isinstance(estimate, GemmEstimate)
     return estimate._resources()
@@ -245,13 +242,13 @@ def output_tiles(work: Work, config: Config) -> int:
 
 @lru_cache(maxsize=16)
 def _intrinsics(problem: Problem) -> dict[str | None, Intrinsic]:
-    """The target's instructions by name. Where several share a name, it stands for the one of the problem's types."""
+    """Maps names to the target's instructions. A name that several share stands for the one of the problem's types."""
     every = *problem.selection.intrinsics, *problem.target.arch.intrinsics
     return {intrinsic.name: intrinsic for intrinsic in reversed(every)}
 
 
 def _epilogue_registers(part: SectionWork) -> float:
-    """The registers that each element of the tile needs beside its sum. Loaded tiles arrive all at once."""
+    """Returns the registers that each element of a tile needs beside its sum. Loaded tiles arrive all at once."""
     registers = 0.25 + (part.traffic - part.stored_bytes) / 4
     if part.tiles > 2:
         registers += 0.25
@@ -265,6 +262,6 @@ def _epilogue_registers(part: SectionWork) -> float:
 
 
 def _weighted_bytes(operand: Operand, side: int, depth: int) -> float:
-    """Bytes, weighted by how many load instructions they take, and by the cache lines that they leave half read."""
+    """Weights an operand's bytes by the load instructions they take, and by the cache lines they leave half read."""
     row = _LINE if operand.swizzled or side == 1 else operand.bytes * (depth if operand.k_contiguous else side)
     return operand.bytes * max(8 / operand.load_bytes, 1) * (1 + _UNREAD_LINE * (_LINE / min(max(row, 16), _LINE) - 1))

@@ -76,11 +76,11 @@ class Multiplier:
             frame.out.update(accumulator, self.step(accumulator, *operands))
 
     def step(self, accumulator: Expr, lhs: OperandTile, rhs: OperandTile) -> Expr:
-        """The accumulator after this round."""
+        """Returns the accumulator after this round."""
         raise NotImplementedError
 
     def finish(self, accumulator: Expr) -> Expr:
-        """The accumulator after the last round, as an M x N tile."""
+        """Returns the accumulator after the last round as an M x N tile."""
         return accumulator
 
     def _sharing_a_loop(self, section: Section) -> Iterator[list[Product]]:
@@ -105,12 +105,11 @@ class Dot(Multiplier):
     def dot(self, left: Expr, right: Expr, accumulator: Expr | None) -> Expr:
         config = self.context.config
         precision = "tf32" if config.tf32 else "ieee"
-        return ops.dot(
-            self._rounded(left), self._rounded(right), accumulator, config.accumulator, input_precision=precision
-        )
+        operands = self._rounded(left), self._rounded(right)
+        return ops.dot(*operands, accumulator, config.accumulator, input_precision=precision)
 
     def _rounded(self, tile: Expr) -> Expr:
-        """An operand, rounded to the type that the instruction multiplies."""
+        """Rounds an operand to the type that the instruction multiplies."""
         if self.context.config.tf32 and not self.context.loads_tf32:
             return ops.call("round_to_tf32", tile, gives=tile.type)
         if self.context.region.types.as_bf16:
@@ -148,7 +147,7 @@ class WidenedMxDot(Dot):
 
 
 def _widened(operand: OperandTile) -> list[Expr]:
-    """Scaled bf16 tiles: one for fp8, and for e2m1 one of the low nibbles and one of the high."""
+    """Scales an operand into bf16 tiles: one for fp8, and for e2m1 one of the low nibbles and one of the high."""
     assert operand.scales
     # An e8m0 scale is an f32's exponent. Its ends are 2**-127 and NaN, which both set the top bit of the mantissa.
     exponent = ops.cast(operand.scales, DType.I32)
@@ -162,11 +161,11 @@ def _widened(operand: OperandTile) -> list[Expr]:
         values = [e4m3_to_f32(operand.tile)]
     else:
         values = [ops.cast(operand.tile, DType.F32)]
-    return [ops.cast(binary("*", each, scales), DType.BF16, fp_downcast_rounding="rtz") for each in values]
+    return [ops.cast(binary("*", value, scales), DType.BF16, fp_downcast_rounding="rtz") for value in values]
 
 
 def _e2m1(codes: Expr) -> Expr:
-    """The low nibble as f32. Its sign, exponent and mantissa, placed in an f32's, give the value over 2**126."""
+    """Converts the low nibble to f32. Its sign, exponent and mantissa, placed in an f32's, give value / 2**126."""
     sign, magnitude = binary("<<", binary("&", codes, 8), 28), binary("<<", binary("&", codes, 7), 22)
     return binary("*", ops.bitcast(binary("|", sign, magnitude), DType.F32), 2.0**126)
 

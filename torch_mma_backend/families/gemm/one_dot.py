@@ -5,6 +5,7 @@ dot. So a tile of 128 columns holds 64 of each weight, and its sums are split af
 weight a column is of.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -40,11 +41,11 @@ def suits_one_dot(problem: Problem) -> bool:
 
 @lru_cache(maxsize=1024)
 def both_weights(section: Section) -> BothWeights | None:
-    """None unless the section has two right operands, which do the same to one load each."""
+    """Joins a section's two right operands, or returns None unless they do the same to one load each."""
     if len(section.products) != 2 or section.accumulators != 2 or len(section.loops()) != 1:
         return None
-    program, other = (each.rhs for each in section.products)
-    ours, theirs = ([op.memory for op in each if op.memory] for each in (program, other))
+    program, other = (product.rhs for product in section.products)
+    ours, theirs = ([op.memory for op in rhs if op.memory] for rhs in (program, other))
     if len(ours) != 1 or len(theirs) != 1 or map_memory(program, lambda _: theirs[0]) != other:
         return None
     (first,), (second,) = ours, theirs
@@ -66,7 +67,7 @@ def both_weights(section: Section) -> BothWeights | None:
 
 @lru_cache(maxsize=16)
 def one_dot_work(problem: Problem) -> Work:
-    """The problem's work, with each two weights as one of twice the width."""
+    """Returns the problem's work, with each pair of weights counted as one of twice the width."""
 
     def widened(part: SectionWork, both: BothWeights | None) -> SectionWork:
         if both is None:
@@ -90,7 +91,7 @@ def one_dot_work(problem: Problem) -> Work:
 
 
 def over_both(frame: Frame, both: BothWeights) -> Frame:
-    """The frame with twice the columns."""
+    """Returns the frame with twice the columns, which cover both weights."""
     out, span = frame.out, frame.spans["n"]
     if both.interleaved:
         doubled = make_span(out, "n", 2 * span.first, 2 * span.size, 2 * span.end, whole=not span.mask)
@@ -99,8 +100,8 @@ def over_both(frame: Frame, both: BothWeights) -> Frame:
     return frame.with_span("n", replace(span.at(out, places % span.size), half=out.let("half", places // span.size)))
 
 
-def split_sums(out: Emitter, sums: Expr, both: BothWeights) -> tuple[Expr, ...]:
-    """The tile's sums as an accumulator for each weight."""
+def split_sums(out: Emitter, sums: Expr, both: BothWeights) -> Sequence[Expr]:
+    """Splits the tile's sums into an accumulator for each weight."""
     if not both.interleaved:
         return split_columns(out, sums)
     half = Type(sums.dtype, (sums.shape[0], sums.shape[1] // 2))

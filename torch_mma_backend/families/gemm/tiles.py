@@ -51,7 +51,7 @@ def budgets_for(work: Work, selection: Selection, target: Target) -> Budgets:
 
 
 def tiled(make: Callable[..., SomeConfig], work: Work, problem: Problem, *, tma: bool) -> Iterator[SomeConfig]:
-    """Every tile for every intrinsic that Triton would really emit for it, with its pipelines."""
+    """Yields every tile for every intrinsic that Triton would really emit for it, with its pipelines."""
     selection = problem.selection
     target = problem.target
     budgets = budgets_for(work, selection, target)
@@ -79,7 +79,7 @@ def tiled(make: Callable[..., SomeConfig], work: Work, problem: Problem, *, tma:
 
 
 def instruction_for(config: Config, selection: Selection, target: Target) -> Intrinsic | None:
-    """What Triton will make of the config's dot."""
+    """Returns the instruction that Triton will emit for the config's dot, or None for plain multiply-adds."""
     m, n, k = config.tile
     tile = (n, m, k) if config.swap else config.tile
     if selection.intrinsics and selection.intrinsics[0].scaled:
@@ -92,16 +92,17 @@ def instruction_for(config: Config, selection: Selection, target: Target) -> Int
 def _has_short_rows(work: Work, tile: MNK, swap: bool) -> bool:
     """Triton has no tcgen05 layout for a right operand whose rows in shared memory are under 16 bytes."""
     on_the_right = [operand for loop in work.loops for operand in ((loop.lhs,) if swap else loop.rhs)]
-    return tile[1] * work.operand_bytes < 16 and any(not each.k_contiguous or each.computed for each in on_the_right)
+    is_restaged = any(not operand.k_contiguous or operand.computed for operand in on_the_right)
+    return tile[1] * work.operand_bytes < 16 and is_restaged
 
 
 def _same_inputs(actual: Intrinsic | None, selection: Selection) -> bool:
-    """False where Triton would widen the operands to reach a slower instruction."""
+    """Returns False where Triton would widen the operands to reach a slower instruction."""
     return actual is None or actual.scaled or {actual.a, actual.b} == {selection.lhs, selection.rhs}
 
 
 def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DType) -> Iterable[tuple[MNK, int]]:
-    """Tiles as the instruction sees them, with their warps. Ragged sizes are rounded up first."""
+    """Lists tiles as the instruction sees them, with their warps. Ragged sizes are rounded up first."""
     group = WARP_GROUP if intrinsic and not intrinsic.opcode.in_registers else 1
     if intrinsic is None:
         shape = MIN_SIDE, MIN_SIDE, MIN_SIDE
@@ -134,7 +135,7 @@ def _tiles(work: Work, intrinsic: Intrinsic | None, budgets: Budgets, dtype: DTy
 
 @lru_cache(maxsize=4096)
 def _faces(m: int, n: int, shape: MNK, group: int, budgets: Budgets) -> tuple[tuple[int, int, int], ...]:
-    """Rows, columns and warps: the m x n faces of tiles, from IREE's distribution under each budget.
+    """Lists the rows, columns and warps of tiles, from IREE's distribution under each budget.
 
     It distributes both m x n and n x m. A square face also gives one of half the rows and twice the columns, as
     128x128 gives 64x256. With a square instruction, each face is offered transposed too.
@@ -159,14 +160,14 @@ def _faces(m: int, n: int, shape: MNK, group: int, budgets: Budgets) -> tuple[tu
 
 
 def holds_whole_tiles(work: Work, tile: MNK) -> bool:
-    """Whether each side is a multiple of `work.multiples`, and under `Scaling.BLOCK` the depth is one block."""
+    """Says whether each side is a multiple of `work.multiples`, and under `Scaling.BLOCK` the depth is one block."""
     if work.scaling is Scaling.BLOCK and tile[2] != work.scaling.block_size:
         return False
     return not any(map(operator.mod, tile, work.multiples))
 
 
 def _pads_needlessly(work: Work, tile: MNK, swap: bool, intrinsic: Intrinsic | None) -> bool:
-    """Whether a side is longer than both the problem and the instruction need: 64 rows for m = 16 on mma.sync."""
+    """Says whether a side is longer than the problem and the instruction need, as 64 rows for m = 16 on mma.sync."""
     reach = (intrinsic.m, intrinsic.n) if intrinsic else (1, 1)
     if intrinsic and not (intrinsic.opcode.in_registers or intrinsic.scaled):
         reach = intrinsic.m, 1  # wgmma and tcgen05 come in every width
@@ -184,8 +185,9 @@ def lane_sums(config: Config, target: Target) -> float:
 def pipelines(
     work: Work, base: SomeConfig, intrinsic: Intrinsic | None, target: Target, *, tma: bool
 ) -> Iterator[SomeConfig]:
-    """The depths of pipeline that suit a tile. A kernel that loads through TMA is offered as a persistent one."""
-    (m, n, k), arch = base.tile, target.arch
+    """Yields the tile with each number of stages that suits it. A kernel with TMA loads is offered as persistent."""
+    m, n, k = base.tile
+    arch = target.arch
     steps = cdiv(work.k, k)
     stage = k * max(m * loop.lhs.bytes + n * sum(rhs.bytes for rhs in loop.rhs) for loop in work.loops)
     if not arch.platform.has_cp_async:
@@ -224,7 +226,7 @@ def _kpack(work: Work, base: Config, intrinsic: Intrinsic | None, target: Target
 
 
 def _suits_tma(work: Work, base: Config, intrinsic: Intrinsic | None, target: Target) -> bool:
-    """A large product; or one whose 8-bit operand only a descriptor can transpose."""
+    """TMA suits a large product, or one whose 8-bit operand only a descriptor can transpose."""
     if min(base.tile[:2]) >= 64 and work.m >= 128 and work.flops >= _TMA_FLOPS:
         return True
     bytewise = loads_bytewise(work, base, intrinsic, target)
@@ -232,14 +234,15 @@ def _suits_tma(work: Work, base: Config, intrinsic: Intrinsic | None, target: Ta
 
 
 def loads_bytewise(work: Work, config: Config, intrinsic: Intrinsic | None, target: Target) -> int:
-    """How many of a tile's operands would go from shared memory to registers a byte at a time."""
+    """Counts the tile's operands that would go from shared memory to registers a byte at a time."""
     if intrinsic is None or work.operand_bytes > 1:
         return 0
-    descriptor, count = config.loads is Loads.TMA, 0
+    count = 0
     for loop in work.loops:
         for operand, left in ((loop.lhs, True), *((rhs, False) for rhs in loop.rhs)):
             slot = "a" if left != config.swap else "b"
-            count += shared_load(target, intrinsic, slot, operand.k_contiguous, descriptor).bytewise  # type: ignore[arg-type]
+            load = shared_load(target, intrinsic, slot, operand.k_contiguous, config.uses_tma)  # type: ignore[arg-type]
+            count += load.bytewise
     return count
 
 
