@@ -73,7 +73,7 @@ def test_a_short_kernels_best_three_and_the_vendor_are_chained_through_more_weig
     held = {graph.random_state for graph in device.graphs}
     assert (device.generator.state in held) == (not compat_cuda._CAPTURE_HOLDS_THE_GENERATOR)
     ((key, times),) = tuning.read(tuning.default_path()).items()
-    assert key.method is Method.CHAINED
+    assert key.method is Method.IN_GRAPH
     assert times == pytest.approx(dict(zip(schedules, [4.0, 3.5, 3.5, 3.0], strict=True)))
     assert choices[spec, variant].schedule == schedules[3]
     assert "chained in a graph" in choices[spec, variant].notes[-1]
@@ -107,7 +107,7 @@ def test_times_taken_in_different_ways_are_never_compared():
     spec, variant, (_, first, second, third) = setting()
     key = tuning.key_of(spec, variant)
     tuning.store().put(replace(key, method=Method.ALONE), {VENDOR: 0.2, first: 0.1})
-    tuning.store().put(replace(key, method=Method.CHAINED), {VENDOR: 9.0, first: 8.0, second: 7.0, third: 8.0})
+    tuning.store().put(replace(key, method=Method.IN_GRAPH), {VENDOR: 9.0, first: 8.0, second: 7.0, third: 8.0})
     choice = autotune.decide(spec, variant, Choice(first), (), None)
     assert choice.schedule == second
     assert "0.1" not in choice.notes[-1]
@@ -122,7 +122,7 @@ def test_a_record_that_lacks_a_candidate_is_timed_anew_with_its_own_kernels_amon
         run(*tensors(*SHAPE))
     records = {key.method: times for key, times in tuning.read(tuning.default_path()).items()}
     assert records[Method.ALONE] == {theirs: 0.1}
-    assert list(records[Method.CHAINED]) == [*schedules, theirs]
+    assert list(records[Method.IN_GRAPH]) == [*schedules, theirs]
     assert choices[spec, variant].schedule == schedules[3]
 
 

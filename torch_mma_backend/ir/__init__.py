@@ -1,1 +1,1 @@
-"""Frozen records that every stage shares."""
+"""The region IR: frozen records of what one call computes, which every stage shares."""

@@ -1,4 +1,4 @@
-"""Chains: regions whose sections run in order, and pass whole rows on. `relu(x @ w0) @ w1` is
+"""Back-to-back GEMMs, or chains: regions whose sections run in order and pass whole rows on. `relu(x @ w0) @ w1` is
 
 region m=4096: bf16 @ bf16, summed in f32
   in  a: bf16[4096, 32], b0: bf16[32, 64], b1: bf16[64, 8]
@@ -18,8 +18,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from .program import Memory, Program, loads, map_memory
-from .region import Buffer, Region, Section
+from .program import Memory, Program, loads
+from .region import Region, Section
 
 
 def loaded(*programs: Program) -> list[str]:
@@ -31,7 +31,7 @@ def stored(*sections: Section) -> list[str]:
 
 
 def forwarding_problems(sections: Sequence[Section], statistics: Sequence[Program] = ()) -> Iterator[str]:
-    """A program can take a stored tensor from registers only if it wants the same rows, whole and in the same order.
+    """Yields why a stored tensor can't be read from registers, which needs the same rows, whole and in order.
 
     A left operand reads them with k for n. An epilogue, as in `h + f(h)`, reads them just as they were stored.
     """
@@ -39,10 +39,10 @@ def forwarding_problems(sections: Sequence[Section], statistics: Sequence[Progra
     for i, section in enumerate(sections):
         for store in section.stores:
             written.setdefault(store.memory.tensor, []).append((i, store.memory))
-    others = [*statistics, *(p for section in sections for each in section.products for p in each.programs[1:])]
+    others = [*statistics, *(p for section in sections for product in section.products for p in product.programs[1:])]
     yield from (f"{name} is read by other rows than its own" for name in loaded(*others) if name in written)
     for i, section in enumerate(sections):
-        readers = [(section.epilogue, "n", section.n), *((each.lhs, "k", each.k) for each in section.products)]
+        readers = [(section.epilogue, "n", section.n), *((product.lhs, "k", product.k) for product in section.products)]
         for program, axis, width in readers:
             for _, memory in loads(program):
                 (writer, source), *more = written.get(memory.tensor, [(-1, memory)])
@@ -55,43 +55,34 @@ def forwarding_problems(sections: Sequence[Section], statistics: Sequence[Progra
 
 
 def renamed(region: Region, names: Mapping[str, str]) -> Region:
-    def memory(each: Memory) -> Memory:
-        return replace(each, tensor=names.get(each.tensor, each.tensor))
-
-    def buffers(each: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
-        return tuple(replace(buffer, name=names.get(buffer.name, buffer.name)) for buffer in each)
-
-    return replace(
-        region,
-        sections=tuple(section.map_memory(memory) for section in region.sections),
-        statistics=tuple(replace(each, program=map_memory(each.program, memory)) for each in region.statistics),
-        inputs=buffers(region.inputs),
-        outputs=buffers(region.outputs),
-        intermediates=buffers(region.intermediates),
+    return region.map_tensors(
+        lambda buffer: replace(buffer, name=names.get(buffer.name, buffer.name)),
+        lambda memory: replace(memory, tensor=names.get(memory.tensor, memory.tensor)),
     )
 
 
 @lru_cache(maxsize=256)
 def unchained(chain: Region) -> tuple[Region, ...]:
-    """The regions that do the same one after another, through memory. Siblings still share one."""
+    """Returns the regions that do a chain's work layer by layer, through memory. Horizontal fusions stay whole."""
     groups: list[list[Section]] = []
     for section in chain.sections:
-        if groups and _is_sibling(section, groups[-1]):
+        if groups and _fuses_horizontally(section, groups[-1]):
             groups[-1].append(section)
         else:
             groups.append([section])
     return tuple(_part(chain, sections) for sections in groups)
 
 
-def _is_sibling(section: Section, others: list[Section]) -> bool:
-    ours, theirs = section.products[0], others[0].products[0]
+def _fuses_horizontally(section: Section, others: list[Section]) -> bool:
+    ours = section.products[0]
+    theirs = others[0].products[0]
     return (ours.lhs, ours.k) == (theirs.lhs, theirs.k) and not set(loaded(*section.programs)) & set(stored(*others))
 
 
 def _part(chain: Region, sections: list[Section]) -> Region:
     programs = [program for section in sections for program in section.programs]
     statistics = chain.statistics if any(op.kind == "statistic" for p in programs for op in p) else ()
-    inputs = loaded(*(each.program for each in statistics), *programs)
+    inputs = loaded(*(statistic.program for statistic in statistics), *programs)
     return replace(
         chain,
         sections=tuple(sections),

@@ -1,4 +1,4 @@
-"""Records as JSON text, so that a compiled graph can carry them into another process."""
+"""Writes records as JSON text and reads them back, so that a compiled graph can carry them into another process."""
 
 import dataclasses
 import json
@@ -25,7 +25,7 @@ def loads(cls: type[T], text: str) -> T:
 
 
 def to_data(value: Any) -> Any:
-    """Fields at their default are left out."""
+    """Returns a record as JSON's types, without the fields that are at their default."""
     if dataclasses.is_dataclass(value):
         fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
         return {field.name: to_data(item) for field, item in fields if item != field.default}
@@ -48,10 +48,11 @@ def from_data(hint: Any, data: Any) -> Any:
         hints = [args[0]] * len(data) if args[-1] is Ellipsis else args
         return tuple(from_data(*pair) for pair in zip(hints, data, strict=True))
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        return hint(**{name: from_data(_hints(hint)[name], item) for name, item in data.items()})
+        return hint(**{name: from_data(field_types(hint)[name], item) for name, item in data.items()})
     return hint(data) if isinstance(hint, type) and issubclass(hint, Enum) else data
 
 
 @cache
-def _hints(cls: type) -> dict[str, Any]:
-    return typing.get_type_hints(cls)
+def field_types(cls: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}

@@ -37,7 +37,7 @@ class DType(StrEnum):
 
     @classmethod
     def of(cls, dtype: torch.dtype) -> "DType | None":
-        """None for the types that kernels don't handle, such as complex numbers."""
+        """Returns None for the types that kernels don't handle, such as complex numbers."""
         return _BY_TORCH.get(dtype)
 
     @property

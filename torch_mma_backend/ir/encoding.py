@@ -1,8 +1,7 @@
 """How a matrix is cut into tiles and laid out in memory, and the way back."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass
 
 import torch
 
@@ -58,22 +57,18 @@ class Encoding:
         """Whether a tile's first axis runs along the matrix's columns, as for a right operand."""
         return self.inner_dims == (1, 0)
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "inner_tiles": list(self.inner_tiles),
-            "inner_dims": list(self.inner_dims),
-            "expanded": list(self.expanded),
-            "permutation": list(self.permutation),
-        }
+    def to_dict(self) -> dict[str, list[int]]:
+        return {name: list(sizes) for name, sizes in asdict(self).items()}
 
 
 def pack(x: torch.Tensor, encoding: Encoding) -> torch.Tensor:
-    """[..., rows, cols] -> contiguous [..., outer0, outer1, *memory_shape], padded with zeros."""
+    """Packs [..., rows, cols] into a contiguous [..., outer0, outer1, *memory_shape], padded with zeros."""
     if encoding.transposed:
         x = x.transpose(-1, -2)
     *batch, size0, size1 = x.shape
     tile0, tile1 = encoding.inner_tiles
-    outer0, outer1 = (size0 + tile0 - 1) // tile0, (size1 + tile1 - 1) // tile1
+    outer0 = (size0 + tile0 - 1) // tile0
+    outer1 = (size1 + tile1 - 1) // tile1
     x = torch.nn.functional.pad(x, (0, outer1 * tile1 - size1, 0, outer0 * tile0 - size0))
     x = x.reshape(*batch, outer0, tile0, outer1, tile1).transpose(-2, -3)
     x = x.reshape(*batch, outer0, outer1, *encoding.expanded)
@@ -81,7 +76,7 @@ def pack(x: torch.Tensor, encoding: Encoding) -> torch.Tensor:
 
 
 def unpack(packed: torch.Tensor, encoding: Encoding, rows: int, cols: int) -> torch.Tensor:
-    """The [..., rows, cols] matrix that `pack` was given."""
+    """Returns the [..., rows, cols] matrix that `pack` was given."""
     *batch, outer0, outer1 = packed.shape[: packed.dim() - len(encoding.expanded)]
     tile0, tile1 = encoding.inner_tiles
     x = _permute_last(packed, encoding.inverse).reshape(*batch, outer0, outer1, tile0, tile1)

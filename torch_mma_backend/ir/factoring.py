@@ -31,9 +31,9 @@ def reading_statistics(program: Program) -> set[int]:
 
 
 def factor_row_scale(operand: Program) -> Factors | None:
-    """`gain * (x * rsqrt(s))` is `rsqrt(s)` times `gain * x`.
+    """Splits a normalised operand into rows and a scale: `gain * (x * rsqrt(s))` is `rsqrt(s)` times `gain * x`.
 
-    None unless its statistics reach the operand only as a factor, which LayerNorm's mean does not.
+    Returns None unless the statistics reach the operand only as a factor, which LayerNorm's mean does not.
     """
     builder, axes, scaled = Builder(), axes_of(operand), reading_statistics(operand)
     values, scale = builder.splice(operand), builder.constant(1, DType.F32)
@@ -67,7 +67,7 @@ def factor_row_scale(operand: Program) -> Factors | None:
 
 
 def hoist_scales(lhs: Program, rhs: Program) -> tuple[Program, Program, list[Program]]:
-    """The operands of `x @ (codes * scale)` as those of `(x @ codes) * scale`, and the scales that follow the sum.
+    """Turns `x @ (codes * scale)` into `(x @ codes) * scale`, and returns the new operands and the scales.
 
     Where x may be near the end of f32's range, a scale of 0.01 is cut into 2**-7, which the codes keep, and 1.28.
     """
@@ -91,13 +91,13 @@ def hoist_scales(lhs: Program, rhs: Program) -> tuple[Program, Program, list[Pro
 
 
 def shrunk(operand: Program, by: float) -> Program:
-    """The operand divided by a power of two."""
+    """Returns the operand divided by a power of two."""
     builder = Builder()
     return builder.finish([_times(builder, builder.splice(operand)[-1], builder.constant(1 / by, DType.F32))])[0]
 
 
 def _codes_and_scale(operand: Program) -> tuple[int, int] | None:
-    """The factors of `codes * scale`, if the scale is the same all along K and the operand's type holds the codes."""
+    """Finds the factors of `codes * scale`, if the scale is constant along K and the operand's type holds the codes."""
     dtype, axes, last = operand[-1].dtype, axes_of(operand), operand[-1]
     if last.kind == "cast":  # the rounding to the operand's own type is the only one that may be skipped
         last = operand[last.args[0]]
@@ -110,7 +110,7 @@ def _codes_and_scale(operand: Program) -> tuple[int, int] | None:
 
 
 def _power_of_two_in(builder: Builder, scale: int) -> int:
-    """The f32 scale without its sign and its mantissa, and no more than 1."""
+    """Returns an f32 scale without its sign and its mantissa, and at most 1."""
     bits = builder.apply("bitcast", scale, dtype=DType.I32)
     exponent = builder.apply("and", bits, builder.constant(_EXPONENT_BITS, DType.I32))
     power = builder.apply("bitcast", exponent, dtype=DType.F32)
@@ -119,7 +119,7 @@ def _power_of_two_in(builder: Builder, scale: int) -> int:
 
 
 def _times(builder: Builder, value: int, power: int) -> int:
-    """A multiplication in the value's own type, spelled as the translation of ATen's is."""
+    """Multiplies in the value's own type, spelled as the translation of ATen's multiplication is."""
     dtype = builder.dtype(value)
     factors = (builder.cast(builder.cast(factor, dtype), DType.F32) for factor in (value, power))
     return builder.cast(builder.apply("mul", *factors), dtype)

@@ -9,17 +9,17 @@ from .sizes import Size, bounds, cdiv, is_static, normal, prod, quotient
 
 
 def fixed(position: int, size: Size) -> Dimension:
-    """One position of a dimension."""
+    """Returns a dimension whose index stands still at one position."""
     return () if size == 1 else (SubAxis(str(position), 1, size, leading=False),)
 
 
 def flat_index(index_map: IndexMap, shape: Sequence[Size]) -> Access:
-    """An element's position in the flattened tensor."""
+    """Returns each element's position in the flattened tensor."""
     return Access.of(index_map, [prod(shape[i + 1 :]) for i in range(len(shape))])
 
 
 def lies_within(index: Access, first: Size, last: Size) -> bool:
-    """Whether that is provable."""
+    """Returns whether the index provably stays between `first` and `last`, both included."""
     low = high = index.offset
     for term in index.terms:
         reach = (term.subaxis.extent - 1) * term.stride
@@ -28,12 +28,12 @@ def lies_within(index: Access, first: Size, last: Size) -> bool:
 
 
 def is_never_negative(index: Access) -> bool:
-    """Whether neither its offset nor a stride is, as in the access to a tensor."""
+    """Returns whether the offset and every stride are at least 0, as in the access to a tensor."""
     return all(bounds(size)[0] >= 0 for size in index.sizes)
 
 
 def divided(index: Access, by: Size) -> tuple[Access, Access] | None:
-    """`index // by` and `index % by`, where no sum of terms carries from one into the other.
+    """Returns `index // by` and `index % by`, if no sum of terms carries from one into the other.
 
     By 64, `n * 576 + k` is `n * 9 + k // 64` and `k % 64`. By 128 it has no such form.
     """
@@ -41,7 +41,7 @@ def divided(index: Access, by: Size) -> tuple[Access, Access] | None:
         return index, Access()
     if not is_static(index.offset) or (index.offset and not is_static(by)):
         return None
-    high, low = (Access(offset=each) for each in (divmod(index.offset, by) if index.offset else (0, 0)))
+    high, low = (Access(offset=part) for part in (divmod(index.offset, by) if index.offset else (0, 0)))
     for term in index.terms:
         ratio = quotient(by, term.stride)
         if (stride := quotient(term.stride, by)) is not None:
@@ -58,7 +58,7 @@ def _alone(subaxis: SubAxis) -> Access:
 
 
 def _split(subaxis: SubAxis, minor: Size) -> tuple[SubAxis, SubAxis] | None:
-    """As `SubAxis.split`, but the last run of a leading subaxis may be short."""
+    """Splits a subaxis as `SubAxis.split` does, except that the last run of a leading subaxis may be short."""
     if not (is_static(minor) and is_static(subaxis.extent)):
         return subaxis.split(minor) if bounds(minor)[0] > 0 and minor != subaxis.extent else None
     if not 0 < minor < subaxis.extent or (subaxis.extent % minor and not subaxis.leading):
@@ -68,7 +68,7 @@ def _split(subaxis: SubAxis, minor: Size) -> tuple[SubAxis, SubAxis] | None:
 
 
 def as_dimension(index: Access, size: Size) -> Dimension | None:
-    """The index as the subaxes of a dimension of this size, with fixed ones in the gaps.
+    """Returns the index as the subaxes of a dimension of this size, with fixed ones in the gaps.
 
     `8 * k + 3`, in a dimension of 8 * K, is k followed by a subaxis of 8 positions that stands at 3.
     """
@@ -91,7 +91,7 @@ def as_dimension(index: Access, size: Size) -> Dimension | None:
 
 
 def fitted(values: Sequence[int], index_map: IndexMap) -> Access | None:
-    """The expression that gives these values of a flattened tensor, if there is one.
+    """Returns the expression that gives these values of a flattened tensor, if there is one.
 
     For AWQ's 0 4 1 5 2 6 3 7 along n, it is `n % 2 * 4 + n // 2`.
     """

@@ -14,7 +14,8 @@ and a tensor of that shape with strides (216, 54, 6, 1) has the access
     m // 9 * 216 + m % 9 * 6 + n // 6 * 54 + n % 6
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .sizes import Size, divides, is_static, normal, prod, quotient
@@ -22,7 +23,7 @@ from .sizes import Size, divides, is_static, normal, prod, quotient
 
 @dataclass(frozen=True)
 class SubAxis:
-    """`axis // step % extent`. The leading subaxis of an axis needs no `%`."""
+    """A piece of an axis, `axis // step % extent`. The leading subaxis of an axis needs no `%`."""
 
     axis: str
     step: Size
@@ -31,12 +32,12 @@ class SubAxis:
 
     @property
     def fixed_position(self) -> int:
-        """Of an axis that is named by a number."""
+        """The index that the subaxis always has, if its axis is named by a number."""
         position = int(self.axis)
         return position and position // self.step % self.extent
 
     def joined(self, minor: "SubAxis") -> "SubAxis | None":
-        """One subaxis for this one and the next smaller of the same axis."""
+        """Returns one subaxis for this one and `minor`, if that is the next smaller of the same axis."""
         if self.axis != minor.axis or self.step != normal(minor.step * minor.extent):
             return None
         return SubAxis(self.axis, minor.step, normal(self.extent * minor.extent), self.leading)
@@ -56,7 +57,7 @@ IndexMap = tuple[Dimension, ...]
 
 
 def spread(axis: str, *extents: Size) -> IndexMap:
-    """Dimensions of these sizes that together, in row-major order, count through `axis`.
+    """Returns dimensions of these sizes that together, in row-major order, count through `axis`.
 
     `spread("m", 2, 9)` is the index map `(m // 9, m % 9)`.
     """
@@ -77,7 +78,7 @@ def _join(subaxes: Iterable[SubAxis]) -> list[SubAxis]:
 
 
 def reshape(index_map: IndexMap, shape: Sequence[Size]) -> IndexMap | None:
-    """The index map after a reshape, or None if the new shape cuts across a subaxis."""
+    """Returns the index map after a reshape, or None if the new shape cuts across a subaxis."""
     subaxes = _join(subaxis for dimension in index_map for subaxis in dimension)
     result: list[Dimension] = []
     for size in reversed(shape):
@@ -99,7 +100,7 @@ def reshape(index_map: IndexMap, shape: Sequence[Size]) -> IndexMap | None:
 
 
 def broadcast_from(index_map: IndexMap, shape: Sequence[Size]) -> IndexMap:
-    """The index map of a tensor of `shape` that is broadcast to `index_map`."""
+    """Returns the index map of a tensor of `shape` that is broadcast to `index_map`."""
     trailing = index_map[len(index_map) - len(shape) :]
     return tuple(() if size == 1 else dimension for size, dimension in zip(shape, trailing, strict=True))
 
@@ -116,7 +117,7 @@ class Term:
 
 @dataclass(frozen=True)
 class Access:
-    """An element's offset: `offset` plus each subaxis times its stride."""
+    """An element's offset is `offset` plus each subaxis times its stride."""
 
     terms: tuple[Term, ...] = ()
     offset: Size = 0
@@ -131,11 +132,17 @@ class Access:
                 elif stride != 0 and subaxis.axis != "_":
                     terms.append(Term(subaxis, stride))
                 stride = normal(stride * subaxis.extent)
-        return Access(_merge(terms), offset)
+        return Access.of_terms(terms, offset)
 
     @staticmethod
-    def of_terms(terms: Iterable[Term], offset: Size = 0) -> "Access":
-        return Access(_merge(list(terms)), offset)
+    def of_terms(terms: Sequence[Term], offset: Size = 0) -> "Access":
+        """Sorts the terms by axis, and joins the subaxes that lie next to each other in memory too."""
+        for major, minor in itertools.permutations(terms, 2):
+            both = major.subaxis.joined(minor.subaxis)
+            if both and major.stride == normal(minor.stride * minor.subaxis.extent):
+                others = [term for term in terms if term is not major and term is not minor]
+                return Access.of_terms([*others, Term(both, minor.stride)], offset)
+        return Access(tuple(sorted(terms, key=lambda term: "sgbmkn".find(term.subaxis.axis))), offset)
 
     @property
     def axes(self) -> frozenset[str]:
@@ -152,20 +159,20 @@ class Access:
 
     def plus(self, other: "Access", times: Size = 1) -> "Access":
         terms = [Term(t.subaxis, normal(t.stride * times)) for t in other.terms if times != 0]
-        return Access(_merge([*self.terms, *terms]), normal(self.offset + other.offset * times))
+        return Access.of_terms([*self.terms, *terms], normal(self.offset + other.offset * times))
 
     def along(self, axis: str) -> tuple[Term, ...]:
         return tuple(term for term in self.terms if term.subaxis.axis == axis)
 
     def stride(self, axis: str) -> Size | None:
-        """The axis's one stride; None where it takes several subaxes."""
+        """Returns the axis's one stride, or None if it takes several subaxes."""
         terms = self.along(axis)
         if not terms:
             return 0
         return terms[0].stride if len(terms) == 1 and terms[0].is_linear else None
 
     def advance(self, axis: str, by: int) -> Size | None:
-        """How far the offset moves when `axis` grows by `by`, if that is the same everywhere.
+        """Returns how far the offset moves when `axis` grows by `by`, if that is the same everywhere.
 
         `n // 6 * 54 + n % 6` moves by 108 when n grows by 12. For 4 there is no one answer.
         """
@@ -179,30 +186,23 @@ class Access:
         return normal(moved)
 
     def window(self, axis: str, start: int, size: int) -> "Access | None":
-        """The access to `size` positions of `axis` from `start`, counted from 0."""
+        """Returns the access to `size` positions of `axis` from `start`, counted from 0."""
         moved = self.advance(axis, start)
         if moved is None or self.advance(axis, size) is None:
             return None
-        terms = tuple(
-            Term(replace(t.subaxis, extent=size // t.subaxis.step), t.stride)
-            if t.subaxis.axis == axis and t.subaxis.leading
-            else t
-            for t in self.terms
-        )
-        return Access(terms, normal(self.offset + moved))
+        window = self.map_subaxes(axis, lambda sub: replace(sub, extent=size // sub.step) if sub.leading else sub)
+        return replace(window, offset=normal(self.offset + moved))
 
     def coarse(self, axis: str, grain: int) -> "Access":
-        """The same access, where `axis` counts runs of `grain` positions. That must divide its steps."""
-        terms = (
-            Term(replace(t.subaxis, step=t.subaxis.step // grain), t.stride)
-            if t.subaxis.axis == axis and grain > 1
-            else t
-            for t in self.terms
-        )
+        """Returns the same access where `axis` counts runs of `grain` positions, which must divide its steps."""
+        return self.map_subaxes(axis, lambda sub: replace(sub, step=sub.step // grain)) if grain > 1 else self
+
+    def map_subaxes(self, axis: str, change: Callable[[SubAxis], SubAxis]) -> "Access":
+        terms = (Term(change(term.subaxis), term.stride) if term.subaxis.axis == axis else term for term in self.terms)
         return Access(tuple(terms), self.offset)
 
     def batched(self, rows: Size) -> "Access | None":
-        """The same access, where m is cut into a batch of runs of `rows`: the old m is `b * rows + m`."""
+        """Returns the same access where m is cut into a batch of runs of `rows`: the old m is `b * rows + m`."""
         terms = [term for term in self.terms if term.subaxis.axis != "m"]
         for term in self.along("m"):
             old = term.subaxis
@@ -215,13 +215,13 @@ class Access:
                 terms.append(Term(replace(halves[1], leading=True), term.stride))
             else:
                 return None
-        return Access(_merge(terms), self.offset)
+        return Access.of_terms(terms, self.offset)
 
     def contiguous_axis(self) -> str | None:
         return next((t.subaxis.axis for t in self.terms if t.stride == 1 and t.subaxis.step == 1), None)
 
     def vector_width(self, limit: int) -> int:
-        """The most elements, up to `limit`, that one aligned load can take.
+        """Returns the most elements, up to `limit`, that one aligned load can take.
 
         A symbol counts as aligned: the launcher checks it, and has a slower kernel where it isn't.
         """
@@ -234,17 +234,6 @@ class Access:
         return limit
 
     def at(self, point: Mapping[str, int]) -> Size:
-        """The offset at one point of the iteration space."""
+        """Returns the offset at one point of the iteration space."""
         subaxes = (point[t.subaxis.axis] // t.subaxis.step % t.subaxis.extent * t.stride for t in self.terms)
         return self.offset + sum(subaxes)
-
-
-def _merge(terms: list[Term]) -> tuple[Term, ...]:
-    """Join the subaxes that lie next to each other in memory too."""
-    for major in terms:
-        for minor in terms:
-            both = major is not minor and major.subaxis.joined(minor.subaxis)
-            if both and major.stride == normal(minor.stride * minor.subaxis.extent):
-                others = [term for term in terms if term is not major and term is not minor]
-                return _merge([*others, Term(both, minor.stride)])
-    return tuple(sorted(terms, key=lambda term: "sgbmkn".find(term.subaxis.axis)))

@@ -25,7 +25,7 @@ class Takes(StrEnum):
 
 @dataclass(frozen=True)
 class Operator:
-    """`triton` is a function's name, or a Python operator's sign. `reference` is the same in torch."""
+    """An arithmetic op. `triton` is a function's name or a Python operator's sign; `reference` is the same in torch."""
 
     name: str
     arity: int
@@ -41,14 +41,14 @@ class Structural:
     """An op that is no arithmetic: it brings a value into a program, or changes its type or its shape."""
 
     name: str
-    fields: str  # of `Op`, which say which value
+    fields: str  # the fields of `Op` that it sets
     arities: tuple[int, ...]
     cost: int
     meaning: str
 
 
 def _function(name: str, cost: int, home: str = "libdevice", arity: int = 1) -> Operator:
-    """A function of floats that ATen, torch and Triton all know by this name."""
+    """Returns the row of a function of floats that ATen, torch and Triton all know by this name."""
     return Operator(name, arity, Takes.FLOATS, cost, f"{home}.{name}", getattr(torch, name))
 
 

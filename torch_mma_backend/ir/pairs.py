@@ -25,13 +25,13 @@ class TwoTensors(Memory):
 
 
 def paired(index_map: IndexMap, gap: int) -> IndexMap | None:
-    """The same elements, where n counts through one half. None if a subaxis of n straddles the gap unevenly."""
+    """Returns the index map where n counts through one half, or None if a subaxis of n straddles the gap unevenly."""
     result = []
     for dimension in index_map:
-        parts = [_paired(each, gap) if each.axis == "n" else (each,) for each in dimension]
+        parts = [_paired(subaxis, gap) if subaxis.axis == "n" else (subaxis,) for subaxis in dimension]
         if not all(parts):
             return None
-        result.append(tuple(each for part in parts for each in part))
+        result.append(tuple(subaxis for part in parts for subaxis in part))
     return tuple(result)
 
 
@@ -47,7 +47,7 @@ def _paired(columns: SubAxis, gap: int) -> Dimension:
         return ()
     runs, within = step * extent // (2 * gap), gap // step
     parts = SubAxis("n", gap, runs, columns.leading), PAIR, SubAxis("n", step, within, columns.leading and runs == 1)
-    return tuple(each for each in parts if each.extent > 1)
+    return tuple(part for part in parts if part.extent > 1)
 
 
 def has_pair(index_map: IndexMap) -> bool:
@@ -55,15 +55,15 @@ def has_pair(index_map: IndexMap) -> bool:
 
 
 def halves(index_map: IndexMap) -> list[IndexMap]:
-    """The index map of each half; or itself, if it has no pair."""
+    """Returns the index map of each half, or only the map itself if it has no pair."""
     if not has_pair(index_map):
         return [index_map]
     fixed = (SubAxis(str(half), 1, 2, leading=False) for half in range(2))
-    return [tuple(tuple(own if each == PAIR else each for each in dim) for dim in index_map) for own in fixed]
+    return [tuple(tuple(own if subaxis == PAIR else subaxis for subaxis in dim) for dim in index_map) for own in fixed]
 
 
 def half_of(memory: Memory, gap: int, half: int) -> Memory | None:
-    """The part of an access to all columns that one half takes."""
+    """Returns the part that one half takes of an access to all columns."""
     terms = memory.access.terms
     index_map = paired(tuple((term.subaxis,) for term in terms), gap)
     if index_map is None or (memory.tiles and gap % memory.tiles.extent("n")):
@@ -73,7 +73,7 @@ def half_of(memory: Memory, gap: int, half: int) -> Memory | None:
 
 
 def whole_of(first: Memory, second: Memory, n: int) -> tuple[Memory, int] | None:
-    """The inverse of `half_of` for halves of `n` columns each: evenly strided columns, and the gap."""
+    """Undoes `half_of` for halves of `n` columns each, and returns evenly strided columns and the gap."""
     columns = first.access.along("n")
     if not columns or first.tiles or first.gather:
         return None

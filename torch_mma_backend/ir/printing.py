@@ -1,4 +1,4 @@
-"""Regions and plans as text that a person can read. `gelu(linear(x, w, bias))` begins
+"""Prints a region as text that a person can read. `gelu(linear(x, w, bias))` begins
 
 region m=16: bf16 @ bf16, summed in f32
   in  a: bf16[16, 4096], b: bf16[1024, 4096], c: bf16[1024]
@@ -33,16 +33,16 @@ def format_region(region: Region) -> str:
         lines.append(f"  passed on {', '.join(map(_buffer, region.intermediates))}")
     if groups := region.groups:
         lines.append(f"  {groups.count} groups along {groups.axis}, which end at {groups.ends}")
-    for i, each in enumerate(region.statistics):
-        steps, (value,) = _program(each.program, [len(each.program) - 1], f"s{i}_")
-        total = f"stat{i} = {each.reduction.combine} of {value} over k={_size(each.reduction.extent)}"
+    for i, statistic in enumerate(region.statistics):
+        steps, (value,) = _program(statistic.program, [len(statistic.program) - 1], f"s{i}_")
+        total = f"stat{i} = {statistic.reduction.combine} of {value} over k={_size(statistic.reduction.extent)}"
         lines += [f"  {line}" for line in (*steps, total)]
     for section in region.sections:
         lines += [f"  section n={_size(section.n)}", *(f"    {line}" for line in _section(section))]
     return "\n".join(lines)
 
 
-def format_access(access: Access) -> str:
+def _access(access: Access) -> str:
     offset = [] if access.offset == 0 and access.terms else [_size(access.offset)]
     return " + ".join([*map(_term, access.terms), *offset])
 
@@ -61,11 +61,11 @@ def _section(section: Section) -> Iterator[str]:
     text = dict(zip(results, values, strict=True))
     yield from steps
     for store in section.stores:
-        yield f"{_memory(store.memory, [text[each] for each in store.values[1:]])} = {text[store.value]}"
+        yield f"{_memory(store.memory, [text[index] for index in store.values[1:]])} = {text[store.value]}"
 
 
 def _program(program: Program, results: Sequence[int], stem: str) -> tuple[list[str], list[str]]:
-    """The lines that name values, and the text of each result."""
+    """Returns the lines that name values, and the text of each result."""
     uses = Counter([*(arg for op in program for arg in op.args), *results])
     lines: list[str] = []
     texts: list[str] = []
@@ -87,7 +87,7 @@ def _op(op: Op, args: list[str]) -> str:
     if op.kind == "checked" and op.memory and op.memory.gather:
         return f"checked({args[0]}, of {_size(op.memory.gather.size)})"
     if op.memory:
-        place = {"position": format_access(op.memory.access), "scalar": op.memory.tensor}.get(op.kind)
+        place = {"position": _access(op.memory.access), "scalar": op.memory.tensor}.get(op.kind)
         return _memory(op.memory, args) if op.kind == "load" else f"{op.kind}({place or _memory(op.memory, args)})"
     match op.kind:
         case "constant":
@@ -106,7 +106,7 @@ def _op(op: Op, args: list[str]) -> str:
 def _memory(memory: Memory, index: Sequence[str]) -> str:
     gathered = f"{index[0]}*{_size(memory.gather.stride)} + " if memory.gather else ""
     packed = f", packed {'x'.join(map(str, memory.tiles.encoding.inner_tiles))}" if memory.tiles else ""
-    return f"{memory.tensor}[{gathered}{format_access(memory.access)}{packed}]"
+    return f"{memory.tensor}[{gathered}{_access(memory.access)}{packed}]"
 
 
 def _term(term: Term) -> str:

@@ -64,7 +64,7 @@ class Memory:
         batch: IndexMap = (),
         grain: int = 1,
     ) -> "Memory":
-        """A packed tensor of this shape, whose matrix runs along `axes`."""
+        """Returns the memory of a packed tensor of this shape, whose matrix runs along `axes`."""
         first, second = (axes[dim] for dim in encoding.inner_dims)
         tiles = Tiles(encoding, (first, second), grain)
         grid = zip(tiles.axes, shape[len(batch) :], strides[len(batch) :], strict=False)
@@ -72,7 +72,7 @@ class Memory:
         return Memory(tensor, Access(Access.of(batch, strides[: len(batch)]).terms + terms), tiles)
 
     def without(self, axis: str) -> "Memory":
-        """The elements at position 0 of `axis`."""
+        """Returns the elements at position 0 of `axis`."""
         terms = tuple(term for term in self.access.terms if term.subaxis.axis != axis)
         return replace(self, access=Access(terms, self.access.offset))
 
@@ -153,7 +153,7 @@ def loads(program: Program) -> list[tuple[Op, Memory]]:
 
 
 def axes_of(program: Program) -> list[frozenset[str]]:
-    """The axes along which each value varies."""
+    """Returns the axes along which each value varies."""
     axes: list[frozenset[str]] = []
     for op in program:
         own = op.memory.access.axes if op.memory else frozenset(_OWN_AXES.get(op.kind, ""))
@@ -166,7 +166,7 @@ def map_memory(program: Program, change: Callable[[Memory], Memory]) -> Program:
 
 
 def windowed(program: Program, axis: str, start: int, size: int) -> Program | None:
-    """The program for `size` positions of `axis` from `start`. None if an access can't be cut there."""
+    """Returns the program for `size` positions of `axis` from `start`, or None if an access can't be cut there."""
     windows = {
         op.memory: None if op.memory.tiles else op.memory.access.window(axis, start, size)
         for op in program
@@ -189,7 +189,7 @@ def _is_wider_float(wide: DType, narrow: DType) -> bool:
 
 
 def _intermediate_type(source: DType, dtype: DType) -> DType | None:
-    """The type through which eager converts, where that can show in the result."""
+    """Returns the type through which eager converts, where that can show in the result."""
     if dtype.is_float and dtype.bits == 16 and (source is DType.F64 or (not source.is_float and source.bits > 8)):
         return DType.F32
     if source.is_float and dtype in (DType.U8, DType.I8, DType.I16):
@@ -217,8 +217,7 @@ class Builder:
         return self.add(Op(kind, dtype or self.dtype(args[-1]), args))
 
     def constant(self, value: bool | int | float, dtype: DType) -> int:
-        exact = torch.float64 if isinstance(value, float) else torch.int64
-        rounded = value if dtype is DType.F64 else _round(value, exact, dtype)
+        rounded = value if dtype is DType.F64 else _round(value, repr(value), dtype)
         return self.add(Op("constant", dtype, literal=repr(float(rounded) if dtype.is_float else rounded)))
 
     def cast(self, value: int, dtype: DType) -> int:
@@ -234,7 +233,7 @@ class Builder:
         return self.apply("cast", value, dtype=dtype)
 
     def splice(self, program: Program, replace_op: Callable[[Op], int | None] = lambda op: None) -> list[int]:
-        """Copy a program in, and return its values. `replace_op` may stand in for any of them."""
+        """Copies a program in, and returns its values. `replace_op` may stand in for any of them."""
         values: list[int] = []
         for op in program:
             op = replace(op, args=tuple(values[arg] for arg in op.args))
@@ -243,7 +242,7 @@ class Builder:
         return values
 
     def finish(self, results: Sequence[int]) -> tuple[Program, list[int]]:
-        """The program that computes just `results`, and their places in it."""
+        """Returns the program that computes just `results`, and their places in it."""
         live = needed(self.ops, results)
         place = {old: new for new, old in enumerate(live)}
         program = tuple(replace(self.ops[i], args=tuple(place[a] for a in self.ops[i].args)) for i in live)
@@ -260,11 +259,8 @@ def needed(ops: Sequence[Op], results: Iterable[int]) -> list[int]:
     return sorted(live)
 
 
-def _round(value: bool | int | float, exact: torch.dtype, dtype: DType) -> bool | int | float:
-    return _round_once(value, repr(value), exact, dtype)
-
-
 @lru_cache(maxsize=4096)
-def _round_once(value: bool | int | float, spelling: str, exact: torch.dtype, dtype: DType) -> bool | int | float:
-    """A fake tensor takes a millisecond to make. The spelling tells -0.0 from 0.0, which are equal as keys."""
+def _round(value: bool | int | float, spelling: str, dtype: DType) -> bool | int | float:
+    """Rounds a constant to a type, once, as that takes a millisecond. `spelling` tells -0.0 from 0.0 in the cache."""
+    exact = torch.float64 if isinstance(value, float) else torch.int64
     return torch.tensor(value, dtype=exact, device="cpu").to(dtype.torch).item()

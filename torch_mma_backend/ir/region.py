@@ -53,7 +53,7 @@ class Product:
 
 
 def plain(operand: Program) -> Memory | None:
-    """The memory of an operand that is one load and nothing else."""
+    """Returns the memory of an operand that is one load and nothing else."""
     return operand[0].memory if len(operand) == 1 and operand[0].kind == "load" else None
 
 
@@ -105,10 +105,10 @@ class Section:
         return [*(program for product in self.products for program in product.programs), self.epilogue]
 
     def loops(self) -> list[list[Product]]:
-        """The products, by K loop. Those with the same left operand load it once."""
+        """Groups the products by K loop. Those with the same left operand load it once."""
         loops: dict[tuple[Program, Size], list[Product]] = {}
-        for each in self.products:
-            loops.setdefault((each.lhs, each.k), []).append(each)
+        for product in self.products:
+            loops.setdefault((product.lhs, product.k), []).append(product)
         return list(loops.values())
 
     def map_memory(self, change: Callable[[Memory], Memory]) -> "Section":
@@ -137,7 +137,7 @@ class Scaling(StrEnum):
 
     @property
     def dtype(self) -> DType:
-        """Of a scale, as a kernel loads it."""
+        """The type of a scale, as a kernel loads it."""
         return {Scaling.BLOCK: DType.F32, Scaling.MX: DType.U8, Scaling.NVFP4: DType.E4M3}[self]
 
 
@@ -166,7 +166,7 @@ class Types:
 
 @dataclass(frozen=True)
 class Region:
-    """`printing.format_region` shows one, and `verify.verify_region` says what makes one well formed.
+    """All that one call computes. `printing.format_region` shows one, and `verify.verify_region` checks one.
 
     Sections that share their rows are a horizontal fusion, as Q, K and V are. With `intermediates` the region is a
     chain, or back-to-back GEMM: its sections run in order, and later ones load what earlier ones stored.
@@ -194,12 +194,12 @@ class Region:
     @cached_property
     def passed_on(self) -> frozenset[str]:
         """The tensors that a chain reads from registers."""
-        return frozenset(each.name for each in self.intermediates)
+        return frozenset(buffer.name for buffer in self.intermediates)
 
     @cached_property
     def on_chip(self) -> frozenset[str]:
         """The tensors that a chain never writes."""
-        return self.passed_on - {each.name for each in self.outputs}
+        return self.passed_on - {buffer.name for buffer in self.outputs}
 
     @property
     def products(self) -> list[Product]:
@@ -207,7 +207,7 @@ class Region:
 
     @property
     def n(self) -> Size:
-        """The columns of all its sections together; of a chain, those of its last."""
+        """The columns of all its sections together, or for a chain those of its last section."""
         return self.sections[-1].n if self.is_chain else sum(section.n for section in self.sections)
 
     @property
@@ -217,7 +217,7 @@ class Region:
     @property
     def flops(self) -> Size:
         batch = 1 if self.groups else self.batch  # groups along K are the batch, and share K out between them
-        return normal(2 * batch * self.m * sum(s.n * each.k for s in self.sections for each in s.products))
+        return normal(2 * batch * self.m * sum(s.n * product.k for s in self.sections for product in s.products))
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -228,7 +228,19 @@ class Region:
 
     @property
     def programs(self) -> list[Program]:
-        return [*(each.program for each in self.statistics), *(p for s in self.sections for p in s.programs)]
+        of_sections = (program for section in self.sections for program in section.programs)
+        return [*(statistic.program for statistic in self.statistics), *of_sections]
+
+    def map_tensors(self, buffer: Callable[[Buffer], Buffer], memory: Callable[[Memory], Memory]) -> "Region":
+        """Returns the region with one change made to every buffer, and another to every load and store."""
+        return replace(
+            self,
+            sections=tuple(section.map_memory(memory) for section in self.sections),
+            statistics=tuple(Statistic(map_memory(old.program, memory), old.reduction) for old in self.statistics),
+            inputs=tuple(map(buffer, self.inputs)),
+            outputs=tuple(map(buffer, self.outputs)),
+            intermediates=tuple(map(buffer, self.intermediates)),
+        )
 
     def ops(self) -> Iterator[Op]:
         return (op for program in self.programs for op in program)
@@ -244,23 +256,18 @@ class Region:
         return next((op.reduction for op in self.ops() if op.reduction and op.reduction.extent is None), None)
 
     def tile_multiple(self, axis: str) -> int:
-        """What a tile's side must be a multiple of, to hold whole packed tiles and whole runs of each reduction."""
+        """Returns what a tile's side must be a multiple of, to hold whole packed tiles and whole runs of reductions."""
         runs = (op.reduction.extent or 1 for op in self.ops() if op.reduction and op.reduction.axis == axis)
         return max([self.packed_extent(axis), *runs])
 
     def packed_extent(self, axis: str) -> int:
-        """What a tile's side must be a multiple of, to be whole packed tiles."""
+        """Returns what a tile's side must be a multiple of, to hold whole packed tiles."""
         return max((memory.tiles.extent(axis) for memory in self.memories() if memory.tiles), default=1)
 
     @property
     def extents(self) -> list[Size]:
-        return [
-            self.batch,
-            self.m,
-            *(s.n for s in self.sections),
-            *(p.k for p in self.products),
-            *(statistic.reduction.extent for statistic in self.statistics),
-        ]
+        depths = [product.k for product in self.products] + [stat.reduction.extent for stat in self.statistics]
+        return [self.batch, self.m, *(section.n for section in self.sections), *depths]
 
     @cached_property
     def index_symbols(self) -> tuple[Symbol, ...]:
@@ -275,10 +282,10 @@ class Region:
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
-        """What a launch passes after the tensors."""
+        """The symbols whose values a launch passes after the tensors."""
         return symbols_of([*self.index_symbols, *self.scalars])
 
     @property
     def example_symbols(self) -> tuple[Symbol, ...]:
-        """What it takes to make tensors for a launch."""
+        """The symbols whose values it takes to make tensors for a launch."""
         return symbols_of([*self.symbols, *(size for b in self.buffers for size in (*b.shape, *b.strides))])

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from .indexing import Access, Term
-from .program import Memory, map_memory
+from .program import Memory
 from .region import Buffer, Region
 from .sizes import Size, bounds, is_static, normal, quotient
 
 
 def dense_order(shape: Sequence[Size], strides: Sequence[Size]) -> list[int] | None:
-    """The dimensions longer than 1, outermost first. None if the tensor has gaps or overlaps."""
+    """Returns the dimensions longer than 1, outermost first, or None if the tensor has gaps or overlaps."""
     left, order, step = [dim for dim, size in enumerate(shape) if size != 1], list[int](), 1
     while left:
         if (dim := next((dim for dim in left if strides[dim] == step), None)) is None:
@@ -26,7 +26,7 @@ def dense_order(shape: Sequence[Size], strides: Sequence[Size]) -> list[int] | N
 
 
 def restrided(access: Access, shape: Sequence[Size], old: Sequence[Size], new: Sequence[Size]) -> Access | None:
-    """The same elements of a dense tensor, under `new` strides. None if no access can be proved to reach them."""
+    """Returns the access to the same elements of a dense tensor under `new` strides, if one provably reaches them."""
     if all(size == 1 or before == after for size, before, after in zip(shape, old, new, strict=True)):
         return access
     if (order := dense_order(shape, old)) is None or 0 in shape:
@@ -61,28 +61,17 @@ def memories_of(region: Region, tensor: str) -> list[Memory]:
 
 
 def with_buffer(region: Region, buffer: Buffer, change: Callable[[Memory], Memory]) -> Region:
-    """The region with `buffer` in place of the one of that name, each of whose memories is changed."""
-
-    def memory(each: Memory) -> Memory:
-        return change(each) if each.tensor == buffer.name else each
-
-    def buffers(each: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
-        return tuple(buffer if other.name == buffer.name else other for other in each)
-
-    return replace(
-        region,
-        sections=tuple(section.map_memory(memory) for section in region.sections),
-        statistics=tuple(replace(each, program=map_memory(each.program, memory)) for each in region.statistics),
-        inputs=buffers(region.inputs),
-        outputs=buffers(region.outputs),
-        intermediates=buffers(region.intermediates),
+    """Returns the region with `buffer` in place of the one of that name, and a change to its loads and stores."""
+    return region.map_tensors(
+        lambda other: buffer if other.name == buffer.name else other,
+        lambda memory: change(memory) if memory.tensor == buffer.name else memory,
     )
 
 
 def relaid(
     region: Region, tensor: str, shape: Sequence[Size], old: Sequence[Size], new: Sequence[Size]
 ) -> Region | None:
-    """The region, where a tensor that `shape` and `old` are a view of lies at `new` strides. None if it can't."""
+    """Moves a tensor, of which `shape` and `old` are a view, to `new` strides. Returns None if that can't be done."""
     memories = memories_of(region, tensor)
     accesses = {memory: restrided(memory.access, shape, old, new) for memory in memories}
     moves = any(size != 1 and before != after for size, before, after in zip(shape, old, new, strict=True))

@@ -49,7 +49,7 @@ class Symbol(sympy.Symbol):
 
 
 def normal(size: Size) -> Size:
-    """The one form of a size, so that equal sizes compare equal."""
+    """Returns the one form of a size, so that equal sizes compare equal."""
     if isinstance(size, int):
         return size
     size = sympy.expand(size) if size.has(sympy.Add) else size
@@ -65,7 +65,7 @@ def is_static(size: Size) -> bool:
 
 
 def monomials(size: Size) -> Iterator[tuple[int, list[Symbol]]]:
-    """`3*s0**2 + 1` is `(3, [s0, s0])` and `(1, [])`."""
+    """Yields a size's terms: `3*s0**2 + 1` gives `(3, [s0, s0])` and `(1, [])`."""
     for term in sympy.Add.make_args(sympy.sympify(size)):
         coefficient, factors = term.as_coeff_mul()
         powers = (factor.as_base_exp() for factor in factors)
@@ -78,7 +78,7 @@ def symbols_of(sizes: Iterable[Size]) -> tuple[Symbol, ...]:
 
 
 def divisor(size: Size) -> int:
-    """The largest integer that provably divides `size`; 0 for 0."""
+    """Returns the largest integer that provably divides a size, or 0 for 0."""
     if is_static(size):
         return abs(size)
     return math.gcd(*(c * math.prod(s.multiple_of for s in factors) for c, factors in monomials(size)))
@@ -89,7 +89,7 @@ def divides(factor: int, size: Size) -> bool:
 
 
 def quotient(size: Size, by: Size) -> Size | None:
-    """`size / by`, if that is a polynomial with whole coefficients."""
+    """Returns `size / by`, if that is a polynomial with whole coefficients."""
     if by == 0:
         return None
     if is_static(size) and is_static(by):
@@ -100,7 +100,7 @@ def quotient(size: Size, by: Size) -> Size | None:
 
 
 def bounds(size: Size) -> tuple[int, int]:
-    """The proven least and greatest value. The greatest is UNBOUNDED where there is none."""
+    """Returns the proven least and greatest value. The greatest is UNBOUNDED where there is none."""
     if is_static(size):
         return size, size
     least = most = 0
@@ -115,20 +115,20 @@ def bounds(size: Size) -> tuple[int, int]:
 
 
 def typical(size: Size, guess: int) -> int:
-    """A value to rank by: `guess`, moved into the proven range."""
+    """Returns a value to rank by, which is `guess` moved into the proven range."""
     low, high = bounds(size)
     return max(low, min(guess, high), 1)
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
-    """The size at one launch, whose symbols have these values."""
+    """Returns the size at one launch, whose symbols have these values."""
     if is_static(size):
         return size
     return sum(c * math.prod(values[symbol.name] for symbol in factors) for c, factors in monomials(size))
 
 
 def describe(size: Size) -> int | str:
-    """A size as the report gives it: a number, or the graph's own expression."""
+    """Returns a size as the report gives it: a number, or the graph's own expression."""
     if is_static(size):
         return size
     return str(size.xreplace({symbol: sympy.Symbol(symbol.text) for symbol in size.free_symbols}))

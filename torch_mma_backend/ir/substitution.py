@@ -1,7 +1,7 @@
 """Two ways to combine values: a choice among several by position, and a table that is computed where it is read."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from .dtype import DType
 from .index_expressions import divided, is_never_negative, lies_within
@@ -11,7 +11,7 @@ from .sizes import is_static
 
 
 class NoSubstitution(Exception):
-    """The message says why."""
+    """An index can't be moved into a table's loads, for the reason given."""
 
 
 def position_of(builder: Builder, index: Access, dtype: DType) -> int:
@@ -21,7 +21,7 @@ def position_of(builder: Builder, index: Access, dtype: DType) -> int:
 
 
 def expression_of(op: Op) -> Access | None:
-    """The value, if it is known at compile time."""
+    """Returns the op's value as an index expression, if it is known at compile time."""
     if op.kind == "position" and op.memory:
         return op.memory.access
     is_integer = not op.dtype.is_float and op.dtype is not DType.BOOL
@@ -29,7 +29,7 @@ def expression_of(op: Op) -> Access | None:
 
 
 def select(builder: Builder, which: Access, pieces: Sequence[int]) -> int:
-    """`pieces[which]`, with the choice made as early as it can be, so that what the pieces share is done once.
+    """Builds `pieces[which]`, and chooses as early as it can, so that what the pieces share is done once.
 
     Eight pieces `table[word >> 4 * i & 15]` become `table[word >> 4 * which & 15]`.
     """
@@ -44,10 +44,8 @@ def select(builder: Builder, which: Access, pieces: Sequence[int]) -> int:
     if len({replace(op, args=()) for op in ops}) == 1:
         columns = list(zip(*(op.args for op in ops), strict=True))
         alike = all(len({builder.dtype(arg) for arg in column}) == 1 for column in columns)
-        differing = [
-            column for column in columns if len({arg for arg in column if builder.ops[arg].literal is None}) > 1
-        ]
-        if alike and len(differing) <= 1:
+        variables = ({arg for arg in column if builder.ops[arg].literal is None} for column in columns)
+        if alike and sum(len(distinct) > 1 for distinct in variables) <= 1:
             return builder.add(replace(first, args=tuple(select(builder, which, column) for column in columns)))
     result, position = pieces[0], position_of(builder, which, DType.I32)
     for i, piece in enumerate(pieces[1:], 1):
@@ -57,7 +55,7 @@ def select(builder: Builder, which: Access, pieces: Sequence[int]) -> int:
 
 
 def substitute(builder: Builder, table: int, axis: str, index: int, dim: IndexedDim) -> int:
-    """`table[index]`, where `table` is a value that varies along a stand-in `axis`. The index moves to its loads.
+    """Builds `table[index]` for a `table` that varies along a stand-in `axis`, by moving the index into its loads.
 
     So `unpack(zeros)[g_idx]` becomes `unpack(zeros[g_idx])`, and the unpacked table is never written.
     """
@@ -74,11 +72,13 @@ def substitute(builder: Builder, table: int, axis: str, index: int, dim: Indexed
     return values[table]
 
 
+@dataclass(frozen=True)
 class _Substitution:
-    """`known` is the index as an expression that is provably in range."""
-
-    def __init__(self, builder: Builder, axis: str, index: int, known: Access | None, dim: IndexedDim) -> None:
-        self.builder, self.axis, self.index, self.known, self.dim = builder, axis, index, known, dim
+    builder: Builder
+    axis: str
+    index: int
+    known: Access | None  # the index as an expression, if that is provably in range
+    dim: IndexedDim
 
     def into(self, op: Op, memory: Memory) -> int:
         builder, access, computed = self.builder, memory.without(self.axis).access, []
@@ -119,7 +119,7 @@ class _Substitution:
         dtype = builder.dtype(self.index)
         if self.known:
             # Divide out what can be, so that the value changes no more often along k than it has to.
-            for factor in (each for each in range(min(step, 1024), 0, -1) if step % each == 0):
+            for factor in (size for size in range(min(step, 1024), 0, -1) if step % size == 0):
                 if coarse := divided(self.known, factor):
                     value, step = position_of(builder, coarse[0], dtype), step // factor
                     break
@@ -130,7 +130,7 @@ class _Substitution:
 
 
 def floor_divide(builder: Builder, value: int, by: int) -> int:
-    """Unless `by` is a power of two, the value must not be negative."""
+    """Builds `value // by`. Unless `by` is a power of two, the value must not be negative."""
     if by == 1:
         return value
     kind, amount = ("shr", by.bit_length() - 1) if by.bit_count() == 1 else ("quotient", by)
@@ -138,7 +138,7 @@ def floor_divide(builder: Builder, value: int, by: int) -> int:
 
 
 def remainder(builder: Builder, value: int, by: int) -> int:
-    """Likewise."""
+    """Builds `value % by`. Unless `by` is a power of two, the value must not be negative."""
     dtype = builder.dtype(value)
     if by.bit_count() == 1:
         return builder.apply("and", value, builder.constant(by - 1, dtype))

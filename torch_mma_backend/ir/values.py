@@ -15,6 +15,7 @@ import torch
 
 from .dtype import DType
 from .program import Memory, Op, Program, loads, needed, number
+from .sizes import is_static
 
 Range = tuple[int, int]
 
@@ -35,12 +36,12 @@ _ON_INTEGERS: dict[str, Callable[..., int]] = {
 
 
 def whole_range(program: Program, value: int) -> Range | None:
-    """The least and the greatest that a value can be, if it is always a whole number, as quantised codes are."""
+    """Returns the least and the greatest that a value can be, if it is always whole, as quantised codes are."""
     return _whole_ranges(program)[value]
 
 
 def holds_exactly(dtype: DType, program: Program, value: int) -> bool:
-    """Whether a value is a code that the type holds: an fp8 number, or a small whole one."""
+    """Returns whether a value is a code that the type holds: an fp8 number, or a small whole one."""
     op = program[value]
     if op.kind == "cast" and op.dtype.is_float and program[op.args[0]].dtype.is_float:
         return op.dtype.bits >= 16 and holds_exactly(dtype, program, op.args[0])
@@ -49,14 +50,14 @@ def holds_exactly(dtype: DType, program: Program, value: int) -> bool:
 
 
 def is_power_of_two(program: Program, value: int) -> bool:
-    """Whether a value is an f32 with no bit of its mantissa set, or a conversion of one to bf16 and back."""
+    """Returns whether a value is an f32 with no bit of its mantissa set, or a conversion of one to bf16 and back."""
     while (op := program[value]).kind == "cast" and op.dtype in (DType.BF16, DType.F32):
         value = op.args[0]
     return op.dtype is DType.F32 and trailing_zeros(program, value) >= 23
 
 
 def trailing_zeros(program: Program, value: int) -> int:
-    """How many of a 32-bit value's lowest bits are always 0. An f32 with 16 of them is a bf16."""
+    """Counts the lowest bits of a 32-bit value that are always 0. An f32 with 16 of them is a bf16."""
     op = program[value]
     if op.dtype not in (DType.I32, DType.F32):
         return 0
@@ -88,7 +89,7 @@ def _within_type(dtype: DType, found: Range | None) -> Range | None:
 
 
 def _unwrapped(op: Op, arguments: list[Range | None]) -> Range | None:
-    """The range if the type were wide enough."""
+    """Returns the range that the op would have if its type were wide enough."""
     if op.kind == "constant":
         return (int(number(op)),) * 2 if float(number(op)).is_integer() else None
     if op.kind == "checked" and op.memory and op.memory.gather and isinstance(op.memory.gather.size, int):
@@ -126,7 +127,7 @@ class Fields:
 
 
 def fields_of(program: Program, value: int, axis: str = "k") -> Fields | None:
-    """None unless the value is, all along the axis, one whole field of 4 or 8 bits, and no two share one."""
+    """Finds the fields of 4 or 8 bits that a value unpacks, if each position of the axis has a whole one of its own."""
     live = needed(program, [value])
     found = loads(tuple(program[i] for i in live))
     if len(found) != 1:
@@ -135,7 +136,7 @@ def fields_of(program: Program, value: int, axis: str = "k") -> Fields | None:
     if op.dtype not in (DType.U8, DType.I8, DType.I16, DType.I32) or memory.gather or memory.tiles:
         return None
     steps = [term.subaxis.step for term in memory.access.along(axis)]
-    in_element = next((each for each in (op.dtype.bits // 8, op.dtype.bits // 4) if each in steps), None)
+    in_element = next((count for count in (op.dtype.bits // 8, op.dtype.bits // 4) if count in steps), None)
     if in_element is None:
         return None
     bits = op.dtype.bits // in_element
@@ -152,15 +153,12 @@ def fields_of(program: Program, value: int, axis: str = "k") -> Fields | None:
         fields.append(_field(values[value], bits))
     order = tuple(field[0] for field in fields if field)
     signs = {field[1] for field in fields if field}
-    return (
-        Fields(axis, memory, op.dtype, bits, order, signs.pop())
-        if len(set(order)) == len(fields) and len(signs) == 1
-        else None
-    )
+    is_whole = len(set(order)) == len(fields) and len(signs) == 1
+    return Fields(axis, memory, op.dtype, bits, order, signs.pop()) if is_whole else None
 
 
 def _field(value: _Value, bits: int) -> tuple[int, bool] | None:
-    """Its position in the word, and whether it is sign-extended."""
+    """Returns which field of the word a value is, and whether it is sign-extended."""
     if not isinstance(value, tuple) or isinstance(lowest := value[0], int) or lowest[1] % bits:
         return None
     if value[:bits] != tuple(("bit", lowest[1] + i) for i in range(bits)):
@@ -170,7 +168,7 @@ def _field(value: _Value, bits: int) -> tuple[int, bool] | None:
 
 
 def _step(op: Op, args: list[_Value], axis: str, at: int, period: int, first_bit: int) -> _Value:
-    """Every value is extended to 64 bits, as its type says."""
+    """Runs one op on named bits, at position `at` of the axis. The result is extended to 64 bits, as its type says."""
     if op.dtype.is_float or None in args:
         return None
     if op.kind == "constant":
@@ -179,26 +177,21 @@ def _step(op: Op, args: list[_Value], axis: str, at: int, period: int, first_bit
         return _wrapped(tuple(("bit", first_bit + i) for i in range(64)), op.dtype)
     if op.kind == "position" and op.memory:
         access = op.memory.access
-        repeats = (
-            access.axes <= {axis}
-            and access.advance(axis, period) == 0
-            and all(isinstance(s, int) for s in access.sizes)
-        )
+        repeats = access.axes <= {axis} and access.advance(axis, period) == 0 and all(map(is_static, access.sizes))
         return _wrapped(_bits(access.at({axis: at})), op.dtype) if repeats else None
     if op.kind == "where":
         return args[1 if args[0] else 2] if isinstance(args[0], int) else None
     if op.kind == "cast":
         return _wrapped(_bits(args[0]), op.dtype) if op.dtype is not DType.BOOL else None
-    if op.kind in _ON_INTEGERS and all(isinstance(each, int) for each in args):
+    if op.kind in _ON_INTEGERS and all(isinstance(arg, int) for arg in args):
         return _wrapped(_bits(int(_ON_INTEGERS[op.kind](*args))), op.dtype)
     if op.kind in ("shl", "shr") and isinstance(by := args[1], int) and 0 <= by < op.dtype.bits:
         bits = _bits(args[0])
         return _wrapped(((0,) * by + bits)[:64] if op.kind == "shl" else bits[by:] + bits[-1:] * by, op.dtype)
-    if op.kind == "and" and any(isinstance(each, int) for each in args):
+    if op.kind == "and" and any(isinstance(arg, int) for arg in args):
         mask, other = args if isinstance(args[0], int) else args[::-1]
-        return _wrapped(
-            tuple(bit if keep else 0 for keep, bit in zip(_bits(mask), _bits(other), strict=True)), op.dtype
-        )
+        masked = (bit if keep else 0 for keep, bit in zip(_bits(mask), _bits(other), strict=True))
+        return _wrapped(tuple(masked), op.dtype)
     return None
 
 

@@ -26,12 +26,12 @@ def _problems(region: Region) -> Iterator[str]:
     names = [*(buffer.name for buffer in region.buffers), *region.on_chip]
     if len(set(names)) < len(names):
         yield f"two of its buffers share a name: {names}"
-    for i, each in enumerate(region.statistics):
-        yield from (f"statistic {i}: {why}" for why in _program(each.program, region, "bmk", statistics=i))
+    for i, statistic in enumerate(region.statistics):
+        yield from (f"statistic {i}: {why}" for why in _program(statistic.program, region, "bmk", statistics=i))
     for section in region.sections:
         yield from _section(section, region)
     if region.is_chain:
-        yield from forwarding_problems(region.sections, [each.program for each in region.statistics])
+        yield from forwarding_problems(region.sections, [statistic.program for statistic in region.statistics])
 
 
 def _section(section: Section, region: Region) -> Iterator[str]:
@@ -42,7 +42,7 @@ def _section(section: Section, region: Region) -> Iterator[str]:
         if bool(product.scales) != bool(region.types.scaling):
             yield "a product has scales exactly if the region's types have a scaling"
     yield from (f"the epilogue: {why}" for why in _program(section.epilogue, region, "sbgmn", count))
-    if missing := set(section.accumulator_values) - {each.accumulator for each in section.products}:
+    if missing := set(section.accumulator_values) - {product.accumulator for product in section.products}:
         yield f"no product fills accumulator {min(missing)}"
     for store in section.stores:
         if not all(0 <= value < len(section.epilogue) for value in store.values):
@@ -71,13 +71,12 @@ def _program(program: Program, region: Region, axes: str, statistics: int) -> It
 
 def _op(op: Op, types: list[DType], region: Region) -> Iterator[str]:
     structural = STRUCTURAL.get(op.kind)
+    fields = " ".join(name for name in _FIELDS if getattr(op, name) is not None)
     if structural is None and op.kind not in OPERATORS:
         yield "there is no such operator"
     elif len(types) not in (structural.arities if structural else (OPERATORS[op.kind].arity,)):
         yield f"it has {len(types)} arguments"
-    elif [name for name in _FIELDS if getattr(op, name) is not None] != (
-        structural.fields.split() if structural else []
-    ):
+    elif fields != (structural.fields if structural else ""):
         yield "it has the wrong fields"
     elif structural is None:
         yield from _arithmetic(op, types)
@@ -106,5 +105,5 @@ def _memory(memory: Memory, dtype: DType, index: list[DType], region: Region) ->
     held = next((buffer.dtype for buffer in buffers if buffer.name == memory.tensor), None)
     if held is not dtype:
         yield f"{memory.tensor} holds {held or 'nothing'}, not {dtype}"
-    if len(index) != bool(memory.gather) or any(each.is_float for each in index):
+    if len(index) != bool(memory.gather) or any(index_type.is_float for index_type in index):
         yield f"{memory.tensor} needs one integer index if it has an indexed dimension, and else none"

@@ -18,12 +18,8 @@ from .spec import Spec
 Errors = dict[Schedule, CompileError]  # the candidates that are ruled out
 
 
-class Wrong(Rejected):
-    """The kernel failed the numeric check, which has warned of it."""
-
-
 def settle(spec: Spec, variant: Variant, args: Sequence[Any], clock: Clock | None, errors: Errors) -> Choice:
-    """Without a clock, nothing is launched. `errors` gains the candidates that fail here."""
+    """Chooses what serves a range, and adds the candidates that fail to `errors`. With no clock, nothing launches."""
     check = NumericCheck(spec, variant, args) if clock else None
     while True:
         known: Failures = tuple((schedule, str(error)) for schedule, error in errors.items())
@@ -35,7 +31,7 @@ def settle(spec: Spec, variant: Variant, args: Sequence[Any], clock: Clock | Non
         try:
             build(spec, variant, choice.schedule)  # a tuning file's winner has not been compiled yet
             if check:
-                admit(check, choice.schedule)
+                check.admit(choice.schedule)
         except CompileError as error:
             errors |= ruled_out(choice.schedule, error)
         except CannotJudge as reason:
@@ -44,12 +40,6 @@ def settle(spec: Spec, variant: Variant, args: Sequence[Any], clock: Clock | Non
             return replace(choice, checked=check is not None)
 
 
-def admit(check: NumericCheck, schedule: Schedule) -> None:
-    """Raises Wrong unless the candidate has passed, or does now."""
-    if not check.has_passed(schedule) and (fault := check.fault(schedule)):
-        raise Wrong(fault)
-
-
 def ruled_out(schedule: Schedule, error: CompileError) -> Errors:
-    """With a copy of the error, since its traceback would keep a call's tensors alive."""
+    """Returns an entry for `Errors` with a copy of the error, whose traceback would keep a call's tensors alive."""
     return {schedule: type(error)(str(error))}

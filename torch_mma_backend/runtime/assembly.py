@@ -1,8 +1,10 @@
-"""Reads PTX and AMDGCN: which instructions a kernel really uses."""
+"""Reads PTX and AMDGCN, to find which instructions a kernel really uses."""
 
 import re
 from collections import Counter
+from dataclasses import dataclass
 from functools import cached_property
+from statistics import mode
 
 from ..targets import Target
 
@@ -18,14 +20,14 @@ _BRANCH = re.compile(r"\b(?:bra(?:\.uni)?|s_c?branch\w*)\s+([$.]L[\w$]+)")
 _AMD_BYTES = {"dwordx4": 16, "dwordx3": 12, "dwordx2": 8, "dword": 4, "short": 2, "byte": 1}
 
 
+@dataclass(frozen=True)
 class Assembly:
-    def __init__(self, text: str) -> None:
-        self.text = text
+    text: str
 
     def intrinsic(self, target: Target) -> str | None:
-        """The matrix instruction that occurs most, under the catalogue's name if it has one."""
-        found = _commonest(_MATRIX, self.text)
-        names = [each.name for each in target.arch.intrinsics if found and found.startswith(each.name)]
+        """Returns the matrix instruction that occurs most, under the catalogue's name if it has one."""
+        found = mode(_MATRIX.findall(self.text) or [None])
+        names = [known.name for known in target.arch.intrinsics if found and found.startswith(known.name)]
         return max(names, key=len, default=found)
 
     @cached_property
@@ -37,13 +39,13 @@ class Assembly:
 
     @cached_property
     def main_loop(self) -> str:
-        """The shortest loop that multiplies; the whole kernel if K takes no loop."""
+        """The shortest loop that multiplies, or the whole kernel if K takes no loop."""
         wanted = _MATRIX if _MATRIX.search(self.text) else _MULTIPLY
         return next(filter(wanted.search, self.loops), self.text)
 
     @property
     def shared_loads(self) -> list[str]:
-        """How operands get from shared memory to registers, the commonest first."""
+        """The instructions that take operands from shared memory to registers, the commonest first."""
         return [name for name, _ in Counter(_SHARED_LOAD.findall(self.main_loop)).most_common()]
 
     @property
@@ -53,19 +55,11 @@ class Assembly:
     @property
     def load_bytes(self) -> int:
         """The width of the loads that bring most of the main loop's bytes from global memory. TMA counts as 16."""
-        carried: Counter[int] = Counter()
         loads = _GLOBAL_LOAD.findall(self.main_loop) or _GLOBAL_LOAD.findall(self.text)
         # PTX repeats the load of a value that a thread holds many times over, and ptxas merges those.
-        for load in {
-            each.partition("[")[2] if each.startswith("ld.") else i: each for i, each in enumerate(loads)
-        }.values():
-            carried[_width(load)] += _width(load)
-        return carried.most_common(1)[0][0] if carried else 0
-
-
-def _commonest(pattern: re.Pattern[str], text: str) -> str | None:
-    found = Counter(pattern.findall(text)).most_common(1)
-    return found[0][0] if found else None
+        distinct = {load.partition("[")[2] if load.startswith("ld.") else i: load for i, load in enumerate(loads)}
+        counts = Counter(map(_width, distinct.values()))
+        return max(counts, key=lambda width: width * counts[width], default=0)
 
 
 def _width(load: str) -> int:
@@ -73,7 +67,7 @@ def _width(load: str) -> int:
         return 16
     if load.startswith("cp.async"):
         return int(load.split(",")[2], 0)
-    lanes, bits = re.search(r"\.v(\d)", load), re.search(r"[._][bsufi](\d+)$", load.split()[0])
-    if bits:
+    if bits := re.search(r"[._][bsufi](\d+)$", load.split()[0]):
+        lanes = re.search(r"\.v(\d)", load)
         return int(bits[1]) // 8 * (int(lanes[1]) if lanes else 1)
     return next((width for suffix, width in _AMD_BYTES.items() if suffix in load), 1)

@@ -1,14 +1,14 @@
 """Times a range's schedules against each other on the user's own GPU, and against the vendor's GEMM."""
 
 import logging
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import MofNCompleteColumn, Progress
 
 from ..analysis.ranges import Sizes, size_ranges
 from ..analysis.work import summarise
@@ -21,7 +21,7 @@ from ..strategies.schedule import Schedule
 from ..strategies.vendor import VENDOR, copied_bytes, waits_for_host
 from . import tuning, worker
 from .check import Choice, compilers, warn_of_failure
-from .clocks import Calls, CaptureError, Clock, Method, Timed, alone, chained, device_clock
+from .clocks import Calls, CaptureError, Clock, Method, Timed, alone, device_clock, in_graph
 from .examples import Example
 from .kernels import Rejected
 from .module import Run, build
@@ -34,6 +34,7 @@ __all__ = ["build_soon", "candidates", "clock_for", "decide", "device_clock", "t
 
 log = logging.getLogger(__name__)
 
+Item = TypeVar("Item")
 Timer = Callable[[Calls], Mapping[Schedule, float]]  # the microseconds that one of each candidate's calls takes
 
 _CANDIDATES = 3
@@ -44,8 +45,7 @@ _MARGIN = 0.02  # a gain on the vendor that is smaller than this is a tie
 interpreter_clock: Clock | None = None  # the interpreter's times mean nothing, so only `testing.autotuning` sets one
 
 
-@dataclass(frozen=True)
-class _Record:
+class _Record(NamedTuple):
     """Times that may be compared, as they were taken in one way."""
 
     method: Method
@@ -53,7 +53,7 @@ class _Record:
 
 
 def clock_for(spec: Spec) -> Clock | None:
-    """None where kernels are neither checked nor timed."""
+    """Returns the clock that times a region's kernels, or None where they are neither checked nor timed."""
     return interpreter_clock if spec.interpreted else device_clock
 
 
@@ -65,7 +65,7 @@ def decide(
     clock: Clock | None,
     check: NumericCheck | None = None,
 ) -> Choice:
-    """The fastest schedule, by the tuning file or else by timing at the sizes of `args`, if there is a clock.
+    """Chooses the fastest schedule, by the tuning file or else, if there is a clock, by timing at the sizes of `args`.
 
     A caller that checks the winner itself passes its `check`, so that the reference is computed once.
     """
@@ -102,14 +102,14 @@ def decide(
     if not (timed := tuning.fastest_first(record.times)):
         return planned
     results = "; ".join(f"{schedule} took {time:.1f} us" for schedule, time in timed)
-    if record.method is Method.CHAINED:
+    if record.method is Method.IN_GRAPH:
         results += " (each chained in a graph)"
     log.info("%s: %s", key.problem, results)
-    return replace(planned, schedule=timed[0][0]).noting(f"raced: {results}")
+    return replace(planned, schedule=timed[0][0]).noting(f"autotuned: {results}")
 
 
 def candidates(spec: Spec, variant: Variant, planned: Schedule) -> list[Schedule]:
-    """What a GPU times. Of those that take equally long, the first wins."""
+    """Returns the schedules that a GPU times. Of those that take equally long, the first wins."""
     ours = list(dict.fromkeys([planned, *variant.alternatives]))
     if spec.max_autotune:
         ours = [*ours[:_MAX_AUTOTUNE_CANDIDATES], *planned.refinements(spec.target)]
@@ -120,11 +120,11 @@ def candidates(spec: Spec, variant: Variant, planned: Schedule) -> list[Schedule
 
 
 def build_soon(spec: Spec, variant: Variant) -> list[Future[Run]]:
-    """Start compiling what will be timed beside the planned kernel, unless the tuning file spares the timing."""
+    """Starts compiling what will be timed beside the planned kernel, unless the tuning file spares the timing."""
     schedules = candidates(spec, variant, variant.schedule) if spec.tuned and clock_for(spec) else []
-    if not schedules or any(_is_conclusive(each, spec, schedules) for each in _stored(spec, variant, ())):
+    if not schedules or any(_is_conclusive(record, spec, schedules) for record in _stored(spec, variant, ())):
         return []
-    return [compilers().submit(build, spec, variant, each) for each in schedules if each != variant.schedule]
+    return [compilers().submit(build, spec, variant, other) for other in schedules if other != variant.schedule]
 
 
 def _may_use_vendor(spec: Spec) -> bool:
@@ -132,7 +132,7 @@ def _may_use_vendor(spec: Spec) -> bool:
 
 
 def _why_copies_dont_fit(spec: Spec, variant: Variant, args: Sequence[Any]) -> str | None:
-    """A model is quantised so that it fits. The other half of what is free stays for its activations and caches."""
+    """Refuses the vendor if its copies of operands take over half the free memory, which the model itself needs."""
     copied = copied_bytes(VENDOR.candidate(spec.problem(variant)))
     if copied == 0 or not args or (device := args[len(spec.region.inputs)].device).type != "cuda":
         return None
@@ -144,7 +144,7 @@ def _why_copies_dont_fit(spec: Spec, variant: Variant, args: Sequence[Any]) -> s
 
 
 def _is_conclusive(record: _Record, spec: Spec, schedules: list[Schedule]) -> bool:
-    """Whether a record makes it needless to time `schedules`.
+    """Returns whether a record makes it needless to time `schedules`.
 
     It must have enough of our kernels, and the vendor if that is a candidate. The kernels need not be the same ones,
     since an earlier release may have chosen them. One in which all of ours were dropped settles nothing: each
@@ -157,14 +157,14 @@ def _is_conclusive(record: _Record, spec: Spec, schedules: list[Schedule]) -> bo
 
 
 def _stored(spec: Spec, variant: Variant, failed: Container[Schedule]) -> list[_Record]:
-    """A record for each method. A file can rank the schedules that are valid for the region, and no others."""
+    """Returns the tuning file's record for each method, with only the schedules that are valid for the region."""
     # Ranges with the same plan share a variant, where the release that wrote the file may have kept them apart.
     ranges = (limits for limits, _ in reversed(size_ranges(spec.region)))
-    merged = [each for each in ranges if next(v for v in spec.plan.variants if v.covers(each)) == variant]
-    limits = dict.fromkeys([variant.limits, *merged])
+    merged = [limits for limits in ranges if spec.variant_covering(limits) == variant]
     records = []
-    for method in Method.CHAINED, Method.ALONE:
-        times = next(filter(None, (tuning.times_for(spec, replace(variant, limits=own), method) for own in limits)), {})
+    for method in Method.IN_GRAPH, Method.ALONE:
+        found = (tuning.times_for(spec, replace(variant, limits=own), method) for own in (variant.limits, *merged))
+        times = next(filter(None, found), {})
         valid = valid_among([schedule for schedule in times if schedule != VENDOR], spec.problem(variant), variant)
         if VENDOR in times and _may_use_vendor(spec):
             valid.append(VENDOR)
@@ -173,25 +173,25 @@ def _stored(spec: Spec, variant: Variant, failed: Container[Schedule]) -> list[_
 
 
 def _measure(spec: Spec, variant: Variant, schedules: list[Schedule], check: NumericCheck, clock: Clock) -> _Record:
-    """All in one way. Alone, a kernel of a few microseconds would be lost in the time that its events take."""
-    method = Method.CHAINED if check.output.is_cuda and _is_short(spec, check.args) else Method.ALONE
+    """Times all schedules by one method. Alone, a kernel of a few microseconds would be lost in its events' time."""
+    method = Method.IN_GRAPH if check.output.is_cuda and _is_short(spec, check.args) else Method.ALONE
 
     def timer(calls: Calls) -> Mapping[Schedule, float]:
         nonlocal method
-        if method is Method.CHAINED:
+        if method is Method.IN_GRAPH:
             try:
-                return chained(clock, calls)
+                return in_graph(clock, calls)
             except CaptureError as error:
                 log.info("timing each launch alone, since one can't be captured: %s", error)
                 method = Method.ALONE
         return alone(clock, calls)
 
-    times = time_candidates(check, schedules, timer, layers=method is Method.CHAINED)
+    times = time_candidates(check, schedules, timer, layers=method is Method.IN_GRAPH)
     return _Record(method, _with_ties(times))
 
 
 def _with_ties(times: Times) -> Times:
-    """A kernel of ours that is not clearly faster than the vendor is recorded as its equal, and so loses."""
+    """Gives the vendor's time to each kernel of ours that is not clearly faster, so that the vendor wins."""
     if (vendor := times.get(VENDOR)) is None:
         return times
     ties = [schedule for schedule, time in times.items() if time is not None and 0 < vendor - time <= _MARGIN * vendor]
@@ -199,32 +199,30 @@ def _with_ties(times: Times) -> Times:
 
 
 def _is_short(spec: Spec, args: Sequence[Any]) -> bool:
-    region, target, values = spec.region, spec.target, Example.of(spec.region, args).values
-    sizes = Sizes(*(evaluate(each, values) for each in (region.batch, region.m, region.sections[0].n, region.k)))
+    region = spec.region
+    values = Example.of(region, args).values
+    sizes = Sizes(*(evaluate(size, values) for size in (region.batch, region.m, region.sections[0].n, region.k)))
     work = summarise(region, sizes)
-    return max(work.bytes / target.bandwidth, work.flops / target.peak(region.types.lhs)) < _SHORT
+    return max(work.bytes / spec.target.bandwidth, work.flops / spec.target.peak(region.types.lhs)) < _SHORT
 
 
 def time_candidates(check: NumericCheck, schedules: list[Schedule], timer: Timer, layers: bool = False) -> Times:
-    """Check each schedule against the reference, then time those that pass, all on scratch tensors.
+    """Checks each schedule against the reference, then times those that pass, all on scratch tensors.
 
     With `layers`, the timer gets many calls of each, whose weights are more than L2 holds. Raises CannotJudge.
     """
     spec = check.spec
     builds = {schedule: compilers().submit(build, spec, check.variant, schedule) for schedule in schedules}
     launches: dict[Schedule, Run] = {}
-    console = Console(stderr=True)
-    hidden = not (spec.max_autotune and console.is_terminal)
-    with Progress(console=console, transient=True, disable=hidden, redirect_stdout=False, redirect_stderr=False) as bar:
-        for schedule in bar.track(schedules, description=f"Tuning {name_of(spec.region, spec.plan)}"):
-            try:
-                launch = builds[schedule].result()
-                if not check.fault(schedule):
-                    launches[schedule] = launch
-            except Rejected as error:
-                log.info("dropped %s from autotuning: %s", schedule, error)
-            except CompileError as error:
-                warn_of_failure(spec, str(error), f"autotuning dropped {schedule}")
+    for schedule in with_progress(schedules, f"Tuning {name_of(spec.region, spec.plan)}", spec.max_autotune):
+        try:
+            launch = builds[schedule].result()
+            if not check.fault(schedule):
+                launches[schedule] = launch
+        except Rejected as error:
+            log.info("dropped %s from autotuning: %s", schedule, error)
+        except CompileError as error:
+            warn_of_failure(spec, str(error), f"autotuning dropped {schedule}")
 
     def time() -> Mapping[Schedule, float]:
         scratch = check.scratch_for_timing()
@@ -233,3 +231,13 @@ def time_candidates(check: NumericCheck, schedules: list[Schedule], timer: Timer
 
     timed = worker.beside(check.output, time) if launches else {}
     return {schedule: timed.get(schedule) for schedule in schedules}
+
+
+def with_progress(items: Sequence[Item], description: str, is_wanted: bool) -> Iterator[Item]:
+    """Yields the items, and shows a progress bar meanwhile if one is wanted and stderr is a terminal."""
+    console = Console(stderr=True)
+    with Progress(
+        *Progress.get_default_columns(), MofNCompleteColumn(), console=console, transient=True,
+        disable=not (is_wanted and console.is_terminal), redirect_stdout=False, redirect_stderr=False,
+    ) as bar:  # fmt: skip
+        yield from bar.track(items, description=description)

@@ -27,13 +27,13 @@ _LARGEST_EXACT = 256  # every accumulator, and bf16, holds the whole numbers up 
 
 @dataclass(frozen=True)
 class Bounded:
-    """`error` broadcasts to `value`. It is None where the value is exact, and infinite where nothing is known."""
+    """A value, and an `error` that broadcasts to it: None if the value is exact, and infinite if it is unknown."""
 
     value: Tensor
     error: Tensor | None = None
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Bounded":
-        """Move or pick elements of both."""
+        """Moves or picks the same elements of the value and of the error."""
         return Bounded(change(self.value), None if self.error is None else change(self.error.expand_as(self.value)))
 
     def expand(self, shape: Sequence[int]) -> "Bounded":
@@ -41,11 +41,11 @@ class Bounded:
 
     @property
     def margin(self) -> Tensor:
-        """The error, as a tensor in any case."""
+        """The error as a tensor, which is zero for an exact value."""
         return torch.zeros((), device=self.value.device) if self.error is None else self.error
 
     def ends(self) -> list[Tensor]:
-        """The least and the greatest that it may be. Numbers are widened."""
+        """Returns the least and the greatest that the value may be. Numbers are widened."""
         if self.value.dtype is torch.bool:
             return [self.value & (self.margin == 0), self.value | (self.margin != 0)]
         value = widened(self.value)
@@ -53,29 +53,29 @@ class Bounded:
 
 
 def widened(value: Tensor) -> Tensor:
-    """In a float that holds it."""
+    """Converts a tensor to f32, or to f64 if f32 can't hold its type."""
     return value.float() if value.itemsize < 4 or value.dtype is torch.float32 else value.double()
 
 
 def distance(first: Tensor, second: Tensor) -> Tensor:
-    """Equal infinities are no distance apart, and a NaN is infinitely far from anything."""
+    """Returns how far apart elements are. Equal infinities are 0 apart, and a NaN is infinitely far from anything."""
     first = widened(first)
     second = widened(second)
     return torch.where(first == second, 0, (first - second).abs().nan_to_num(math.inf, math.inf))
 
 
 def bounded(value: Tensor, error: Tensor) -> Bounded:
-    """An error of zero is dropped, which spares the operations that follow their analysis."""
+    """Pairs a value with its error. An error of zero is dropped, which spares later operations their analysis."""
     return Bounded(value, error.nan_to_num(math.inf, math.inf) if error.any() else None)
 
 
 def ulps(value: Tensor, count: float) -> Tensor:
-    """About this many units in the last place of each element. An infinity has none."""
+    """Returns about `count` units in the last place of each element. An infinity has none."""
     return widened(value).abs().nan_to_num(0, 0) * (count * torch.finfo(value.dtype).eps)
 
 
 def _at_the_ends(function: Callable[..., Tensor], args: Sequence[Bounded], result: Tensor) -> Tensor:
-    """The error of a function that is monotonic in each argument, over ranges as small as these."""
+    """Returns the error of a function that is monotonic in each argument, over ranges as small as these."""
     error = torch.zeros((), device=result.device)
     if any(arg.error is not None for arg in args):
         for ends in itertools.product(*(arg.ends() for arg in args)):
@@ -84,7 +84,7 @@ def _at_the_ends(function: Callable[..., Tensor], args: Sequence[Bounded], resul
 
 
 def of_operation(op: Op, args: Sequence[Bounded], result: Tensor) -> Bounded:
-    """Bound the result of an operator, a cast or a bitcast."""
+    """Bounds the result of an operator, a cast or a bitcast."""
     if op.kind == "cast":
         return bounded(result, _of_cast(args[0], op.dtype, result))
     error = _rounding(op, args, result)
@@ -94,7 +94,7 @@ def of_operation(op: Op, args: Sequence[Bounded], result: Tensor) -> Bounded:
 
 
 def _rounding(op: Op, args: Sequence[Bounded], result: Tensor) -> Tensor:
-    """An operator's own error. Additions have none, since IEEE 754 fixes their results."""
+    """Returns an operator's own error. Additions have none, since IEEE 754 fixes their results."""
     if op.kind == "mul" and op.dtype.is_float:  # which a library may fuse with the addition after it
         exact = args[0].value.double() * args[1].value.double()
         return ulps(result, 1) if op.dtype is DType.F64 else 2 * distance(exact, result).float()
@@ -105,7 +105,7 @@ def _rounding(op: Op, args: Sequence[Bounded], result: Tensor) -> Tensor:
 
 
 def _inherited(op: Op, args: Sequence[Bounded], result: Tensor) -> Tensor:
-    """What the arguments' errors do to the result."""
+    """Returns the error that the arguments' errors cause in the result."""
     if op.kind == "where":
         condition, first, second = args
         either = distance(first.value, second.value) + torch.maximum(first.margin, second.margin)
@@ -147,7 +147,7 @@ def _of_cast(source: Bounded, dtype: DType, result: Tensor) -> Tensor:
 
 
 def of_combined(values: Bounded, combine: Combine, result: Tensor) -> Bounded:
-    """Bound a sum, a maximum or a minimum over the last dimension."""
+    """Bounds a sum, a maximum or a minimum over the last dimension."""
     if combine is not Combine.SUM:
         extreme = torch.amax if combine is Combine.MAX else torch.amin
         return bounded(result, _at_the_ends(lambda end: extreme(end, -1, keepdim=True), [values], result))
@@ -161,7 +161,7 @@ PRODUCT_SUMS = 5
 
 
 def product_sums(lhs: Bounded, rhs: Bounded) -> Tensor:
-    """What `of_product` needs of a part of K, stacked. Each adds up over the parts."""
+    """Stacks the sums that `of_product` needs over a part of K. Each adds up over the parts."""
     a = lhs.value
     b = rhs.value
     value = a @ b
@@ -179,7 +179,7 @@ def product_sums(lhs: Bounded, rhs: Bounded) -> Tensor:
 
 
 def of_product(sums: Tensor, types: Types, result: Tensor) -> Bounded:
-    """Bound a sum over K. One of few and small whole numbers is exact, in any order and on any hardware."""
+    """Bounds a sum over K. One of few and small whole numbers is exact, in any order and on any hardware."""
     value, squared_terms, fractions, worst, squares = sums
     error = torch.minimum(worst, _DEVIATIONS * squares.sqrt())
     if types.lhs.is_float:
@@ -190,7 +190,7 @@ def of_product(sums: Tensor, types: Types, result: Tensor) -> Bounded:
 
 
 def _precision(types: Types) -> float:
-    """Of a sum over K, relative to the root of its terms' squares."""
+    """Returns the error of a sum over K, relative to the root of its terms' squares."""
     if types.accumulator is DType.F16 or types.fast_accumulation:
         return 2.0**-4
     if types.lhs.bits <= 16:  # the vendor may round the partial sums of a split K to the result's type

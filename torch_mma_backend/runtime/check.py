@@ -6,6 +6,7 @@ import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 from ..analysis.problem import Resources
 from ..compat.compiler import MachineCode
@@ -26,7 +27,7 @@ _MAX_THREADS = 16
 
 @dataclass(frozen=True)
 class Choice:
-    """`notes` say how it came to be chosen, if it is not simply the planned one."""
+    """The schedule that serves a range. `notes` say how it was chosen, if it is not simply the planned one."""
 
     schedule: Schedule
     notes: tuple[str, ...] = ()
@@ -43,7 +44,7 @@ warned: set[str] = set()  # the targets for which a failed compile has been repo
 
 
 def warn_of_failure(spec: Spec, cause: str, consequence: str) -> None:
-    """Warn once for each target, since what stops one kernel, such as a full disk, often stops all."""
+    """Warns once for each target, since what stops one kernel, such as a full disk, often stops all."""
     if spec.chip.name not in warned:
         warned.add(spec.chip.name)
         warnings.warn(
@@ -55,18 +56,18 @@ def warn_of_failure(spec: Spec, cause: str, consequence: str) -> None:
 
 @cache
 def compilers() -> ThreadPoolExecutor:
-    """Threads will do, since Triton and ptxas work outside the interpreter lock."""
+    """Returns the pool that compiles kernels. Threads will do, since Triton and ptxas work outside the GIL."""
     return ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), "mma-compile")
 
 
 @lru_cache(maxsize=4096)
 def compile_soon(spec: Spec, variant: Variant) -> Future[Choice]:
-    """Start compiling, beside whatever else is being compiled."""
+    """Starts compiling a range's candidates, beside whatever else is being compiled."""
     return compilers().submit(_compile_and_check, spec, variant, ())
 
 
 def compile_and_check(spec: Spec, variant: Variant, failures: Failures = ()) -> Choice:
-    """The schedule that serves the range unless a timing overrules it. `failures` are known not to compile."""
+    """Chooses the schedule that serves a range unless a timing overrules it. `failures` are known not to compile."""
     if failures:
         return _compile_and_check(spec, variant, failures)
     choice = compile_soon(spec, variant).result()
@@ -80,12 +81,11 @@ os.register_at_fork(after_in_child=compile_soon.cache_clear)
 
 
 def ranked_schedules(spec: Spec, variant: Variant) -> list[Schedule]:
-    """What `mma.candidate` counts through: all that a GPU might choose, the best first."""
+    """Returns all schedules that a GPU might choose, the best first. `mma.candidate` counts through these."""
     return [variant.schedule, *variant.alternatives, *variant.schedule.refinements(spec.target)]
 
 
-@dataclass(frozen=True, order=True)
-class _Score:
+class _Score(NamedTuple):
     """What the machine code says of a candidate. Less is better, and the first figure counts most."""
 
     spills: int
@@ -94,7 +94,8 @@ class _Score:
 
 
 def _compile_and_check(spec: Spec, variant: Variant, failures: Failures) -> Choice:
-    failed, notes = dict(failures), list[str]()
+    failed = dict(failures)
+    notes = []
     scores: dict[Schedule, _Score] = {}
     flaws: dict[Schedule, str] = {}
     if spec.candidate == "vendor" and spec.vendor_refusal:
@@ -117,7 +118,7 @@ def _compile_and_check(spec: Spec, variant: Variant, failures: Failures) -> Choi
             break
         scores[schedule], flaws[schedule] = _score(spec, variant, schedule, codes)
     best = min(scores, key=scores.__getitem__, default=None)
-    notes += [f"passed over {each}: {why}" for each, why in (failed | flaws).items() if why and each != best]
+    notes += [f"passed over {other}: {why}" for other, why in (failed | flaws).items() if why and other != best]
     if best is None:
         notes.append("no kernel could be built, so torch's own operators run this region one at a time")
     elif flaws.get(best):
@@ -128,14 +129,14 @@ def _compile_and_check(spec: Spec, variant: Variant, failures: Failures) -> Choi
 
 
 def _in_order(spec: Spec, variant: Variant) -> list[Schedule]:
-    """The candidate that was asked for, then those that step in for it, then the vendor."""
+    """Lists the candidate that was asked for, then those that step in for it, then the vendor."""
     schedules = [variant.schedule, *variant.alternatives]
     if isinstance(spec.candidate, int):
         ranked = ranked_schedules(spec, variant)
         first = min(spec.candidate, len(ranked) - 1)
         schedules = [ranked[first], *schedules[first + 1 :], *schedules[:first]]
     else:  # with no timing to speak for it, what a filter removed comes last
-        removed = {schedule for each in variant.removals for schedule in each.schedules}
+        removed = {schedule for removal in variant.removals for schedule in removal.schedules}
         schedules[1:] = sorted(schedules[1:], key=removed.__contains__)
         if variant.unaligned and variant.unaligned not in schedules:
             schedules.append(variant.unaligned)  # ptxas serialises some epilogues in every persistent kernel
@@ -145,7 +146,7 @@ def _in_order(spec: Spec, variant: Variant) -> list[Schedule]:
 
 
 def _score(spec: Spec, variant: Variant, schedule: Schedule, codes: list[MachineCode]) -> tuple[_Score, str]:
-    """Also says what is wrong with the machine code, if anything is."""
+    """Scores a candidate's machine code, and says what is wrong with it, if anything is."""
     candidate = schedule.candidate(spec.problem(variant))
     code = module_for(spec, variant, schedule).product(schedule).machine_code()
     spills = sum(built.spills for built in codes)
@@ -165,7 +166,7 @@ def _score(spec: Spec, variant: Variant, schedule: Schedule, codes: list[Machine
 
 
 def _is_good_enough(spec: Spec, variant: Variant, scores: dict[Schedule, _Score], upcoming: Schedule) -> bool:
-    """Whether the best so far is sound, and at least as fast as the next candidate is planned to be."""
+    """Returns whether the best so far is sound, and at least as fast as the next candidate is planned to be."""
     schedule = min(scores, key=scores.__getitem__)
     best = scores[schedule]
     if best.spills:

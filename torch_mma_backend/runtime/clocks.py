@@ -18,7 +18,7 @@ _last_graphs: dict[int, torch.cuda.CUDAGraph] = {}  # each keeps alive the one m
 
 
 class Timed(partial[object]):
-    """A call that is to be timed, which knows whose it is."""
+    """A call that is to be timed, with the schedule that it launches."""
 
     schedule: Schedule
 
@@ -35,7 +35,7 @@ Calls = Mapping[Schedule, Sequence[Timed]]  # for each candidate, launches with 
 
 class Method(StrEnum):
     ALONE = "alone"  # one launch between two events, after L2 has been cleared
-    CHAINED = "chained"  # launches in a row in a CUDA graph, each with weights of its own, as a model's layers run
+    IN_GRAPH = "chained"  # launches in a row in a CUDA graph, each with weights of its own, as a model's layers run
 
 
 class CaptureError(MmaError):
@@ -43,23 +43,23 @@ class CaptureError(MmaError):
 
 
 def device_clock(call: Timed) -> float:
-    """With a cold L2, as a model's weights meet it. Clearing it also hides the host's share of a launch."""
+    """Times a call with a cold L2, as a model's weights meet it. Clearing L2 also hides the host's launch time."""
     return 1000 * do_bench(call, warmup=1, rep=4, return_mode="median")
 
 
 def alone(clock: Clock, calls: Calls) -> dict[Schedule, float]:
-    """The microseconds that each candidate's first launch takes."""
+    """Returns the microseconds that each candidate's first launch takes."""
     return _in_turns(clock, [launches[0] for launches in calls.values()])
 
 
-def chained(clock: Clock, calls: Calls) -> dict[Schedule, float]:
-    """The microseconds that one of each candidate's launches takes, when a graph runs them all."""
+def in_graph(clock: Clock, calls: Calls) -> dict[Schedule, float]:
+    """Returns the microseconds that one of each candidate's launches takes, when a CUDA graph runs them all."""
     replays = [Timed.of(schedule, _capture(launches).replay) for schedule, launches in calls.items()]
     return {schedule: time / len(calls[schedule]) for schedule, time in _in_turns(clock, replays).items()}
 
 
 def _in_turns(clock: Clock, calls: list[Timed]) -> dict[Schedule, float]:
-    """The median of several rounds, each of which starts with another candidate.
+    """Returns each call's median time over several rounds, each of which starts with another candidate.
 
     A GPU's clock rises as it wakes and falls as it heats, and other work comes and goes. All candidates get a share.
     """
@@ -72,7 +72,7 @@ def _in_turns(clock: Clock, calls: list[Timed]) -> dict[Schedule, float]:
 
 
 def _capture(calls: Sequence[Timed]) -> torch.cuda.CUDAGraph:
-    """This runs inside someone's model, which rules out `do_bench_cudagraph` and `torch.cuda.graph`.
+    """Captures calls inside someone's model, which rules out `do_bench_cudagraph` and `torch.cuda.graph`.
 
     The first forbids other threads, such as a data loader's, to call CUDA meanwhile. Both empty the allocator's cache.
 
@@ -104,5 +104,5 @@ def _capture(calls: Sequence[Timed]) -> torch.cuda.CUDAGraph:
 
 @cache
 def _capture_stream(device: int) -> torch.cuda.Stream:
-    """One for good, since cuBLAS keeps a workspace for every stream that it has seen."""
+    """Returns a device's one stream for captures, since cuBLAS keeps a workspace for every stream that it has seen."""
     return torch.cuda.Stream(device)

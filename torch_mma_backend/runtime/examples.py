@@ -12,7 +12,7 @@ import torch
 from ..analysis.ranges import Sizes
 from ..compat import shapes
 from ..ir.region import Buffer, Region
-from ..ir.sizes import Size, Symbol, evaluate, is_static, symbols_of
+from ..ir.sizes import Size, Symbol, cdiv, evaluate, is_static, symbols_of
 from ..planning.plan import Plan, Variant
 
 _LARGEST = 2**24  # rows with which any but the narrowest tensor needs 64-bit offsets
@@ -31,8 +31,8 @@ class Example:
 
     @staticmethod
     def of(region: Region, args: Sequence[Any]) -> "Example":
-        tensors, passed = args[: len(region.buffers)], args[len(region.buffers) :]
-        seen = list(zip(region.symbols, passed, strict=True))
+        tensors = args[: len(region.buffers)]
+        seen = list(zip(region.symbols, args[len(tensors) :], strict=True))
         for buffer, tensor in zip(region.buffers, tensors, strict=True):
             seen += zip((*buffer.shape, *buffer.strides), (*tensor.shape, *tensor.stride()), strict=False)
         free = {size.name: value for size, value in seen if isinstance(size, Symbol) and _formula(size) is None}
@@ -41,28 +41,28 @@ class Example:
 
     @property
     def values(self) -> dict[str, int]:
-        """Of every symbol of the region."""
+        """The value of every symbol of the region."""
         return {symbol.name: self._value(symbol) for symbol in self.region.example_symbols}
 
     def _value(self, symbol: Symbol) -> int:
         if (formula := _formula(symbol)) is None:
             return self.free.get(symbol.name, _nearest(symbol, _ALIGNMENTS[0]))
-        return int(formula.xreplace({each: self.free.get(each.name, _ALIGNMENTS[0]) for each in formula.free_symbols}))
+        return int(formula.xreplace({part: self.free.get(part.name, _ALIGNMENTS[0]) for part in formula.free_symbols}))
 
     def variant_of(self, plan: Plan) -> Variant:
         return plan.variant_at({axis: evaluate(getattr(self.region, axis), self.values) for axis in "mnk"})
 
     def resized(self, sizes: Sizes) -> "Example":
-        """With m, n and k as large as they can be without passing these."""
+        """Returns the example with m, n and k as large as they can be without passing these sizes."""
         example, region = self, self.region
         for size, limit in (region.m, sizes.m), (region.n, sizes.n * len(region.sections)), (region.k, sizes.k):
             example = example._fitted(size, limit)
         return example
 
     def _fitted(self, size: Size, limit: int) -> "Example":
-        """For m = batch * length, the larger of the two moves first, and the other only if that isn't enough."""
+        """Moves a size to a limit. For m = batch * length, the larger moves first, and the other only if it must."""
         example = self
-        for symbol in sorted(self._drivers([size]), key=lambda each: -self.free.get(each.name, 0)):
+        for symbol in sorted(self._drivers([size]), key=lambda driver: -self.free.get(driver.name, 0)):
             example = example._largest_within(symbol, size, limit)
             if evaluate(size, example.values) <= limit:
                 break
@@ -70,61 +70,63 @@ class Example:
 
     def _largest_within(self, symbol: Symbol, size: Size, limit: int) -> "Example":
         choices = range(_nearest(symbol, 1), min(symbol.high, 16 * _LARGEST) + 1, symbol.multiple_of) or [symbol.low]
-        fitting = bisect.bisect(choices, limit, key=lambda each: evaluate(size, self._with(symbol, each).values))
+        fitting = bisect.bisect(choices, limit, key=lambda value: evaluate(size, self._with(symbol, value).values))
         return self._with(symbol, choices[max(fitting - 1, 0)])
 
     def _with(self, symbol: Symbol, value: int) -> "Example":
         return replace(self, free={**self.free, symbol.name: value})
 
     def _drivers(self, sizes: Sequence[Size]) -> list[Symbol]:
-        """The free symbols that these sizes follow from."""
-        known, found = {each.name: each for each in self.region.example_symbols}, []
+        """Returns the free symbols that these sizes follow from."""
+        known = {symbol.name: symbol for symbol in self.region.example_symbols}
+        found = []
         for symbol in symbols_of(sizes):
             formula = _formula(symbol)
-            names = sorted(each.name for each in formula.free_symbols) if formula is not None else [symbol.name]
+            names = sorted(part.name for part in formula.free_symbols) if formula is not None else [symbol.name]
             found += [known.get(name) or Symbol(name, low=1) for name in names]
         return list(dict.fromkeys(found))
 
     def specialisations(self, variant: Variant) -> Iterator["Example"]:
-        """Calls that between them need all the machine code that other sizes could: for each alignment of the
-        strides that follow from those sizes, and in an open range for 64-bit offsets."""
+        """Yields calls that between them need all the machine code that the range's other sizes could.
+
+        There is one for each alignment of the strides that follow from sizes, and in an open range one for 64 bits.
+        """
         yield self
         drivers = self._drivers(self.region.extents)[:_MOST_VARIED]
         for values in itertools.product(_ALIGNMENTS, repeat=len(drivers)):
-            chosen = {each.name: _nearest(each, value) for each, value in zip(drivers, values, strict=True)}
+            chosen = {symbol.name: _nearest(symbol, value) for symbol, value in zip(drivers, values, strict=True)}
             yield replace(self, free={**self.free, **chosen})
         if not is_static(self.region.m) and "m" not in dict(variant.limits):
             yield self._fitted(self.region.m, _LARGEST)
 
     def is_within_its_tensors(self) -> bool:
-        """Sizes that break a relation which only the graph knows could reach past a tensor's end."""
-        region, values = self.region, self.values
-        spans = ((memory.span, region.buffer(memory.tensor).span) for memory in region.memories())
+        """Returns False for sizes that reach past a tensor's end, by breaking a relation that only the graph knows."""
+        values = self.values
+        spans = ((memory.span, self.region.buffer(memory.tensor).span) for memory in self.region.memories())
         return all(evaluate(reached, values) <= evaluate(held, values) for reached, held in spans)
 
     def arguments(self, device: torch.device) -> list[Any]:
-        """Zeros, which no kernel is launched on. A check takes their layouts, and makes up values of its own."""
+        """Returns arguments of zeros, on which no kernel is launched. A check takes only their layouts."""
         region, values = self.region, self.values
 
         def zeros(buffer: Buffer, skew: int) -> torch.Tensor:
-            shape, strides = ([evaluate(each, values) for each in sizes] for sizes in (buffer.shape, buffer.strides))
+            shape, strides = ([evaluate(size, values) for size in sizes] for sizes in (buffer.shape, buffer.strides))
             size = (skew + max(evaluate(buffer.span, values), 0)) * buffer.dtype.torch.itemsize
             flat = torch.zeros(size, dtype=torch.uint8, device="cpu" if buffer.on_host else device)
             return flat.view(buffer.dtype.torch).as_strided(shape, strides, skew)
 
         skews = self.skews or [0] * len(region.buffers)
-        tensors = {buffer.name: zeros(buffer, skew) for buffer, skew in zip(region.buffers, skews, strict=True)}
-        return [*tensors.values(), *(values[symbol.name] for symbol in region.symbols)]
+        return [*map(zeros, region.buffers, skews), *(values[symbol.name] for symbol in region.symbols)]
 
 
 @cache
 def _formula(symbol: Symbol) -> Any:
-    """The graph's expression for a symbol such as `s0 // 2`. None for one of the graph's own."""
+    """Returns the graph's expression for a symbol such as `s0 // 2`, or None for one of the graph's own symbols."""
     formula = shapes.parse(symbol.origin) if symbol.origin else None
     return None if formula is None or formula.is_Symbol else formula
 
 
 def _nearest(symbol: Symbol, value: int) -> int:
-    """The first value from `value` on that the symbol can have, or else its last."""
+    """Returns the first value from `value` on that the symbol can have, or else its last."""
     step = symbol.multiple_of
-    return min(-(-max(value, symbol.low) // step) * step, symbol.high // step * step)
+    return min(cdiv(max(value, symbol.low), step) * step, symbol.high // step * step)

@@ -16,8 +16,8 @@ MAX_VALUES = 5_000_000  # a tuning file of 64 MB has about 4 million
 _PIPE_SECONDS = 5
 
 
-def read_limited(path: Path, what: str) -> bytes:
-    """A pipe has no size, and may never end or never start."""
+def _read_limited(path: Path, what: str) -> bytes:
+    """Reads a file up to the limit. It may be a pipe, which has no size, and may never end or never start."""
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         if not wait([file.fileno()], _PIPE_SECONDS):
             raise MmaError(f"{what} {path} is a pipe or a device that sent nothing for {_PIPE_SECONDS} seconds.")
@@ -29,26 +29,26 @@ def read_limited(path: Path, what: str) -> bytes:
 
 
 def read_json(path: Path, what: str, **options: Any) -> Any:
-    """`[{}, {}, ...]` would take 30 times its size to parse, so the values are counted first."""
-    data = read_limited(path, what)
+    """Parses a file once its values are counted, since `[{}, {}, ...]` would take 30 times its size to parse."""
+    data = _read_limited(path, what)
     if _count_values(data) > MAX_VALUES:
         raise MmaError(f"{what} {path} has more values than the limit of {MAX_VALUES:,}.")
     return json.loads(data, **options)
 
 
 def _count_values(data: bytes) -> int:
-    """At least as many as there are, since each but the outermost follows a comma or a bracket."""
+    """Returns an upper bound on JSON's values, since each but the outermost follows a comma or a bracket."""
     return sum(map(data.count, (b",", b"[", b"{")))
 
 
 def require_regular(path: Path, what: str) -> None:
-    """What a pipe or a device gives can't be read again, nor added to. A missing file will be a regular one."""
+    """Refuses a pipe or a device, which can't be read again or added to. A missing file will be a regular one."""
     if path.exists() and not path.is_file():
         raise MmaError(f"{what} {path} must be a regular file, of at most {LIMIT}.")
 
 
 def replace_whole(path: Path, text: str, what: str) -> None:
-    """A reader sees the old file or the new one, whenever this is interrupted. The permissions stay."""
+    """Replaces a file atomically, so that a reader sees the old one or the new one. The permissions stay."""
     require_regular(path, what)
     data = text.encode()
     if len(data) > MAX_BYTES or _count_values(data) > MAX_VALUES:

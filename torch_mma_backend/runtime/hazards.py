@@ -51,7 +51,7 @@ def nvidia_hazards(ptx: str, disassemble: Callable[[], str]) -> Iterator[tuple[H
 
 
 def reads_in_flight_at_a_barrier(loop: str) -> int:
-    """The most LDS reads that nothing has waited for at a barrier of an AMDGCN loop which also writes LDS.
+    """Counts the most LDS reads that nothing has waited for at a barrier of an AMDGCN loop which also writes LDS.
 
     Once a wave is past the barrier, the other waves may write the next tile over what it is still reading.
     """
@@ -124,7 +124,7 @@ class Sass:
             paths += [(successor, groups) for successor in self._successors(place)]
 
     def packed_additions_of_zero(self) -> Iterator[str]:
-        """No compiler means to add 0, so where one does, it has dropped a constant."""
+        """Yields each packed addition of 0. No compiler means to add 0, so it has dropped a constant there."""
         for instruction in self.code:
             if instruction.opcode.startswith("VIADD.16x2") and {"0x0", "RZ"} & set(instruction.operands[2:]):
                 yield str(instruction)
@@ -139,7 +139,7 @@ class Sass:
 
 
 def _in_flight_after(instruction: Instruction, place: int, groups: _Groups) -> _Groups:
-    """The operand `gsb0` commits a group, and `WARPGROUP.DEPBAR.LE gsb0, N` waits until at most N are left."""
+    """Tracks wgmmas: `gsb0` commits a group, and `WARPGROUP.DEPBAR.LE gsb0, N` waits until at most N are left."""
     if instruction.opcode == "WARPGROUP.DEPBAR.LE":
         return groups[-1 - int(instruction.operands[1], 0) :]
     if "GMMA" not in instruction.opcode:

@@ -1,4 +1,4 @@
-"""What became of each matmul, and which kernels have run in this process."""
+"""Records what became of each matmul, in the graphs that have run in this process."""
 
 import json
 from collections.abc import Iterable
@@ -36,19 +36,19 @@ forget = _graphs.clear
 
 
 def summary(findings: Iterable[Finding], calls: Iterable[str] = ()) -> str:
-    """A graph's findings, as a line for its wrapper to carry into other processes. Equal layers share a spec.
+    """Returns a graph's findings as a line for its wrapper to carry into other processes. Equal layers share a spec.
 
     The names of its `calls` of nested graphs tell it from one of those that has the same findings.
     """
     specs: dict[Spec | None, int] = {}
-    rows = [(codec.to_data(replace(each, spec=None)), specs.setdefault(each.spec, len(specs))) for each in findings]
+    rows = [(codec.to_data(replace(found, spec=None)), specs.setdefault(found.spec, len(specs))) for found in findings]
     return json.dumps([rows, list(map(codec.to_data, specs)), list(calls)], separators=(",", ":"))
 
 
 def findings() -> list[Finding]:
-    """Those of every graph that has run, in order."""
+    """Returns the findings of every graph that has run, in order."""
     found = []
     for rows, data, _ in (json.loads(line) for text in list(_graphs) for line in text.splitlines()):
-        specs = [codec.from_data(Spec, each) for each in data]
+        specs = [codec.from_data(Spec, spec) for spec in data]
         found += [replace(codec.from_data(Finding, row), spec=specs[index]) for row, index in rows]
     return found

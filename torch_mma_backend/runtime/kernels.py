@@ -20,7 +20,7 @@ _ALIGNED = (Role.POINTER, Role.STRIDE)
 
 
 class Rejected(CompileError):
-    """The kernel was built, and must not run. Another candidate steps in, which is no cause for a warning."""
+    """The kernel was built, and must not run. Another candidate steps in, with no warning of a failed compile."""
 
 
 class TooLarge(Rejected):
@@ -35,31 +35,37 @@ class LoadedKernel:
     """A kernel's Triton function, which can be compiled for its target with no GPU."""
 
     def __init__(self, kernel: Kernel, function: Any) -> None:
-        self.kernel, self.function = kernel, function
+        self.kernel = kernel
+        self.function = function
         self._machine_code: MachineCode | None = None
+        self._loaded: dict[object, Any] = {}
 
     def signature(self, wide: bool) -> dict[str, str]:
         wide = wide or self.kernel.context.always_wide
         return {p.name: p.type or ("i64" if wide else "i32") for p in self.kernel.parameters}
 
     def compile(self, misaligned: frozenset[str] = frozenset(), wide: bool = False) -> Any:
-        """Machine code that trusts every pointer and stride to be aligned but those named.
+        """Compiles machine code that trusts every pointer and stride to be aligned, except those named.
 
         All that is ever launched comes from here. Raises `Rejected` for machine code that must not run.
         """
-        announce_new_code()
-        kernel, parameters = self.kernel, self.kernel.parameters
+        if serving.pending:  # it is asked once for each call, since it checks all of the launch's kernels
+            admit, args = serving.pending
+            serving.pending = None
+            admit(args)
+        kernel = self.kernel
         wide = wide or kernel.context.always_wide
         compiled = compiler.compile_kernel(
             self.function,
             kernel.context.target.name,
             self.signature(wide),
-            {p.name: tl.int64 if wide else tl.int32 for p in parameters if p.role is Role.INDEX},
-            {p.name for p in parameters if p.role in _ALIGNED} - misaligned,
-            () if wide else {p.name for p in parameters if p.role is Role.POINTER},
+            {p.name: tl.int64 if wide else tl.int32 for p in kernel.parameters if p.role is Role.INDEX},
+            {p.name for p in kernel.parameters if p.role in _ALIGNED} - misaligned,
+            () if wide else {p.name for p in kernel.parameters if p.role is Role.POINTER},
             kernel.options,
         )
-        arch, (shared_bytes, columns) = kernel.context.target.arch, compiler.on_chip_memory(compiled)
+        arch = kernel.context.target.arch
+        shared_bytes, columns = compiler.on_chip_memory(compiled)
         if shared_bytes > arch.shared_bytes:
             raise TooLarge(f"it needs {shared_bytes} bytes of shared memory, of {arch.shared_bytes}")
         if columns > arch.tensor_memory_columns:
@@ -69,8 +75,8 @@ class LoadedKernel:
             raise Hazardous(f"it {hazard.harm} ({evidence})")
         return compiled
 
-    def load(self, *args: Any, **options: object) -> None:
-        """Make ready the machine code that a launch with these arguments needs."""
+    def load(self, *args: Any, **options: object) -> Any:
+        """Makes ready the machine code that a launch with these arguments needs."""
         raise NotImplementedError
 
     def _misaligned(self, args: Sequence[Any]) -> frozenset[str]:
@@ -81,7 +87,7 @@ class LoadedKernel:
         )
 
     def machine_code(self) -> MachineCode:
-        """For the usual call: aligned, with 32-bit offsets where they can do."""
+        """Returns the machine code for the usual call: aligned, with 32-bit offsets where they can do."""
         if self._machine_code is None:
             self._machine_code = compiler.inspect_kernel(self.compile())
         return self._machine_code
@@ -90,22 +96,18 @@ class LoadedKernel:
 class InterpretedKernel(LoadedKernel):
     """Compiles the machine code that a GPU would launch for each call, and then interprets the source."""
 
-    def __init__(self, kernel: Kernel, function: Any) -> None:
-        super().__init__(kernel, function)
-        self._compiled: set[tuple[frozenset[str], bool]] = set()
-
     def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
         return partial(self._launch, grid)
 
     def _launch(self, grid: tuple[int], *args: Any, **options: object) -> None:
         self.load(*args)
-        interpret(self.function, grid, args, self.signature(any(arg is tl.int64 for arg in args)))
+        interpret(self.function, grid, args, self.signature(_is_wide(args)))
 
     def load(self, *args: Any, **options: object) -> None:
-        key = self._misaligned(args), any(arg is tl.int64 for arg in args)
-        if key not in self._compiled:
+        key = self._misaligned(args), _is_wide(args)
+        if key not in self._loaded:
             self.compile(*key)
-            self._compiled.add(key)
+            self._loaded[key] = None  # the interpreter needs only to know that it compiles
 
 
 class GpuKernel(LoadedKernel):
@@ -118,7 +120,7 @@ class GpuKernel(LoadedKernel):
         self._checked = [i for i, role in enumerate(roles) if role in _ALIGNED]
         self._chooses_index = Role.INDEX in roles
         self._limit = kernel.context.target.arch.platform.max_programs
-        self._launchers: dict[object, compiler.Launcher] = {}
+        self._launchers: dict[object, compiler.Launcher] = {}  # those of `_loaded`, by keys that are quicker to make
 
     def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
         return partial(self._launch, grid[0])
@@ -133,25 +135,23 @@ class GpuKernel(LoadedKernel):
                 misaligned |= 1 << i
         device = current_device()
         key = device, misaligned, self._chooses_index and args[-1] is tl.int64
-        launcher = self._launchers.get(key) or self._load(*key)
+        launcher = self._launchers.get(key) or self._launchers.setdefault(key, self.load(*args))
         if programs > self._limit:
             raise MmaError(f"{self.kernel.name} needs {programs} programs, and a grid has at most {self._limit}.")
         launcher((programs, 1, 1), current_stream(device), tuple(values))
 
-    def load(self, *args: Any, **options: object) -> None:
-        names = self._misaligned(args)
-        misaligned = sum(1 << i for i, each in enumerate(self.kernel.parameters) if each.name in names)
-        key = current_device(), misaligned, self._chooses_index and args[-1] is tl.int64
-        if key not in self._launchers:
-            self._load(*key)
+    def load(self, *args: Any, **options: object) -> compiler.Launcher:
+        key = current_device(), self._misaligned(args), _is_wide(args)
+        if key not in self._loaded:
+            try:
+                self._loaded[key] = compiler.direct_launcher(self.compile(*key[1:]))
+            except compiler.OutOfResources as error:
+                raise TooLarge(str(error)) from error
+        return self._loaded[key]
 
-    def _load(self, device: int, misaligned: int, wide: bool) -> compiler.Launcher:
-        names = frozenset(p.name for i, p in enumerate(self.kernel.parameters) if misaligned >> i & 1)
-        try:
-            launcher = self._launchers[device, misaligned, wide] = compiler.direct_launcher(self.compile(names, wide))
-        except compiler.OutOfResources as error:
-            raise TooLarge(str(error)) from error
-        return launcher
+
+def _is_wide(args: Sequence[Any]) -> bool:
+    return any(arg is tl.int64 for arg in args)
 
 
 class _Call(threading.local):
@@ -161,11 +161,3 @@ class _Call(threading.local):
 
 
 serving = _Call()
-
-
-def announce_new_code() -> None:
-    """A slot hears once for each call, since it checks all of the launch's kernels."""
-    pending, serving.pending = serving.pending, None
-    if pending:
-        admit, args = pending
-        admit(args)

@@ -36,12 +36,12 @@ _uncalled: dict[Spec, None] = {}
 
 @lru_cache(maxsize=1024)
 def load(text: str) -> Run:
-    """Takes the region's inputs, its outputs, then its symbols. A range of sizes compiles when first called."""
+    """Returns a function of the region's inputs, outputs and symbols. A range of sizes compiles when first called."""
     return following_switches(codec.loads(Spec, text), lambda spec: region_for(spec).run)
 
 
 def region_for(spec: Spec) -> "LoadedRegion":
-    """Equal layers share one region, in every graph."""
+    """Returns a spec's loaded region, which equal layers share in every graph."""
     if spec not in loaded:
         loaded[spec] = _alive.get(spec) or _alive.setdefault(spec, LoadedRegion(spec))
         _uncalled[spec] = None
@@ -49,14 +49,14 @@ def region_for(spec: Spec) -> "LoadedRegion":
 
 
 def reopen() -> None:
-    """Make every range choose its kernel again at its next call."""
+    """Makes every range choose its kernel again at its next call."""
     with _choosing:
         for region in list(_alive.values()):
             region.reopen()
 
 
 def reset() -> None:
-    """Forget every region and every choice. Inductor's cached wrappers outlive this, and their regions start afresh."""
+    """Forgets every region and choice. Inductor's cached wrappers outlive this, and their regions start afresh."""
     with _choosing:
         reopen()
         load.cache_clear()
@@ -71,9 +71,8 @@ class LoadedRegion:
         self.spec = spec
         self._slots = {variant: f"range_{i}" for i, variant in enumerate(spec.plan.variants)}
         self._names: dict[str, Any] = {}
-        exec(
-            print_dispatcher(spec.region, {variant.limits: slot for variant, slot in self._slots.items()}), self._names
-        )
+        source = print_dispatcher(spec.region, {variant.limits: slot for variant, slot in self._slots.items()})
+        exec(source, self._names)
         self.run: Run = self._names["run"]
         self.reopen()
 
@@ -91,7 +90,7 @@ class LoadedRegion:
         self.choose(variant, args, failures)(*args)
 
     def choose(self, variant: Variant, args: Sequence[Any], failures: Errors, is_made_up: bool = False) -> Run:
-        """Compile the range's kernel, check and autotune it at the sizes of `args` if there are any, and fill its slot.
+        """Compiles a range's kernel, checks and autotunes it at the sizes of `args` if any, and fills its slot.
 
         `failures` are ruled out from now on. The slot stays open if a later call could check what this one could not.
         """
@@ -115,10 +114,10 @@ class LoadedRegion:
         return run
 
     def admit(self, variant: Variant, choice: Choice, args: Sequence[Any]) -> None:
-        """Check the machine code that these arguments get, if it can be checked. Raises CompileError if it is wrong."""
+        """Checks the machine code that these arguments get, if it can. Raises CompileError if it is wrong."""
         if choice.checked and not _is_captured(self.spec, args):
             with _choosing, suppress(CannotJudge):
-                admission.admit(NumericCheck(self.spec, variant, args), choice.schedule)
+                NumericCheck(self.spec, variant, args).admit(choice.schedule)
 
     def _serving(self, variant: Variant, choice: Choice) -> Run:
         if choice.by_reference:
@@ -128,7 +127,7 @@ class LoadedRegion:
         admit = partial(self.admit, variant, choice)
 
         def guarded(*args: Any) -> None:
-            """A misaligned or a very large call gets machine code of its own, which may be wrong or not compile."""
+            """Launches the choice. A misaligned or very large call gets machine code of its own, which may fail."""
             serving.pending = admit, args
             try:
                 return launch(*args)
@@ -142,18 +141,15 @@ class LoadedRegion:
 
 
 def _is_captured(spec: Spec, args: Sequence[Any]) -> bool:
-    """Nothing can be checked or timed while a CUDA graph is being captured."""
+    """Returns whether a CUDA graph is being captured, during which nothing can be checked or timed."""
     return args[len(spec.region.inputs)].is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _compile_side_by_side(called: Spec, like: Variant, *, timed: bool) -> None:
-    """The graph's other regions are about to be called too, most likely with sizes in the same range."""
+    """Compiles a range, and the same range of the graph's other regions, which are about to be called too."""
     others = [_uncalled.popitem()[0] for _ in range(len(_uncalled))]
-    ranges = [
-        (called, like),
-        *((spec, next(v for v in spec.plan.variants if v.covers(like.limits))) for spec in others),
-    ]
-    builds: list[Future[Any]] = [compile_soon(*each) for each in ranges]
+    ranges = [(called, like), *((spec, spec.variant_covering(like.limits)) for spec in others)]
+    builds: list[Future[Any]] = [compile_soon(spec, variant) for spec, variant in ranges]
     if timed:
-        builds += [build for each in ranges for build in autotune.build_soon(*each)]
+        builds += [build for spec, variant in ranges for build in autotune.build_soon(spec, variant)]
     wait(builds)

@@ -1,4 +1,4 @@
-"""A generated file, loaded."""
+"""Loads a generated file, and gives its launch functions, its kernels and their machine code."""
 
 import hashlib
 import linecache
@@ -49,17 +49,17 @@ class LoadedModule:
             self.namespace[kernel.name] = stand_in(kernel, self.namespace[kernel.name])
 
     def launch(self, schedule: Schedule) -> Run:
-        """The file's function for a schedule. It takes what the file's `run` takes, and no empty sizes."""
+        """Returns the file's function for a schedule. It takes what the file's `run` takes, and no empty sizes."""
         return self.namespace[self.generated.launches[schedule].name]
 
     def rehearse(self, schedule: Schedule, args: Sequence[Any]) -> None:
-        """Load the machine code that a launch with these meta tensors would, and launch nothing."""
+        """Loads the machine code that a launch with these meta tensors would, and launches nothing."""
         names = dict(self.namespace)
-        for name, each in self.namespace.items():
-            if isinstance(each, LoadedKernel):
-                names[name] = defaultdict(lambda load=each.load: load)  # type: ignore[misc]
-            elif isinstance(each, types.FunctionType) and each.__globals__ is self.namespace:
-                names[name] = types.FunctionType(each.__code__, names, name, each.__defaults__)
+        for name, value in self.namespace.items():
+            if isinstance(value, LoadedKernel):
+                names[name] = defaultdict(lambda load=value.load: load)  # type: ignore[misc]
+            elif isinstance(value, types.FunctionType) and value.__globals__ is self.namespace:
+                names[name] = types.FunctionType(value.__code__, names, name, value.__defaults__)
         names["torch"] = _NoLibrary()
         names[self.generated.launches[schedule].name](*args)
 
@@ -67,14 +67,14 @@ class LoadedModule:
         return [self.namespace[kernel.name] for kernel in self.generated.launches[schedule].kernels]
 
     def product(self, schedule: Schedule) -> LoadedKernel:
-        """The schedule's first kernel that multiplies. A norm's may come before it."""
+        """Returns the schedule's first kernel that multiplies. A norm's kernel may come before it."""
         launch = self.generated.launches[schedule]
         step = Candidate(schedule, launch.steps).product
         assert step, "the library multiplies"
         return self.namespace[launch.built[step.suffix].name]
 
     def compile(self, schedule: Schedule) -> None:
-        """Raise CompileError unless the machine code for the usual call compiles, fits, and is free of hazards."""
+        """Raises CompileError unless the machine code for the usual call compiles, fits, and is free of hazards."""
         self.machine_code(schedule)
 
     def machine_code(self, schedule: Schedule) -> list[MachineCode]:
@@ -82,7 +82,7 @@ class LoadedModule:
 
 
 class _NoLibrary:
-    """torch, with functions that do nothing."""
+    """Stands in for torch, with functions that do nothing."""
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(torch, name)
@@ -91,7 +91,7 @@ class _NoLibrary:
 
 @lru_cache(maxsize=1024)
 def module_for(spec: Spec, variant: Variant | None = None, schedule: Schedule | None = None) -> LoadedModule:
-    """The region's file; or, for a schedule other than a variant's planned one, a file with just that."""
+    """Loads the region's file, or for a schedule other than a range's planned one, a file with just that schedule."""
     if variant is None or schedule is None:
         return LoadedModule(spec, spec.plan)
     if schedule == variant.schedule:
@@ -102,14 +102,14 @@ def module_for(spec: Spec, variant: Variant | None = None, schedule: Schedule | 
 
 
 def build(spec: Spec, variant: Variant, schedule: Schedule) -> Run:
-    """A candidate's launch function, once its usual machine code is compiled and accepted. Raises CompileError."""
+    """Returns a candidate's launch function, once its usual machine code is accepted. Raises CompileError."""
     module = module_for(spec, variant, schedule)
     module.compile(schedule)
     return module.launch(schedule)
 
 
 def _execute(name: str, source: str) -> dict[str, Any]:
-    """From memory, so that there is no file to go stale. Triton reads source through `linecache`."""
+    """Runs a file from memory, so that there is none to go stale. Triton reads its source through `linecache`."""
     module = types.ModuleType(f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:16]}")
     module.__file__ = f"{module.__name__}.py"
     linecache.cache[module.__file__] = len(source), None, source.splitlines(keepends=True), module.__file__

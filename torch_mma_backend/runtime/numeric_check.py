@@ -17,6 +17,7 @@ from ..planning.plan import Variant
 from ..strategies.schedule import Schedule
 from . import passed, worker
 from .bounds import distance, ulps
+from .kernels import Rejected
 from .module import Run, build
 from .oracle import BadIndex, Oracle
 from .scratch import Indices, Scratch, Values
@@ -32,12 +33,12 @@ _FAILURES = (RuntimeError, ValueError, TypeError, LookupError, TritonError)  # o
 
 
 class CannotJudge(Exception):
-    """Nothing is known of any candidate, for the reason given."""
+    """No candidate can be checked, for the reason given."""
 
 
 @dataclass(frozen=True)
 class _Expected:
-    """On the host, so that the device never holds a second copy of the outputs."""
+    """The reference's results. They are on the host, so that the device never holds a second copy of the outputs."""
 
     values: Values
     indices: Indices
@@ -47,7 +48,7 @@ class _Expected:
 
 
 class NumericCheck:
-    """For calls with the sizes and alignments of `args`. It makes the reference when that is first needed, and once."""
+    """Checks candidates for calls with the sizes and alignments of `args`. It makes the reference once, when needed."""
 
     def __init__(self, spec: Spec, variant: Variant, args: Sequence[Any]) -> None:
         self.spec = spec
@@ -57,12 +58,14 @@ class NumericCheck:
         self._faults: dict[Schedule, str | None] = {}
         self._is_filled = False
 
-    def has_passed(self, schedule: Schedule) -> bool:
-        """On this GPU, in this process or an earlier one."""
-        return passed.has(passed.mark_of(self.spec, self.variant, schedule, self.args))
+    def admit(self, schedule: Schedule) -> None:
+        """Raises Rejected unless the candidate passes now, or has passed on this GPU in any process."""
+        mark = passed.mark_of(self.spec, self.variant, schedule, self.args)
+        if not passed.has(mark) and (fault := self.fault(schedule)):
+            raise Rejected(fault)
 
     def fault(self, schedule: Schedule) -> str | None:
-        """What is wrong with a candidate, if anything is. Raises CompileError, or CannotJudge."""
+        """Returns what is wrong with a candidate, if anything is. Raises CompileError, or CannotJudge."""
         if schedule not in self._faults:
             launch = build(self.spec, self.variant, schedule)
             try:
@@ -76,7 +79,7 @@ class NumericCheck:
         return self._faults[schedule]
 
     def scratch_for_timing(self) -> Scratch:
-        """With realistic values, and the indices that have proved valid."""
+        """Returns the scratch tensors with realistic values, and with the indices that have proved valid."""
         self._is_filled = False
         self._scratch.fill(Values.NORMAL, self._expected().indices)
         return self._scratch
@@ -111,7 +114,7 @@ class NumericCheck:
 
     @cached_property
     def _reference(self) -> _Expected | str:
-        """It is the reason, if there can be none."""
+        """The expected results, or the reason why there are none."""
         try:
             return self._search()
         except torch.OutOfMemoryError:
@@ -121,7 +124,7 @@ class NumericCheck:
             return f"its reference failed: {error}"
 
     def _search(self) -> _Expected | str:
-        """Take the first values with which the outputs tell enough, or else the best."""
+        """Takes the first values with which enough of the outputs would show a fault, or else the best values."""
         best: _Expected | str = "no indices could be found that are sure to be valid"
         best_score = 0, 0.0
         for indices in self._scratch.index_choices():
@@ -154,7 +157,7 @@ class NumericCheck:
 
 
 def _difference(name: str, flat: Tensor, expected: _Expected) -> str | None:
-    """Describe the first element of an output that is further from the reference than its error allows."""
+    """Describes the first element of an output that is further from the reference than its error allows."""
     for start in range(0, len(flat), _CHUNK):
         part = slice(start, start + _CHUNK)
         got = flat[part]

@@ -23,7 +23,7 @@ class BadIndex(Exception):
 
 
 class Oracle(Evaluator):
-    """After `run`, the outputs hold what is expected, and `errors` how far each element of theirs may be off.
+    """Runs the reference with error bounds. The outputs then hold what is expected, and `errors` the bounds.
 
     For each tensor in `watched`, `read` then says which of its elements the region reads.
     """
@@ -93,7 +93,7 @@ class Oracle(Evaluator):
         self._telling[name] += int((size.isfinite() & (size > _TELLING * error)).sum())
 
     def _without_repeated_stores(self, name: str, offsets: Tensor, value: Tensor, error: Tensor) -> Tensor:
-        """Where two stores meet, the order of a kernel's programs decides, so any result is right."""
+        """Makes the error infinite where two stores meet, since the order of a kernel's programs decides there."""
         if name not in self._scattered:
             self._scattered[name] = self._for_each_element(name, False)
         lost = self._scattered[name][offsets] | (distance(self.flat(name)[offsets], value) != 0)
@@ -107,7 +107,7 @@ class Oracle(Evaluator):
         return self.errors[name][offsets]
 
     def places(self, best: Bounded, positions: Tensor) -> Bounded:
-        """A position is certain if its value is clear of both neighbours, or if all are exact."""
+        """Bounds a top-k's positions. One is certain if its value is clear of both neighbours, or if all are exact."""
         gaps = distance(best.value[..., 1:], best.value[..., :-1])
         is_close = torch.nn.functional.pad((best.margin != 0) & (gaps <= 2 * best.margin), (1, 1))
         return bounds.bounded(positions, torch.where(is_close[..., 1:] | is_close[..., :-1], math.inf, 0.0))

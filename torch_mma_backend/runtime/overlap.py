@@ -33,7 +33,7 @@ _Overlap = tuple[int, list[tuple[int, int]]]  # a storage's bytes, and each of i
 
 
 def _overlaps(args: Sequence[Any], tensors: Sequence[int], changed: Set[int]) -> list[_Overlap]:
-    """The storages in which a changed argument overlaps another. `tensors` and `changed` are positions in `args`."""
+    """Finds the storages in which a changed argument overlaps another. `tensors` and `changed` index `args`."""
     addresses = [storage.address(args[i]) for i in tensors]
     if len(set(addresses)) == len(addresses):
         return []
@@ -50,14 +50,14 @@ def _overlaps(args: Sequence[Any], tensors: Sequence[int], changed: Set[int]) ->
 
 @functools.lru_cache(maxsize=256)
 def _is_a_change_seen(views: tuple[_View, ...]) -> bool:
-    """Whether a changed view may overlap another. Keys and values that merely share an allocation don't."""
+    """Returns whether a changed view may overlap another. Keys and values that merely share an allocation don't."""
     base = torch.empty(0, device="meta")
     overlapping = storage.may_overlap([base.as_strided(view.shape, view.strides, view.offset) for view in views])
     return any(views[i].is_changed for i in overlapping)
 
 
 def compile_guarded(compile: Callable[[], Any], gm: GraphModule, inputs: Sequence[Any]) -> Any:
-    """What `compile` makes of one of Dynamo's graphs, behind a guard if the graph changes any of its inputs."""
+    """Compiles one of Dynamo's graphs, and puts it behind a guard if the graph changes any of its inputs."""
     tensors = storage.plain_tensors(inputs)
     if not (changed := storage.changed_inputs(gm).intersection(tensors)):
         return compile()

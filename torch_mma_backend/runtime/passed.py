@@ -24,7 +24,7 @@ _in_this_process: set[Path] = set()  # for where the folder can't be written
 
 
 def mark_of(spec: Spec, variant: Variant, schedule: Schedule, args: Sequence[Any]) -> Path:
-    """Names the kernel, the range, the GPU, and all of a call that could get it other machine code."""
+    """Returns the file that records a pass, by the kernel, the range, the GPU, and the layouts that specialise code."""
     tensors = args[: len(spec.region.buffers)]
     device = tensors[len(spec.region.inputs)].device
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else device.type
@@ -51,7 +51,7 @@ def add(mark: Path) -> None:
 
 
 def remove(mark: Path) -> None:
-    """A kernel that has failed once is not trusted for having passed before."""
+    """Forgets a pass, since a kernel that has failed once is not trusted for having passed before."""
     _in_this_process.discard(mark)
     with suppress(OSError):
         mark.unlink()

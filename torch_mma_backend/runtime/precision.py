@@ -28,7 +28,7 @@ class Precision:
         return Precision(matmuls == "tf32", f16_accumulation, matmuls == convolutions == "tf32")
 
     def types(self, lhs: DType, rhs: DType, result: DType, follows: Follows = Follows.MATMULS) -> Types:
-        """Those of a product whose tensors have these types."""
+        """Returns the types in which these switches multiply tensors of the given types."""
         is_convolution = follows is Follows.CONVOLUTIONS
         if lhs is DType.F32 and (self.tf32_convolutions if is_convolution else self.tf32):
             lhs = rhs = DType.TF32
@@ -37,7 +37,7 @@ class Precision:
         return Types(lhs, rhs, accumulator, result, follows=follows if lhs in _SWITCHED else None)
 
     def applied_to(self, spec: Spec) -> Spec:
-        """The spec as it must run under these switches."""
+        """Returns the spec as it must run under these switches."""
         region, types = spec.region, spec.region.types
         if types.follows not in (None, Follows.FORWARD_PASS):
             now = self.types(storage_dtype(types.lhs), storage_dtype(types.rhs), types.result, types.follows)
@@ -53,7 +53,7 @@ class Precision:
         return replace(spec, autotune_vendor=False, candidate=ours, asked=(autotune_vendor, candidate))
 
     def _library_agrees(self, spec: Spec) -> bool:
-        """Whether torch's `mm` now multiplies as the region must. A convolution may need more precision than it has.
+        """Returns whether torch's `mm` now multiplies as the region must. A convolution may need more precision.
 
         For a product that both passes compute, the library must also round the operands as our kernels do.
         """
@@ -69,7 +69,7 @@ _SWITCHED = DType.F32, DType.TF32, DType.F16
 
 
 def following_switches(spec: Spec, load: Callable[[Spec], Run]) -> Run:
-    """Return the function that runs the region as the switches stand. `load` gives that of one fixed spec."""
+    """Returns the function that runs the region as the switches stand. `load` gives that of one fixed spec."""
     as_compiled = load(spec)
     if spec.region.types.follows is None:
         return as_compiled

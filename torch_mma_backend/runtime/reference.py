@@ -29,7 +29,7 @@ Positions = Mapping[str, Tensor]  # for each axis, its positions, shaped so that
 
 
 def run_reference(region: Region, *args: Any) -> None:
-    """Takes what a generated file's `run` takes."""
+    """Runs a region on the arguments that a generated file's `run` takes."""
     Evaluator(region, args).run()
 
 
@@ -38,12 +38,12 @@ def _pieces(whole: range, size: int) -> list[range]:
 
 
 def _fitting(*others: int) -> int:
-    """The longest side that a block can have beside each of these, as a power of two."""
+    """Returns the longest side that a block can have beside each of these sides, as a power of two."""
     return 1 << max(_SIDE**2 // max(*others, 1), 1).bit_length() - 1
 
 
 def _extreme_tested(program: Program, op: Op) -> Reduction | None:
-    """The reduction, if the op asks whether a value is the greatest or the least of its run, as an argmax does."""
+    """Returns the reduction, if the op asks whether a value is the greatest or least of its run, as an argmax does."""
     for value, extreme in itertools.permutations(op.args if op.kind == "eq" else (), 2):
         reduction = program[extreme].reduction
         if reduction and reduction.combine is not Combine.SUM and program[extreme].args == (value,):
@@ -59,7 +59,7 @@ def _joined(parts: Sequence[Bounded], dim: int) -> Bounded:
 
 
 class Evaluator:
-    """Its values carry no errors. `oracle.Oracle` overrides the public methods below `run` to bound them."""
+    """Runs a region with no error bounds. `oracle.Oracle` adds them, by overriding the public methods below `run`."""
 
     sums_of_a_product = 1
 
@@ -72,41 +72,39 @@ class Evaluator:
             self.args[buffer.name] = torch.empty(self.size(buffer.span), dtype=buffer.dtype.torch, device=self.device)
         self._ends = self.args[region.groups.ends].tolist() if region.groups else []
         self._statistics: list[Bounded] = []
-        self._best: dict[Op, tuple[Bounded, Tensor]] = {}  # a top-k's values and positions, in the blocks so far
+        self._best: dict[object, tuple[Bounded, Tensor]] = {}  # a "top" op's values and positions in the blocks so far
 
     @torch.no_grad()
     def run(self) -> None:
         for statistic in self.region.statistics:
-            self._statistics.append(
-                self._statistic(statistic.program, statistic.reduction.combine, self.size(statistic.reduction.extent))
-            )
+            self._statistics.append(self._statistic(statistic.program, statistic.reduction))
         for section in self.region.sections:
             for block in self._blocks(section):
                 self._run_block(section, *block)
 
     def compute(self, op: Op, args: Sequence[Bounded]) -> Bounded:
-        """An operator, a cast or a bitcast."""
+        """Applies an operator, a cast or a bitcast."""
         values = [arg.value for arg in args]
         if op.kind == "bitcast":
             return Bounded(values[0].view(op.dtype.torch))
         return Bounded((values[0] if op.kind == "cast" else OPERATORS[op.kind].reference(*values)).to(op.dtype.torch))
 
     def combine(self, values: Bounded, combine: Combine) -> Bounded:
-        """Reduce the last dimension."""
+        """Reduces the last dimension."""
         function: Any = {Combine.SUM: torch.sum, Combine.MAX: torch.amax, Combine.MIN: torch.amin}[combine]
         return Bounded(function(values.value, -1, keepdim=True).to(values.value.dtype))
 
     def multiply(self, lhs: Bounded, rhs: Bounded) -> Tensor:
-        """The `sums_of_a_product` over a part of K, stacked."""
+        """Returns the `sums_of_a_product` over a part of K, stacked."""
         return (lhs.value @ rhs.value)[None]
 
     def accumulator(self, sums: Tensor) -> Bounded:
-        """The accumulator that has these sums, over all of K."""
+        """Returns the accumulator that has these sums over all of K."""
         lhs = self.region.types.lhs
         return Bounded((sums[0] if lhs.is_float else sums[0].long()).to(accumulator_dtype(lhs).torch))
 
     def rows(self, index: Bounded, dim: IndexedDim) -> Tensor:
-        """The positions that an index stands for. One that is out of range fails as it does in eager."""
+        """Returns the positions that an index stands for. One that is out of range fails as it does in eager."""
         every = torch.arange(self.size(dim.size), device=self.device)
         rows = index.value.long()
         return every[rows] if dim.wraps else every.index_select(0, rows.flatten()).view(rows.shape)
@@ -115,11 +113,11 @@ class Evaluator:
         return Bounded(self.flat(memory.tensor)[offsets])
 
     def store(self, memory: Memory, offsets: Tensor, value: Bounded, *index: Bounded) -> None:
-        """`offsets` and `value` have one shape."""
+        """Writes `value` to `offsets`, which have the same shape."""
         self.flat(memory.tensor)[offsets] = value.value
 
     def places(self, best: Bounded, positions: Tensor) -> Bounded:
-        """The positions of a top-k, whose values are in order along the last dimension."""
+        """Returns the positions of a top-k, whose values are in order along the last dimension."""
         return Bounded(positions)
 
     def flat(self, name: str) -> Tensor:
@@ -129,48 +127,44 @@ class Evaluator:
     def size(self, size: Size) -> int:
         return evaluate(size, self.args)
 
-    def _statistic(self, program: Program, combine: Combine, k: int) -> Bounded:
+    def _statistic(self, program: Program, reduction: Reduction) -> Bounded:
+        k = self.size(reduction.extent)
+
         def of(batch: range, rows: range) -> Bounded:
             at = self._positions(b=batch, m=rows, k=range(k))
-            return self.combine(self._whole(self._values(program, at)[-1], at), combine)
+            return self.combine(self._whole(self._values(program, at)[-1], at), reduction.combine)
 
         m = range(self.size(self.region.m))
         batches = _pieces(range(self.size(self.region.batch)), _fitting(len(m) * k))
         return _joined([_joined([of(batch, rows) for rows in _pieces(m, _fitting(k))], 1) for batch in batches], 0)
 
     def _blocks(self, section: Section) -> Iterator[tuple[range, range, range]]:
-        """A block holds whole runs of each reduction. Those that carry one state follow each other."""
+        """Cuts a section's result into blocks along b, m and n, which hold whole runs of each reduction."""
         region = self.region
         b, m, n = (range(self.size(size)) for size in (region.batch, region.m, section.n))
         depth = min(max((self.size(product.k) for product in section.products), default=1), _SIDE)
-        least = region.carried.width if region.carried else 1
+        least = max((op.reduction.width for op in section.epilogue if op.reduction), default=1)
         width = max(_fitting(min(len(m), _SIDE), depth), region.tile_multiple("n"), least)
         columns = min(width, len(n))
         height = max(_fitting(columns, depth), region.tile_multiple("m"), least)
         rows = min(height, len(m))
         is_by_group = region.groups and region.groups.axis == "k"
         count = 1 if is_by_group else _fitting(rows * columns, rows * depth, depth * columns)
-        blocks = list(itertools.product(_pieces(b, count), _pieces(m, height), _pieces(n, width)))
-        if region.carried and region.carried.axis == "m":
-            blocks.sort(key=lambda block: (block[0].start, block[2].start))
-        return iter(blocks)
+        return itertools.product(_pieces(b, count), _pieces(m, height), _pieces(n, width))
 
     def _run_block(self, section: Section, b: range, m: range, n: range) -> None:
-        region = self.region
         sums: dict[int, Tensor] = {}
         for product in section.products:
             sums[product.accumulator] = sums.get(product.accumulator, 0) + self._product(product, b, m, n)
         at = self._positions(b=b, m=m, n=n)
-        if (groups := region.groups) and groups.axis == "m":
+        if (groups := self.region.groups) and groups.axis == "m":
             group = torch.bucketize(at["m"], self.args[groups.ends], right=True)
             at = {**at, "g": group.clamp(max=groups.count - 1)}
-        if (carried := region.carried) and (m if carried.axis == "m" else n).start == 0:
-            self._best.clear()
         values = self._values(section.epilogue, at, {i: self.accumulator(total) for i, total in sums.items()})
-        if carried:
-            at = self._positions(**{"b": b, "m": m, "n": n, carried.axis: range(carried.count)})
         for store in section.stores:
             value, *index = (values[i] for i in store.values)
+            if (over := section.epilogue[store.value].reduction) and over.extent is None:  # it shortens its axis
+                at = self._positions(**{"b": b, "m": m, "n": n, over.axis: range(over.count)})
             offsets = torch.broadcast_tensors(self._offsets(store.memory, at, *index), value.value)[0]
             self.store(store.memory, offsets, value.expand(offsets.shape), *index)
 
@@ -259,20 +253,21 @@ class Evaluator:
         return _joined([runs(*part) for part in parts if part[1] > part[0]], -1).map(lambda run: run.movedim(-1, dim))
 
     def _best_so_far(self, value: Bounded, op: Op, at: Positions) -> Bounded:
-        """Merge a block into the best so far. One more is kept than is asked for, to see how close it came."""
+        """Merges a block into its rows' running top-k. One more is kept than is asked for, to see how close it came."""
         assert op.reduction
         count = op.reduction.count
         largest = op.reduction.combine is Combine.LARGEST
         dim = list(at).index(op.reduction.axis)
         line = self._whole(value, at).map(lambda tensor: tensor.movedim(dim, -1))
         positions = at[op.reduction.axis].flatten().expand_as(line.value)
-        if op in self._best:
-            line = _joined([self._best[op][0], line], -1)
-            positions = torch.cat([self._best[op][1], positions], -1)
+        key = op, *(int(at[axis].min()) for axis in "bmn" if axis != op.reduction.axis)
+        if key in self._best:
+            line = _joined([self._best[key][0], line], -1)
+            positions = torch.cat([self._best[key][1], positions], -1)
         order = line.value.argsort(dim=-1, descending=largest, stable=True)[..., : count + 1]
         best = Bounded(line.value.gather(-1, order), None if line.error is None else line.error.amax(-1, keepdim=True))
-        self._best[op] = best, positions.gather(-1, order)
-        result = best if op.dtype.is_float else self.places(*self._best[op])
+        self._best[key] = best, positions.gather(-1, order)
+        result = best if op.dtype.is_float else self.places(*self._best[key])
         return result.map(lambda tensor: tensor[..., :count].movedim(-1, dim))
 
     def _positions(self, **ranges: range) -> Positions:
@@ -295,7 +290,8 @@ class Evaluator:
             subaxis = subaxis if term.subaxis.leading else subaxis % self.size(term.subaxis.extent)
             offsets = offsets + subaxis * self.size(term.stride)
         if tiles := memory.tiles:
-            encoding, (first, second) = tiles.encoding, tiles.encoding.inner_tiles
+            encoding = tiles.encoding
+            first, second = encoding.inner_tiles
             order = torch.arange(first * second, device=self.device).view(1, 1, *encoding.memory_shape)
             within = unpack(order, encoding, *(encoding.inner_tiles[dim] for dim in encoding.inner_dims))
             within = within.T if encoding.transposed else within

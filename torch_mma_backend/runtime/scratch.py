@@ -18,10 +18,11 @@ from ..ir.chains import loaded
 from ..ir.dtype import DType
 from ..ir.program import IndexedDim, Program, loads, needed
 from ..ir.region import Buffer, Region
+from ..ir.relayout import memories_of
 from ..ir.sizes import Size, cdiv, evaluate, typical
 
 _TERMS = 128  # that are not zero, in a sum over K. Such a sum of small whole numbers is exact in bf16.
-_DEEP_TERMS = 3  # in a chain's later layers, whose values would otherwise grow too fast
+_DEEP_TERMS = 3  # in a back-to-back GEMM's later layers, whose values would otherwise grow too fast
 _DENSEST = 0.75
 _UNWRITTEN = 85  # what an output holds before a launch, so that a missing or a stray store shows
 _UNIT_EXPONENT = 127  # a byte that is an MX scale of 1
@@ -30,45 +31,31 @@ _FEWEST_LAYERS = 3
 _MOST_LAYERS = 256  # their weights still come from memory, since the clock clears L2 before the first
 
 
-@dataclass(frozen=True)
 class Roles:
-    """In `x[rows] @ (codes * scales).T + bias`, `x` is left, `codes` is right, and `rows` makes an index."""
+    """What tensors are to a region. In `x[rows] @ (codes * scales).T`, `x` is left and `codes` is right."""
 
-    left: frozenset[str]  # the bulk of a left operand
-    right: dict[str, Size]  # the bulk of a right operand, with its K
-    deep: frozenset[str]  # right operands of a chain, after its first layer
-    scales: frozenset[str]  # all else that operands read
-    indices: dict[str, list[IndexedDim]]  # tensors from which indices follow, with what those index
-    floats_as_bits: frozenset[str]  # integers that are read as floats
-    padded: frozenset[str]  # packed tiles and aligned copies, which end in zeros
+    def __init__(self, region: Region) -> None:
+        products = region.products
+        # The tensors that are the bulk of a left operand, and those that are the bulk of a right one, with its K
+        self.left = {name for product in products for name in _bulk(region, product.lhs)}
+        self.right = {name: product.k for product in products for name in _bulk(region, product.rhs)}
+        # The weights that multiply an earlier product's result, and all else that operands read
+        self.deep = loaded(*(product.rhs for product in products if region.passed_on & {*loaded(product.lhs)}))
+        read_by_operands = loaded(*(program for product in products for program in product.programs))
+        self.scales = set(read_by_operands) - self.left - self.right.keys()
+        self.indices: dict[str, list[IndexedDim]] = {}  # tensors from which indices follow, with what those index
+        for program, value, dim in _indices(region):
+            for name in _sources(region, program, value):
+                self.indices.setdefault(name, []).append(dim)
+        bitcasts = [(program, op) for program in region.programs for op in program if op.kind == "bitcast"]
+        self.floats_as_bits = loaded(tuple(program[op.args[0]] for program, op in bitcasts if op.dtype.is_float))
 
 
-@lru_cache(maxsize=1024)
-def roles_of(region: Region) -> Roles:
-    products = region.products
-    left = frozenset(name for product in products for name in _bulk(region, product.lhs))
-    right = {name: product.k for product in products for name in _bulk(region, product.rhs)}
-    later = (product for product in products if region.passed_on.intersection(loaded(product.lhs)))
-    read_by_operands = frozenset(loaded(*(program for product in products for program in product.programs)))
-    indices: dict[str, list[IndexedDim]] = {}
-    for program, value, dim in _indices(region):
-        for name in _sources(region, program, value):
-            indices.setdefault(name, []).append(dim)
-    bitcasts = [(program, op) for program in region.programs for op in program if op.kind == "bitcast"]
-    reinterpreted = tuple(program[op.args[0]] for program, op in bitcasts if op.dtype.is_float)
-    return Roles(
-        left,
-        right,
-        deep=frozenset(loaded(*(product.rhs for product in later))),
-        scales=read_by_operands - left - right.keys(),
-        indices=indices,
-        floats_as_bits=frozenset(loaded(reinterpreted)),
-        padded=frozenset(buffer.name for buffer in region.inputs if _is_padded(region, buffer.name)),
-    )
+roles_of = lru_cache(maxsize=1024)(Roles)
 
 
 def can_repeat(region: Region) -> bool:
-    """Whether a launch's indices stay valid however often it runs. They may not, if it updates what they come from."""
+    """Returns whether a launch's indices stay valid however often it runs. They may not, if it updates their source."""
     return not any(buffer.mutated and buffer.name in roles_of(region).indices for buffer in region.outputs)
 
 
@@ -88,7 +75,7 @@ def _indices(region: Region) -> Iterator[tuple[Program, int, IndexedDim]]:
 
 
 def _sources(region: Region, program: Program, value: int) -> list[str]:
-    """The tensors on which a value depends. If one of the region's own sums is among them, all are taken to be."""
+    """Lists the tensors on which a value depends, or all of them if it depends on one of the region's own sums."""
     ops = tuple(program[i] for i in needed(program, [value]))
     if any(op.kind in ("product", "statistic") for op in ops) or region.passed_on.intersection(loaded(ops)):
         return loaded(*region.programs)
@@ -97,14 +84,14 @@ def _sources(region: Region, program: Program, value: int) -> list[str]:
 
 def _is_padded(region: Region, tensor: str) -> bool:
     depths = {product.k for product in region.products}
-    memories = [memory for memory in region.memories() if memory.tensor == tensor]
+    memories = memories_of(region, tensor)
     along_k = (term for memory in memories for term in memory.access.along("k"))
     is_longer = any(term.is_linear and term.subaxis.extent not in depths for term in along_k)
     return is_longer or any(memory.tiles for memory in memories)
 
 
 class Values(Enum):
-    """What the tensors hold, but for those that make indices."""
+    """What the tensors hold, except for those that make indices."""
 
     WHOLE = auto()  # small whole numbers, and sparse signs on the right, whose sums are the same in any order
     SMALL = auto()  # those with a small operand, for a result that would overflow or saturate
@@ -114,7 +101,7 @@ class Values(Enum):
 
 
 class Indices(Enum):
-    """What the tensors hold that make indices."""
+    """What the tensors that make indices hold."""
 
     CALLED = auto()
     COUNTING = auto()  # 0, 1, 2 and so on, so that no two stores meet
@@ -130,7 +117,7 @@ def _span(tensor: Tensor) -> int:
 
 
 def _flat_like(tensor: Tensor) -> Tensor:
-    """Memory for the tensor's layout, as far past a multiple of 16 bytes as its own."""
+    """Allocates memory for the tensor's layout, as far past a multiple of 16 bytes as the tensor's own."""
     skew = tensor.data_ptr() % 16 // tensor.itemsize
     return torch.empty(skew + _span(tensor), dtype=tensor.dtype, device=tensor.device)[skew:]
 
@@ -142,22 +129,19 @@ def _copy_of(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Stored:
-    """A tensor's memory, and that of the call's own."""
+    """A scratch tensor's memory, and that of the call's own tensor."""
 
     buffer: Buffer
     flat: Tensor
     theirs: Tensor
 
-    def copy_theirs(self) -> None:
-        self.flat.copy_(self.theirs)
-
     @property
     def has_values(self) -> bool:
-        """Zeros are what a warm-up passes."""
+        """Whether the call's own tensor holds anything but zeros, which are what a warm-up passes."""
         return bool(self.theirs.view(torch.uint8).any())
 
     def draw(self, values: Callable[[Tensor, int], Tensor]) -> None:
-        """`values` takes uniform numbers in [0, 1), which are the same each time, and the offset of the first."""
+        """Fills the tensor from `values`, given uniform numbers in [0, 1), the same each time, and their offset."""
         generator = torch.Generator(self.flat.device).manual_seed(zlib.crc32(self.buffer.name.encode()))
         for i, chunk in enumerate(self.flat.split(_CHUNK)):
             uniform = torch.rand(chunk.shape, generator=generator, dtype=torch.float32, device=chunk.device)
@@ -176,7 +160,7 @@ def _offsets(like: Tensor, first: int) -> Tensor:
 
 
 class Scratch:
-    """`args` has the layouts and alignments of the launch's own. Scalars on the host and sizes keep their values."""
+    """Holds `args` with the layouts and alignments of a launch's own. Host scalars and sizes keep their values."""
 
     def __init__(self, region: Region, args: Sequence[Any]) -> None:
         self.args = list(args)
@@ -200,10 +184,12 @@ class Scratch:
 
     @property
     def padded(self) -> list[str]:
-        return [name for name in self._roles.padded - self._roles.indices.keys() if name in self._stored]
+        """The packed tiles and the aligned copies among the inputs, which end in zeros."""
+        names = (buffer.name for buffer in self._region.inputs if buffer.name not in self._roles.indices)
+        return [name for name in names if name in self._stored and _is_padded(self._region, name)]
 
     def index_choices(self) -> list[Indices]:
-        """The most realistic first."""
+        """Lists the ways to fill the tensors that make indices, the most realistic first."""
         tensors = [self._stored[name] for name in self._roles.indices if name in self._stored]
         if not tensors:
             return [Indices.CALLED]
@@ -217,7 +203,7 @@ class Scratch:
             self._fill(name)
 
     def clear_outputs(self) -> None:
-        """Put back what they held after `fill`."""
+        """Puts back what the outputs held after `fill`."""
         for name in self.outputs:
             self._fill(name)
 
@@ -232,7 +218,7 @@ class Scratch:
         elif name in self._roles.indices:
             self._fill_indices(stored, indices)
         elif values is Values.CALLED:
-            stored.copy_theirs()
+            stored.flat.copy_(stored.theirs)
         elif not buffer.dtype.is_float:
             self._fill_integers(stored, values)
         elif values is Values.NORMAL:
@@ -241,7 +227,7 @@ class Scratch:
             self._fill_floats(stored, values)
 
     def _fill_groups(self, stored: _Stored, total: int) -> None:
-        """The call's own groups, if they are valid and not all empty, and else groups of equal size."""
+        """Takes the call's own groups if they are valid and not all empty, and else groups of equal size."""
         ends = stored.theirs.tolist()
         if not (ends == sorted(ends) and ends[0] >= 0 and 0 < ends[-1] <= total):
             ends = [(i + 1) * total // len(ends) for i in range(len(ends))]
@@ -250,7 +236,7 @@ class Scratch:
     def _fill_indices(self, stored: _Stored, indices: Indices) -> None:
         name = stored.buffer.name
         if indices is Indices.CALLED:
-            stored.copy_theirs()
+            stored.flat.copy_(stored.theirs)
         elif indices is not Indices.COUNTING:
             stored.flat.fill_(int(indices is Indices.ONES))
         elif name in self._roles.right and not stored.buffer.dtype.is_float:  # codes that index a table, as in NF4
@@ -260,12 +246,12 @@ class Scratch:
             stored.draw(lambda uniform, first: _offsets(uniform, first) % size)
 
     def _fill_integers(self, stored: _Stored, values: Values) -> None:
-        """Codes are random. Zero points, exponents, masks and lengths mean more with the call's own values."""
+        """Draws codes at random. Zero points, exponents, masks and lengths mean more with the call's own values."""
         name = stored.buffer.name
         dtype = stored.buffer.dtype
         are_codes = name in self._roles.left or name in self._roles.right
         if not are_codes and stored.has_values:
-            stored.copy_theirs()
+            stored.flat.copy_(stored.theirs)
         elif dtype is DType.BOOL:
             stored.draw_from([0, 1])
         elif name in self._roles.floats_as_bits or (are_codes and values is Values.POSITIVE):
@@ -308,17 +294,15 @@ class Scratch:
         return evaluate(size, self._symbols)
 
     def layers(self, l2_bytes: int) -> list[list[Any]]:
-        """The arguments of launches that share their activations, and whose weights together are twice the L2."""
-        region, args = self._region, self.args
-        inputs = {each.name: i for i, each in enumerate(region.inputs) if not each.on_host and args[i].numel()}
-
-        def read_by(programs: Iterable[Program]) -> set[int]:
-            return {inputs[memory.tensor] for each in programs for _, memory in loads(each) if memory.tensor in inputs}
+        """Returns the arguments of launches that share their activations, and whose weights add up to twice the L2."""
+        args = self.args
+        inputs = {buffer.name: i for i, buffer in enumerate(self._region.inputs) if buffer.name in self._stored}
+        sides = ([product.operands[side] for product in self._region.products] for side in range(2))
+        left, right = ({inputs[name] for name in loaded(*operands) if name in inputs} for operands in sides)
 
         def size(tensors: set[int]) -> int:
             return sum(min(_span(args[i]), args[i].numel()) * args[i].itemsize for i in tensors)
 
-        left, right = read_by(each.lhs for each in region.products), read_by(each.rhs for each in region.products)
         weights = (right | left) if size(left) > size(right) else right  # on the left in `w @ x.T`
         count = min(max(cdiv(2 * l2_bytes, max(size(weights), 1)), _FEWEST_LAYERS), _MOST_LAYERS)
         copies = ([_copy_of(arg) if i in weights else arg for i, arg in enumerate(args)] for _ in range(count - 1))

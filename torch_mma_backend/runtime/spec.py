@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 
 from ..analysis.problem import Problem
-from ..analysis.ranges import sizes_near
+from ..analysis.ranges import Limits, sizes_near
 from ..errors import Refusal
 from ..ir import guesses
 from ..ir.dtype import DType
@@ -44,9 +44,7 @@ class Spec:
     autotune_vendor: bool = False  # on a GPU, time our best three against the vendor's GEMM too
     max_autotune: bool = False  # time our best five, and what the cost model can't judge
     candidate: str | int = "auto"  # the option `mma.candidate`
-    asked: tuple[bool, str | int] | None = (
-        None  # `autotune_vendor` and `candidate`, where a switch rules the vendor out
-    )
+    asked: tuple[bool, str | int] | None = None  # `autotune_vendor` and `candidate`, if a switch bars the vendor
 
     @cached_property
     def target(self) -> Target:
@@ -55,6 +53,9 @@ class Spec:
     @property
     def plan(self) -> Plan:
         return plan_region(self.region, self.target, self.batch_invariant)
+
+    def variant_covering(self, limits: Limits) -> Variant:
+        return next(variant for variant in self.plan.variants if variant.covers(limits))
 
     def problem(self, variant: Variant) -> Problem:
         return _problem(self.region, self.target, variant.sizes, variant.limits)

@@ -6,8 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from ..errors import CompileError, MmaError
 from ..ir.sizes import evaluate
@@ -33,7 +31,8 @@ def warm_up() -> int:
     compiled = dict.fromkeys(finding.spec for finding in history.findings() if finding.claimed)
     specs = dict.fromkeys(Precision.current().applied_to(spec) for spec in compiled if spec)
     regions = [loader.region_for(spec) for spec in specs]
-    if any(not each.spec.interpreted for each in regions) and _is_capturing():
+    is_on_a_gpu = any(not spec.interpreted for spec in specs) and torch.cuda.is_available()
+    if is_on_a_gpu and torch.cuda.is_current_stream_capturing():
         raise MmaError("mma.warm_up() can't time anything while a CUDA graph is being captured. Call it before.")
     # A region in a branch that was never taken has had no call. It is taken to be where the others are.
     devices = [region.example.device for region in regions if region.example and not region.spec.interpreted]
@@ -43,18 +42,9 @@ def warm_up() -> int:
     for region, variant in new:
         compile_soon(region.spec, variant)
         autotune.build_soon(region.spec, variant)
-    console = Console(stderr=True)
-    with Progress(
-        *Progress.get_default_columns(), MofNCompleteColumn(), console=console, transient=True,
-        disable=not (ranges and console.is_terminal), redirect_stdout=False, redirect_stderr=False,
-    ) as progress:  # fmt: skip
-        for region, variant in progress.track(ranges, description="Warming up mma kernels"):
-            _warm(region, variant, torch.device("cpu") if region.spec.interpreted else device)
+    for region, variant in autotune.with_progress(ranges, "Warming up mma kernels", bool(ranges)):
+        _warm(region, variant, torch.device("cpu") if region.spec.interpreted else device)
     return len(new)
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
 
 
 def _warm(region: LoadedRegion, variant: Variant, device: torch.device) -> None:
@@ -68,7 +58,7 @@ def _warm(region: LoadedRegion, variant: Variant, device: torch.device) -> None:
 
 
 def _load(region: LoadedRegion, variant: Variant, example: Example) -> Errors:
-    """Load and check the machine code that the range's other calls need. Returns its candidate, if that fails."""
+    """Loads and checks the machine code that the range's other calls need. Returns its candidate, if that fails."""
     choice = region.chosen[variant]
     if choice.by_reference:
         return {}
@@ -92,7 +82,7 @@ def _load(region: LoadedRegion, variant: Variant, example: Example) -> Errors:
 
 
 def _arguments(region: LoadedRegion, example: Example) -> list[Any]:
-    """There are none where nothing is checked, or where the tensors don't fit."""
+    """Returns an example's arguments, or none where nothing is checked or where the tensors don't fit."""
     if autotune.clock_for(region.spec) and example.is_within_its_tensors():
         with suppress(torch.OutOfMemoryError):
             return example.arguments(example.device)

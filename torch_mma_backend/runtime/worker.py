@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 def beside(tensor: Tensor, work: Callable[[], Result]) -> Result:
-    """Do the work on a new thread, on the tensor's GPU and the caller's stream, and wait for it."""
+    """Does the work on a new thread, on the tensor's GPU and the caller's stream, and waits for it."""
     stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
     @torch.no_grad()
@@ -35,5 +35,5 @@ def beside(tensor: Tensor, work: Callable[[], Result]) -> Result:
 
 
 def is_autotuning() -> bool:
-    """Whether this thread's launches check or time a kernel, and so are no part of the model's work."""
+    """Returns whether this thread's launches check or time a kernel, and so are no part of the model's work."""
     return threading.current_thread().name.startswith(_NAME)

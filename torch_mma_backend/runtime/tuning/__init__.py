@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin
 
 from filelock import FileLock
 
@@ -21,6 +21,7 @@ from ...codegen.config import Config
 from ...compat import require_triton
 from ...errors import MmaError
 from ...families import MULTIPLYING
+from ...ir.codec import field_types
 from ...planning.plan import Variant
 from ...strategies import STRATEGIES
 from ...strategies.schedule import Schedule
@@ -35,7 +36,7 @@ FORMAT = 3
 VARIABLE = "TORCH_MMA_TUNING_FILE"
 _LOCK_SECONDS = 30
 _WHAT = "The tuning file"
-# What a file can name, and the field in which it does
+# For schedules and for configs: the field that names the class, and the class of each name
 _KINDS: dict[type, tuple[str, dict[str, Any]]] = {
     Schedule: ("strategy", {strategy.strategy: strategy for strategy in STRATEGIES} | {Vendor.strategy: Vendor}),
     Config: ("family", {family.family: family for family in MULTIPLYING}),
@@ -60,7 +61,7 @@ def key_of(spec: Spec, variant: Variant) -> Key:
 
 
 def times_for(spec: Spec, variant: Variant, method: Method) -> Times:
-    """What this machine's file holds for a range, under its name or else under the one that earlier formats gave it."""
+    """Returns the file's times for a range, under its name or else under the one that earlier formats gave it."""
     key = replace(key_of(spec, variant), method=method)
     if times := store().get(key):
         return times
@@ -69,13 +70,13 @@ def times_for(spec: Spec, variant: Variant, method: Method) -> Times:
 
 
 def fastest_first(times: Times) -> list[tuple[Schedule, float]]:
-    """The vendor keeps a tie. Among our kernels, the earlier one does."""
+    """Sorts the schedules that have a time. The vendor keeps a tie, and among our kernels the earlier one does."""
     timed = [(schedule, time) for schedule, time in times.items() if time is not None]
     return sorted(timed, key=lambda pair: (pair[1], pair[0] != VENDOR))
 
 
 def read(path: Path) -> Records:
-    """Raises MmaError for a file that is damaged, newer or too large."""
+    """Reads a file of any format. Raises MmaError for one that is damaged, newer or too large."""
     try:
         data = read_json(path, _WHAT, parse_float=_number)
         if type(data["format"]) is int and data["format"] > FORMAT:
@@ -92,7 +93,7 @@ def read(path: Path) -> Records:
 
 
 def _number(text: str) -> float:
-    """Some JSON tools write 16 as 16.0, which must not reach a kernel's source."""
+    """Parses 16.0 as 16. Some JSON tools write it so, and it must not reach a kernel's source."""
     value = float(text)
     return int(value) if value.is_integer() else value
 
@@ -113,7 +114,7 @@ def is_measurement(value: Any) -> bool:
 
 
 def _encoded(value: Any) -> Any:
-    """A schedule, a config or one of their fields, for JSON. Fields at their default are left out."""
+    """Returns a schedule, a config or one of their fields as JSON's types, without the fields at their default."""
     if not isinstance(value, Schedule | Config):
         return list(map(_encoded, value)) if isinstance(value, tuple) else value
     tag, _ = _KINDS[Schedule if isinstance(value, Schedule) else Config]
@@ -128,7 +129,7 @@ def _decoded(data: Any, hint: Any, name: str) -> Any:
         tag, classes = _KINDS[hint]
         if (cls := classes.get(data[tag])) is None:
             raise ValueError(f"this release has no {tag} {reprlib.repr(data[tag])}")
-        hints = _field_types(cls)
+        hints = field_types(cls)
         return cls(**{field: _decoded(value, hints.get(field), field) for field, value in data.items() if field != tag})
     if get_origin(hint) is tuple:
         if type(data) is list and len(data) == len(parts := parts[:1] * len(data) if ... in parts else parts):
@@ -140,13 +141,8 @@ def _decoded(data: Any, hint: Any, name: str) -> Any:
     raise ValueError(f"a schedule can't have {reprlib.repr(name)}: {reprlib.repr(data)}")
 
 
-@cache
-def _field_types(cls: Any) -> dict[str, Any]:
-    return {field.name: get_type_hints(cls)[field.name] for field in fields(cls)}
-
-
 def merge_into(path: Path, records: Mapping[Key, Times], unless: Callable[[], bool] = lambda: False) -> bool:
-    """Add to a file, or make it. `unless` is asked while no other process can write. Returns whether it added."""
+    """Adds to a file, or makes it. `unless` is asked while no other process can write. Returns whether it added."""
     path = path.resolve()
     require_regular(path, _WHAT)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -168,11 +164,13 @@ class TuningFile:
     """A process's view of its tuning file. Trouble with the file is one warning, and never stops a model."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._records, self._writable = path, Records(), True
+        self.path = path
+        self._records: Records = {}
+        self._writable = True
         self._seen: tuple[int, ...] | None = None
 
     def get(self, key: Key) -> Times:
-        """Also finds what another process has written since."""
+        """Returns the times under a key, with any that another process has written since."""
         try:
             require_regular(self.path, _WHAT)
             status = self.path.stat()
@@ -186,7 +184,7 @@ class TuningFile:
         return self._records.get(key, {})
 
     def put(self, key: Key, times: Times, unless: Callable[[], bool] = lambda: False) -> None:
-        """Keep the times, unless another process turns out to have been first."""
+        """Keeps the times, unless another process turns out to have been first."""
         try:
             if self._writable and not merge_into(self.path, {key: times}, unless):
                 return

@@ -11,6 +11,7 @@ import math
 from typing import Any
 
 from ...analysis.ranges import Limits
+from ...ir.indexing import Term
 from ...ir.program import Memory, Program, Reduction
 from ...ir.region import Region, Section
 from ...ir.sizes import Size, divisor, is_static
@@ -19,11 +20,10 @@ _ALIGNMENT = 128  # elements; no load or layout can tell a larger multiple from 
 
 
 def problem_name(region: Region, limits: Limits) -> str:
-    """The types and sizes for a reader, then a digest of it all: `bfloat16 1x? n=4096 k=4096 m<=16 #5d41402abc4b`."""
+    """Returns types and sizes for a reader, then a digest: `bfloat16 1x? n=4096 k=4096 m<=16 #5d41402abc4b`."""
     words = [region.types.lhs, f"{_size(region.batch)}x{_size(region.m)}"]
-    words += (
-        f"n={_size(part.n)} k={'+'.join(_size(product.k) for product in part.products)}" for part in region.sections
-    )
+    for section in region.sections:
+        words.append(f"n={_size(section.n)} k={'+'.join(_size(product.k) for product in section.products)}")
     words += (f"{axis}<={limit}" for axis, limit in limits)
     digest = hashlib.sha256(json.dumps(_structure(region)).encode()).hexdigest()
     return f"{' '.join(words)} #{digest[:12]}"
@@ -34,49 +34,33 @@ def _size(size: Size) -> str:
 
 
 def _step(size: Size) -> int | str:
-    """A stride or an offset: 0, 1, or else how well it is aligned."""
+    """Reduces a stride to 0, 1, or else how well it is aligned."""
     return size if size in (0, 1) else f"{math.gcd(divisor(size), _ALIGNMENT)}*"
+
+
+def _term(term: Term) -> list[Any]:
+    subaxis = term.subaxis
+    return [subaxis.axis, _size(subaxis.step), subaxis.leading or _size(subaxis.extent), _step(term.stride)]
+
+
+def _reduction(over: Reduction | None) -> list[Any] | None:
+    return [over.combine, over.axis, _size(over.extent), over.count] if over else None
 
 
 def _structure(region: Region) -> list[Any]:
     """Spells each record out, so that a new or a renamed field changes no name by itself."""
     tensors: dict[str, int] = {}
 
-    def memory(at: Memory) -> list[Any]:
-        terms = [
-            [
-                term.subaxis.axis,
-                _size(term.subaxis.step),
-                term.subaxis.leading or _size(term.subaxis.extent),
-                _step(term.stride),
-            ]
-            for term in at.access.terms
-        ]
-        tiles = at.tiles and [at.tiles.axes, at.tiles.grain, at.tiles.encoding.memory_shape, at.tiles.encoding.order]
+    def memory(at: Memory | None) -> list[Any] | None:
+        if at is None:
+            return None
         place = [tensors.setdefault(at.tensor, len(tensors)), at.tensor in region.on_chip]
-        return [
-            place,
-            terms,
-            math.gcd(divisor(at.access.offset), _ALIGNMENT),
-            tiles,
-            at.gather and _step(at.gather.stride),
-        ]
-
-    def reduction(over: Reduction) -> list[Any]:
-        return [over.combine, over.axis, _size(over.extent), over.count]
+        alignment = math.gcd(divisor(at.access.offset), _ALIGNMENT)
+        tiles = at.tiles and [at.tiles.axes, at.tiles.grain, at.tiles.encoding.memory_shape, at.tiles.encoding.order]
+        return [place, list(map(_term, at.access.terms)), alignment, tiles, at.gather and _step(at.gather.stride)]
 
     def program(ops: Program) -> list[Any]:
-        return [
-            [
-                op.kind,
-                op.dtype,
-                op.args,
-                op.index,
-                op.memory and memory(op.memory),
-                op.reduction and reduction(op.reduction),
-            ]
-            for op in ops
-        ]
+        return [[op.kind, op.dtype, op.args, op.index, memory(op.memory), _reduction(op.reduction)] for op in ops]
 
     def section(part: Section) -> list[Any]:
         products = [[product.accumulator, *map(program, product.programs)] for product in part.products]
@@ -86,6 +70,6 @@ def _structure(region: Region) -> list[Any]:
     return [
         [types.lhs, types.rhs, types.accumulator, types.result, types.fast_accumulation, types.scaling, types.as_bf16],
         region.groups and [region.groups.count, region.groups.axis],
-        [[program(statistic.program), reduction(statistic.reduction)] for statistic in region.statistics],
+        [[program(statistic.program), _reduction(statistic.reduction)] for statistic in region.statistics],
         list(map(section, region.sections)),
     ]
