@@ -7,7 +7,7 @@ import torch
 
 from tests.integration.hard_cases.cases import CASES as HARD_CASES
 from tests.integration.hard_cases.compare import assert_agrees, observe
-from tests.support import AMD, GPU, NVIDIA, compiled, forget_kernels, launches
+from tests.support import AMD, GPU, NVIDIA, assert_same, compiled, forget_kernels, launches, rand
 from torch_mma_backend.compat import compiler
 from torch_mma_backend.errors import Cause, CompileError, Refusal
 from torch_mma_backend.runtime import loader
@@ -58,3 +58,14 @@ def test_hard_cases(name, reference):
     case = HARD_CASES[name]
     assert_agrees(case, observe(case, lambda fn: compiled(fn, AMD, case.dynamic)))
     assert reference.called
+
+
+@pytest.mark.parametrize("dim", [-1, -2])
+def test_a_top_k_runs_through_many_blocks(dim, reference):
+    def best(x, w):
+        return (x @ w.mT).topk(4, dim)
+
+    args = rand(2, 150, 16), rand(2, 300, 16)
+    with mock.patch("torch_mma_backend.runtime.reference._SIDE", 32):
+        assert_same(compiled(best, NVIDIA)(*args), best(*args))
+    assert reference.call_args.args[0].carried
