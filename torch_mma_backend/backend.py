@@ -32,11 +32,7 @@ class Backend:
         self._used_cuda_graphs = False
 
     def __call__(
-        self,
-        gm: GraphModule,
-        inputs: Sequence[Any],
-        mode: str | None = None,
-        options: Mapping[str, Any] | None = None,
+        self, gm: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
     ) -> Callable[..., Any]:
         return self.compile(gm, inputs, *read_options(options, mode))
 

@@ -26,11 +26,7 @@ CASES = {
     ),
     "ragged_dynamic": (product(ROWS, 50257, 100), "gfx942", changed(TILED, stages=2, mfma_size=16)),
     "vector": (product(1, 4096, 4096, weights=2), "sm_90", vector((1, 4, 1024))),
-    "split_k": (
-        product(16, 256, 8192, epilogue=("bias",)),
-        "sm_80",
-        tiled((16, 64, 128), stages=4, split_k=4),
-    ),
+    "split_k": (product(16, 256, 8192, epilogue=("bias",)), "sm_80", tiled((16, 64, 128), stages=4, split_k=4)),
     "packed": (
         product(16, 256, 512, F16, tiling="weights", target=TARGETS["gfx942"]),
         "gfx942",

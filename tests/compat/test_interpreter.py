@@ -47,8 +47,7 @@ def cast(x, dtype):
 
 
 @pytest.mark.parametrize(
-    ("left", "right"),
-    [(t, t) for t in [torch.bfloat16, torch.float16, torch.float32, *FP8]] + [FP8[:2], FP8[2:]],
+    ("left", "right"), [(t, t) for t in [torch.bfloat16, torch.float16, torch.float32, *FP8]] + [FP8[:2], FP8[2:]]
 )
 def test_dot_rounds_once(left, right):
     a = torch.randn(19, 50).to(left)

@@ -44,11 +44,7 @@ def narrow_of(m, n):
 
 def as_row(tiling):
     operands = {name: list(getattr(tiling, name).to_dict().values()) for name in ("lhs", "rhs", "acc")}
-    return {
-        "intrinsics_mnk": list(tiling.intrinsics_mnk),
-        "subgroups_mn": list(tiling.subgroups_mn),
-        **operands,
-    }
+    return {"intrinsics_mnk": list(tiling.intrinsics_mnk), "subgroups_mn": list(tiling.subgroups_mn), **operands}
 
 
 def test_every_encoding_of_iree():

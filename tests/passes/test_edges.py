@@ -81,8 +81,7 @@ def test_a_dynamic_bound_beyond_an_integer_type_does_not_wrap():
 
 @pytest.mark.seam
 @pytest.mark.parametrize(
-    "then",
-    [lambda y: y.clamp(min=1000), lambda y: torch.add(y, y, alpha=1000), lambda y: y.masked_fill(y > 0, 1000)],
+    "then", [lambda y: y.clamp(min=1000), lambda y: torch.add(y, y, alpha=1000), lambda y: y.masked_fill(y > 0, 1000)]
 )
 def test_a_number_that_overflows_raises_as_in_eager(then):
     def fn(a, b):

@@ -12,18 +12,7 @@ import torch.nn.functional as F
 
 import torch_mma_backend as mma
 from tests.programs.back_to_back import at_any_size
-from tests.support import (
-    AMD,
-    DEVICE,
-    GPU,
-    NVIDIA,
-    assert_same,
-    compiled,
-    forget_kernels,
-    launches,
-    rand,
-    whole,
-)
+from tests.support import AMD, DEVICE, GPU, NVIDIA, assert_same, compiled, forget_kernels, launches, rand, whole
 from torch_mma_backend.runtime import loader, numeric_check, passed, tuning
 from torch_mma_backend.runtime.check import choices
 from torch_mma_backend.runtime.module import LoadedModule

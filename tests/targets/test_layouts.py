@@ -7,13 +7,7 @@ from tests.harness import reference
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.targets import TARGETS, Axis, LaneLayout, intrinsics
 
-AMD_TARGETS = {
-    "cdna1": "gfx908",
-    "cdna2": "gfx90a",
-    "cdna3": "gfx942",
-    "rdna3": "gfx1100",
-    "rdna4": "gfx1201",
-}
+AMD_TARGETS = {"cdna1": "gfx908", "cdna2": "gfx90a", "cdna3": "gfx942", "rdna3": "gfx1100", "rdna4": "gfx1201"}
 IREE_TARGETS = {
     "MFMA": ("gfx90a", "gfx942", "gfx950"),
     "WMMAR3": ("gfx1100",),

@@ -13,10 +13,7 @@ TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 COMBINATIONS = [
     Ldmatrix(*combination, since=0)
     for combination in itertools.product(
-        [(8, 8), (8, 16), (16, 16)],
-        [1, 2, 4],
-        [False, True],
-        ["b16", "b8", "b8x16.b6x16_p32", "b8x16.b4x16_p64"],
+        [(8, 8), (8, 16), (16, 16)], [1, 2, 4], [False, True], ["b16", "b8", "b8x16.b6x16_p32", "b8x16.b4x16_p64"]
     )
 ]
 

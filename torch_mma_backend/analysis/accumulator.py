@@ -1,7 +1,6 @@
 """The type in which a product is summed, and how that sum gets to the result's type."""
 
-from ..ir.dtype import DType
-from ..ir.region import Types
+from ..ir import DType, Types
 from ..targets import Target
 
 

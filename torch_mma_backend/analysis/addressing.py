@@ -8,13 +8,8 @@ of its own, which is 16 times the bytes. The rest of each sector belongs to othe
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from ..ir import guesses
-from ..ir.dtype import DType
-from ..ir.indexing import Access, Term
-from ..ir.pairs import TwoTensors
-from ..ir.program import Memory
-from ..ir.region import Region
-from ..ir.sizes import UNBOUNDED, Size, bounds, cdiv, divides, is_static, monomials, normal, prod, typical
+from ..ir import Access, DType, Memory, Region, Size, Term, TwoTensors, guesses
+from ..ir.sizes import UNBOUNDED, bounds, cdiv, divides, is_static, monomials, normal, prod, typical
 from ..targets import Target
 from ..targets.hazards import SMALL_TMA_TENSOR
 

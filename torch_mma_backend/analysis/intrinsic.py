@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..errors import Cause, Refusal
-from ..ir.dtype import DType
-from ..ir.region import MICROSCALED, Types
+from ..ir import DType, Types
+from ..ir.region import MICROSCALED
 from ..targets import Intrinsic, Target
 from .accumulator import accumulator_dtype
 

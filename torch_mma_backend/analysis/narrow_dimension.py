@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..ir.region import Region
-from ..ir.sizes import UNBOUNDED, Size, bounds, describe, is_static, next_power_of_two
+from ..ir import Region, Size
+from ..ir.sizes import UNBOUNDED, bounds, describe, is_static, next_power_of_two
 from .ranges import Bounds, Limits, bounds_within
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from ..ir.region import Region
+from ..ir import Region
 from ..targets import Target
 from .intrinsic import Selection, select
 from .narrow_dimension import Narrow, narrow_in_range

@@ -3,9 +3,8 @@
 import itertools
 from dataclasses import dataclass
 
-from ..ir import guesses
-from ..ir.region import Region
-from ..ir.sizes import Size, bounds, is_static, typical
+from ..ir import Region, Size, guesses
+from ..ir.sizes import bounds, is_static, typical
 
 Limits = tuple[tuple[str, int], ...]
 Bounds = tuple[int, int]  # the least and the most, both included

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ..ir import guesses
+from ..ir import Memory, Op, Program, Region, Scaling, Section, Size, guesses
 from ..ir.operators import cost_of
-from ..ir.program import Memory, Op, Program, axes_of, loads
-from ..ir.region import Region, Scaling, Section, plain
-from ..ir.sizes import Size, cdiv, is_static, next_power_of_two, typical
+from ..ir.program import axes_of, loads
+from ..ir.region import plain
+from ..ir.sizes import cdiv, is_static, next_power_of_two, typical
 from .narrow_dimension import Narrow
 from .ranges import Sizes
 

@@ -11,10 +11,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from ..analysis.addressing import large_offsets
 from ..analysis.problem import Cost, Estimate, Problem
 from ..errors import Refusal
-from ..ir import guesses
-from ..ir.dtype import DType
-from ..ir.region import Region, Section
-from ..ir.sizes import Size, is_static
+from ..ir import DType, Region, Section, Size, guesses
+from ..ir.sizes import is_static
 from ..targets import Target
 from .kernel_ir.nodes import Expr, Index
 

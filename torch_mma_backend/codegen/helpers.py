@@ -22,12 +22,7 @@ def grouped_order(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP
 
 @triton.jit
 def find_group(
-    ends: tl.tensor,
-    tile: tl.tensor,
-    rows: tl.tensor,
-    GROUPS: tl.constexpr,
-    LANES: tl.constexpr,
-    TILE: tl.constexpr,
+    ends: tl.tensor, tile: tl.tensor, rows: tl.tensor, GROUPS: tl.constexpr, LANES: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     """The group, first row and end row of a tile. Rows after the last group form group GROUPS."""
     lane = tl.arange(0, LANES)
@@ -38,11 +33,7 @@ def find_group(
     before = tl.cumsum(tiles, 0) - tiles
     mine = (before <= tile) & (tile < before + tiles)
     group = GROUPS - tl.sum(tl.where(mine, GROUPS - lane, 0), 0)
-    return (
-        group,
-        tl.sum(tl.where(mine, start + (tile - before) * TILE, 0), 0),
-        tl.sum(tl.where(mine, end, 0), 0),
-    )
+    return (group, tl.sum(tl.where(mine, start + (tile - before) * TILE, 0), 0), tl.sum(tl.where(mine, end, 0), 0))
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..analysis.addressing import INT32_LIMIT
-from ..ir.region import Region
+from ..ir import Region
 from ..ir.sizes import bounds
 from ..targets import Target
 from .config import Config, Context

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ..analysis.ranges import Limits, condition
-from ..ir.dtype import DType
-from ..ir.region import Region
-from ..ir.sizes import Size, bounds, typical
+from ..ir import DType, Region, Size
+from ..ir.sizes import bounds, typical
 from .kernel import FIRST_PROGRAM, Kernel
 from .kernel_ir import ops
 from .kernel_ir.nodes import Call, Global, operands, statements, walk

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from ..ir.dtype import DType
-from ..ir.region import Region
-from ..ir.sizes import Size, is_static, monomials, symbols_of
+from ..ir import DType, Region, Size
+from ..ir.sizes import is_static, monomials, symbols_of
 from ..targets import Target
 from .kernel_ir import ops
 from .kernel_ir.nodes import INT, Index, Type, Var

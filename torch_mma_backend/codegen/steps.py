@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from ..analysis.problem import Estimate
-from ..ir.dtype import DType
-from ..ir.region import Buffer, Region
-from ..ir.sizes import Size, Symbol
+from ..ir import Buffer, DType, Region, Size, Symbol
 from ..targets import Target
 from .config import Config
 from .kernel import Kernel, build_kernel

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 
 from ..analysis.intrinsic import select
 from ..analysis.narrow_dimension import narrow_dimension
-from ..ir.dtype import DType
-from ..ir.encoding import Encoding
-from ..ir.region import Types
-from ..ir.sizes import Size, divides
+from ..ir import DType, Encoding, Size, Types
+from ..ir.sizes import divides
 from ..targets import Target
 from .tiling import full_tiling, weight_encoding
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
-from ..ir.dtype import DType
-from ..ir.encoding import TILE_INDICES, Encoding
+from ..ir import DType, Encoding
+from ..ir.encoding import TILE_INDICES
 from ..targets import Architecture, Axis, Intrinsic, Layouts, Target
 
 NarrowSide = tuple[Literal["m", "n"], int]

@@ -11,7 +11,7 @@ from ..codegen.config import Config, Context
 from ..codegen.kernel_ir import ops
 from ..codegen.kernel_ir.nodes import Expr, Type, binary
 from ..errors import Cause, Refusal
-from ..ir.dtype import DType
+from ..ir import DType
 from ..ir.sizes import next_power_of_two
 from ..targets.emission import WARP_GROUP
 from .gemm import Gemm, is_matrix_vector, streamed_operand

@@ -5,8 +5,7 @@ from typing import Self
 from ..analysis.problem import Cost, Estimate
 from ..codegen.config import Config
 from ..codegen.lowering.schedulers import count_programs, emit_tiles
-from ..ir import guesses
-from ..ir.region import Region
+from ..ir import Region, guesses
 from ..ir.sizes import next_power_of_two, typical
 from ..targets import Target
 

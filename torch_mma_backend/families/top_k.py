@@ -12,9 +12,7 @@ from ..codegen.lowering.frame import Frame
 from ..codegen.lowering.programs import Expansion
 from ..codegen.lowering.schedulers import carried_over, count_programs, locate_lines, store_results
 from ..codegen.lowering.tile import TilePlace, emit_tile
-from ..ir.dtype import DType
-from ..ir.program import Combine, Reduction
-from ..ir.region import Region, Section
+from ..ir import Combine, DType, Reduction, Region, Section
 
 MOST_MERGED_KEYS = 4096  # that one program holds
 

@@ -24,13 +24,7 @@ class Symbol(sympy.Symbol):
     __slots__ = ("high", "low", "multiple_of", "origin", "text")
 
     def __new__(
-        cls,
-        name: str,
-        low: int = 0,
-        high: int = UNBOUNDED,
-        multiple_of: int = 1,
-        origin: str = "",
-        text: str = "",
+        cls, name: str, low: int = 0, high: int = UNBOUNDED, multiple_of: int = 1, origin: str = "", text: str = ""
     ) -> "Symbol":
         self = sympy.Symbol.__xnew__(cls, name, integer=True)
         self.low, self.high, self.multiple_of = low, high, multiple_of

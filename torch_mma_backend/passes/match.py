@@ -8,11 +8,9 @@ import torch
 from torch.fx import Node
 
 from ..errors import Cause, Refusal
-from ..ir.dtype import DType
-from ..ir.indexing import Access, Dimension, IndexMap, SubAxis, broadcast_from, spread
-from ..ir.program import Memory
-from ..ir.region import Follows, Scaling, Types
-from ..ir.sizes import Size, cdiv, is_static, normal, prod, quotient
+from ..ir import Access, Dimension, DType, Follows, IndexMap, Memory, Scaling, Size, SubAxis, Types
+from ..ir.indexing import broadcast_from, spread
+from ..ir.sizes import cdiv, is_static, normal, prod, quotient
 from ..targets import Target
 from .graph.nodes import RECOMPUTED, argument, aten_name, dtype_of, fake, is_backward
 from .graph.scope import Scope

@@ -13,11 +13,10 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from ..analysis.addressing import sectors
-from ..ir.indexing import Access
-from ..ir.program import Memory, loads
-from ..ir.region import Buffer, Region
+from ..ir import Access, Buffer, Memory, Region, Size
+from ..ir.program import loads
 from ..ir.relayout import dense_order, memories_of, relaid, with_buffer
-from ..ir.sizes import Size, is_static, normal, prod
+from ..ir.sizes import is_static, normal, prod
 from ..ir.verify import verify_region
 from .custom_ops.region import Window
 from .fuse.form import Decisions

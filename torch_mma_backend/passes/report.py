@@ -14,7 +14,8 @@ from torch.fx import Graph, Node
 
 from ..analysis.accumulator import storage_dtype
 from ..compat import graph as ops
-from ..ir.sizes import Size, normal, prod
+from ..ir import Size
+from ..ir.sizes import normal, prod
 from ..runtime import history
 from ..runtime.history import Finding
 from .custom_ops.region import REGION

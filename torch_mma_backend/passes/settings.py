@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ..compat import require_triton
-from ..ir.region import Region
+from ..ir import Region
 from ..options import Options
 from ..runtime.precision import Precision
 from ..runtime.spec import Chip, Spec

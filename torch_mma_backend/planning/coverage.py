@@ -6,8 +6,8 @@ from ..analysis.problem import LAUNCH
 from ..analysis.ranges import sizes_near
 from ..analysis.work import Work, only_reduces, summarise
 from ..errors import Cause, Refusal
-from ..ir import guesses
-from ..ir.region import Region, Scaling, plain
+from ..ir import Region, Scaling, guesses
+from ..ir.region import plain
 from ..ir.sizes import bounds, is_static, typical
 from ..options import Options
 from ..targets import Target

@@ -7,8 +7,8 @@ from ..analysis.problem import Problem
 from ..codegen.kernel_ir.builder import Names
 from ..codegen.module import link
 from ..codegen.steps import Launch
+from ..ir import Region
 from ..ir.operators import STRUCTURAL
-from ..ir.region import Region
 from ..ir.sizes import describe
 from ..ir.verify import verify_region
 from ..strategies.schedule import Schedule

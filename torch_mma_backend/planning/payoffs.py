@@ -11,12 +11,10 @@ from ..analysis.ranges import Sizes, sizes_near
 from ..analysis.work import arithmetic, bytes_read, share, summarise
 from ..errors import Cause, Refusal
 from ..families import configs_for
-from ..ir import guesses
-from ..ir.dtype import DType
-from ..ir.indexing import SubAxis
-from ..ir.program import Memory, Program, loads
-from ..ir.region import Product, Region, plain
-from ..ir.sizes import Size, bounds, is_static, next_power_of_two, typical
+from ..ir import DType, Memory, Product, Program, Region, Size, SubAxis, guesses
+from ..ir.program import loads
+from ..ir.region import plain
+from ..ir.sizes import bounds, is_static, next_power_of_two, typical
 from ..strategies import STRATEGIES
 from ..strategies.schedule import Fused
 from ..strategies.vendor.bands import BAND_MULTIPLE

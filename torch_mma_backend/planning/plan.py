@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..analysis.ranges import Limits, Sizes, condition
-from ..ir.dtype import DType
+from ..ir import DType
 from ..strategies.schedule import Schedule
 
 

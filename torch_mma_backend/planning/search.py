@@ -9,8 +9,7 @@ from ..analysis.narrow_dimension import narrow_dimension
 from ..analysis.problem import Problem
 from ..analysis.ranges import size_ranges, sizes_near
 from ..families import families_for
-from ..ir import guesses
-from ..ir.region import Region
+from ..ir import Region, guesses
 from ..ir.sizes import typical
 from ..strategies import STRATEGIES
 from ..strategies.schedule import Candidate, Schedule, Search

@@ -13,10 +13,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..ir.dtype import DType
-from ..ir.operators import OPERATORS, Takes
-from ..ir.program import Combine, Op
-from ..ir.region import Types
+from ..ir import Combine, DType, Op, Takes, Types
+from ..ir.operators import OPERATORS
 
 _APPROXIMATION = 128  # units in the last place, of a function such as exp, or of a row's sum
 _NEAR_A_ROOT = ("log", "log2", "log10", "sin", "cos")  # whose approximations have an absolute error too

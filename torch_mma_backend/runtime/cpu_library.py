@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ir.dtype import DType
+from ..ir import DType
 from ..ir.sizes import cdiv
 from .reference import E2M1_VALUES
 

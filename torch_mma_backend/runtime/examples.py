@@ -11,8 +11,8 @@ import torch
 
 from ..analysis.ranges import Sizes
 from ..compat import shapes
-from ..ir.region import Buffer, Region
-from ..ir.sizes import Size, Symbol, cdiv, evaluate, is_static, symbols_of
+from ..ir import Buffer, Region, Size, Symbol
+from ..ir.sizes import cdiv, evaluate, is_static, symbols_of
 from ..planning.plan import Plan, Variant
 
 _LARGEST = 2**24  # rows with which any but the narrowest tensor needs 64-bit offsets

@@ -4,8 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from ..ir import codec
-from ..ir.sizes import Size
+from ..ir import Size, codec
 from .spec import Spec
 
 

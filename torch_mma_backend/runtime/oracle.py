@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ir.program import Combine, IndexedDim, Memory, Op
-from ..ir.region import Region
+from ..ir import Combine, IndexedDim, Memory, Op, Region
 from . import bounds
 from .bounds import Bounded, distance, widened
 from .reference import Evaluator

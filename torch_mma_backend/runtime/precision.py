@@ -10,8 +10,8 @@ from typing import Any
 
 from ..analysis.accumulator import accumulator_dtype, storage_dtype
 from ..compat.cuda import read_switches
-from ..ir.dtype import DType
-from ..ir.region import Follows, Types, plain
+from ..ir import DType, Follows, Types
+from ..ir.region import plain
 from .module import Run
 from .spec import Spec
 

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from ..analysis.accumulator import accumulator_dtype
-from ..ir.dtype import DType
+from ..ir import Combine, DType, IndexedDim, Memory, Op, Product, Program, Reduction, Region, Scaling, Section, Size
 from ..ir.encoding import unpack
 from ..ir.operators import OPERATORS
-from ..ir.program import Combine, IndexedDim, Memory, Op, Program, Reduction, number
-from ..ir.region import Product, Region, Scaling, Section
-from ..ir.sizes import Size, evaluate
+from ..ir.program import number
+from ..ir.sizes import evaluate
 from .bounds import Bounded
 
 E2M1_VALUES = [sign * value for sign in (1.0, -1.0) for value in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]

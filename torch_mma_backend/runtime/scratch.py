@@ -13,13 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ir import guesses
+from ..ir import Buffer, DType, IndexedDim, Program, Region, Size, guesses
 from ..ir.chains import loaded
-from ..ir.dtype import DType
-from ..ir.program import IndexedDim, Program, loads, needed
-from ..ir.region import Buffer, Region
+from ..ir.program import loads, needed
 from ..ir.relayout import memories_of
-from ..ir.sizes import Size, cdiv, evaluate, typical
+from ..ir.sizes import cdiv, evaluate, typical
 
 _TERMS = 128  # that are not zero, in a sum over K. Such a sum of small whole numbers is exact in bf16.
 _DEEP_TERMS = 3  # in a back-to-back GEMM's later layers, whose values would otherwise grow too fast

@@ -6,9 +6,7 @@ from functools import cached_property, lru_cache
 from ..analysis.problem import Problem
 from ..analysis.ranges import Limits, sizes_near
 from ..errors import Refusal
-from ..ir import guesses
-from ..ir.dtype import DType
-from ..ir.region import Region
+from ..ir import DType, Region, guesses
 from ..planning.plan import Plan, Variant
 from ..planning.search import plan_region
 from ..strategies.vendor import Vendor

@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..ir.indexing import Access, spread
-from ..ir.program import Builder, Memory, Program
-from ..ir.region import Buffer, Region, Section
-from ..ir.sizes import Size
+from ..ir import Access, Buffer, Builder, Memory, Program, Region, Section, Size
+from ..ir.indexing import spread
 
 StandIn = Callable[[Builder], int]
 

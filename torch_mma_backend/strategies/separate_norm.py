@@ -8,10 +8,8 @@ from ..analysis.problem import Problem
 from ..codegen.steps import Allocate, KernelStep, Step, StepRole
 from ..errors import Cause, Refusal
 from ..families.pointwise import Pointwise, Streaming
-from ..ir.dtype import DType
-from ..ir.program import Builder, Memory, Op, map_memory
-from ..ir.region import Buffer, Region, Section, Store
-from ..ir.sizes import Size
+from ..ir import Buffer, Builder, DType, Memory, Op, Region, Section, Size, Store
+from ..ir.program import map_memory
 from .fission import reads_statistics, whole, with_sections
 from .schedule import Schedule, Search
 

@@ -13,8 +13,7 @@ from ..families import configs_for
 from ..families.gemm import Gemm
 from ..families.gemm.estimate import output_tiles
 from ..families.pointwise import Pointwise, Streaming
-from ..ir.program import Combine, Memory, Op, Reduction
-from ..ir.region import Buffer, Region, Store
+from ..ir import Buffer, Combine, Memory, Op, Reduction, Region, Store
 from ..ir.sizes import cdiv, is_static, normal
 from .fission import StandIn, epilogue_alone, whole, with_sections
 from .schedule import Schedule, Search

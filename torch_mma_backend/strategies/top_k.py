@@ -18,10 +18,7 @@ from ..errors import Cause, Refusal
 from ..families import configs_for
 from ..families.pointwise import Streaming
 from ..families.top_k import MOST_MERGED_KEYS, TopKMerge
-from ..ir import guesses
-from ..ir.dtype import DType
-from ..ir.program import Builder, Op
-from ..ir.region import Buffer, Region, Section, Store
+from ..ir import Buffer, Builder, DType, Op, Region, Section, Store, guesses
 from ..ir.sizes import cdiv, next_power_of_two, typical
 from .fission import whole
 from .schedule import Schedule, Search

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from torch_mma_backend.ir.dtype import DType
+from torch_mma_backend.ir import DType
 from torch_mma_backend.targets import ldmatrix, mfma, tensor_cores, wmma
 from torch_mma_backend.targets.intrinsic import Intrinsic
 from torch_mma_backend.targets.ldmatrix import Ldmatrix

@@ -5,7 +5,7 @@ The figures are nominal, and only rank plans. On a real device, the sizes and cl
 
 from dataclasses import dataclass, field
 
-from torch_mma_backend.ir.dtype import DType
+from torch_mma_backend.ir import DType
 from torch_mma_backend.targets import architecture as archs
 from torch_mma_backend.targets.architecture import Architecture
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from torch_mma_backend.ir.dtype import DType
+from torch_mma_backend.ir import DType
 from torch_mma_backend.targets.architecture import Architecture
 from torch_mma_backend.targets.chips import Target
 from torch_mma_backend.targets.intrinsic import Intrinsic, Opcode

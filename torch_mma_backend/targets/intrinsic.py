@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
-from torch_mma_backend.ir.dtype import DType
+from torch_mma_backend.ir import DType
 
 
 class Axis(NamedTuple):

@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from torch_mma_backend.ir.dtype import DType
+from torch_mma_backend.ir import DType
 from torch_mma_backend.targets.intrinsic import Axis, Intrinsic, LaneLayout, Layouts, Opcode
 
 LANES = 64

@@ -1,6 +1,6 @@
 """The table of which instruction each target multiplies each type with, for `torch-mma targets` and the manual."""
 
-from torch_mma_backend.ir.dtype import DType
+from torch_mma_backend.ir import DType
 from torch_mma_backend.targets.architecture import KIB, Architecture
 from torch_mma_backend.targets.chips import SIBLINGS, TARGETS, Target
 

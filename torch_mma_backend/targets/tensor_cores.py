@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import replace
 
-from torch_mma_backend.ir.dtype import DType
+from torch_mma_backend.ir import DType
 from torch_mma_backend.targets.intrinsic import Axis, Intrinsic, LaneLayout, Layouts, Opcode
 
 Signature = tuple[DType, DType, DType]

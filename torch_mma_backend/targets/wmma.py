@@ -2,7 +2,7 @@
 
 import itertools
 
-from torch_mma_backend.ir.dtype import DType
+from torch_mma_backend.ir import DType
 from torch_mma_backend.targets.intrinsic import Axis, Intrinsic, LaneLayout, Layouts, Opcode
 
 LANES = 32

@@ -128,10 +128,7 @@ def test_an_argument_that_eager_does_not_save_may_change(name):
 
 @pytest.mark.parametrize(
     "fn",
-    [
-        lambda h: ((h * 2).sin().sum(), h),
-        pytest.param(lambda h: (h.sin().sum(), h.clone()), marks=pytest.mark.slow),
-    ],
+    [lambda h: ((h * 2).sin().sum(), h), pytest.param(lambda h: (h.sin().sum(), h.clone()), marks=pytest.mark.slow)],
     ids=["itself", "a copy"],
 )
 def test_a_result_that_eager_does_not_save_may_change(fn):

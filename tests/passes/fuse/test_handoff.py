@@ -80,8 +80,7 @@ def test_a_region_between_two_norms_reads_one_and_writes_the_other(shared_at_any
 @pytest.mark.numeric
 @pytest.mark.seam
 @pytest.mark.parametrize(
-    ("target", "candidate"),
-    [(NVIDIA, "auto"), (AMD, "vendor"), pytest.param(AMD, 2, marks=pytest.mark.slow)],
+    ("target", "candidate"), [(NVIDIA, "auto"), (AMD, "vendor"), pytest.param(AMD, 2, marks=pytest.mark.slow)]
 )
 def test_rows_of_any_size_are_as_accurate_as_eagers(target, candidate, shared_at_any_size):
     a, x, *rest = example(torch.bfloat16)

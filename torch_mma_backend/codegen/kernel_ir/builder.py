@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, overload
 
-from ...ir.verify import MalformedIR
+from ...ir import MalformedIR
 from . import nodes
 from .nodes import OPAQUE, Assign, Block, Expr, For, If, Index, Induction, Statement, Trap, Type, Var
 

@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, Literal, TypeAlias
 
-from ...ir.dtype import DType
-from ...ir.verify import MalformedIR
+from ...ir import DType, MalformedIR
 
 Shape = tuple[int, ...]
 

@@ -6,9 +6,8 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from ...ir.dtype import DType
-from ...ir.sizes import Size, cdiv, is_static, monomials
-from ...ir.verify import MalformedIR
+from ...ir import DType, MalformedIR, Size
+from ...ir.sizes import cdiv, is_static, monomials
 from .nodes import INT, OPAQUE, Call, Expr, Index, Shape, Type, Var, binary, broadcast
 
 

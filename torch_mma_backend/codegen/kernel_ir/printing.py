@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...ir.dtype import DType
+from ...ir import DType
 from ..parameters import Parameter
 from . import ops
 from .nodes import Assign, Block, Call, Comment, Effect, For, Global, If, Statement, Var

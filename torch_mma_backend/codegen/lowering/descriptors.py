@@ -1,7 +1,7 @@
 """Loads and stores through TMA descriptors, which the host makes for each launch."""
 
 from ...analysis.addressing import SMALL_TMA_BYTES, Matrix, doubtful_tma_bytes
-from ...ir.program import Memory
+from ...ir import Memory
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import INT, OPAQUE, Expr, Index, Type, Var
 from ..parameters import Aligned, Guard, Multiple, Parameter, Role, Within

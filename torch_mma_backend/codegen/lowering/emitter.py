@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...analysis.addressing import INT32_LIMIT
-from ...ir.dtype import DType
+from ...ir import DType
 from ..config import Context
 from ..kernel_ir import ops
 from ..kernel_ir.builder import KernelBuilder

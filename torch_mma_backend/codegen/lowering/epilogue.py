@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ...analysis.addressing import Matrix, as_matrix, is_too_small_for_tma
-from ...ir.dtype import DType
-from ...ir.program import Memory
-from ...ir.region import Section, Store
+from ...ir import DType, Memory, Section, Store
 from ...ir.sizes import divides, is_static
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Effect, Expr

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from ...ir.indexing import Access, SubAxis
+from ...ir import Access, SubAxis
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Expr, Index, Shape, Type, Var, binary
 from .emitter import Emitter

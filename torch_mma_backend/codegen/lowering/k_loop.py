@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ...analysis.addressing import as_matrix
-from ...ir.dtype import DType
-from ...ir.program import Program
-from ...ir.region import Scaling, plain
-from ...ir.sizes import Size, bounds, cdiv, divides, is_static
+from ...ir import DType, Program, Scaling, Size
+from ...ir.region import plain
+from ...ir.sizes import bounds, cdiv, divides, is_static
 from ..config import Context
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import INT, Effect, Expr, Index, Var, binary

@@ -6,10 +6,9 @@ A rule looks at one value of a program and returns its kernel IR, or None. What 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ...ir.dtype import DType
-from ...ir.indexing import Access, SubAxis, Term
+from ...ir import Access, DType, Memory, Program, SubAxis, Term
 from ...ir.operators import OPERATORS
-from ...ir.program import Memory, Program, number
+from ...ir.program import number
 from ...ir.values import is_power_of_two, whole_range
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Expr, Type, binary

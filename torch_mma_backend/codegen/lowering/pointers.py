@@ -3,10 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from ...ir.dtype import DType
-from ...ir.indexing import Access, SubAxis, Term
-from ...ir.pairs import TwoTensors
-from ...ir.program import Memory, Tiles
+from ...ir import Access, DType, Memory, SubAxis, Term, Tiles, TwoTensors
 from ...ir.sizes import divisor
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Expr, Induction, Shape, broadcast

@@ -7,10 +7,8 @@ cache line: for a tile of 64 columns of bf16 weights, 128 deep with 4 stages, 64
 import math
 from dataclasses import replace
 
-from ...ir import guesses
-from ...ir.indexing import Access, SubAxis, Term
-from ...ir.program import Memory, loads
-from ...ir.region import Section
+from ...ir import Access, Memory, Section, SubAxis, Term, guesses
+from ...ir.program import loads
 from ...ir.sizes import bounds, divisor, next_power_of_two, typical
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Effect, Index

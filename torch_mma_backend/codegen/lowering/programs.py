@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from ...ir.dtype import DType
+from ...ir import DType, IndexedDim, Memory, Op, Program
 from ...ir.operators import OPERATORS
-from ...ir.program import IndexedDim, Memory, Op, Program, axes_of, needed, number
+from ...ir.program import axes_of, needed, number
 from ...ir.sizes import is_static
 from ...ir.values import whole_range
 from ..kernel_ir import ops

@@ -2,8 +2,7 @@
 
 import torch
 
-from ...ir.dtype import DType
-from ...ir.program import Combine, Reduction
+from ...ir import Combine, DType, Reduction
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Expr, Global, Shape, Type, Var, binary
 from .emitter import Emitter

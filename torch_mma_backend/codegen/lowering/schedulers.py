@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...analysis.accumulator import promotion_interval
-from ...ir.program import Reduction
-from ...ir.region import Region, Section
-from ...ir.sizes import Size, divides, next_power_of_two
+from ...ir import Reduction, Region, Section, Size
+from ...ir.sizes import divides, next_power_of_two
 from ..config import Context, Scheduler
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import INT, Comment, Effect, Expr, Index, binary

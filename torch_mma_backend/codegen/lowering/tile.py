@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from ...ir import guesses
-from ...ir.program import Program, Reduction, loads
-from ...ir.region import Section
-from ...ir.sizes import Size, divides, is_static, next_power_of_two, typical
+from ...ir import Program, Reduction, Section, Size, guesses
+from ...ir.program import loads
+from ...ir.sizes import divides, is_static, next_power_of_two, typical
 from ..config import Context
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import INT, Comment, Effect, Expr, Index, binary

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ...ir.dtype import DType
+from ...ir import DType
 from ..config import Context
 from ..kernel_ir import ops
 from ..kernel_ir.builder import Names

@@ -26,10 +26,7 @@ _start_program = type(BUILDER).set_grid_idx  # Triton's own, so that one shuffle
 
 
 def interpret(
-    kernel: JITFunction,
-    grid: tuple[int, ...],
-    args: Sequence[Any],
-    signature: Mapping[str, str] | None = None,
+    kernel: JITFunction, grid: tuple[int, ...], args: Sequence[Any], signature: Mapping[str, str] | None = None
 ) -> None:
     """Run `kernel` in place on `args`, which are positional and include the constexprs.
 
@@ -69,10 +66,7 @@ def _patched() -> Iterator[None]:
 def _replacements() -> list[tuple[tuple[object, str], object]]:
     # Triton would search the language for what to patch at each launch; ours is in place by then.
     nothing_to_restore = SimpleNamespace(restore=lambda: None)
-    ours = [
-        (upstream, "_patch_lang", lambda _: nothing_to_restore),
-        (upstream, "interpreter_builder", BUILDER),
-    ]
+    ours = [(upstream, "_patch_lang", lambda _: nothing_to_restore), (upstream, "interpreter_builder", BUILDER)]
     return list({(owner, name): value for owner, name, value in [*patches(), *ours]}.items())
 
 

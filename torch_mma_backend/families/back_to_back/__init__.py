@@ -14,7 +14,7 @@ from ...codegen.config import Config, Context
 from ...codegen.kernel_ir import ops
 from ...codegen.kernel_ir.nodes import Index
 from ...errors import Cause, Refusal
-from ...ir.dtype import DType
+from ...ir import DType
 from ...ir.sizes import next_power_of_two
 from ...targets import Opcode
 from .code import emit_chain

@@ -13,9 +13,9 @@ from ...codegen.lowering.k_loop import k_loop, load_operand, zeros_past_k
 from ...codegen.lowering.programs import Expansion
 from ...codegen.lowering.schedulers import locate_program
 from ...codegen.lowering.tile import with_statistics
+from ...ir import Product, Program, Section
 from ...ir.chains import loaded, stored
-from ...ir.program import Program
-from ...ir.region import Product, Section, plain
+from ...ir.region import plain
 from ...ir.sizes import divides
 from ..gemm.multipliers import Dot, widened_sums
 from .layout import MAX_HELD, Walk, pieces, walks

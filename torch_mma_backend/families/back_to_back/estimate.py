@@ -11,8 +11,8 @@ from functools import cached_property, lru_cache
 from ...analysis.problem import Cost, Estimate, Problem, Resources
 from ...analysis.work import Operand, SectionWork, Work
 from ...codegen.config import Config
+from ...ir import Program
 from ...ir.chains import loaded, stored
-from ...ir.program import Program
 from ...ir.sizes import cdiv
 from ...targets import Intrinsic, Opcode, emitted
 from ..timing import ProgramWork, matrix_rate, predict_grid

@@ -16,11 +16,10 @@ from typing import NamedTuple
 from ...analysis.intrinsic import select
 from ...encodings.tiling import MIN_SIDE
 from ...errors import Cause, Refusal
+from ...ir import DType, Region
 from ...ir.chains import loaded, stored
-from ...ir.dtype import DType
 from ...ir.operators import OPERATORS
 from ...ir.program import loads
-from ...ir.region import Region
 from ...ir.sizes import bounds, is_static, next_power_of_two
 from ...targets import Target
 

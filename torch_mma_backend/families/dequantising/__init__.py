@@ -14,7 +14,7 @@ from ...analysis.problem import Problem
 from ...analysis.work import Loop, Operand
 from ...codegen.config import Config, Context
 from ...errors import Cause, Refusal
-from ...ir.dtype import DType
+from ...ir import DType
 from ...targets import Opcode
 from ..gemm import Gemm
 from ..gemm.estimate import GemmEstimate

@@ -18,10 +18,9 @@ from ...codegen.kernel_ir.nodes import Expr, Var, binary
 from ...codegen.lowering.frame import Frame, split_columns
 from ...codegen.lowering.k_loop import load_operand
 from ...codegen.lowering.programs import Expansion
-from ...ir.dtype import DType
+from ...ir import DType, Product, Program
 from ...ir.factoring import shrunk
-from ...ir.program import Program, loads
-from ...ir.region import Product
+from ...ir.program import loads
 from ...targets import Opcode, Target
 from ..gemm.multipliers import Dot, Swapped
 from .reading import LANES, Dequantisation, dequantisation

@@ -14,13 +14,11 @@ import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from ...ir.dtype import DType
+from ...ir import Access, Builder, DType, Fields, Memory, Op, Program, Region, Term
 from ...ir.factoring import HEADROOM
-from ...ir.indexing import Access, Term
-from ...ir.program import Builder, Memory, Op, Program, axes_of, loads
-from ...ir.region import Region
+from ...ir.program import axes_of, loads
 from ...ir.sizes import bounds, divisor
-from ...ir.values import EXACT, WORD_BITS, Fields, fields_of, trailing_zeros, whole_range
+from ...ir.values import EXACT, WORD_BITS, fields_of, trailing_zeros, whole_range
 from ...targets import Target
 
 MAX_K_GROUP = 128  # the most of K that one dot takes

@@ -12,10 +12,9 @@ from ...codegen.kernel_ir import ops
 from ...codegen.kernel_ir.nodes import Expr, Type, binary, broadcast
 from ...codegen.kernel_ir.ops import Bits
 from ...codegen.lowering.emitter import Emitter
-from ...ir.dtype import DType
+from ...ir import DType, Fields, Memory
 from ...ir.factoring import HEADROOM
-from ...ir.program import Memory
-from ...ir.values import EXACT, Fields, whole_range
+from ...ir.values import EXACT, whole_range
 from .reading import LANES, Words
 
 # For each type: the exponent of its least subnormal, and that of its greatest power of two.

@@ -22,9 +22,7 @@ from ...codegen.kernel_ir.ops import Bits
 from ...codegen.lowering.emitter import Emitter
 from ...codegen.lowering.frame import Frame
 from ...codegen.lowering.pointers import Pointers
-from ...ir.dtype import DType
-from ...ir.program import Memory
-from ...ir.values import Fields
+from ...ir import DType, Fields, Memory
 from .reading import LANES, MAX_K_GROUP, Words, pair_gap
 
 

@@ -21,8 +21,8 @@ from ...codegen.lowering.k_loop import KRange
 from ...codegen.lowering.schedulers import count_programs, emit_tiles
 from ...encodings.tiling import MIN_SIDE
 from ...errors import Cause, Refusal
-from ...ir.dtype import DType
-from ...ir.region import Region, Section, plain
+from ...ir import DType, Region, Section
+from ...ir.region import plain
 from ...ir.sizes import cdiv, is_static, next_power_of_two
 from ...targets import Opcode, Target, emitted
 from .estimate import GemmEstimate

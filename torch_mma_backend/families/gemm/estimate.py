@@ -7,8 +7,7 @@ from itertools import starmap
 from ...analysis.problem import Cost, Estimate, Problem, Resources
 from ...analysis.work import Loop, Operand, SectionWork, Work
 from ...codegen.config import Config
-from ...ir.dtype import DType
-from ...ir.region import Scaling
+from ...ir import DType, Scaling
 from ...ir.sizes import cdiv
 from ...targets import Intrinsic, Opcode
 from ..timing import ProgramWork, matrix_rate, predict_grid

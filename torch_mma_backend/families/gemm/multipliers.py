@@ -11,9 +11,7 @@ from ...codegen.kernel_ir.nodes import Expr, Var, binary
 from ...codegen.lowering.frame import Frame
 from ...codegen.lowering.k_loop import KRange, k_loop, load_operand, load_scales
 from ...codegen.lowering.peepholes import e4m3_to_f32
-from ...ir.dtype import DType
-from ...ir.program import Program
-from ...ir.region import Product, Scaling, Section
+from ...ir import DType, Product, Program, Scaling, Section
 
 
 class Orders(NamedTuple):

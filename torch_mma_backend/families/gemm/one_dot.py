@@ -15,10 +15,9 @@ from ...codegen.kernel_ir import ops
 from ...codegen.kernel_ir.nodes import Expr, Type
 from ...codegen.lowering.emitter import Emitter
 from ...codegen.lowering.frame import Frame, make_span, split_columns
-from ...ir.indexing import Access, SubAxis, Term
-from ...ir.pairs import TwoTensors, whole_of
-from ...ir.program import Program, map_memory
-from ...ir.region import Section
+from ...ir import Access, Program, Section, SubAxis, Term, TwoTensors
+from ...ir.pairs import whole_of
+from ...ir.program import map_memory
 from ...ir.sizes import bounds, cdiv, normal
 
 HALF = SubAxis("h", 1, 2)

@@ -12,8 +12,8 @@ from ...analysis.problem import Problem
 from ...analysis.work import Work
 from ...codegen.config import Config, Loads, Scheduler
 from ...encodings.tiling import MIN_SIDE
-from ...ir.dtype import DType
-from ...ir.region import MICROSCALED, Scaling
+from ...ir import DType, Scaling
+from ...ir.region import MICROSCALED
 from ...ir.sizes import cdiv, next_power_of_two
 from ...targets import Intrinsic, Opcode, Target, emits_scaled, emitted, shared_load
 from ...targets.emission import WARP_GROUP

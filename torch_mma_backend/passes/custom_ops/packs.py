@@ -16,10 +16,8 @@ from torch.fx import Node
 from ...compat import lowering
 from ...compat.lowering import FloorDiv, Index, ModularIndexing
 from ...encodings.packing import Request, materialise
-from ...ir import codec
-from ...ir.encoding import Encoding, pack, unpack
-from ...ir.indexing import IndexMap
-from ...ir.program import Memory
+from ...ir import Encoding, IndexMap, Memory, codec
+from ...ir.encoding import pack, unpack
 from ...targets import lookup
 from ..graph.scope import Scope
 from .region import LIBRARY

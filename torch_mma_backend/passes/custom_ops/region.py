@@ -11,8 +11,7 @@ from torch.fx import Graph, Node
 
 from ...compat import lowering, shapes
 from ...compat.lowering import concatenate
-from ...ir import codec
-from ...ir.sizes import Size
+from ...ir import Size, codec
 from ...runtime.spec import Spec
 from ..graph.dataflow import Dataflow
 from ..graph.effects import Effects

@@ -10,12 +10,10 @@ from torch.fx import Node
 
 from ...analysis.ranges import Sizes, sizes_near
 from ...families.back_to_back.layout import chain_refusal, link_refusal
-from ...ir import guesses
+from ...ir import Access, Buffer, Builder, DType, Memory, Op, Region, Section, guesses
 from ...ir.chains import forwarding_problems, loaded, renamed
-from ...ir.dtype import DType
-from ...ir.indexing import Access, spread
-from ...ir.program import Builder, Memory, Op, loads
-from ...ir.region import Buffer, Region, Section
+from ...ir.indexing import spread
+from ...ir.program import loads
 from ...ir.sizes import normal, typical
 from ...ir.verify import verify_region
 from ...planning.payoffs import chain_pays, partners_pay

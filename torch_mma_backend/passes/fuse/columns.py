@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from ...ir.indexing import Access, IndexMap
+from ...ir import Access, IndexMap, Memory
 from ...ir.pairs import half_of, paired
-from ...ir.program import Memory
 from ...ir.sizes import is_static
 from ..graph.index_maps import piece_of, view_index_map
 from ..graph.nodes import fake

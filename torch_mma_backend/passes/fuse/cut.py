@@ -13,8 +13,8 @@ from torch.fx import Node
 
 from ...analysis.addressing import waste
 from ...analysis.problem import LAUNCH
-from ...ir import guesses
-from ...ir.sizes import Size, evaluate, prod, symbols_of, typical
+from ...ir import Size, guesses
+from ...ir.sizes import evaluate, prod, symbols_of, typical
 from ..graph.dataflow import needs_values
 from ..graph.destinations import fits_input, fits_slice
 from ..graph.nodes import BAND, fake, needs_memory, reachable

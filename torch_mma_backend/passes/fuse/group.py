@@ -14,11 +14,11 @@ from functools import reduce
 from torch.fx import Node
 
 from ...errors import Refusal
-from ...ir.indexing import Access, Dimension, IndexMap, broadcast_from, reshape
+from ...ir import Access, Builder, Combine, Dimension, IndexMap, Memory, Op, Reduction, Size, Store
+from ...ir.indexing import broadcast_from, reshape
 from ...ir.pairs import PAIR, halves
-from ...ir.program import Builder, Combine, Memory, Op, Reduction, needed
-from ...ir.region import Store
-from ...ir.sizes import Size, is_static, prod
+from ...ir.program import needed
+from ...ir.sizes import is_static, prod
 from ..custom_ops.packs import packed_store
 from ..graph.index_maps import piece_of, view_index_map
 from ..graph.nodes import aten_name, dtype_of, fake, our_name, tensor_arguments, tensor_leaves

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from ...errors import Cause, Refusal
-from ...ir.dtype import DType
-from ...ir.indexing import Access, IndexMap, broadcast_from, reshape, spread
-from ...ir.program import Builder, Combine, IndexedDim, Memory, Op, Reduction, number
-from ...ir.region import Statistic
-from ...ir.sizes import Size, bounds, prod, quotient
+from ...ir import Access, Builder, Combine, DType, IndexedDim, IndexMap, Memory, Op, Reduction, Size, Statistic
+from ...ir.indexing import broadcast_from, reshape, spread
+from ...ir.program import number
+from ...ir.sizes import bounds, prod, quotient
 from ..custom_ops.packs import packed_load
 from ..graph.index_maps import beneath, covers
 from ..graph.nodes import aten_name, dim_of, dtype_of, fake, known_dtype, our_name, tensor_arguments, tensor_leaves

@@ -11,10 +11,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from ...ir.dtype import DType
-from ...ir.indexing import Dimension, IndexMap, SubAxis, spread
-from ...ir.program import Builder, Combine, Op, Reduction
-from ...ir.sizes import Size, is_static
+from ...ir import Builder, Combine, Dimension, DType, IndexMap, Op, Reduction, Size, SubAxis
+from ...ir.indexing import spread
+from ...ir.sizes import is_static
 from ..graph.nodes import argument, aten_name, dtype_of, fake, known_dtype, op_name, our_name, positional
 from ..graph.scope import Scope
 from .translate import compute_type, position

@@ -13,11 +13,9 @@ from typing import Any
 from torch.fx import Node
 
 from ...errors import Cause, Refusal
+from ...ir import Access, Builder, DType, Groups, Memory, Op, Program, Region, Section
 from ...ir.chains import loaded
-from ...ir.dtype import DType
-from ...ir.indexing import Access
-from ...ir.program import Builder, Memory, Op, Program, needed
-from ...ir.region import Groups, Region, Section
+from ...ir.program import needed
 from ...ir.verify import verify_region
 from ..graph.effects import in_one_band
 from ..graph.nodes import CONVERT, positional

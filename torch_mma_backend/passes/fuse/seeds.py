@@ -8,14 +8,13 @@ from torch.fx import Node
 from ...analysis.accumulator import accumulator_dtype
 from ...analysis.work import bytes_read
 from ...errors import Cause, Refusal
-from ...ir import guesses
-from ...ir.dtype import DType
+from ...ir import Builder, DType, Memory, Op, Product, Program, Size, Term, guesses
 from ...ir.factoring import hoist_scales, reading_statistics
-from ...ir.indexing import Term, spread
+from ...ir.indexing import spread
 from ...ir.pairs import half_of
-from ...ir.program import Builder, Memory, Op, Program, axes_of, loads, map_memory, windowed
-from ...ir.region import Product, plain
-from ...ir.sizes import Size, cdiv, is_static
+from ...ir.program import axes_of, loads, map_memory, windowed
+from ...ir.region import plain
+from ...ir.sizes import cdiv, is_static
 from ...planning.payoffs import has_few_rows, parts_pay, prologue_refusal
 from ..graph.dequantised import Dequantised, dequantised
 from ..graph.destinations import pieces_of

@@ -13,10 +13,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...ir.dtype import DType
-from ...ir.indexing import Access, IndexMap
-from ...ir.operators import OPERATORS, Takes
-from ...ir.program import Builder, Memory, Op
+from ...ir import Access, Builder, DType, IndexMap, Memory, Op, Takes
+from ...ir.operators import OPERATORS
 from ..graph.nodes import argument, aten_name, dtype_of, fake, is_data_dependent, known_dtype, positional
 from ..graph.scope import Scope
 

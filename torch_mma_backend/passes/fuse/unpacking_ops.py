@@ -5,10 +5,8 @@ from collections.abc import Callable
 import torch
 from torch.fx import Node
 
-from ...ir.dtype import DType
+from ...ir import Access, Builder, DType, Memory, Op, Program, SubAxis
 from ...ir.index_expressions import divided, is_never_negative, lies_within
-from ...ir.indexing import Access, SubAxis
-from ...ir.program import Builder, Memory, Op, Program
 from ...ir.substitution import expression_of, floor_divide, position_of, remainder
 from ...ir.values import whole_range
 from ..graph.nodes import argument, aten_name, dtype_of, fake, positional

@@ -14,11 +14,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from ...ir.dtype import DType
-from ...ir.indexing import Access, IndexMap, broadcast_from
-from ...ir.program import Builder, IndexedDim, Memory
-from ...ir.region import Store
-from ...ir.sizes import Size, is_static, normal
+from ...ir import Access, Builder, DType, IndexedDim, IndexMap, Memory, Size, Store
+from ...ir.indexing import broadcast_from
+from ...ir.sizes import is_static, normal
 from ..graph.nodes import (
     are_equally_long,
     argument,

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from ...ir.indexing import Dimension, IndexMap
+from ...ir import Dimension, IndexMap, Size
 from ...ir.pairs import PAIR, has_pair
-from ...ir.sizes import Size, is_static
+from ...ir.sizes import is_static
 from ..graph.nodes import argument, aten_name, dim_of, fake
 
 

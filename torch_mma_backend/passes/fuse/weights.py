@@ -15,12 +15,12 @@ import torch
 from torch.fx import Node
 
 from ...errors import Cause, Refusal
-from ...ir.dtype import DType
+from ...ir import Access, Dimension, DType, IndexedDim, IndexMap, NoSubstitution, Op, Program, Size
 from ...ir.index_expressions import as_dimension, fitted, fixed, flat_index
-from ...ir.indexing import Access, Dimension, IndexMap, broadcast_from, reshape, spread
-from ...ir.program import IndexedDim, Op, Program, needed
-from ...ir.sizes import Size, bounds, prod, quotient
-from ...ir.substitution import NoSubstitution, expression_of, position_of, select, substitute
+from ...ir.indexing import broadcast_from, reshape, spread
+from ...ir.program import needed
+from ...ir.sizes import bounds, prod, quotient
+from ...ir.substitution import expression_of, position_of, select, substitute
 from ..graph.dequantised import Dequantised, elements, is_stored
 from ..graph.index_maps import covers, source_index_map
 from ..graph.nodes import (

@@ -9,17 +9,9 @@ from collections.abc import Set
 from torch.fx import Node
 
 from ...compat import shapes
+from ...compat.graph import fake
 from .effects import is_write_back
-from .nodes import (
-    ZERO_PADDED,
-    aten_name,
-    dtype_of,
-    fake,
-    is_data_dependent,
-    is_tagged_pointwise,
-    our_name,
-    tensor_leaves,
-)
+from .nodes import ZERO_PADDED, aten_name, dtype_of, is_data_dependent, is_tagged_pointwise, our_name, tensor_leaves
 from .scope import Scope
 from .views import beneath_views, lineage
 

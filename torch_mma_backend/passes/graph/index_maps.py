@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from ...ir.indexing import Dimension, IndexMap, SubAxis, broadcast_from, reshape
+from ...ir import Dimension, IndexMap, SubAxis
+from ...ir.indexing import broadcast_from, reshape
 from ...ir.sizes import prod
 from .nodes import argument, aten_name, fake, positional
 from .scope import Symbols

@@ -12,7 +12,7 @@ from ...compat import shapes
 from ...compat.graph import argument, constant_of, is_backward, namespace, op_name, values_of, written_as  # noqa: F401
 from ...compat.graph import fake as fake
 from ...compat.shapes import faking  # noqa: F401
-from ...ir.dtype import DType
+from ...ir import DType
 
 CONVERT = torch.ops.prims.convert_element_type.default
 READ_AS_BYTES = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)  # Triton and Inductor have no such types

@@ -9,12 +9,10 @@ import torch
 from torch.fx import Graph, Node
 
 from ...compat import shapes
+from ...ir import Access, Buffer, DType, IndexMap, Memory, Program, Region, Size, Statistic, Symbol
 from ...ir.chains import loaded
-from ...ir.dtype import DType
-from ...ir.indexing import Access, IndexMap
-from ...ir.program import Memory, Program, map_memory
-from ...ir.region import Buffer, Region, Statistic
-from ...ir.sizes import UNBOUNDED, Size, Symbol, is_static, normal
+from ...ir.program import map_memory
+from ...ir.sizes import UNBOUNDED, is_static, normal
 from ..settings import Settings
 from .dataflow import Dataflow
 from .effects import Effects

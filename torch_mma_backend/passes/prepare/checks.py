@@ -8,7 +8,7 @@ from torch.fx import Graph
 from ...compat import graph as ops
 from ...compat.shapes import faking, require, statically_known_true
 from ...errors import MmaError
-from ...ir.dtype import DType
+from ...ir import DType
 from ..graph.nodes import aten_name, dtype_of, fake
 from ..match import SCALED, operands
 

@@ -10,8 +10,8 @@ from ...analysis.work import bytes_read, traffic
 from ...compat import graph as ops
 from ...encodings.packing import Request, materialise, packing_pays
 from ...errors import Refusal
-from ...ir import codec
-from ...ir.program import Memory, loads
+from ...ir import Memory, codec
+from ...ir.program import loads
 from ..custom_ops.packs import HOLD, SET, UNSET, Tag
 from ..fuse.seeds import seed_of
 from ..fuse.translate import SOURCES

@@ -11,20 +11,9 @@ import torch
 from torch.fx import Graph, Node
 
 from ...compat import graph as ops
+from ...compat.graph import fake, is_backward, op_name, written_as
 from ..graph.edits import respell, widen
-from ..graph.nodes import (
-    CONVERT,
-    aten_name,
-    dtype_of,
-    fake,
-    is_16_bit,
-    is_backward,
-    is_tagged_pointwise,
-    op_name,
-    reachable,
-    tensor_arguments,
-    written_as,
-)
+from ..graph.nodes import CONVERT, aten_name, dtype_of, is_16_bit, is_tagged_pointwise, reachable, tensor_arguments
 from ..graph.views import viewed
 
 _EXACT = "clone", "where", "neg", "abs", "sign", "maximum", "minimum", "clamp_min", "clamp_max", "relu"

@@ -12,20 +12,11 @@ import torch
 from torch.fx import Graph, Node
 
 from ...compat import graph as ops
-from ...compat.graph import reads_values
+from ...compat.graph import fake, is_backward, reads_values, written_as
 from ..custom_ops.region import SNAPSHOT
 from ..graph.dequantised import Dequantised, dequantised, elements
 from ..graph.edits import call_beside
-from ..graph.nodes import (
-    CONVERT,
-    aten_name,
-    fake,
-    is_backward,
-    is_tagged_pointwise,
-    reachable,
-    tensor_arguments,
-    written_as,
-)
+from ..graph.nodes import CONVERT, aten_name, is_tagged_pointwise, reachable, tensor_arguments
 from ..graph.scope import Scope
 from ..graph.views import storage_owner, view_source, viewed
 from ..match import is_contraction, operands

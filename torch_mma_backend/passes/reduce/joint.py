@@ -7,24 +7,13 @@ from functools import cache, partial
 import torch
 from torch.fx import Graph, Node
 
+from ...compat.graph import argument, fake, is_backward
 from ...errors import Cause, Refusal
 from ...planning.payoffs import recomputing_pays
 from ...runtime.precision import Precision
 from ...strategies.vendor.bands import BAND_MULTIPLE
 from ..graph.edits import call_beside, respell, widen
-from ..graph.nodes import (
-    BAND,
-    RECOMPUTED,
-    argument,
-    aten_name,
-    dim_of,
-    fake,
-    is_16_bit,
-    is_asked_rounding,
-    is_backward,
-    reachable,
-    tensor_arguments,
-)
+from ..graph.nodes import BAND, RECOMPUTED, aten_name, dim_of, is_16_bit, is_asked_rounding, reachable, tensor_arguments
 from ..graph.scope import Symbols
 from ..graph.views import viewed
 from ..match import operands

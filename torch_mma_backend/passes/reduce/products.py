@@ -7,22 +7,14 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node
 
 from ...compat import shapes
-from ...ir import guesses
-from ...ir.indexing import IndexMap, spread
+from ...compat.graph import argument, fake, is_backward
+from ...ir import IndexMap, guesses
+from ...ir.indexing import spread
 from ...planning.payoffs import RUN, Scores, reducing_pays
 from ...targets import Target
 from ..fuse.translate import can_translate
 from ..graph.index_maps import view_index_map
-from ..graph.nodes import (
-    argument,
-    aten_name,
-    dim_of,
-    dtype_of,
-    fake,
-    is_backward,
-    is_tagged_pointwise,
-    tensor_arguments,
-)
+from ..graph.nodes import aten_name, dim_of, dtype_of, is_tagged_pointwise, tensor_arguments
 from ..graph.scope import Symbols
 from ..graph.views import viewed
 from ..match import operands

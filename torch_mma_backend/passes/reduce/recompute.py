@@ -19,23 +19,14 @@ from torch.fx import Graph, Node
 
 from ...compat import graph as ops
 from ...compat import shapes
+from ...compat.graph import argument, fake, is_backward
 from ...errors import Cause, Refusal
 from ...planning.payoffs import band_count, band_width
 from ..custom_ops.region import SNAPSHOT
 from ..graph.dataflow import Dataflow
 from ..graph.edits import call_beside
 from ..graph.effects import Effects
-from ..graph.nodes import (
-    BAND,
-    argument,
-    aten_name,
-    dtype_of,
-    fake,
-    is_backward,
-    is_data_dependent,
-    positional,
-    tensor_arguments,
-)
+from ..graph.nodes import BAND, aten_name, dtype_of, is_data_dependent, positional, tensor_arguments
 from ..graph.views import viewed
 from .editor import Bound, Editor, Slicer, descendants
 from .products import ReducedProduct, is_elementwise, reduced_dims

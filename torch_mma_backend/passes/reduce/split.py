@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ...compat.graph import argument, fake
 from ...errors import Cause, Refusal
 from ...planning.payoffs import RUN, run_length
 from ...strategies.top_k import LEAST_SCORES, MOST_RANKS
@@ -27,9 +28,7 @@ from ..custom_ops.runs import BELOW_MAXIMUM, REDUCE_RUNS, TOP_K
 from ..graph.dataflow import Dataflow
 from ..graph.nodes import (
     CONVERT,
-    argument,
     aten_name,
-    fake,
     is_asked_rounding,
     is_data_dependent,
     our_name,

@@ -11,10 +11,8 @@ import math
 from typing import Any
 
 from ...analysis.ranges import Limits
-from ...ir.indexing import Term
-from ...ir.program import Memory, Program, Reduction
-from ...ir.region import Region, Section
-from ...ir.sizes import Size, divisor, is_static
+from ...ir import Memory, Program, Reduction, Region, Section, Size, Term
+from ...ir.sizes import divisor, is_static
 
 _ALIGNMENT = 128  # elements; no load or layout can tell a larger multiple from this
 

@@ -13,9 +13,10 @@ from typing import Any
 
 from ...analysis.ranges import Limits
 from ...codegen.config import Scheduler
-from ...ir.program import Memory, Op, Program, axes_of, loads
-from ...ir.region import Region, Section, plain
-from ...ir.sizes import Size, is_static, typical
+from ...ir import Memory, Op, Program, Region, Section, Size
+from ...ir.program import axes_of, loads
+from ...ir.region import plain
+from ...ir.sizes import is_static, typical
 from ...strategies.schedule import Fused, Schedule
 from ...strategies.top_k import TopK
 

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from ...errors import MmaError
-from ...ir.dtype import DType
+from ...ir import DType
 from ...targets import Target
 from ..text import plain_table
 from .measure import Row

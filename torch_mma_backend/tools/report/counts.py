@@ -15,10 +15,9 @@ from ...codegen.steps import Allocate, KernelStep, LibraryCall, View
 from ...compat import dry_run, dynamo, inductor
 from ...compat.stand_in import GPU, Traced, device_properties, stand_in_gpu
 from ...errors import OptionError
-from ...ir import codec
-from ...ir.program import Memory, axes_of
-from ...ir.region import Buffer, Region
-from ...ir.sizes import Size, evaluate, symbols_of
+from ...ir import Buffer, Memory, Region, Size, codec
+from ...ir.program import axes_of
+from ...ir.sizes import evaluate, symbols_of
 from ...options import Options
 from ...passes.pipeline import Record
 from ...planning.plan import Variant

@@ -13,11 +13,10 @@ from ...analysis.problem import Cost, Resources
 from ...codegen.config import Config, Loads
 from ...codegen.steps import KernelStep, Launch, LibraryCall, StepRole
 from ...compat.compiler import MachineCode
-from ...ir import guesses
+from ...ir import Memory, Region, Size, guesses
 from ...ir.printing import format_region
-from ...ir.program import Memory, loads
-from ...ir.region import Region
-from ...ir.sizes import Size, describe, evaluate, normal, symbols_of, typical
+from ...ir.program import loads
+from ...ir.sizes import describe, evaluate, normal, symbols_of, typical
 from ...planning.plan import Plan, Removal, Variant
 from ...runtime.assembly import Assembly
 from ...runtime.check import Choice, choices, compile_and_check

@@ -8,7 +8,8 @@ import torch
 
 from ...analysis.intrinsic import select
 from ...encodings.tiling import lane_run
-from ...ir.encoding import Encoding, unpack
+from ...ir import Encoding
+from ...ir.encoding import unpack
 from .comparison import Comparison, Figure
 from .entry import Entry, packed_memories
 from .summary import Summary, SummaryRow, Table, distinct

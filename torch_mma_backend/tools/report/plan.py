@@ -13,11 +13,9 @@ from ...backend import read_options
 from ...compat import require_triton
 from ...encodings.packing import Request, materialise
 from ...errors import OptionError, Refusal, unknown
-from ...ir.dtype import DType
-from ...ir.indexing import Access, spread
-from ...ir.program import Builder, Memory, Op
-from ...ir.region import Buffer, Product, Region, Section, Store, Types
-from ...ir.sizes import UNBOUNDED, Size, Symbol, cdiv, is_static
+from ...ir import Access, Buffer, Builder, DType, Memory, Op, Product, Region, Section, Size, Store, Symbol, Types
+from ...ir.indexing import spread
+from ...ir.sizes import UNBOUNDED, cdiv, is_static
 from ...options import with_target
 from ...planning.coverage import claim
 from ...runtime.history import Finding

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...compat.dispatch import GroupsInFloat64, named_tensors
-from ...ir.dtype import DType
+from ...ir import DType
 from ...targets import TARGETS, Target
 from ..distance import random_signs
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...compat.cuda import miscounts_mxfp4_scales
-from ...ir.dtype import DType
+from ...ir import DType
 from .formats import FORMATS, e2m1_table, nibbles
 from .layers import EXPERTS, group_ends
 from .program import Draw, Function, NotOnTarget, Program, Recipe, in_float64
