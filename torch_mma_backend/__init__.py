@@ -19,30 +19,15 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-__all__ = [
-    "MmaError",
-    "OptionError",
-    "Report",
-    "compare",
-    "enable",
-    "explain",
-    "inductor_options",
-    "intrinsics",
-    "plan",
-    "warm_up",
-    "what_ran",
-]
-
+__all__ = ["MmaError", "OptionError", "Report", "compare", "explain", "intrinsics", "plan", "what_ran"]
+__all__ += ["enable", "inductor_options", "warm_up"]
 _HOMES = {
-    "Report": "tools.report.report",
+    **dict.fromkeys(["Report", "explain", "what_ran"], "tools.report.report"),
+    **dict.fromkeys(["enable", "inductor_options"], "hosting"),
     "compare": "tools.report.comparison",
-    "enable": "hosting",
-    "explain": "tools.report.report",
-    "inductor_options": "hosting",
     "intrinsics": "targets",
     "plan": "tools.report.plan",
     "warm_up": "runtime.warming",
-    "what_ran": "tools.report.report",
 }
 
 

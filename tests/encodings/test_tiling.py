@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.harness import reference
+from tests.harness.lanes import coordinates
 from torch_mma_backend.encodings.tiling import full_tiling, swizzled_tiling, weight_encoding
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.encoding import Encoding, pack, unpack
@@ -105,7 +106,7 @@ def test_each_lane_finds_its_weights_in_one_run():
             for first in range(0, n, intrinsic.n)
             for lane in range(layout.lanes // layout.replication)
             for step in range(0, k, intrinsic.k)
-            for row, column in layout.coordinates(lane)
+            for row, column in coordinates(layout, lane)
         ]
         assert pack(torch.arange(k * n).reshape(k, n), encoding).flatten().tolist() == wanted, intrinsic
         assert layout.per_lane * k // intrinsic.k * b.bytes in (16, 32)

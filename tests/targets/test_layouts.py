@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 from tests.harness import reference
+from tests.harness.lanes import coordinates
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.targets import TARGETS, Axis, LaneLayout, intrinsics
 
@@ -29,7 +30,7 @@ def held(bases, lane):
 
 
 def agrees(layout, bases):
-    return all(layout.coordinates(lane) == held(bases, lane) for lane in range(layout.lanes))
+    return all(coordinates(layout, lane) == held(bases, lane) for lane in range(layout.lanes))
 
 
 @pytest.mark.parametrize("arch", AMD_TARGETS)
@@ -66,7 +67,7 @@ def test_layouts_match_irees():
 def test_every_element_is_held_by_as_many_lanes_as_the_replication():
     layouts = {x for t in TARGETS.values() for i in t.arch.intrinsics if i.layouts for x in i.layouts}
     for layout in layouts:
-        counts = Counter(place for lane in range(layout.lanes) for place in layout.coordinates(lane))
+        counts = Counter(place for lane in range(layout.lanes) for place in coordinates(layout, lane))
         assert counts == dict.fromkeys(itertools.product(*map(range, layout.shape)), layout.replication)
 
 
@@ -74,14 +75,14 @@ def test_only_rdna3_replicates():
     rdna3, rdna4 = (intrinsics(target)[0].layouts for target in ("gfx1100", "gfx1201"))
     assert [layout.replication for layout in rdna3] == [2, 2, 1]
     assert [layout.replication for layout in rdna4] == [1, 1, 1]
-    assert rdna3.a.coordinates(3) == rdna3.a.coordinates(19) == [(3, k) for k in range(16)]
+    assert coordinates(rdna3.a, 3) == coordinates(rdna3.a, 19) == [(3, k) for k in range(16)]
 
 
 def test_tf32_and_f64_fragments_of_mma_sync():
     by_type = {i.a: i.layouts for i in intrinsics("sm_80")}
-    assert by_type[DType.TF32].a.coordinates(5) == [(1, 1), (1, 5), (9, 1), (9, 5)]
-    assert by_type[DType.TF32].b.coordinates(5) == [(1, 1), (5, 1)]
-    assert [layout.coordinates(6) for layout in by_type[DType.F64]] == [[(1, 2)], [(2, 1)], [(1, 4), (1, 5)]]
+    assert coordinates(by_type[DType.TF32].a, 5) == [(1, 1), (1, 5), (9, 1), (9, 5)]
+    assert coordinates(by_type[DType.TF32].b, 5) == [(1, 1), (5, 1)]
+    assert [coordinates(layout, 6) for layout in by_type[DType.F64]] == [[(1, 2)], [(2, 1)], [(1, 4), (1, 5)]]
 
 
 @pytest.mark.parametrize("strides", [(1, 8), (1, 0), (1, 32)])

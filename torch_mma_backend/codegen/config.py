@@ -157,9 +157,8 @@ class Config:
 
     def why(self, problem: Problem, cost: Cost, rivals: int) -> str:
         """Says, for the report, why this config is the best of `rivals` candidates."""
-        return (
-            f"{cost.programs} tiles for {problem.target.units} units, {cost.padding:.0%} padding, bound by {cost.bound}"
-        )
+        units = problem.target.units
+        return f"{cost.programs} tiles for {units} units, {cost.padding:.0%} padding, bound by {cost.bound}"
 
     @property
     def kind(self) -> str:

@@ -67,9 +67,8 @@ def stored_copy_of(x: Any) -> Any:
 
 def window_of(x: Any, strides: Index, start: sympy.Expr, length: sympy.Expr) -> Any:
     """Return a vector that views the storage of `x`, once that has these strides."""
-    storage, layout = ir.as_storage_and_layout(
-        ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(x), strides)
-    )
+    strided = ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(x), strides)
+    storage, layout = ir.as_storage_and_layout(strided)
     flat = ir.FixedLayout(layout.device, layout.dtype, _exprs([length]), _exprs([1]), layout.offset + start)
     return ir.TensorBox(ir.ReinterpretView(data=storage, layout=flat))
 

@@ -224,9 +224,8 @@ class Traced:
         for node, real in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=True):
             moves = isinstance(real, Tensor) and real.device.type == self._source and not _is_python_scalar(node)
             static = getattr(real, "_dynamo_static_input_type", None)
-            self._inputs.append(
-                _Input(node.meta["example_value"] if moves else real, moves, isinstance(real, Parameter), static)
-            )
+            example = node.meta["example_value"] if moves else real
+            self._inputs.append(_Input(example, moves, isinstance(real, Parameter), static))
 
     def on_meta(self, args: Sequence[Any]) -> list[Any]:
         """Return a call's arguments, with meta tensors for those that stand for the GPU's."""

@@ -68,9 +68,8 @@ def lower_joins(joins: Mapping[Node, Join]) -> None:
     """Replace each `cat` that has a piece in its slice. `rewrite` has put the regions' results among the pieces."""
     for node, join in joins.items():
         pieces = node.args[0] if isinstance(node.args[0], list | tuple) else [node.args[0]]
-        replace_node(
-            node, partial(_stand_in, node.graph, JOIN, (pieces, join.dim, join.order, join.placed, join.zeros))
-        )
+        arguments = (pieces, join.dim, join.order, join.placed, join.zeros)
+        replace_node(node, partial(_stand_in, node.graph, JOIN, arguments))
 
 
 def spell_out_dtype(graph: Graph) -> None:

@@ -223,9 +223,8 @@ def _convolution(blank: Contraction, scope: Scope) -> Contraction:
     else:
         channel, *offsets = spread("k", channels, *kernel)
     # A position moves by the stride, even where the window is smaller than that.
-    gaps = [
-        spread("_", step // size)[0] for size, step in zip(kernel, _per_spatial_dim(blank.node, "stride"), strict=True)
-    ]
+    windows = zip(kernel, _per_spatial_dim(blank.node, "stride"), strict=True)
+    gaps = [spread("_", step // size)[0] for size, step in windows]
     pixels = (position + gap + offset for position, gap, offset in zip(positions, gaps, offsets, strict=True))
     (column,), bias = spread("n", n), operands(blank.node)[2]
     return _placed(
@@ -295,9 +294,8 @@ def _of_groups(scales: _Scales, found: Contraction, scope: Scope) -> Placed:
     shape = tuple(prod(subaxis.extent for subaxis in dimension) for dimension in index_map)
     is_plain = fake(scales.node).dtype == torch.float32 and scales.recipe in (None, _LINE) and not scales.outer
     if not is_plain or found.types.lhs is DType.E2M1 or scope.shape(scales.node) != shape:
-        raise Refusal(
-            Cause.TYPES, "in a grouped product we take fp8, with a float32 scale for each row and each column"
-        )
+        reason = "in a grouped product we take fp8, with a float32 scale for each row and each column"
+        raise Refusal(Cause.TYPES, reason)
     return Placed(scales.node, index_map)
 
 
@@ -345,9 +343,8 @@ def _block(scales: _Scales, k: int, scope: Scope) -> Memory:
         if (each_line or blocked) and depth in (steps, padded_steps):
             index_map = (SubAxis("k", _BLOCK, steps),), (SubAxis(scales.axis, 1 if each_line else _BLOCK, lines),)
             return scope.memory(scales.node, index_map if k_first else index_map[::-1])
-    raise Refusal(
-        Cause.SIZES, f"the shape of its scales, {list(shape)}, is not provably that of a tensor's, a line's or blocks'"
-    )
+    reason = f"the shape of its scales, {list(shape)}, is not provably that of a tensor's, a line's or blocks'"
+    raise Refusal(Cause.SIZES, reason)
 
 
 def _mx(scales: _Scales, k: int, scaling: Scaling, scope: Scope) -> Memory:
@@ -373,9 +370,8 @@ def _mx(scales: _Scales, k: int, scaling: Scaling, scope: Scope) -> Memory:
     dense = tuple(prod(scope.shape(scales.node)[i + 1 :]) for i in range(fake(scales.node).dim()))
     placed = zip(scope.shape(scales.node), scope.strides(scales.node), dense, strict=True)
     if any(size != 1 and stride != wanted for size, stride, wanted in placed) or count not in counts:
-        raise Refusal(
-            Cause.LAYOUT, f"its MX scales are not provably one contiguous run of {width} for each padded line"
-        )
+        reason = f"its MX scales are not provably one contiguous run of {width} for each padded line"
+        raise Refusal(Cause.LAYOUT, reason)
     if scales.swizzled:
         subaxes: Dimension = (
             SubAxis(scales.axis, 128, tiles), SubAxis("k", 4 * block, width // 4),

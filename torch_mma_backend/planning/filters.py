@@ -110,9 +110,8 @@ def _fills_lanes(setting: Setting, kernel: GemmEstimate) -> bool:
 def _reads_whole_lines(setting: Setting, kernel: GemmEstimate) -> bool:
     work = setting.work
     codes = [rhs for loop in work.loops for rhs in loop.rhs if rhs.k_contiguous and 0 < rhs.bytes < work.operand_bytes]
-    return work.m > 32 or all(
-        rhs.bytes * kernel.config.tile[2] >= 128 and kernel.config.warps <= WARP_GROUP for rhs in codes
-    )
+    has_few_warps = kernel.config.warps <= WARP_GROUP
+    return work.m > 32 or all(rhs.bytes * kernel.config.tile[2] >= 128 and has_few_warps for rhs in codes)
 
 
 def _keeps_fragments_apart(setting: Setting, kernel: GemmEstimate) -> bool:

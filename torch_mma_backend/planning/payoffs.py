@@ -61,9 +61,8 @@ def prologue_refusal(
     def loaded(memory: Memory, size: int) -> float:
         """Bytes for each element. A gather can't bring in more than its table, such as the groups' scales."""
         wanted = size * share(memory, axes) * waste(memory, size, axes)
-        return (
-            min(wanted, size * memory.span / max(elements, 1)) if memory.gather and is_static(memory.span) else wanted
-        )
+        has_table = memory.gather and is_static(memory.span)
+        return min(wanted, size * memory.span / max(elements, 1)) if has_table else wanted
 
     read = sum(loaded(memory, op.dtype.bytes) for op, memory in loads(program))
     useful = min(bytes_read(program, axes), read)

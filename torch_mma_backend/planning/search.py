@@ -118,9 +118,8 @@ def _variant(problem: Problem) -> Variant:
         # A call that those can't take is misaligned, so its loads are narrow and each needs a register.
         unaligned = rank(replace(problem, aligned=False))[0][0].schedule
     reason = best.why(problem, ranked[0].estimate.cost, len(ranked))
-    return Variant(
-        problem.limits, problem.sizes, best, alternatives, unaligned, reason, problem.narrow.axis, tuple(removals)
-    )
+    axis = problem.narrow.axis
+    return Variant(problem.limits, problem.sizes, best, alternatives, unaligned, reason, axis, tuple(removals))
 
 
 def _alternatives(ranked: list[Candidate]) -> tuple[Schedule, ...]:

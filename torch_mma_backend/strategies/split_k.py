@@ -94,9 +94,8 @@ def _split(region: Region, splits: int) -> tuple[Region, Region, Buffer]:
         return whole(workspace, extents, columns[i, accumulator])
 
     def summing(partials: Memory) -> StandIn:
-        return lambda builder: builder.add(
-            Op("partials", dtype, memory=partials, reduction=Reduction(Combine.SUM, "s", splits))
-        )
+        total = Op("partials", dtype, memory=partials, reduction=Reduction(Combine.SUM, "s", splits))
+        return lambda builder: builder.add(total)
 
     writing = []
     reading = []

@@ -81,9 +81,8 @@ def _shared_steps(problem: Problem, sweeps: int, dependent_launch: bool) -> tupl
     rows = {"b": region.batch, "m": lines, "n": sweeps * top_k.width}
     load = Op("load", keys.dtype, memory=whole(Buffer.dense(keys.name, keys.dtype, *rows.values()), rows))
     merged = (replace(op, args=(0,), reduction=replace(top_k, axis="n")) for op in tops)
-    stores = (
-        Store(i, store.memory.renamed({other: "m", top_k.axis: "n"})) for i, store in enumerate(section.stores, 1)
-    )
+    axes = {other: "m", top_k.axis: "n"}
+    stores = (Store(i, store.memory.renamed(axes)) for i, store in enumerate(section.stores, 1))
     merging = Section(rows["n"], (), (load, *merged), tuple(stores))
     second = Region(region.batch, lines, region.types, (merging,), (keys,), region.outputs)
     # Its keys are few beside the scores, so its time is that of a launch.

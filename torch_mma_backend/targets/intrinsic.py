@@ -1,6 +1,5 @@
 """The record of one matrix instruction, and which lane of a subgroup holds which element of its operands."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -25,9 +24,6 @@ class Axis(NamedTuple):
     @property
     def size(self) -> int:
         return self.outer * self.thread * self.element
-
-    def place(self, lane: int) -> int:
-        return lane // self.stride % self.thread if self.stride else 0
 
 
 @dataclass(frozen=True)
@@ -82,17 +78,6 @@ class LaneLayout:
     def replication(self) -> int:
         """Return how many lanes hold each element."""
         return self.lanes // math.prod(self.thread)
-
-    def coordinates(self, lane: int) -> list[tuple[int, ...]]:
-        """Return what `lane` holds, in row-major order of the outer indices and then the element indices."""
-        return [
-            tuple(
-                (o * axis.thread + axis.place(lane)) * axis.element + e
-                for axis, o, e in zip(self.axes, outer, element, strict=True)
-            )
-            for outer in itertools.product(*map(range, self.outer))
-            for element in itertools.product(*map(range, self.element))
-        ]
 
     def transposed(self) -> "LaneLayout":
         *blocks, rows, columns = self.axes

@@ -116,9 +116,8 @@ class CutCost:
         for kernel in kernels:
             reads = (read for read in kernel.reads.items() if not self._is_free(read[0], kernel.stage))
             theirs += sum(self.bytes[node] * share for node, share in reads)
-        moved, sectors = (
-            theirs + sum(sizes[tensor] for tensor in (*written, *loaded)) for sizes in (self.bytes, self.sectors)
-        )
+        touched = (*written, *loaded)
+        moved, sectors = (theirs + sum(sizes[tensor] for tensor in touched) for sizes in (self.bytes, self.sectors))
         launches = len(kernels) + len(forced)
         return CutTraffic(launches, moved, launches * LAUNCH + sectors / self.target.bandwidth)
 
@@ -215,9 +214,8 @@ def choose_cut(group: FusionGroup) -> Cut:
     else:
         # The kernels that prepare a band's side inputs serve all the other bands too.
         most = math.inf if BAND in group.anchor.meta else before.launches
-        best = min(
-            (cut for cut, its in counted.items() if its.launches <= most and its.bytes <= before.bytes), key=rank
-        )
+        no_worse = (cut for cut, its in counted.items() if its.launches <= most and its.bytes <= before.bytes)
+        best = min(no_worse, key=rank)
     return Cut(cost.kept(best), list(best), counted[best].seconds < before.seconds or bool(special))
 
 

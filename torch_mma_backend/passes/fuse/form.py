@@ -100,9 +100,8 @@ def _decide(node: Node, fuser: Fuser) -> Claimed | Refused:
         return Claimed(fused, "it is part of a product that is never stored, which both passes compute alike")
     wide_bias = any(root.target is torch.ops.aten.addmm.dtype for root in fused.roots)
     options, joins_loops = fuser.scope.settings.options, _joins_loops(fused, fuser.scope)
-    verdict = claim(
-        fused.region, fused.first.target, options, fused=fused.saves, wide_bias=wide_bias, joins_loops=joins_loops
-    )
+    target = fused.first.target
+    verdict = claim(fused.region, target, options, fused=fused.saves, wide_bias=wide_bias, joins_loops=joins_loops)
     if not isinstance(verdict, Refusal):
         return Claimed(fused, verdict)
     notes = fused.notes

@@ -328,9 +328,8 @@ class FusionGroup:
         loaded = (op.memory for i in needed(self.builder.ops, reads) if (op := self.builder.ops[i]).kind == "load")
         side_inputs = tuple(self.scope.tensors[memory.tensor] for memory in loaded if memory and memory.tensor)
         self._needs += outside
-        return Member(
-            tuple(made), tuple(value.member for value in inside), side_inputs, tuple(map(name_of, (*computed, named)))
-        )
+        operators = tuple(map(name_of, (*computed, named)))
+        return Member(tuple(made), tuple(value.member for value in inside), side_inputs, operators)
 
     def _tile_loads(self, results: list[int]) -> int:
         live = needed(self.builder.ops, [*results, *(op for value in self.values.values() for op in value.ops)])

@@ -194,8 +194,7 @@ def _reading(reader: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], nodes:
     totals = (
         Statistic((Op("load", b.dtype, memory=_matrix(b, "k")),), Reduction(Combine.SUM, "k", b.shape[1])) for b in sums
     )
-    region = replace(
-        region, sections=tuple(map(scaled, region.sections)), inputs=(*buffers, *kept), statistics=tuple(totals)
-    )
+    rescaled = tuple(map(scaled, region.sections))
+    region = replace(region, sections=rescaled, inputs=(*buffers, *kept), statistics=tuple(totals))
     operators = tuple(dict.fromkeys((*norm.operators, *reader.operators)))
     return replace(reader, region=verify_region(region), inputs=[*nodes, *kept.values()], operators=operators)

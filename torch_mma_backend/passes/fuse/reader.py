@@ -96,9 +96,8 @@ class Reader:
             return self.builder.add(Op("scalar", dtype, memory=Memory(scope.name(node, by_value=True), Access())))
         if tensor.device != device:
             raise Refusal(Cause.STRUCTURE, f"it is on {tensor.device}")
-        return self.builder.add(
-            Op("load", dtype, memory=packed_load(node, index_map, scope) or scope.memory(node, index_map))
-        )
+        access = packed_load(node, index_map, scope) or scope.memory(node, index_map)
+        return self.builder.add(Op("load", dtype, memory=access))
 
     def _read(self, node: Node, index_map: IndexMap, limit: int) -> int:
         if not self._may_compute(base_of(node)):

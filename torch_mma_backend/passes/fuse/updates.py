@@ -17,19 +17,8 @@ from torch.fx import Node
 from ...ir import Access, Builder, DType, IndexedDim, IndexMap, Memory, Size, Store
 from ...ir.indexing import broadcast_from
 from ...ir.sizes import is_static, normal
-from ..graph.nodes import (
-    are_equally_long,
-    argument,
-    aten_name,
-    dtype_of,
-    fake,
-    is_data_dependent,
-    is_input,
-    known_dtype,
-    op_name,
-    positional,
-    written_as,
-)
+from ..graph import nodes
+from ..graph.nodes import argument, aten_name, dtype_of, fake, is_data_dependent, op_name, positional
 from ..graph.scope import Scope
 from ..graph.views import RESHAPES, SCATTERS, base_of, is_same_view, scattered_view, share_storage, viewed
 
@@ -67,26 +56,26 @@ def update_at(node: Node, anchor: Node, scope: Scope) -> Update | None:
         return _unsorting(node)
     if name not in (*_PUTS, *SCATTERS, "copy") or argument(node, "accumulate"):
         return None
-    nodes = [node]
-    while outer := _written_back(nodes[-1], scope):
-        nodes.append(outer)
-    if aten_name(nodes[-1]) == "copy":
+    path = [node]
+    while outer := _written_back(path[-1], scope):
+        path.append(outer)
+    if aten_name(path[-1]) == "copy":
         return None
-    overwritten, value = _root(nodes), node.args[2 if name in _PUTS else 1]
-    destination = _destination(nodes, overwritten)
-    if destination is None or not isinstance(value, Node) or not _is_plain(overwritten, nodes[-1], scope):
+    overwritten, value = _root(path), node.args[2 if name in _PUTS else 1]
+    destination = _destination(path, overwritten)
+    if destination is None or not isinstance(value, Node) or not _is_plain(overwritten, path[-1], scope):
         return None
     indices = tuple(positional(node)[1]) if name in _PUTS else ()
     if indices and scope.settings.deterministic:
         return None  # eager then orders the writes to a repeated index
     if not indices and not _is_whole_already(overwritten, scope):
         return None  # Inductor would compute both in one loop, as it does for the gradient of a slice
-    if is_input(origin := scope.effects.origin(overwritten)) and origin is not overwritten:
+    if nodes.is_input(origin := scope.effects.origin(overwritten)) and origin is not overwritten:
         return None  # Inductor would not see that the view's new value is in the input already, and copy it there
-    if not scope.effects.may_overwrite(overwritten, anchor, set(nodes)):
+    if not scope.effects.may_overwrite(overwritten, anchor, set(path)):
         return None
-    wraps = written_as(node) != "index_copy"  # which takes no negative index
-    update = Update(tuple(nodes), value, destination, overwritten, indices, wraps)
+    wraps = nodes.written_as(node) != "index_copy"  # which takes no negative index
+    update = Update(tuple(path), value, destination, overwritten, indices, wraps)
     return update if _can_index(update, scope) else None
 
 
@@ -102,7 +91,7 @@ def store_of(
     index_map = (((),) * len(sizes) + ((),) * rank + index_map)[-(len(sizes) - len(indexed) + rank) :]
     plain = [stride for dim, stride in enumerate(strides) if dim not in indexed]
     access = Access.of(index_map[:first] + index_map[first + rank :], plain, offset)
-    value = builder.cast(value, known_dtype(update.result))
+    value = builder.cast(value, nodes.known_dtype(update.result))
     name = scope.name(update.result)
     if not indexed:
         return Store(value, Memory(name, access))
@@ -173,17 +162,17 @@ def _written_back(node: Node, scope: Scope) -> Node | None:
     return user if source and aten_name(user) in RESHAPES and scope.shape(user) == scope.shape(source) else None
 
 
-def _root(nodes: Sequence[Node]) -> Node:
+def _root(path: Sequence[Node]) -> Node:
     """Return the tensor of which the last node is the new value."""
-    is_reshape = aten_name(nodes[-1]) in RESHAPES
-    updated = positional(nodes[-2 if is_reshape else -1])[0]
+    is_reshape = aten_name(path[-1]) in RESHAPES
+    updated = positional(path[-2 if is_reshape else -1])[0]
     return (viewed(updated) if is_reshape else None) or updated
 
 
-def _destination(nodes: Sequence[Node], root: Node) -> Any:
+def _destination(path: Sequence[Node], root: Node) -> Any:
     """Return the view of `root` that is written. None unless each node leaves the rest of its own view as it is."""
     view = fake(root)
-    for node in reversed(nodes):
+    for node in reversed(path):
         updated = positional(node)[0]
         if any(map(is_data_dependent, node.all_input_nodes)):
             return None
@@ -214,7 +203,7 @@ def _unsorting(node: Node) -> Update | None:
     if not isinstance(value, Node) or not isinstance(indices, list | tuple) or len(indices) != 1:
         return None
     order = _inverted(indices[0]) if isinstance(indices[0], Node) else None
-    if order is None or not are_equally_long(order, value):
+    if order is None or not nodes.are_equally_long(order, value):
         return None
     return Update((node,), value, fake(node), None, (order,))
 
@@ -231,7 +220,7 @@ def _inverted(inverse: Node) -> Node | None:
             return None
     if not isinstance(order, Node) or _sorted_by(order) is None or fake(inverse).dim() != 1:
         return None
-    return order if are_equally_long(order, inverse) else None
+    return order if nodes.are_equally_long(order, inverse) else None
 
 
 def _sorted_by(node: Node) -> Node | None:

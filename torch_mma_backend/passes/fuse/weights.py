@@ -21,21 +21,10 @@ from ...ir.indexing import broadcast_from, reshape, spread
 from ...ir.program import needed
 from ...ir.sizes import bounds, prod, quotient
 from ...ir.substitution import expression_of, position_of, select, substitute
+from ..graph import nodes
 from ..graph.dequantised import Dequantised, elements, is_stored
 from ..graph.index_maps import covers, source_index_map
-from ..graph.nodes import (
-    READ_AS_BYTES,
-    argument,
-    aten_name,
-    constant_of,
-    dim_of,
-    dtype_of,
-    fake,
-    op_name,
-    our_name,
-    positional,
-    values_of,
-)
+from ..graph.nodes import argument, aten_name, constant_of, dtype_of, fake, op_name, positional, values_of
 from ..graph.views import RESHAPES, base_of, viewed
 from .reader import Reader
 from .translate import SOURCES, Translation, can_translate
@@ -97,14 +86,13 @@ class WeightReader:
         if (known := self._constant(node, index_map)) is not None:
             return known
         is_constant = base is not node and _constant_values(base) is not None
-        if (is_stored(base, self.scope) and not is_constant) or our_name(node) in ("hold", "unset_encoding"):
+        if (is_stored(base, self.scope) and not is_constant) or nodes.our_name(node) in ("hold", "unset_encoding"):
             return self._load(node, index_map)
         if source := viewed(node):
             return self._view(node, source, index_map)
         if not self.scope.effects.may_move(node, self.reader.anchor) and name not in SOURCES:
-            raise Refusal(
-                Cause.STRUCTURE, "a write or a change of stream lies between the dequantisation and the product"
-            )
+            reason = "a write or a change of stream lies between the dequantisation and the product"
+            raise Refusal(Cause.STRUCTURE, reason)
         self.computed.append(node)
         if node.target is torch.ops.aten.view.dtype:
             return self._bits(node, index_map)
@@ -121,7 +109,7 @@ class WeightReader:
         return Translation(node, self.scope, self.builder, read).result(index_map)
 
     def _load(self, node: Node, index_map: IndexMap) -> int:
-        if fake(node).dtype in READ_AS_BYTES and fake(node).device == fake(self.reader.anchor).device:
+        if fake(node).dtype in nodes.READ_AS_BYTES and fake(node).device == fake(self.reader.anchor).device:
             return self.builder.add(Op("load", DType.U8, memory=self.scope.memory(node, index_map)))
         try:
             return self.reader.load(node, index_map)
@@ -242,7 +230,7 @@ class WeightReader:
         return halves
 
     def _cat(self, node: Node, index_map: IndexMap) -> int:
-        pieces, dim = positional(node)[0], dim_of(node)
+        pieces, dim = positional(node)[0], nodes.dim_of(node)
         is_even = len({(self.scope.shape(piece), fake(piece).dtype) for piece in pieces}) == 1
         which, within = self._cut(index_map[dim], len(pieces), self.scope.shape(pieces[0])[dim] if is_even else None)
         return self._choice(which, len(pieces), lambda i: self._read(pieces[i], _with(index_map, dim, within)))
@@ -283,7 +271,7 @@ class WeightReader:
     def _bits(self, node: Node, index_map: IndexMap) -> int:
         """Read a `view(dtype)`. A narrower element is a part of a wider one, with the low part first."""
         source = positional(node)[0]
-        old, new = (DType.U8 if fake(side).dtype in READ_AS_BYTES else dtype_of(side) for side in (source, node))
+        old, new = (DType.U8 if fake(side).dtype in nodes.READ_AS_BYTES else dtype_of(side) for side in (source, node))
         target = self.scope.settings.targets[fake(self.reader.anchor).device]
         if old is None or new is None or DType.BOOL in (old, new) or (new.is_fp8 and not target.arch.converts(new)):
             raise _unknown(node)

@@ -17,20 +17,10 @@ from torch.fx import Node
 
 from ...compat import graph as ops
 from ...compat.graph import reads_values
+from . import views
 from .dataflow import Dataflow
 from .nodes import BAND, aten_name, fake, is_data_dependent, is_input, our_name, positional, reachable, tensor_leaves
-from .views import (
-    RESHAPES,
-    SCATTERS,
-    alias_source,
-    is_same_view,
-    lineage,
-    permutation,
-    scattered_view,
-    share_storage,
-    view_source,
-    viewed,
-)
+from .views import alias_source, is_same_view, lineage, permutation, share_storage, view_source, viewed
 
 # A search for what a node depends on gives up after this many, which keeps the passes linear.
 _SEARCH_LIMIT = 256
@@ -319,7 +309,7 @@ def _is_rearranged(version: Node, owner: Node) -> bool:
         if aten_name(node) == "permute":
             order = [permutation(node)[dim] for dim in order] if order else permutation(node)
             order = [] if order == sorted(order) else order
-        elif view_source(node) and not ops.writes_memory(node) and (order or aten_name(node) not in RESHAPES):
+        elif view_source(node) and not ops.writes_memory(node) and (order or aten_name(node) not in views.RESHAPES):
             return True
         node = source
     return bool(order)
@@ -335,8 +325,8 @@ def _stays_put(operand: Node, update: Node) -> bool:
     while not view_source(operand) and (source := alias_source(operand)):
         operand = source
     destination = fake(update.all_input_nodes[0])
-    if aten_name(update) not in SCATTERS or any(map(is_data_dependent, update.all_input_nodes)):
+    if aten_name(update) not in views.SCATTERS or any(map(is_data_dependent, update.all_input_nodes)):
         return False
     return share_storage(fake(operand), destination) and is_same_view(
-        fake(operand), scattered_view(update, destination)
+        fake(operand), views.scattered_view(update, destination)
     )

@@ -72,9 +72,8 @@ def _weights(graph: Graph, settings: Settings, *, everything: bool) -> set[Node]
     """Return the parameters, with their views and casts, or with `everything` that is made of parameters alone."""
     inputs = graph.find_nodes(op="placeholder")
     found = {node for node in inputs if ops.input_index(node) in ((None,) if settings.freezing else settings.weights)}
-    found -= {
-        node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default) if settings.freezing
-    }
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    found -= {node.args[0] for node in writes if settings.freezing}
     for node in graph.nodes:
         tensors = [source for source in node.all_input_nodes if not isinstance(fake(source), torch.SymInt)]
         follows = everything or viewed(node) or aten_name(node) in ("convert_element_type", "clone")
@@ -157,9 +156,8 @@ class _Packer:
         rows, columns = (tensor.shape[dim] for dim in order)
         if not tensor.is_contiguous() or grain not in (1, 2) or (rows * grain, columns) != (self.found.k, self.found.n):
             return None
-        matrix = self._round_trip(
-            self._call(aten.permute.default, leaf, order), "weight", rows, columns, after, 8 // grain
-        )
+        permuted = self._call(aten.permute.default, leaf, order)
+        matrix = self._round_trip(permuted, "weight", rows, columns, after, 8 // grain)
         return self._call(aten.permute.default, matrix, order)
 
     def pack_weight(self, weight: Node, other: Node, packable: bool) -> None:

@@ -76,9 +76,8 @@ def _scores(node: Node, batch_invariant: bool) -> Scores | None:
     batch = shapes.expected(fake(node).shape[0], 1) if fake(node).dim() == 3 else 1
     k = shapes.expected(fake(lhs).shape[-1], 1)
     operand, result = dtype_of(lhs), dtype_of(node)
-    return (
-        Scores(guesses.LARGE if batch_invariant else batch * m, n, k, operand, result) if operand and result else None
-    )
+    rows = guesses.LARGE if batch_invariant else batch * m
+    return Scores(rows, n, k, operand, result) if operand and result else None
 
 
 def _follow(

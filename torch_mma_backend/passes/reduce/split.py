@@ -26,15 +26,7 @@ from ...planning.payoffs import RUN, run_length
 from ...strategies.top_k import LEAST_SCORES, MOST_RANKS
 from ..custom_ops.runs import BELOW_MAXIMUM, REDUCE_RUNS, TOP_K
 from ..graph.dataflow import Dataflow
-from ..graph.nodes import (
-    CONVERT,
-    aten_name,
-    is_asked_rounding,
-    is_data_dependent,
-    our_name,
-    positional,
-    tensor_arguments,
-)
+from ..graph.nodes import CONVERT, aten_name, is_asked_rounding, is_data_dependent, our_name, tensor_arguments
 from ..graph.scope import Symbols
 from ..graph.views import viewed
 from ..settings import Settings
@@ -96,7 +88,7 @@ class _Splitter:
 
     def split(self, sink: Node) -> None:
         name = aten_name(sink)
-        x = positional(sink)[0]
+        x = sink.all_input_nodes[0]
         edit = self.edit
         if x not in self.reduced.members or any(other in self.reduced.members for other in tensor_arguments(sink)[1:]):
             raise Refusal(Cause.STRUCTURE, "it supplies the indices of its own reduction")

@@ -31,19 +31,8 @@ Sampler = Callable[[Sequence[Call]], list[float]]  # gives samples of one call's
 _MOST_COPIES = 128
 _COPY_BYTES = 2**30
 _ERROR_FACTOR = 2  # times eager's own distance from float64
-_SHOWN = (
-    "intrinsic",
-    "kind",
-    "tile",
-    "split_k",
-    "tma",
-    "load_bytes",
-    "registers",
-    "spills",
-    "occupancy",
-    "waves",
-    "padding",
-)
+_CHOICES = ("intrinsic", "kind", "tile", "split_k", "tma")
+_FIGURES = ("load_bytes", "registers", "spills", "occupancy", "waves", "padding")
 
 
 @dataclass(frozen=True)
@@ -82,7 +71,7 @@ class Bench:
         kernels = {kernel["source"]: kernel for entry in entries for kernel in entry["kernels"]}
         return {
             "times_us": {},
-            "kernels": [{key: kernel[key] for key in _SHOWN} for kernel in kernels.values()],
+            "kernels": [{key: kernel[key] for key in _CHOICES + _FIGURES} for kernel in kernels.values()],
             "left": [entry["reason"] for entry in entries if not entry["claimed"]],
         }
 

@@ -234,9 +234,8 @@ def _compile(graph: Traced, target: Target, patches: dict[str, Any], options: Op
 
 def _standing_in(target: Target) -> AbstractContextManager[None]:
     capability = int(target.name.removeprefix("sm_")) if target.arch.vendor == "nvidia" else _AMD_AS
-    return stand_in_gpu(
-        device_properties(target.chip, capability, target.units, target.l2_bytes, target.arch.shared_bytes)
-    )
+    properties = device_properties(target.chip, capability, target.units, target.l2_bytes, target.arch.shared_bytes)
+    return stand_in_gpu(properties)
 
 
 def _needing_gradients(values: Sequence[Any]) -> list[torch.Tensor]:

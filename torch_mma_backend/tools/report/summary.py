@@ -117,9 +117,8 @@ class Summary:
         rows = []
         for group in grouped(self._claimed, lambda entry: (names[id(entry)], _what_is_fused(entry))):
             launches, moved = map(_total, zip(*map(_saved, group), strict=True))
-            rows.append(
-                SummaryRow(len(group), _where(group), _what_is_fused(group[0]), self._share(group), launches, moved)
-            )
+            fused = _what_is_fused(group[0])
+            rows.append(SummaryRow(len(group), _where(group), fused, self._share(group), launches, moved))
         return _shortened(rows, "more kinds of layer")
 
     @cached_property
@@ -243,9 +242,8 @@ def _shortened(rows: list[SummaryRow], noun: str) -> list[SummaryRow]:
     if len(rows) <= _MOST_ROWS:
         return rows
     rest = rows[_MOST_ROWS - 1 :]
-    count, *figures = (
-        _total(getattr(row, name) for row in rest) for name in ("count", "share", "launches_saved", "bytes_saved")
-    )
+    columns = ("count", "share", "launches_saved", "bytes_saved")
+    count, *figures = (_total(getattr(row, name) for row in rest) for name in columns)
     return [*rows[: _MOST_ROWS - 1], SummaryRow(count, f"{len(rest)} {noun}", "see below", *figures)]
 
 

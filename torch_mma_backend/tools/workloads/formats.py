@@ -91,9 +91,8 @@ def _draw_nf4(draw: Draw, n: int, k: int, group: int) -> Tensors:
 
 
 def _nvfp4(packed: Tensor, scales: Tensor, outer: Tensor, table: Tensor) -> Tensor:
-    return (
-        table[nibbles(packed).flatten(-2).long()].view(*scales.shape, -1) * (scales.to(outer.dtype) * outer)[..., None]
-    )
+    factors = scales.to(outer.dtype) * outer
+    return table[nibbles(packed).flatten(-2).long()].view(*scales.shape, -1) * factors[..., None]
 
 
 def _draw_nvfp4(draw: Draw, n: int, k: int, group: int) -> Tensors:
