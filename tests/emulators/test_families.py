@@ -80,7 +80,7 @@ FAMILIES = {
     "dependent launch": Family(
         "split-k.decode",
         has("griddepcontrol"),
-        first(lambda schedule: schedule.config.dependent_launch),
+        first(lambda schedule: any(config.dependent_launch for config in schedule.configs)),
         4096,
         ("sm_90",),
     ),

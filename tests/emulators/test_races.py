@@ -89,7 +89,7 @@ def test_two_programs_on_one_tile_are_found():
 
 def test_a_read_of_a_workspace_that_nobody_wrote_is_found():
     def split(schedules):
-        return [schedule for schedule in schedules if schedule.config.split_k > 1][:1]
+        return [schedule for schedule in schedules if schedule.strategy == "split K"][:1]
 
     with without_calls("tl.store"):
         found = find_races(F.linear, normal((16, 8192), (32, 8192)), ["sm_90"], split)
