@@ -27,14 +27,14 @@ def test_one_graph_serves_every_row_count(target):
     assert len(tiles) >= 3
 
 
-@pytest.mark.parametrize(("bounds", "narrow", "ranges"), [({}, "n", range(3, 7)), ({"min": 2, "max": 16}, "m", [1])])
+@pytest.mark.parametrize(("bounds", "narrow", "ranges"), [({}, "n", 5), ({"min": 2, "max": 16}, "m", 1)])
 def test_only_proven_ranges_decide_the_narrow_dimension(bounds, narrow, ranges):
     x = torch.empty(4, 64, dtype=torch.float16, device="meta")
     torch._dynamo.mark_dynamic(x, 0, **bounds)
     (entry,) = entries(torch.mm, x, x.new_empty(64, 512))
     assert isinstance(entry["m"], str)
     assert entry["narrow_dim"] == narrow
-    assert len(entry["kernels"]) in ranges
+    assert len(entry["kernels"]) == ranges
 
 
 @both_vendors

@@ -11,6 +11,7 @@ from torch_mma_backend.analysis.problem import Problem
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.sizes import Symbol
 from torch_mma_backend.planning.filters import FILTERS
+from torch_mma_backend.planning.launches import generate
 from torch_mma_backend.planning.search import plan_region, rank
 from torch_mma_backend.targets import SIBLINGS, TARGETS
 
@@ -21,6 +22,14 @@ def test_a_dynamic_size_gets_a_kernel_for_each_range(target):
     assert variants[0].schedule.kind == "vector"
     assert variants[-1].limits == ()
     assert len({variant.schedule.config.tile for variant in variants}) >= 4
+
+
+def test_ranges_with_one_schedule_stay_apart_and_share_a_launch():
+    region = product(ROWS, 128256, 4096)
+    plan = plan_region(region, TARGETS["sm_100"])
+    assert [variant.condition for variant in plan.variants][-4:] == ["m <= 64", "m <= 256", "m <= 1024", ""]
+    assert plan.variants[-2].shares_launch_with(plan.variants[-1])
+    assert "m <= 1024" not in generate(region, plan, TARGETS["sm_100"]).source
 
 
 def test_a_proven_bound_removes_ranges():

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.harness.built import spec_for, traced
 from tests.harness.cures import needs, without_cure
-from tests.programs.regions import product
+from tests.programs.regions import ROWS, product
 from tests.runtime.format_2_programs import FP8, PROGRAMS, WINNERS, example
 from tests.support import GPU, assert_same, compiled, launches, meta, whole
 from torch_mma_backend.ir.operators import OPERATORS, STRUCTURAL
@@ -22,6 +22,7 @@ from torch_mma_backend.runtime.admission import settle
 from torch_mma_backend.runtime.check import choices
 from torch_mma_backend.runtime.clocks import Method
 from torch_mma_backend.runtime.tuning.keys import problem_name
+from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.targets.hazards import PING_PONG_READS
 
 FORMAT_2 = Path(__file__).with_name("tuning_format_2.json")
@@ -93,6 +94,20 @@ def test_a_changed_cost_orphans_no_record(name, path):
 
     with costlier(OPERATORS), costlier(STRUCTURAL):
         assert tuning.times_for(spec, variant, Method.IN_GRAPH) == before != {}
+
+
+@pytest.mark.parametrize("is_old", [True, False])
+def test_only_an_old_record_serves_the_smaller_ranges_that_had_its_plan(is_old):
+    spec = spec_for(product(ROWS, 128256, 4096), "sm_100")
+    narrowest, *_, shared, largest = spec.plan.variants
+    key = tuning.key_of(spec, largest)
+    old_key = replace(key, problem=tuning.migration.problem_name(spec.region, ()))
+    times = {VENDOR: 2.0, largest.schedule: 1.0}
+    tuning.store().put(old_key if is_old else key, times)
+    found = [tuning.times_for(spec, variant, Method.ALONE) for variant in (narrowest, shared, largest)]
+    assert found == [{}, times if is_old else {}, times]
+    tuning.store().put(replace(tuning.key_of(spec, shared), method=Method.IN_GRAPH), times)
+    assert not tuning.times_for(spec, shared, Method.ALONE)
 
 
 def test_a_file_of_format_2_opens_whole_and_a_write_keeps_every_record():

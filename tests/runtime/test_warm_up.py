@@ -79,7 +79,7 @@ def test_each_range_is_timed_at_its_own_size_and_loaded(monkeypatch, capsys):
         assert "Warming up" in capsys.readouterr().err
         called = next(variant for variant in spec.plan.variants if variant.covers((("m", 40),)))
         assert timed == [40, *(variant.sizes.m for variant in spec.plan.variants if variant is not called)]
-        assert len(timed) > 2
+        assert sorted(timed)[-3:] == [256, 1024, spec.plan.variants[-1].sizes.m]
         loads = len(driver.loads)
         driver.launches = []
         with nothing_compiles_or_is_timed():

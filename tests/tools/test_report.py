@@ -130,3 +130,9 @@ def test_the_vendors_steps_are_its_library_call_and_our_epilogue():
     assert [step["role"] for step in kernel["steps"]] == ["multiply", "epilogue"]
     assert kernel["steps"][0]["name"] == "torch.mm"
     assert "2 steps: multiply, epilogue" in str(report)
+
+
+def test_each_range_is_reported_although_some_share_a_kernel():
+    kernels = mma.plan(None, 64, 64, torch.bfloat16, "sm_80").to_dict()["kernels"]
+    assert [kernel["when"] for kernel in kernels] == [*(f"m <= {rows}" for rows in (1, 16, 64, 256, 1024)), None]
+    assert len({kernel["name"] for kernel in kernels}) < len(kernels)

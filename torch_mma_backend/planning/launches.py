@@ -27,6 +27,7 @@ class Module:
 
 def generate(region: Region, plan: Plan, target: Target) -> Module:
     name = name_of(verify_region(region), plan)
+    plan = replace(plan, variants=_merged(plan.variants))
     launches: dict[Schedule, Launch] = {}
     names = Names()
 
@@ -43,6 +44,15 @@ def generate(region: Region, plan: Plan, target: Target) -> Module:
 
     ranges = {variant.limits: launch_for(variant.schedule, variant).name for variant in plan.variants}
     return Module(name, link(region, _header(region, plan, target), list(launches.values()), ranges), launches)
+
+
+def _merged(variants: tuple[Variant, ...]) -> tuple[Variant, ...]:
+    """Drops each range that shares the next one's launch. The file runs the plan, and so needs no branch for it."""
+    kept: list[Variant] = []
+    for variant in reversed(variants):
+        if not (kept and variant.shares_launch_with(kept[-1])):
+            kept.append(variant)
+    return tuple(reversed(kept))
 
 
 def name_of(region: Region, plan: Plan) -> str:

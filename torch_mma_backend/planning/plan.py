@@ -37,6 +37,10 @@ class Variant:
         """Whether every call within `limits` is within this variant's too."""
         return all(axis in dict(limits) and dict(limits)[axis] <= limit for axis, limit in self.limits)
 
+    def shares_launch_with(self, later: "Variant") -> bool:
+        """Whether a later variant would take this one's calls, and give them the same schedule."""
+        return later.schedule == self.schedule and later.covers(self.limits)
+
     @property
     def condition(self) -> str:
         return condition(self.limits)

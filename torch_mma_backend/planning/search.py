@@ -28,7 +28,7 @@ def plan_region(region: Region, target: Target, batch_invariant: bool = False) -
     family = families_for(last)[0]
     if (rows := typical(region.m, family.many_rows)) != last.sizes.m:
         last = replace(last, sizes=replace(last.sizes, m=rows))
-    variants = [_invariant(region, target)] if batch_invariant else _merged([*map(_variant, [*problems, last])])
+    variants = [_invariant(region, target)] if batch_invariant else _sharing([*map(_variant, [*problems, last])])
     narrow = narrow_dimension(region.m, region.n)
     accumulator = variants[-1].schedule.config.accumulator
     result = region.types.result
@@ -149,11 +149,10 @@ def _invariant(region: Region, target: Target) -> Variant:
     return Variant((), sizes, schedule, reason="mma.batch_invariant asks for one order of summation at every row count")
 
 
-def _merged(variants: list[Variant]) -> list[Variant]:
-    """Drops each range whose calls would get the same schedule from the next range."""
-    kept: list[Variant] = []
+def _sharing(variants: list[Variant]) -> list[Variant]:
+    """Gives a range that shares the next one's launch that one's fallback too. Each is still timed for itself."""
+    found: list[Variant] = []
     for variant in reversed(variants):
-        after = kept[-1] if kept else None
-        if not (after and after.schedule == variant.schedule and after.covers(variant.limits)):
-            kept.append(variant)
-    return kept[::-1]
+        is_shared = bool(found) and variant.shares_launch_with(found[-1])
+        found.append(replace(variant, unaligned=found[-1].unaligned or variant.unaligned) if is_shared else variant)
+    return found[::-1]

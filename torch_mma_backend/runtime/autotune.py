@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from ..analysis.ranges import Sizes, size_ranges
+from ..analysis.ranges import Sizes
 from ..analysis.work import summarise
 from ..errors import CompileError
 from ..ir.sizes import evaluate
@@ -158,13 +158,9 @@ def _is_conclusive(record: _Record, spec: Spec, schedules: list[Schedule]) -> bo
 
 def _stored(spec: Spec, variant: Variant, failed: Container[Schedule]) -> list[_Record]:
     """Returns the tuning file's record for each method, with only the schedules that are valid for the region."""
-    # Ranges with the same plan share a variant, where the release that wrote the file may have kept them apart.
-    ranges = (limits for limits, _ in reversed(size_ranges(spec.region)))
-    merged = [limits for limits in ranges if spec.variant_covering(limits) == variant]
     records = []
     for method in Method.IN_GRAPH, Method.ALONE:
-        found = (tuning.times_for(spec, replace(variant, limits=own), method) for own in (variant.limits, *merged))
-        times = next(filter(None, found), {})
+        times = tuning.times_for(spec, variant, method)
         valid = valid_among([schedule for schedule in times if schedule != VENDOR], spec.problem(variant), variant)
         if VENDOR in times and _may_use_vendor(spec):
             valid.append(VENDOR)

@@ -65,8 +65,33 @@ def times_for(spec: Spec, variant: Variant, method: Method) -> Times:
     key = replace(key_of(spec, variant), method=method)
     if times := store().get(key):
         return times
-    times = store().get(replace(key, problem=migration.problem_name(spec.region, variant.limits)))
-    return {migration.for_region(schedule, spec.region): time for schedule, time in times.items()}
+    is_timed_anew = any(store().get(replace(key, method=other)) for other in Method)
+    if (own := _old_records(spec, variant)) or is_timed_anew:
+        return own.get(method, {})
+    return _merged_records(spec, variant).get(method, {})
+
+
+def _old_records(spec: Spec, variant: Variant) -> dict[Method, Times]:
+    """Returns what formats 1 and 2 stored under a range's limits."""
+    key = replace(key_of(spec, variant), problem=migration.problem_name(spec.region, variant.limits))
+    return {
+        method: {migration.for_region(schedule, spec.region): time for schedule, time in times.items()}
+        for method in Method
+        if (times := store().get(replace(key, method=method)))
+    }
+
+
+def _merged_records(spec: Spec, variant: Variant) -> dict[Method, Times]:
+    """Formats 1 and 2 had one record for neighbouring ranges with the same plan, under the limits of the largest.
+
+    A file doesn't say which those were. So the next larger range with a record counts if it has this range's plan
+    today, or if it timed that plan then.
+    """
+    for larger in spec.plan.variants:
+        if larger.covers(variant.limits) and (records := _old_records(spec, larger)):
+            was_timed = any(variant.schedule in times for times in records.values())
+            return records if was_timed or variant.shares_launch_with(larger) else {}
+    return {}
 
 
 def fastest_first(times: Times) -> list[tuple[Schedule, float]]:

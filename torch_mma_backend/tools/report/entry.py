@@ -27,10 +27,9 @@ from ...strategies.schedule import Candidate, Schedule
 from ...strategies.vendor import VENDOR, copied_bytes
 
 
-def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict[str, Any]:
-    """Compiles the candidate that serves these ranges. All but `steps` describes its first step that multiplies."""
+def describe_kernel(spec: Spec, variant: Variant, choice: Choice) -> dict[str, Any]:
+    """Compiles the candidate that serves a range. All but `steps` describes its first step that multiplies."""
     schedule = choice.schedule
-    variant = variants[0]
     module = None if choice.by_reference else module_for(spec, variant, schedule)
     launch = module.generated.launches[schedule] if module else None
     steps = list(_steps(launch)) if launch else []
@@ -38,7 +37,7 @@ def describe_kernel(spec: Spec, variants: list[Variant], choice: Choice) -> dict
     sums = (step["name"] for step in steps if step["role"] == StepRole.SUM)
     return {
         "name": launch.name.removeprefix("launch_") if launch else "torch",
-        "when": " or ".join(variant.condition for variant in variants) if variants[-1].limits else None,
+        "when": variant.condition or None,
         "kind": schedule.kind,
         "strategy": schedule.strategy,
         "steps": steps,
@@ -150,14 +149,14 @@ class Entry:
         return self.finding.spec if self.finding.claimed else None
 
     @cached_property
-    def choices(self) -> list[tuple[list[Variant], Choice]]:
-        """Lists each chosen schedule, with all the size ranges that it serves."""
-        served: dict[Schedule, tuple[list[Variant], Choice]] = {}
+    def choices(self) -> list[tuple[Variant, Choice]]:
+        """Lists each size range with what serves it. Several may share a kernel."""
+        served = []
         for variant in self.spec.plan.variants if self.spec else ():
             assert self.spec
             if choice := choices.get((self.spec, variant)) if self.as_run else compile_and_check(self.spec, variant):
-                served.setdefault(choice.schedule, ([], choice))[0].append(variant)
-        return list(served.values())
+                served.append((variant, choice))
+        return served
 
     @cached_property
     def kernels(self) -> list[dict[str, Any]]:
