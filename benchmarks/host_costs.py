@@ -15,7 +15,9 @@ from unittest import mock
 
 import torch
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tests.harness import libcuda
 from tests.harness.built import spec_for
 from tests.harness.stand_in import stand_in_driver
 from tests.programs.regions import ROWS, product
@@ -48,6 +50,25 @@ def launch_microseconds(target: str, dynamic: bool) -> tuple[float, float]:
         calls = (lambda: run(*args), lambda: kernel.function[grid](*passed, **options))
         ours, theirs = (1e6 * min(timeit.repeat(call, number=_CALLS, repeat=7)) / _CALLS for call in calls)
     return ours, theirs
+
+
+def tma_launch_microseconds() -> dict[str, float]:
+    """Times a launch through Triton's C launcher to a stand-in libcuda, which stays loaded for good."""
+    with tempfile.TemporaryDirectory() as folder:
+        libcuda.install(folder)
+        spec = spec_for(product(4096, 4096, 1024), "sm_90")
+        (variant,) = spec.plan.variants
+        assert variant.unaligned
+        args = [torch.empty(4096, width, dtype=torch.bfloat16) for width in (1024, 1024, 4096)]
+        module = module_for(spec)
+
+        def microseconds(schedule: Any) -> float:
+            call = partial(module.launch(schedule), *args)
+            return 1e6 * min(timeit.repeat(call, timer=time.process_time, number=_CALLS, repeat=3)) / _CALLS
+
+        times = {"pointers": microseconds(variant.unaligned), "kept descriptors": microseconds(variant.schedule)}
+        with mock.patch.dict(module.namespace, TensorDescriptor=TensorDescriptor):
+            return times | {"new descriptors": microseconds(variant.schedule)}
 
 
 def transformer(layers: int) -> list[Any]:
@@ -124,3 +145,5 @@ if __name__ == "__main__":
         for tokens in 16, 2048:
             regions, one, three = cold_compile_seconds(target, tokens)
             print(f"Cold compile, {target}, {tokens} tokens, {regions} regions: {one:.1f} s; of three, {three:.1f} s")
+    for passed, microseconds in tma_launch_microseconds().items():
+        print(f"sm_90, through the C launcher, with three {passed}: {microseconds:.2f} us")

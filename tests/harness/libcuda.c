@@ -1,11 +1,13 @@
 // A libcuda.so.1 with no GPU behind it. It checks TMA descriptors by the driver's documented rules, and hands each
-// launch to `on_launch`. tests/runtime/libcuda.py builds it against the cuda.h that Triton ships.
+// launch to `on_launch`. libcuda.py builds it against the cuda.h that Triton ships.
 #include <stdint.h>
 #include <string.h>
 
 #include "cuda.h"
 
 void (*on_launch)(CUfunction function, CUstream stream, const unsigned *grid_block_shared, int pdl, void **parameters);
+
+int encodings;  // how many descriptors have been encoded
 
 // What we keep in a descriptor's 128 opaque bytes. The last dimension comes first, as the driver wants.
 struct Descriptor {
@@ -29,6 +31,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
     kept.stride_bytes[i] = i ? strides[i - 1] : kept.element_bytes;
     kept.box[i] = box[i];
   }
+  encodings++;
   memset(map, 0, sizeof *map);
   memcpy(map, &kept, sizeof kept);
   return CUDA_SUCCESS;
@@ -38,7 +41,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
   int pdl = 0;
   for (unsigned i = 0; i < config->numAttrs; i++)
     pdl |= config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  on_launch(function, config->hStream, &config->gridDimX, pdl, parameters);
+  if (on_launch) on_launch(function, config->hStream, &config->gridDimX, pdl, parameters);
   return CUDA_SUCCESS;
 }
 

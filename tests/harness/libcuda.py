@@ -87,6 +87,7 @@ class Recorder:
     def __init__(self, library):
         self.launches = []
         self._direct_launcher = compiler.direct_launcher
+        self._encodings = ctypes.c_int.in_dll(library, "encodings")
         self._callback = _ON_LAUNCH(self._on_launch)
         ctypes.c_void_p.in_dll(library, "on_launch").value = ctypes.cast(self._callback, ctypes.c_void_p).value
 
@@ -103,9 +104,11 @@ class Recorder:
                 "grid_block_shared": [*grid, threads, 1, 1, metadata.shared], "parameters": meant(args, compiled),
             }  # fmt: skip
             self.launches.append({"name": compiled.name, "meant": ours})
+            self._encodings.value = 0
             with mock.patch.object(nvidia.CudaLauncher, "__call__", autospec=True, side_effect=wrapper) as long_way:
                 launch(grid, stream, args)
             self.launches[-1]["shortcut"] = not long_way.called
+            self.launches[-1]["encodings"] = self._encodings.value
 
         return recorded
 
@@ -128,10 +131,20 @@ def launch(region, rows, n, k, skew=0, device="cpu", **changes):
     module_for(spec, variant, schedule).launch(schedule)(a, a.new_empty(n, k), a.new_empty(rows, n), *symbols)
 
 
+def relaunch():
+    """The same tensors twice, then fewer of their rows, and then another output."""
+    spec = spec_for(product(ROWS, 2048, 1024), "sm_90")
+    run = module_for(spec).launch(spec.plan.variants[-1].schedule)
+    a, b, out = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(4105, 1024), (2049, 1024), (4106, 2048)])
+    for rows, first in (4104, 0), (4104, 0), (4100, 0), (4100, 1):
+        run(a[:rows], b[1:], out[first : first + rows], rows)
+
+
 SCENES = {
     "tiled": lambda: launch(product(64, 256, 256), 64, 256, 256),
     "split K with PDL": lambda: launch(product(16, 256, 8192), 16, 256, 8192, dependent_launch=True),
     "TMA": lambda: launch(product(ROWS, 2048, 1024), 4099, 2048, 1024),
+    "TMA again": relaunch,
     "misaligned for TMA": lambda: launch(product(ROWS, 2048, 1024), 4099, 2048, 1024, skew=4),
     "64-bit sizes": lambda: launch(product(ROWS, 16, 16), 2**31 + 5, 16, 16, device="meta"),
 }

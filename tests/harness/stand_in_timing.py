@@ -22,6 +22,8 @@ class Device:
         self.driver = driver
         self.microseconds = microseconds
         self.now = 0.0
+        self.host_microseconds = lambda launch: 1.0
+        self.host_seconds = 0.0
         self.graphs = []
         self.capturing = None
         self.launches = []
@@ -29,6 +31,7 @@ class Device:
         self.generator = Generator()
 
     def append(self, launch):
+        self.host_seconds += self.host_microseconds(launch) / 1e6
         if self.capturing is None:
             self.launches.append(launch)
             self.now += self.microseconds(launch, False)
@@ -155,4 +158,5 @@ def timed_device(driver, microseconds):
         stack.enter_context(mock.patch.object(torch.Tensor, "is_cuda", True))
         stack.enter_context(mock.patch.object(torch, "mm", vendor))
         stack.enter_context(mock.patch.dict(clocks._last_graphs, clear=True))
+        stack.enter_context(mock.patch.object(clocks, "perf_counter", lambda: device.host_seconds))
         yield device

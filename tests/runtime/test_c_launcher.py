@@ -38,6 +38,7 @@ def test_the_driver_gets_what_we_mean_by_the_shortcut_and_by_tritons_own_way(tmp
         [2048, 1024],
         [4099, 2048],
     ]
+    assert [launch["encodings"] for launch in scenes["TMA again"]] == [3, 0, 2, 1]
     assert not descriptors(*scenes["misaligned for TMA"], "got")
     assert [launch["got"]["pdl"] for launch in scenes["split K with PDL"]] == [True, True]
     assert 2**31 + 5 in scenes["64-bit sizes"][0]["got"]["parameters"]

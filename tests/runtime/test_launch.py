@@ -1,5 +1,6 @@
 """The GPU's launch path, through a stand-in driver."""
 
+import weakref
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import triton.language as tl
 
 from tests.harness.built import loaded, spec_for
 from tests.programs.regions import ROWS, product
+from torch_mma_backend.compat import descriptors
 from torch_mma_backend.ir import codec
 from torch_mma_backend.runtime import check, clocks, loader
 from torch_mma_backend.strategies.vendor import VENDOR
@@ -48,6 +50,32 @@ def test_tma_gives_way_to_pointers_for_a_misaligned_call():
     assert "persistent" in first.name
     assert first.grid[0] <= TARGETS["sm_90"].units
     assert "tiled" in second.name
+
+
+def test_descriptors_are_kept_and_their_tensors_are_not():
+    with loaded(product(2048, 2048, 1024), "sm_90") as (run, driver):
+        args = tensors(2048, 2048, 1024)
+        run(*args)
+        run(*args)
+    first, second = (launch.args[:3] for launch in driver.launches)
+    assert list(map(id, first)) == list(map(id, second))
+    assert [descriptor.base.data_ptr() for descriptor in first] == [tensor.data_ptr() for tensor in args]
+    references = list(map(weakref.ref, args))
+    del args
+    assert not any(reference() is not None for reference in references)
+
+
+def test_a_descriptor_is_kept_for_one_address_type_and_layout_and_only_so_many_are():
+    base = torch.empty(64, 64, dtype=torch.bfloat16)
+    same = [32, 32], [64, 1], [16, 16]
+    changed = [([16, 32], *same[1:]), (same[0], [32, 1], same[2]), (*same[:2], [16, 32])]
+    calls = [(base, *same), (base[1:], *same), (base.view(torch.float16), *same), *((base, *rest) for rest in changed)]
+    kept = [descriptors.describe(*call) for call in calls]
+    assert len(set(map(id, kept))) == len(calls)
+    assert descriptors.describe(base.view(-1), *same) is kept[0]
+    for rows in range(33, 33 + descriptors._KEPT):
+        descriptors.describe(base, [rows, 32], *same[1:])
+    assert descriptors.describe(base, *same) is not kept[0]
 
 
 def test_each_range_compiles_when_first_called():

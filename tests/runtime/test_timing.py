@@ -15,7 +15,7 @@ from tests.harness.schedules import changed
 from tests.harness.stand_in_timing import timed_device
 from tests.programs.regions import product
 from tests.runtime.test_launch import tensors
-from tests.support import GPU
+from tests.support import GPU, findings, meta
 from torch_mma_backend.compat import cuda as compat_cuda
 from torch_mma_backend.ir import codec
 from torch_mma_backend.runtime import autotune, loader, tuning
@@ -38,8 +38,12 @@ def setting(target="sm_90"):
     return spec, variant, autotune.candidates(spec, variant, variant.schedule)
 
 
+def stored():
+    return {key.method: times for key, times in tuning.read(tuning.default_path()).items()}
+
+
 @contextmanager
-def gpu(target="sm_90"):
+def gpu(target="sm_90", **flags):
     """Alone, the vendor is the fastest. In a graph, our third candidate is."""
     spec, variant, (_, *ours) = setting(target)
     third = module_for(spec, variant, ours[2]).kernels(ours[2])[0].kernel.name
@@ -49,7 +53,7 @@ def gpu(target="sm_90"):
             return 4.0 if in_graph else 6.0
         return (3.0 if launch.name == third else 3.5) if in_graph else 7.0
 
-    with loaded(spec.region, target, **DEFAULT) as (run, driver), timed_device(driver, microseconds) as device:
+    with loaded(spec.region, target, **DEFAULT, **flags) as (run, driver), timed_device(driver, microseconds) as device:
         yield run, device
 
 
@@ -72,9 +76,8 @@ def test_a_short_kernels_best_three_and_the_vendor_are_chained_through_more_weig
     assert len({graph.pool() for graph in device.graphs}) == 1
     held = {graph.random_state for graph in device.graphs}
     assert (device.generator.state in held) == (not compat_cuda._CAPTURE_HOLDS_THE_GENERATOR)
-    ((key, times),) = tuning.read(tuning.default_path()).items()
-    assert key.method is Method.IN_GRAPH
-    assert times == pytest.approx(dict(zip(schedules, [4.0, 3.5, 3.5, 3.0], strict=True)))
+    assert stored().keys() == {Method.IN_GRAPH, Method.HOST}
+    assert stored()[Method.IN_GRAPH] == pytest.approx(dict(zip(schedules, [4.0, 3.5, 3.5, 3.0], strict=True)))
     assert choices[spec, variant].schedule == schedules[3]
     assert "chained in a graph" in choices[spec, variant].notes[-1]
     last = device.launches[-1]
@@ -90,10 +93,40 @@ def test_otherwise_all_are_timed_alone(why, monkeypatch):
         else:
             device.can_capture = False
         run(*tensors(*SHAPE))
-    ((key, times),) = tuning.read(tuning.default_path()).items()
-    assert key.method is Method.ALONE
-    assert times == pytest.approx(dict(zip(schedules, [6.0, 7.0, 7.0, 7.0], strict=True)))
+    assert stored().keys() == ({Method.ALONE} if why == "it is long" else {Method.ALONE, Method.HOST})
+    assert stored()[Method.ALONE] == pytest.approx(dict(zip(schedules, [6.0, 7.0, 7.0, 7.0], strict=True)))
     assert choices[spec, variant].schedule == VENDOR
+
+
+@pytest.mark.parametrize(
+    ("ours", "vendors", "cuda_graphs", "vendor_serves"),
+    [(12.0, 8.0, False, True), (12.0, 8.0, True, False), (8.4, 8.0, False, False), (3.9, 1.0, False, False)],
+    ids=["bound by the host", "Inductor captures it", "within the host's noise", "hidden behind the device"],
+)
+def test_the_hosts_time_counts_unless_the_launch_is_captured(ours, vendors, cuda_graphs, vendor_serves):
+    *_, schedules = setting()
+    args = tensors(*SHAPE)
+    for is_stored in False, True:
+        with gpu(cuda_graphs=cuda_graphs) as (run, device):
+            device.host_microseconds = lambda launch: vendors if launch.name == "vendor" else ours
+            run(*args)
+            assert bool(device.graphs) != is_stored
+            run(*args)
+            assert (device.launches[-1].name == "vendor") == vendor_serves
+            (choice,) = choices.values()
+            assert ("outside a CUDA graph" in choice.notes[-1]) == vendor_serves
+            assert (choice.captured or choice).schedule == schedules[3]
+            assert (choice.captured or choice).checked
+            with mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True):
+                run(*args)
+            assert device.launches[-1].name.endswith("x".join(map(str, schedules[3].config.tile)))
+    assert stored()[Method.HOST] == pytest.approx(dict(zip(schedules, [vendors, ours, ours, ours], strict=True)))
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_a_region_knows_whether_inductor_captures_it(cuda_graphs):
+    (found,) = findings(torch.mm, meta(8, 64), meta(64, 32), inductor={"triton.cudagraphs": cuda_graphs})
+    assert found.spec.cuda_graphs == cuda_graphs
 
 
 @pytest.mark.parametrize(
@@ -120,7 +153,7 @@ def test_a_record_that_lacks_a_candidate_is_timed_anew_with_its_own_kernels_amon
     tuning.store().put(tuning.key_of(spec, variant), {theirs: 0.1})
     with gpu() as (run, _):
         run(*tensors(*SHAPE))
-    records = {key.method: times for key, times in tuning.read(tuning.default_path()).items()}
+    records = stored()
     assert records[Method.ALONE] == {theirs: 0.1}
     assert list(records[Method.IN_GRAPH]) == [*schedules, theirs]
     assert choices[spec, variant].schedule == schedules[3]

@@ -29,6 +29,7 @@ from torch_mma_backend.compat import triton_release
 from torch_mma_backend.compat.gate import compiling
 from torch_mma_backend.errors import CompileError, MmaError, OptionError
 
+from .descriptors import unwrap
 from .gate import PARSING
 
 __all__ = ["OutOfResources"]
@@ -291,6 +292,7 @@ def direct_launcher(compiled: CompiledKernel) -> Launcher:
     function = compiled.function
     metadata = compiled.packed_metadata
     call, fixed, packed = _shortcut(run, function, metadata)
+    call, encode = (call, None) if call is run else unwrap(call, compiled)
     runtime = knobs.runtime
 
     # The closure keeps `compiled` alive, which matters since Triton unloads a collected kernel.
@@ -300,9 +302,9 @@ def direct_launcher(compiled: CompiledKernel) -> Launcher:
             details = compiled.launch_metadata(grid, stream, *args)
             run(*grid, stream, function, metadata, details, enter, leave, *args)
         elif packed:
-            call(*grid, stream, *fixed, args)
+            call(*grid, stream, *fixed, encode(args) if encode else args)
         else:
-            call(*grid, stream, *fixed, *args)
+            call(*grid, stream, *fixed, *(encode(args) if encode else args))
 
     return launch
 

@@ -38,6 +38,7 @@ class Settings:
             tuned=may_tune,
             autotune_vendor=may_tune and options.coverage == "auto",
             max_autotune=may_tune and self.max_autotune,
+            cuda_graphs=may_tune and self.cuda_graphs,
             candidate=options.candidate,
         )
         return self.precision.applied_to(spec)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..errors import CompileError
@@ -18,12 +19,29 @@ from .spec import Spec
 Errors = dict[Schedule, CompileError]  # the candidates that are ruled out
 
 
-def settle(spec: Spec, variant: Variant, args: Sequence[Any], clock: Clock | None, errors: Errors) -> Choice:
+def settle(
+    spec: Spec, variant: Variant, args: Sequence[Any], clock: Clock | None, errors: Errors, is_captured: bool = False
+) -> Choice:
     """Chooses what serves a range, and adds the candidates that fail to `errors`. With no clock, nothing launches."""
     check = NumericCheck(spec, variant, args) if clock else None
+    admitted = partial(_admitted, spec, variant, args, clock, errors, check)
+    choice = admitted(is_captured)
+    return replace(choice, captured=admitted(True)) if choice.captured else choice
+
+
+def _admitted(
+    spec: Spec,
+    variant: Variant,
+    args: Sequence[Any],
+    clock: Clock | None,
+    errors: Errors,
+    check: NumericCheck | None,
+    is_captured: bool,
+) -> Choice:
     while True:
         known: Failures = tuple((schedule, str(error)) for schedule, error in errors.items())
-        choice = autotune.decide(spec, variant, compile_and_check(spec, variant, known), args, clock, check)
+        planned = compile_and_check(spec, variant, known)
+        choice = autotune.decide(spec, variant, planned, args, clock, check, is_captured)
         failures = tuple(pair for pair in choice.failures if not isinstance(errors.get(pair[0]), Rejected))
         choice = replace(choice, failures=failures)
         if choice.by_reference:

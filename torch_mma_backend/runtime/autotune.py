@@ -21,7 +21,7 @@ from ..strategies.schedule import Schedule
 from ..strategies.vendor import VENDOR, copied_bytes, waits_for_host
 from . import tuning, worker
 from .check import Choice, compilers, warn_of_failure
-from .clocks import Calls, CaptureError, Clock, Method, Timed, alone, device_clock, in_graph
+from .clocks import Calls, CaptureError, Clock, Method, Timed, alone, device_clock, host_clock, in_graph
 from .examples import Example
 from .kernels import Rejected
 from .module import Run, build
@@ -41,6 +41,7 @@ _CANDIDATES = 3
 _MAX_AUTOTUNE_CANDIDATES = 5
 _SHORT = 50e-6  # seconds at the roofline; beside a longer kernel, the microseconds around a launch hardly count
 _MARGIN = 0.02  # a gain on the vendor that is smaller than this is a tie
+_HOST_MARGIN = 0.1  # the host's times vary more, so within this the device's decide
 
 interpreter_clock: Clock | None = None  # the interpreter's times mean nothing, so only `testing.autotuning` sets one
 
@@ -50,6 +51,7 @@ class _Record(NamedTuple):
 
     method: Method
     times: Times
+    host: Times | None = None  # what each launch costs the host, where that was timed too
 
 
 def clock_for(spec: Spec) -> Clock | None:
@@ -64,10 +66,12 @@ def decide(
     args: Sequence[Any],
     clock: Clock | None,
     check: NumericCheck | None = None,
+    is_captured: bool = False,
 ) -> Choice:
     """Chooses the fastest schedule, by the tuning file or else, if there is a clock, by timing at the sizes of `args`.
 
-    A caller that checks the winner itself passes its `check`, so that the reference is computed once.
+    A caller that checks the winner itself passes its `check`, so that the reference is computed once. The host's time
+    counts unless the launch `is_captured` in a CUDA graph.
     """
     if not spec.tuned or planned.schedule == VENDOR:
         return planned
@@ -97,6 +101,8 @@ def decide(
             planned = replace(planned, schedule=safest).noting("nothing was timed, as nothing could be checked")
         else:
             # Ranks time side by side. The first to finish decides for all, so that their last bits agree.
+            if measured.host:
+                tuning.store().put(replace(key, method=Method.HOST), measured.host, unless=is_settled)
             tuning.store().put(replace(key, method=measured.method), measured.times, unless=is_settled)
     record = best_record()
     if not (timed := tuning.fastest_first(record.times)):
@@ -105,7 +111,29 @@ def decide(
     if record.method is Method.IN_GRAPH:
         results += " (each chained in a graph)"
     log.info("%s: %s", key.problem, results)
-    return replace(planned, schedule=timed[0][0]).noting(f"autotuned: {results}")
+    on_device = replace(planned, schedule=timed[0][0]).noting(f"autotuned: {results}")
+    if is_captured or spec.cuda_graphs:
+        return on_device
+    return _counting_the_host(on_device, dict(timed), record.host or {})
+
+
+def _counting_the_host(on_device: Choice, device: dict[Schedule, float], stored: Times) -> Choice:
+    """Chooses for launches that no CUDA graph replays. `device` has the candidates in order, the fastest first.
+
+    The host issues one launch while the device runs the last, so each takes the longer of the two times. Two kernels
+    of 5 us in all, which take 14 us to issue, lose to one of 8 us that takes 7.
+    """
+    host = {schedule: time for schedule, time in stored.items() if time is not None}
+    if not host.keys() >= device.keys():
+        return on_device
+    paces = {schedule: max(time, host[schedule]) for schedule, time in device.items()}
+    winner = next(schedule for schedule, pace in paces.items() if pace <= min(paces.values()) * (1 + _HOST_MARGIN))
+    if winner == on_device.schedule:
+        return on_device
+    return replace(on_device, schedule=winner, captured=on_device).noting(
+        f"outside a CUDA graph {winner} serves, which the host issues in {host[winner]:.1f} us, where "
+        f"{on_device.schedule} takes it {host[on_device.schedule]:.1f} us"
+    )
 
 
 def candidates(spec: Spec, variant: Variant, planned: Schedule) -> list[Schedule]:
@@ -158,22 +186,30 @@ def _is_conclusive(record: _Record, spec: Spec, schedules: list[Schedule]) -> bo
 
 def _stored(spec: Spec, variant: Variant, failed: Container[Schedule]) -> list[_Record]:
     """Returns the tuning file's record for each method, with only the schedules that are valid for the region."""
+    host = tuning.store().get(replace(tuning.key_of(spec, variant), method=Method.HOST))
     records = []
     for method in Method.IN_GRAPH, Method.ALONE:
         times = tuning.times_for(spec, variant, method)
         valid = valid_among([schedule for schedule in times if schedule != VENDOR], spec.problem(variant), variant)
         if VENDOR in times and _may_use_vendor(spec):
             valid.append(VENDOR)
-        records.append(_Record(method, {s: time for s, time in times.items() if s in valid and s not in failed}))
+        records.append(_Record(method, {s: time for s, time in times.items() if s in valid and s not in failed}, host))
     return records
 
 
 def _measure(spec: Spec, variant: Variant, schedules: list[Schedule], check: NumericCheck, clock: Clock) -> _Record:
-    """Times all schedules by one method. Alone, a kernel of a few microseconds would be lost in its events' time."""
-    method = Method.IN_GRAPH if check.output.is_cuda and _is_short(spec, check.args) else Method.ALONE
+    """Times all schedules by one method. Alone, a kernel of a few microseconds would be lost in its events' time.
+
+    Only a short kernel can end before the host has issued the next, so only then is the host timed too.
+    """
+    is_short = check.output.is_cuda and _is_short(spec, check.args)
+    method = Method.IN_GRAPH if is_short else Method.ALONE
+    host: Times = {}
 
     def timer(calls: Calls) -> Mapping[Schedule, float]:
         nonlocal method
+        if is_short:
+            host.update(alone(host_clock, calls))
         if method is Method.IN_GRAPH:
             try:
                 return in_graph(clock, calls)
@@ -183,7 +219,7 @@ def _measure(spec: Spec, variant: Variant, schedules: list[Schedule], check: Num
         return alone(clock, calls)
 
     times = time_candidates(check, schedules, timer, layers=method is Method.IN_GRAPH)
-    return _Record(method, _with_ties(times))
+    return _Record(method, _with_ties(times), host)
 
 
 def _with_ties(times: Times) -> Times:

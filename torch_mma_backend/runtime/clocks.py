@@ -1,9 +1,10 @@
-"""The two ways to time a launch on a GPU. Their times differ by microseconds, so they are never compared."""
+"""The ways to time a launch. The two on the device differ by microseconds, so their times are never compared."""
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from functools import cache, partial
 from statistics import median
+from time import perf_counter
 
 import torch
 from triton.testing import do_bench
@@ -13,6 +14,7 @@ from ..errors import MmaError
 from ..strategies.schedule import Schedule
 
 _ROUNDS = 5
+_HOST_LAUNCHES = 16  # in a row; so few never fill the GPU's queue, which would make the host wait
 
 _last_graphs: dict[int, torch.cuda.CUDAGraph] = {}  # each keeps alive the one memory pool of its device's captures
 
@@ -36,6 +38,7 @@ Calls = Mapping[Schedule, Sequence[Timed]]  # for each candidate, launches with 
 class Method(StrEnum):
     ALONE = "alone"  # one launch between two events, after L2 has been cleared
     IN_GRAPH = "chained"  # launches in a row in a CUDA graph, each with weights of its own, as a model's layers run
+    HOST = "host"  # the processor's time to issue a launch, which the replay of a CUDA graph doesn't take
 
 
 class CaptureError(MmaError):
@@ -45,6 +48,16 @@ class CaptureError(MmaError):
 def device_clock(call: Timed) -> float:
     """Times a call with a cold L2, as a model's weights meet it. Clearing L2 also hides the host's launch time."""
     return 1000 * do_bench(call, warmup=1, rep=4, return_mode="median")
+
+
+def host_clock(call: Timed) -> float:
+    """Returns the microseconds that the host takes to issue a call, while it has no need to wait for the device."""
+    torch.cuda.synchronize()
+    call()  # the first after another candidate's may allocate its workspace
+    start = perf_counter()
+    for _ in range(_HOST_LAUNCHES):
+        call()
+    return 1e6 * (perf_counter() - start) / _HOST_LAUNCHES
 
 
 def alone(clock: Clock, calls: Calls) -> dict[Schedule, float]:

@@ -102,7 +102,8 @@ class LoadedRegion:
             is_captured = bool(args) and _is_captured(spec, args)
             clock = autotune.clock_for(spec) if args and not is_captured else None
             _compile_side_by_side(spec, variant, timed=clock is not None)
-            choice = choices[spec, variant] = admission.settle(spec, variant, args, clock, self._errors[variant])
+            choice = admission.settle(spec, variant, args, clock, self._errors[variant], is_captured)
+            choices[spec, variant] = choice
             if choice.failures:
                 instead = "torch's own operators, which are slow," if choice.by_reference else choice.schedule
                 warn_of_failure(spec, choice.failures[0][1], f"{instead} stepped in")
@@ -137,7 +138,10 @@ class LoadedRegion:
                 serving.pending = None
             return self._first_call(variant, failures, *args)
 
-        return guarded
+        if choice.captured is None:
+            return guarded
+        captured = self._serving(variant, choice.captured)
+        return lambda *args: (captured if _is_captured(self.spec, args) else guarded)(*args)
 
 
 def _is_captured(spec: Spec, args: Sequence[Any]) -> bool:

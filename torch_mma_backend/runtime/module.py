@@ -15,6 +15,7 @@ import torch
 
 from ..compat import triton_release
 from ..compat.compiler import MachineCode
+from ..compat.descriptors import describe
 from ..compat.gate import compiling
 from ..errors import CompileError
 from ..planning.launches import generate
@@ -34,7 +35,7 @@ _OUR_FAULTS = (
 
 
 class LoadedModule:
-    """Runs the file as it was generated, but for the objects behind its kernels' names."""
+    """Runs the file as it was generated, but for the objects behind the names of its kernels and descriptors."""
 
     def __init__(self, spec: Spec, plan: Plan) -> None:
         try:
@@ -44,6 +45,8 @@ class LoadedModule:
             raise CompileError(f"Generating its code failed with {type(error).__name__}: {error}") from error
         if spec.interpreted:
             self.namespace["torch"] = CpuLibrary(swizzled_scales=spec.target.arch.platform.swizzles_mx_scales)
+        else:
+            self.namespace["TensorDescriptor"] = describe
         stand_in = InterpretedKernel if spec.interpreted else GpuKernel
         for kernel in (kernel for launch in self.generated.launches.values() for kernel in launch.kernels):
             self.namespace[kernel.name] = stand_in(kernel, self.namespace[kernel.name])

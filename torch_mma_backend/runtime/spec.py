@@ -41,6 +41,7 @@ class Spec:
     tuned: bool = False  # timings may decide, which makes the order of summation depend on the machine
     autotune_vendor: bool = False  # on a GPU, time our best three against the vendor's GEMM too
     max_autotune: bool = False  # time our best five, and what the cost model can't judge
+    cuda_graphs: bool = False  # Inductor captures the graph, so the host's time for a launch doesn't count
     candidate: str | int = "auto"  # the option `mma.candidate`
     asked: tuple[bool, str | int] | None = None  # `autotune_vendor` and `candidate`, if a switch bars the vendor
 

@@ -12,7 +12,7 @@ from ..ir.sizes import evaluate
 from ..planning.plan import Variant
 from . import autotune, history, loader
 from .admission import Errors, ruled_out
-from .check import compile_soon
+from .check import Choice, compile_soon
 from .examples import Example
 from .kernels import serving
 from .loader import LoadedRegion
@@ -58,8 +58,13 @@ def _warm(region: LoadedRegion, variant: Variant, device: torch.device) -> None:
 
 
 def _load(region: LoadedRegion, variant: Variant, example: Example) -> Errors:
-    """Loads and checks the machine code that the range's other calls need. Returns its candidate, if that fails."""
+    """Loads and checks the machine code that the range's other calls need. Returns the candidates that fail."""
     choice = region.chosen[variant]
+    failures = _load_choice(region, variant, choice, example)
+    return failures | (_load_choice(region, variant, choice.captured, example) if choice.captured else {})
+
+
+def _load_choice(region: LoadedRegion, variant: Variant, choice: Choice, example: Example) -> Errors:
     if choice.by_reference:
         return {}
     most_rows = max(variant.sizes.m, _ROWS_TO_CHECK)

@@ -1,4 +1,4 @@
-"""Loads and stores through TMA descriptors, which the host makes for each launch."""
+"""Loads and stores through TMA descriptors, which the host passes to each launch."""
 
 from ...analysis.addressing import SMALL_TMA_BYTES, Matrix, doubtful_tma_bytes
 from ...ir import Memory

@@ -108,7 +108,8 @@ class Bench:
             row["times_us"][name] = middle
             row["spread"][name] = (high - low) / middle
         specs = [finding.spec for finding in history.findings() if finding.spec] if "mma" in row["times_us"] else []
-        return row | {"ran": list(dict.fromkeys(str(choices[spec, spec.plan.variants[0]].schedule) for spec in specs))}
+        chosen = (choices[spec, spec.plan.variants[0]] for spec in specs)
+        return row | {"ran": list(dict.fromkeys(str((choice.captured or choice).schedule) for choice in chosen))}
 
     def _swept(self, problem: Problem, clock: Sampler) -> Row:
         """Times every candidate of the problem's first region, with rotating weights. No filter removes any."""
