@@ -35,6 +35,7 @@ class Setup:
     data_tiling: str
     candidate: str | int
     chains: bool  # whether they form at these sizes, at which they gain nothing
+    pads: bool = False  # whether rows as short as these get padded strides
 
     @staticmethod
     def of(batch):
@@ -43,7 +44,8 @@ class Setup:
         tiling = choose(["auto"] * 7 + ["full"])
         target = choose(TARGETS)
         dynamic = choose([True, False, False])
-        return Setup(target, dtype, dynamic, tiling, CANDIDATES[batch % len(CANDIDATES)], choose([True, False]))
+        candidate = CANDIDATES[batch % len(CANDIDATES)]
+        return Setup(target, dtype, dynamic, tiling, candidate, choose([True, False]), pads=batch % 3 == 1)
 
     def program(self, seed):
         return Program(seed, self.dtype, fp8_of(self.target))
@@ -77,7 +79,9 @@ def check(programs, setup, with_compilers=False):
     fn = names["fn"]
     inputs = [value for program in programs for value in program.inputs]
     dynamic = None if setup.dynamic else False
-    run = compiled(fn, setup.target, dynamic, data_tiling=setup.data_tiling, candidate=setup.candidate)
+    inductor = {"padding_stride_threshold": 2} if setup.pads else {}
+    options = {"data_tiling": setup.data_tiling, "candidate": setup.candidate, "inductor": inductor}
+    run = compiled(fn, setup.target, dynamic, **options)
     want = _calls(fn, inputs, setup.dynamic)
     with nullcontext() if with_compilers or setup.candidate == "auto" else compilers(machine_code=False, loops="aten"):
         with at_any_size() if setup.chains else nullcontext(), launches() as kernels:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import sympy
 import torch
-from torch._inductor import ir, lowering
+from torch._inductor import config, ir, lowering
 from torch._inductor.codegen.common import BackendFeature
 from torch._inductor.utils import is_dynamic
 from torch._inductor.virtualized import V, ops
@@ -63,6 +63,23 @@ def stored_copy_of(x: Any) -> Any:
     copy = copy_of(x)
     copy.realize()
     return copy
+
+
+def stored_in_place_of_its_cast(x: Any) -> Any:
+    """Return `x`, in a buffer of its own if Inductor would otherwise store the cast to f32 that follows."""
+    uses = sum(len(cast.users) for cast in current_node().users)
+    if lowering.to_dtype(x, torch.float32, copy=True).data.should_realize_on_reuse(uses):
+        x.realize()
+    return x
+
+
+def padded_strides(tensor: torch.Tensor) -> list[int] | None:
+    """Return the strides that Inductor would give a buffer for this contiguous tensor, if it would pad its rows."""
+    is_static = all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride()))
+    if not (config.comprehensive_padding and is_static and tensor.is_contiguous()):
+        return None
+    strides = list(map(int, ir.Layout._pad_strides(tensor.stride(), tensor.shape, tensor.dtype)))
+    return strides if strides != list(tensor.stride()) else None
 
 
 def window_of(x: Any, strides: Index, start: sympy.Expr, length: sympy.Expr) -> Any:

@@ -11,7 +11,9 @@ from .fuse.form import Decisions, Refused
 from .graph.scope import Scope
 from .lower import lower_joins, rewrite, spell_out_dtype, spell_vector_sums
 from .match import is_contraction
+from .prepare.buffers import pad_batched_operands, store_before_widening
 from .prepare.checks import fit_scalars, reject_invalid
+from .prepare.collectives import leave_to_collectives, remove_fences
 from .prepare.layouts import align, insert_packs, release_weights
 from .prepare.roundings import guard_casts, release_casts, round_alike_in_both_passes, widen_operators
 from .prepare.saved import note_changeable, offer_snapshots, recompute_dequantisations, withdraw_snapshots
@@ -43,9 +45,11 @@ def after_joint(graph: Graph, settings: Settings) -> None:
 def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
     """Run on a forward or a backward graph."""
     _run(graph, release_weights, withdraw_snapshots)
-    attempt_passes("adding copies", graph, lambda: _run(graph, keep_snapshots, partial(align, settings=settings)))
+    passes = [partial(step, settings=settings) for step in (leave_to_collectives, align, pad_batched_operands)]
+    attempt_passes("adding copies", graph, lambda: _run(graph, keep_snapshots, *passes))
     if failure := attempt_passes("taking the graph's matmuls", graph, partial(_take_matmuls, graph, settings, record)):
         attempt("reporting that", partial(_leave_matmuls, graph, settings, record, failure))
+    _run(graph, remove_fences)
 
 
 def _run(graph: Graph, *passes: Callable[[Graph], None]) -> None:
@@ -60,6 +64,7 @@ def _take_matmuls(graph: Graph, settings: Settings, record: Record) -> None:
     run_pass(partial(lower_joins, placement.joins), graph)
     run_pass(partial(spell_out_dtype, graph), graph)
     run_pass(partial(spell_vector_sums, decisions), graph)
+    _run(graph, store_before_widening)
     record(graph, findings)
 
 

@@ -14,7 +14,7 @@ from ...planning.coverage import claim
 from ...runtime.spec import Spec
 from ..custom_ops.region import REGION
 from ..graph.dataflow import never_read
-from ..graph.nodes import BAND, RECOMPUTED, aten_name, fake
+from ..graph.nodes import BAND, LEFT, RECOMPUTED, aten_name, fake
 from ..graph.scope import Scope
 from ..running import Failure, attempt
 from ..settings import Settings
@@ -70,6 +70,9 @@ def form_regions(scope: Scope, failed: Mapping[Node, Failure]) -> Decisions:
     fuser, unread = Fuser(scope), never_read(scope.graph)
     for node in [node for node in fuser.pending if node in unread or node in failed]:
         decisions.refused[node] = Refused.for_failure(failed[node]) if node in failed else Refused(_UNREAD)
+        fuser.done(node)
+    for node in [node for node in fuser.pending if LEFT in node.meta]:
+        decisions.refused[node] = Refused(Refusal(Cause.COST, node.meta[LEFT]))
         fuser.done(node)
     for node in list(fuser.pending):
         if node not in fuser.pending or node not in scope.flow:

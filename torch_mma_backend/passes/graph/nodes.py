@@ -18,6 +18,7 @@ CONVERT = torch.ops.prims.convert_element_type.default
 READ_AS_BYTES = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)  # Triton and Inductor have no such types
 ZERO_PADDED = "mma_aligned"  # in the meta of a copy whose rows end in zeros, up to a multiple of 16 bytes
 BAND = "mma_band"  # in the meta of a node: which band of a recomputed product it belongs to
+LEFT = "mma_left"  # in the meta of a matmul that a later pass of Inductor's needs: the reason
 RECOMPUTED = "mma_recomputed"  # in the meta of a product that both passes compute: the forward pass's `Precision`
 _CASTS = ("_to_copy", "to", "convert_element_type", "copy", "copy_")
 

@@ -7,6 +7,7 @@ from torch.fx import Graph, Node
 
 from ...analysis.intrinsic import type_refusal
 from ...analysis.work import bytes_read, traffic
+from ...compat import collectives
 from ...compat import graph as ops
 from ...encodings.packing import Request, materialise, packing_pays
 from ...errors import Refusal
@@ -165,6 +166,8 @@ class _Packer:
         dtype = known_dtype(weight)
         is_right = weight is found.rhs.node
         pays = mode == "auto" and packing_pays(dtype, found.n if is_right else found.m, found.k, found.target)
+        if collectives.runs_async_tp(self.scope.graph) or collectives.option_needing_every_matmul(self.scope.graph):
+            pays = False  # for a matmul that is left to Inductor, the weight would be unpacked on every call
         static = all(isinstance(size, int) for size in fake(weight).shape[-2:])
         ragged_k = found.groups is not None and found.groups[2] == "k"
         if packable and static and not ragged_k and (pays or mode in ("weights", "full")):
