@@ -80,6 +80,22 @@ def test_async_tp_fuses_what_it_would_without_us(name):
     assert sum(call.startswith("mma_") and not call.endswith("_sum") for call in ours) == regions
 
 
+@pytest.mark.slow
+def test_so_it_does_in_a_training_step():
+    def block(x, gate, up, down):
+        return (x + scatter(F.linear(gate_and_up(x * 2, gate, up), down))).float().square().mean()
+
+    args = [tensor.requires_grad_() for tensor in (meta(16, 2, 256), *square(3))]
+    with torch.enable_grad():
+        found = mma.compare(block, *args, target="sm_90", options=ASYNC_TP, backward=True).to_dict()
+    ours, theirs = (
+        sorted(call["name"] for call in found[side]["calls"] if call["name"].startswith("fused_"))
+        for side in ("mma", "inductor")
+    )
+    assert ours == theirs
+    assert len(theirs) >= 3
+
+
 def test_the_report_says_which_matmuls_it_takes():
     fn, args, *_ = PROGRAMS["between our regions"]
     found = findings(fn, *args, target="sm_90", inductor=ASYNC_TP)

@@ -95,5 +95,5 @@ def test_a_tma_store_never_ends_inside_16_bytes():
     module = module_for(spec, replace(spec.plan.variants[0], unaligned=large.unaligned), schedule)
     with launches() as kernels:
         module.launch(schedule)(*inputs, *outputs)
-    assert [kernel.context.config for kernel in kernels] == [schedule]
+    assert [kernel.context.config for kernel in kernels] == [schedule.config]
     assert_same(sorted(outputs, key=torch.numel, reverse=True), mlp(x, w))
