@@ -1,10 +1,13 @@
 """Inductor's buffers between our regions are no larger than without us."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import torch_mma_backend as mma
-from tests.support import assert_same, compiled, findings, launches, meta, rand
+from tests.support import assert_same, compiled, findings, launches, meta, rand, whole
+from torch_mma_backend.compat import lowering
 
 
 def with_sinks(q, k, v, sinks):
@@ -24,6 +27,44 @@ def test_a_batched_product_reads_rows_that_are_padded_as_inductor_pads_them():
     with launches() as kernels:
         assert_same(compiled(with_sinks)(*args), with_sinks(*args))
     assert (16 * 1088, 1088, 1) in [buffer.strides for kernel in kernels for buffer in kernel.context.region.inputs]
+
+
+@pytest.mark.slow
+@pytest.mark.numeric
+@pytest.mark.no_twin("it names its candidate")
+@pytest.mark.compilers(machine_code=False)
+@pytest.mark.parametrize("candidate", [0, "vendor"])
+def test_an_epilogue_writes_padded_rows_for_any_view_of_them(candidate):
+    def program(q, k, v):
+        hidden = (q @ k.mT).relu()
+        return hidden @ v, hidden.mT @ q, hidden[:, 3:, 1:] @ v[:, 1:]
+
+    args = [whole(2, rows, 16, low=-1, high=1) for rows in (16, 1027, 1027)]
+    with launches() as kernels:
+        assert_same(compiled(program, candidate=candidate)(*args), program(*args), exact=True)
+    assert (16 * 1056, 1056, 1) in [buffer.strides for kernel in kernels for buffer in kernel.context.region.outputs]
+
+
+@pytest.mark.slow
+@pytest.mark.numeric
+@pytest.mark.no_twin("it is about Inductor's loops")
+@pytest.mark.compilers(machine_code=False)
+def test_a_long_expression_is_stored_before_its_cast_to_f32():
+    def program(x, w, other):
+        return ((x @ w).flip(0) * other).softmax(-1)
+
+    args = [whole(16, 16, dtype=torch.bfloat16) for _ in range(3)]
+    stored = []
+    realize = lowering.ir.StorageBox.realize
+
+    def noting(box):
+        stored.extend([box.get_dtype()] * isinstance(box.data, lowering.ir.Pointwise))
+        return realize(box)
+
+    with mock.patch.object(lowering.ir.StorageBox, "realize", noting):
+        got = compiled(program, inductor={"realize_reads_threshold": 1, "fx_graph_cache": False})(*args)
+    assert_same(got, program(*args))
+    assert stored[0] is torch.bfloat16
 
 
 @pytest.mark.parametrize("use", ["returned", "flattened"])
