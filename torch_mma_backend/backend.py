@@ -128,6 +128,7 @@ def read_settings(
         cuda_graphs=bool(inductor.setting(patches, "triton.cudagraphs")),
         max_autotune=any(inductor.setting(patches, name) for name in ("max_autotune", "max_autotune_gemm")),
         deterministic=torch.are_deterministic_algorithms_enabled() or inductor.setting(patches, "deterministic"),
+        rounds_as_eager=options.batch_invariant or inductor.setting(patches, "emulate_precision_casts"),
     )
 
 

@@ -67,8 +67,12 @@ FAMILIES = {
     ),
     "rotary into a cache": Family("rotary.decode", lambda launch: "checked_index" in launch.kernel.source),
     "experts": Family("experts.gathered-and-gated", lambda launch: region_of(launch).groups, most_k=256),
+    "activations": Family("activations", has("div.approx", "v_rcp_f32"), most_k=64, targets=("sm_90", "gfx942")),
     "back-to-back": Family("chain.held", lambda launch: config_of(launch).kind == "chained"),
     "top-k": Family("reduce.top-k", suffix("_merge"), most_n=600),
+    "top-k with no K loop": Family(
+        "reduce.top-k", suffix("_merge"), most_k=64, most_n=600, targets=("sm_90", "gfx942")
+    ),
     "reduction": Family(
         "reduce.nearest", lambda launch: any(op.reduction for op in region_of(launch).ops()), most_k=64
     ),

@@ -35,6 +35,7 @@ FLOATS = (*[torch.bfloat16, torch.float16] * 3, torch.float32, torch.float32, to
 EPILOGUES = (
     "y", "y + bias", "F.gelu(y + bias)", "y.relu() + like", "(y, F.silu(y))", "y.float().tanh()", "y * like.sigmoid()",
     "torch.where(like > 0, y, -y)", "y.mT.contiguous()", "(y > 0, y.sin())", "y.to(torch.int32) + 1", "y.double()",
+    "y * (1.702 * y).sigmoid()", "F.gelu(y, approximate='tanh') * like", "y.tanh()",
     "y.max(-1)", "y.float().logsumexp(-1)", "(y.argmin(-2), y.sum(-1))", "(y + bias).topk(min(y.shape[-1], 20))",
     "y.float().log_softmax(-1).gather(-1, like[..., :1].long().expand(*y.shape[:-1], 1))",
 )  # fmt: skip

@@ -10,6 +10,7 @@ from ..ir.operators import cost_of
 from ..ir.program import axes_of, loads
 from ..ir.region import plain
 from ..ir.sizes import cdiv, is_static, next_power_of_two, typical
+from .activations import find_activations
 from .narrow_dimension import Narrow
 from .ranges import Sizes
 
@@ -124,8 +125,17 @@ class Work:
 
 def arithmetic(program: Program, axes: str) -> int:
     """Counts the instructions for each element of a tile over `axes`. Values along one axis cost next to nothing."""
-    varying = (op for op, own in zip(program, axes_of(program), strict=True) if own >= set(axes))
-    return sum(cost_of(op.kind) for op in varying)
+    activations = find_activations(program)
+    varies = axes_of(program)
+    live = set(range(len(program))).difference(*(op.args for op in program))
+    total = 0
+    for value, op in reversed(list(enumerate(program))):
+        if value in live:
+            activation = activations.get(value)
+            live.update([activation.x] if activation else op.args)
+            if varies[value] >= set(axes):
+                total += activation.cost if activation else cost_of(op.kind)
+    return total
 
 
 def share(memory: Memory, axes: str) -> float:

@@ -129,6 +129,30 @@ def nearest_bf16(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def round_to_bf16(x: tl.tensor) -> tl.tensor:
+    """The f32 nearest to x that a bf16 holds, for any x. The conversion packs it above a zero."""
+    bits = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.int32, True, 1)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def normal_cdf(x: tl.tensor) -> tl.tensor:
+    """The normal distribution's CDF, within 1e-6.
+
+    The log2 of its tail is a weighted minimax polynomial, which falls all the way to -inf and so needs no clamp.
+    """
+    size = tl.abs(x)
+    log_tail = tl.fma(size, -8e-07, 4.1546456e-05)
+    log_tail = tl.fma(size, log_tail, -0.0007908771)
+    log_tail = tl.fma(size, log_tail, 0.00805757)
+    log_tail = tl.fma(size, log_tail, -0.053259946)
+    log_tail = tl.fma(size, log_tail, -0.45895073)
+    log_tail = tl.fma(size, log_tail, -1.1511321)
+    tail = tl.exp2(tl.fma(size, log_tail, -1.0))
+    return tl.where(x > 0, 1 - tail, tail)
+
+
+@triton.jit
 def split_columns(x: tl.tensor) -> tl.tuple:
     """The left half of a tile, and the right."""
     return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
@@ -178,19 +202,32 @@ def no_keys(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def key_to_beat(best: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """The worst of each row's COUNT keys. The worse zero compares equal to the better, so it gives a NaN's key."""
+    kept = tl.arange(0, best.shape[1])[None, :] < COUNT
+    bits = tl.min(tl.where(kept, (best >> 32).to(tl.int32), 2**31 - 1), 1)
+    return tl.where(bits == -1, 1 - 2**31, bits).to(tl.int64) << 32
+
+
+@triton.jit
 def keep_best(best: tl.tensor, bits: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """While a row of the tile has a key above the worst of its COUNT, that takes the place. Late in a sweep few do."""
+    """Merge a tile into each row's running top-k. Each round moves a row's best score in, if it beats the worst key.
+
+    `bits` has the tile's ordered bits, and `first` the position of its first column, which is past all those in `best`.
+    """
     column = tl.arange(0, bits.shape[1])[None, :]
     kept = tl.arange(0, best.shape[1])[None, :] < COUNT
-    changed = tl.full((), 1, tl.int32)
-    while changed != 0:
-        top = tl.max(bits, 1)[:, None]
+    top = tl.max(bits, 1)[:, None]
+    worst = tl.min(tl.where(kept, best, 2**63 - 1), 1)[:, None]
+    remains = tl.full((), 1, tl.int32)
+    while remains != 0:
         at = tl.min(tl.where(bits == top, column, bits.shape[1]), 1)[:, None]
         key = (top.to(tl.int64) << 32) | (~(at.to(tl.int64) + first) & 0xFFFFFFFF)
-        worst = tl.min(tl.where(kept, best, 2**63 - 1), 1)[:, None]
         best = tl.where((best == worst) & (key > worst), key, best)
         bits = tl.where(column == at, -(2**31), bits)
-        changed = tl.max((key > worst).to(tl.int32))
+        top = tl.max(bits, 1)[:, None]
+        worst = tl.min(tl.where(kept, best, 2**63 - 1), 1)[:, None]
+        remains = tl.max((top > (worst >> 32).to(tl.int32)).to(tl.int32))
     return best
 
 

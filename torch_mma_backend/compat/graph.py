@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 import torch
+from torch._functorch import config as functorch_config
 from torch._higher_order_ops.auto_functionalize import get_mutable_args
 from torch._inductor import lowering
 from torch._inductor.fx_passes import post_grad, reinplace
@@ -140,6 +141,11 @@ def is_checkpointed(node: Node) -> bool:
     """Whether the node is in a checkpointed block, or marked by `never_save`. `never_recompute` doesn't count."""
     policy = node.meta.get("recompute")
     return policy is not None and (policy is not CheckpointPolicy.MUST_SAVE or checkpoint_of(node) is not None)
+
+
+def trades_time_for_memory() -> bool:
+    """Whether the partitioner is set to compute again even what a matmul of the backward pass reads."""
+    return functorch_config.activation_memory_budget < 1 or functorch_config.aggressive_recomputation
 
 
 def never_save(node: Node) -> None:

@@ -141,6 +141,7 @@ class Op:
     size: Size | None = None
     index: int | None = None  # which accumulator, or which statistic
     reduction: Reduction | None = None
+    exact: bool = False  # this function must give the bits that Inductor's does, so no activation approximates it
 
 
 Program = tuple[Op, ...]

@@ -26,6 +26,7 @@ class Settings:
     cuda_graphs: bool = False
     max_autotune: bool = False
     deterministic: bool = False
+    rounds_as_eager: bool = False  # no activation is approximated, or loses a rounding
 
     def spec(self, region: Region, target: Target, device: torch.device) -> Spec:
         options = self.options

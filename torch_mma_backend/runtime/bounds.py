@@ -144,6 +144,11 @@ def _of_cast(source: Bounded, dtype: DType, result: Tensor) -> Tensor:
     return torch.maximum(error, source.margin + 2 * distance(source.value, result))
 
 
+def of_activation(activation: Bounded) -> Bounded:
+    """Bounds an activation that a kernel computes as one approximate function, and not step by step."""
+    return bounded(activation.value, activation.margin + ulps(activation.value, _APPROXIMATION) + _FLUSHED)
+
+
 def of_combined(values: Bounded, combine: Combine, result: Tensor) -> Bounded:
     """Bounds a sum, a maximum or a minimum over the last dimension."""
     if combine is not Combine.SUM:

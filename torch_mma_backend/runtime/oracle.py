@@ -51,6 +51,9 @@ class Oracle(Evaluator):
     def compute(self, op: Op, args: Sequence[Bounded]) -> Bounded:
         return bounds.of_operation(op, args, super().compute(op, args).value)
 
+    def approximated(self, activation: Bounded) -> Bounded:
+        return bounds.of_activation(activation)
+
     def combine(self, values: Bounded, combine: Combine) -> Bounded:
         return bounds.of_combined(values, combine, super().combine(values, combine).value)
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..analysis.accumulator import accumulator_dtype
+from ..analysis.activations import find_activations
 from ..ir import Combine, DType, IndexedDim, Memory, Op, Product, Program, Reduction, Region, Scaling, Section, Size
 from ..ir.encoding import unpack
 from ..ir.operators import OPERATORS
@@ -87,6 +88,10 @@ class Evaluator:
         if op.kind == "bitcast":
             return Bounded(values[0].view(op.dtype.torch))
         return Bounded((values[0] if op.kind == "cast" else OPERATORS[op.kind].reference(*values)).to(op.dtype.torch))
+
+    def approximated(self, activation: Bounded) -> Bounded:
+        """Returns the value of an activation that a kernel may approximate."""
+        return activation
 
     def combine(self, values: Bounded, combine: Combine) -> Bounded:
         """Reduces the last dimension."""
@@ -208,7 +213,8 @@ class Evaluator:
 
     def _values(self, program: Program, at: Positions, sums: Mapping[int, Bounded] | None = None) -> list[Bounded]:
         values: list[Bounded] = []
-        for op in program:
+        activations = find_activations(program)
+        for i, op in enumerate(program):
             value = self._value(op, [values[arg] for arg in op.args], at, sums or {})
             if value.value.dtype != op.dtype.torch:
                 value = self.compute(Op("cast", op.dtype), [value])
@@ -216,7 +222,7 @@ class Evaluator:
                 # A run's maximum is one of its values, so that is certain if no other comes near.
                 near = self._reduced(Bounded(value.error), replace(reduction, combine=Combine.SUM), at).value
                 value = Bounded(value.value, value.error * (near > 1))
-            values.append(value)
+            values.append(self.approximated(value) if i in activations else value)
         return values
 
     def _value(self, op: Op, args: list[Bounded], at: Positions, sums: Mapping[Any, Bounded]) -> Bounded:

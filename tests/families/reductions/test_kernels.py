@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.epilogues import count_top_k
 from tests.harness.built import build, loaded, spec_for
 from tests.programs.reductions import FORWARD
 from tests.programs.regions import ROWS, product, reducing
@@ -53,6 +54,13 @@ def test_other_candidates_compile(name, target):
         codes = module_for(spec, variant, schedule).machine_code(schedule)
         assert [bool(code.assembly) for code in codes] == [True] * (2 if spec.region.carried else 1)
         assert codes[-1].spills == 0
+
+
+@SLOW
+@pytest.mark.seam
+def test_a_tile_below_every_threshold_takes_few_instructions():
+    passed_over, merged = count_top_k(torch.bfloat16, "sm_90")
+    assert 1 < passed_over < 4 < merged
 
 
 def meta_arguments(region):

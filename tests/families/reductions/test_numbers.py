@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import AMD, NVIDIA, assert_same, check, compiled, launches, rand, regions, whole
+from tests.support import AMD, DEVICE, NVIDIA, assert_same, check, compiled, launches, rand, regions, whole
 from torch_mma_backend.analysis.work import only_reduces
 
 pytestmark = [pytest.mark.numeric, pytest.mark.compilers(machine_code=False, loops="aten")]
@@ -108,6 +108,27 @@ def test_top_k_is_a_stable_sort(k, dim, largest, dtype, target):
     want = scores(*args).sort(dim=dim, descending=largest, stable=True)
     assert_same(tuple(got), tuple(tensor.narrow(dim, 0, k).contiguous() for tensor in want), exact=True)
     assert [bool(kernel.context.region.carried) for kernel in kernels] == [True, True]
+
+
+@pytest.mark.parametrize(("largest", "target"), [(True, NVIDIA), (False, AMD)])
+def test_no_threshold_hides_a_better_score_in_a_late_tile(largest, target):
+    """Each row is constant, but for one late score. No two of those share a tile, so each must pass the test alone."""
+    better = 1 if largest else -1
+    rows = [(1.0, 1 + better / 64), (-better * 0.0, better * 0.0), (-better * INF, 0.0), (3.0, better * INF)]
+    rows.append((INF, NAN) if largest else (NAN, INF))
+    scores = torch.tensor([[usual] * 1500 for usual, _ in rows])
+    late = [800 + 135 * row for row in range(len(rows))]
+    scores[range(len(rows)), late] = torch.tensor([best for _, best in rows])
+    scores[0, 700] = 1 + better / 1024  # it is no better, once it is rounded
+
+    def fn(x, w, scores):
+        return ((x @ w) * scores).to(BF16).topk(2, largest=largest).indices
+
+    x = torch.eye(16, device=DEVICE)[: len(rows)]
+    with launches() as kernels:
+        got = compiled(fn, target)(x, torch.ones(16, 1500, device=DEVICE), scores.to(DEVICE))
+    assert got.tolist() == [[position, 0] for position in late]
+    assert "threshold" in kernels[0].source
 
 
 def test_top_k_with_batches_dynamic_sizes_and_gradients():

@@ -1,4 +1,4 @@
-"""Cheaper instructions for the patterns that dequantisation is made of. Each gives the same bits as the plain form.
+"""Cheaper instructions for roundings and for dequantisation. Each gives the same bits as the plain form.
 
 A rule looks at one value of a program and returns its kernel IR, or None. What it makes needless is removed later.
 """
@@ -10,6 +10,7 @@ from ...ir import Access, DType, Memory, Program, SubAxis, Term
 from ...ir.operators import OPERATORS
 from ...ir.program import number
 from ...ir.values import is_power_of_two, whole_range
+from ...targets import Target
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Expr, Type, binary
 from .frame import Frame
@@ -77,6 +78,27 @@ def truncate_scaled_bf16(value: int, program: Program, values: Values, frame: Fr
         source = narrow.args[0]
     exact = binary("*", *at_one_grain([ops.cast(values[source], DType.F32), values[power]]))
     return ops.cast(exact, DType.BF16, fp_downcast_rounding="rtz")
+
+
+def round_to_bf16(value: Expr, target: Target) -> Expr:
+    """Rounds an f32 to bf16 and widens it again, which is one instruction on NVIDIA.
+
+    Triton's two include a conversion on the slow unit that also computes `exp2` and reciprocals.
+    """
+    if value.shape and target.arch.platform.allows_inline_assembly:
+        return ops.call("round_to_bf16", value, gives=value.type)
+    return ops.cast(ops.cast(value, DType.BF16), DType.F32)
+
+
+def round_in_place(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:
+    """Outside a K loop, a cast from f32 to bf16 and back is one step."""
+    op = program[value]
+    if op.kind != "cast" or op.dtype is not DType.F32 or "k" in frame.spans:
+        return None
+    narrow = program[op.args[0]]
+    if narrow.kind != "cast" or narrow.dtype is not DType.BF16 or program[narrow.args[0]].dtype is not DType.F32:
+        return None
+    return round_to_bf16(values[narrow.args[0]], frame.out.target)
 
 
 def codes_into_mantissas(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:

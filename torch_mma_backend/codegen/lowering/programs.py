@@ -5,9 +5,10 @@ until it meets a finer value and is repeated.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from ...analysis.activations import find_activations
 from ...ir import DType, IndexedDim, Memory, Op, Program
 from ...ir.operators import OPERATORS
 from ...ir.program import axes_of, needed, number
@@ -17,6 +18,7 @@ from ..kernel_ir import ops
 from ..kernel_ir.nodes import Call, Expr, Global, Trap, Type, Var, binary, broadcast
 from ..parameters import scalar_var
 from . import peepholes
+from .activations import approximate
 from .frame import Frame
 from .pointers import Pointers, grain_along
 from .reductions import reduce_runs
@@ -36,7 +38,7 @@ class Expansion:
         self,
         program: Program,
         frame: Frame,
-        results: Iterable[int] = (),
+        results: Collection[int] = (),
         given: Mapping[int, Expr] | None = None,
         cache: str | None = None,
         *,
@@ -49,6 +51,7 @@ class Expansion:
         self._cache = cache
         self._fills_tile = self._in_loop and len(program) == 1 and not compact
         self._uses = Counter([*(arg for op in program for arg in op.args), *results])
+        self._activations = find_activations(program, frozenset(results))
         self.values: dict[int, Expr] = {}
 
     def value(self, wanted: int) -> Expr:
@@ -92,11 +95,17 @@ class Expansion:
         is_short_cast = isinstance(value, Call) and value.function == ".to" and isinstance(value.args[0], Var)
         if op.kind == "constant" or isinstance(value, Var) or (is_short_cast and self._uses[i] <= 1):
             return value
-        return self.out.let(f"{op.memory.tensor}_tile" if op.kind == "load" and op.memory else op.kind, value)
+        stem = f"{op.memory.tensor}_tile" if op.kind == "load" and op.memory else op.kind
+        return self.out.let("activation" if i in self._activations else stem, value)
 
     def _compute(self, i: int) -> Expr:
         op = self.program[i]
-        if self._in_loop and (cheaper := peepholes.cheaper(i, self.program, self.values, self.frame)):
+        if activation := self._activations.get(i):  # the steps that it replaces are removed as dead code
+            return approximate(self.out, activation, self.out.name("x", self.values[activation.x]))
+        if self._activations and (rounded := peepholes.round_in_place(i, self.program, self.values, self.frame)):
+            return rounded
+        may_look_through = self._in_loop and self._activations.keys().isdisjoint(op.args)
+        if may_look_through and (cheaper := peepholes.cheaper(i, self.program, self.values, self.frame)):
             return cheaper
         args = [self.values[arg] for arg in op.args]
         if op.memory:

@@ -2,11 +2,12 @@
 
 import torch
 
-from ...ir import Combine, DType, Reduction
+from ...ir import Combine, DType, Program, Reduction
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import Expr, Global, Shape, Type, Var, binary
 from .emitter import Emitter
 from .frame import Frame
+from .peepholes import round_to_bf16
 
 _COMBINERS = {Combine.MAX: "greater_or_nan", Combine.MIN: "lesser_or_nan"}
 _NO_SCORE = -(2**31)  # below every value of `ordered_bits`
@@ -73,21 +74,53 @@ class Carried:
 
 
 class _Best(Carried):
-    """A running top-k. A row's places hold keys, each a value and its position as one int64 that sorts as they do."""
+    """A running top-k. A row's places hold keys, each a value and its position as one int64 that sorts as they do.
+
+    A tile is merged only if some score may beat its row's threshold, which is the worst value that the row keeps, or
+    NaN while a place is empty. Rounding keeps order, so `update` takes and tests the scores before they are rounded.
+    """
 
     def _start(self, dtype: DType, shape: Shape) -> Var:
         keys = Type(DType.I64, (shape[0], self.reduction.width))
-        return self.out.let("best", ops.call("no_keys", *keys.shape, gives=keys))
+        best = self.out.let("best", ops.call("no_keys", *keys.shape, gives=keys))
+        self._dtype = dtype
+        self._largest = self.reduction.combine is Combine.LARGEST
+        self._threshold = self.out.let("threshold", self._threshold_of(best))
+        return best
 
     def update(self, value: Expr, frame: Frame) -> None:
+        out = self.out
         axis = self.reduction.axis
-        largest = self.reduction.combine is Combine.LARGEST
-        bits = ops.call("ordered_bits", ops.fill(value, frame.shape), largest, gives=Type(DType.I32, frame.shape))
+        scores = out.name("scores", ops.fill(value, frame.shape))
+        with out.when(self._may_improve(scores, frame)):
+            bits = ops.call("ordered_bits", self._rounded(scores), self._largest, gives=Type(DType.I32, frame.shape))
+            if mask := frame.mask("mn"):
+                bits = ops.where(mask, bits, ops.full(_NO_SCORE, DType.I32))
+            bits = out.let("bits", bits if axis == "n" else ops.transpose(bits))
+            merged = self.state, bits, frame.spans[axis].first, self.reduction.count
+            out.update(self.state, ops.call("keep_best", *merged, gives=self.state.type))
+            out.update(self._threshold, self._threshold_of(self.state))
+
+    def _rounded(self, scores: Expr) -> Expr:
+        if (scores.dtype, self._dtype) == (DType.F32, DType.BF16):
+            return round_to_bf16(scores, self.out.target)
+        return scores if scores.dtype is self._dtype else ops.cast(scores, self._dtype)
+
+    def _may_improve(self, scores: Expr, frame: Frame) -> Expr:
+        """Says whether any score is not known to lose. A tie loses to the earlier position; a NaN decides nothing."""
+        threshold = frame.orient("m" if self.reduction.axis == "n" else "n", self._threshold)
+        wide = scores if scores.dtype is DType.F32 else ops.cast(scores, DType.F32)
+        loses = binary("<=" if self._largest else ">=", wide, threshold)
+        contends = ops.call("~", loses, gives=loses.type)
         if mask := frame.mask("mn"):
-            bits = ops.where(mask, bits, ops.full(_NO_SCORE, DType.I32))
-        bits = self.out.let("bits", bits if axis == "n" else ops.transpose(bits))
-        merged = self.state, bits, frame.spans[axis].first, self.reduction.count
-        self.out.update(self.state, ops.call("keep_best", *merged, gives=self.state.type))
+            contends = binary("&", contends, mask)
+        flags = ops.cast(self.out.let("contends", contends), DType.I32)
+        return binary("!=", ops.call("tl.max", flags, gives=Type(DType.I32)), 0)
+
+    def _threshold_of(self, best: Expr) -> Expr:
+        lines = best.shape[:1]
+        key = ops.call("key_to_beat", best, self.reduction.count, gives=Type(DType.I64, lines))
+        return ops.call("key_value", key, self._largest, gives=Type(DType.F32, lines))
 
     def result(self) -> Expr:
         return self.state
@@ -97,3 +130,12 @@ def carry(out: Emitter, reduction: Reduction, dtype: DType, shape: Shape) -> Car
     """Emits a reduction's state as it is before the first tile."""
     is_top_k = reduction.combine in (Combine.LARGEST, Combine.SMALLEST)
     return (_Best if is_top_k else Carried)(out, reduction, dtype, shape)
+
+
+def before_rounding(program: Program, scores: int) -> tuple[int, DType]:
+    """Returns the f32 value that a top-k's scores are rounded from, or else the scores, and the type that they have."""
+    op = program[scores]
+    if op.kind == "cast" and op.dtype is DType.F32 and program[op.args[0]].dtype in (DType.F16, DType.BF16):
+        return before_rounding(program, op.args[0])
+    is_rounded = op.kind == "cast" and op.dtype.is_float and program[op.args[0]].dtype is DType.F32
+    return op.args[0] if is_rounded else scores, op.dtype

@@ -14,7 +14,7 @@ from .frame import Frame, make_span
 from .pointers import Pointers
 from .prefetch import prefetch_weights
 from .programs import Expansion
-from .reductions import carry
+from .reductions import before_rounding, carry
 from .tile import TilePlace, emit_tile, has_statistic_loops
 
 _PROGRAM = ops.call("tl.program_id", 0, gives=INT)
@@ -108,12 +108,13 @@ def _sweep(out: Emitter, first_program: Index) -> None:
     reduction, other, _ = carried_over(out.region)
     sides = dict(zip("mn", out.config.tile, strict=False))
     start, scalars = locate_lines(out, first_program)
-    (value,) = section.epilogue[store.value].args
-    state = carry(out, reduction, section.epilogue[value].dtype, (sides[other], sides[reduction.axis]))
+    (scores,) = section.epilogue[store.value].args
+    value, dtype = before_rounding(section.epilogue, scores)
+    state = carry(out, reduction, dtype, (sides[other], sides[reduction.axis]))
 
     def update(section: Section, frame: Frame, accumulators: Mapping[int, Expr]) -> None:
         given = {sums: accumulators[index] for index, sums in section.accumulator_values.items()}
-        state.update(Expansion(section.epilogue, frame, [value], given).value(value), frame)
+        state.update(Expansion(section.epilogue, frame, [scores], given).value(value), frame)
 
     first = out.var(f"{reduction.axis}_start", INT)
     step = sides[reduction.axis]

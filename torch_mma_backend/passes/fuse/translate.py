@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ...analysis.activations import FUNCTIONS
 from ...ir import Access, Builder, DType, IndexMap, Memory, Op, Takes
 from ...ir.operators import OPERATORS
-from ..graph.nodes import argument, aten_name, dtype_of, fake, is_data_dependent, known_dtype, positional
+from ..graph.nodes import EXACT, argument, aten_name, dtype_of, fake, is_data_dependent, known_dtype, positional
 from ..graph.scope import Scope
 
 _BITWISE = {f"{prefix}_{kind}": kind for prefix in ("bitwise", "logical") for kind in ("and", "or", "xor", "not")}
@@ -173,7 +174,8 @@ class Translation:
             case "reciprocal":
                 return apply("div", like(1, x), x)
             case "sigmoid":
-                return apply("div", like(1, x), apply("add", apply("exp", apply("mul", x, like(-1, x))), like(1, x)))
+                exponential = self._function("exp", apply("mul", x, like(-1, x)))
+                return apply("div", like(1, x), apply("add", exponential, like(1, x)))
             case "sign":
                 above, below = (
                     self.builder.cast(test(kind, x, like(0, x)), self.builder.dtype(x)) for kind in ("gt", "lt")
@@ -194,7 +196,12 @@ class Translation:
                 return apply("where", wrong, apply("add", left, rest[0]), left)
         if name in SHIFTS:
             return self._shift(SHIFTS[name], x, rest[0])
-        return apply(_EXTREMES.get(name, name), x, *rest)
+        return self._function(name, x) if name in FUNCTIONS else apply(_EXTREMES.get(name, name), x, *rest)
+
+    def _function(self, kind: str, x: int) -> int:
+        """Apply a function that activations are built around, and note whether it must keep Inductor's bits."""
+        exact = EXACT in self.node.meta or self.scope.settings.rounds_as_eager
+        return self.builder.add(Op(kind, self.builder.dtype(x), (x,), exact=exact))
 
     def _quantised(self, x: int) -> int:
         x = self.builder.cast(x, DType.F32)

@@ -20,6 +20,7 @@ ZERO_PADDED = "mma_aligned"  # in the meta of a copy whose rows end in zeros, up
 BAND = "mma_band"  # in the meta of a node: which band of a recomputed product it belongs to
 LEFT = "mma_left"  # in the meta of a matmul that a later pass of Inductor's needs: the reason
 RECOMPUTED = "mma_recomputed"  # in the meta of a product that both passes compute: the forward pass's `Precision`
+EXACT = "mma_exact"  # in the meta of a function, such as tanh, whose rounded result both passes may compute
 _CASTS = ("_to_copy", "to", "convert_element_type", "copy", "copy_")
 
 

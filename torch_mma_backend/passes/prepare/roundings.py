@@ -10,11 +10,22 @@ from itertools import groupby
 import torch
 from torch.fx import Graph, Node
 
+from ...analysis.activations import FUNCTIONS
 from ...compat import graph as ops
 from ...compat.graph import fake, is_backward, op_name, written_as
 from ..graph.edits import respell, widen
-from ..graph.nodes import CONVERT, aten_name, dtype_of, is_16_bit, is_tagged_pointwise, reachable, tensor_arguments
+from ..graph.nodes import (
+    CONVERT,
+    EXACT,
+    aten_name,
+    dtype_of,
+    is_16_bit,
+    is_tagged_pointwise,
+    reachable,
+    tensor_arguments,
+)
 from ..graph.views import viewed
+from ..match import is_contraction
 
 _EXACT = "clone", "where", "neg", "abs", "sign", "maximum", "minimum", "clamp_min", "clamp_max", "relu"
 _FIRST_STEPS = torch.mul, torch.div
@@ -41,6 +52,21 @@ def round_alike_in_both_passes(graph: Graph) -> None:
     for node in reachable(filter(is_backward, graph.nodes), _recomputable_arguments):
         if is_16_bit(node) and not (viewed(node) or is_backward(node)):
             ops.round_as_eager(node)
+    for node in reachable(filter(is_16_bit, _maybe_computed_twice(graph)), _recomputable_arguments):
+        if aten_name(node) in (*FUNCTIONS, "sigmoid"):
+            node.meta[EXACT] = True  # an approximation of ours would differ from Inductor's in a few last bits
+
+
+def _maybe_computed_twice(graph: Graph) -> list[Node]:
+    """Return the forward pass's values that the backward pass may compute again.
+
+    What only its matmuls read, such as the GELU of an MLP, is saved, unless the program asks to save less.
+    """
+    saves_operands = not ops.trades_time_for_memory()
+    backward = (node for node in graph.nodes if is_backward(node) and not viewed(node))
+    readers = (node for node in backward if not (saves_operands and is_contraction(node)))
+    read = reachable([*readers, *filter(ops.is_checkpointed, graph.nodes)], _recomputable_arguments)
+    return [node for node in read if not is_backward(node)]
 
 
 def _recomputable_arguments(node: Node) -> list[Node]:

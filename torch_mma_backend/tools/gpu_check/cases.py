@@ -112,6 +112,7 @@ CASES = (
     Case("siblings", layers.qkv, (2048, 4096, 4096), "wgmma"),
     Case("misaligned", layers.misaligned, (2048, 2048, 1024), "wgmma"),
     Case("odd-sizes", epilogue, (333, 777, 555), dtype=_F16),
+    Case("activations", layers.squashed, (2048, 3072, 768), "wgmma", dtype=_F16),
     Case("batch", dense(lambda a, b: a @ b.mT * 0.5, "8mk 8nk"), (512, 512, 128), "wgmma"),
     Case("packed.weights", epilogue, (16, 4096, 4096), "", _OURS, _F16, {"mma.data_tiling": "weights"}),
     Case("packed.full", epilogue, (1000, 1024, 1024), "", _OURS, _F16, {"mma.data_tiling": "full"}),

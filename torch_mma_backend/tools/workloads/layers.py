@@ -50,6 +50,7 @@ def _qkv(x: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
 
 linear = dense(F.linear, "mk nk n")
 epilogue = dense(lambda x, w, bias, residual: F.gelu(F.linear(x, w, bias)) + residual, "mk nk n mn")
+squashed = dense(lambda x, w: F.gelu(F.linear(x, w), approximate="tanh").tanh().sigmoid(), "mk nk")
 gated = dense(lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up), "mk nk nk")
 gated_halves = dense(_halves, "mk nk")
 qkv = dense(_qkv, "mk nk nk nk")
