@@ -43,6 +43,14 @@ def has(*instructions):
     return lambda launch: any(instruction in launch.assembly for instruction in instructions)
 
 
+def scales_late(schedule):
+    return schedule.strategy == "late scale"
+
+
+def sums_squares(launch):
+    return region_of(launch).sums_in_main_loop
+
+
 FAMILIES = {
     "large GEMM": Family("tma.epilogue", has("cp.async.bulk.tensor", "mma.sync", "s_setprio"), most_k=1024),
     "ragged GEMM": Family("odd-sizes", lambda launch: "k_mask" in launch.kernel.source),
@@ -60,8 +68,11 @@ FAMILIES = {
     "norm in the prologue": Family(
         "norm.prologue",
         lambda launch: region_of(launch).statistics,
-        first(lambda schedule: schedule.strategy != "separate norm"),
+        first(lambda schedule: schedule.strategy in ("fused", "split K")),
     ),
+    "late scale": Family("norm.prologue", sums_squares, first(scales_late)),
+    "late scale in a GEMV": Family("norm.one-row", sums_squares, first(scales_late), most_n=256),
+    "late scale with int4 weights": Family("norm.int4-weights", sums_squares, first(scales_late), most_n=256),
     "separate norm": Family(
         "norm.prologue", suffix("_rows"), first(lambda schedule: schedule.strategy == "separate norm")
     ),

@@ -178,6 +178,8 @@ class Problem:
             f"t{i}": tensor for i, tensor in enumerate(FORMATS[name].random(Draw("meta", self.dtype), self.n, self.k))
         }
         self.args |= tensors
+        if self.m % 2:
+            self.lines.append("x = F.rms_norm(x, x.shape[-1:], x[0], 1e-6)")
         self.lines.append(f"y = FORMATS[{name!r}].linear(x, {', '.join(tensors)})")
         return self.dtype
 

@@ -174,7 +174,7 @@ def test_an_update_through_pointers_waits_for_every_warps_loads_and_keeps_its_pi
 
 def test_the_kernel_that_is_checked_and_reported_is_the_products_and_not_the_norms():
     def mlp(x, gain, gate, up):
-        h = F.rms_norm(x, (4096,), gain, 1e-5)
+        h = F.layer_norm(x, (4096,), gain)
         return F.silu(F.linear(h, gate)) * F.linear(h, up)
 
     (entry,) = entries(mlp, meta(16, 4096), meta(4096), meta(14336, 4096), meta(14336, 4096), target="sm_90")

@@ -10,10 +10,12 @@ from ..ir.operators import cost_of
 from ..ir.program import axes_of, loads
 from ..ir.region import plain
 from ..ir.sizes import cdiv, is_static, next_power_of_two, typical
+from ..ir.values import packed_operations, squares_a_bf16_matrix
 from .activations import find_activations
 from .narrow_dimension import Narrow
 from .ranges import Sizes
 
+FEW_ROWS = 32  # up to which each tile may compute a norm for itself
 _ROUNDING = 3  # instructions for each element
 
 
@@ -26,6 +28,7 @@ class Operand:
     computed: bool  # it has a prologue, other than a plain gather
     swizzled: bool
     shared: bool = False  # by all of a batch
+    packed: int = 0  # the prologue's operations, if it is of few rows and each takes two bf16 values at a time
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,14 @@ class Loop:
     k: int
     lhs: Operand
     rhs: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class RowSum:
+    """A statistic that the K loop sums beside its dots."""
+
+    arithmetic: int  # instructions for each element of the rows
+    suits_a_dot: bool  # it is the diagonal of `x @ x.T`
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,7 @@ class Work:
     promotes: bool = False  # fp8 partial sums must be added up in f32
     narrow: Narrow | None = None  # of the size range that is being planned
     statistics: tuple[Loop, ...] = ()  # each tile runs these over its rows first; they have no right operand
+    row_sums: tuple[RowSum, ...] = ()  # or else its K loop sums them
 
     @cached_property
     def rounded_in_registers(self) -> "Work":
@@ -211,13 +223,13 @@ def operand_of(program: Program, axes: str) -> Operand:
     )
 
 
-def _section(section: Section, n: int, k: int) -> SectionWork:
+def _rows(lhs: Program, m: int) -> Operand:
+    return replace(operand_of(lhs, "mk"), packed=packed_operations(lhs) if m <= FEW_ROWS else 0)
+
+
+def _section(section: Section, m: int, n: int, k: int) -> SectionWork:
     loops = tuple(
-        Loop(
-            _concrete(products[0].k, k),
-            operand_of(products[0].lhs, "mk"),
-            tuple(operand_of(p.rhs, "kn") for p in products),
-        )
+        Loop(_concrete(products[0].k, k), _rows(products[0].lhs, m), tuple(operand_of(p.rhs, "kn") for p in products))
         for products in section.loops()
     )
     stored = [(section.epilogue[store.value], store.memory) for store in section.stores]
@@ -254,7 +266,7 @@ def summarise(region: Region, sizes: Sizes, narrow: Narrow | None = None) -> Wor
     work = Work(
         sizes.batch,
         sizes.m,
-        tuple(_section(section, sizes.n, depth) for section in region.sections),
+        tuple(_section(section, sizes.m, sizes.n, depth) for section in region.sections),
         types.lhs.bytes,
         groups=groups.count if groups and groups.axis == "m" else 1,
         multiples=(m, n, max(k, 128) if types.scaling else k),
@@ -264,6 +276,12 @@ def summarise(region: Region, sizes: Sizes, narrow: Narrow | None = None) -> Wor
         statistics=tuple(
             Loop(_concrete(statistic.reduction.extent, depth), operand_of(statistic.program, "mk"), ())
             for statistic in region.statistics
+            if not region.sums_in_main_loop
+        ),
+        row_sums=tuple(
+            RowSum(arithmetic(statistic.program, "k"), squares_a_bf16_matrix(statistic.program))
+            for statistic in region.statistics
+            if region.sums_in_main_loop
         ),
     )
     return work.rounded_in_registers if types.as_bf16 else work

@@ -131,6 +131,15 @@ class Config:
         """Emits a tile's K loops, and returns each accumulator as an M x N tile: zeros, unless `when` holds."""
         return {}
 
+    def rows_of_a_dot(self, context: Context) -> dict[str, int]:
+        """Returns the sides along m and k of the left operand that one dot takes, in the order of its dimensions."""
+        raise NotImplementedError
+
+    @property
+    def squares_by_dot(self) -> bool:
+        """Says whether the K loop takes a sum of squares as the diagonal of `x @ x.T`, where the rows allow that."""
+        return False
+
     def weights_per_dot(self, section: Section) -> int:
         """Returns how many of the section's weights share the columns of a tile."""
         return 1

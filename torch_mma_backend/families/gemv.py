@@ -51,7 +51,8 @@ class _GemvEstimate(GemmEstimate):
         """A lane has a sum for each of its elements of the tile, along K too."""
         tile = math.prod(self.config.tile) / self.lanes
         accumulators = part.accumulators * tile * max(self.config.accumulator.bytes / 4, 0.5)
-        return max(map(self.loop_registers, part.loops)) + tile * self.sums_rounds_apart + accumulators
+        sums = tile * self.sums_rounds_apart + self.row_sum_registers + accumulators
+        return max(map(self.loop_registers, part.loops)) + sums
 
     def loop_registers(self, loop: Loop) -> float:
         """Every load goes straight to registers."""

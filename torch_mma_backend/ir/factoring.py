@@ -7,7 +7,7 @@ f32 accumulator, a power of two stays in the operand, which rounds nothing.
 from dataclasses import dataclass
 
 from .dtype import DType
-from .program import Builder, Program, axes_of
+from .program import Builder, Program, axes_of, number
 from .values import holds_exactly
 
 WIDE_RANGE = (DType.BF16, DType.F32)  # an f16 could overflow or underflow without its scale
@@ -30,17 +30,20 @@ def reading_statistics(program: Program) -> set[int]:
     return found
 
 
-def factor_row_scale(operand: Program) -> Factors | None:
+def factor_row_scale(operand: Program, in_loop: DType | None = None) -> Factors | None:
     """Splits a normalised operand into rows and a scale: `gain * (x * rsqrt(s))` is `rsqrt(s)` times `gain * x`.
 
     Returns None unless the statistics reach the operand only as a factor, which LayerNorm's mean does not.
+    `in_loop` is the type of rows that a K loop computes. If that is f32, it can stand for an f16 operand too.
     """
+    dtype = in_loop or operand[-1].dtype
+    skipped = (operand[-1].dtype, DType.F32) if in_loop in WIDE_RANGE else WIDE_RANGE  # these roundings are not made
     builder, axes, scaled = Builder(), axes_of(operand), reading_statistics(operand)
     values, scale = builder.splice(operand), builder.constant(1, DType.F32)
     value, steps = len(operand) - 1, list[tuple[str, int]]()
     while value in scaled:
         op = operand[value]
-        if op.dtype not in WIDE_RANGE or op.kind not in ("cast", "mul", "div"):
+        if op.dtype not in skipped or op.kind not in ("cast", "mul", "div"):
             return None
         if op.kind == "cast":
             value = op.args[0]
@@ -59,11 +62,21 @@ def factor_row_scale(operand: Program) -> Factors | None:
     factors = [(kind, builder.cast(values[other], DType.F32)) for kind, other in reversed(steps)]
     # The first factor takes the headroom. That is usually the norm's weight, so it costs nothing for each element.
     gain = factors.pop(0)[1] if factors and factors[0][0] == "mul" else builder.constant(1, DType.F32)
-    rows = builder.apply("mul", rows, builder.apply("mul", gain, builder.constant(1 / HEADROOM, DType.F32)))
+    rows = builder.apply("mul", rows, _with_headroom(builder, gain, in_loop))
     for kind, factor in factors:
         rows = builder.apply(kind, rows, factor)
     scale = builder.apply("mul", scale, headroom)
-    return Factors(builder.finish([builder.cast(rows, operand[-1].dtype)])[0], builder.finish([scale])[0])
+    return Factors(builder.finish([builder.cast(rows, dtype)])[0], builder.finish([scale])[0])
+
+
+def _with_headroom(builder: Builder, gain: int, in_loop: DType | None) -> int:
+    """Divides an f32 gain by the headroom. For a K loop a bf16 stays one, for the packed multiplication."""
+    op = builder.ops[gain]
+    if in_loop and op.kind == "constant":
+        return builder.constant(number(op) / HEADROOM, DType.F32)
+    smaller = builder.apply("mul", gain, builder.constant(1 / HEADROOM, DType.F32))
+    is_bf16 = in_loop is DType.BF16 and op.kind == "cast" and builder.dtype(op.args[0]) is DType.BF16
+    return builder.cast(builder.cast(smaller, DType.BF16), DType.F32) if is_bf16 else smaller
 
 
 def hoist_scales(lhs: Program, rhs: Program) -> tuple[Program, Program, list[Program]]:

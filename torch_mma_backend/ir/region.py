@@ -6,7 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 
 from .dtype import DType
-from .program import Memory, Op, Program, Reduction, loads, map_memory
+from .program import Combine, Memory, Op, Program, Reduction, loads, map_memory
 from .sizes import Size, Symbol, normal, prod, symbols_of
 
 
@@ -249,6 +249,22 @@ class Region:
         loaded = [memory for program in self.programs for _, memory in loads(program)]
         stored = [store.memory for section in self.sections for store in section.stores]
         return (memory for memory in (*loaded, *stored) if memory.tensor not in self.on_chip)
+
+    @cached_property
+    def sums_in_main_loop(self) -> bool:
+        """Whether its statistics are summed beside the dots: they are sums over K, which only epilogues wait for."""
+        if not self.statistics or self.is_chain or self.groups or self.types.scaling:
+            return False
+        if any(len(part.loops()) != 1 or part.accumulators != len(part.products) for part in self.sections):
+            return False
+        if any(plain(product.lhs) for product in self.products):
+            return False  # TMA may load it, past the registers
+        early = [statistic.program for statistic in self.statistics]
+        early += (program for product in self.products for program in product.programs)
+        if any(op.kind == "statistic" for program in early for op in program):
+            return False
+        over_k = (Reduction(Combine.SUM, "k", product.k) for product in self.products)
+        return len({*over_k, *(statistic.reduction for statistic in self.statistics)}) == 1
 
     @cached_property
     def carried(self) -> Reduction | None:

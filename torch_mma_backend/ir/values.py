@@ -5,6 +5,7 @@ For `where(k % 2 == 1, byte >> 4, byte & 15)` the answer is "bits 0 to 3 at even
 from running the program once for each k within a word, on bits that are names instead of values. Along n it is alike.
 """
 
+import math
 import operator
 import struct
 from collections.abc import Callable
@@ -14,8 +15,8 @@ from functools import lru_cache
 import torch
 
 from .dtype import DType
-from .program import Memory, Op, Program, loads, needed, number
-from .sizes import is_static
+from .program import Builder, Memory, Op, Program, axes_of, loads, needed, number
+from .sizes import bounds, is_static
 
 Range = tuple[int, int]
 
@@ -54,6 +55,82 @@ def is_power_of_two(program: Program, value: int) -> bool:
     while (op := program[value]).kind == "cast" and op.dtype in (DType.BF16, DType.F32):
         value = op.args[0]
     return op.dtype is DType.F32 and trailing_zeros(program, value) >= 23
+
+
+def packed_operations(operand: Program) -> int:
+    """Counts the arithmetic along k of a bf16 operand, if all of it takes two elements at a time, as `x * gain` does.
+
+    That is an addition or a multiplication of bf16 values, whose result is rounded to bf16. Any other op makes it 0.
+    """
+
+    def is_bf16(value: int) -> bool:
+        op = operand[value]
+        if op.kind == "constant":
+            return trailing_zeros(operand, value) >= 16
+        return op.kind == "cast" and operand[op.args[0]].dtype is DType.BF16
+
+    along_k = [op for op, axes in zip(operand, axes_of(operand), strict=True) if "k" in axes]
+    if operand[-1].dtype is not DType.BF16 or any(op.memory and op.dtype is not DType.BF16 for op in along_k):
+        return 0
+    arithmetic = [op for op in along_k if op.kind not in ("load", "cast")]
+    is_packed = all(op.kind in ("add", "sub", "mul") and all(map(is_bf16, op.args)) for op in arithmetic)
+    return len(arithmetic) if is_packed else 0
+
+
+def squares_a_bf16_matrix(program: Program) -> bool:
+    """Returns whether a statistic's terms are the exact squares of a bf16 tensor's elements, as a dot gives them."""
+    if [(op.kind, op.dtype) for op in program] != [("load", DType.BF16), ("cast", DType.F32), ("mul", DType.F32)]:
+        return False
+    return program[-1].args == (1, 1) and axes_of(program)[0] >= {"m", "k"}
+
+
+def greatest_value(program: Program) -> float:
+    """Bounds a program of statistics that are never negative, such as a norm's scale. Infinity means no bound.
+
+    `rsqrt(s / 4096 + 1e-6)` is at most 1,000. With no epsilon, or with a tensor in it, it has no bound.
+    """
+    spans: list[tuple[float, float]] = []
+    for op in program:
+        low, high = _span(op, *(spans[arg] for arg in op.args))
+        if not (op.dtype.is_float or op.kind == "size") or not 0 <= low <= high:
+            return math.inf
+        spans.append((_rounded(low, op.dtype), _rounded(high, op.dtype)))
+    return spans[-1][1]
+
+
+def _span(op: Op, *args: tuple[float, float]) -> tuple[float, float]:
+    """Returns the least and the greatest of an op whose arguments are never negative. They are NaN if unknown."""
+    lows = [low for low, _ in args]
+    highs = [high for _, high in args]
+    match op.kind:
+        case "statistic":
+            return 0, math.inf
+        case "constant":
+            return number(op), number(op)
+        case "size":
+            return bounds(op.size)
+        case "cast" | "add":
+            return sum(lows), sum(highs)
+        case "mul":
+            return math.prod(lows), math.prod(highs)
+        case "div":
+            return lows[0] * _inverse(highs[1]), highs[0] * _inverse(lows[1])
+        case "sqrt":
+            return math.sqrt(lows[0]), math.sqrt(highs[0])
+        case "rsqrt":
+            return _inverse(math.sqrt(highs[0])), _inverse(math.sqrt(lows[0]))
+        case "maximum":
+            return max(lows), max(highs)
+    return math.nan, math.nan
+
+
+def _rounded(value: float, dtype: DType) -> float:
+    builder = Builder()
+    return number(builder.ops[builder.constant(float(value), dtype)]) if dtype.is_float else value
+
+
+def _inverse(value: float) -> float:
+    return 1 / value if value else math.inf
 
 
 def trailing_zeros(program: Program, value: int) -> int:

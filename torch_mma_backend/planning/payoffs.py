@@ -8,7 +8,7 @@ from functools import lru_cache
 from ..analysis.addressing import waste
 from ..analysis.problem import LAUNCH, Problem
 from ..analysis.ranges import Sizes, sizes_near
-from ..analysis.work import arithmetic, bytes_read, share, summarise
+from ..analysis.work import FEW_ROWS, arithmetic, bytes_read, share, summarise
 from ..errors import Cause, Refusal
 from ..families import configs_for
 from ..ir import DType, Memory, Product, Program, Region, Size, SubAxis, guesses
@@ -22,7 +22,6 @@ from ..targets import Target
 from .search import LEAST_GAIN, planned
 
 HANDOFF_RUNS = (128, 64)  # columns that make one partial sum of a shared norm. A tile of the writer holds whole runs.
-_NORMALISED_ROWS = 32
 _TILE = 128
 _L2_SPEEDUP = 3
 # Of a compute-bound product's time: what it loses once an operand has to pass through registers.
@@ -37,7 +36,7 @@ _PASSES_SAVED = 3  # with recomputation: the forward pass's write and read, and 
 
 def has_few_rows(m: Size) -> bool:
     """Whether some call has so few that a norm may be cheaper in each tile's prologue than as a kernel of its own."""
-    return bounds(m)[0] <= _NORMALISED_ROWS
+    return bounds(m)[0] <= FEW_ROWS
 
 
 def prologue_refusal(

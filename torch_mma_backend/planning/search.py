@@ -8,6 +8,7 @@ from ..analysis.accumulator import accumulator_cast
 from ..analysis.narrow_dimension import narrow_dimension
 from ..analysis.problem import Problem
 from ..analysis.ranges import size_ranges, sizes_near
+from ..codegen.steps import KernelStep
 from ..families import families_for
 from ..ir import Region, guesses
 from ..ir.sizes import typical
@@ -78,7 +79,7 @@ def rank(problem: Problem, *, filtered: bool = True) -> tuple[list[Candidate], l
     for head in sorted(heads, key=_order):
         if best.setdefault(head.estimate.problem, head) is not head:
             others.append(head)
-    ranked = [*best.values(), *sorted(others, key=_order)]
+    ranked = [*sorted(best.values(), key=_fewest_launches_first), *sorted(others, key=_order)]
     for rival in rivals:
         ranked.insert(sum(candidate.seconds * LEAST_GAIN < rival.seconds for candidate in ranked), rival)
     return ranked, removals
@@ -102,6 +103,13 @@ def _order(candidate: Candidate) -> tuple[float, ...]:
     if resources.resident:
         return 0, candidate.seconds, candidate.schedule.config.swap, resources.shared_bytes
     return 1, resources.shared_bytes, resources.registers
+
+
+def _fewest_launches_first(candidate: Candidate) -> tuple[float, ...]:
+    """Another launch must gain more than the model's noise. It also costs the host, which the model leaves out."""
+    unfit, seconds, *rest = _order(candidate)
+    launches = sum(isinstance(step, KernelStep) for step in candidate.steps)
+    return unfit, seconds if unfit else seconds * LEAST_GAIN**launches, *rest
 
 
 def _variant(problem: Problem) -> Variant:

@@ -6,7 +6,8 @@ from functools import lru_cache
 
 from ..analysis.problem import Problem
 from ..analysis.work import Work
-from ..codegen.config import Scheduler
+from ..codegen.config import Context, Scheduler
+from ..codegen.lowering.tile import count_statistic_rounds
 from ..codegen.steps import Allocate, KernelStep, Step, StepRole
 from ..errors import Cause, Refusal
 from ..families import configs_for
@@ -73,7 +74,10 @@ def _shared_steps(problem: Problem, splits: int, dependent_launch: bool) -> tupl
     """The first kernel's region, and the steps that are the same whatever its tile."""
     products, rest, workspace = _split(problem.region, splits)
     config = Pointwise.of_elements(_SUMMED_ELEMENTS, rest, problem.sizes.m, dependent_launch)
-    estimate = Streaming(problem.target, _PARTIAL_SUMS * partial_sum_bytes(problem.work, splits))
+    moved = _PARTIAL_SUMS * partial_sum_bytes(problem.work, splits)
+    # No split sees a whole row, so the second kernel takes the statistics that the K loop would have summed.
+    rounds = count_statistic_rounds(problem.work.k, Context(rest, config, problem.target))
+    estimate = Streaming(problem.target, moved, waits=rounds * len(problem.work.row_sums))
     return products, Allocate(workspace), KernelStep(StepRole.SUM, rest, config, "_sum", estimate)
 
 

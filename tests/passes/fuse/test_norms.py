@@ -73,6 +73,18 @@ def test_the_same_region_serves_every_number_of_rows(candidate):
     assert not fused(normed("layer"), example(2), example(45), dynamic=True, candidate=candidate).left
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [AMD, NVIDIA])
+def test_a_late_scale_serves_the_small_ranges_of_gathered_rows(target):
+    def fn(table, rows, gain, w):
+        return F.rms_norm(table[rows], gain.shape, gain, 1e-6) @ w
+
+    table, gain, w = (rand(*shape, dtype=torch.bfloat16) for shape in [(50, K), (K,), (K, N)])
+    calls = [(table, whole(count, dtype=torch.int64, low=-50, high=49), gain, w / K) for count in (3, 13, 300)]
+    ran = fused(fn, *calls, target=target, dynamic=True, machine_code=True)
+    assert [region.sums_in_main_loop for region in ran.regions] == [True, True, False]
+
+
 def test_a_norm_whose_result_is_needed_anyway_stays_with_inductor():
     def fn(x, gain, shift, w, v):
         h = F.layer_norm(x, [K], gain, shift)

@@ -43,6 +43,7 @@ class Frame:
     spans: Mapping[str, Span]
     scalars: Mapping[str, Index]
     statistics: tuple[Var, ...] = ()  # of its rows
+    row_sums: tuple[Var, ...] = ()  # in their place, while the K loop is still summing them
 
     @property
     def shape(self) -> Shape:

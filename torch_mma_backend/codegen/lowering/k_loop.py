@@ -15,6 +15,7 @@ from ..parameters import Parameter, Role
 from .descriptors import tma_load
 from .frame import Frame, Span
 from .programs import Expansion
+from .row_sums import compute_rows
 
 KRange = tuple[Index, Index]
 
@@ -79,7 +80,9 @@ def load_operand(program: Program, frame: Frame) -> Expr:
     is_weight = "n" in frame.spans
     cache = frame.out.config.weight_cache_hint if is_weight else None
     shape = frame.coarse("k", 2 if frame.out.region.types.lhs is DType.E2M1 else 1).shape
-    tile = ops.fill(Expansion(program, frame, cache=cache).value(len(program) - 1), shape)
+    last = len(program) - 1
+    value = Expansion(program, frame, cache=cache).value(last) if is_weight else compute_rows(program, frame)
+    tile = ops.fill(value, shape)
     if plain(program):
         return tile
     return frame.out.let("b_operand" if is_weight else "a_operand", zeros_past_k(tile, frame))

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from ...analysis.work import FEW_ROWS
 from ...ir import Access, DType, Memory, SubAxis, Term, Tiles, TwoTensors
 from ...ir.sizes import divisor
 from ..kernel_ir import ops
@@ -51,6 +52,20 @@ class Pointers:
             # Such as a norm's weight. As a matrix of one row it would go through LDS, which fails in some layouts.
             frame = frame.pick(("k",))
         return Pointers(memory, tile, frame, access, varies)
+
+    def wide_enough_to_pipeline(self, dtype: DType) -> "Pointers":
+        """Repeats the load of a vector along k for several rows, until each lane has the 4 bytes that cp.async needs.
+
+        Otherwise every round would wait for it. 128 of a norm's bf16 weights are loaded as 2 x 128, for 4 warps.
+        """
+        out = self.tile.out
+        arch = out.target.arch
+        rows = self.tile.spans["m"].size
+        wanted = 4 * out.config.warps * arch.warp_size // (self.frame.spans["k"].size * dtype.bytes)
+        if not (arch.platform.has_cp_async and out.config.stages > 1 and 1 < wanted <= rows <= FEW_ROWS):
+            return self
+        copies = Span(out.arange(wanted), 0, wanted, None)
+        return replace(self, frame=self.frame.with_span("m", copies), varies=frozenset("mk"))
 
     def indexed_by(self, index: Expr, axes: frozenset[str]) -> "Pointers":
         """Adds a gather's or a scatter's index, which varies along `axes`."""

@@ -31,7 +31,8 @@ class Expansion:
 
     A frame with k lies in a loop: its masked lanes read as zeros, and its pointers move. `cache` is a hint for the
     loads that bring the bulk of an operand. With `compact`, a program that is just a load stays as small as its tensor
-    allows, as a zero point does. Otherwise it is an operand, and fills the tile by itself.
+    allows, as a zero point does. Otherwise it is an operand, and fills the tile by itself. `packed` says that it is
+    a left operand whose arithmetic takes two elements at a time.
     """
 
     def __init__(
@@ -43,12 +44,14 @@ class Expansion:
         cache: str | None = None,
         *,
         compact: bool = False,
+        packed: bool = False,
     ) -> None:
         self.program, self.frame, self.out = program, frame, frame.out
         self.axes = axes_of(program)
         self._in_loop = "k" in frame.spans
         self._given = given or {}
         self._cache = cache
+        self._is_packed = packed
         self._fills_tile = self._in_loop and len(program) == 1 and not compact
         self._uses = Counter([*(arg for op in program for arg in op.args), *results])
         self._activations = find_activations(program, frozenset(results))
@@ -151,6 +154,8 @@ class Expansion:
     def _load(self, i: int, op: Op, memory: Memory) -> Expr:
         is_gathered_along_k = any("k" in self.axes[arg] for arg in op.args)
         pointers = Pointers.of(memory, self.frame, whole=self._fills_tile, by_runs=not is_gathered_along_k)
+        if self._is_packed and pointers.varies == {"k"} and not memory.gather:
+            pointers = pointers.wide_enough_to_pipeline(op.dtype)
         if memory.gather:
             pointers, _ = self.indexed(pointers, op.args[0])
         steps = (self._fills_tile or "k" in self.axes[i]) and not is_gathered_along_k

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ...ir import Program, Reduction, Section, Size, guesses
 from ...ir.program import loads
-from ...ir.sizes import divides, is_static, next_power_of_two, typical
+from ...ir.sizes import cdiv, divides, is_static, next_power_of_two, typical
 from ..config import Context
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import INT, Comment, Effect, Expr, Index, binary
@@ -15,6 +15,7 @@ from .epilogue import emit_epilogue
 from .frame import Frame, Span, make_span, split_columns
 from .programs import Expansion
 from .reductions import carry, reduce_along, without_masked
+from .row_sums import with_row_sums, with_totals
 
 _LANE_ELEMENTS = 32  # few rounds, as each waits for its load
 
@@ -36,7 +37,8 @@ Epilogue = Callable[[Section, Frame, Mapping[int, Expr]], object]
 def emit_tile(out: Emitter, section: Section, place: TilePlace, epilogue: Epilogue = emit_epilogue) -> None:
     region, config = out.region, out.config
     columns = out.context.columns(section)
-    frame = with_statistics(_indexed(Frame(out, {}, place.scalars), section, place, columns))
+    frame = _indexed(Frame(out, {}, place.scalars), section, place, columns)
+    frame = with_row_sums(frame) if region.sums_in_main_loop else with_statistics(frame)
     # Rows after the last group belong to no expert, and read nothing.
     has_expert = binary("<", place.scalars["g"], region.groups.count) if region.groups and place.m_end else None
     accumulators = config.main_loop(section, frame, place.k_range, has_expert)
@@ -47,6 +49,7 @@ def emit_tile(out: Emitter, section: Section, place: TilePlace, epilogue: Epilog
         out.add(Effect(ops.call("tl.extra.cuda.gdc_launch_dependents")))
     if accumulators:
         out.add(Comment("Epilogue"))
+    frame = with_totals(frame)
     parts = math.gcd(config.subtiles, columns // region.tile_multiple("n")) if accumulators else 1
     if parts == 1:
         if out.config.persistent:  # m and n are computed again, so that they hold no registers during the K loops
@@ -81,6 +84,11 @@ def with_statistics(frame: Frame) -> Frame:
 
 def has_statistic_loops(context: Context) -> bool:
     return not all(_takes_one_round(statistic.reduction.extent, context) for statistic in context.region.statistics)
+
+
+def count_statistic_rounds(k: int, context: Context) -> int:
+    """Returns how many loads a statistic's own loop waits for in turn."""
+    return cdiv(k, _depth(k, context))
 
 
 def _depth(k: Size, context: Context) -> int:

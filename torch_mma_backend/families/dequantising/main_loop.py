@@ -48,6 +48,10 @@ class ScaledAfterDot(Swapped):
         """With this hint, Triton also fetches ahead what no dot takes directly: the groups' scales."""
         return {"num_stages": self.context.config.stages}
 
+    @property
+    def rows_of_a_dot(self) -> dict[str, int]:
+        return {"m": self.context.config.tile[0], "k": self._reading(self.context.region.products[0]).k_group}
+
     def round(self, products: list[Product], frame: Frame, accumulators: Mapping[int, Var]) -> None:
         readings = [self._reading(product) for product in products]
         frames = frame.cut("k", readings[0].k_group)

@@ -13,7 +13,7 @@ from typing import ClassVar
 
 from ...analysis.addressing import as_matrix, is_too_small_for_tma, large_offsets
 from ...analysis.problem import Cost, Problem
-from ...analysis.work import Operand, Work
+from ...analysis.work import FEW_ROWS, Operand, Work
 from ...codegen.config import Config, Context, Scheduler
 from ...codegen.kernel_ir.nodes import Expr
 from ...codegen.lowering.frame import Frame
@@ -128,6 +128,14 @@ class Gemm(Config):
         (sums,) = multiplier.loops(wide, over_both(frame, both), k_range, when).values()
         indices = (product.accumulator for product in section.products)
         return dict(zip(indices, split_sums(frame.out, sums, both), strict=True))
+
+    def rows_of_a_dot(self, context: Context) -> dict[str, int]:
+        return self.multiplier(context).rows_of_a_dot
+
+    @property
+    def squares_by_dot(self) -> bool:
+        """With mma.sync the rows are in fragments already, and a second dot needs far fewer registers than lanes do."""
+        return (self.intrinsic or "").startswith("mma.sync") and not self.swap and self.tile[0] <= FEW_ROWS
 
     def weights_per_dot(self, section: Section) -> int:
         return 2 if self.one_dot and both_weights(section) else 1

@@ -16,6 +16,7 @@ _BASE_REGISTERS = 24
 # Registers for each MX element that a lane widens, counted in compiled kernels. A fragment's nibble takes twice this.
 _WIDENED_TILE, _WIDENED_MMA_FRAGMENT, _WIDENED_MFMA_FRAGMENT = 0.7, 0.25, 0.15
 _WIDENING = 4  # instructions that scale an MX element and make it a bf16, at the least
+_SQUARING = 0.19  # instructions of each warp for an element of `x @ x.T`, counted in compiled loops
 _LINE = 128  # bytes
 
 # Fitted, as `timing.py` describes
@@ -105,10 +106,24 @@ class GemmEstimate(Estimate):
         tile = config.tile[0] * config.tile[1] / self.lanes
         accumulators = part.accumulators * tile * max(config.accumulator.bytes / 4, 0.5)
         in_loop = max(map(self.loop_registers, part.loops)) + tile * self.sums_rounds_apart
+        in_loop += self.row_sum_registers
         if self.intrinsic is None or self.intrinsic.opcode is not Opcode.TCGEN05:  # whose sums are in tensor memory
             in_loop += accumulators
         in_epilogue = tile * _epilogue_registers(part) / config.subtiles if config.split_k == 1 else 0
         return max(in_loop, accumulators + in_epilogue)
+
+    @property
+    def row_sum_registers(self) -> float:
+        """A statistic that the K loop sums has a register for each element of the rows' tile, or of its own dot."""
+        m, _, k = self.config.tile
+        return sum(m * (m if is_a_dot else k) for is_a_dot, _ in self._row_sums()) / self.lanes
+
+    def _row_sums(self) -> list[tuple[bool, float]]:
+        """Says of each such statistic whether a dot takes it, and the instructions for each element of the rows."""
+        config = self.config
+        by_dot = [(sums.suits_a_dot and config.squares_by_dot, sums.arithmetic) for sums in self.work.row_sums]
+        found = [(is_a_dot, _SQUARING * config.warps if is_a_dot else lanes) for is_a_dot, lanes in by_dot]
+        return found if config.split_k == 1 else []
 
     @property
     def sums_rounds_apart(self) -> bool:
@@ -196,6 +211,7 @@ class GemmEstimate(Estimate):
                 program.flops += steps * 2 * m * n * k * len(loop.rhs)
                 program.fetched += steps * k * rows * _weighted_bytes(loop.lhs, m, k)
                 program.arithmetic += steps * k * m * self._prologue(loop.lhs, on_the_left=not config.swap)
+                program.arithmetic += steps * k * m * sum(instructions for _, instructions in self._row_sums())
                 for rhs in loop.rhs:
                     program.fetched += steps * k * columns * _weighted_bytes(rhs, n, k)
                     program.arithmetic += steps * k * n * self.weight_instructions(rhs)
@@ -210,9 +226,11 @@ class GemmEstimate(Estimate):
         """Returns the instructions for each element of an operand, counting every warp that computes it."""
         if not operand.computed:
             return operand.arithmetic
-        instructions = operand.arithmetic + _CONVERSION
+        instructions: float = operand.arithmetic + _CONVERSION
         if (intrinsic := self.intrinsic) is None:
             return instructions
+        if operand.packed and self.target.arch.has_packed_bf16:
+            instructions = operand.packed / 2
         if self.reads_shared:
             return instructions if on_the_left else 2 * instructions  # it is also stored again
         warps = self.config.warps

@@ -41,6 +41,11 @@ class Multiplier:
         return self.orders[:2]
 
     @property
+    def rows_of_a_dot(self) -> dict[str, int]:
+        """The sides of the left operand's tile in one dot, in the order of its dimensions."""
+        return {axis: self.context.config.tile["mnk".index(axis)] for axis in self.orders.lhs}
+
+    @property
     def loop_hints(self) -> dict[str, int]:
         """The options of the K loop's `tl.range`."""
         return {}

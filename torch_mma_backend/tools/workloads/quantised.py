@@ -52,6 +52,21 @@ def w4a16(has_offsets: bool = False, high_first: bool = False) -> Recipe:
     return recipe
 
 
+def after_a_norm(linear: Recipe) -> Recipe:
+    """The layer's input first goes through an RMSNorm."""
+
+    def recipe(draw: Draw, m: int, n: int, k: int) -> Program:
+        layer = linear(draw, m, n, k)
+        x, *weights = layer.tensors
+
+        def function(x: Tensor, gain: Tensor, *weights: Tensor) -> Tensor:
+            return layer.function(F.rms_norm(x, gain.shape, gain, 1e-6), *weights)
+
+        return Program(function, (x, draw.normal(k), *weights))
+
+    return recipe
+
+
 def checkpoint(name: str) -> Recipe:
     layout = FORMATS[name]
     return lambda draw, m, n, k: Program(layout.linear, (draw.normal(m, k), *layout.random(draw, n, k)))
