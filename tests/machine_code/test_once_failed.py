@@ -56,3 +56,14 @@ def test_an_epilogue_that_is_deeper_than_a_recursive_printer_reaches():
         return y
 
     check(fn, whole(6, 16, dtype=torch.bfloat16), whole(16, 8, dtype=torch.bfloat16), target=NVIDIA)
+
+
+@pytest.mark.numeric
+def test_a_small_bf16_constant_keeps_its_value():
+    """Triton reads a bf16 literal to six decimals. The second constant is a factor in the K loop."""
+
+    def fn(x, w):
+        y = (x * 2**-16) @ w
+        return torch.where(y > 0, y, 1e-8)
+
+    check(fn, whole(6, 16, dtype=torch.bfloat16), whole(16, 8, dtype=torch.bfloat16), target=NVIDIA, exact=True)

@@ -64,6 +64,9 @@ def zeros(shape: Shape, dtype: DType) -> Expr:
 
 
 def full(value: Expr | float, dtype: DType, shape: Shape = ()) -> Expr:
+    """Builds a constant. Triton keeps only six decimals of a bf16 literal, so a small one is written as an f32."""
+    if dtype is DType.BF16 and isinstance(value, float) and 0 < abs(value) < 2**-10:
+        return cast(full(value, DType.F32, shape), dtype)
     return call("tl.full", shape, value, dtype, gives=Type(dtype, shape))
 
 

@@ -132,7 +132,8 @@ def stay_in_16_bits(value: int, program: Program, values: Values, frame: Frame) 
         return None
     is_small = whole_range(program, wide.args[1]) and abs(number(right)) <= 256
     is_exact = is_small or (op.dtype is DType.BF16 and is_power_of_two(program, wide.args[1]))
-    return binary(OPERATORS[wide.kind].triton, narrow[0], number(right)) if is_exact else None
+    constant = number(right) if is_small else ops.full(number(right), op.dtype)
+    return binary(OPERATORS[wide.kind].triton, narrow[0], constant) if is_exact else None
 
 
 def interleave_halves(value: int, program: Program, values: Values, frame: Frame) -> Expr | None:

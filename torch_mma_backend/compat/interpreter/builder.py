@@ -117,7 +117,8 @@ class Operations(InterpreterBuilder):
         self.memory = CheckedMemory()
 
     def get_bf16(self, value: float) -> TensorHandle:
-        return _rounded(np.array([value], np.float32), tl.bfloat16)
+        """Triton's compiler reads a bf16 literal back from a text with six decimals, so 1e-7 becomes 0."""
+        return _rounded(np.array([float(f"{value:.6f}")], np.float32), tl.bfloat16)
 
     def get_null_value(self, dtype: tl.dtype) -> TensorHandle:
         return TensorHandle(np.zeros(1, STORAGE[dtype.scalar.name]), dtype.scalar)
