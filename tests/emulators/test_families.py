@@ -71,6 +71,9 @@ FAMILIES = {
         first(lambda schedule: schedule.strategy in ("fused", "split K")),
     ),
     "late scale": Family("norm.prologue", sums_squares, first(scales_late)),
+    "late scale with a dot for the squares": Family(
+        "norm.gate-and-up", lambda launch: "repeat_rows" in launch.kernel.source, most_k=4096, targets=("sm_90",)
+    ),
     "late scale in a GEMV": Family("norm.one-row", sums_squares, first(scales_late), most_n=256),
     "late scale with int4 weights": Family("norm.int4-weights", sums_squares, first(scales_late), most_n=256),
     "separate norm": Family(

@@ -85,6 +85,7 @@ CASES = (
     Case("experts.unsorted", layers.experts_unsorted, (4099, 2048, 768), "wgmma"),
     Case("norm.between-products", layers.norm_between_products, (264, 4096, 4096), "wgmma", _MANY),
     Case("norm.prologue", layers.rms_norm, (4, 6144, 4096), "", _MANY),
+    Case("norm.gate-and-up", layers.gated_after_a_norm, (16, 14336, 4096)),
     Case("norm.one-row", layers.rms_norm, (1, 6144, 4096), "gemv", dtype=_F16),
     Case("norm.int4-weights", quantised.after_a_norm(quantised.w4a16()), (16, 14336, 4096)),
     Case("norm.dynamic-rows", layers.layer_norm, (8, 3072, 768), dtype=_F16, more_rows=(3, 29, 1000)),

@@ -34,6 +34,11 @@ def _rms(x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=1e-6)
 
 
+def _gated_after_a_norm(x: Tensor, gain: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    rows = _rms(x) * gain
+    return F.silu(F.linear(rows, gate)) * F.linear(rows, up)
+
+
 def _between_products(a: Tensor, wo: Tensor, x: Tensor, gain: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
     h = x + F.linear(a, wo)
     return h, (_rms(h) * gain) @ w
@@ -55,6 +60,7 @@ gated = dense(lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up), "
 gated_halves = dense(_halves, "mk nk")
 qkv = dense(_qkv, "mk nk nk nk")
 rms_norm = dense(lambda x, gain, w: F.linear(_rms(x) * gain, w), "mk k nk")
+gated_after_a_norm = dense(_gated_after_a_norm, "mk k nk nk")
 layer_norm = dense(lambda x, gain, shift, w: F.linear(F.layer_norm(x, x.shape[-1:], gain, shift), w), "mk k k nk")
 norm_between_products = dense(_between_products, "mk nk mn n nk")
 adapter_per_sequence = dense(lambda x, w, t, b: x @ w + t @ b / 3, "4mk kn 4m8 48n")
