@@ -222,7 +222,7 @@ FORMS = {
     "out_dtype": (out_dtype, "gfx942", "out_dtype=torch.float32"),
     "fp8 by tensor": (lambda target: fp8(target, [(), ()]), "gfx942", "_scaled_mm.*bias=.*torch.bfloat16"),
     "fp8 by row": (lambda target: fp8(target, [(8, 1), (1, 32)]), "sm_90", "_scaled_mm.*bias=.*torch.bfloat16"),
-    "fp8, computed scales": (computed_scales, "sm_89", "_scaled_mm.*new_ones.*torch.float32"),
+    "fp8, computed scales": (computed_scales, "sm_89", "_scaled_mm.*operand0.*bias=.*torch.bfloat16"),
     "fp8 by block": (blocks_of_128, "sm_90", "_scaled_mm"),
     "MXFP8": (lambda target: microscaled(target, 8), "sm_100", "_scaled_mm.*e8m0"),
     "MXFP4": (lambda target: microscaled(target, 4), "gfx950", "_scaled_mm.*e2m1.*e8m0"),

@@ -21,6 +21,7 @@ class StepRole(StrEnum):
     COPY = "copy"  # writes an operand as the library can read it
     SUM = "sum"  # adds up the parts of a split K, and runs the epilogue
     MERGE = "merge"  # combines the states that a reduction's sweeps have carried
+    SELECT = "select"  # takes the top-k of scores that are in memory
     EPILOGUE = "epilogue"  # finishes what the library has multiplied
 
 
@@ -60,7 +61,22 @@ class LibraryCall:
     options: tuple[tuple[str, View | DType | float | bool], ...]
     result: View
     allocates: bool = False  # the function has no `out`, and returns the result's tensor
+    positions: View | None = None  # a top-k's second result
     seconds = math.inf
+
+    @property
+    def role(self) -> StepRole:
+        return StepRole.SELECT if self.positions else StepRole.MULTIPLY
+
+    @property
+    def read(self) -> list[View]:
+        """What the call reads. With a `beta` of 0 that does not include the bias."""
+        arguments = self.arguments[1:] if ("beta", 0) in self.options else self.arguments
+        return [view for view in (*arguments, *dict(self.options).values()) if isinstance(view, View)]
+
+    @property
+    def written(self) -> list[View]:
+        return [self.result, self.positions] if self.positions else [self.result]
 
 
 @dataclass(frozen=True)
@@ -73,7 +89,7 @@ class Allocate:
 
 @dataclass(frozen=True)
 class Release:
-    """A workspace goes back before the call ends, so that a long chain needs only two at a time."""
+    """A workspace goes back before the call ends, so that the next can take its place."""
 
     buffer: Buffer
     seconds = 0.0

@@ -79,14 +79,15 @@ def _with_headroom(builder: Builder, gain: int, in_loop: DType | None) -> int:
     return builder.cast(builder.cast(smaller, DType.BF16), DType.F32) if is_bf16 else smaller
 
 
-def hoist_scales(lhs: Program, rhs: Program) -> tuple[Program, Program, list[Program]]:
-    """Turns `x @ (codes * scale)` into `(x @ codes) * scale`, and returns the new operands and the scales.
+def hoist_scales(lhs: Program, rhs: Program) -> tuple[Program, Program, dict[int, Program]]:
+    """Turns `x @ (codes * scale)` into `(x @ codes) * scale`, and returns the new operands and each side's scale.
 
     Where x may be near the end of f32's range, a scale of 0.01 is cut into 2**-7, which the codes keep, and 1.28.
     """
     places = [_codes_and_scale(operand) for operand in (lhs, rhs)]
     may_overflow = lhs[-1].dtype in WIDE_RANGE and not all(places)
-    operands, scales = [lhs, rhs], []
+    operands = [lhs, rhs]
+    scales = {}
     for side, place in enumerate(places):
         if place is None:
             continue
@@ -99,7 +100,7 @@ def hoist_scales(lhs: Program, rhs: Program) -> tuple[Program, Program, list[Pro
             codes = _times(builder, codes, power)
             scale = builder.apply("div", scale, power)
         operands[side] = builder.finish([codes])[0]
-        scales.append(builder.finish([scale])[0])
+        scales[side] = builder.finish([scale])[0]
     return operands[0], operands[1], scales
 
 

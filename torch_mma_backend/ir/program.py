@@ -142,6 +142,7 @@ class Op:
     index: int | None = None  # which accumulator, or which statistic
     reduction: Reduction | None = None
     exact: bool = False  # this function must give the bits that Inductor's does, so no activation approximates it
+    moved_from: int | None = None  # on a "mul" by a scale that the program applies to an operand: 0 is the left one
 
 
 Program = tuple[Op, ...]

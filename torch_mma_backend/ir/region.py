@@ -161,7 +161,7 @@ class Types:
     fast_accumulation: bool = False  # fp8 partial sums may stay in the instruction's shorter format
     scaling: Scaling | None = None
     as_bf16: bool = False  # f16 operands are multiplied as bf16, since the f16 instruction would flush subnormals
-    follows: Follows | None = None  # None where no switch bears on these types
+    follows: Follows | None = None  # None where no switch bears on these types, unless both passes compute it
 
 
 @dataclass(frozen=True)

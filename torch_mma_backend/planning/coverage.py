@@ -10,6 +10,7 @@ from ..ir import Region, Scaling, guesses
 from ..ir.region import plain
 from ..ir.sizes import bounds, is_static, typical
 from ..options import Options
+from ..strategies.vendor.bands import is_huge
 from ..targets import Target
 
 _FEW_ROWS = 128
@@ -64,7 +65,7 @@ def _always_ours(region: Region, target: Target, options: Options) -> str | None
         return 'mma.coverage is "all"'
     if options.batch_invariant:
         return "mma.batch_invariant needs our order of summation"
-    if only_reduces(region):
+    if only_reduces(region) and (select(region.types, target).intrinsics or is_huge(region)):
         return "its epilogue reduces the product, which is never stored"
     if region.groups:
         return "the groups run in one launch, with no wait for their sizes"

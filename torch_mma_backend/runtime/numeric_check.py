@@ -13,13 +13,15 @@ from torch import Tensor
 from triton import TritonError
 
 from ..errors import CompileError
+from ..ir.moved_scales import as_written
 from ..planning.plan import Variant
 from ..strategies.schedule import Schedule
+from ..strategies.vendor import VENDOR
 from . import passed, worker
 from .bounds import distance, ulps
 from .kernels import Rejected
 from .module import Run, build
-from .oracle import BadIndex, Oracle
+from .oracle import TIED, BadIndex, Oracle
 from .scratch import Indices, Scratch, Values
 from .spec import Spec
 
@@ -69,7 +71,7 @@ class NumericCheck:
         if schedule not in self._faults:
             launch = build(self.spec, self.variant, schedule)
             try:
-                fault = self._faults[schedule] = worker.beside(self.output, lambda: self._judge(launch))
+                fault = self._faults[schedule] = worker.beside(self.output, lambda: self._judge(schedule, launch))
             except torch.OutOfMemoryError:
                 raise CannotJudge(_NO_MEMORY) from None
             mark = passed.mark_of(self.spec, self.variant, schedule, self.args)
@@ -88,7 +90,7 @@ class NumericCheck:
     def _scratch(self) -> Scratch:
         return Scratch(self.spec.region, self.args)
 
-    def _judge(self, launch: Run) -> str | None:
+    def _judge(self, schedule: Schedule, launch: Run) -> str | None:
         expected = self._expected()
         scratch = self._scratch
         if self._is_filled:
@@ -104,7 +106,8 @@ class NumericCheck:
             raise
         except _FAILURES as error:
             return str(error)
-        faults = (_difference(name, scratch.flat(name), expected) for name in scratch.outputs)
+        is_torchs = schedule == VENDOR and self.spec.region.carried is not None  # `torch.topk` orders ties freely
+        faults = (_difference(name, scratch.flat(name), expected, any_tie_wins=is_torchs) for name in scratch.outputs)
         return next(filter(None, faults), None)
 
     def _expected(self) -> _Expected:
@@ -145,7 +148,7 @@ class NumericCheck:
 
     def _consult(self, values: Values, indices: Indices) -> Oracle:
         self._scratch.fill(values, indices)
-        oracle = Oracle(self.spec.region, self._scratch.args, self._scratch.padded)
+        oracle = Oracle(as_written(self.spec.region), self._scratch.args, self._scratch.padded)
         oracle.run()
         log.debug("with %s and %s, these shares of the outputs tell: %s", values, indices, oracle.shares)
         return oracle
@@ -156,13 +159,15 @@ class NumericCheck:
         return _Expected(values, indices, outputs, errors, {name: read.cpu() for name, read in oracle.read.items()})
 
 
-def _difference(name: str, flat: Tensor, expected: _Expected) -> str | None:
+def _difference(name: str, flat: Tensor, expected: _Expected, *, any_tie_wins: bool) -> str | None:
     """Describes the first element of an output that is further from the reference than its error allows."""
     for start in range(0, len(flat), _CHUNK):
         part = slice(start, start + _CHUNK)
         got = flat[part]
         want = expected.outputs[name][part].to(flat.device)
         allowed = expected.errors[name][part].to(flat.device) if name in expected.errors else 0
+        if any_tie_wins and name in expected.errors and not want.is_floating_point():
+            allowed = torch.where(expected.errors[name][part].to(flat.device) >= TIED, torch.inf, 0)
         if want.is_floating_point() and want.itemsize >= 4:
             allowed = allowed + ulps(want, _LAST_PLACES)
         is_wrong = (distance(got, want) > allowed) & (distance(want, want) == 0)  # a NaN may be any value

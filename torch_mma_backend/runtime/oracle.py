@@ -13,6 +13,7 @@ from . import bounds
 from .bounds import Bounded, distance, widened
 from .reference import Evaluator
 
+TIED = 0.125  # the error of a top-k's position among equal values: none, unless the candidate may order them freely
 _TELLING = 4  # an element tells a wrong kernel from a right one if it is this many times its error
 _ROUNDED_UP = 1 + 2**-7  # errors are kept in bf16
 
@@ -111,8 +112,9 @@ class Oracle(Evaluator):
     def places(self, best: Bounded, positions: Tensor) -> Bounded:
         """Bounds a top-k's positions. One is certain if its value is clear of both neighbours, or if all are exact."""
         gaps = distance(best.value[..., 1:], best.value[..., :-1])
-        is_close = torch.nn.functional.pad((best.margin != 0) & (gaps <= 2 * best.margin), (1, 1))
-        return bounds.bounded(positions, torch.where(is_close[..., 1:] | is_close[..., :-1], math.inf, 0.0))
+        doubt = torch.where(gaps <= 2 * best.margin, torch.where(best.margin != 0, math.inf, TIED), 0.0)
+        doubt = torch.nn.functional.pad(doubt, (1, 1))
+        return bounds.bounded(positions, torch.maximum(doubt[..., 1:], doubt[..., :-1]))
 
     def _errors_of(self, name: str) -> Tensor:
         if name not in self.errors:

@@ -34,7 +34,8 @@ class Precision:
             lhs = rhs = DType.TF32
         is_narrow = self.f16_accumulation and lhs is result is DType.F16 and not is_convolution
         accumulator = DType.F16 if is_narrow else accumulator_dtype(lhs)
-        return Types(lhs, rhs, accumulator, result, follows=follows if lhs in _SWITCHED else None)
+        is_noted = lhs in _SWITCHED or follows is Follows.FORWARD_PASS
+        return Types(lhs, rhs, accumulator, result, follows=follows if is_noted else None)
 
     def applied_to(self, spec: Spec) -> Spec:
         """Returns the spec as it must run under these switches."""

@@ -1,5 +1,6 @@
 """The kernels that reduce: their machine code, their launches, and the vendor's path in bands."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from tests.programs.reductions import FORWARD
 from tests.programs.regions import ROWS, product, reducing
 from tests.support import NVIDIA, check, findings, launches, slow_or_full, whole
 from torch_mma_backend.errors import Cause
+from torch_mma_backend.ir import Follows
 from torch_mma_backend.planning.payoffs import band_width
 from torch_mma_backend.runtime.check import ranked_schedules
 from torch_mma_backend.runtime.module import module_for
@@ -95,7 +97,7 @@ def test_the_vendors_path_launches_one_kernel_for_each_band():
 
 
 def in_small_bands():
-    return mock.patch("torch_mma_backend.strategies.vendor.bands._BAND_BYTES", 1)
+    return mock.patch.multiple("torch_mma_backend.strategies.vendor.bands", _BAND_BYTES=1, LEAST_BANDED_BYTES=1)
 
 
 @pytest.mark.numeric
@@ -114,11 +116,13 @@ def test_the_vendors_bands_give_eagers_numbers(m, n):
     assert len(kernels) == -(-max(m, n) // 128)
 
 
-def test_the_vendor_stands_down_where_it_would_hold_the_scores():
-    refusal = spec_for(reducing(product(ROWS, ROWS, 64), n=128), "sm_90").vendor_refusal
+def test_the_vendor_stands_down_only_where_it_would_hold_a_product_that_is_computed_again():
+    region = reducing(product(ROWS, ROWS, 64), n=128)
+    assert not spec_for(region, "sm_90").vendor_refusal
+    assert not spec_for(region_of("top-32", "sm_90"), "sm_90").vendor_refusal
+    recomputed = replace(region, types=replace(region.types, follows=Follows.FORWARD_PASS))
+    refusal = spec_for(recomputed, "sm_90").vendor_refusal
     assert refusal.cause is Cause.SIZES and "whole product" in refusal.reason
-    refusal = spec_for(region_of("top-32", "sm_90"), "sm_90").vendor_refusal
-    assert refusal.cause is Cause.COST and "all the scores" in refusal.reason
 
 
 @settings(max_examples=20)

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from ...ir.factoring import WIDE_RANGE, Factors, factor_row_scale, reading_statistics
 from ...ir.indexing import Access, SubAxis, spread
+from ...ir.moved_scales import rescaled
 from ...ir.program import Builder, Combine, Memory, Op, Program, Reduction, loads, map_memory
 from ...ir.region import Buffer, Region, Section, Statistic, Store, plain
 from ...ir.sizes import cdiv, is_static
@@ -185,7 +186,7 @@ def _reading(reader: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], nodes:
         builder = Builder()
         factor = builder.splice(scale)[-1]
         values = builder.splice(
-            section.epilogue, lambda op: builder.apply("mul", builder.add(op), factor) if op.kind == "product" else None
+            section.epilogue, lambda op: rescaled(builder, builder.add(op), factor, 0) if op.kind == "product" else None
         )
         products = tuple(replace(product, lhs=lhs) for product in section.products)
         return Section(section.n, products, tuple(builder.ops), tuple(s.renumbered(values) for s in section.stores))
@@ -194,7 +195,7 @@ def _reading(reader: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], nodes:
     totals = (
         Statistic((Op("load", b.dtype, memory=_matrix(b, "k")),), Reduction(Combine.SUM, "k", b.shape[1])) for b in sums
     )
-    rescaled = tuple(map(scaled, region.sections))
-    region = replace(region, sections=rescaled, inputs=(*buffers, *kept), statistics=tuple(totals))
+    sections = tuple(map(scaled, region.sections))
+    region = replace(region, sections=sections, inputs=(*buffers, *kept), statistics=tuple(totals))
     operators = tuple(dict.fromkeys((*norm.operators, *reader.operators)))
     return replace(reader, region=verify_region(region), inputs=[*nodes, *kept.values()], operators=operators)

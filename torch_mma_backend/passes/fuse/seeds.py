@@ -11,6 +11,7 @@ from ...errors import Cause, Refusal
 from ...ir import Builder, DType, Memory, Op, Product, Program, Size, Term, guesses
 from ...ir.factoring import hoist_scales, reading_statistics
 from ...ir.indexing import spread
+from ...ir.moved_scales import rescaled
 from ...ir.pairs import half_of
 from ...ir.program import axes_of, loads, map_memory, windowed
 from ...ir.region import plain
@@ -122,7 +123,7 @@ def seed_of(found: Contraction, scope: Scope, rematerialises: Rematerialises) ->
     try:
         lhs = operand(found.lhs, "mk", (m * batch, found.k, found.n), found.k if takes_statistics else None)
         rhs = operand(found.rhs, "kn", (found.k, found.n * batch, m))
-        hoisted: list[Program] = []
+        hoisted: dict[int, Program] = {}
         if found.types.accumulator is not DType.F16:
             lhs, rhs, hoisted = hoist_scales(lhs, rhs)
         program = _scale_and_add_bias(found, scope, hoisted, lhs, rematerialises)
@@ -156,7 +157,7 @@ def _read_weight(placed: Placed, weight: Dequantised, reader: Reader, notes: lis
 
 
 def _scale_and_add_bias(
-    found: Contraction, scope: Scope, scales: list[Program], lhs: Program, rematerialises: Rematerialises
+    found: Contraction, scope: Scope, hoisted: dict[int, Program], lhs: Program, rematerialises: Rematerialises
 ) -> Program:
     builder, dtype = Builder(), accumulator_dtype(found.types.lhs)
     statistics = set(scope.statistics.used_by([lhs]))  # from which a row's scale may follow, in siblings too
@@ -167,8 +168,11 @@ def _scale_and_add_bias(
         return value if by == 1 else builder.apply("mul", value, builder.constant(by, dtype))
 
     result = builder.add(Op("product", dtype, index=0))
-    factors = [builder.splice(scale)[-1] for scale in scales]
-    for factor in factors + [reader.read(scale.node, scale.index_map) for scale in found.scales]:
+    moved = {side: builder.splice(scale)[-1] for side, scale in hoisted.items()}
+    factors = [reader.read(scale.node, scale.index_map) for scale in found.scales]
+    for side, factor in moved.items():
+        result = rescaled(builder, result, factor, side)
+    for factor in factors:
         result = builder.apply("mul", result, builder.cast(factor, dtype))
     result = scaled(result, found.alpha)
     if found.bias:

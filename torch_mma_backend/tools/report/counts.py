@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from ...backend import compile_with_passes, devices_of
-from ...codegen.steps import Allocate, KernelStep, LibraryCall, View
+from ...codegen.steps import Allocate, KernelStep, LibraryCall, Release
 from ...compat import dry_run, dynamo, inductor
 from ...compat.stand_in import GPU, Traced, device_properties, stand_in_gpu
 from ...errors import OptionError
@@ -57,15 +57,22 @@ def traffic(spec: Spec, schedule: Schedule, sizes: tuple[tuple[str, int], ...] =
     values = dict(sizes)
     steps = list(schedule.steps(spec.problem(variant_for(spec, values))))
     calls = [step for step in steps if isinstance(step, LibraryCall)]
-    workspaces = [step.buffer for step in steps if isinstance(step, Allocate)]
     parts = [step.region for step in steps if isinstance(step, KernelStep)]
     buffers = {buffer.name: buffer for region in (*parts, spec.region) for buffer in region.buffers}
-    buffers |= {buffer.name: buffer for buffer in workspaces}
-    workspaces += [buffers[call.result.tensor] for call in calls if call.allocates]
-    moved = sum(_kernel_bytes(part, values) for part in parts)
-    moved += sum(_library_bytes(call, buffers, values) for call in calls)
-    held = sum(evaluate(buffer.span, values) * buffer.dtype.torch.itemsize for buffer in workspaces)
-    return Traffic(len(parts) + len(calls), moved, held)
+    held: dict[str, int] = {}
+    moved = most = 0
+    for step in steps:
+        if isinstance(step, Allocate) or (isinstance(step, LibraryCall) and step.allocates):
+            buffer = step.buffer if isinstance(step, Allocate) else buffers[step.result.tensor]
+            buffers[buffer.name] = buffer
+            held[buffer.name] = evaluate(buffer.span, values) * buffer.dtype.torch.itemsize
+            most = max(most, sum(held.values()))
+        if isinstance(step, Release):
+            del held[step.buffer.name]
+        elif isinstance(step, LibraryCall):
+            moved += _library_bytes(step, buffers, values)
+    moved += sum(_kernel_bytes(part, values) for part in parts)
+    return Traffic(len(parts) + len(calls), moved, most)
 
 
 def _kernel_bytes(region: Region, values: Values) -> int:
@@ -121,10 +128,9 @@ def _accesses(region: Region, values: Values) -> Iterator[tuple[Memory, bool, in
 
 def _library_bytes(call: LibraryCall, buffers: Mapping[str, Buffer], values: Values) -> int:
     total = 0
-    for view in dict.fromkeys([*call.arguments, *(value for _, value in call.options), call.result]):
-        if isinstance(view, View):
-            sizes = (size for size, stride in zip(view.shape, view.strides, strict=True) if stride != 0)
-            total += evaluate(math.prod(sizes), values) * buffers[view.tensor].dtype.torch.itemsize
+    for view in (*dict.fromkeys(call.read), *call.written):
+        sizes = (size for size, stride in zip(view.shape, view.strides, strict=True) if stride != 0)
+        total += evaluate(math.prod(sizes), values) * buffers[view.tensor].dtype.torch.itemsize
     return total
 
 

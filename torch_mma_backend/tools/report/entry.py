@@ -97,7 +97,7 @@ def _steps(launch: Launch) -> Iterator[dict[str, Any]]:
             name = launch.built[step.suffix].name
             yield {"name": name, "role": str(step.role), "family": step.config.family, "tile": list(step.config.tile)}
         elif isinstance(step, LibraryCall):
-            yield {"name": f"torch.{step.function}", "role": str(StepRole.MULTIPLY), "family": None, "tile": None}
+            yield {"name": f"torch.{step.function}", "role": str(step.role), "family": None, "tile": None}
 
 
 def _removal(removal: Removal) -> dict[str, Any]:
