@@ -16,6 +16,7 @@ from torch_mma_backend.runtime import history, loader
 from torch_mma_backend.runtime.check import choices, compile_soon, ranked_schedules
 from torch_mma_backend.runtime.kernels import GpuKernel, InterpretedKernel
 from torch_mma_backend.runtime.module import module_for
+from torch_mma_backend.runtime.shared_norms import as_decided
 from torch_mma_backend.runtime.worker import is_autotuning
 from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.targets import from_device
@@ -120,7 +121,7 @@ def under_other_candidates(run):
         torch.compiler.reset()
         with launches() as kernels:
             result = run(candidate)
-        specs = {finding.spec for finding in history.findings() if finding.spec}
+        specs = {as_decided(finding.spec) for finding in history.findings() if finding.spec}
         chosen = [(*key, choice.schedule) for key, choice in choices.items() if key[0] in specs]
         assert chosen, "no region of ours ran"
         for spec, variant, schedule in chosen:

@@ -25,6 +25,7 @@ class Family:
     most_k: int = 512
     targets: tuple[str, ...] = TARGETS
     most_n: int = 14336
+    options: tuple = ()
 
 
 def config_of(launch):
@@ -95,6 +96,12 @@ FAMILIES = {
         lambda launch: config_of(launch).family == "pointwise",
         first(lambda schedule: schedule.kind == "vendor"),
     ),
+    "a norm as written": Family(
+        "norm.between-products",
+        lambda launch: region_of(launch).tile_multiple("n") > 128,
+        most_k=4096,
+        options=(("mma.candidate", "vendor"),),
+    ),
     "dependent launch": Family(
         "split-k.decode",
         has("griddepcontrol"),
@@ -109,7 +116,9 @@ FAMILIES = {
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family(name):
     family = FAMILIES[name]
-    launches = record_case(family.case, family.targets, family.most_k, family.most_n, pick=family.pick)
+    launches = record_case(
+        family.case, family.targets, family.most_k, family.most_n, pick=family.pick, options=family.options
+    )
     assert {launch.kernel.context.target.name for launch in filter(family.is_member, launches)} == set(family.targets)
     for launch in launches:
         emulate(launch)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.passes.traffic import judge, judge_program
+from tests.passes.traffic import judge, judge_of
 from tests.support import assert_same, causes, compiled, findings, launches, meta, regions, whole
 from torch_mma_backend.errors import Cause
 from torch_mma_backend.tools.bench.problems import select
@@ -64,7 +64,7 @@ def test_a_product_with_a_vector_that_inductor_sums_is_right(dtype):
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 2)) for seed in range(14)])
 def test_random_programs(seed):
-    found = judge_program(seed)
+    found = judge_of(seed).outcome()
     assert not found.is_worse or found.excuse, found
 
 

@@ -10,6 +10,7 @@ from ..ir.sizes import next_power_of_two, typical
 from ..targets import Target
 
 _ROW_ELEMENTS = 2048, 8192  # the least and the most in a tile of whole rows
+_MOST_WARPS = 16
 
 
 class Pointwise(Config):
@@ -22,7 +23,10 @@ class Pointwise(Config):
     @classmethod
     def of_elements(cls, elements: int, region: Region, rows: int, dependent_launch: bool = False) -> Self:
         """Chooses tiles of about so many elements. Small ones suit a kernel that is all traffic."""
-        columns = min(_widest(region), elements // 4)
+        if (run := region.tile_multiple("n")) > elements:  # the whole row of a norm
+            tile = region.tile_multiple("m"), run, 1
+            return cls(tile, warps=min(4 * run // elements, _MOST_WARPS), dependent_launch=dependent_launch)
+        columns = max(min(_widest(region), elements // 4), run if run > elements // 4 else 1)
         rows = min(next_power_of_two(rows), elements // columns)
         tile = max(rows, region.tile_multiple("m")), max(columns, region.tile_multiple("n")), 1
         return cls(tile, dependent_launch=dependent_launch)

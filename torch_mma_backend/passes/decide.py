@@ -11,6 +11,7 @@ from .custom_ops.region import Window
 from .fuse.back_to_back import fuse_back_to_back
 from .fuse.form import Decisions, form_regions
 from .fuse.handoff import hand_over_norms
+from .fuse.norm_rivals import add_norm_rivals
 from .graph.scope import Scope
 from .place import Join, place_in_slices, share_kernels, write_in_place
 from .reduce.split import split_reductions
@@ -54,10 +55,13 @@ def decide(graph: Graph, settings: Settings) -> tuple[Scope, Decisions, Placemen
 
 def _across_regions(scope: Scope, decisions: Decisions) -> Placement:
     """Run the passes across regions, each of which may change any region's record."""
-    for step in fuse_back_to_back, hand_over_norms, write_in_place:
-        run_pass(partial(step, scope, decisions), decisions)
+    run_pass(partial(fuse_back_to_back, scope, decisions), decisions)
+    handoffs = run_pass(partial(hand_over_norms, scope, decisions), decisions)
+    run_pass(partial(write_in_place, scope, decisions), decisions)
     joins = run_pass(partial(place_in_slices, scope, decisions), decisions)
-    return Placement(joins, run_pass(partial(share_kernels, decisions), decisions))
+    windows = run_pass(partial(share_kernels, decisions), decisions)
+    add_norm_rivals(scope, decisions, handoffs)
+    return Placement(joins, windows)
 
 
 def _note(decisions: Decisions, note: str) -> None:

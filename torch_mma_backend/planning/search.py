@@ -14,6 +14,7 @@ from ..ir import Region, guesses
 from ..ir.sizes import typical
 from ..strategies import STRATEGIES
 from ..strategies.schedule import Candidate, Schedule, Search
+from ..strategies.vendor import VENDOR
 from ..targets import Target
 from .filters import apply_filters
 from .plan import Plan, Removal, Variant
@@ -41,6 +42,14 @@ def plan_region(region: Region, target: Target, batch_invariant: bool = False) -
         "accumulator": f"{accumulator}, {cast}",
     }
     return Plan(narrow.axis, accumulator, tuple(variants), tuple((reasons | family.decisions(last)).items()))
+
+
+@lru_cache(maxsize=256)
+def plan_vendor(region: Region) -> Plan:
+    """The plan of a region that exists only as a rival."""
+    reason = "the norm that two of our kernels would share runs as the program wrote it"
+    variant = Variant((), sizes_near(region, guesses.LARGE), VENDOR, reason=reason)
+    return Plan(narrow_dimension(region.m, region.n).axis, region.types.accumulator, (variant,), ())
 
 
 def schedules(problem: Problem) -> Iterator[Schedule]:

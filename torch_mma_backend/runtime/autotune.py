@@ -1,6 +1,7 @@
 """Times a range's schedules against each other on the user's own GPU, and against the vendor's GEMM."""
 
 import logging
+import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -11,14 +12,14 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from ..analysis.ranges import Sizes
-from ..analysis.work import summarise
+from ..analysis.work import only_reduces, summarise
 from ..errors import CompileError
 from ..ir.sizes import evaluate
 from ..planning.launches import name_of
 from ..planning.plan import Variant
 from ..planning.search import valid_among
 from ..strategies.schedule import Schedule
-from ..strategies.vendor import VENDOR, copied_bytes, waits_for_host
+from ..strategies.vendor import VENDOR, copied_bytes, largest_workspace, waits_for_host
 from . import tuning, worker
 from .check import Choice, compilers, warn_of_failure
 from .clocks import Calls, CaptureError, Clock, Method, Timed, alone, device_clock, host_clock, in_graph
@@ -144,7 +145,9 @@ def candidates(spec: Spec, variant: Variant, planned: Schedule) -> list[Schedule
     else:
         ours = ours[:_CANDIDATES]
     ours += [schedule for schedule in variant.alternatives if schedule.is_rival and schedule not in ours]
-    return [VENDOR, *ours] if _may_use_vendor(spec) else ours
+    # Formats 1 and 2 come from releases that had no rival for some searches, and their winners need no new timing.
+    is_settled_without = only_reduces(spec.region) and tuning.is_from_earlier_format(spec, variant, lacking=VENDOR)
+    return [VENDOR, *ours] if _may_use_vendor(spec) and not is_settled_without else ours
 
 
 def build_soon(spec: Spec, variant: Variant) -> list[Future[Run]]:
@@ -155,20 +158,54 @@ def build_soon(spec: Spec, variant: Variant) -> list[Future[Run]]:
     return [compilers().submit(build, spec, variant, other) for other in schedules if other != variant.schedule]
 
 
+def time_rival(spec: Spec, variant: Variant, rival: Spec, args: Sequence[Any], clock: Clock) -> None:
+    """Checks and times a region that shares a norm as the program wrote it, by the method of its own candidates."""
+    if can_repeat(rival.region):
+        measured = _measure(spec, variant, [VENDOR], NumericCheck(rival, rival.plan.variants[0], args), clock)
+        key = _rival_key(spec, variant, measured.method)
+        tuning.store().put(key, measured.times, unless=lambda: bool(tuning.store().get(key)))
+
+
+def times_against_rival(spec: Spec, variant: Variant) -> tuple[float, float] | None:
+    """Returns the tuning file's best time for a region that shares a norm, and its time as the program wrote it."""
+    for record in _stored(spec, variant, ()):
+        rival = tuning.store().get(_rival_key(spec, variant, record.method))
+        if (timed := tuning.fastest_first(record.times)) and VENDOR in rival:
+            time = rival[VENDOR]
+            return timed[0][1], math.inf if time is None else time
+    return None
+
+
+def is_clearly_faster(ours: float, vendor: float) -> bool:
+    return ours < vendor * (1 - _MARGIN)
+
+
+def _rival_key(spec: Spec, variant: Variant, method: Method) -> tuning.Key:
+    key = tuning.key_of(spec, variant)
+    return replace(key, problem=f"{key.problem} as written", method=method)
+
+
 def _may_use_vendor(spec: Spec) -> bool:
     return spec.autotune_vendor and not spec.vendor_refusal and not waits_for_host(spec.region, spec.target)
 
 
 def _why_copies_dont_fit(spec: Spec, variant: Variant, args: Sequence[Any]) -> str | None:
-    """Refuses the vendor if its copies of operands take over half the free memory, which the model itself needs."""
-    copied = copied_bytes(VENDOR.candidate(spec.problem(variant)))
-    if copied == 0 or not args or (device := args[len(spec.region.inputs)].device).type != "cuda":
+    """Refuses the vendor if what it holds beyond our kernels takes over half the free memory, which the model needs.
+
+    That is its copies of operands, and a product that our kernels only reduce.
+    """
+    if not args or (device := args[len(spec.region.inputs)].device).type != "cuda":
         return None
-    needed = evaluate(copied, Example.of(spec.region, args).values)
+    candidate = VENDOR.candidate(spec.problem(variant))
+    is_search = only_reduces(spec.region)
+    extra = largest_workspace(candidate) if is_search else 0
+    if (needed := evaluate(extra + copied_bytes(candidate), Example.of(spec.region, args).values)) == 0:
+        return None
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     if needed <= free / 2:
         return None
-    return f"the vendor's path would write {needed / 1e6:.3g} MB of operands, and {free / 1e6:.3g} MB are free"
+    what = "scores" if is_search else "operands"
+    return f"the vendor's path would write {needed / 1e6:.3g} MB of {what}, and {free / 1e6:.3g} MB are free"
 
 
 def _is_conclusive(record: _Record, spec: Spec, schedules: list[Schedule]) -> bool:

@@ -1,6 +1,5 @@
 """The entry point of compiled graphs: `load(spec)` gives the function that their wrappers call."""
 
-import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -14,7 +13,7 @@ from ..codegen.module import print_dispatcher
 from ..errors import CompileError
 from ..ir import codec
 from ..planning.plan import Variant
-from . import admission, autotune
+from . import admission, autotune, shared_norms
 from .admission import Errors
 from .check import Choice, choices, compile_soon, warn_of_failure, warned
 from .examples import Example
@@ -24,11 +23,11 @@ from .module import Run, module_for
 from .numeric_check import CannotJudge, NumericCheck
 from .precision import following_switches
 from .reference import run_reference
+from .shared_norms import choosing, following_verdict
 from .spec import Spec
 
 __all__ = ["load", "note"]
 
-_choosing = threading.RLock()  # two ranges that are autotuned at once would time each other
 loaded: dict[Spec, "LoadedRegion"] = {}  # since the last reset
 _alive: WeakValueDictionary[Spec, "LoadedRegion"] = WeakValueDictionary()  # also those that a cached wrapper holds
 _uncalled: dict[Spec, None] = {}
@@ -37,7 +36,8 @@ _uncalled: dict[Spec, None] = {}
 @lru_cache(maxsize=1024)
 def load(text: str) -> Run:
     """Returns a function of the region's inputs, outputs and symbols. A range of sizes compiles when first called."""
-    return following_switches(codec.loads(Spec, text), lambda spec: region_for(spec).run)
+    in_one_form = partial(following_switches, load=lambda spec: region_for(spec).run)
+    return following_verdict(codec.loads(Spec, text), in_one_form)
 
 
 def region_for(spec: Spec) -> "LoadedRegion":
@@ -50,14 +50,15 @@ def region_for(spec: Spec) -> "LoadedRegion":
 
 def reopen() -> None:
     """Makes every range choose its kernel again at its next call."""
-    with _choosing:
+    with choosing:
+        shared_norms.reopen()
         for region in list(_alive.values()):
             region.reopen()
 
 
 def reset() -> None:
     """Forgets every region and choice. Inductor's cached wrappers outlive this, and their regions start afresh."""
-    with _choosing:
+    with choosing:
         reopen()
         load.cache_clear()
         for state in loaded, _uncalled, choices, warned:
@@ -95,7 +96,7 @@ class LoadedRegion:
         `failures` are ruled out from now on. The slot stays open if a later call could check what this one could not.
         """
         spec = self.spec
-        with _choosing:
+        with choosing:
             loaded[spec] = self
             _uncalled.pop(spec, None)
             self._errors[variant] |= failures
@@ -117,7 +118,7 @@ class LoadedRegion:
     def admit(self, variant: Variant, choice: Choice, args: Sequence[Any]) -> None:
         """Checks the machine code that these arguments get, if it can. Raises CompileError if it is wrong."""
         if choice.checked and not _is_captured(self.spec, args):
-            with _choosing, suppress(CannotJudge):
+            with choosing, suppress(CannotJudge):
                 NumericCheck(self.spec, variant, args).admit(choice.schedule)
 
     def _serving(self, variant: Variant, choice: Choice) -> Run:

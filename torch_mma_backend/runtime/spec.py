@@ -8,7 +8,7 @@ from ..analysis.ranges import Limits, sizes_near
 from ..errors import Refusal
 from ..ir import DType, Region, guesses
 from ..planning.plan import Plan, Variant
-from ..planning.search import plan_region
+from ..planning.search import plan_region, plan_vendor
 from ..strategies.vendor import Vendor
 from ..targets import Target, lookup
 
@@ -33,6 +33,14 @@ class Chip:
 
 
 @dataclass(frozen=True)
+class Forms:
+    """The two forms of a region that shares a norm with another. See `passes/fuse/norm_rivals.py`."""
+
+    shared: Region
+    as_written: Region
+
+
+@dataclass(frozen=True)
 class Spec:
     region: Region
     chip: Chip
@@ -44,6 +52,22 @@ class Spec:
     cuda_graphs: bool = False  # Inductor captures the graph, so the host's time for a launch doesn't count
     candidate: str | int = "auto"  # the option `mma.candidate`
     asked: tuple[bool, str | int] | None = None  # `autotune_vendor` and `candidate`, if a switch bars the vendor
+    norm_group: tuple[Forms, ...] = ()  # the regions that share norms with this one, and this one, in the graph's order
+    place_in_group: int = 0
+    vendor_only: bool = False  # it is such a region as written, for which no kernel of ours is planned
+
+    @property
+    def members(self) -> list["Spec"]:
+        """The spec of each region in its `norm_group`."""
+        return [replace(self, region=forms.shared, place_in_group=i) for i, forms in enumerate(self.norm_group)]
+
+    @property
+    def rival(self) -> "Spec":
+        """The spec whose vendor's path is the program as written. That is this one, unless it shares a norm."""
+        if not self.norm_group:
+            return self
+        region = self.norm_group[self.place_in_group].as_written
+        return Spec(region, self.chip, self.interpreted, candidate="vendor", vendor_only=True)
 
     @cached_property
     def target(self) -> Target:
@@ -51,6 +75,8 @@ class Spec:
 
     @property
     def plan(self) -> Plan:
+        if self.vendor_only:
+            return plan_vendor(self.region)
         return plan_region(self.region, self.target, self.batch_invariant)
 
     def variant_covering(self, limits: Limits) -> Variant:

@@ -10,7 +10,7 @@ import torch
 from ..errors import CompileError, MmaError
 from ..ir.sizes import evaluate
 from ..planning.plan import Variant
-from . import autotune, history, loader
+from . import autotune, history, loader, shared_norms
 from .admission import Errors, ruled_out
 from .check import Choice, compile_soon
 from .examples import Example
@@ -29,7 +29,7 @@ def warm_up() -> int:
     Returns how many ranges had not been called yet. It touches neither the model's tensors nor the random state.
     """
     compiled = dict.fromkeys(finding.spec for finding in history.findings() if finding.claimed)
-    specs = dict.fromkeys(Precision.current().applied_to(spec) for spec in compiled if spec)
+    specs = dict.fromkeys(Precision.current().applied_to(shared_norms.as_decided(spec)) for spec in compiled if spec)
     regions = [loader.region_for(spec) for spec in specs]
     is_on_a_gpu = any(not spec.interpreted for spec in specs) and torch.cuda.is_available()
     if is_on_a_gpu and torch.cuda.is_current_stream_capturing():

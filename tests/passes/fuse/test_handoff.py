@@ -6,11 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import torch_mma_backend as mma
 from tests.harness.built import build
 from tests.harness.fusing import fused
-from tests.support import AMD, NVIDIA, findings, options_for, rand
+from tests.support import AMD, NVIDIA, assert_same, compiled, findings, launches, options_for, rand
+from torch_mma_backend.runtime import loader
+from torch_mma_backend.runtime.module import module_for
+from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.targets import lookup
-from torch_mma_backend.testing import assert_accurate
+from torch_mma_backend.testing import assert_accurate, autotuning, count_matmuls
 from torch_mma_backend.tools.gpu_check.cases import CASES
 
 M = 40
@@ -89,6 +93,40 @@ def test_rows_of_any_size_are_as_accurate_as_eagers(target, candidate, shared_at
 
 
 @pytest.mark.numeric
+@pytest.mark.no_twin("it autotunes itself")
+@pytest.mark.compilers(machine_code=False, loops="aten")
+@pytest.mark.parametrize("vendor_wins", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_regions_that_share_norms_choose_their_form_together(vendor_wins, shared_at_any_size):
+    def fn(x, gain, first, second, third):
+        h = x + x @ first
+        h = h + NORMS["rms"](h, gain) @ second
+        return (NORMS["one plus"](h, gain) @ third).relu()
+
+    args = rand(M, 72), rand(72), *(rand(72, 72) * 0.1 for _ in range(3))
+    clock = mock.Mock(side_effect=lambda kind: 1.0 if (kind == "vendor") == vendor_wins else 2.0)
+    with autotuning(clock):
+        run = compiled(fn, NVIDIA, coverage="auto")
+        for is_first in True, False:  # the second time, the tuning file decides
+            with launches() as kernels, count_matmuls() as count:
+                assert_same(run(*args), fn(*args))
+            assert (len(kernels), bool(count.delegated_flops), bool(count.flops)) == (3, vendor_wins, not vendor_wins)
+            assert clock.called == is_first
+            kinds = {kernel["kind"] for entry in mma.what_ran().to_dict()["matmuls"] for kernel in entry["kernels"]}
+            assert (kinds == {"vendor"}) == vendor_wins
+            clock.reset_mock()
+            loader.reopen()
+
+
+@pytest.mark.numeric
+@pytest.mark.compilers(machine_code=False, loops="aten")
+def test_a_reader_can_fall_back_on_the_vendor_alone(shared_at_any_size):
+    args = example()
+    with mock.patch("torch_mma_backend.passes.decide.add_norm_rivals"), launches() as kernels:
+        assert_same(compiled(block("rms"), NVIDIA, candidate="vendor")(*args), block("rms")(*args))
+    assert [bool(kernel.context.region.statistics) for kernel in kernels] == [False, True, False]
+
+
+@pytest.mark.numeric
 def test_rows_whose_squares_overflow_become_zeros_as_in_eager(shared_at_any_size):
     a, x, gain, wo, gate, up = example()
     x[0, 0] = 1e35
@@ -127,7 +165,9 @@ def test_a_norm_that_is_needed_anyway_stays_with_inductor(shared_at_any_size):
 def test_llamas_pair_keeps_its_main_loops(target, shared_at_any_size):
     shapes = (2048, 4096), (2048, 4096), (4096,), (4096, 4096), (14336, 4096), (14336, 4096)
     *inputs, wo, gate, up = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
-    found = findings(block("rms"), *inputs, wo.T, gate.T, up.T, target=target)
+    found = findings(block("rms"), *inputs, wo.T, gate.T, up.T, target=target, coverage="auto")
+    (whole_rows,) = module_for(found[0].spec.rival).machine_code(VENDOR)
+    assert found[0].spec.rival.vendor_only and not whole_rows.spills
     assert [len(finding.spec.region.statistics) for finding in found] == [0, 1]
     for finding in found:
         built = build(finding.spec.region, target).assert_sound()

@@ -1,7 +1,7 @@
 """Forms the regions of a whole graph, as records, and decides which of them are ours."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 
@@ -11,7 +11,7 @@ from torch.fx import Node
 from ...errors import Cause, Refusal
 from ...ir.printing import format_region
 from ...planning.coverage import claim
-from ...runtime.spec import Spec
+from ...runtime.spec import Forms, Spec
 from ..custom_ops.region import REGION
 from ..graph.dataflow import never_read
 from ..graph.nodes import BAND, LEFT, RECOMPUTED, aten_name, fake
@@ -27,10 +27,15 @@ _UNREAD = Refusal(Cause.COST, "the program never reads its values, so Inductor d
 class Claimed:
     fused: FusedRegion
     reason: str
+    norm_group: tuple[Forms, ...] = ()  # as in `Spec`
+    place_in_group: int = 0
 
     def spec(self, settings: Settings) -> Spec:
         first = self.fused.first
-        return settings.spec(self.fused.region, first.target, fake(first.node).device)
+        spec = settings.spec(self.fused.region, first.target, fake(first.node).device)
+        if self.norm_group and (spec.autotune_vendor or spec.candidate == "vendor"):
+            return replace(spec, norm_group=self.norm_group, place_in_group=self.place_in_group)
+        return spec
 
 
 @dataclass(frozen=True)

@@ -42,11 +42,29 @@ class _Norm:
     def programs(self) -> list[Program]:
         return [self.factors.rows, *(statistic.program for statistic in self.statistics.values())]
 
+    @property
+    def scale(self) -> Program:
+        """The rows' scale, with its statistics numbered from 0."""
+        numbers: dict[int | None, int] = {number: i for i, number in enumerate(self.statistics)}
+        return tuple(replace(op, index=numbers.get(op.index)) for op in self.factors.scale)
 
-def hand_over_norms(scope: Scope, decisions: Decisions) -> None:
+
+@dataclass(frozen=True)
+class Handoff:
+    """A norm that two regions share. `rows` and `sums` name the writer's outputs, and `scale` reads the totals."""
+
+    writer: Node
+    reader: Node
+    rows: str
+    sums: tuple[str, ...]
+    scale: Program
+
+
+def hand_over_norms(scope: Scope, decisions: Decisions) -> list[Handoff]:
     flow = scope.flow
+    handoffs: list[Handoff] = []
     if scope.settings.options.batch_invariant or not scope.settings.options.cross_region:
-        return  # the number of rows would decide where the operand is rounded
+        return handoffs  # the number of rows would decide where the operand is rounded
     for call in list(decisions.claimed):
         reader = decisions.claimed[call].fused
         if call not in flow or (norm := _norm_before(reader, call, scope)) is None:
@@ -62,6 +80,9 @@ def hand_over_norms(scope: Scope, decisions: Decisions) -> None:
             for changed, fused in zip((earlier[-1], call), pair, strict=True):
                 decisions.claimed[changed] = replace(decisions.claimed[changed], fused=fused)
                 flow.connect(changed, fused.arguments, fused.outputs)
+            rows, *sums = (buffer.name for buffer in pair[1].region.inputs[: 1 + len(norm.statistics)])
+            handoffs.append(Handoff(earlier[-1], call, rows, tuple(sums), norm.scale))
+    return handoffs
 
 
 def _is_flat(region: Region) -> bool:
@@ -176,15 +197,13 @@ def _writing(writer: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], run: i
 def _reading(reader: FusedRegion, norm: _Norm, buffers: Sequence[Buffer], nodes: Sequence[Node]) -> FusedRegion:
     """Have the reader multiply the unscaled rows, add up the partial sums, and scale each row of its products."""
     region, (rows, *sums) = reader.region, buffers
-    numbers: dict[int | None, int] = {number: i for i, number in enumerate(norm.statistics)}
     (old,) = region.products[0].lhs
     assert old.memory
     lhs = (replace(old, memory=_matrix(rows, "k")),)
-    scale = tuple(replace(op, index=numbers.get(op.index)) for op in norm.factors.scale)
 
     def scaled(section: Section) -> Section:
         builder = Builder()
-        factor = builder.splice(scale)[-1]
+        factor = builder.splice(norm.scale)[-1]
         values = builder.splice(
             section.epilogue, lambda op: rescaled(builder, builder.add(op), factor, 0) if op.kind == "product" else None
         )

@@ -94,6 +94,14 @@ def _merged_records(spec: Spec, variant: Variant) -> dict[Method, Times]:
     return {}
 
 
+def is_from_earlier_format(spec: Spec, variant: Variant, lacking: Schedule | None = None) -> bool:
+    """Returns whether a range's only records are of format 1 or 2, and have no entry for the schedule `lacking`."""
+    if any(store().get(replace(key_of(spec, variant), method=method)) for method in Method):
+        return False
+    records = [times_for(spec, variant, method) for method in Method]
+    return any(records) and not any(lacking in times for times in records)
+
+
 def fastest_first(times: Times) -> list[tuple[Schedule, float]]:
     """Sorts the schedules that have a time. The vendor keeps a tie, and among our kernels the earlier one does."""
     timed = [(schedule, time) for schedule, time in times.items() if time is not None]

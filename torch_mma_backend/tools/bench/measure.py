@@ -17,6 +17,7 @@ from ...runtime.check import choices, compile_and_check
 from ...runtime.clocks import Calls
 from ...runtime.module import module_for
 from ...runtime.numeric_check import CannotJudge, NumericCheck
+from ...runtime.shared_norms import as_decided
 from ...strategies.schedule import Schedule
 from ...targets import Target
 from ..distance import relative_rms
@@ -107,7 +108,8 @@ class Bench:
             low, middle, high = quantiles(samples)
             row["times_us"][name] = middle
             row["spread"][name] = (high - low) / middle
-        specs = [finding.spec for finding in history.findings() if finding.spec] if "mma" in row["times_us"] else []
+        findings = history.findings() if "mma" in row["times_us"] else []
+        specs = [as_decided(finding.spec) for finding in findings if finding.spec]
         chosen = (choices[spec, spec.plan.variants[0]] for spec in specs)
         return row | {"ran": list(dict.fromkeys(str((choice.captured or choice).schedule) for choice in chosen))}
 

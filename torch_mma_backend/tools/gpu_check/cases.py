@@ -108,6 +108,7 @@ CASES = (
     Case("chain.training", mlp(64), (2**19, 16, 32), "wgmma chained", backward=True),
     Case("adapter-for-each-sequence", layers.adapter_per_sequence, (1024, 4096, 1024), "wgmma"),
     Case("reduce.top-k", reductions.top_k, (500, 100_050, 128), "wgmma", _OURS),
+    Case("reduce.top-k-values", reductions.top_scores, (500, 100_050, 128), "wgmma", ("vendor",)),
     Case("reduce.nearest", reductions.nearest, (8200, 4168, 128), "wgmma", _MANY),
     Case("reduce.loss", reductions.capped_cross_entropy, (2048, 32_072, 1024), "wgmma tma", backward=True),
     Case("reduce.both-axes", reductions.contrastive, (4168, 4168, 512), "wgmma"),

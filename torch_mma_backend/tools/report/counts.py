@@ -23,6 +23,7 @@ from ...passes.pipeline import Record
 from ...planning.plan import Variant
 from ...runtime.check import ranked_schedules
 from ...runtime.module import module_for
+from ...runtime.shared_norms import as_planned
 from ...runtime.spec import Spec
 from ...strategies.schedule import Schedule
 from ...strategies.vendor import VENDOR
@@ -170,7 +171,7 @@ class Counts:
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
 
     def region(self, spec: str) -> Callable[..., None]:
-        parsed = codec.loads(Spec, spec)
+        parsed = as_planned(codec.loads(Spec, spec))
         region = parsed.region
 
         def call(*args: Any) -> None:

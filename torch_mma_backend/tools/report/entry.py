@@ -22,6 +22,7 @@ from ...runtime.assembly import Assembly
 from ...runtime.check import Choice, choices, compile_and_check
 from ...runtime.history import Finding
 from ...runtime.module import LoadedModule, module_for
+from ...runtime.shared_norms import as_decided, as_planned
 from ...runtime.spec import Spec
 from ...strategies.schedule import Candidate, Schedule
 from ...strategies.vendor import VENDOR, copied_bytes
@@ -144,9 +145,10 @@ class Entry:
     finding: Finding
     as_run: bool = False  # the kernels that have run in this process, in place of all the planned ones
 
-    @property
+    @cached_property
     def spec(self) -> Spec | None:
-        return self.finding.spec if self.finding.claimed else None
+        spec = self.finding.spec if self.finding.claimed else None
+        return spec and (as_decided if self.as_run else as_planned)(spec)
 
     @cached_property
     def choices(self) -> list[tuple[Variant, Choice]]:

@@ -198,7 +198,7 @@ def _saved(entry: Entry) -> tuple[int | None, int | None]:
     if choice.by_reference:
         return None, None
     ours = traffic(spec, choice.schedule)
-    theirs = traffic(spec, VENDOR)
+    theirs = traffic(spec.rival, VENDOR)
     return theirs.launches - ours.launches, theirs.bytes - ours.bytes
 
 

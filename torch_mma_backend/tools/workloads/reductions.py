@@ -37,6 +37,11 @@ def top_k(draw: Draw, m: int, n: int, k: int) -> Program:
     return Program(lambda queries, documents: tuple((queries @ documents.T).topk(20)), _whole(draw, m, n, k), exact)
 
 
+def top_scores(draw: Draw, m: int, n: int, k: int) -> Program:
+    """A top-k without its positions, since `torch.topk` orders equal scores as it likes."""
+    return Program(lambda queries, documents: (queries @ documents.T).relu().topk(20).values, _whole(draw, m, n, k))
+
+
 def k_means(draw: Draw, points: int, clusters: int, width: int) -> Program:
     def assign(x: Tensor, centres: Tensor) -> Tensor:
         return (x.square().sum(1, keepdim=True) - 2 * x @ centres.T + centres.square().sum(1)).argmin(1)
