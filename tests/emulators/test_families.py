@@ -1,6 +1,6 @@
 """Every kernel family's machine code writes what the interpreter writes, and has no race."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 
@@ -25,7 +25,7 @@ class Family:
     most_k: int = 512
     targets: tuple[str, ...] = TARGETS
     most_n: int = 14336
-    options: tuple = ()
+    options: dict = field(default_factory=dict)
 
 
 def config_of(launch):
@@ -100,7 +100,7 @@ FAMILIES = {
         "norm.between-products",
         lambda launch: region_of(launch).tile_multiple("n") > 128,
         most_k=4096,
-        options=(("mma.candidate", "vendor"),),
+        options={"mma.candidate": "vendor"},
     ),
     "dependent launch": Family(
         "split-k.decode",

@@ -16,8 +16,8 @@ LAYERS = {
 }
 
 
-def count(name):
-    """Launches and bytes on an H100: ours, then Inductor's."""
+def layer_of(name):
+    """The layer, its input and its other arguments."""
     kind, settings, batch, tokens = LAYERS[name]
     config = transformers.AutoConfig.for_model(kind, num_hidden_layers=1, **settings)
     with torch.device("meta"):
@@ -25,7 +25,12 @@ def count(name):
         x = torch.empty(batch, tokens, config.hidden_size, dtype=torch.bfloat16)
         angles = tuple(torch.empty(1, tokens, 128, dtype=torch.bfloat16) for _ in range(2))
     (layer,) = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
-    extra = {"position_embeddings": angles} if kind == "llama" else {}
+    return layer, x, {"position_embeddings": angles} if kind == "llama" else {}
+
+
+def count(name):
+    """Launches and bytes on an H100: ours, then Inductor's."""
+    layer, x, extra = layer_of(name)
     found = mma.compare(layer, x, target="sm_90", **extra).to_dict()
     return [(side["launches"] + side["second_passes"], side["bytes"]) for side in (found["mma"], found["inductor"])]
 

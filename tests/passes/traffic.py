@@ -1,5 +1,7 @@
 """Counts random programs at real sizes, ours beside Inductor's: `python -m tests.passes.traffic FIRST COUNT`.
 
+With `models [PATTERN ...]` in place of the numbers, it counts the manual's models.
+
 Each is counted as planned and on the vendor's path. Neither may take more launches than Inductor, or over 1.05 times
 its bytes, peak memory or matmul FLOPs, and the plan not over 1.02 times its bytes. The cost model pays for two
 exceptions, the partial sums of a split K and the aligned copy of an operand, so a program is excused if it is within
@@ -13,6 +15,8 @@ import traceback
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from functools import partial
 from unittest import mock
 
 import torch
@@ -31,6 +35,7 @@ from torch_mma_backend.passes.prepare.layouts import align
 from torch_mma_backend.strategies import SplitK
 from torch_mma_backend.strategies.schedule import Fused
 from torch_mma_backend.testing.counting import _LEFT_OPERAND, _operator_flops
+from torch_mma_backend.tools.bench.problems import select
 from torch_mma_backend.tools.report import counts
 from torch_mma_backend.tools.report.tracing import resolve_target, trace
 
@@ -190,29 +195,49 @@ def judge_of(seed):
     return Judge(names["fn"], *(value.tensors[0] for value in program.inputs), target=target)
 
 
-def main(first, number):
+def random_programs(first, number):
+    """Yields each program's name, a function that gives its judge, and its source."""
+    for seed in range(first, first + number):
+        yield f"program {seed}", partial(judge_of, seed), source_of(program_of(seed)[:1])
+
+
+def models(*patterns):
+    """Yields the same for the layers and the other models of the manual's page on performance."""
+    from tests.models.layers import LAYERS, layer_of  # which needs Transformers
+
+    for name in (name for name in LAYERS if any(fnmatch(name, pattern) for pattern in patterns)):
+        layer, x, extra = layer_of(name)
+        yield name, partial(Judge, layer, x, **extra), ""
+    for problem in select(["other-models"], ["*"]):
+        if any(fnmatch(problem.name, pattern) for pattern in patterns):
+            program = problem.program("meta")
+            yield problem.name, partial(Judge, program.function, *program.tensors), ""
+
+
+def main(programs):
     """Prints each program that is worse with no excuse, and goes on."""
     torch.set_num_threads(1)
-    failed = 0
+    failed = []
     outcomes = []
-    for seed in range(first, first + number):
+    for name, make_judge, source in programs:
         try:
-            found = list(map(judge_of(seed).outcome, PATHS))
+            found = list(map(make_judge().outcome, PATHS))
         except Exception:  # noqa: BLE001 - whatever is raised is a finding, and is printed
             failures = [traceback.format_exc(limit=-3)]
         else:
             outcomes += found
             failures = [_described(outcome) for outcome in found if outcome.is_worse and not outcome.excuse]
             for outcome in (outcome for outcome in found if outcome.excuse):
-                print(f"program {seed} is excused, {outcome.excuse}: {outcome}", flush=True)
+                print(f"{name} is excused, {outcome.excuse}: {outcome}", flush=True)
+        failed.append(bool(failures))
         if failures:
-            failed += 1
-            print(f"program {seed} FAILS:", *failures, source_of(program_of(seed)[:1]), sep="\n", flush=True)
+            print(f"{name} FAILS:", *failures, source, sep="\n", flush=True)
     for path in PATHS:
-        for name in FIGURES:
-            print(_summary([outcome for outcome in outcomes if outcome.path == path], path, name))
-    print(f"{failed} of {number} programs failed, and {sum(bool(outcome.excuse) for outcome in outcomes)} were excused")
-    return bool(failed)
+        for figure in FIGURES:
+            print(_summary([outcome for outcome in outcomes if outcome.path == path], path, figure))
+    excused = sum(bool(outcome.excuse) for outcome in outcomes)
+    print(f"{sum(failed)} of {len(failed)} programs failed, and {excused} counts were excused")
+    return any(failed)
 
 
 def _described(outcome):
@@ -232,4 +257,5 @@ def _summary(outcomes, path, name):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    first, *rest = sys.argv[1:]
+    sys.exit(main(models(*rest or "*") if first == "models" else random_programs(int(first), int(*rest))))

@@ -33,6 +33,22 @@ def int8_gate_and_up(x, codes, scales):
     return gate.relu() * up
 
 
+def saved_gate_and_up(x, w):
+    both = x @ w
+    gate, up = both.chunk(2, -1)
+    return both, gate.relu() * up
+
+
+def rotary_of_one_weight(x, w, bias, turns):
+    def rotated(heads):
+        heads = heads.unflatten(-1, (-1, 4))
+        return heads + torch.cat((-heads[..., 2:], heads[..., :2]), -1) * turns[:, None, None]
+
+    width = len(w) // 6
+    q, k, v = F.linear(x, w, bias).split([4 * width, width, width], -1)
+    return rotated(q), rotated(k), v.contiguous()
+
+
 def under_autocast(x, w, bias):
     return F.linear(x.to(BF16), w.to(BF16), bias.to(BF16)).relu()
 
@@ -54,6 +70,9 @@ PROGRAMS = {
     "shared norm": (shared_norm, [(8192, 4096), (8192, 4096), ROWS, (4096,), (14336, 4096), (14336, 4096)]),
     "int8 weights": (int8_weights, [ROWS, (14336, 4096, torch.int8), (14336, 1)]),
     "int8 gate and up": (int8_gate_and_up, [ROWS, (8192, 4096, torch.int8), (8192, 1)]),
+    "saved gate and up": (saved_gate_and_up, [(8192, 1024), (1024, 8192)]),
+    "rotary of one weight": (rotary_of_one_weight, [(8192, 4096), (6144, 4096), (6144,), (8192,)]),
+    "epilogue before a reduction": (lambda x, w: (y := (x @ w).relu()) - y.amax(-1, True), [(8192, 256), (256, 128)]),
     "autocast": (under_autocast, [(*ROWS, F32), (1024, 4096, F32), (1024, F32)]),
     "fp8": (fp8_with_computed_scales, [(2048, 4096, FP8), (*ROWS, FP8), (2048, 1, F32), (1, 4096, F32)]),
     "gate and up": (lambda x, gate, up: (x @ gate).relu() * (x @ up), [(8192, 1024), (1024, 4096), (1024, 4096)]),

@@ -15,6 +15,7 @@ from ...analysis.addressing import waste
 from ...analysis.problem import LAUNCH
 from ...ir import Size, guesses
 from ...ir.sizes import evaluate, prod, symbols_of, typical
+from ...planning.payoffs import has_few_rows
 from ..graph.dataflow import needs_values
 from ..graph.destinations import fits_input, fits_slice
 from ..graph.nodes import BAND, fake, needs_memory, reachable
@@ -216,7 +217,21 @@ def choose_cut(group: FusionGroup) -> Cut:
         most = math.inf if BAND in group.anchor.meta else before.launches
         no_worse = (cut for cut, its in counted.items() if its.launches <= most and its.bytes <= before.bytes)
         best = min(no_worse, key=rank)
+        if counted[best].seconds >= before.seconds and not special and _may_leave_to_inductor(group):
+            idle = (node for node in cost.kept(best) if node not in cost.kept(bare))
+            if names := ", ".join(dict.fromkeys(name for node in idle for name in members[node].operators)):
+                group.notes.append(f"fusing {names} would save neither bytes nor a launch")
+            best = tuple(bare)
     return Cut(cost.kept(best), list(best), counted[best].seconds < before.seconds or bool(special))
+
+
+def _may_leave_to_inductor(group: FusionGroup) -> bool:
+    """Whether to give up an epilogue that saves nothing, and would cost the vendor's path a kernel.
+
+    In `layer_norm(x @ w + h)` Inductor's norm adds `h` for free. With few rows that norm may become a prologue.
+    """
+    is_timed = group.scope.settings.options.coverage == "auto" and BAND not in group.anchor.meta
+    return is_timed and not has_few_rows(group.seeds[0].contraction.m)
 
 
 def _is_in_later_band(user: Node, node: Node) -> bool:
