@@ -160,19 +160,34 @@ def build_soon(spec: Spec, variant: Variant) -> list[Future[Run]]:
 
 def time_rival(spec: Spec, variant: Variant, rival: Spec, args: Sequence[Any], clock: Clock) -> None:
     """Checks and times a region that shares a norm as the program wrote it, by the method of its own candidates."""
-    if can_repeat(rival.region):
-        measured = _measure(spec, variant, [VENDOR], NumericCheck(rival, rival.plan.variants[0], args), clock)
+    (whole,) = rival.plan.variants
+    if can_repeat(rival.region) and not _why_copies_dont_fit(rival, whole, args):
+        measured = _measure(spec, variant, [VENDOR], NumericCheck(rival, whole, args), clock)
         key = _rival_key(spec, variant, measured.method)
-        tuning.store().put(key, measured.times, unless=lambda: bool(tuning.store().get(key)))
+
+        def is_settled() -> bool:
+            return bool(tuning.store().get(key))
+
+        if measured.host:
+            tuning.store().put(replace(key, method=Method.HOST), measured.host, unless=is_settled)
+        tuning.store().put(key, measured.times, unless=is_settled)
 
 
-def times_against_rival(spec: Spec, variant: Variant) -> tuple[float, float] | None:
-    """Returns the tuning file's best time for a region that shares a norm, and its time as the program wrote it."""
+def times_against_rival(spec: Spec, variant: Variant, is_captured: bool) -> tuple[float, float] | None:
+    """Returns the tuning file's best time for a region that shares a norm, and its time as the program wrote it.
+
+    Outside a CUDA graph, a launch takes at least as long as the host does to issue it.
+    """
+
+    def best(device: Times, host: Times | None) -> float:
+        issuing = {} if is_captured or spec.cuda_graphs else host or {}
+        paces = (max(time, issuing.get(schedule) or 0) for schedule, time in tuning.fastest_first(device))
+        return min(paces, default=math.inf)
+
     for record in _stored(spec, variant, ()):
-        rival = tuning.store().get(_rival_key(spec, variant, record.method))
-        if (timed := tuning.fastest_first(record.times)) and VENDOR in rival:
-            time = rival[VENDOR]
-            return timed[0][1], math.inf if time is None else time
+        device, host = (tuning.store().get(_rival_key(spec, variant, way)) for way in (record.method, Method.HOST))
+        if tuning.fastest_first(record.times) and VENDOR in device:
+            return best(record.times, record.host), best(device, host)
     return None
 
 

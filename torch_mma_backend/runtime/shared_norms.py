@@ -93,9 +93,9 @@ def _times(member: Spec, device: torch.device, args: Sequence[Any]) -> tuple[flo
     (variant,) = spec.plan.variants
     is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     clock = None if is_captured or tuning.is_from_earlier_format(spec, variant) else autotune.clock_for(spec)
-    if clock and autotune.times_against_rival(spec, variant) is None:
+    if clock and autotune.times_against_rival(spec, variant, is_captured) is None:
         with suppress(torch.OutOfMemoryError, CannotJudge, CompileError):
             args = args or Example(spec.region, device, {}).arguments(device)
             admission.settle(spec, variant, args, clock, {})
             autotune.time_rival(spec, variant, rival, args, clock)
-    return autotune.times_against_rival(spec, variant)
+    return autotune.times_against_rival(spec, variant, is_captured)
