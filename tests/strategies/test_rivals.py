@@ -84,6 +84,8 @@ PROGRAMS = {
     "top-k": (top_10, [(1024, 768), (2**19, 768)]),
 }
 IN_CI = "shared norm", "int8 weights", "top-k"
+EXACT = [name for name in PROGRAMS if name not in ("shared norm", "fp8", "top-k")]  # other tests have their numbers
+QUICK = "int8 gate and up", "rotary of one weight", "sum of products"
 
 
 def arguments(name, make, shrink=1):
@@ -104,7 +106,7 @@ def test_it_takes_no_more_than_inductor(name):
 
 @pytest.mark.numeric
 @pytest.mark.compilers(machine_code=False, loops="aten")
-@pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in ("shared norm", "fp8", "top-k")])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in EXACT])
 def test_it_gives_eagers_numbers(name):
     fn = PROGRAMS[name][0]
     ours = list(arguments(name, whole, 128))

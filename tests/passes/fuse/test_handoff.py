@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import torch_mma_backend as mma
 from tests.harness.built import build
 from tests.harness.fusing import fused
-from tests.support import AMD, NVIDIA, assert_same, compiled, findings, launches, options_for, rand
+from tests.support import AMD, NVIDIA, assert_same, compiled, findings, launches, options_for, rand, slow_or_full
 from torch_mma_backend.runtime import loader
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.strategies.vendor import VENDOR
@@ -95,7 +95,7 @@ def test_rows_of_any_size_are_as_accurate_as_eagers(target, candidate, shared_at
 @pytest.mark.numeric
 @pytest.mark.no_twin("it autotunes itself")
 @pytest.mark.compilers(machine_code=False, loops="aten")
-@pytest.mark.parametrize("vendor_wins", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("vendor_wins", [True, pytest.param(False, marks=slow_or_full(False))])
 def test_regions_that_share_norms_choose_their_form_together(vendor_wins, shared_at_any_size):
     def fn(x, gain, first, second, third):
         h = x + x @ first
