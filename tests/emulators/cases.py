@@ -20,11 +20,10 @@ class _QuickDraw(Draw):
         return fill(torch.empty(shape, dtype=dtype or self.dtype), lambda count: torch.randn(count) * scale)
 
 
-def record_case(name, targets, most_k=512, most_n=14336, options=(), **how):
+def record_case(name, targets, most_k=512, most_n=14336, **how):
     """The case's launches. K and the longest N are cut, which leaves the loops as they are."""
     case = BY_NAME[name]
     m, n, k = case.sizes
     call = case.recipe(_QuickDraw("cpu", case.dtype, lookup(targets[0])), m, min(n, most_n), min(k, most_k + k % 128))
-    options = {**case.options, **dict(options)}
     with torch_settings(case):
-        return record(call.function, call.tensors, targets, backward=case.backward, options=options, **how)
+        return record(call.function, call.tensors, targets, backward=case.backward, options=case.options, **how)

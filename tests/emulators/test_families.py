@@ -1,12 +1,16 @@
 """Every kernel family's machine code writes what the interpreter writes, and has no race."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from unittest import mock
 
 import pytest
+import torch
+import torch.nn.functional as F
 
 from tests.emulators.cases import BY_NAME, IN_CI, record_case
 from tests.emulators.execution import emulate
 from tests.emulators.launches import planned
+from tests.emulators.recording import record
 from torch_mma_backend.tools.workloads.program import NotOnTarget
 
 TARGETS = ("sm_90", "sm_80", "gfx942")
@@ -25,7 +29,6 @@ class Family:
     most_k: int = 512
     targets: tuple[str, ...] = TARGETS
     most_n: int = 14336
-    options: dict = field(default_factory=dict)
 
 
 def config_of(launch):
@@ -96,12 +99,6 @@ FAMILIES = {
         lambda launch: config_of(launch).family == "pointwise",
         first(lambda schedule: schedule.kind == "vendor"),
     ),
-    "a norm as written": Family(
-        "norm.between-products",
-        lambda launch: region_of(launch).tile_multiple("n") > 128,
-        most_k=4096,
-        options={"mma.candidate": "vendor"},
-    ),
     "dependent launch": Family(
         "split-k.decode",
         has("griddepcontrol"),
@@ -116,10 +113,21 @@ FAMILIES = {
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family(name):
     family = FAMILIES[name]
-    launches = record_case(
-        family.case, family.targets, family.most_k, family.most_n, pick=family.pick, options=family.options
-    )
+    launches = record_case(family.case, family.targets, family.most_k, family.most_n, pick=family.pick)
     assert {launch.kernel.context.target.name for launch in filter(family.is_member, launches)} == set(family.targets)
+    for launch in launches:
+        emulate(launch)
+
+
+@IN_CI
+def test_the_whole_rows_of_a_shared_norms_rival():
+    def fn(x, first, gain, second):
+        return F.rms_norm((x @ first).relu(), gain.shape, gain) @ second
+
+    args = [torch.randn(shape).bfloat16() for shape in ((34, 16), (16, 2056), (2056,), (2056, 16))]
+    with mock.patch("torch_mma_backend.passes.fuse.handoff.handoff_pays", return_value=True):
+        launches = record(fn, args, TARGETS, options={"mma.candidate": "vendor"})
+    assert [region_of(launch).tile_multiple("n") for launch in launches] == [4096] * len(TARGETS)
     for launch in launches:
         emulate(launch)
 
