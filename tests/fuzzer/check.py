@@ -16,6 +16,7 @@ from tests.fuzzer.calls import Call, difference, observe
 from tests.harness.compilers import compilers
 from tests.harness.wrappers import IdleStream, checked_wrappers
 from tests.programs.back_to_back import at_any_size
+from tests.programs.reductions import saving_logits
 from tests.support import DEVICE, GPU, launches, runnable
 from torch_mma_backend import testing
 
@@ -38,6 +39,7 @@ class Setup:
     candidate: str | int = "auto"
     autotuned: bool = False
     with_compilers: bool = False  # Triton makes machine code, and Inductor builds its loops as it does for users
+    saves_logits: bool = False  # a forced loss saves its logits, as a larger one does by default, and has no bands
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ def draw(seed):
         candidate=pick.choice(["auto"] * 4 + ["vendor", 1]) if forced else "auto",
         autotuned=seed % 100 == 7 and hasattr(testing, "autotuning"),
         with_compilers=seed % 200 == 13,
+        saves_logits=forced and seed % 2 == 1,
     )
     sharings = [pick.choice(["none"] * 5 + ["allocation"] * 2 + ["overlap"]), *pick.sample(_SHARINGS, 2)]
     rows = pick.sample([5, 9, 20], 3) if setup.dynamic else [pick.choice([4, 9, 9, 20])] * 3
@@ -122,6 +125,8 @@ def _under(setup):
         if setup.forced:
             enter(at_any_size())
             enter(mock.patch("torch_mma_backend.passes.fuse.handoff.handoff_pays", return_value=True))
+        if setup.saves_logits:
+            enter(saving_logits())
         yield
 
 

@@ -38,6 +38,7 @@ EPILOGUES = (
     "y * (1.702 * y).sigmoid()", "F.gelu(y, approximate='tanh') * like", "y.tanh()",
     "y.max(-1)", "y.float().logsumexp(-1)", "(y.argmin(-2), y.sum(-1))", "(y + bias).topk(min(y.shape[-1], 20))",
     "y.float().log_softmax(-1).gather(-1, like[..., :1].long().expand(*y.shape[:-1], 1))",
+    "(y, y.float().logsumexp(-1))",
 )  # fmt: skip
 SCHEDULES_OF_A_REGION = 4
 

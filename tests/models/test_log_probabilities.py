@@ -6,11 +6,13 @@ import torch.nn.functional as F
 
 from tests.harness.errors import distance
 from tests.models.zoo import pretrained, tokenizer
+from tests.programs.reductions import memory_budget
 from tests.support import AMD, DEVICE, NVIDIA, compiled, launches
+from torch_mma_backend.analysis.work import only_reduces
 
 pytestmark = [pytest.mark.numeric, pytest.mark.pretrained, pytest.mark.compilers(loops="optimised")]
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SEQUENCES, LENGTH = 11, 128  # the fewest tokens whose logits are computed again under default options
+SEQUENCES, LENGTH = 11, 128  # enough tokens for bands to halve the peak
 # It repeats itself, so the model is unsure of some tokens and certain of others.
 TEXT = (
     "On day {0}, the ferry left the harbour at dawn with {1} passengers, a crate of lemons and the morning post. "
@@ -51,12 +53,16 @@ def rollouts():
     return args, gradients(policy_loss, *args), (torch.stack(of_hidden), of_head)
 
 
-@pytest.mark.parametrize("target", [NVIDIA, pytest.param(AMD, marks=pytest.mark.full)])
-def test_the_gradient_is_as_close_to_float64_as_eagers(target, rollouts):
+@pytest.mark.parametrize(
+    ("target", "in_bands"),
+    [(NVIDIA, False), *(pytest.param(*case, marks=pytest.mark.full) for case in [(NVIDIA, True), (AMD, True)])],
+)
+def test_the_gradient_is_as_close_to_float64_as_eagers(target, in_bands, rollouts):
     args, eager, exact = rollouts
-    with launches() as kernels:
+    with launches() as kernels, memory_budget(0.5 if in_bands else 1.0):
         ours = gradients(compiled(policy_loss, target, coverage="auto"), *args)
-    assert any(op.reduction for op in kernels[0].context.region.ops()), "the logits were stored"
+    assert any(op.reduction for op in kernels[0].context.region.ops())
+    assert only_reduces(kernels[0].context.region) == in_bands
 
     def errors(found):
         """Of the hidden states' gradient and the head's, and the largest of any one token."""

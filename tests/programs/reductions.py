@@ -1,5 +1,8 @@
 """The programs whose scores must stay out of memory, with meta tensors of real sizes."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 
@@ -9,6 +12,21 @@ TOKENS = 8192
 VOCABULARY = 256000
 WIDTH = 2304
 LOGIT_BYTES = 2 * TOKENS * VOCABULARY
+
+
+@contextmanager
+def saving_logits():
+    """Within this, a loss under coverage "all" saves its logits, as one of a real size does by default."""
+    with (
+        mock.patch("torch_mma_backend.passes.reduce.joint._should_recompute", return_value=False),
+        torch._inductor.config.patch(fx_graph_cache=False),  # its key knows nothing of this
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+def memory_budget(share):
+    return torch._functorch.config.patch(activation_memory_budget=share)
 
 
 def language_model_loss(x, w, labels):

@@ -52,6 +52,13 @@ def test_an_unknown_name_is_an_error(name):
         lookup(name)
 
 
+def test_a_device_reports_its_own_memory():
+    h200 = device("NVIDIA H200", "NVIDIA H200", 90, 132, 50 * MIB)
+    assert from_device(h200).memory_bytes == 80 * 1024 * MIB
+    h200.total_memory = 140 * 1024 * MIB
+    assert from_device(h200).memory_bytes == h200.total_memory
+
+
 def test_a_cuda_device_is_known_by_its_capability():
     target = from_device(device("NVIDIA H100 PCIe", "NVIDIA H100 PCIe", 90, 114, 50 * MIB))
     assert (target.name, target.chip, target.units, target.xcds) == ("sm_90", "NVIDIA H100 PCIe", 114, 1)

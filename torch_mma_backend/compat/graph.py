@@ -12,7 +12,7 @@ from torch._inductor.fx_passes import post_grad, reinplace
 from torch._inductor.fx_utils import get_fake_args_kwargs
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, traceback
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -143,9 +143,21 @@ def is_checkpointed(node: Node) -> bool:
     return policy is not None and (policy is not CheckpointPolicy.MUST_SAVE or checkpoint_of(node) is not None)
 
 
-def trades_time_for_memory() -> bool:
+def trades_time_for_memory(graph: Graph) -> bool:
     """Whether the partitioner is set to compute again even what a matmul of the backward pass reads."""
-    return functorch_config.activation_memory_budget < 1 or functorch_config.aggressive_recomputation
+    return functorch_config.aggressive_recomputation or any(memory_budget(node) < 1 for node in graph.nodes)
+
+
+def is_recomputed(node: Node) -> bool:
+    """Whether a checkpoint has the backward pass compute the node again. A selective one may save it instead."""
+    return node.meta.get("recompute") in (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
+
+
+def memory_budget(node: Node) -> float:
+    """Return the share of its usual activations that the program lets the node's graph save. The default is 1."""
+    annotation = getattr(traceback, "_get_memory_budget_annotation", None)  # torch 2.11 has only the global setting
+    budget = annotation(node) if annotation else None
+    return functorch_config.activation_memory_budget if budget is None else budget
 
 
 def never_save(node: Node) -> None:
@@ -156,6 +168,11 @@ def never_save(node: Node) -> None:
 def never_recompute(node: Node) -> None:
     """Have the forward pass save the node, or something made of it. A checkpoint's own policy stands."""
     node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def always_save(node: Node) -> None:
+    """Have the forward pass save the node, or something made of it, even within a checkpointed block."""
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def share_between_checkpoints(node: Node) -> None:

@@ -4,7 +4,7 @@ from ..analysis.addressing import waste
 from ..analysis.intrinsic import select, type_refusal
 from ..analysis.problem import LAUNCH
 from ..analysis.ranges import sizes_near
-from ..analysis.work import Work, only_reduces, summarise
+from ..analysis.work import Work, only_reduces, share, summarise
 from ..errors import Cause, Refusal
 from ..ir import Region, Scaling, guesses
 from ..ir.region import plain
@@ -99,6 +99,8 @@ def _gain(region: Region, work: Work, target: Target, fused: bool, narrow: bool)
         return f"{len(region.products)} products share one launch"
     if not all(map(plain, region.products[0].operands)):
         return "the fused prologue keeps an operand out of memory"
+    if fused and any(share(store.memory, "mn") < 1 for section in region.sections for store in section.stores):
+        return "its epilogue reduces what it stores, which spares reading that back"
     if fused:
         return "the fused epilogue keeps the product out of memory"
     if narrow and is_static(region.m) and is_static(region.n):

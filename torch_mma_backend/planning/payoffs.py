@@ -30,8 +30,11 @@ _LEAST_BYTES = 2**23  # Below this the rows stay in L2 anyway, and what is left 
 # A tile holds whole runs. Longer ones would leave the planner only the largest tiles, and shorter ones more to write.
 RUN = {"m": 64, "n": 128}
 _SHORTEST_RUN = 16
-_LARGE = 2**27  # bytes of a product, from which its memory is worth more than the time to compute it again
-_PASSES_SAVED = 3  # with recomputation: the forward pass's write and read, and the backward pass's read
+# Logits are worth a fourth product, which adds a third to the head's time, from this share of the GPU's memory. Less is
+# within the room that a run leaves for the allocator's fragments, so saving it would seldom let a larger batch fit.
+_REAL_SHARE = 1 / 32
+_NARROW_BANDS_FROM = 2**30  # bytes of a product
+_PASSES_SAVED = 3  # by bands, over a product that is computed again whole: it is written, and read twice
 
 
 def has_few_rows(m: Size) -> bool:
@@ -167,19 +170,35 @@ def reducing_pays(scores: Scores, target: Target) -> bool:
     return 2 * scores.bytes / target.bandwidth >= LAUNCH
 
 
-def recomputing_pays(scores: Scores, target: Target) -> bool:
-    """Whether a backward pass should compute the product again, in bands, so that the forward pass need not save it."""
-    summed = scores.rows * scores.k * DType.F32.bytes  # the rows' gradient, which every band reads and writes
-    if 2 * summed > scores.bytes:
-        return False
-    added = 2 * scores.rows * scores.n * scores.k / target.peak(scores.operand)
-    added += band_count(scores) * (3 * LAUNCH + 2 * summed / target.bandwidth)
-    return scores.bytes >= _LARGE or added <= _PASSES_SAVED * scores.bytes / target.bandwidth
+def crowds_memory(scores: Scores, target: Target) -> bool:
+    """Whether the product takes so much of the GPU's memory that it is worth computing again, and not saving."""
+    return scores.bytes >= _REAL_SHARE * target.memory_bytes
+
+
+def bands_halve_peak(scores: Scores, *, trains_head: bool) -> bool:
+    """Whether a backward pass in bands holds at most half of what it would with the product saved.
+
+    Both hold the operands' gradients. At 1,024 tokens, that of a head 2,048 wide is already twice the logits.
+    """
+    gradient_bytes = (scores.rows + (scores.n if trains_head else 0)) * scores.k * scores.operand.bytes
+    in_bands = gradient_bytes + 2 * _row_gradient_bytes(scores) + scores.bytes / band_count(scores)
+    return 2 * in_bands <= gradient_bytes + scores.bytes
+
+
+def bands_cost_no_time(scores: Scores, target: Target) -> bool:
+    """Whether, for a product that is computed again anyway, the traffic that bands save pays for their launches."""
+    added = band_count(scores) * (3 * LAUNCH + 2 * _row_gradient_bytes(scores) / target.bandwidth)
+    return added <= _PASSES_SAVED * scores.bytes / target.bandwidth
+
+
+def _row_gradient_bytes(scores: Scores) -> int:
+    """Return the size of the rows' gradient in f32, which every band reads and writes."""
+    return scores.rows * scores.k * DType.F32.bytes
 
 
 def band_count(scores: Scores) -> int:
     """In how many bands of columns, at least, a backward pass computes the product again."""
-    return 16 if scores.bytes >= 8 * _LARGE else 8
+    return 16 if scores.bytes >= _NARROW_BANDS_FROM else 8
 
 
 def band_width(n: int, count: int) -> int:

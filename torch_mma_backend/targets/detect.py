@@ -52,6 +52,7 @@ def from_device(properties: Any) -> Target | None:
         units=units,
         xcds=xcds,
         l2_bytes=reported * xcds if reported <= xcd_l2 else reported,
+        memory_bytes=getattr(properties, "total_memory", 0) or target.memory_bytes,
         bandwidth=_bandwidth(target, properties, _mig_share(name) * xcds / all_xcds),
         megahertz=megahertz,
         unit_rates=tuple((dtype, rate * speed * factors.get(rate_name(dtype), 1)) for dtype, rate in target.unit_rates),

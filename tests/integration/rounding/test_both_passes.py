@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.passes.reduce.test_loss import check_step, step, upcast
-from tests.support import AMD, DEVICE, NVIDIA, assert_same, compiled, launches, rand, whole
+from tests.programs.reductions import saving_logits
+from tests.support import AMD, DEVICE, NVIDIA, assert_same, compiled, launches, rand, slow_or_full, whole
 
 pytestmark = pytest.mark.numeric
 slow = pytest.mark.slow
@@ -55,6 +56,14 @@ def test_log_probabilities_of_certain_tokens(name):
 
     kernels = assert_certain_tokens_have_no_gradient(fn, confident(), target=NVIDIA)
     assert any(op.reduction for kernel in kernels for op in kernel.context.region.ops())
+
+
+@saving_logits()
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=slow_or_full(i == 0)) for i, name in enumerate(LOG_PROBABILITIES)]
+)
+def test_log_probabilities_of_certain_tokens_from_saved_logits(name):
+    test_log_probabilities_of_certain_tokens(name)
 
 
 @slow

@@ -1,12 +1,25 @@
 """Linear + cross-entropy and its relatives, forward and backward, against float64 and eager's own error."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import AMD, DEVICE, NVIDIA, compiled, launches, rand, under_other_candidates
+from tests.programs.reductions import saving_logits
+from tests.support import (
+    AMD,
+    DEVICE,
+    NVIDIA,
+    assert_same,
+    check,
+    compiled,
+    launches,
+    rand,
+    slow_or_full,
+    under_other_candidates,
+)
 from torch_mma_backend.ir.sizes import is_static
 
 pytestmark = pytest.mark.numeric
@@ -32,8 +45,8 @@ def step(fn, args, scale=1.0, context=nullcontext):
     return loss, *torch.autograd.grad((loss.float() * scale).sum(), [tensor for tensor in args if tensor.requires_grad])
 
 
-def check_step(fn, args, run=None, scale=1.0, context=nullcontext, columns=VOCABULARY):
-    """Within 1.5 times eager's error, and with no launch that reads or writes all the logits."""
+def check_step(fn, args, run=None, scale=1.0, context=nullcontext, columns=VOCABULARY, saved=False):
+    """Within 1.5 times eager's error. No launch writes all the logits, or if `saved` the one that reduces them does."""
     with launches() as kernels:
         got = step(run or compiled(fn), args, scale, context)
     eager = step(fn, args, scale, context)
@@ -43,6 +56,12 @@ def check_step(fn, args, run=None, scale=1.0, context=nullcontext, columns=VOCAB
         floor = 2 * torch.finfo(ours.dtype).eps * truth.norm()
         assert (ours - truth).norm() <= max(1.5 * (theirs - truth).norm(), floor)
     assert any(op.reduction for kernel in kernels for op in kernel.context.region.ops())
+    if saved:
+        regions = [kernel.context.region for kernel in kernels]
+        (head,) = (region for region in regions if any(op.reduction for op in region.ops()))
+        assert sum(buffer.shape[-1] == columns for buffer in head.outputs) == 1
+        assert sum(len(region.products) for region in regions) == 3
+        return
     for buffer in (buffer for kernel in kernels for buffer in kernel.context.region.outputs):
         assert not (all(map(is_static, buffer.shape)) and buffer.shape[-1:] == (columns,))
 
@@ -59,8 +78,8 @@ def upcast(logits):
     return logits.to(torch.promote_types(logits.dtype, F32))
 
 
-def capped_and_smoothed(x, w, labels):
-    return flat(upcast(torch.tanh(F.linear(x, w) / 4) * 4), labels, label_smoothing=0.1)
+def capped_and_smoothed(x, w, labels, **options):
+    return flat(upcast(torch.tanh(F.linear(x, w) / 4) * 4), labels, label_smoothing=0.1, **options)
 
 
 def weighted(x, w, labels):
@@ -97,6 +116,58 @@ LOSSES = {
 def test_a_loss_and_its_gradients(name):
     fn, dtype = LOSSES[name]
     check_step(fn, batch(dtype))
+
+
+@interpreted_only
+@saving_logits()
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=slow_or_full(i in (1, 2)) if i else []) for i, name in enumerate(LOSSES)]
+)
+def test_a_loss_that_saves_its_logits(name):
+    fn, dtype = LOSSES[name]
+    if fn is capped_and_smoothed:
+        fn = partial(fn, reduction="none")  # a mean's error is one draw of the logits' rounding, and eager's is another
+    check_step(fn, batch(dtype), saved=True)
+
+
+@pytest.mark.slow
+@pytest.mark.seam
+@saving_logits()
+def test_saved_logits_outlive_a_backward_pass_that_retains_the_graph():
+    """Without `retain_graph`, their gradient is written over them."""
+    x, w, labels = batch(BF16)
+    w.requires_grad_()
+    loss = compiled(capped_and_smoothed, NVIDIA)(x, w, labels)
+    first = torch.autograd.grad(loss, w, retain_graph=True)
+    assert_same(torch.autograd.grad(loss, w), first, exact=True)
+    assert_same(first, torch.autograd.grad(capped_and_smoothed(x, w, labels), w))
+
+
+@interpreted_only
+@pytest.mark.slow
+@saving_logits()
+def test_saved_logits_with_dynamic_token_counts():
+    run = compiled(plain, NVIDIA, dynamic=True)
+    for i, length in enumerate([10, 5]):
+        with torch.compiler.set_stance("fail_on_recompile" if i else "default"), launches() as kernels:
+            args = batch(length=length)
+            assert_same(step(run, args), step(plain, args))
+        assert any(op.reduction for op in kernels[0].context.region.ops())
+
+
+@interpreted_only
+def test_logits_that_are_returned_with_infinities_and_nan():
+    def fn(x, w, bias, labels):
+        logits = F.linear(x, w) + bias
+        return flat(logits, labels, reduction="none"), logits
+
+    x, w, labels = batch()
+    bias = torch.zeros(2, 10, VOCABULARY, device=DEVICE)
+    bias[0, 0, 128:256] = bias[0, 2] = bias[1, 3, 0] = float("-inf")
+    bias[0, 3, 5] = float("inf")
+    bias[0, 4, 299] = float("nan")
+    (kernel,) = check(fn, x, w, bias, labels)
+    assert any(op.reduction for op in kernel.context.region.ops())
 
 
 @interpreted_only
@@ -143,10 +214,16 @@ def test_with_every_label_ignored_the_mean_is_nan_and_the_gradients_are_zero():
 @pytest.mark.slow
 @pytest.mark.seam
 @pytest.mark.skipif(DEVICE == "cuda", reason="an index out of range ends the process's use of the GPU")
-def test_a_label_out_of_range_is_an_error():
-    run = compiled(plain)
+@pytest.mark.parametrize("returns_logits", [False, True])
+def test_a_label_out_of_range_is_an_error(returns_logits):
+    def with_logits(x, w, labels):
+        logits = F.linear(x, w)
+        return flat(logits, labels), logits
+
+    fn = with_logits if returns_logits else plain
+    run = compiled(fn)
     x, w, labels = batch()
-    torch.testing.assert_close(run(x, w, labels), plain(x, w, labels))
+    torch.testing.assert_close(run(x, w, labels), fn(x, w, labels))
     for label in -1, VOCABULARY, 2**32:
         labels[0, 0] = label
         with pytest.raises(RuntimeError, match="out of bounds"):

@@ -61,6 +61,11 @@ def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node
     return found
 
 
+def descendants(nodes: Iterable[Node]) -> set[Node]:
+    """Return all that is computed from these nodes."""
+    return reachable((user for node in nodes for user in node.users), lambda node: node.users)
+
+
 def positional(node: Node) -> tuple[Any, ...]:
     """Return the node's positional arguments, whose types follow from its operator."""
     return node.args

@@ -62,7 +62,7 @@ def _maybe_computed_twice(graph: Graph) -> list[Node]:
 
     What only its matmuls read, such as the GELU of an MLP, is saved, unless the program asks to save less.
     """
-    saves_operands = not ops.trades_time_for_memory()
+    saves_operands = not ops.trades_time_for_memory(graph)
     backward = (node for node in graph.nodes if is_backward(node) and not viewed(node))
     readers = (node for node in backward if not (saves_operands and is_contraction(node)))
     read = reachable([*readers, *filter(ops.is_checkpointed, graph.nodes)], _recomputable_arguments)

@@ -1,7 +1,7 @@
 """A change to a graph that can be taken back, and the slices of a product that such a change computes."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.fx import Node
 from ...errors import Cause, Refusal
 from ...ir.sizes import prod
 from ..graph.edits import call_beside
-from ..graph.nodes import CONVERT, aten_name, dim_of, fake, reachable, tensor_arguments
+from ..graph.nodes import CONVERT, aten_name, dim_of, fake, tensor_arguments
 from ..graph.scope import Symbols
 from ..graph.views import RESHAPES, permutation, viewed
 from ..match import operands
@@ -102,10 +102,6 @@ class Editor:
                 pending += node.all_input_nodes
                 erased.add(node)
                 node.graph.erase_node(node)
-
-
-def descendants(nodes: Iterable[Node]) -> set[Node]:
-    return reachable((user for node in nodes for user in node.users), lambda node: node.users)
 
 
 def source_dim(view: Node, dim: int, editor: Editor) -> int | None:

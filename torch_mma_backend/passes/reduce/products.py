@@ -1,4 +1,4 @@
-"""Finds the products that a program only reduces, and follows each to all that uses it."""
+"""Finds the products that a program only reduces, or stores beside a softmax of them, and all that uses each."""
 
 import heapq
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from ...planning.payoffs import RUN, Scores, reducing_pays
 from ...targets import Target
 from ..fuse.translate import can_translate
 from ..graph.index_maps import view_index_map
-from ..graph.nodes import aten_name, dim_of, dtype_of, is_tagged_pointwise, tensor_arguments
+from ..graph.nodes import CONVERT, aten_name, descendants, dim_of, dtype_of, is_tagged_pointwise, tensor_arguments
 from ..graph.scope import Symbols
 from ..graph.views import viewed
 from ..match import operands
@@ -27,13 +27,33 @@ _MAX_MEMBERS = 192
 
 @dataclass(frozen=True)
 class ReducedProduct:
-    """A product that is only reduced. Its members are itself, its views, and what pointwise operators make of them."""
+    """A product that is reduced. Its members are itself, its views, and what pointwise operators make of them.
+
+    It is only reduced, unless it is the logits of a softmax. Those may be `stored` too, for the backward pass or for
+    the caller, and their kernel then takes the softmax's statistics as it writes them.
+    """
 
     product: Node
     scores: Scores
     target: Target
     members: dict[Node, IndexMap]  # in the graph's order
     sinks: list[Node]  # their other users: reductions, and the matmuls of a backward pass
+    stored: list[Node]  # the members that are results of the graph, or that a backward pass needs whole
+
+    @property
+    def forward(self) -> list[Node]:
+        """Return the sinks of the forward pass."""
+        return [sink for sink in self.sinks if not is_backward(sink)]
+
+    @property
+    def backward(self) -> list[Node]:
+        """Return the sinks of the backward pass."""
+        return [sink for sink in self.sinks if is_backward(sink)]
+
+    @property
+    def is_needed_later(self) -> bool:
+        """Whether the caller or the backward pass needs it, beside the forward pass's reductions."""
+        return bool(self.backward or self.stored)
 
     @property
     def is_forced(self) -> bool:
@@ -51,8 +71,20 @@ def reduced_dims(sink: Node, rank: int) -> list[int]:
     return sorted(dim % rank for dim in ([given] if isinstance(given, int) else given or range(rank)))
 
 
+def has_softmax(sinks: list[Node]) -> bool:
+    """Whether the forward pass sums exponentials that need another of the reductions first."""
+    forward = [sink for sink in sinks if not is_backward(sink)]
+    sums = [sink for sink in forward if aten_name(sink) == "sum" and aten_name(_beneath_casts(sink)) == "exp"]
+    return bool(sums) and not descendants(forward).isdisjoint(sums)
+
+
+def _beneath_casts(sink: Node) -> Node:
+    source = sink.all_input_nodes[0]
+    return _beneath_casts(source) if source.target is CONVERT else source
+
+
 def reduced_products(graph: Graph, settings: Settings, symbols: Symbols, *, joint: bool) -> Iterator[ReducedProduct]:
-    """Yield the products that are only reduced and are worth it, each once the caller has dealt with the one before."""
+    """Yield the products that are reduced and are worth it, each once the caller has dealt with the one before."""
     order = {node: i for i, node in enumerate(graph.nodes)}
     for node in [product for product in order if aten_name(product) in PRODUCTS]:
         if node not in order or (joint and is_backward(node)):
@@ -82,11 +114,13 @@ def _scores(node: Node, batch_invariant: bool) -> Scores | None:
 
 def _follow(
     product: Node, symbols: Symbols, order: dict[Node, int], joint: bool
-) -> tuple[dict[Node, IndexMap], list[Node]] | None:
-    """Return the members and the sinks, or None if anything else needs a member."""
+) -> tuple[dict[Node, IndexMap], list[Node], list[Node]] | None:
+    """Return the members, the sinks and the stored members, or None if the product's kernel can't serve them all."""
     shape = symbols.shape(product)
     members = {product: tuple(spread(axis, size)[0] for axis, size in zip("bmn"[-len(shape) :], shape, strict=True))}
-    sinks, seen = [], set(product.users)
+    sinks: list[Node] = []
+    stored: list[Node] = []
+    seen = set(product.users)
     pending = sorted((order[user], user) for user in seen)
     while pending:
         _, node = heapq.heappop(pending)
@@ -97,9 +131,15 @@ def _follow(
                 heapq.heappush(pending, (order[user], user))
         elif aten_name(node) in REDUCTIONS or (joint and is_backward(node) and aten_name(node) == "mm"):
             sinks.append(node)
+        elif node.op == "output" or (joint and is_backward(node)):
+            stored += [source for source in node.all_input_nodes if source in members]
         else:
             return None
-    return (members, sinks) if sinks else None
+    if not sinks or (stored and not has_softmax(sinks)):
+        return None
+    # Probabilities that are stored take a second pass over the logits, wherever their statistics come from.
+    late = descendants(sinks) if stored else set()
+    return None if any(member in late and not is_backward(member) for member in stored) else (members, sinks, stored)
 
 
 def _index_map(node: Node, members: dict[Node, IndexMap], symbols: Symbols) -> IndexMap | None:

@@ -26,9 +26,9 @@ from ..custom_ops.region import SNAPSHOT
 from ..graph.dataflow import Dataflow
 from ..graph.edits import call_beside
 from ..graph.effects import Effects
-from ..graph.nodes import BAND, aten_name, dtype_of, is_data_dependent, positional, tensor_arguments
+from ..graph.nodes import BAND, aten_name, descendants, dtype_of, is_data_dependent, positional, tensor_arguments
 from ..graph.views import viewed
-from .editor import Bound, Editor, Slicer, descendants
+from .editor import Bound, Editor, Slicer
 from .products import ReducedProduct, is_elementwise, reduced_dims
 
 aten = torch.ops.aten
@@ -42,7 +42,7 @@ def recompute_in_bands(reduced: ReducedProduct, sinks: list[Node], editor: Edito
     later = descendants(sinks)
     if later & {*reduced.members, *sinks}:
         raise Refusal(Cause.STRUCTURE, "one of its gradients needs another")
-    _spell_out_scatters(reduced, editor)
+    spell_out_scatters(reduced, editor)
     editor.place = sinks[-1]
     parts: dict[Node, list[Node]] = {sink: [] for sink in sinks}
     for i, (start, end, size) in enumerate(_bands(reduced, editor)):
@@ -61,6 +61,14 @@ def recompute_in_bands(reduced: ReducedProduct, sinks: list[Node], editor: Edito
             break
         if node in later:
             sinks[-1].prepend(node)  # it used an earlier sink, whose result is now known only here
+
+
+def trains_columns(reduced: ReducedProduct) -> bool:
+    """Whether the backward pass has a matmul that keeps the product's columns, as the gradient of a head does."""
+    columns = reduced.members[reduced.product][-1]
+    matmuls = [sink for sink in reduced.backward if aten_name(sink) == "mm"]
+    sides = (found for sink in matmuls for found in enumerate(positional(sink)))
+    return any(operand in reduced.members and reduced.members[operand][side] == columns for side, operand in sides)
 
 
 def _bands(reduced: ReducedProduct, editor: Editor) -> list[tuple[Bound, Bound, Bound]]:
@@ -125,7 +133,7 @@ def _part(sink: Node, slicer: Slicer, so_far: Node | None) -> Node:
     return editor(aten.add.Tensor, so_far, part) if so_far else part
 
 
-def _spell_out_scatters(reduced: ReducedProduct, editor: Editor) -> None:
+def spell_out_scatters(reduced: ReducedProduct, editor: Editor) -> None:
     """Spell a gather's gradient as a comparison. As a scatter into zeros, it would be as large as the product."""
     pending = [source for member in reduced.members if is_backward(member) for source in tensor_arguments(member)]
     seen = set(reduced.members)

@@ -10,6 +10,8 @@ can still be split if it is an early value plus shifts that are the same all alo
     sum(exp(x + shift)) = sum over runs of exp_sum(run) * exp(max(run) + shift)
     sum(x + shift)      = sum over runs of sum(run - max(run)) + length(run) * (max(run) + shift)
     gather(x + shift)   = gather(x) + shift
+
+Logits that are stored are split alike. Inductor then reads the runs' statistics and each label's logit, and no others.
 """
 
 import operator
@@ -26,11 +28,19 @@ from ...planning.payoffs import RUN, run_length
 from ...strategies.top_k import LEAST_SCORES, MOST_RANKS
 from ..custom_ops.runs import BELOW_MAXIMUM, REDUCE_RUNS, TOP_K
 from ..graph.dataflow import Dataflow
-from ..graph.nodes import CONVERT, aten_name, is_asked_rounding, is_data_dependent, our_name, tensor_arguments
+from ..graph.nodes import (
+    CONVERT,
+    aten_name,
+    descendants,
+    is_asked_rounding,
+    is_data_dependent,
+    our_name,
+    tensor_arguments,
+)
 from ..graph.scope import Symbols
 from ..graph.views import viewed
 from ..settings import Settings
-from .editor import Editor, descendants, source_dim, view_again
+from .editor import Editor, source_dim, view_again
 from .products import ReducedProduct, reduced_dims, reduced_products
 
 aten = torch.ops.aten
@@ -43,9 +53,10 @@ class Split:
     editor: Editor
 
     def is_fused(self, flow: Dataflow) -> bool:
-        """Whether regions compute all the runs, and nothing of the product's size is left in the graph."""
+        """Whether regions compute all the runs, and nothing of the product's size is left unless it must be stored."""
         runs = [node for node in self.editor.added if our_name(node) and node in flow]
-        return all(map(flow.producer, runs)) and not any(member in flow for member in self.reduced.members)
+        is_left = any(member in flow for member in self.reduced.members)
+        return all(map(flow.producer, runs)) and (bool(self.reduced.stored) or not is_left)
 
 
 def split_reductions(graph: Graph, settings: Settings) -> list[Split]:
@@ -137,7 +148,7 @@ class _Splitter:
         """Return which of the reduced dimensions the kernel reduces, and by how much."""
         shape = fake(x).shape
         subaxes = {dim: self.reduced.members[x][dim][0] for dim in dims if len(self.reduced.members[x][dim]) == 1}
-        if self.reduced.is_forced:
+        if self.reduced.is_forced or self.reduced.stored:
             subaxes = {dim: subaxis for dim, subaxis in subaxes.items() if not _is_short(shape[dim])}
         runs = [(run, dim) for dim, subaxis in subaxes.items() if (run := run_length(subaxis))]
         if not runs or (is_data_dependent(x) and not isinstance(shape[max(runs)[1]], int)):
@@ -150,7 +161,7 @@ class _Splitter:
         return self._known[x, dim, kind]
 
     def _gather(self, sink: Node, x: Node, dim: int, run: int) -> Node:
-        """Gather one element of each row, as the maximum of its run once all the others are -inf."""
+        """Gather one element of each row, before it is shifted and weighted."""
         edit, (_, index) = self.edit, tensor_arguments(sink)
         wanted = [1 if i == dim else size for i, size in enumerate(edit.symbols.shape(x))]
         if list(edit.symbols.shape(index)) != wanted or not fake(x).is_floating_point():
@@ -161,19 +172,27 @@ class _Splitter:
             (x,) = tensor_arguments(x)
         value, weight = self._weighted(x)
         shifted = self._shifted(value, dim)
-        chosen = edit(aten.eq.Tensor, edit.positions(x, dim, torch.int32), edit.cast(index, torch.int32))
-        alone = edit(aten.where.self, chosen, shifted.early, edit.number(float("-inf"), shifted.early))
-        # An index out of range finds no run, so Inductor's own check stops it.
-        below = edit(aten.lt.Scalar, index, edit.size(x, dim))
-        valid = edit(aten.logical_and.default, edit(aten.ge.Scalar, index, 0), below)
-        which = edit(aten.bitwise_right_shift.Tensor_Scalar, index, run.bit_length() - 1)
-        which = edit(aten.where.self, valid, which, edit.number(_NO_RUN, which))
-        picked = edit(aten.gather.default, self._runs(alone, dim, run, "max"), dim, which)
+        if self.reduced.stored:
+            picked = edit(aten.gather.default, shifted.early, dim, index)
+        else:
+            picked = self._gather_from_runs(shifted.early, index, dim, run)
         picked = self._shift(self._wide(picked), shifted)
         if weight:
             spread = edit(aten.expand.default, weight, [edit.size(x, i) for i in range(fake(x).dim())])
             picked = edit(aten.mul.Tensor, picked, edit(aten.gather.default, spread, dim, index))
         return reduce(edit.cast, [fake(x).dtype, *casts], picked)
+
+    def _gather_from_runs(self, x: Node, index: Node, dim: int, run: int) -> Node:
+        """Gather each row's element as the maximum of its run, once all the others are -inf."""
+        edit = self.edit
+        chosen = edit(aten.eq.Tensor, edit.positions(x, dim, torch.int32), edit.cast(index, torch.int32))
+        alone = edit(aten.where.self, chosen, x, edit.number(float("-inf"), x))
+        # An index out of range finds no run, so Inductor's own check stops it.
+        below = edit(aten.lt.Scalar, index, edit.size(x, dim))
+        valid = edit(aten.logical_and.default, edit(aten.ge.Scalar, index, 0), below)
+        which = edit(aten.bitwise_right_shift.Tensor_Scalar, index, run.bit_length() - 1)
+        which = edit(aten.where.self, valid, which, edit.number(_NO_RUN, which))
+        return edit(aten.gather.default, self._runs(alone, dim, run, "max"), dim, which)
 
     def _weighted(self, x: Node) -> tuple[Node, Node | None]:
         """Return the two factors of a late value times the weights of classes, or times soft labels."""

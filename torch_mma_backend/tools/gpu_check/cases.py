@@ -111,6 +111,7 @@ CASES = (
     Case("reduce.top-k-values", reductions.top_scores, (500, 100_050, 128), "wgmma", ("vendor",)),
     Case("reduce.nearest", reductions.nearest, (8200, 4168, 128), "wgmma", _MANY),
     Case("reduce.loss", reductions.capped_cross_entropy, (2048, 32_072, 1024), "wgmma tma", backward=True),
+    Case("reduce.stored-logits", reductions.stored_cross_entropy, (2048, 32_072, 1024), "wgmma tma"),
     Case("reduce.both-axes", reductions.contrastive, (4168, 4168, 512), "wgmma"),
     Case("sum-of-products", dense(lambda x, a, y, b: x @ a + y @ b, "mk kn mk kn"), (2048, 2048, 1024), "wgmma"),
     Case("siblings", layers.qkv, (2048, 4096, 4096), "wgmma"),

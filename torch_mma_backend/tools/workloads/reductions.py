@@ -66,6 +66,16 @@ def capped_cross_entropy(draw: Draw, m: int, n: int, k: int) -> Program:
     return Program(function, cross_entropy(draw, m, n, k).tensors)
 
 
+def stored_cross_entropy(draw: Draw, m: int, n: int, k: int) -> Program:
+    """The head's kernel stores the logits beside their statistics, as it does for a backward pass that reads them."""
+
+    def function(x: Tensor, head: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        logits = F.linear(x, head)
+        return F.cross_entropy(_at_least_f32(logits), labels, reduction="none"), logits
+
+    return Program(function, cross_entropy(draw, m, n, k).tensors)
+
+
 def _along_both_axes(logits: Tensor, reduction: str) -> Tensor:
     labels = torch.arange(len(logits), device=logits.device)
     return F.cross_entropy(logits, labels, reduction=reduction) + F.cross_entropy(logits.T, labels, reduction=reduction)
