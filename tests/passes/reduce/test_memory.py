@@ -119,6 +119,13 @@ def test_by_default_a_loss_has_inductors_three_products_in_fewer_bytes(fn, sizes
     assert ours["peak_bytes"] <= 1.001 * theirs["peak_bytes"]
 
 
+@SLOW
+def test_the_vendors_path_for_saved_logits_holds_them_once():
+    ours, theirs = compare(plain_loss, *step_arguments(8192, 768, 50304), backward=True, candidate="vendor")
+    assert ours["bytes"] <= 1.02 * theirs["bytes"]
+    assert ours["peak_bytes"] <= 1.001 * theirs["peak_bytes"]
+
+
 def in_checkpoint(x, head, labels):
     return checkpoint(plain_loss, x, head, labels, use_reentrant=False)
 
