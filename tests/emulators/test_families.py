@@ -86,6 +86,8 @@ FAMILIES = {
     "rotary into a cache": Family("rotary.decode", lambda launch: "checked_index" in launch.kernel.source),
     "experts": Family("experts.gathered-and-gated", lambda launch: region_of(launch).groups, most_k=256),
     "activations": Family("activations", has("div.approx", "v_rcp_f32"), most_k=64, targets=("sm_90", "gfx942")),
+    "experts through TMA": Family("experts.interleaved", has("cp.async.bulk.tensor"), most_k=256, targets=("sm_90",)),
+    "block scales beside TMA": Family("fp8.block-scales", has("cp.async.bulk.tensor"), targets=("sm_90",)),
     "back-to-back": Family("chain.held", lambda launch: config_of(launch).kind == "chained"),
     "top-k": Family("reduce.top-k", suffix("_merge"), most_n=600),
     "top-k with no K loop": Family(

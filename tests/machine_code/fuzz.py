@@ -22,7 +22,7 @@ from tests.support import findings
 from torch_mma_backend.codegen.parameters import Role
 from torch_mma_backend.errors import CompileError
 from torch_mma_backend.runtime.check import ranked_schedules
-from torch_mma_backend.runtime.kernels import TooLarge
+from torch_mma_backend.runtime.kernels import NeedsNewerTriton, TooLarge
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.targets import SIBLINGS, TARGETS
@@ -263,9 +263,16 @@ class Problem:
             self.lines.append("y = torch._scaled_grouped_mm(x, w, sa, sb, ends, out_dtype=torch.bfloat16)")
             return self.dtype
         self.tensor("w", [count, "k", "n"], layout=self.random.choice(["rows", "columns"]))
-        self.lines.append("y = torch._grouped_mm(x, w, ends)")
+        self.tensor("order", "m", torch.int64)
+        self.tensor("biases", [count, "n"], layout="rows")
+        rows = self.random.choice(["x", "x[order]"])
+        self.lines.append(f"y = torch._grouped_mm({rows}, w, ends){self.random.choice(['', ' + biases[order]'])}")
         if self.random.random() < 0.5:
-            self.lines += ["gate, up = y.chunk(2, -1)", "return F.silu(gate) * up"]
+            halves = self.random.choice(["y.chunk(2, -1)", "y[:, ::2], y[:, 1::2]"])
+            self.lines += [f"gate, up = {halves}", f"return {self.random.choice(['F.silu(gate)', 'gate'])} * up"]
+            return None
+        if self.random.random() < 0.3:
+            self.lines.append("return torch.empty_like(y).index_put((order,), y)")
             return None
         return self.dtype
 
@@ -319,6 +326,8 @@ def compile_one(kernel, misaligned, wide):
         code = kernel.machine_code()
     except TooLarge:
         return "too large"  # which the runtime finds out too, and then steps on
+    except NeedsNewerTriton:
+        return "needs a newer Triton"
     except CompileError as error:  # a known hazard too, for which the runtime would quietly step on
         return f"FAILED: {error}"
     return "spills" if code.spills else "serialised" if code.serialises_wgmma else "compiled"

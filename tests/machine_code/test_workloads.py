@@ -35,7 +35,7 @@ def test_workload(problem, target):
     if problem.phase == "decode" and problem.weight_bytes >= 30e6:
         assert count_programs(work, built.schedule) >= 0.95 * built.target.units, (target, built.schedule)
     large = work.flops > 2**34 and min(work.m, work.n) >= 512 and work.k % 8 == 0 and work.operand_bytes == 2
-    if target == "sm_90" and large and not region.groups:
+    if target == "sm_90" and large:
         assert built.schedule.kind == "persistent", built.schedule
         assert built.assembly.uses_tma
         assert built.schedule.config.intrinsic.startswith("wgmma")

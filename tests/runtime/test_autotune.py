@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.harness.built import spec_for
+from tests.harness.schedules import changed
 from tests.programs.regions import product
 from tests.support import GPU, NVIDIA, both_vendors, findings, rand
 from torch_mma_backend.runtime import autotune, clocks, numeric_check
@@ -47,7 +48,7 @@ def test_the_faster_is_kept_and_timed_once(vendor_wins):
     clock = ticking(4 if vendor_wins else 6, 5)
     choices = [autotune.decide(spec, variant, planned, args, clock) for _ in range(2)]
     assert [choice.schedule for choice in choices] == [VENDOR if vendor_wins else variant.schedule] * 2
-    assert clock.call_count == 4 * clocks._ROUNDS
+    assert clock.call_count == (4 + spec.target.arch.has_pdl) * clocks._ROUNDS
     assert "took 5.0 us" in choices[0].notes[-1]
     assert all(map(torch.equal, args, before))
     assert torch.equal(state, torch.get_rng_state())
@@ -65,6 +66,25 @@ def test_max_autotune_times_the_best_few_and_the_default_mode_reuses_the_result(
         == spec.target.arch.has_pdl
     )
     assert autotune.decide(*setting(target), clock=None).schedule == candidates[2]
+
+
+@pytest.mark.parametrize(
+    ("target", "rows", "refinements"),
+    [
+        ("sm_80", 16, []),
+        ("gfx942", 16, []),
+        ("sm_90", 16, ["dependent_launch"]),
+        ("sm_90", 4096, ["dependent_launch"]),
+        ("sm_100", 16, ["dependent_launch"]),
+        ("sm_100", 4096, ["warp_specialize", "dependent_launch"]),
+    ],
+)
+def test_the_default_mode_times_the_plans_refinements_among_four_kernels_at_most(target, rows, refinements):
+    spec = spec_for(product(rows, 4096, 4096), target)
+    (variant,) = spec.plan.variants
+    timed = autotune.candidates(spec, variant, variant.schedule)
+    refined = [changed(variant.schedule, **{field: True}) for field in refinements]
+    assert timed == [variant.schedule, *variant.alternatives[: 1 if len(refined) == 2 else 2], *refined]
 
 
 def test_stored_timings_never_bring_in_the_vendor_where_it_is_ruled_out():

@@ -51,6 +51,23 @@ def test_a_write_under_a_wgmma(name):
     assert any(sass(*lines).writes_under_a_wgmma()) == is_hazard
 
 
+PAIR = "F2FP.BF16.F32.PACK_AB R2, R55, R54"
+READS = {
+    "lifted above the wait": ([FROM_SHARED, wait(1), PAIR, wait(0)], True),
+    "after the wait": ([FROM_SHARED, wait(0), PAIR], False),
+    "of the next registers": ([FROM_SHARED, "FADD R2, R56, R23"], False),
+    "past sums of 16 bits": ([FROM_SHARED.replace("F32", "F16"), PAIR], False),
+    "by the next wgmma": ([LOOP, FROM_SHARED, wait(1), AGAIN, wait(0), PAIR], False),
+    "in the next round": ([LOOP, PAIR, FROM_SHARED, wait(1), AGAIN], True),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_a_read_of_unfinished_sums(name):
+    lines, is_hazard = READS[name]
+    assert any(sass(*lines).reads_of_unfinished_sums()) == is_hazard
+
+
 def test_an_addition_that_lost_its_constant():
     listing = sass("VIADD.16x2 R5, R4, 0x10001", "VIADD.16x2 R6, R6, 0x1", "VIADD.16x2 R7, R7, 0x0")
     assert list(listing.packed_additions_of_zero()) == ["VIADD.16x2 R7, R7, 0x0"]

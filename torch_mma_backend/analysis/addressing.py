@@ -8,7 +8,8 @@ of its own, which is 16 times the bytes. The rest of each sector belongs to othe
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from ..ir import Access, DType, Memory, Region, Size, Term, TwoTensors, guesses
+from ..ir import Access, DType, Memory, Program, Region, Size, Term, TwoTensors, Types, guesses
+from ..ir.program import axes_of
 from ..ir.sizes import UNBOUNDED, bounds, cdiv, divides, is_static, monomials, normal, prod, typical
 from ..targets import Target
 from ..targets.hazards import SMALL_TMA_TENSOR
@@ -38,9 +39,9 @@ def as_matrix(memory: Memory | None, dtype: DType, axes: str) -> Matrix | None:
     access, halves = memory.without("h").access, memory.access.stride("h") or None
     access, runs = _within_runs(access) if "k" in axes else (access, None)
     inner = access.contiguous_axis()
-    if inner is None or inner not in axes or (halves and inner != "k") or not access.axes <= {"b", *axes}:
+    if inner is None or inner not in axes or (halves and inner != "k") or not access.axes <= {"b", "g", *axes}:
         return None
-    order = (*(access.axes & {"b"}), axes.replace(inner, ""), inner)
+    order = (*sorted(access.axes & {"b", "g"}), axes.replace(inner, ""), inner)
     strides = tuple(access.stride(axis) for axis in order)
     if any(stride in (None, 0) for stride in strides):
         return None
@@ -50,6 +51,23 @@ def as_matrix(memory: Memory | None, dtype: DType, axes: str) -> Matrix | None:
         if not divides(16 // dtype.bytes, size)
     ]
     return None if any(map(is_static, doubtful)) else Matrix(order, strides, tuple(doubtful), runs, halves)
+
+
+def as_stored(memory: Memory, types: Types) -> Memory:
+    """Returns an operand's memory with k counting stored elements, each of which holds two values of e2m1."""
+    return replace(memory, access=memory.access.coarse("k", types.per_element))
+
+
+def gathers_rows(operand: Program) -> bool:
+    """Says whether a left operand is `table[rows]` and nothing more, with rows that take 16-byte loads."""
+    load = operand[-1]
+    if load.kind != "load" or not (load.memory and load.memory.gather) or "k" in axes_of(operand)[load.args[0]]:
+        return False
+    access = load.memory.access
+    stride = load.memory.gather.stride
+    width = 16 // load.dtype.bytes
+    is_aligned = access.vector_width(width) == width and (divides(width, stride) or not is_static(stride))
+    return access.contiguous_axis() == "k" and is_aligned
 
 
 def _within_runs(access: Access) -> tuple[Access, Term | None]:
@@ -81,15 +99,18 @@ def is_too_small_for_tma(memory: Memory, dtype: DType, target: Target) -> bool:
     return spanned is not None and bounds(spanned)[1] <= SMALL_TMA_BYTES
 
 
-def large_offsets(region: Region, target: Target) -> list[Size]:
+def large_offsets(region: Region, target: Target, *, tma: bool = False) -> list[Size]:
     """Returns the quantities that may reach 2**31, and then need 64-bit offsets. A static one does reach it.
 
-    AMD's buffer instructions count in bytes; everything else counts in elements.
+    AMD's buffer instructions count in bytes; everything else counts in elements. Under `tma` the kernel computes no
+    offset into experts' weights, so they may be of any size.
     """
+    described = {product.rhs[-1].memory for product in region.products} if tma and region.groups else set()
     in_bytes = target.arch.platform.offsets_in_bytes
     spans = [
         normal(memory.span * (region.buffer(memory.tensor).dtype.bytes if in_bytes else 1) - 1)
         for memory in region.memories()
+        if memory not in described
     ]
     spans += [normal(size + _TILE_MARGIN) for size in region.extents]
     spans = [span for span in spans if bounds(span)[1] >= INT32_LIMIT]

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from ..ir import Memory, Op, Program, Region, Scaling, Section, Size, guesses
 from ..ir.operators import cost_of
+from ..ir.pairs import interleaved_gathers
 from ..ir.program import axes_of, loads
 from ..ir.region import plain
 from ..ir.sizes import cdiv, is_static, next_power_of_two, typical
@@ -28,6 +29,7 @@ class Operand:
     computed: bool  # it has a prologue, other than a plain gather
     swizzled: bool
     shared: bool = False  # by all of a batch
+    gathered: bool = False  # so it goes through pointers, even beside TMA
     packed: int = 0  # the prologue's operations, if it is of few rows and each takes two bf16 values at a time
 
 
@@ -220,6 +222,7 @@ def operand_of(program: Program, axes: str) -> Operand:
         plain(program) is None and not (program[-1].memory and memory.gather),
         bool(memory.tiles and memory.tiles.swizzled),
         "b" not in memory.access.axes and not memory.gather,
+        bool(memory.gather),
     )
 
 
@@ -241,6 +244,11 @@ def _section(section: Section, m: int, n: int, k: int) -> SectionWork:
         stored = []  # a carried state is written once, after many tiles
         reductions = 2  # it takes a maximum, and then a second pass over the tile
     whole = stored + [(op, memory) for op, memory in loads(section.epilogue) if share(memory, "mn") > 0]
+    both = {
+        section.epilogue[value].memory: memory
+        for *values, memory in interleaved_gathers(section.epilogue, section.n)
+        for value in values
+    }
     return SectionWork(
         _concrete(section.n, n),
         loops,
@@ -248,7 +256,7 @@ def _section(section: Section, m: int, n: int, k: int) -> SectionWork:
         arithmetic(section.epilogue, "mn"),
         sum(op.dtype.bytes for op, _ in whole) + sum(op.dtype.bytes * share(memory, "mn") for op, memory in partials),
         len(whole),
-        min((_load_bytes(memory, op.dtype.bytes) for op, memory in whole), default=16),
+        min((_load_bytes(both.get(memory, memory), op.dtype.bytes) for op, memory in whole), default=16),
         sum(op.dtype.bytes for op, _ in stored),
         reductions,
     )

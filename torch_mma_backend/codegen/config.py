@@ -31,8 +31,11 @@ class Scheduler(StrEnum):
 
 
 class Loads(StrEnum):
+    """How a kernel loads what its K loop needs."""
+
     POINTERS = "pointers"
     TMA = "tma"
+    MIXED = "tma and pointers"  # pointers for what TMA can't take: gathered rows, the groups' ends, scales along K
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Config:
 
     @property
     def uses_tma(self) -> bool:
-        return self.loads is Loads.TMA
+        return self.loads is not Loads.POINTERS
 
     # What the search asks
 
@@ -93,7 +96,7 @@ class Config:
         raise NotImplementedError
 
     def refinements(self, target: Target) -> Iterable[Config]:
-        """Yields the variations that max-autotune times, since the cost model can't judge them."""
+        """Yields the variations that autotuning times, since the cost model can't judge them."""
         return ()
 
     def is_valid(self, problem: Problem) -> bool:
@@ -215,7 +218,7 @@ class Context:
 
     @cached_property
     def large_offsets(self) -> list[Size]:
-        return large_offsets(self.region, self.target)
+        return large_offsets(self.region, self.target, tma=self.config.uses_tma)
 
     @property
     def always_wide(self) -> bool:

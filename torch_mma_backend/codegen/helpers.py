@@ -21,19 +21,40 @@ def grouped_order(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP
 
 
 @triton.jit
-def find_group(
-    ends: tl.tensor, tile: tl.tensor, rows: tl.tensor, GROUPS: tl.constexpr, LANES: tl.constexpr, TILE: tl.constexpr
+def tile_groups(
+    ends: tl.tensor, rows: tl.tensor, GROUPS: tl.constexpr, LANES: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
-    """The group, first row and end row of a tile. Rows after the last group form group GROUPS."""
+    """Each group's first and end row, and its first and end row of tiles. Rows after the last form group GROUPS."""
     lane = tl.arange(0, LANES)
     end = tl.minimum(tl.load(ends + lane, mask=lane < GROUPS, other=2**31 - 1), rows)
     start = tl.load(ends + tl.maximum(lane - 1, 0), mask=lane <= GROUPS, other=2**31 - 1)
     start = tl.where(lane == 0, 0, tl.minimum(tl.maximum(start, 0), rows))
     tiles = tl.cdiv(tl.maximum(end - start, 0), TILE)
-    before = tl.cumsum(tiles, 0) - tiles
-    mine = (before <= tile) & (tile < before + tiles)
-    group = GROUPS - tl.sum(tl.where(mine, GROUPS - lane, 0), 0)
+    after = tl.cumsum(tiles, 0)
+    return start, end, after - tiles, after
+
+
+@triton.jit
+def find_group(groups: tl.tuple, tile: tl.tensor, GROUPS: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """The group, first row and end row of a row of tiles. Past all of them it is group GROUPS, with no rows."""
+    start, end, before, after = groups
+    mine = (before <= tile) & (tile < after)
+    group = GROUPS - tl.sum(tl.where(mine, GROUPS - tl.arange(0, mine.shape[0]), 0), 0)
     return (group, tl.sum(tl.where(mine, start + (tile - before) * TILE, 0), 0), tl.sum(tl.where(mine, end, 0), 0))
+
+
+@triton.jit
+def end_of_groups(groups: tl.tuple, GROUPS: tl.constexpr) -> tl.tuple:
+    """How many rows of tiles the groups take, and the first row after them."""
+    start, _, before, _ = groups
+    after_last = tl.arange(0, start.shape[0]) == GROUPS
+    return tl.sum(tl.where(after_last, before, 0), 0), tl.sum(tl.where(after_last, start, 0), 0)
+
+
+@triton.jit
+def warp_uniform(x: tl.tensor) -> tl.tensor:
+    """The same scalar, in a uniform register. ptxas then knows that a loop up to it keeps a warp's lanes together."""
+    return tl.inline_asm_elementwise("redux.sync.max.s32 $0, $1, -1;", "=r,r", [x], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -62,6 +83,13 @@ def trap_if_any(outside: tl.tensor, TRAP: tl.constexpr) -> None:
 def wait_for_wgmma() -> None:
     """Wait until no wgmma is in flight, so that the registers of its operand may be written again."""
     tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def convert_alone(x: tl.tensor, INSTRUCTION: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """`x.to(TYPE)` for a 16-bit type, by an instruction that packs it above a zero, so that ptxas can't pair it."""
+    pair = tl.inline_asm_elementwise(INSTRUCTION, "=r,f", [x], tl.int32, is_pure=True, pack=1)
+    return (pair >> 16).to(tl.int16).to(TYPE, bitcast=True)
 
 
 @triton.jit

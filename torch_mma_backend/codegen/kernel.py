@@ -9,7 +9,7 @@ from ..targets import Target
 from .config import Config, Context
 from .kernel_ir import ops
 from .kernel_ir.builder import verify_kernel
-from .kernel_ir.nodes import INT, Block, Effect, Index, Var, read_in
+from .kernel_ir.nodes import INT, Block, Effect, For, Index, Var, read_in
 from .kernel_ir.printing import print_kernel
 from .lowering.emitter import Emitter, greatest
 from .parameters import Guard, Parameter, Role, Within
@@ -47,6 +47,12 @@ class Kernel:
         # Without contraction every operation of an epilogue rounds, as it does in eager.
         always = {"num_warps": config.warps, "num_stages": stages, "enable_fp_fusion": False}
         return always | {name: value for name, value in optional.items() if value}
+
+    @property
+    def specialises_nested_loops(self) -> bool:
+        """Whether warps are specialised in a loop over tiles that is not flattened into its K loop."""
+        hints = (dict(loop.hints) for loop in self.body if isinstance(loop, For))
+        return any("warp_specialize" in given and "flatten" not in given for given in hints)
 
     @property
     def guards(self) -> tuple[Guard, ...]:

@@ -2,6 +2,7 @@
 
 LARGE = 4096  # a side that fills any chip: the last range of sizes is planned for it, and widths are a model's
 MODERATE = 256  # a side at which neither launches nor arithmetic dominate: it judges prologues and strides
+EXPERT_ROWS = 128  # of each expert at prefill, which fill a tile: the last range is planned for at least so many
 BATCH = 16  # enough to show that a batch multiplies the tiles, and too few to fill a chip alone
 GROUP = 32  # the positions of K that share a scale; the shortest common group, whose scales cost the most
 EPILOGUE_SIDE = 1024  # at which an epilogue's bytes and a launch both count, where its cut is chosen

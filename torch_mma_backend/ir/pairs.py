@@ -8,11 +8,12 @@ become two products of N / 2, and position n of half p is column
 Neighbours have a gap of 1, and the two halves of one weight for gate and up have a gap of N / 2.
 """
 
+import itertools
 from dataclasses import dataclass, replace
 
 from .indexing import Access, Dimension, IndexMap, SubAxis, Term
-from .program import Memory
-from .sizes import is_static, normal
+from .program import Memory, Program, axes_of, needed
+from .sizes import Size, is_static, normal
 
 PAIR = SubAxis("p", 1, 2)  # which half. It is only in the passes' index maps: every access is to one half.
 
@@ -84,3 +85,22 @@ def whole_of(first: Memory, second: Memory, n: int) -> tuple[Memory, int] | None
     others = (term for term in first.access.terms if term not in columns)
     whole = replace(first, access=Access((*others, Term(SubAxis("n", 1, 2 * n), stride // gap)), first.access.offset))
     return (whole, gap) if [half_of(whole, gap, half) for half in range(2)] == [first, second] else None
+
+
+def interleaved_gathers(program: Program, n: Size) -> list[tuple[int, int, Memory]]:
+    """Finds the loads of a gathered row's even and odd columns, as of an expert's bias for interleaved gates.
+
+    Each entry has the even load, the odd one, and the memory of one load that brings both.
+    """
+    axes = axes_of(program)
+    gathers = [(i, op, op.memory) for i, op in enumerate(program) if op.kind == "load" and op.memory and op.args]
+    found = []
+    for (even, first, ours), (odd, second, theirs) in itertools.permutations(gathers, 2):
+        if first.args != second.args or ours.gather != theirs.gather:
+            continue
+        if any("n" in axes[value] for value in needed(program, first.args)):
+            continue
+        whole, gap = whole_of(replace(ours, gather=None), replace(theirs, gather=None), n) or (None, 0)
+        if whole and gap == 1 and whole.access.stride("n") == 1:
+            found.append((even, odd, replace(whole, gather=ours.gather)))
+    return found

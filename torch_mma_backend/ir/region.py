@@ -163,6 +163,11 @@ class Types:
     as_bf16: bool = False  # f16 operands are multiplied as bf16, since the f16 instruction would flush subnormals
     follows: Follows | None = None  # None where no switch bears on these types, unless both passes compute it
 
+    @property
+    def per_element(self) -> int:
+        """How many of an operand's values along K share one stored element."""
+        return 2 if self.lhs is DType.E2M1 else 1
+
 
 @dataclass(frozen=True)
 class Region:

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from ..analysis.problem import Problem
 from ..analysis.work import Work
+from ..codegen.config import Loads
 from ..encodings.tiling import MIN_SIDE
 from ..families.dequantising.reading import dequantisations
 from ..families.gemm.estimate import GemmEstimate
@@ -56,8 +57,8 @@ class Setting:
         return is_sub_byte or (self.problem.aligned and bool(dequantisations(self.problem.region)))
 
     @cached_property
-    def has_tma(self) -> bool:
-        return any(kernel.config.uses_tma for kernel in self.kernels)
+    def loads(self) -> set[Loads]:
+        return {kernel.config.loads for kernel in self.kernels}
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,13 @@ def _keeps_fragments_apart(setting: Setting, kernel: GemmEstimate) -> bool:
 
 
 def _uses_tma_if_large(setting: Setting, kernel: GemmEstimate) -> bool:
-    return not (setting.is_large and setting.has_tma) or kernel.config.uses_tma or kernel.config.split_k > 1
+    return not (setting.is_large and Loads.TMA in setting.loads) or kernel.config.uses_tma
+
+
+def _uses_tma_beside_pointers(setting: Setting, kernel: GemmEstimate) -> bool:
+    """Experts are offered TMA only at prefill, where their many short tiles gain most from a persistent loop."""
+    is_worth_it = setting.is_large or setting.work.groups > 1
+    return not (is_worth_it and Loads.MIXED in setting.loads) or kernel.config.uses_tma
 
 
 def _plays_ping_pong_if_large(setting: Setting, kernel: GemmEstimate) -> bool:
@@ -156,6 +163,8 @@ FILTERS = (
     Filter("own fragments", "two warps would need the same packed columns, which then go through shared memory",
            _keeps_fragments_apart),
     Filter("TMA", "a large product is faster as a persistent kernel that loads through TMA", _uses_tma_if_large),
+    Filter("TMA beside pointers", "a large product's weights should go through TMA even with groups, gathers or scales",
+           _uses_tma_beside_pointers, final=False),
     Filter("narrow dimension", "its instruction is longer than the narrow dimension, so it multiplies padding",
            _follows_narrow_dimension, final=False),
     Filter("full lanes", "its larger operand's tile has under 16 bytes for each lane to load",

@@ -56,7 +56,7 @@ def prologue_refusal(
     if any(op.kind == "statistic" for op in program):
         return None  # each range of rows is planned both with it and with a first kernel that computes it
     if grouped and program[-1].memory and program[-1].memory.gather:
-        return None  # a grouped product loads through pointers anyway
+        return None  # each expert's tile reads its rows anyway, and its weights still go through TMA
     first, second, other = (typical(size, guesses.MODERATE) for size in extents)
     elements, repeats = first * second, -(-other // _TILE)
 

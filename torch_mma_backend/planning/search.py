@@ -8,6 +8,7 @@ from ..analysis.accumulator import accumulator_cast
 from ..analysis.narrow_dimension import narrow_dimension
 from ..analysis.problem import Problem
 from ..analysis.ranges import size_ranges, sizes_near
+from ..codegen.config import Loads
 from ..codegen.steps import KernelStep
 from ..families import families_for
 from ..ir import Region, guesses
@@ -28,7 +29,8 @@ LEAST_GAIN = 1.02  # less is within the model's noise
 def plan_region(region: Region, target: Target, batch_invariant: bool = False) -> Plan:
     *problems, last = (Problem(region, target, sizes, limits) for limits, sizes in size_ranges(region))
     family = families_for(last)[0]
-    if (rows := typical(region.m, family.many_rows)) != last.sizes.m:
+    experts = region.groups.count if region.groups and region.groups.axis == "m" else 0
+    if (rows := typical(region.m, max(family.many_rows, experts * guesses.EXPERT_ROWS))) != last.sizes.m:
         last = replace(last, sizes=replace(last.sizes, m=rows))
     variants = [_invariant(region, target)] if batch_invariant else _sharing([*map(_variant, [*problems, last])])
     narrow = narrow_dimension(region.m, region.n)
@@ -145,11 +147,12 @@ def _alternatives(ranked: list[Candidate]) -> tuple[Schedule, ...]:
     for candidate in ranked:
         distinct.setdefault((candidate.schedule.config.shape, candidate.estimate.problem), candidate)
     chosen = list(distinct.values())[:_ALTERNATIVES]
-    # The model is least sure of what a split of K costs, so one of the first three has none.
-    unsplit = next((candidate for candidate in ranked if candidate.schedule.config.split_k == 1), None)
-    if unsplit and all(candidate.schedule.config.split_k > 1 for candidate in chosen[:3]):
-        others = [other for other in chosen[2:] if other.schedule.config.tile != unsplit.schedule.config.tile]
-        chosen = [*chosen[:2], unsplit, *others][:_ALTERNATIVES]
+    # The model is least sure of what a split of K costs, and of TMA beside pointers. One of the first three is without.
+    for is_doubtful in _splits_k, _has_tma_in_part:
+        plain = next((candidate for candidate in ranked if not is_doubtful(candidate)), None)
+        if plain and all(map(is_doubtful, chosen[:3])):
+            others = [other for other in chosen[2:] if other.schedule.config.tile != plain.schedule.config.tile]
+            chosen = [*chosen[:2], plain, *others][:_ALTERNATIVES]
     chosen += (candidate for candidate in ranked if candidate.schedule.is_rival and candidate not in chosen)
     least = min(candidate.estimate.resources.registers for candidate in chosen)
     for candidate in ranked:
@@ -157,6 +160,14 @@ def _alternatives(ranked: list[Candidate]) -> tuple[Schedule, ...]:
             chosen.append(candidate)
             least = candidate.estimate.resources.registers
     return tuple(candidate.schedule for candidate in chosen[1:])
+
+
+def _splits_k(candidate: Candidate) -> bool:
+    return candidate.schedule.config.split_k > 1
+
+
+def _has_tma_in_part(candidate: Candidate) -> bool:
+    return candidate.schedule.config.loads is Loads.MIXED
 
 
 def _invariant(region: Region, target: Target) -> Variant:

@@ -143,7 +143,9 @@ def candidates(spec: Spec, variant: Variant, planned: Schedule) -> list[Schedule
     if spec.max_autotune:
         ours = [*ours[:_MAX_AUTOTUNE_CANDIDATES], *planned.refinements(spec.target)]
     else:
-        ours = ours[:_CANDIDATES]
+        # The last of three gives way where there are two refinements. AMD's aim for occupancy gains too little.
+        refined = [schedule for schedule in planned.refinements(spec.target) if not schedule.config.waves_per_eu]
+        ours = [*ours[: min(_CANDIDATES, _CANDIDATES + 1 - len(refined))], *refined]
     ours += [schedule for schedule in variant.alternatives if schedule.is_rival and schedule not in ours]
     # Formats 1 and 2 come from releases that had no rival for some searches, and their winners need no new timing.
     is_settled_without = only_reduces(spec.region) and tuning.is_from_earlier_format(spec, variant, lacking=VENDOR)

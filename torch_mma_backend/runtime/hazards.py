@@ -6,13 +6,17 @@ from dataclasses import dataclass
 
 from ..codegen.kernel import Kernel
 from ..codegen.rewrites.hazards import masks_k
-from ..targets.hazards import PACKED_ADD, PING_PONG_MASK, PING_PONG_READS, WGMMA_OPERAND, Hazard
+from ..targets.hazards import PACKED_ADD, PING_PONG_MASK, PING_PONG_READS, WGMMA_ACCUMULATOR, WGMMA_OPERAND, Hazard
 from .assembly import Assembly
 
 # A wgmma whose left operand is in registers (a vector in braces after the accumulator), or packed 16-bit integers.
 PTX_AT_RISK = re.compile(r"wgmma\.mma_async\S*\s*\{[^}]*\},\s*\{|\.[su]16x2")
+_LEAVES_WGMMA_IN_FLIGHT = re.compile(r"wgmma\.wait_group\S* [1-7]")
+_SINGLE_CONVERSION = re.compile(r"cvt\.rn\.b?f16\.f32")
 _LINE = re.compile(r"^(\.L\w+):|\*/\s+(@\S+ +)?([A-Z][\w.]*)(.*?);", re.MULTILINE)
 _REGISTER = re.compile(r"R(\d+)(?:\.reuse)?")
+_ANY_REGISTER = re.compile(r"\bR(\d+)")
+_WGMMA_SHAPE = re.compile(r"GMMA\.64x(\d+)x\d+\.[FS](16|32)")
 _OPERAND_REGISTERS = 4  # of each lane, for a wgmma's left operand
 _MOST_GROUPS = 8  # that are told apart; a wait can leave at most 7 in flight
 # Instructions whose first operand is a register that they only read.
@@ -23,8 +27,8 @@ _WIDE_RESULTS = (
     (re.compile(r"\.64|\.WIDE|^LDSM.*\.2$|^CS2R$|^D(ADD|MUL|FMA)|^[FI]2[FI]\.[FSU]64"), 2),
 )
 
-# The wgmmas in flight that read registers, by their places in the code, in the groups in which they were committed.
-# The last group is still open.
+# The wgmmas in flight, by their places in the code, in the groups in which they were committed. The last group is
+# still open.
 _Groups = tuple[frozenset[int], ...]
 
 
@@ -44,9 +48,10 @@ def find_hazards(kernel: Kernel, assembly: Assembly, disassemble: Callable[[], s
 
 
 def nvidia_hazards(ptx: str, disassemble: Callable[[], str]) -> Iterator[tuple[Hazard, str]]:
-    if PTX_AT_RISK.search(ptx):
+    if PTX_AT_RISK.search(ptx) or (_LEAVES_WGMMA_IN_FLIGHT.search(ptx) and _SINGLE_CONVERSION.search(ptx)):
         sass = Sass(disassemble())
         yield from ((WGMMA_OPERAND, evidence) for evidence in sass.writes_under_a_wgmma())
+        yield from ((WGMMA_ACCUMULATOR, evidence) for evidence in sass.reads_of_unfinished_sums())
         yield from ((PACKED_ADD, evidence) for evidence in sass.packed_additions_of_zero())
 
 
@@ -94,6 +99,16 @@ class Instruction:
         first = _REGISTER.fullmatch(self.operands[1])
         return range(int(first[1]), int(first[1]) + _OPERAND_REGISTERS) if first else range(0)
 
+    @property
+    def sums(self) -> range:
+        """The registers of a wgmma's accumulator, which it goes on writing until a wait covers it."""
+        first = _REGISTER.fullmatch(self.operands[0])
+        shape = _WGMMA_SHAPE.search(self.opcode)
+        if not (first and shape):
+            return range(0)
+        columns, bits = map(int, shape.groups())
+        return range(int(first[1]), int(first[1]) + columns // 2 * bits // 32)
+
 
 class Sass:
     """One kernel's instructions, from nvdisasm's listing."""
@@ -109,6 +124,19 @@ class Sass:
 
     def writes_under_a_wgmma(self) -> Iterator[str]:
         """Yields each write to a register that a wgmma may still be reading, on any path through the kernel."""
+        for instruction, wgmma in self._beside_wgmmas(lambda wgmma: wgmma.held):
+            if any(register in wgmma.held for register in instruction.written):
+                yield f"{instruction} during {wgmma}"
+
+    def reads_of_unfinished_sums(self) -> Iterator[str]:
+        """Yields each instruction but a wgmma that takes a register which a wgmma may still be summing into."""
+        for instruction, wgmma in self._beside_wgmmas(lambda wgmma: wgmma.sums):
+            sources = map(int, _ANY_REGISTER.findall(" ".join(instruction.operands[1:])))
+            if "GMMA" not in instruction.opcode and any(register in wgmma.sums for register in sources):
+                yield f"{instruction} during {wgmma}"
+
+    def _beside_wgmmas(self, registers: Callable[[Instruction], range]) -> Iterator[tuple[Instruction, Instruction]]:
+        """Pairs each instruction with each wgmma that has such registers and may be in flight, on any path."""
         paths: list[tuple[int, _Groups]] = [(0, (frozenset(),))]
         seen = set()
         while paths:
@@ -117,10 +145,8 @@ class Sass:
                 continue
             seen.add(state)
             instruction = self.code[place]
-            for wgmma in (self.code[issued] for group in groups for issued in group):
-                if any(register in wgmma.held for register in instruction.written):
-                    yield f"{instruction} during {wgmma}"
-            groups = _in_flight_after(instruction, place, groups)
+            yield from ((instruction, self.code[issued]) for group in groups for issued in group)
+            groups = _in_flight_after(instruction, place, groups, registers)
             paths += [(successor, groups) for successor in self._successors(place)]
 
     def packed_additions_of_zero(self) -> Iterator[str]:
@@ -138,13 +164,15 @@ class Sass:
         return following + [self.labels[label] for label in labels if is_branch]
 
 
-def _in_flight_after(instruction: Instruction, place: int, groups: _Groups) -> _Groups:
+def _in_flight_after(
+    instruction: Instruction, place: int, groups: _Groups, registers: Callable[[Instruction], range]
+) -> _Groups:
     """Tracks wgmmas: `gsb0` commits a group, and `WARPGROUP.DEPBAR.LE gsb0, N` waits until at most N are left."""
     if instruction.opcode == "WARPGROUP.DEPBAR.LE":
         return groups[-1 - int(instruction.operands[1], 0) :]
     if "GMMA" not in instruction.opcode:
         return groups
-    groups = (*groups[:-1], groups[-1] | {place} if instruction.held else groups[-1])
+    groups = (*groups[:-1], groups[-1] | {place} if registers(instruction) else groups[-1])
     if "gsb0" not in instruction.operands:
         return groups
     if len(groups) > _MOST_GROUPS:

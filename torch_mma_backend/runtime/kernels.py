@@ -20,11 +20,15 @@ _ALIGNED = (Role.POINTER, Role.STRIDE)
 
 
 class Rejected(CompileError):
-    """The kernel was built, and must not run. Another candidate steps in, with no warning of a failed compile."""
+    """The kernel must not run. Another candidate steps in, with no warning of a failed compile."""
 
 
 class TooLarge(Rejected):
     """The kernel doesn't fit the chip, although the planner's rough estimate said that it would."""
+
+
+class NeedsNewerTriton(Rejected):
+    """This version of Triton is known to fail on the kernel, so it is not asked to compile it."""
 
 
 class Hazardous(Rejected):
@@ -54,6 +58,8 @@ class LoadedKernel:
             serving.pending = None
             admit(args)
         kernel = self.kernel
+        if kernel.specialises_nested_loops and kernel.context.target.triton < (3, 8):
+            raise NeedsNewerTriton("before 3.8, Triton specialises warps only in a flattened loop")
         wide = wide or kernel.context.always_wide
         compiled = compiler.compile_kernel(
             self.function,

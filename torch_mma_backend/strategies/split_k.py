@@ -46,7 +46,7 @@ class SplitK(Schedule):
         """Splits each kernel that leaves units idle, up to four programs for each unit."""
         units = problem.target.units
         for config in configs_for(problem):
-            if not isinstance(config, Gemm) or config.scheduler is not Scheduler.TILE_PER_PROGRAM:
+            if not isinstance(config, Gemm):
                 continue
             if (programs := output_tiles(config.work(problem), config)) < units:
                 most = min(4 * units // max(programs, 1), cdiv(problem.work.k, config.tile[2]) // _LEAST_ROUNDS)
@@ -59,7 +59,7 @@ class SplitK(Schedule):
 
     def is_valid(self, problem: Problem) -> bool:
         config = self.kernel
-        if not (config and config.split_k in SPLITS and config.scheduler is Scheduler.TILE_PER_PROGRAM):
+        if not (config and config.split_k in SPLITS and config.scheduler is not Scheduler.SWEEP):
             return False
         return not self.refusal(problem) and config.but(split_k=1).is_valid(problem)
 

@@ -33,6 +33,13 @@ WGMMA_OPERAND = Hazard(
     cure="Each round of a loop whose wgmma reads registers first waits for the round before.",
     sources=(f"{_TRITON}/issues/9433", f"{_TRITON}/pull/9514"),
 )
+WGMMA_ACCUMULATOR = Hazard(
+    harm="reads a wgmma's accumulator while it is in flight",
+    targets=("sm_90",),
+    versions="Triton 3.8, whose ptxas pairs conversions to 16 bits in a persistent loop, and lifts them above the wait",
+    cure="Sums that are rounded, computed with and stored through pointers take a conversion that can't be paired.",
+    sources=(),
+)
 PING_PONG_READS = Hazard(
     harm="passes a barrier of the ping-pong schedule with LDS reads in flight",
     targets=("gfx942", "gfx950"),
@@ -64,4 +71,4 @@ SMALL_TMA_TENSOR = Hazard(
     sources=(f"{_TRITON}/issues/10442", f"{_TRITON}/pull/9235", f"{_TRITON}/pull/11011"),
 )
 
-HAZARDS = (WGMMA_OPERAND, PING_PONG_READS, PING_PONG_MASK, PACKED_ADD, SMALL_TMA_TENSOR)
+HAZARDS = (WGMMA_OPERAND, WGMMA_ACCUMULATOR, PING_PONG_READS, PING_PONG_MASK, PACKED_ADD, SMALL_TMA_TENSOR)

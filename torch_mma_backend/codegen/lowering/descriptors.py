@@ -26,7 +26,13 @@ def _describe(frame: Frame, memory: Memory, matrix: Matrix) -> tuple[Var, list[I
     sides: dict[str, tuple[Index, Index, int]] = {
         axis: (span.first + span.moved, span.end, span.size) for axis, span in frame.spans.items()
     }
-    sides["b"] = frame.scalars.get("b", 0), ops.size(frame.out.region.batch), 1
+    region = frame.out.region
+    sides["b"] = frame.scalars.get("b", 0), ops.size(region.batch), 1
+    if region.groups:
+        sides["g"] = frame.scalars["g"], region.groups.count, 1
+        if "m" in sides:
+            # A tile may read on into the next group's rows. Their sums are masked, and reach no other row's.
+            sides["m"] = sides["m"][0], ops.size(region.m), sides["m"][2]
     dims = [(*sides[axis], stride) for axis, stride in zip(matrix.axes, matrix.strides, strict=True)]
     if matrix.halves:
         first, end, size, stride = dims[-2]

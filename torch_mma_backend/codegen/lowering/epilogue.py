@@ -5,11 +5,15 @@ from dataclasses import replace
 
 from ...analysis.addressing import Matrix, as_matrix, is_too_small_for_tma
 from ...ir import DType, Memory, Section, Store
+from ...ir.pairs import interleaved_gathers
+from ...ir.program import axes_of, loads
+from ...ir.region import plain
 from ...ir.sizes import divides, is_static
+from ...targets.hazards import WGMMA_ACCUMULATOR
 from ..kernel_ir import ops
-from ..kernel_ir.nodes import Effect, Expr
+from ..kernel_ir.nodes import Effect, Expr, Type
 from .descriptors import tma_load, tma_store
-from .frame import Frame
+from .frame import Frame, split_interleaved
 from .pointers import Pointers, grain_along
 from .programs import Expansion
 
@@ -20,11 +24,18 @@ def emit_epilogue(
     """Emits the epilogue and its stores. `held` has the values that a back-to-back GEMM keeps in registers."""
     program = section.epilogue
     given = {value: accumulators[index] for index, value in section.accumulator_values.items()} | dict(held or {})
+    given |= frame.row_indices
+    given |= _rounded_sums(section, frame, given)
     for value, op in enumerate(program):
         if op.kind == "load" and op.memory and (matrix := _rows(op.memory, op.dtype, frame)):
             given[value] = tma_load(frame, op.memory, matrix)
-    expansion = Expansion(program, frame, [value for store in section.stores for value in store.values], given)
     stored = {store.memory.tensor for store in section.stores}
+    for even, odd, memory in interleaved_gathers(program, section.n):
+        if memory.tensor not in stored:  # apart, each load would take one element at a time
+            wide = *program[:even], replace(program[even], memory=memory)
+            tile = Expansion(wide, frame.interleaved(), given=given).value(even)
+            given[even], given[odd] = split_interleaved(frame.out, tile)
+    expansion = Expansion(program, frame, [value for store in section.stores for value in store.values], given)
     if updated := {value for value, op in enumerate(program) if op.memory and op.memory.tensor in stored}:
         for store in section.stores:
             for value in store.values:
@@ -35,6 +46,44 @@ def emit_epilogue(
     for store in section.stores:
         frame.out.add(Effect(_store(store, section, expansion)))
     return expansion
+
+
+def with_row_indices(section: Section, frame: Frame) -> Frame:
+    """Loads the indices that gather or scatter whole rows. Each subtile would otherwise wait for them again."""
+    program = section.epilogue
+    axes = axes_of(program)
+    stored = {store.memory.tensor for store in section.stores}
+    indices = [op.args[0] for op, memory in loads(program) if memory.gather]
+    indices += [store.index for store in section.stores if store.index is not None]
+    expansion = Expansion(program, frame)
+    shared = {}
+    for index in indices:
+        memory = plain((program[index],))
+        if memory and not memory.gather and "n" not in axes[index] and memory.tensor not in stored:
+            shared[index] = expansion.value(index)
+    return replace(frame, row_indices=shared)
+
+
+def _rounded_sums(section: Section, frame: Frame, given: Mapping[int, Expr]) -> dict[int, Expr]:
+    """Cures the hazard `WGMMA_ACCUMULATOR`, for the sums that are rounded to 16 bits and then computed with.
+
+    Triton converts those in pairs on their way to a TMA store, which is safe, and one by one on their way to pointers.
+    """
+    program = section.epilogue
+    config = frame.out.config
+    if not (config.persistent and config.uses_wgmma and WGMMA_ACCUMULATOR.affects(frame.out.target)):
+        return {}
+    if all(_stored_rows(store.memory, program[store.value].dtype, frame, section) for store in section.stores):
+        return {}
+    rounded: dict[int, Expr] = {}
+    for value in sorted({arg for op in program for arg in op.args}):
+        op = program[value]
+        is_narrowing = op.kind == "cast" and op.dtype in (DType.F16, DType.BF16)
+        if is_narrowing and program[op.args[0]].kind == "product" and (sums := given[op.args[0]]).dtype is DType.F32:
+            instruction = f"cvt.rn.{op.dtype.short}x2.f32 $0, $1, 0f00000000;"
+            converted = ops.call("convert_alone", sums, instruction, op.dtype, gives=Type(op.dtype, sums.shape))
+            rounded[value] = frame.out.let("rounded", converted)
+    return rounded
 
 
 def _store(store: Store, section: Section, expansion: Expansion) -> Expr:
@@ -62,6 +111,8 @@ def _stored_rows(memory: Memory, dtype: DType, frame: Frame, section: Section) -
 
 def _rows(memory: Memory, dtype: DType, frame: Frame) -> Matrix | None:
     """Returns an epilogue's tensor as a matrix if TMA can move it: row-major, with rows of 16 bytes or more."""
+    if frame.out.region.groups:
+        return None  # a descriptor doesn't know where a group ends, and the rows past that are another program's
     if not frame.out.config.uses_tma or frame.spans["n"].size * dtype.bytes < 16:
         return None
     matrix = as_matrix(memory, dtype, "mn")

@@ -1,7 +1,7 @@
 """A tile's indices, and the offsets and masks that follow from them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ...ir import Access, SubAxis
 from ..kernel_ir import ops
@@ -44,6 +44,7 @@ class Frame:
     scalars: Mapping[str, Index]
     statistics: tuple[Var, ...] = ()  # of its rows
     row_sums: tuple[Var, ...] = ()  # in their place, while the K loop is still summing them
+    row_indices: Mapping[int, Expr] = field(default_factory=dict)  # values of the epilogue that its subtiles share
 
     @property
     def shape(self) -> Shape:
@@ -80,6 +81,12 @@ class Frame:
             piece = replace(span, index=index, first=span.first + start, mask=mask, stride=span.size)
             pieces.append(self.with_span(axis, piece))
         return pieces
+
+    def interleaved(self) -> "Frame":
+        """Returns the frame with two neighbouring columns for each of these. `split_interleaved` parts them again."""
+        span = self.spans["n"]
+        doubled = make_span(self.out, "n", 2 * span.first, 2 * span.size, 2 * span.end, whole=not span.mask)
+        return self.with_span("n", doubled)
 
     def is_overrun_by(self, subaxis: SubAxis) -> bool:
         """Says whether a tensor goes on past the end of this axis, as one that is padded with zeros does."""
@@ -131,3 +138,9 @@ def split_columns(out: Emitter, tile: Expr, parts: int = 2) -> list[Expr]:
         halves = (out.unpack(ops.call("split_columns", piece), left=half, right=half) for piece in pieces)
         pieces = [piece for pair in halves for piece in pair]
     return pieces
+
+
+def split_interleaved(out: Emitter, tile: Expr) -> tuple[Var, ...]:
+    """Splits a tile into its even columns and its odd ones."""
+    half = Type(tile.dtype, (tile.shape[0], tile.shape[1] // 2))
+    return out.unpack(ops.call("tl.split", ops.reshape(tile, (*half.shape, 2))), even=half, odd=half)

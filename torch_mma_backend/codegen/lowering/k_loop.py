@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ...analysis.addressing import as_matrix
-from ...ir import DType, Program, Scaling, Size
+from ...analysis.addressing import as_matrix, as_stored, gathers_rows
+from ...ir import Program, Scaling, Size
 from ...ir.region import plain
 from ...ir.sizes import bounds, cdiv, divides, is_static
 from ..config import Context
@@ -50,7 +50,7 @@ def _may_be_empty(k: Size, k_range: KRange | None, context: Context) -> bool:
     depth, splits = context.config.tile[2], context.config.split_k
     if k_range:
         return True
-    if splits > 1:
+    if splits > 1 and not context.config.persistent:
         return not is_static(k) or (splits - 1) * cdiv(k, depth * splits) * depth >= k
     return not context.config.uses_tma and bounds(k)[0] <= 0  # under TMA, the launch checks K
 
@@ -67,6 +67,9 @@ def share_of_k(frame: Frame, k: Size, k_range: KRange | None) -> tuple[Index, In
     start = out.name("k_start", frame.scalars["s"] * share)
     if is_static(k) and k % (depth * splits) == 0:
         return start, end, share, True
+    if out.config.persistent:
+        # Only loops of one length can be flattened, so the last splits go on past K, where they load zeros.
+        return start, end, share, False
     return start, end, ops.call("tl.minimum", share, end - start, gives=INT), divides(depth, k)
 
 
@@ -75,15 +78,15 @@ def load_operand(program: Program, frame: Frame) -> Expr:
 
     Through pointers it may be a tensor of any strides, packed tiles, a gather, or a prologue over those.
     """
-    if frame.out.config.uses_tma:
+    if frame.out.config.uses_tma and plain(program):
         return _load_by_tma(program, frame)
     is_weight = "n" in frame.spans
     cache = frame.out.config.weight_cache_hint if is_weight else None
-    shape = frame.coarse("k", 2 if frame.out.region.types.lhs is DType.E2M1 else 1).shape
+    shape = frame.coarse("k", frame.out.region.types.per_element).shape
     last = len(program) - 1
     value = Expansion(program, frame, cache=cache).value(last) if is_weight else compute_rows(program, frame)
     tile = ops.fill(value, shape)
-    if plain(program):
+    if plain(program) or (not is_weight and gathers_rows(program)):
         return tile
     return frame.out.let("b_operand" if is_weight else "a_operand", zeros_past_k(tile, frame))
 
@@ -96,11 +99,13 @@ def zeros_past_k(tile: Expr, frame: Frame) -> Expr:
 
 def _load_by_tma(program: Program, frame: Frame) -> Expr:
     """Takes a plain matrix with aligned rows. The hardware fills in zeros past its ends."""
+    types = frame.out.region.types
     memory = plain(program)
+    assert memory
     order = "".join(frame.spans)
-    matrix = as_matrix(memory, program[0].dtype, order)
-    assert memory and matrix
-    tile = tma_load(frame, memory, matrix)
+    matrix = as_matrix(as_stored(memory, types), program[0].dtype, order)
+    assert matrix
+    tile = tma_load(frame.coarse("k", types.per_element), memory, matrix)
     return frame.out.let(f"{memory.tensor}_tile", tile if matrix.axes[-1] == order[1] else ops.transpose(tile))
 
 

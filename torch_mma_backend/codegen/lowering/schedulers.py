@@ -47,7 +47,8 @@ def locate_program(out: Emitter, first_program: Index, tiles_n: Index) -> tuple[
     """Returns where the rows of the program's only tile lie, and which of `tiles_n` columns of tiles it is in."""
     xcds = out.target.xcds
     program = ops.call("remap_over_xcds", _PROGRAM, _PROGRAMS, xcds, gives=INT) if xcds > 1 else _PROGRAM
-    return _locate(out, out.let("tile", out.widen(program) + first_program), tiles_n)
+    tile = out.let("tile", out.widen(program) + first_program)
+    return _locate(out, tile, _tiles_m(out.context), tiles_n, _tile_groups(out))
 
 
 def _tile_per_program(out: Emitter, first_program: Index) -> None:
@@ -75,30 +76,64 @@ def _only_tile(out: Emitter, section: Section, place: TilePlace) -> None:
 
 
 def _persistent(out: Emitter) -> None:
-    """Each SM has one program, which takes tiles in turn. A section continues the turns of the one before."""
+    """Each SM has one program, which takes tiles in turn. A section continues the turns of the one before.
+
+    Groups of rows are tiled once, before the loop, which then visits only the tiles that they really have.
+    """
     context = out.context
     region, config = context.region, context.config
-    in_a_column = ops.size(region.batch) * _tiles_m(context)
-    promotes = promotion_interval(region.types, context.target) > config.tile[2]
-    if config.dependent_launch:
+    tiles_m = _tiles_m(context)
+    groups = _tile_groups(out)
+    if groups and region.groups:
+        found = ops.call("end_of_groups", groups, region.groups.count)
+        tiles_m, spare_start = out.unpack(found, tiles_m=INT, spare_start=INT)
+        if config.uses_tma:
+            out.update(tiles_m, ops.call("warp_uniform", tiles_m, gives=INT))
+    in_a_column = ops.size(region.batch) * config.split_k * tiles_m
+    if config.dependent_launch and not region.groups:
         tiles_n = _tiles_n(context, region.sections[0])
-        place, tile_n = _locate(out, out.let("first_tile", out.widen(_PROGRAM) % (in_a_column * tiles_n)), tiles_n)
+        first_tile = out.let("first_tile", out.widen(_PROGRAM) % (in_a_column * tiles_n))
+        place, tile_n = _locate(out, first_tile, tiles_m, tiles_n, None)
         prefetch_weights(out, region.sections[0], replace(place, n_start=tile_n * context.columns(region.sections[0])))
     for i, section in enumerate(region.sections):
         done = in_a_column * _tiles_n(context, *region.sections[:i])
         first = (_PROGRAM + _PROGRAMS - done % _PROGRAMS) % _PROGRAMS if i else _PROGRAM
-        hints = {}
-        # Flattened with two accumulators, ptxas waits after every wgmma.
-        is_one_dot = len(section.products) == config.weights_per_dot(section)
-        if is_one_dot and not promotes and not has_statistic_loops(context):
-            hints["flatten"] = True
-        if config.warp_specialize:
-            hints["warp_specialize"] = True
         tile = out.var("tile", INT)
-        with out.loop("tiles", tile, (first, in_a_column * _tiles_n(context, section), _PROGRAMS), **hints):
-            place, tile_n = _locate(out, out.widen(tile), _tiles_n(context, section))
-            place = replace(place, m_start=out.name("m_start", place.m_start))
+        bounds = first, in_a_column * _tiles_n(context, section), _PROGRAMS
+        with out.loop("tiles", tile, bounds, **_persistent_hints(context, section)):
+            place, tile_n = _locate(out, out.widen(tile), tiles_m, _tiles_n(context, section), groups)
+            place = replace(place, m_start=out.name("m_start", place.m_start), has_expert=True)
             emit_tile(out, section, replace(place, n_start=out.name("n_start", tile_n * context.columns(section))))
+    if groups:
+        _spare_rows(out, spare_start)
+
+
+def _persistent_hints(context: Context, section: Section) -> dict[str, bool]:
+    config = context.config
+    promotes = promotion_interval(context.region.types, context.target) > config.tile[2]
+    hints = {}
+    # Flattened with two accumulators, ptxas waits after every wgmma.
+    is_one_dot = len(section.products) == config.weights_per_dot(section)
+    if is_one_dot and not promotes and not has_statistic_loops(context):
+        hints["flatten"] = True
+    if config.warp_specialize:
+        hints["warp_specialize"] = True
+    return hints
+
+
+def _spare_rows(out: Emitter, start: Expr) -> None:
+    """Runs the epilogue for the rows after the last group. A branch around the K loop would prevent flattening it."""
+    context = out.context
+    rows = out.config.tile[0]
+    end = ops.size(out.region.m)
+    out.add(Comment("Rows after the last group"))
+    for section in out.region.sections:
+        tiles_n = _tiles_n(context, section)
+        tile = out.var("spare_tile", INT)
+        with out.loop("tiles", tile, (_PROGRAM, ops.count_tiles(end - start, rows) * tiles_n, _PROGRAMS)):
+            m_start = out.name("m_start", start + out.widen(tile) // tiles_n * rows)
+            n_start = out.name("n_start", out.widen(tile) % tiles_n * context.columns(section))
+            emit_tile(out, section, TilePlace(m_start, n_start, {"g": 0}, m_end=end, has_expert=False))
 
 
 def _sweep(out: Emitter, first_program: Index) -> None:
@@ -177,10 +212,10 @@ def _tiles_n(context: Context, *sections: Section) -> Index:
     return ops.total(ops.count_tiles(ops.size(section.n), context.columns(section)) for section in sections)
 
 
-def _locate(out: Emitter, tile: Expr, tiles_n: Index) -> tuple[TilePlace, Index]:
+def _locate(out: Emitter, tile: Expr, tiles_m: Index, tiles_n: Index, groups: Expr | None) -> tuple[TilePlace, Index]:
     """Finds a tile's batch, split and rows from its number, and also returns its column of tiles."""
     config = out.config
-    tiles_m, tiles_n = out.name("tiles_m", _tiles_m(out.context)), out.name("tiles_n", tiles_n)
+    tiles_m, tiles_n = out.name("tiles_m", tiles_m), out.name("tiles_n", tiles_n)
     within, plane = tile, tiles_m * tiles_n
     scalars: dict[str, Index] = {}
     if out.region.batch != 1:
@@ -193,19 +228,28 @@ def _locate(out: Emitter, tile: Expr, tiles_n: Index) -> tuple[TilePlace, Index]
     if tiles_m != 1 and tiles_n != 1:
         order = ops.call("grouped_order", within, tiles_m, tiles_n, out.target.arch.platform.tile_rows_in_flight)
         tile_m, tile_n = out.unpack(order, tile_m=INT, tile_n=INT)
-    return _within_group(out, TilePlace(tile_m * config.tile[0], 0, scalars), tile_m), tile_n
+    return _within_group(out, TilePlace(tile_m * config.tile[0], 0, scalars), tile_m, groups), tile_n
 
 
-def _within_group(out: Emitter, place: TilePlace, tile_m: Index) -> TilePlace:
+def _tile_groups(out: Emitter) -> Expr | None:
+    """Emits the table of where each group's rows and tiles lie, if the region has groups of rows."""
+    groups = out.region.groups
+    if groups is None or groups.axis != "m":
+        return None
+    shape = groups.count, next_power_of_two(groups.count + 1), out.config.tile[0]
+    return out.let("groups", ops.call("tile_groups", out.tensor(groups.ends), ops.size(out.region.m), *shape))
+
+
+def _within_group(out: Emitter, place: TilePlace, tile_m: Index, table: Expr | None) -> TilePlace:
     region, groups = out.region, out.region.groups
     if groups is None:
         return place
-    ends = out.tensor(groups.ends)
     if groups.axis == "k":
-        found = ops.call("group_range", ends, place.scalars.get("b", 0), ops.size(region.k))
+        found = ops.call("group_range", out.tensor(groups.ends), place.scalars.get("b", 0), ops.size(region.k))
         start, end = out.unpack(found, group_start=INT, group_end=INT)
         return replace(place, k_range=(start, end))
-    shape = groups.count, next_power_of_two(groups.count + 1), out.config.tile[0]
-    found = ops.call("find_group", ends, tile_m, ops.size(region.m), *shape)
+    found = ops.call("find_group", table, tile_m, groups.count, out.config.tile[0])
     group, start, end = out.unpack(found, group=INT, m_start=INT, m_end=INT)
-    return replace(place, m_start=start, m_end=end, scalars={**place.scalars, "g": out.name("group", out.widen(group))})
+    expert = out.name("group", out.widen(group))
+    scalars = {**place.scalars, "g": expert}
+    return replace(place, m_start=start, m_end=end, scalars=scalars, has_expert=binary("<", expert, groups.count))

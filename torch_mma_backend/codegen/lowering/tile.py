@@ -11,7 +11,7 @@ from ..config import Context
 from ..kernel_ir import ops
 from ..kernel_ir.nodes import INT, Comment, Effect, Expr, Index, binary
 from .emitter import Emitter
-from .epilogue import emit_epilogue
+from .epilogue import emit_epilogue, with_row_indices
 from .frame import Frame, Span, make_span, split_columns
 from .programs import Expansion
 from .reductions import carry, reduce_along, without_masked
@@ -29,6 +29,7 @@ class TilePlace:
     scalars: Mapping[str, Index]  # its batch, group and split
     m_end: Index | None = None
     k_range: tuple[Index, Index] | None = None
+    has_expert: Expr | bool = True  # rows after the last group belong to no expert, read no operand, and sum to 0
 
 
 Epilogue = Callable[[Section, Frame, Mapping[int, Expr]], object]
@@ -39,11 +40,14 @@ def emit_tile(out: Emitter, section: Section, place: TilePlace, epilogue: Epilog
     columns = out.context.columns(section)
     frame = _indexed(Frame(out, {}, place.scalars), section, place, columns)
     frame = with_row_sums(frame) if region.sums_in_main_loop else with_statistics(frame)
-    # Rows after the last group belong to no expert, and read nothing.
-    has_expert = binary("<", place.scalars["g"], region.groups.count) if region.groups and place.m_end else None
-    accumulators = config.main_loop(section, frame, place.k_range, has_expert)
-    if region.groups and has_expert and any("g" in memory.access.axes for _, memory in loads(section.epilogue)):
-        expert = out.let("expert", ops.where(has_expert, place.scalars["g"], 0))
+    when = place.has_expert if isinstance(place.has_expert, Expr) else None
+    if place.has_expert is False:
+        sums = section.accumulator_values.items()
+        accumulators = {index: ops.zeros(frame.shape, section.epilogue[value].dtype) for index, value in sums}
+    else:
+        accumulators = config.main_loop(section, _within_group(frame, place), place.k_range, when)
+    if when and any("g" in memory.access.axes for _, memory in loads(section.epilogue)):
+        expert = out.let("expert", ops.where(when, place.scalars["g"], 0))
         frame = replace(frame, scalars={**place.scalars, "g": expert})
     if config.dependent_launch:
         out.add(Effect(ops.call("tl.extra.cuda.gdc_launch_dependents")))
@@ -57,6 +61,8 @@ def emit_tile(out: Emitter, section: Section, place: TilePlace, epilogue: Epilog
         epilogue(section, frame, accumulators)
         return
     subtiles = {index: split_columns(out, value, parts) for index, value in accumulators.items()}
+    if config.persistent:
+        frame = with_row_indices(section, _indexed(frame, section, place, columns))
     for i in range(parts):
         part = _indexed(frame, section, replace(place, n_start=place.n_start + i * columns // parts), columns // parts)
         epilogue(section, part, {index: pieces[i] for index, pieces in subtiles.items()})
@@ -72,6 +78,20 @@ def _indexed(frame: Frame, section: Section, place: TilePlace, columns: int) -> 
     whole = divides(context.columns(section), section.n)
     n = make_span(frame.out, "n", place.n_start, columns, ops.size(section.n), whole=whole)
     return replace(frame, spans={"m": m, "n": n})
+
+
+def _within_group(frame: Frame, place: TilePlace) -> Frame:
+    """In a persistent kernel, rows past a group's end repeat its last row in the K loop, which then needs no mask.
+
+    Triton would carry a mask, and any indices that the epilogue shares, through every stage of the flattened loop.
+    """
+    out = frame.out
+    if not (out.config.persistent and place.m_end):
+        return frame
+    span = frame.spans["m"]
+    places = out.arange(span.size)
+    clamped = ops.call("tl.minimum", places, place.m_end - place.m_start - 1, gives=places.type)
+    return frame.with_span("m", replace(span, index=out.let("rows", place.m_start + clamped), mask=None))
 
 
 def with_statistics(frame: Frame) -> Frame:

@@ -137,6 +137,10 @@ def _packed_fma(kind: str, *registers: np.ndarray) -> np.ndarray:
     return encode(a * b + c, kind).view(np.uint32)
 
 
+def _into_high_half(kind: str, register: np.ndarray) -> np.ndarray:
+    return encode(register.view(np.float32), kind).view(np.uint16).astype(np.uint32) << 16
+
+
 def _permute(bits: int, low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndarray:
     """Pick one of eight bytes for each `bits` of the selector. Higher values mean other things, which we don't use."""
     both, result = high.astype(np.uint64) << np.uint64(32) | low, np.zeros_like(low)
@@ -152,7 +156,9 @@ _INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "": lambda value: value,
     "fma.rn.f16x2 $0, $1, $2, $3;": partial(_packed_fma, "fp16"),
     "fma.rn.bf16x2 $0, $1, $2, $3;": partial(_packed_fma, "bf16"),
-    "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;": lambda bits: decode(encode(bits.view(np.float32), "bf16"), "bf16"),
+    "cvt.rn.f16x2.f32 $0, $1, 0f00000000;": partial(_into_high_half, "fp16"),
+    "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;": partial(_into_high_half, "bf16"),
+    "redux.sync.max.s32 $0, $1, -1;": lambda scalar: scalar,
     "lop3.b32 $0, $1, $2, $3, 0xea;": lambda a, b, c: a & b | c,
     "prmt.b32 $0, $1, $2, $3;": partial(_permute, 4),
     "llvm.amdgcn.perm": lambda high, low, selector: _permute(8, low, high, selector),

@@ -91,7 +91,7 @@ class Dequantising(Gemm):
             actual = instruction_for(base, problem.selection, target) if suits_k and suits_n else None
             # With other instructions, lanes share a row in other ways.
             if actual and actual.opcode in (Opcode.MMA_SYNC, Opcode.WGMMA, Opcode.MFMA):
-                for config in pipelines(work, base.but(intrinsic=actual.name), actual, target, tma=False):
+                for config in pipelines(work, base.but(intrinsic=actual.name), actual, target, tma=None):
                     suits_stages = config.stages == 2 or target.arch.platform.has_cp_async  # words go to registers
                     if suits_stages and config._keeps_weights_in_registers(reading):
                         yield config.but(kpack=1)

@@ -4,6 +4,7 @@ tiles.py, distribution.py   the configs that are worth ranking
 estimate.py                 their resources and cost
 multipliers.py              the main loop
 one_dot.py                  two weights in one dot
+tma.py                      where TMA applies
 """
 
 from collections.abc import Iterator
@@ -11,24 +12,23 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
-from ...analysis.addressing import as_matrix, is_too_small_for_tma, large_offsets
 from ...analysis.problem import Cost, Problem
 from ...analysis.work import FEW_ROWS, Operand, Work
-from ...codegen.config import Config, Context, Scheduler
+from ...codegen.config import Config, Context, Loads, Scheduler
 from ...codegen.kernel_ir.nodes import Expr
 from ...codegen.lowering.frame import Frame
 from ...codegen.lowering.k_loop import KRange
 from ...codegen.lowering.schedulers import count_programs, emit_tiles
 from ...encodings.tiling import MIN_SIDE
 from ...errors import Cause, Refusal
-from ...ir import DType, Region, Section
-from ...ir.region import plain
-from ...ir.sizes import cdiv, is_static, next_power_of_two
+from ...ir import DType, Section
+from ...ir.sizes import cdiv, next_power_of_two
 from ...targets import Opcode, Target, emitted
 from .estimate import GemmEstimate
 from .multipliers import Multiplier, dot_for
 from .one_dot import both_weights, one_dot_work, over_both, split_sums, suits_one_dot
 from .tiles import CROWDED, MAX_SIDE, budgets_for, holds_whole_tiles, instruction_for, lane_sums, tiled
+from .tma import tma_loads, tma_refusal
 
 _MOST_STAGES = 8
 _MOST_ELEMENTS = 2**18  # of both operands' tiles; Triton may never finish with more
@@ -48,7 +48,7 @@ class Gemm(Config):
     @classmethod
     def configs(cls, problem: Problem) -> Iterator[Config]:
         for one_dot in (True, False) if suits_one_dot(problem) and not is_matrix_vector(problem.work) else (False,):
-            tma = problem.aligned and not tma_refusal(problem.region, problem.target, one_dot=one_dot)
+            tma = tma_loads(problem.region, problem.target, one_dot=one_dot) if problem.aligned else None
             work = one_dot_work(problem) if one_dot else problem.work
             yield from tiled(partial(cls, one_dot=one_dot), work, problem, tma=tma)
 
@@ -76,7 +76,9 @@ class Gemm(Config):
         return one_dot_work(problem) if self.one_dot else problem.work
 
     def refinements(self, target: Target) -> Iterator[Config]:
-        if self.persistent and target.arch.tensor_memory_columns:
+        # Triton 3.6 can't partition the search for a group, and misses a wait beside an operand that comes through
+        # pointers (its pull request 9111).
+        if self.persistent and self.loads is Loads.TMA and target.arch.tensor_memory_columns:
             yield self.but(warp_specialize=True)
         if target.arch.has_pdl:
             yield self.but(dependent_launch=True)
@@ -97,7 +99,7 @@ class Gemm(Config):
         intrinsic = instruction_for(self, selection, problem.target)
         if k < max(cdiv(32, selection.lhs.bytes), MIN_SIDE) or (intrinsic is None and min(m, n) < MIN_SIDE):
             return False
-        if self.uses_tma and (intrinsic is None or tma_refusal(problem.region, problem.target)):
+        if self.uses_tma and (intrinsic is None or self.loads is not tma_loads(problem.region, problem.target)):
             return False
         return self == Gemm(
             self.tile, self.warps, self.stages, intrinsic.name if intrinsic else None, selection.accumulator,
@@ -142,15 +144,23 @@ class Gemm(Config):
 
     @property
     def subtiles(self) -> int:
-        """Under TMA, halves leave shared memory for a stage. On AMD, quarters leave registers for a GELU."""
+        """Under TMA, halves leave shared memory for a stage.
+
+        Quarters leave registers: beside TMA for the pointers that a persistent loop carries, and on AMD for a GELU.
+        """
         m, n, _ = self.tile
+        if self.loads is Loads.MIXED and not self.swap and n >= 256 and m >= 128:
+            return 4
         if self.uses_tma:
             return 2 if not self.swap and n >= 128 and m * n >= 128 * 128 else 1
         return 4 if self.mfma_size and self.split_k == 1 and not self.swap and m * n >= 256 * 256 else 1
 
     @classmethod
     def decisions(cls, problem: Problem) -> dict[str, str]:
-        refusal = problem.target.arch.has_tma and tma_refusal(problem.region, problem.target)
+        region = problem.region
+        target = problem.target
+        as_one_dot = suits_one_dot(problem) and tma_loads(region, target, one_dot=True)
+        refusal = target.arch.has_tma and not as_one_dot and tma_refusal(region, target)
         return {"loads": f"through pointers, not TMA: {refusal}"} if refusal else {}
 
     def why(self, problem: Problem, cost: Cost, rivals: int) -> str:
@@ -172,27 +182,3 @@ def is_matrix_vector(work: Work) -> bool:
 def streamed_operand(work: Work) -> Operand:
     """Returns the matrix of a matrix-vector product."""
     return work.loops[0].rhs[0] if work.m == 1 else work.loops[0].lhs
-
-
-def tma_refusal(region: Region, target: Target, *, one_dot: bool = False) -> Refusal | None:
-    """Returns why TMA can't load the region's operands, or None if it can."""
-    if not target.arch.has_tma:
-        return Refusal(Cause.TARGET, f"{target.name} has no TMA")
-    if region.groups:
-        return Refusal(Cause.STRUCTURE, "the groups' sizes are only known on the device")
-    if region.carried:
-        return Refusal(Cause.STRUCTURE, "a top-k's programs sweep their own tiles")
-    if region.types.scaling:
-        return Refusal(Cause.TYPES, "the operands have scales along K")
-    for section in region.sections:
-        both = both_weights(section) if one_dot else None
-        weights = [both.rhs] if both else [product.rhs for product in section.products]
-        for operand, axes in *((product.lhs, "mk") for product in section.products), *((rhs, "kn") for rhs in weights):
-            if not (memory := plain(operand)) or memory.tiles:
-                return Refusal(Cause.STRUCTURE, "an operand is computed or packed")
-            if not as_matrix(memory, operand[0].dtype, axes):
-                return Refusal(Cause.LAYOUT, "an operand's rows are not contiguous and 16-byte aligned")
-            if is_too_small_for_tma(memory, operand[0].dtype, target):
-                reason = "an operand is small and has gaps, for which the driver makes a faulty descriptor"
-                return Refusal(Cause.TARGET, reason)
-    return Refusal(Cause.SIZES, "offsets need 64 bits") if any(map(is_static, large_offsets(region, target))) else None

@@ -13,6 +13,7 @@ from ...targets import Intrinsic, Opcode
 from ..timing import ProgramWork, matrix_rate, predict_grid
 
 _BASE_REGISTERS = 24
+_GATHER_REGISTERS = 32  # for the indices that a persistent loop carries through its stages, counted in compiled kernels
 # Registers for each MX element that a lane widens, counted in compiled kernels. A fragment's nibble takes twice this.
 _WIDENED_TILE, _WIDENED_MMA_FRAGMENT, _WIDENED_MFMA_FRAGMENT = 0.7, 0.25, 0.15
 _WIDENING = 4  # instructions that scale an MX element and make it a bf16, at the least
@@ -92,7 +93,7 @@ class GemmEstimate(Estimate):
         if self.widens_mx:
             total += sum(elements for _, elements in self.tiles(part.loops[0])) / Scaling.MX.block_size
         if self.config.uses_tma:
-            total += m * n // config.subtiles * part.traffic
+            total += m * n // config.subtiles * (part.traffic if config.split_k == 1 else DType.F32.bytes)
         return int(total) + self.target.arch.platform.barrier_bytes
 
     def is_stored_again(self, operand: Operand) -> bool:
@@ -107,9 +108,12 @@ class GemmEstimate(Estimate):
         accumulators = part.accumulators * tile * max(config.accumulator.bytes / 4, 0.5)
         in_loop = max(map(self.loop_registers, part.loops)) + tile * self.sums_rounds_apart
         in_loop += self.row_sum_registers
-        if self.intrinsic is None or self.intrinsic.opcode is not Opcode.TCGEN05:  # whose sums are in tensor memory
+        is_tcgen05 = self.intrinsic is not None and self.intrinsic.opcode is Opcode.TCGEN05
+        if not is_tcgen05 or self.work.scaling is Scaling.BLOCK:  # otherwise the sums are in tensor memory
             in_loop += accumulators
         in_epilogue = tile * _epilogue_registers(part) / config.subtiles if config.split_k == 1 else 0
+        if config.persistent and (rows := part.loops[0].lhs).gathered:  # the next tile's are loading meanwhile
+            in_epilogue += _GATHER_REGISTERS + self._loading(rows, config.tile[0] * config.tile[2])
         return max(in_loop, accumulators + in_epilogue)
 
     @property
@@ -150,7 +154,8 @@ class GemmEstimate(Estimate):
         arch = self.target.arch
         lane_elements = elements / self.lanes
         lane_bytes = lane_elements * operand.bytes
-        total = 0 if self.config.uses_tma else lane_bytes / operand.load_bytes * arch.platform.address_registers
+        is_described = self.config.uses_tma and not operand.gathered
+        total = 0 if is_described else lane_bytes / operand.load_bytes * arch.platform.address_registers
         in_flight = lane_bytes / min(operand.load_bytes, 4)
         if not arch.platform.has_cp_async:
             total += in_flight * max(self.config.stages - 1, 1)
@@ -205,6 +210,8 @@ class GemmEstimate(Estimate):
             program.stored += share * rows * columns * part.traffic
             if config.split_k == 1:
                 program.arithmetic += share * m * n * part.arithmetic
+            if config.persistent and self.work.groups > 1 and part.accumulators > 1:
+                program.stalls += 2 * share  # with two dots the loop isn't flattened: its rows' indices, then operands
             for loop in part.loops:
                 steps = share * cdiv(loop.k, k * config.split_k)
                 program.steps += steps

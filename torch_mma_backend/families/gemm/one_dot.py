@@ -11,10 +11,9 @@ from functools import lru_cache
 
 from ...analysis.problem import Problem
 from ...analysis.work import SectionWork, Work, operand_of
-from ...codegen.kernel_ir import ops
-from ...codegen.kernel_ir.nodes import Expr, Type
+from ...codegen.kernel_ir.nodes import Expr
 from ...codegen.lowering.emitter import Emitter
-from ...codegen.lowering.frame import Frame, make_span, split_columns
+from ...codegen.lowering.frame import Frame, split_columns, split_interleaved
 from ...ir import Access, Program, Section, SubAxis, Term, TwoTensors
 from ...ir.pairs import whole_of
 from ...ir.program import map_memory
@@ -93,15 +92,11 @@ def over_both(frame: Frame, both: BothWeights) -> Frame:
     """Returns the frame with twice the columns, which cover both weights."""
     out, span = frame.out, frame.spans["n"]
     if both.interleaved:
-        doubled = make_span(out, "n", 2 * span.first, 2 * span.size, 2 * span.end, whole=not span.mask)
-        return frame.with_span("n", doubled)
+        return frame.interleaved()
     places = out.arange(2 * span.size)
     return frame.with_span("n", replace(span.at(out, places % span.size), half=out.let("half", places // span.size)))
 
 
 def split_sums(out: Emitter, sums: Expr, both: BothWeights) -> Sequence[Expr]:
     """Splits the tile's sums into an accumulator for each weight."""
-    if not both.interleaved:
-        return split_columns(out, sums)
-    half = Type(sums.dtype, (sums.shape[0], sums.shape[1] // 2))
-    return out.unpack(ops.call("tl.split", ops.reshape(sums, (*half.shape, 2))), even=half, odd=half)
+    return split_interleaved(out, sums) if both.interleaved else split_columns(out, sums)

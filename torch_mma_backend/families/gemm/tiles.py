@@ -50,7 +50,7 @@ def budgets_for(work: Work, selection: Selection, target: Target) -> Budgets:
     return next(budgets for limit, budgets in _BUDGETS if intensity <= limit * ridge)
 
 
-def tiled(make: Callable[..., SomeConfig], work: Work, problem: Problem, *, tma: bool) -> Iterator[SomeConfig]:
+def tiled(make: Callable[..., SomeConfig], work: Work, problem: Problem, *, tma: Loads | None) -> Iterator[SomeConfig]:
     """Yields every tile for every intrinsic that Triton would really emit for it, with its pipelines."""
     selection = problem.selection
     target = problem.target
@@ -183,9 +183,9 @@ def lane_sums(config: Config, target: Target) -> float:
 
 
 def pipelines(
-    work: Work, base: SomeConfig, intrinsic: Intrinsic | None, target: Target, *, tma: bool
+    work: Work, base: SomeConfig, intrinsic: Intrinsic | None, target: Target, *, tma: Loads | None
 ) -> Iterator[SomeConfig]:
-    """Yields the tile with each number of stages that suits it. A kernel with TMA loads is offered as persistent."""
+    """Yields the tile with each number of stages that suits it. With `tma`, it is also offered as persistent."""
     m, n, k = base.tile
     arch = target.arch
     steps = cdiv(work.k, k)
@@ -207,8 +207,8 @@ def pipelines(
     for stages in depths:
         if stages <= max(steps, 2) and (stages == depths[0] or (stages - 1) * stage <= arch.shared_bytes):
             yield base.but(stages=stages)
-            if persistent:
-                yield base.but(stages=stages, scheduler=Scheduler.PERSISTENT, loads=Loads.TMA)
+            if tma and persistent:
+                yield base.but(stages=stages, scheduler=Scheduler.PERSISTENT, loads=tma)
 
 
 def _kpack(work: Work, base: Config, intrinsic: Intrinsic | None, target: Target) -> int:
@@ -227,7 +227,10 @@ def _kpack(work: Work, base: Config, intrinsic: Intrinsic | None, target: Target
 
 def _suits_tma(work: Work, base: Config, intrinsic: Intrinsic | None, target: Target) -> bool:
     """TMA suits a large product, or one whose 8-bit operand only a descriptor can transpose."""
-    if min(base.tile[:2]) >= 64 and work.m >= 128 and work.flops >= _TMA_FLOPS:
+    m, n, _ = base.tile
+    # At prefill an expert may have few rows, and then a persistent loop keeps its short stream of weights flowing.
+    rows = 32 if work.groups > 1 and work.side("m") == 32 else 64
+    if m >= rows and n >= 64 and work.m >= 128 and work.flops >= _TMA_FLOPS:
         return True
     bytewise = loads_bytewise(work, base, intrinsic, target)
     return bytewise > 0 and loads_bytewise(work, base.but(loads=Loads.TMA), intrinsic, target) < bytewise

@@ -10,7 +10,7 @@ from typing import Any
 from ...analysis.accumulator import accumulator_cast
 from ...analysis.narrow_dimension import narrow_dimension
 from ...analysis.problem import Cost, Resources
-from ...codegen.config import Config, Loads
+from ...codegen.config import Config
 from ...codegen.steps import KernelStep, Launch, LibraryCall, StepRole
 from ...compat.compiler import MachineCode
 from ...ir import Memory, Region, Size, guesses
@@ -86,7 +86,7 @@ def _notes(schedule: Schedule, variant: Variant, emitted: str | None, planned: s
     if emitted != planned:
         yield f"Triton emitted {emitted or 'no matrix instruction'}, not {planned} as planned"
     if schedule.needs_alignment:
-        loads = "TMA" if schedule.config.loads is Loads.TMA else "its wide loads"
+        loads = "TMA" if schedule.config.uses_tma else "its wide loads"
         yield f"a call whose tensors are unfit for {loads} gets {variant.unaligned}"
     if len(schedule.configs) > 1:
         yield f"the figures are those of its first kernel, of: {schedule}"

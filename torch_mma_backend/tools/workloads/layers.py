@@ -123,6 +123,18 @@ def experts_unsorted(draw: Draw, m: int, n: int, k: int) -> Program:
     return Program(function, tensors)
 
 
+def experts_interleaved(draw: Draw, m: int, n: int, k: int) -> Program:
+    """As in gpt-oss, the weights are contiguous along N, gates and ups alternate, and each row picks a bias."""
+
+    def function(x: Tensor, rows: Tensor, weights: Tensor, ends: Tensor, biases: Tensor, chosen: Tensor) -> Tensor:
+        y = torch.ops.aten._grouped_mm(x[rows], weights, ends) + biases[chosen]
+        return swiglu(y[:, ::2], y[:, 1::2] + 1)
+
+    weights = draw.normal(EXPERTS, k, n, scale=k**-0.5)
+    tensors = draw.normal(m, k), draw.integers(0, m - 1, m), weights, group_ends(draw, m)
+    return Program(function, (*tensors, draw.normal(EXPERTS, n), draw.integers(0, EXPERTS - 1, m)))
+
+
 def group_ends(draw: Draw, m: int) -> Tensor:
     """Returns the row at which each expert's group ends. The groups are ragged, and one is empty."""
     shares = 0.03, 0.2, 0.2, 0.21, 0.5, 0.77, 0.9, 1
