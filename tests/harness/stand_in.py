@@ -71,7 +71,7 @@ class StandInDriver:
         pass
 
 
-def _do_nothing(*args):
+def _do_nothing(*args, **options):
     pass
 
 

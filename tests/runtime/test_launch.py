@@ -140,5 +140,5 @@ def test_the_first_call_autotunes_and_a_capture_puts_that_off(monkeypatch):
         assert (clock.call_count, len(driver.launches)) == (0, 1)
         run(*args)
         run(*args)
-    assert clock.call_count == 4 * clocks._ROUNDS
-    assert [args[2].data_ptr() in launch.args for launch in driver.launches] == [True, *[False] * 3, True, True]
+    assert clock.call_count == 5 * clocks._ROUNDS
+    assert [args[2].data_ptr() in launch.args for launch in driver.launches] == [True, *[False] * 4, True, True]

@@ -64,8 +64,9 @@ def test_a_short_kernels_best_three_and_the_vendor_are_chained_through_more_weig
     with gpu(target) as (run, device):
         run(*args)
         run(*args)
-    assert schedules == [VENDOR, variant.schedule, *variant.alternatives[:2]]
-    assert len(device.graphs) == 4
+    refined = [changed(variant.schedule, dependent_launch=True)] * spec.target.arch.has_pdl
+    assert schedules == [VENDOR, variant.schedule, *variant.alternatives[:2], *refined]
+    assert len(device.graphs) == len(schedules)
     for graph in device.graphs:
         activations, weights = ({launch.args[i] for launch in graph.launches} for i in (0, 1))
         assert len(weights) == len(graph.launches)
@@ -77,7 +78,8 @@ def test_a_short_kernels_best_three_and_the_vendor_are_chained_through_more_weig
     held = {graph.random_state for graph in device.graphs}
     assert (device.generator.state in held) == (not compat_cuda._CAPTURE_HOLDS_THE_GENERATOR)
     assert stored().keys() == {Method.IN_GRAPH, Method.HOST}
-    assert stored()[Method.IN_GRAPH] == pytest.approx(dict(zip(schedules, [4.0, 3.5, 3.5, 3.0], strict=True)))
+    times = [4.0, 3.5, 3.5, 3.0] + [3.5] * len(refined)
+    assert stored()[Method.IN_GRAPH] == pytest.approx(dict(zip(schedules, times, strict=True)))
     assert choices[spec, variant].schedule == schedules[3]
     assert "chained in a graph" in choices[spec, variant].notes[-1]
     last = device.launches[-1]
@@ -94,7 +96,7 @@ def test_otherwise_all_are_timed_alone(why, monkeypatch):
             device.can_capture = False
         run(*tensors(*SHAPE))
     assert stored().keys() == ({Method.ALONE} if why == "it is long" else {Method.ALONE, Method.HOST})
-    assert stored()[Method.ALONE] == pytest.approx(dict(zip(schedules, [6.0, 7.0, 7.0, 7.0], strict=True)))
+    assert stored()[Method.ALONE] == pytest.approx(dict(zip(schedules, [6.0, 7.0, 7.0, 7.0, 7.0], strict=True)))
     assert choices[spec, variant].schedule == VENDOR
 
 
@@ -120,7 +122,7 @@ def test_the_hosts_time_counts_unless_the_launch_is_captured(ours, vendors, cuda
             with mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True):
                 run(*args)
             assert device.launches[-1].name.endswith("x".join(map(str, schedules[3].config.tile)))
-    assert stored()[Method.HOST] == pytest.approx(dict(zip(schedules, [vendors, ours, ours, ours], strict=True)))
+    assert stored()[Method.HOST] == pytest.approx(dict(zip(schedules, [vendors, *[ours] * 4], strict=True)))
 
 
 @pytest.mark.parametrize("cuda_graphs", [False, True])
@@ -137,7 +139,7 @@ def test_what_is_short(shape, short):
 
 
 def test_times_taken_in_different_ways_are_never_compared():
-    spec, variant, (_, first, second, third) = setting()
+    spec, variant, (_, first, second, third, _) = setting()
     key = tuning.key_of(spec, variant)
     tuning.store().put(replace(key, method=Method.ALONE), {VENDOR: 0.2, first: 0.1})
     tuning.store().put(replace(key, method=Method.IN_GRAPH), {VENDOR: 9.0, first: 8.0, second: 7.0, third: 8.0})
@@ -166,7 +168,8 @@ def test_every_regions_candidates_are_built_side_by_side_unless_the_file_has_the
         run_other = loader.load(codec.dumps(other))
         run(*tensors(*SHAPE))
         built = [call.args[2] for call in building.call_args_list if call.args[0] == other]
-        assert sorted(map(str, built)) == sorted(map(str, [VENDOR, *variant.alternatives[:2]]))
+        refined = changed(variant.schedule, dependent_launch=True)
+        assert sorted(map(str, built)) == sorted(map(str, [VENDOR, *variant.alternatives[:2], refined]))
         run_other(*tensors(16, 512, 256))
         assert autotune.build_soon(other, variant) == []
 
