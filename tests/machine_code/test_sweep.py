@@ -12,7 +12,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 from tests.emulators.cases import IN_CI
 from tests.programs.shipped import PROGRAMS, timed_candidates
-from torch_mma_backend.runtime.hazards import PTX_AT_RISK
+from torch_mma_backend.runtime.hazards import is_at_risk
 from torch_mma_backend.runtime.kernels import TooLarge
 from torch_mma_backend.tools.workloads.program import NotOnTarget
 
@@ -24,30 +24,29 @@ class OutOfDanger(Exception):
 
 
 # What a stage's output must hold for a hazard to be possible. LLVM and ptxas, which come later, take most of the time.
-_OPERAND_IN_REGISTERS = r"warp_group_dot .*dot_op"
 _NARROW_INTEGERS = r"xi(8|16)\b|arith\.(div|rem)[su]i .*tensor<"  # LLVM narrows a division, then adds in pairs
 AT_RISK = {
-    CUDABackend: {"ttgir": f"{_OPERAND_IN_REGISTERS}|{_NARROW_INTEGERS}", "ptx": PTX_AT_RISK.pattern},
-    HIPBackend: {"ttgir": "setprio"},
+    CUDABackend: {"ttgir": re.compile(f"warp_group_dot|{_NARROW_INTEGERS}").search, "ptx": is_at_risk},
+    HIPBackend: {"ttgir": re.compile("setprio").search},
 }
 
 
 @pytest.fixture
 def only_while_at_risk(monkeypatch):
-    def watched(stage, pattern):
+    def watched(stage, is_possible):
         def run(*args):
             output = stage(*args)
-            if not re.search(pattern, str(output)):
+            if not is_possible(str(output)):
                 raise OutOfDanger
             return output
 
         return run
 
-    for backend, patterns in AT_RISK.items():
+    for backend, checks in AT_RISK.items():
 
-        def add_stages(self, stages, *args, original=backend.add_stages, patterns=patterns):
+        def add_stages(self, stages, *args, original=backend.add_stages, checks=checks):
             original(self, stages, *args)
-            stages.update({name: watched(stages[name], pattern) for name, pattern in patterns.items()})
+            stages.update({name: watched(stages[name], is_possible) for name, is_possible in checks.items()})
 
         monkeypatch.setattr(backend, "add_stages", add_stages)
 

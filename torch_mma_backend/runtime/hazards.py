@@ -10,7 +10,7 @@ from ..targets.hazards import PACKED_ADD, PING_PONG_MASK, PING_PONG_READS, WGMMA
 from .assembly import Assembly
 
 # A wgmma whose left operand is in registers (a vector in braces after the accumulator), or packed 16-bit integers.
-PTX_AT_RISK = re.compile(r"wgmma\.mma_async\S*\s*\{[^}]*\},\s*\{|\.[su]16x2")
+_OPERAND_OR_PACKED = re.compile(r"wgmma\.mma_async\S*\s*\{[^}]*\},\s*\{|\.[su]16x2")
 _LEAVES_WGMMA_IN_FLIGHT = re.compile(r"wgmma\.wait_group\S* [1-7]")
 _SINGLE_CONVERSION = re.compile(r"cvt\.rn\.b?f16\.f32")
 _LINE = re.compile(r"^(\.L\w+):|\*/\s+(@\S+ +)?([A-Z][\w.]*)(.*?);", re.MULTILINE)
@@ -47,8 +47,14 @@ def find_hazards(kernel: Kernel, assembly: Assembly, disassemble: Callable[[], s
             yield PING_PONG_MASK, "s_setprio"
 
 
+def is_at_risk(ptx: str) -> bool:
+    """Says whether PTX has the instructions that a known hazard takes. Only then is its SASS read."""
+    converts_beside_wgmma = _LEAVES_WGMMA_IN_FLIGHT.search(ptx) and _SINGLE_CONVERSION.search(ptx)
+    return bool(converts_beside_wgmma or _OPERAND_OR_PACKED.search(ptx))
+
+
 def nvidia_hazards(ptx: str, disassemble: Callable[[], str]) -> Iterator[tuple[Hazard, str]]:
-    if PTX_AT_RISK.search(ptx) or (_LEAVES_WGMMA_IN_FLIGHT.search(ptx) and _SINGLE_CONVERSION.search(ptx)):
+    if is_at_risk(ptx):
         sass = Sass(disassemble())
         yield from ((WGMMA_OPERAND, evidence) for evidence in sass.writes_under_a_wgmma())
         yield from ((WGMMA_ACCUMULATOR, evidence) for evidence in sass.reads_of_unfinished_sums())
