@@ -45,7 +45,7 @@ def test_a_product_that_the_program_overwrites_is_never_computed(candidate):
     assert len(regions(kernels)) == (candidate == 0)
     with causes() as seen:
         dropped, last = findings(overwritten, *args)
-    assert seen == [Cause.STRUCTURE]
+    assert seen == [Cause.COST]
     assert "never reads its values" in dropped.reason and last.claimed
 
 

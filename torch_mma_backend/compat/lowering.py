@@ -60,7 +60,7 @@ def copy_of(x: Any) -> Any:
 
 def stored_copy_of(x: Any) -> Any:
     """Return a copy in a buffer of its own, so that its readers don't go back to `x`."""
-    copy = copy_of(x)
+    copy = lowering.clone(x)
     copy.realize()
     return copy
 

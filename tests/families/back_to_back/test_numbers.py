@@ -41,7 +41,7 @@ def check_chained(fn, *args, target=AMD, **options):
 
 @pytest.mark.seam
 @both_vendors
-@pytest.mark.parametrize("widths", [(63, 64, 64, 4), (96, 300, 96), (300, 20, 150)], ids=["held", "slabs", "swept"])
+@pytest.mark.parametrize("widths", [(63, 64, 64, 4), (96, 300, 96), (300, 20, 150)], ids=["held", "chunks", "swept"])
 def test_an_mlp_is_one_kernel(target, widths):
     region = check_chained(mlp, *mlp_arguments(37, widths, sparse), target=target)
     assert len(region.on_chip) == len(widths) - 2
@@ -111,7 +111,7 @@ def test_an_adapter_for_each_sequence():
     check_chained(lambda x, a, b: x + 2 * (x @ a @ b), sparse(3, 18, 272), sparse(3, 8, 272).mT, sparse(3, 272, 8).mT)
 
 
-def test_gelu_in_slabs():
+def test_gelu_in_chunks():
     check_chained(vision_mlp, *vision_arguments(2, 9, 96, lambda *shape: rand(*shape).half() / 8), exact=False)
 
 

@@ -254,7 +254,7 @@ def short_groups(name, dtype, k):
 def test_short_groups_are_scaled_before_the_dot(name, target, dtype, wgmma):
     if GPU and GPU.name != "sm_90":
         pytest.skip("the cases name Hopper's instructions")
-    k = 608  # ends inside a slab
+    k = 608  # ends inside a group of K
     weight, tensors = short_groups(name, dtype, k)
 
     def fn(x, *tensors):
@@ -262,7 +262,7 @@ def test_short_groups_are_scaled_before_the_dot(name, target, dtype, wgmma):
 
     args = rand(16, k, dtype=dtype), *tensors
     reading = assert_within_eagers_error(fn, args, target, wanted=lambda schedule: schedule.config.uses_wgmma == wgmma)
-    assert reading.words.short_scale and reading.slab == 128
+    assert reading.words.short_scale and reading.k_group == 128
 
 
 @pytest.mark.parametrize(("dtype", "scales"), [(torch.float16, torch.float16), (torch.bfloat16, torch.float32)])
@@ -273,7 +273,7 @@ def test_a_short_scale_that_could_overflow_or_be_rounded_is_not_applied_in_16_bi
     tensors = whole(N, K // 2, dtype=torch.uint8, low=0), rand(16, dtype=dtype), rand(N, K // 32, 1, dtype=scales)
     (found,) = findings(fn, rand(16, K, dtype=dtype), *tensors, target=NVIDIA)
     (reading,) = dequantisations(found.spec.region)
-    assert reading.words and reading.slab == 32 and not reading.prescaled
+    assert reading.words and reading.k_group == 32 and not reading.prescaled
 
 
 @both_vendors

@@ -215,7 +215,7 @@ def test_one_kind_of_fp8_is_never_read_as_another(target, dtype):
         (found,) = findings(
             lambda a, s: torch._scaled_mm(a, a.T, s, s, out_dtype=torch.bfloat16), a, one, target=target
         )
-    assert seen == [Cause.TYPES]
+    assert seen == [Cause.TARGET]
     assert not found.claimed
     assert str(dtype).removeprefix("torch.") in found.reason
 

@@ -106,7 +106,7 @@ CASES = (
     Case("cuda-graphs", epilogue, (16, 1024, 8192), "split-k", options={"triton.cudagraphs": True}, more_rows=(16, 16)),
     Case("training", gated, (2048, 2048, 1024), "wgmma tma", backward=True),
     Case("chain.held", mlp(64, 64), (2**19 + 5, 4, 63), "wgmma chained", _MANY),
-    Case("chain.slabs", mlp(384), (200_704, 96, 96), "wgmma chained", _MANY, _F16),
+    Case("chain.chunks", mlp(384), (200_704, 96, 96), "wgmma chained", _MANY, _F16),
     Case("chain.low-rank", mlp(16), (8192, 4096, 4096), "chained"),
     Case("chain.training", mlp(64), (2**19, 16, 32), "wgmma chained", backward=True),
     Case("adapter-for-each-sequence", layers.adapter_per_sequence, (1024, 4096, 1024), "wgmma"),
