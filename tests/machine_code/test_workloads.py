@@ -6,9 +6,9 @@ import torch
 from tests.harness.built import build, traced
 from tests.programs.scaled import blocks, fp8_of, mx
 from tests.support import slow_or_full
+from torch_mma_backend.analysis.problem import Problem
 from torch_mma_backend.analysis.ranges import sizes_near
 from torch_mma_backend.analysis.work import summarise
-from torch_mma_backend.codegen.lowering.schedulers import count_programs
 from torch_mma_backend.planning.search import plan_region
 from torch_mma_backend.tools.bench.problems import in_format, matmuls
 
@@ -33,7 +33,8 @@ def test_workload(problem, target):
     if all(operand.load_bytes == 16 for loop in work.loops for operand in (loop.lhs, *loop.rhs)) and work.k > 32:
         assert built.assembly.load_bytes == 16, (target, built.schedule)
     if problem.phase == "decode" and problem.weight_bytes >= 30e6:
-        assert count_programs(work, built.schedule) >= 0.95 * built.target.units, (target, built.schedule)
+        estimate = built.schedule.candidate(Problem(region, built.target, sizes_near(region, 1))).estimate
+        assert estimate.programs >= 0.95 * built.target.units, (target, built.schedule)
     large = work.flops > 2**34 and min(work.m, work.n) >= 512 and work.k % 8 == 0 and work.operand_bytes == 2
     if target == "sm_90" and large:
         assert built.schedule.kind == "persistent", built.schedule
@@ -86,9 +87,8 @@ def test_mx(bits, target, rows):
     region = mx_region(bits, target, rows)
     built = build(region, target).assert_sound()
     assert ("scale" in built.schedule.config.intrinsic) == (target in ("gfx950", "sm_100", "sm_120"))
-    if (
-        "scale" not in built.schedule.config.intrinsic and rows == 4096
-    ):  # each candidate that is passed over takes seconds
+    # Each candidate that is passed over takes seconds.
+    if "scale" not in built.schedule.config.intrinsic and rows == 4096:
         assert built.schedule == plan_region(region, built.target).variants[0].schedule
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from tests.programs.regions import BF16, F16, F32, I8, ROWS, product
 from torch_mma_backend.analysis.problem import Problem
+from torch_mma_backend.families.gemm.tiles import instruction_for
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.sizes import Symbol
 from torch_mma_backend.planning.filters import FILTERS
@@ -94,3 +95,11 @@ def test_a_gemv_with_a_short_k_gives_every_lane_work(target):
     (variant,) = plan_region(product(2**28, 1, 8), TARGETS[target]).variants
     rows, _, depth = variant.schedule.config.tile
     assert rows * depth >= 8 * variant.schedule.config.warps * TARGETS[target].arch.warp_size
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=list(TARGETS))
+def test_each_candidate_is_priced_with_the_instruction_that_triton_emits_for_it(target):
+    region = product(4096, 512, 1024)
+    problem = Problem(region, target, plan_region(region, target).variants[0].sizes)
+    for candidate in rank(problem, filtered=False)[0]:
+        assert candidate.estimate.intrinsic == instruction_for(candidate.schedule.config, problem.selection, target)

@@ -56,6 +56,8 @@ class Assembly:
     def load_bytes(self) -> int:
         """The width of the loads that bring most of the main loop's bytes from global memory. TMA counts as 16."""
         loads = _GLOBAL_LOAD.findall(self.main_loop) or _GLOBAL_LOAD.findall(self.text)
+        if any(load.startswith("cp.async.bulk") for load in loads):
+            return 16  # each brings a whole tile, which outweighs any scales beside it
         # PTX repeats the load of a value that a thread holds many times over, and ptxas merges those.
         distinct = {load.partition("[")[2] if load.startswith("ld.") else i: load for i, load in enumerate(loads)}
         counts = Counter(map(_width, distinct.values()))
@@ -63,8 +65,6 @@ class Assembly:
 
 
 def _width(load: str) -> int:
-    if load.startswith("cp.async.bulk"):
-        return 16
     if load.startswith("cp.async"):
         return int(load.split(",")[2], 0)
     if bits := re.search(r"[._][bsufi](\d+)$", load.split()[0]):

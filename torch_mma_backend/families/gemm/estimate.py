@@ -11,6 +11,7 @@ from ...ir import DType, Scaling
 from ...ir.sizes import cdiv
 from ...targets import Intrinsic, Opcode
 from ..timing import ProgramWork, matrix_rate, predict_grid
+from .tiles import instruction_for
 
 _BASE_REGISTERS = 24
 _GATHER_REGISTERS = 32  # for the indices that a persistent loop carries through its stages, counted in compiled kernels
@@ -35,6 +36,8 @@ class GemmEstimate(Estimate):
         self.target = problem.target
         self.sections = (work.rounded_in_registers if config.tf32 and not self.config.uses_tma else work).sections
         self.intrinsic = _intrinsics(problem).get(config.intrinsic)
+        if self.intrinsic and self.intrinsic.opcode is Opcode.TCGEN05:  # one name stands for all of its shapes
+            self.intrinsic = instruction_for(config, problem.selection, self.target)
         self.reads_shared = self.intrinsic is not None and not self.intrinsic.opcode.in_registers
         # For want of an instruction that takes them, both operands are scaled and widened to bf16 in registers.
         self.widens_mx = work.scaling is Scaling.MX and self.intrinsic is not None and not self.intrinsic.scaled
