@@ -69,6 +69,7 @@ def test_a_thousand_sizes_through_one_graph_in_flat_memory():
         assert objects_after(sizes[50:]) - before < 100
 
 
+@pytest.mark.slow
 def test_calls_from_several_threads():
     run = compiled(lambda x, w: (x @ w).relu(), dynamic=True)
     w = whole(512, 24)

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threade
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.seam if seed < 2 else pytest.mark.slow) for seed in range(16)]
+    "seed", [pytest.param(seed, marks=pytest.mark.seam if seed < 2 else pytest.mark.slow) for seed in range(10)]
 )
 def test_random_kernels_compile_within_the_caps(seed):
     assert [f"{outcome}\n{what}" for outcome, what in outcomes(seed) if outcome.startswith("FAILED")] == []

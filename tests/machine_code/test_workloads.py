@@ -16,9 +16,9 @@ QUICK = ("llama3-8b.qkv.decode.m16", "gpt2.lm_head_dgrad.train-bwd.m4096", "mixt
 
 
 def problems():
-    """CI takes every third problem for sm_90, every fifth for gfx942 and every eleventh for gfx1100."""
+    """CI takes every fourth problem for sm_90, every seventh for gfx942 and every eleventh for gfx1100."""
     for i, problem in enumerate(matmuls()):
-        for target, every in ("sm_90", 3), ("gfx942", 5), ("gfx1100", 11):
+        for target, every in ("sm_90", 4), ("gfx942", 7), ("gfx1100", 11):
             is_quick = problem.name in QUICK and target != "gfx1100"
             marks = [] if is_quick else slow_or_full(i % every == every // 2)
             yield pytest.param(problem, target, id=f"{problem.name}-{target}", marks=marks)

@@ -60,6 +60,7 @@ def test_hard_cases(name, reference):
     assert reference.called
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [-1, -2])
 def test_a_top_k_runs_through_many_blocks(dim, reference):
     def best(x, w):

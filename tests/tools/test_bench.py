@@ -49,6 +49,7 @@ def bench(*peers, sweep=False):
     return Bench(TARGET, clock, {}, peers, sweep, DEVICE)
 
 
+@pytest.mark.slow
 def test_a_run_its_file_its_plots_and_its_resumption(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     file = tmp_path / "results.json"

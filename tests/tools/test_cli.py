@@ -67,6 +67,7 @@ def test_a_mistake_is_one_line(words, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_explain_needs_only_a_config(capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")  # where a layer's name must still stay on one line
     transformers = pytest.importorskip("transformers")

@@ -131,6 +131,7 @@ def test_no_threshold_hides_a_better_score_in_a_late_tile(largest, target):
     assert "threshold" in kernels[0].source
 
 
+@pytest.mark.slow
 def test_top_k_with_batches_dynamic_sizes_and_gradients():
     def fn(q, docs):
         return (q @ docs.mT).topk(4)

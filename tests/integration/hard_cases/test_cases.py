@@ -18,16 +18,17 @@ PACKED = {
 
 
 def runs():
-    """The quick set takes each case on one vendor; CI takes half on the other too, and full tiling."""
+    """CI takes each case on one vendor, half on the other too, and data tiling. The quick set is a third of that."""
     for i, name in enumerate(CASES):
         first, second = (AMD, NVIDIA) if i % 2 else (NVIDIA, AMD)
-        yield pytest.param(name, first, "auto", marks=[pytest.mark.seam] * (name in SEAM))
+        marks = [pytest.mark.seam] if name in SEAM else [pytest.mark.slow] * (i % 3 > 0 or name == "dynamic_n")
+        yield pytest.param(name, first, "auto", marks=marks)
         if second != first:
             yield pytest.param(name, second, "auto", marks=slow_or_full(i % 4 < 2))
         for target in dict.fromkeys((first, second)):
-            yield pytest.param(name, target, "full", marks=slow_or_full(name in PACKED and target == first))
+            yield pytest.param(name, target, "full", marks=slow_or_full(name in PACKED - SEAM and target == first))
         if name in PACKED:
-            yield pytest.param(name, second, "weights")
+            yield pytest.param(name, second, "weights", marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("name", "target", "data_tiling"), list(runs()))
@@ -53,7 +54,7 @@ def candidate_runs():
     """CI takes every sixth case, on one vendor."""
     for i, name in enumerate(name for name, case in CASES.items() if case.kernel):
         for j, target in enumerate(dict.fromkeys((AMD, NVIDIA))):
-            yield pytest.param(name, target, marks=pytest.mark.slow if i % 12 == 6 * j else pytest.mark.full)
+            yield pytest.param(name, target, marks=pytest.mark.slow if i % 12 == 6 * j + 1 else pytest.mark.full)
 
 
 @pytest.mark.parametrize(("name", "target"), list(candidate_runs()))

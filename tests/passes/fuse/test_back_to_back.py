@@ -96,6 +96,7 @@ def test_an_intermediate_that_is_used_elsewhere_is_stored_too():
     assert (len(spec.region.outputs), len(spec.region.passed_on), spec.region.on_chip) == (2, 1, set())
 
 
+@pytest.mark.slow
 def test_a_long_stack_becomes_several_chains():
     assert list(map(len, widths_of(mlp, *mlp_arguments(ROWS, [32] * 16)))) == [12, 3]
 

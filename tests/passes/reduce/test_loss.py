@@ -111,6 +111,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @interpreted_only
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_loss_and_its_gradients(name):
