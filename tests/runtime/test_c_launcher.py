@@ -17,7 +17,6 @@ pytestmark = [
 ]
 
 
-@pytest.mark.slow
 def test_the_driver_gets_what_we_mean_by_the_shortcut_and_by_tritons_own_way(tmp_path):
     command = [sys.executable, "-m", "tests.harness.libcuda", tmp_path]
     child = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600)
