@@ -10,7 +10,8 @@ from tests.programs.reductions import memory_budget
 from tests.support import AMD, DEVICE, NVIDIA, compiled, launches
 from torch_mma_backend.analysis.work import only_reduces
 
-pytestmark = [pytest.mark.numeric, pytest.mark.pretrained, pytest.mark.compilers(loops="optimised")]
+# Eager's own gradient takes minutes on a CPU that has no bf16 arithmetic.
+pytestmark = [pytest.mark.numeric, pytest.mark.pretrained, pytest.mark.full, pytest.mark.compilers(loops="optimised")]
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEQUENCES, LENGTH = 11, 128  # enough tokens for bands to halve the peak
 # It repeats itself, so the model is unsure of some tokens and certain of others.
@@ -53,10 +54,7 @@ def rollouts():
     return args, gradients(policy_loss, *args), (torch.stack(of_hidden), of_head)
 
 
-@pytest.mark.parametrize(
-    ("target", "in_bands"),
-    [(NVIDIA, False), *(pytest.param(*case, marks=pytest.mark.full) for case in [(NVIDIA, True), (AMD, True)])],
-)
+@pytest.mark.parametrize(("target", "in_bands"), [(NVIDIA, False), (NVIDIA, True), (AMD, True)])
 def test_the_gradient_is_as_close_to_float64_as_eagers(target, in_bands, rollouts):
     args, eager, exact = rollouts
     with launches() as kernels, memory_budget(0.5 if in_bands else 1.0):
