@@ -27,6 +27,7 @@ _ONE_IN = 20  # of the quick numeric tests also runs with autotuning in CI
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "sampled: CI runs about half of its slow cases, and the rest are full")
     config.addinivalue_line("markers", "no_twin(reason): a numeric test that gets no twin with autotuning on")
     config.addinivalue_line(
         "markers", "compilers(machine_code, loops): what is compiled; see tests/harness/compilers.py"
@@ -51,6 +52,10 @@ def pytest_collection_modifyitems(items):
             is_slow_anyway = len(list(item.iter_markers("slow"))) > 1 or item.get_closest_marker("pretrained")
             if is_slow_anyway or zlib.crc32(item.nodeid.encode()) % _ONE_IN:
                 item.add_marker(pytest.mark.full)
+    in_ci = (item for item in items if item.get_closest_marker("slow") and not item.get_closest_marker("full"))
+    for item in [item for item in in_ci if item.get_closest_marker("sampled")]:
+        if zlib.crc32(item.nodeid.encode()) % 2:
+            item.add_marker(pytest.mark.full)
 
 
 def pytest_collection_finish():

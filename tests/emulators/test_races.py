@@ -43,6 +43,7 @@ def delayed_scaling(last, x, w):
     return scaled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fn", "columns"), [(descend, 256), (swap, 256), (delayed_scaling, 2)])
 def test_an_update_in_place(fn, columns):
     assert find_races(fn, normal((70, columns), (70, 48), (48, 256)), TARGETS) == []

@@ -38,6 +38,7 @@ def assert_agree(got, samples, dtype):
         torch.testing.assert_close(ours, eager, rtol=0, atol=8 * scale, equal_nan=True)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "target", "dtype"),
     [

@@ -27,6 +27,7 @@ print("hits", counters["inductor"]["fxgraph_cache_hit"])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.no_twin("a check would fill the 2 GB between the rows")
 @both_vendors
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -52,6 +52,7 @@ def cases(kinds, targets, quick):
     ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("kind", "target", "rows"),
     cases(["w_int8", "w_int4", "int8"], ["sm_80", "sm_90", "gfx942", "gfx1201"], {("w_int4", "sm_90", 16)})

@@ -11,6 +11,7 @@ from torch_mma_backend.testing import assert_accurate
 SLOW = pytest.mark.slow
 
 
+@pytest.mark.sampled
 @pytest.mark.skipif(bool(GPU), reason="it stands in for a GPU")
 @pytest.mark.parametrize(
     ("tokens", "target", "changes", "most"),

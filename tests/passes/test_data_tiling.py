@@ -113,6 +113,7 @@ def test_one_layout_serves_every_row_count():
     assert layouts[0]["encodings"] == layouts[1]["encodings"] != {}
 
 
+@pytest.mark.slow
 @both_vendors
 def test_an_operand_with_odd_rows_is_aligned_where_it_is_reused(target):
     def gradients(grad, weight, x):

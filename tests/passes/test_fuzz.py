@@ -4,6 +4,7 @@ from tests.passes import fuzz
 from tests.support import slow_or_full
 
 
+@pytest.mark.sampled
 @pytest.mark.numeric
 @pytest.mark.parametrize(
     "batch", [3, 5, *(pytest.param(i, marks=slow_or_full(i != 16)) for i in (10, 11, 12, 14, 16, 18, 19))]

@@ -37,6 +37,7 @@ def test_only_proven_ranges_decide_the_narrow_dimension(bounds, narrow, ranges):
     assert len(entry["kernels"]) == ranges
 
 
+@pytest.mark.slow
 @both_vendors
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_rows_bits_do_not_depend_on_the_row_count(target, dynamic):

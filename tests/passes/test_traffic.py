@@ -68,6 +68,7 @@ def test_random_programs(seed):
     assert not found.is_worse or found.excuse, found
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.parametrize("problem", select(["other-models"], ["*"]), ids=lambda problem: problem.name)
 def test_other_models(problem):

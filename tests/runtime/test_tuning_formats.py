@@ -120,6 +120,7 @@ def test_a_file_of_format_2_opens_whole_and_a_write_keeps_every_record():
     assert tuning.read(tuning.default_path()) == old | new
 
 
+@pytest.mark.slow
 @pytest.mark.compilers(machine_code=False)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_each_winner_serves_from_either_format_and_after_a_rewrite(name, tmp_path, monkeypatch):

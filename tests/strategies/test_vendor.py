@@ -87,6 +87,7 @@ def int8():
     return lambda a, b: torch._int_mm(a, b.T) * 0.5, *whole(2, 24, 32, dtype=torch.int8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "tiling"),
     [

@@ -9,6 +9,7 @@ from torch_mma_backend.compat import triton_release
 slow = pytest.mark.slow
 
 
+@pytest.mark.sampled
 @pytest.mark.seam
 @pytest.mark.parametrize(
     ("name", "target", "dtype", "most"),

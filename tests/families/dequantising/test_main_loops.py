@@ -104,6 +104,7 @@ def assert_within_eagers_error(fn, args, target, **how):
     return dequantisations(kernel.context.region)[0].on(kernel.context.target)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "target", "dtype", "group", "rows"),
     [

@@ -91,6 +91,7 @@ def run(layer, x, target, **options):
     return region
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "target", "dtype", "rows"),
     [
@@ -114,6 +115,7 @@ def test_a_scale_that_is_the_same_along_k_leaves_the_loop():
     assert [op.kind for op in region.products[0].rhs] == ["load", "cast"]
 
 
+@pytest.mark.slow
 @both_vendors
 @pytest.mark.parametrize("name", ["int8, channel", "int4, group, zero"])
 def test_frozen_codes_are_packed_and_never_widened(name, target):

@@ -34,6 +34,7 @@ def cases():
             yield pytest.param(target, name, marks=pytest.mark.seam if name == "GELU" else marks)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("target", "name"), list(cases()))
 def test_the_planned_kernel(target, name):
     """The planned one, since at run time another would step in and hide a spill."""

@@ -48,6 +48,7 @@ def test_tensor_and_row_scales(target, rows, rowwise, out, fast):
         assert ("max_num_imprecise_acc" in kernel.source) != fast
 
 
+@pytest.mark.slow
 @needs_fp8
 @both_vendors
 @pytest.mark.parametrize(("rows", "heights"), [(7, (1, 128)), (140, (1, 1)), (256, (128, 1))])

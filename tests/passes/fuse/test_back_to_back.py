@@ -21,6 +21,7 @@ ROWS = 2**20
 vendors = pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 
 
+@pytest.mark.slow
 @vendors
 @pytest.mark.parametrize(("places", "width"), [(3136, 96), (3136, 128)])
 def test_an_early_vision_stage_never_writes_its_hidden_layer(target, places, width):

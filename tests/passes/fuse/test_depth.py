@@ -57,6 +57,7 @@ def test_a_chain_within_the_limit_is_fused(place):
     assert not fused.notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["prologue", "epilogue"])
 def test_a_long_chain_of_views_is_followed(place):
     fused = formed(place, 1, lambda y: chain(y.relu(), 1100, lambda y: y.permute(1, 0)).relu())

@@ -68,6 +68,7 @@ def test_a_norms_weight_compiles_for_gfx950_with_eight_warps():
     assert build(found.spec.region, "gfx950", schedule).assert_sound().assembly.load_bytes == 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("candidate", [0, 1, "vendor"])
 def test_the_same_region_serves_every_number_of_rows(candidate):
     assert not fused(normed("layer"), example(2), example(45), dynamic=True, candidate=candidate).left

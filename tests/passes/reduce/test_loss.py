@@ -181,6 +181,7 @@ def test_f16_autocast_with_loss_scaling():
     check_step(fn, batch(), scale=2.0**20, context=lambda: torch.autocast(DEVICE, F16))
 
 
+@pytest.mark.slow
 @interpreted_only
 @pytest.mark.parametrize("vocabulary", ["static", pytest.param("dynamic", marks=pytest.mark.full)])
 def test_dynamic_token_counts(vocabulary):
