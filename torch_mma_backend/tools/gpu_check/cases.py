@@ -73,7 +73,7 @@ CASES = (
     Case("fp8.decode", fp8(by_row=True), (16, 4096, 4096), "wgmma swap"),
     Case("fp8.block-scales", quantised.fp8_in_blocks, (2048, 2048, 7168), "wgmma tma"),
     Case("mxfp8", mx(8), (2048, 2048, 2048), "wgmma tma"),
-    Case("mxfp4", mx(4), (2048, 2048, 2048), "wgmma tma", _OURS),
+    Case("mxfp4", mx(4), (2048, 2048, 2048), "wgmma", _OURS),
     Case("nvfp4", mx(4, 16), (2048, 2048, 2048), "wgmma"),
     *(Case(f"checkpoint.{name}", checkpoint(name), (16, 4096, 4096)) for name in FORMATS),
     *(Case(f"checkpoint.{name}-f16", checkpoint(name), (5, 14336, 4096), "wgmma swap", _OURS, _F16)
