@@ -90,17 +90,20 @@ def whole_of(first: Memory, second: Memory, n: int) -> tuple[Memory, int] | None
 def interleaved_gathers(program: Program, n: Size) -> list[tuple[int, int, Memory]]:
     """Finds the loads of a gathered row's even and odd columns, as of an expert's bias for interleaved gates.
 
-    Each entry has the even load, the odd one, and the memory of one load that brings both.
+    Each entry has the even load, the odd one, and the memory of one load that brings both. No load is in two entries,
+    though `row[1::2]` is both the odd half of `row` and the even half of `row[1:]`.
     """
     axes = axes_of(program)
     gathers = [(i, op, op.memory) for i, op in enumerate(program) if op.kind == "load" and op.memory and op.args]
+    paired_up: set[int] = set()
     found = []
     for (even, first, ours), (odd, second, theirs) in itertools.permutations(gathers, 2):
-        if first.args != second.args or ours.gather != theirs.gather:
+        if first.args != second.args or ours.gather != theirs.gather or paired_up & {even, odd}:
             continue
         if any("n" in axes[value] for value in needed(program, first.args)):
             continue
         whole, gap = whole_of(replace(ours, gather=None), replace(theirs, gather=None), n) or (None, 0)
         if whole and gap == 1 and whole.access.stride("n") == 1:
             found.append((even, odd, replace(whole, gather=ours.gather)))
+            paired_up |= {even, odd}
     return found

@@ -126,6 +126,19 @@ def test_experts_match_the_reference_whatever_their_groups(fn):
         indices[1] = before
 
 
+@interpreted
+def test_a_gathered_row_may_be_read_at_three_neighbouring_offsets():
+    """The middle load could pair with either of the others."""
+
+    def fn(x, w, table, rows):
+        return x @ w + table[:, 0:128:2][rows] * table[:, 1:129:2][rows] + table[:, 2:130:2][rows]
+
+    matrices = (whole(*shape, dtype=BF16) for shape in [(40, 32), (32, 64), (GROUPS, 130)])
+    region, tensors = call_of(fn, *matrices, torch.randint(GROUPS, (40,)))
+    assert sum(bool(memory.gather) for memory in region.memories()) == 3
+    assert_as_the_reference(region, PERSISTENT, tensors)
+
+
 def large_experts(fn):
     """Just large enough for TMA. A third of the rows come after the last group."""
     rows, n, k = 1100, 1024, 1024
@@ -276,6 +289,13 @@ def test_groups_of_k_get_no_tma():
     gradients = meta(4096, 1024), meta(4096, 2048), meta(8, dtype=torch.int32)
     region = traced(lambda x, grad, ends: torch._grouped_mm(x.T, grad, ends), *gradients)
     assert tma_refusal(region, HOPPER).cause is Cause.STRUCTURE
+
+
+def test_groups_of_column_major_rows_get_no_tma():
+    """A TMA load must start on a 16-byte boundary, and a group starts at any row."""
+    tensors = meta(2048, 4096), meta(8, 1024, 2048), meta(8, dtype=torch.int32)
+    region = traced(lambda x, weights, ends: torch._grouped_mm(x.T, weights.mT, ends), *tensors)
+    assert tma_refusal(region, HOPPER).cause is Cause.LAYOUT
 
 
 @IN_CI

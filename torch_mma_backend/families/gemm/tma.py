@@ -43,8 +43,10 @@ def _operand_refusal(operand: Program, axes: str, region: Region, target: Target
     dtype = operand[0].dtype
     if not (memory := plain(operand)) or memory.tiles:
         return Refusal(Cause.STRUCTURE, "an operand is computed or packed")
-    if not as_matrix(as_stored(memory, region.types), dtype, axes):
+    if not (matrix := as_matrix(as_stored(memory, region.types), dtype, axes)):
         return Refusal(Cause.LAYOUT, "an operand's rows are not contiguous and 16-byte aligned")
+    if region.groups and matrix.axes[-1] == "m":
+        return Refusal(Cause.LAYOUT, "the left operand is column-major, so a group may start off a 16-byte boundary")
     if is_too_small_for_tma(memory, dtype, target):
         return Refusal(Cause.TARGET, "an operand is small and has gaps, for which the driver makes a faulty descriptor")
     return None
