@@ -118,6 +118,16 @@ def test_it_gives_eagers_numbers(name):
 
 
 @pytest.mark.numeric
+@pytest.mark.compilers(machine_code=False, loops="aten")
+def test_a_residual_that_the_program_adds_in_f32_is_not_added_in_f64():
+    def fn(x, w, h):
+        return ((x @ w).float() + h.float()).double()
+
+    x, w, h = (whole(8, 8, dtype=torch.float64) for _ in range(3))
+    assert_same(compiled(fn, NVIDIA, candidate="vendor")(x, w, h / 3), fn(x, w, h / 3), exact=True)
+
+
+@pytest.mark.numeric
 @pytest.mark.no_twin("it autotunes itself")
 @pytest.mark.compilers(machine_code=False, loops="aten")
 @pytest.mark.parametrize("dim", [1, 0])
