@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support import DEVICE, NVIDIA, launches
+from tests.support import DEVICE, NVIDIA, check, launches
 from torch_mma_backend.errors import MmaError
 from torch_mma_backend.runtime.autotune import time_candidates
 from torch_mma_backend.targets import lookup
@@ -27,6 +27,8 @@ from torch_mma_backend.tools.bench.problems import (
 )
 from torch_mma_backend.tools.cli import main
 from torch_mma_backend.tools.workloads.decoders import Decoder
+from torch_mma_backend.tools.workloads.layers import expert_layer
+from torch_mma_backend.tools.workloads.program import Draw
 
 pytestmark = pytest.mark.numeric
 TARGET = replace(lookup(NVIDIA), l2_bytes=8192)
@@ -197,3 +199,14 @@ def test_the_small_suite_has_weights_under_15m_elements_at_up_to_256_rows():
 def test_the_small_suite_compiles_without_a_gpu(capsys):
     assert main(["bench", "--target", "gfx942", "--suite", "small", "--filter", "0.5b.gate_up.small.m32"]) == 0
     assert "v_mfma" in capsys.readouterr().out
+
+
+@pytest.mark.numeric
+@pytest.mark.compilers(machine_code=False)
+def test_the_layer_of_experts_is_two_kernels_that_give_each_token_its_experts():
+    program = expert_layer(Draw(DEVICE), 5, 32, 16, 8, 2)
+    x, chosen, shares, gate_up, down = (tensor.double() for tensor in program.tensors)
+    gate, up = torch.einsum("tk,tank->tan", x, gate_up[chosen]).chunk(2, -1)
+    want = torch.einsum("tak,tank,ta->tn", torch.nn.functional.silu(gate) * up, down[chosen], shares)
+    torch.testing.assert_close(program.reference(), [want])
+    assert len(check(program.function, *program.tensors, target=NVIDIA)) == 2

@@ -45,7 +45,7 @@ def emit_tile(out: Emitter, section: Section, place: TilePlace, epilogue: Epilog
         sums = section.accumulator_values.items()
         accumulators = {index: ops.zeros(frame.shape, section.epilogue[value].dtype) for index, value in sums}
     else:
-        accumulators = config.main_loop(section, _within_group(frame, place), place.k_range, when)
+        accumulators = config.main_loop(section, _clamped_to_group(frame, place), place.k_range, when)
     if when and any("g" in memory.access.axes for _, memory in loads(section.epilogue)):
         expert = out.let("expert", ops.where(when, place.scalars["g"], 0))
         frame = replace(frame, scalars={**place.scalars, "g": expert})
@@ -80,7 +80,7 @@ def _indexed(frame: Frame, section: Section, place: TilePlace, columns: int) -> 
     return replace(frame, spans={"m": m, "n": n})
 
 
-def _within_group(frame: Frame, place: TilePlace) -> Frame:
+def _clamped_to_group(frame: Frame, place: TilePlace) -> Frame:
     """In a persistent kernel, rows past a group's end repeat its last row in the K loop, which then needs no mask.
 
     Triton would carry a mask, and any indices that the epilogue shares, through every stage of the flattened loop.

@@ -157,6 +157,15 @@ def loss_step(name: str, model: Decoder, tokens: int) -> Problem:
     return Problem(name, "train", reductions.cross_entropy, sizes, 6 * tokens * weights, 2 * weights, 4 * weights)
 
 
+def expert_layer(name: str, tokens: int, width: int, hidden: int, count: int, active: int) -> Problem:
+    """Makes the problem of a layer of experts, whose bytes are those of the experts that its tokens reach."""
+    weights = 3 * width * hidden
+    reached = 2 * weights * min(tokens * active, count)
+    phase = "decode" if tokens <= 16 else "prefill"
+    sizes = tokens, width, hidden, count, active
+    return Problem(name, phase, layers.expert_layer, sizes, 2 * tokens * active * weights, reached, reached)
+
+
 def models() -> list[Problem]:
     return [
         decoder("llama3-8b.model.decode.b1", LLAMA_8B, 1, 1, 512),
@@ -166,6 +175,7 @@ def models() -> list[Problem]:
         loss_step("llama3.2-1b.loss.train.t4096", LLAMA_1B, 4096),
         decoder("smollm2-135m.model.decode.b1", SMOLLM2, 1, 1, 512),
         decoder("smollm2-135m.model.prefill.t512", SMOLLM2, 1, 512, 512),
+        *(expert_layer(f"qwen3-30b-a3b.experts.t{tokens}", tokens, 2048, 768, 128, 8) for tokens in (1, 16, 4096)),
     ]
 
 

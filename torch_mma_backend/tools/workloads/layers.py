@@ -135,6 +135,21 @@ def experts_interleaved(draw: Draw, m: int, n: int, k: int) -> Program:
     return Program(function, (*tensors, draw.normal(EXPERTS, n), draw.integers(0, EXPERTS - 1, m)))
 
 
+def expert_layer(draw: Draw, tokens: int, width: int, hidden: int, count: int, active: int) -> Program:
+    """A whole layer of `count` experts after its router, which has given each token `active` of them, evenly."""
+
+    def function(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        experts, order = chosen.flatten().sort()
+        ends = torch.searchsorted(experts, torch.arange(count, device=x.device), right=True, out_int32=True)
+        gated = swiglu(*torch.ops.aten._grouped_mm(x[order // active], gate_up.mT, ends).chunk(2, -1))
+        y = torch.ops.aten._grouped_mm(gated, down.mT, ends) * shares.flatten()[order, None]
+        return y[order.argsort()].view(tokens, active, width).sum(1)
+
+    chosen = draw.permutation(count)[torch.arange(tokens * active, device=draw.device) % count].view(tokens, active)
+    weights = draw.weight(count, 2 * hidden, width), draw.weight(count, width, hidden)
+    return Program(function, (draw.normal(tokens, width), chosen, draw.scales(tokens, active), *weights))
+
+
 def group_ends(draw: Draw, m: int) -> Tensor:
     """Returns the row at which each expert's group ends. The groups are ragged, and one is empty."""
     shares = 0.03, 0.2, 0.2, 0.21, 0.5, 0.77, 0.9, 1
