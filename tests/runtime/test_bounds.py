@@ -7,12 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.programs.regions import types_of
 from tests.support import GPU, NVIDIA
 from torch_mma_backend.ir.dtype import DType
 from torch_mma_backend.ir.operators import OPERATORS, Takes
 from torch_mma_backend.ir.program import Op
 from torch_mma_backend.runtime import loader, reference
-from torch_mma_backend.runtime.bounds import Bounded, distance, of_operation
+from torch_mma_backend.runtime.bounds import Bounded, distance, of_operation, of_product, product_sums
 from torch_mma_backend.runtime.oracle import Oracle
 from torch_mma_backend.runtime.scratch import Scratch, Values
 from torch_mma_backend.targets import lookup
@@ -82,3 +83,14 @@ def test_the_size_of_the_blocks_changes_nothing(case):
         assert all(oracle.shares)
         for name in whole.outputs:
             assert (distance(whole.flat(name), in_blocks.flat(name)) <= oracle.errors.get(name, 0)).all()
+
+
+@pytest.mark.parametrize(("alpha", "is_exact"), [(0.2, False), (0.5, True), (3.0, True)])
+def test_a_library_may_apply_alpha_to_each_term_of_an_exact_sum(alpha, is_exact):
+    terms = torch.tensor([[3.0, 6.0, -9.0]])
+    sums = product_sums(Bounded(terms), Bounded(torch.ones(3, 1)))
+    total = of_product(sums, types_of(DType.F32), sums[0])
+    scaled = of_operation(Op("mul", DType.F32), [total, Bounded(torch.tensor(alpha))], total.value * alpha)
+    assert total.error is None
+    assert (scaled.error is None) == is_exact
+    assert (terms * alpha).sum().abs() <= scaled.margin < 1e-5

@@ -8,7 +8,7 @@ to 3 with an error of 0.002, so the comparison may go either way. With a `y` of 
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ class Bounded:
 
     value: Tensor
     error: Tensor | None = None
+    terms: Tensor | None = None  # of a sum over K: the root of its terms' squares
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Bounded":
         """Moves or picks the same elements of the value and of the error."""
@@ -95,11 +96,19 @@ def _rounding(op: Op, args: Sequence[Bounded], result: Tensor) -> Tensor:
     """Returns an operator's own error. Additions have none, since IEEE 754 fixes their results."""
     if op.kind == "mul" and op.dtype.is_float:  # which a library may fuse with the addition after it
         exact = args[0].value.double() * args[1].value.double()
-        return ulps(result, 1) if op.dtype is DType.F64 else 2 * distance(exact, result).float()
+        own = ulps(result, 1) if op.dtype is DType.F64 else 2 * distance(exact, result).float()
+        return own + _of_alpha(args[0], args[1].value)
     if op.kind in OPERATORS and op.dtype.is_float and OPERATORS[op.kind].cost > 1:
         absolute = 8 * torch.finfo(result.dtype).eps if op.kind in _NEAR_A_ROOT else _FLUSHED
         return ulps(result, _APPROXIMATION) + absolute
     return torch.zeros((), device=result.device)
+
+
+def _of_alpha(total: Bounded, factor: Tensor) -> Tensor | float:
+    """Returns the error of a GEMM's `alpha`, which a library may apply to parts of the sum, rounding each."""
+    if total.terms is None or factor.numel() != 1 or not factor.frac() or factor.frexp().mantissa.abs() == 0.5:
+        return 0.0
+    return ulps(total.terms.to(factor.dtype) * factor, _DEVIATIONS)
 
 
 def _inherited(op: Op, args: Sequence[Bounded], result: Tensor) -> Tensor:
@@ -185,11 +194,11 @@ def of_product(sums: Tensor, types: Types, result: Tensor) -> Bounded:
     """Bounds a sum over K. One of few and small whole numbers is exact, in any order and on any hardware."""
     value, squared_terms, fractions, worst, squares = sums
     error = torch.minimum(worst, _DEVIATIONS * squares.sqrt())
+    length = squared_terms.sqrt()
     if types.lhs.is_float:
-        length = squared_terms.sqrt()
         is_exact = (fractions == 0) & (worst == 0) & (value.abs() + 4 * length <= _LARGEST_EXACT)
         error = error + torch.where(is_exact, 0, _precision(types) * (length + value.abs()))
-    return bounded(result, error)
+    return replace(bounded(result, error), terms=length)
 
 
 def _precision(types: Types) -> float:
