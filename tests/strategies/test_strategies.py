@@ -9,12 +9,14 @@ import torch.nn.functional as F
 from tests.harness.built import spec_for, traced
 from tests.programs.back_to_back import at_any_size
 from tests.support import DEVICE, GPU, NVIDIA, meta
+from torch_mma_backend.codegen.config import Scheduler
 from torch_mma_backend.codegen.steps import Allocate, KernelStep, Release
+from torch_mma_backend.families.gemm import Gemm
 from torch_mma_backend.planning.search import planned, schedules, valid_among
 from torch_mma_backend.runtime import tuning
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.reference import run_reference
-from torch_mma_backend.strategies import STRATEGIES
+from torch_mma_backend.strategies import STRATEGIES, TopK
 from torch_mma_backend.strategies.schedule import Search
 
 
@@ -97,3 +99,19 @@ def test_numbers(strategy):
         module_for(spec, spec.plan.variants[0], candidate.schedule).launch(candidate.schedule)(*inputs, *ours)
         run_reference(region, *inputs, *wanted)
         torch.testing.assert_close(ours, wanted)
+
+
+@pytest.mark.numeric
+@pytest.mark.skipif(GPU, reason="the tile is AMD's, and is chosen by hand")
+@pytest.mark.no_twin("the schedule is chosen by hand")
+@pytest.mark.compilers(machine_code=False)
+def test_a_top_k_knows_where_each_subtile_starts():
+    fn, shapes = PROGRAMS["a top-k"]
+    spec = spec_for(traced(fn, *(meta(*shape) for shape in shapes), target="gfx942"), "gfx942", interpreted=True)
+    schedule = TopK(Gemm((256, 256, 32), 8, 2, scheduler=Scheduler.SWEEP, mfma_size=16))
+    assert schedule.config.subtiles == 4
+    x, w = (torch.randint(-2, 3, shape).bfloat16() for shape in shapes)
+    outputs = [torch.zeros(buffer.shape, dtype=buffer.dtype.torch) for buffer in spec.region.outputs]
+    module_for(spec, spec.plan.variants[0], schedule).launch(schedule)(x, w, *outputs)
+    (positions,) = (output for output in outputs if output.dtype is torch.int64)
+    assert torch.equal(positions, F.linear(x, w).argsort(dim=1, descending=True, stable=True)[:, :4])
