@@ -205,7 +205,7 @@ def test_the_small_suite_compiles_without_a_gpu(capsys):
 @pytest.mark.compilers(machine_code=False)
 def test_the_layer_of_experts_is_two_kernels_that_give_each_token_its_experts():
     program = expert_layer(Draw(DEVICE), 5, 32, 16, 8, 2)
-    x, chosen, shares, gate_up, down = (tensor.double() for tensor in program.tensors)
+    x, chosen, shares, gate_up, down = (t.double() if t.is_floating_point() else t for t in program.tensors)
     gate, up = torch.einsum("tk,tank->tan", x, gate_up[chosen]).chunk(2, -1)
     want = torch.einsum("tak,tank,ta->tn", torch.nn.functional.silu(gate) * up, down[chosen], shares)
     torch.testing.assert_close(program.reference(), [want])
