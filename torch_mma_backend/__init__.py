@@ -11,6 +11,8 @@ from .errors import MmaError, OptionError
 
 if TYPE_CHECKING:
     from .hosting import enable, inductor_options
+    from .models.checkpoints import load_quantised
+    from .models.loss import loss_only
     from .runtime.warming import warm_up
     from .targets import intrinsics
     from .tools.report.comparison import compare
@@ -20,12 +22,14 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = ["MmaError", "OptionError", "Report", "compare", "explain", "intrinsics", "plan", "what_ran"]
-__all__ += ["enable", "inductor_options", "warm_up"]
+__all__ += ["enable", "inductor_options", "load_quantised", "loss_only", "warm_up"]
 _HOMES = {
     **dict.fromkeys(["Report", "explain", "what_ran"], "tools.report.report"),
     **dict.fromkeys(["enable", "inductor_options"], "hosting"),
     "compare": "tools.report.comparison",
     "intrinsics": "targets",
+    "load_quantised": "models.checkpoints",
+    "loss_only": "models.loss",
     "plan": "tools.report.plan",
     "warm_up": "runtime.warming",
 }
