@@ -1,6 +1,7 @@
 """The frozen records that every stage shares. Import their classes from here, and functions from their modules."""
 
 # ruff: noqa: F401
+from .attention import Attention
 from .dtype import DType
 from .encoding import Encoding
 from .factoring import Factors

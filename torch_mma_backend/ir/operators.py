@@ -118,6 +118,7 @@ _STRUCTURAL_ROWS = (
     Structural("reduce", "reduction", (1,), 2, "combines runs of its argument along m or n"),
     Structural("top", "reduction", (1,), 8, "its argument's best values, or as int64 their positions"),
     Structural("keys", "reduction", (1,), 8, "the best that one sweep finds, each value and position as one int64"),
+    Structural("softmax", "reduction", (1, 2), 6, "its argument's softmax along n; a second argument is a sink"),
     Structural("cast", "", (1,), 1, "converts its argument"),
     Structural("bitcast", "", (1,), 0, "its argument's bits, as another type of the same width"),
 )

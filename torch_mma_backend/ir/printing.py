@@ -79,6 +79,8 @@ def _program(program: Program, results: Sequence[int], stem: str) -> tuple[list[
 
 
 def _op(op: Op, args: list[str]) -> str:
+    if op.reduction and op.kind == "softmax":
+        return f"{op.reduction.combine}({', sink '.join(args)})"
     if op.reduction and op.reduction.extent is None:
         best = f"{op.reduction.combine} {op.reduction.count} along {op.reduction.axis}"
         return f"{'positions' if op.kind == 'top' and not op.dtype.is_float else op.kind}({args[0]}, {best})"

@@ -103,6 +103,9 @@ class Combine(StrEnum):
     # A top-k, best first, as `torch.topk` gives it. NaN is the largest, and of equal values the first wins.
     LARGEST = "largest"
     SMALLEST = "smallest"
+    # A softmax carries a maximum and a sum. See `attention.py`.
+    SOFTMAX = "softmax"
+    SAFE_SOFTMAX = "safe_softmax"
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,7 @@ class Reduction:
         Reduction(SUM, "k", 4096)            a norm's sum of squares, in a loop before the K loops
         Reduction(SUM, "s", 4)               the partial sums of a K that is split 4 ways
         Reduction(LARGEST, "n", count=10)    a top-10 of the whole axis, with the j-th best at position j
+        Reduction(SOFTMAX, "n")              attention's softmax, over all the keys
 
     Along m or n, an extent is a power of two that a tile holds whole, and every position gets its run's result. With no
     extent, the run is the whole axis: a program then sweeps many tiles, and carries a state from one to the next.

@@ -174,7 +174,8 @@ class Region:
     """All that one call computes. `printing.format_region` shows one, and `verify.verify_region` checks one.
 
     Sections that share their rows are a horizontal fusion, as Q, K and V are. With `intermediates` the region is a
-    chain, or back-to-back GEMM: its sections run in order, and later ones load what earlier ones stored.
+    chain, or back-to-back GEMM: its sections run in order, and later ones load what earlier ones stored. A chain
+    with a softmax between its two products is attention, which `attention.py` describes.
     """
 
     batch: Size
@@ -186,6 +187,7 @@ class Region:
     groups: Groups | None = None
     statistics: tuple[Statistic, ...] = ()
     intermediates: tuple[Buffer, ...] = ()  # those that are not outputs as well never reach memory
+    from_sdpa: bool = False  # it is attention for which the program called `scaled_dot_product_attention`
 
     @property
     def is_chain(self) -> bool:
@@ -193,8 +195,8 @@ class Region:
 
     @property
     def layer_widths(self) -> list[int]:
-        """The columns of each of a chain's layers. Any other region has no layers."""
-        return [section.n for section in self.sections] if self.is_chain else []
+        """The columns of each of a chain's layers. Attention has no layers, and nor has any other region."""
+        return [section.n for section in self.sections] if self.is_chain and not self.softmax else []
 
     @cached_property
     def passed_on(self) -> frozenset[str]:
@@ -218,6 +220,11 @@ class Region:
     @property
     def k(self) -> Size:
         return self.products[0].k
+
+    @property
+    def keys(self) -> Size:
+        """How many keys attention has. Any other region has none."""
+        return self.sections[0].n if self.softmax else 0
 
     @property
     def flops(self) -> Size:
@@ -273,8 +280,14 @@ class Region:
 
     @cached_property
     def carried(self) -> Reduction | None:
-        """The reduction that spans tiles, if any. Its region has a single section, and stores only its results."""
-        return next((op.reduction for op in self.ops() if op.reduction and op.reduction.extent is None), None)
+        """The reduction that spans tiles and is stored, if any. Its region has a single section, and no other store."""
+        stored = (op.reduction for op in self.ops() if op.kind != "softmax")
+        return next((reduction for reduction in stored if reduction and reduction.extent is None), None)
+
+    @cached_property
+    def softmax(self) -> Op | None:
+        """The softmax between its two products, if the region is attention."""
+        return next((op for op in self.ops() if op.kind == "softmax"), None)
 
     def tile_multiple(self, axis: str) -> int:
         """Returns what a tile's side must be a multiple of, to hold whole packed tiles and whole runs of reductions."""

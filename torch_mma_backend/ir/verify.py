@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 
+from .attention import attention_problems
 from .chains import forwarding_problems
 from .dtype import DType
 from .operators import OPERATORS, STRUCTURAL
-from .program import Memory, Op, Program, axes_of
+from .program import Combine, Memory, Op, Program, Reduction, axes_of
 from .region import Region, Section
 from .sizes import is_static
 
 _FIELDS = ("memory", "literal", "size", "index", "reduction")
+_SOFTMAXES = (Reduction(Combine.SOFTMAX, "n"), Reduction(Combine.SAFE_SOFTMAX, "n"))
 
 
 class MalformedIR(AssertionError):
@@ -32,6 +34,8 @@ def _problems(region: Region) -> Iterator[str]:
         yield from _section(section, region)
     if region.is_chain:
         yield from forwarding_problems(region.sections, [statistic.program for statistic in region.statistics])
+    if region.softmax:
+        yield from attention_problems(region)
 
 
 def _section(section: Section, region: Region) -> Iterator[str]:
@@ -84,6 +88,9 @@ def _op(op: Op, types: list[DType], region: Region) -> Iterator[str]:
         yield from _memory(op.memory, op.dtype, types, region)
     elif op.kind == "bitcast" and types[0].bits != op.dtype.bits:
         yield f"{types[0]} has not the width of {op.dtype}"
+    elif op.kind == "softmax":
+        if {op.dtype, *types} != {DType.F32} or op.reduction not in _SOFTMAXES:
+            yield "it must take and give f32, over all of n"
     elif op.reduction and op.kind == "reduce":
         run = op.reduction
         if not is_static(run.extent) or run.extent.bit_count() != 1 or run.axis not in "mn" or types != [op.dtype]:

@@ -38,6 +38,8 @@ class BackToBack(Config):
     def refusal(cls, problem: Problem) -> Refusal | None:
         if not problem.region.is_chain:
             return Refusal(Cause.STRUCTURE, "no product takes another's result")
+        if problem.region.softmax:
+            return Refusal(Cause.STRUCTURE, "a softmax lies between its products")
         return None if problem.aligned else Refusal(Cause.LAYOUT, "its registers are estimated for wide loads")
 
     @classmethod
