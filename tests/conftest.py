@@ -26,6 +26,10 @@ _SET_BY_TORCHAO = "coordinate_descent_tuning", "coordinate_descent_check_all_dir
 _ONE_IN = 20  # of the quick numeric tests also runs with autotuning in CI
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-in", type=int, default=1, metavar="N", help="run one test in N, always the same ones")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "sampled: CI runs about half of its slow cases, and the rest are full")
     config.addinivalue_line("markers", "no_twin(reason): a numeric test that gets no twin with autotuning on")
@@ -45,16 +49,21 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("is_autotuned", [pytest.param(False, id=pytest.HIDDEN_PARAM), twin], indirect=True)
 
 
+def _is_drawn(item, one_in):
+    return zlib.crc32(item.nodeid.encode()) % one_in == 0
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if _is_drawn(item, config.getoption("--one-in"))]
     for item in items:
         if getattr(item, "callspec", None) and item.callspec.params.get("is_autotuned"):
             is_slow_anyway = len(list(item.iter_markers("slow"))) > 1 or item.get_closest_marker("pretrained")
-            if is_slow_anyway or zlib.crc32(item.nodeid.encode()) % _ONE_IN:
+            if is_slow_anyway or not _is_drawn(item, _ONE_IN):
                 item.add_marker(pytest.mark.full)
     in_ci = (item for item in items if item.get_closest_marker("slow") and not item.get_closest_marker("full"))
     for item in [item for item in in_ci if item.get_closest_marker("sampled")]:
-        if zlib.crc32(item.nodeid.encode()) % 2:
+        if not _is_drawn(item, 2):
             item.add_marker(pytest.mark.full)
 
 
