@@ -55,7 +55,9 @@ def _is_drawn(item, one_in):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if _is_drawn(item, config.getoption("--one-in"))]
+    one_in = config.getoption("--one-in")
+    config.hook.pytest_deselected(items=[item for item in items if not _is_drawn(item, one_in)])
+    items[:] = [item for item in items if _is_drawn(item, one_in)]
     for item in items:
         if getattr(item, "callspec", None) and item.callspec.params.get("is_autotuned"):
             is_slow_anyway = len(list(item.iter_markers("slow"))) > 1 or item.get_closest_marker("pretrained")
