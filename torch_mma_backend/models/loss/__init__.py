@@ -32,7 +32,8 @@ def loss_only(model: Model) -> Model:
     if hasattr(type(inner), "_mma_labels_position"):
         return model
     # A new class, and not a new attribute, so that copies and DataParallel's replicas each use their own weights.
-    inner.__class__ = _loss_only_class(type(inner))
+    original: type = type(inner)
+    inner.__class__ = _loss_only_class(original)
     if patched := vars(inner).get("forward"):  # accelerate's hooks and its autocast hide the class's method
         inner.forward = update_wrapper(partial(_call_patched, inner, patched), patched)
     return model
@@ -49,7 +50,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 @cache
-def _loss_only_class(original: type[nn.Module]) -> type[nn.Module]:
+def _loss_only_class(original: Any) -> type[nn.Module]:
     """Returns a subclass that passes for the original, since Transformers knows a model by its name and signature."""
     signature = inspect.signature(original.forward)
     parameters = list(signature.parameters.values())[1:]
@@ -75,7 +76,7 @@ def _loss_only_class(original: type[nn.Module]) -> type[nn.Module]:
     return type(original.__name__, (original,), members)
 
 
-def _empty_model(original: type[nn.Module]) -> nn.Module:
+def _empty_model(original: type) -> nn.Module:
     """Returns the object that `pickle` and `deepcopy` fill. They can't find its class by name."""
     return object.__new__(_loss_only_class(original))
 
