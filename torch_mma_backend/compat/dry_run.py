@@ -7,10 +7,10 @@ Only its kernels are stand-ins.
 import ast
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from types import ModuleType, SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from unittest import mock
 
 import torch
@@ -41,6 +41,7 @@ PATCHES = {
 _ALLOCATIONS = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided", "empty_permuted"}
 _NO_KERNEL = _ALLOCATIONS | {"_unsafe_view", "_reinterpret_tensor", "set_", "resize_", "wait_tensor"}
 _SCATTERS = {"index_put_", "_index_put_impl_", "scatter_", "scatter_add_", "scatter_reduce_", "index_add_"}
+_GATHERS = {"index", "_unsafe_index", "index_select", "gather", "embedding"}
 
 
 class Observer(Protocol):
@@ -216,24 +217,54 @@ def _depends_on_values(func: Any) -> bool:
     return func is not torch.ops.aten.index.Tensor and bool(tags.intersection(getattr(func, "tags", ())))
 
 
-def _call_bytes(name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
+class Operand(NamedTuple):
+    """The elements of a tensor that a library's call is given."""
+
+    start: Hashable  # its storage and its offset there
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+
+def library_bytes(name: str, read: Sequence[Operand], written: Sequence[Operand]) -> int:
+    """Count what a call of a library reads and writes, whether Inductor makes it or one of our regions does."""
     if name in _SCATTERS:  # they write as many elements as their last tensor has, however large their first is
-        _, *read = _on_device(args)
-        return _distinct_bytes(read) + _distinct_bytes(read[-1:])
-    read = _on_device([args[1:] if name == "copy_" else args, [value for key, value in kwargs.items() if key != "out"]])
-    return _distinct_bytes(read) + _distinct_bytes(_on_device(result))
+        read, written = read[1:], read[1:][-1:]
+    elif name in _GATHERS and read and written:
+        read = [min(read[0], written[0], key=lambda operand: math.prod(operand.shape))._replace(start=None), *read[1:]]
+    elif "grouped_mm" in name and [len(operand.shape) for operand in read[:2]] == [2, 3]:
+        rows, weights = read[:2]
+        read = [rows, *(_reached(operand, weights.shape[0], rows.shape[0]) for operand in read[1:])]
+    return _distinct_bytes(read) + _distinct_bytes(written)
+
+
+def _reached(operand: Operand, experts: int, rows: int) -> Operand:
+    """Return the part of the experts' weights or scales that is read. Each row reaches one expert."""
+    if len(operand.shape) < 2 or operand.shape[0] != experts:
+        return operand
+    return operand._replace(shape=(min(experts, rows), *operand.shape[1:]))
+
+
+def _distinct_bytes(operands: Iterable[Operand]) -> int:
+    """Count the operands' bytes. A broadcast counts once, and so does one that is passed twice, as in `x @ x.T`."""
+    sizes = {}
+    for start, shape, strides, itemsize in operands:
+        dims = sorted((stride, size) for stride, size in zip(strides, shape, strict=True) if stride and size != 1)
+        sizes[start, *dims] = math.prod(size for _, size in dims) * itemsize if all(shape) else 0
+    return sum(sizes.values())
+
+
+def _call_bytes(name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
+    read = [args[1:] if name == "copy_" else args, [value for key, value in kwargs.items() if key != "out"]]
+    return library_bytes(name, _operands(read), _operands(result))
+
+
+def _operands(tree: Any) -> list[Operand]:
+    return [
+        Operand((id(tensor.untyped_storage()), tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.itemsize)
+        for tensor in _on_device(tree)
+    ]
 
 
 def _on_device(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_meta]
-
-
-def _distinct_bytes(tensors: Iterable[Tensor]) -> int:
-    """Count the tensors' bytes. A broadcast counts once, and so does a tensor that is passed twice, as in `x @ x.T`."""
-    sizes = {}
-    for tensor in tensors:
-        layout = zip(tensor.stride(), tensor.shape, strict=True)
-        dims = sorted((step, size) for step, size in layout if step and size != 1)
-        elements = math.prod(size for _, size in dims) if tensor.numel() else 0
-        sizes[id(tensor.untyped_storage()), tensor.storage_offset(), *dims] = elements * tensor.itemsize
-    return sum(sizes.values())

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import eval_frame, register_backend, reset_code_caches
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
@@ -51,32 +50,13 @@ def uncached() -> Iterator[None]:
         yield
 
 
-def backward_at_once() -> AbstractContextManager[Any]:
-    """Have a backward graph compiled with its forward, and not when it is first called."""
-    return autograd_config.patch(force_non_lazy_backward_lowering=True)
+def backward_at_once(is_wanted: bool) -> AbstractContextManager[Any]:
+    """Have a backward graph compiled with its forward if that is wanted, and not when it is first called."""
+    return autograd_config.patch(force_non_lazy_backward_lowering=is_wanted)
 
 
 def ends_in_break(gm: GraphModule) -> bool:
     return bool(getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", False))
-
-
-def as_on_a_device(gm: GraphModule) -> dict[str, Any]:
-    """Make a graph of meta tensors compile as it would on a GPU. Returns the patches that Inductor needs for that."""
-    for node in gm.graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention):
-        node.target = _fused_attention
-    gm.recompile()
-    return {"joint_graph_constant_folding": False}  # it would drop whatever computes a meta result
-
-
-def _fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0, *args: Any, **kwargs: Any
-) -> Tensor:
-    """Call one operator for attention, as every real device does. The meta device takes it apart into matmuls."""
-    if query.dim() != 4 or query.shape[-1] != value.shape[-1]:
-        return torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, *args, **kwargs
-        )
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=attn_mask)[0]
 
 
 def copied(gm: GraphModule) -> GraphModule:

@@ -1,32 +1,25 @@
 """A stand-in for a GPU, so that Inductor writes its CUDA wrapper on a machine that has none, or has another."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._guards import TracingContext, tracing
 from torch._inductor import config, utils
-from torch._inductor.fx_passes import pad_mm
+from torch._inductor.fx_passes import joint_graph, pad_mm
 from torch._inductor.runtime.hints import DeviceProperties
-from torch.amp.autocast_mode import _enter_autocast
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
-from torch.fx import GraphModule, Node, traceback
+from torch.fx import traceback
+from torch.fx.experimental import proxy_tensor
 from torch.fx.node import map_aggregate
-from torch.nn import Parameter
+from torch.overrides import TorchFunctionMode
 from torch.utils import _triton
-from torch.utils._device import _device_constructors
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 from triton.backends.compiler import GPUTarget
 from triton.runtime.driver import driver
-
-from ..errors import MmaError
-from .dynamo import copied
 
 Edge = tuple[Any, int]  # a node, and which of its forward operator's results
 aten = torch.ops.aten
@@ -35,15 +28,19 @@ GPU, META = torch.device("cuda", 0), torch.device("meta")
 _HALF = (torch.float16, torch.bfloat16)
 _FLASH_HEAD = 256  # the widest head that flash attention takes
 _BIAS_ALIGNMENT = 8
+_BUS_BITS = 4096  # any width will do: with two transfers in a clock of so many kHz, it gives the bandwidth
 
 
-def device_properties(name: str, capability: int, units: int, l2_bytes: int, shared_bytes: int) -> SimpleNamespace:
+def device_properties(
+    name: str, capability: int, units: int, l2_bytes: int, shared_bytes: int, bandwidth: float = 3.35e12
+) -> SimpleNamespace:
     """Return what `torch.cuda.get_device_properties` would answer. A capability of 90 is sm_90."""
     return SimpleNamespace(
         name=name, gcnArchName=name, major=capability // 10, minor=capability % 10, multi_processor_count=units,
         L2_cache_size=l2_bytes, total_memory=80 << 30, regs_per_multiprocessor=65536, warp_size=32,
         max_threads_per_multi_processor=2048, max_threads_per_block=1024, shared_memory_per_block=49152,
         shared_memory_per_block_optin=shared_bytes, shared_memory_per_multiprocessor=shared_bytes + 1024,
+        memory_bus_width=_BUS_BITS, memory_clock_rate=int(bandwidth * 8 / _BUS_BITS / 2e3), is_integrated=0,
     )  # fmt: skip
 
 
@@ -69,22 +66,63 @@ def stand_in_gpu(properties: Any) -> Iterator[None]:
     }
     if not torch.cuda.is_available():
         answers |= {"torch.cuda.current_device": 0, "torch.cuda.device_count": 1, "torch.cuda._lazy_init": None}
+        answers["torch._C._accelerator_getDefaultGenerator"] = _Generator()
     target = GPUTarget("cuda", 10 * properties.major + properties.minor, 32)
     with ExitStack() as stack:
         stack.enter_context(_forgetting_the_device())
         if not torch.cuda.is_available():
             stack.enter_context(_autograd_without_a_driver())
+            stack.enter_context(_folding_on_the_host())
+            stack.enter_context(mock.patch.object(torch.cuda, "default_generators", (_Generator(),)))
+            # Tracing would compute with a constant of one element, such as `torch.tensor([-1])`, on the device.
+            stack.enter_context(mock.patch.object(proxy_tensor, "CONSTANT_NUMEL_LIMIT", -1))
         for name, answer in answers.items():
             stack.enter_context(mock.patch(name, _always(answer), create=True))
         stack.enter_context(mock.patch.object(driver, "_active", SimpleNamespace(get_current_target=_always(target))))
         stack.enter_context(mock.patch.object(pad_mm, "_should_pad", _would_pad))
-        # Constant folding computes on the device.
-        stack.enter_context(config.patch(joint_graph_constant_folding=False, compile_threads=1))
+        stack.enter_context(config.patch(compile_threads=1))
         yield
 
 
 def _always(answer: object) -> Callable[..., object]:
     return lambda *args, **kwargs: answer
+
+
+def on_device(arguments: Any, source: str, device: torch.device) -> Any:
+    """Return a call's arguments, with `device` in place of each device of the type `source`."""
+
+    def moved(value: Any) -> Any:
+        return device if isinstance(value, torch.device) and value.type == source else value
+
+    return map_aggregate(arguments, moved)
+
+
+class _Generator(torch.Generator):
+    """Stands for the GPU's random state, which a graph takes as an input if it recomputes a dropout."""
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return GPU
+
+    def clone_state(self) -> torch.Generator:
+        return _Generator()
+
+
+class _OnTheHost(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = on_device((args, kwargs or {}), "cuda", torch.device("cpu"))
+        return func(*args, **kwargs)
+
+
+def _folding_on_the_host() -> AbstractContextManager[Any]:
+    """Inductor finds the tensors that hold one value throughout, such as a factor of 1, by computing an element."""
+    fold = joint_graph.constant_fold_uniform_value
+
+    def fold_on_the_host(gm: Any) -> None:
+        with _OnTheHost():
+            fold(gm)
+
+    return mock.patch.object(joint_graph, "constant_fold_uniform_value", fold_on_the_host)
 
 
 @contextmanager
@@ -209,119 +247,7 @@ def _call(node: Any, given: list[Tensor | None]) -> Sequence[Tensor | None]:
     return [None if following is None else next(needed) for following, _ in node.next_functions]
 
 
-class Traced:
-    """A graph from Dynamo, kept so that it can be moved to fake tensors on a GPU. It holds no real tensors."""
-
-    def __init__(self, gm: GraphModule, inputs: Sequence[Any], devices: Sequence[torch.device]) -> None:
-        # The type of device that stands for the GPU. Beside meta tensors, CPU tensors stay the host's.
-        self._source = next((device.type for device in devices if device.type != "cpu"), "cpu")
-        self._gm = copied(gm)
-        self._context = TracingContext.get()
-        self._grad = torch.is_grad_enabled()
-        kind = "cuda" if self._source == "meta" else self._source
-        self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        self._inputs = []
-        for node, real in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=True):
-            moves = isinstance(real, Tensor) and real.device.type == self._source and not _is_python_scalar(node)
-            static = getattr(real, "_dynamo_static_input_type", None)
-            example = node.meta["example_value"] if moves else real
-            self._inputs.append(_Input(example, moves, isinstance(real, Parameter), static))
-
-    def on_meta(self, args: Sequence[Any]) -> list[Any]:
-        """Return a call's arguments, with meta tensors for those that stand for the GPU's."""
-        pairs = zip(args, self._inputs, strict=True)
-        return [like(arg, META) if known.moves and _is_strided(arg) else arg for arg, known in pairs]
-
-    @contextmanager
-    def on_gpu(self) -> Iterator[tuple[GraphModule, list[Any]]]:
-        """Yield a copy of the graph and its inputs on "cuda", with the symbolic sizes and the state of its trace."""
-        if [*self._gm.parameters(), *self._gm.buffers()] and config.freezing:
-            raise MmaError("Freezing folds the weights on the device, so a frozen graph can't be counted.")
-        moved, mode = copied(self._gm), self._context.fake_mode
-        assert mode and mode.shape_env
-        for module in moved.modules():
-            if isinstance(module, GraphModule):
-                for node in module.graph.nodes:
-                    _move(node, self._source)
-                module.recompile()
-        with (
-            tracing(self._context),
-            mode.shape_env.suppress_guards(),  # Dynamo is done with them
-            torch.set_grad_enabled(self._grad),
-            torch.autocast("cuda", self._autocast, enabled=self._autocast is not None),
-        ):
-            with mode:
-                fakes = [known.on_gpu() if known.moves else known.value for known in self._inputs]
-            yield moved, fakes
-
-
-@dataclass(frozen=True)
-class _Input:
-    value: Any
-    moves: bool
-    is_parameter: bool
-    static: str | None  # Dynamo's mark for a tensor whose address doesn't change
-
-    def on_gpu(self) -> Tensor:
-        fake = like(self.value, GPU)
-        if self.is_parameter:
-            fake = Parameter(fake, fake.requires_grad)
-        if self.static:
-            fake._dynamo_static_input_type = self.static  # type: ignore[attr-defined]
-        return fake
-
-
-def _is_python_scalar(placeholder: Node) -> bool:
-    """Whether the input is a float that may change, which Dynamo passes as a 0-d CPU tensor."""
-    return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))
-
-
-def _is_strided(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
-
-
-def like(tensor: Tensor, device: torch.device) -> Tensor:
-    """Return an empty tensor of the same layout and subclass, which needs a gradient if this one does."""
-    with torch.no_grad():
-        if is_traceable_wrapper_subclass(tensor):
-            made = transform_subclass(tensor, lambda name, inner: like(inner, device))
-        else:
-            made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
-    made.requires_grad_(tensor.requires_grad)
-    return made if tensor.is_leaf else _NotALeaf.apply(made)
-
-
-class _NotALeaf(torch.autograd.Function):
-    """A graph may write to an input that needs a gradient, but not to a leaf."""
-
-    @staticmethod
-    def forward(context: Any, tensor: Tensor) -> Tensor:
-        return tensor.detach()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        return gradient
-
-
-def _move(node: Node, source: str) -> None:
-    def moved(value: Any) -> Any:
-        if isinstance(value, torch.device) and value.type == source:
-            return GPU
-        names_device = isinstance(value, str) and value == source and node.target in ("to", _enter_autocast)
-        return "cuda" if names_device else value
-
-    node.args, node.kwargs = map_aggregate((node.args, node.kwargs), moved)
-    result = node.meta.get("example_value")
-    makes = node.target in _device_constructors() or "device" in node.kwargs
-    if makes and isinstance(result, Tensor) and result.device.type == source:
-        node.update_kwarg("device", GPU)
-    elif node.target is torch.nn.functional.scaled_dot_product_attention:
-        node.target = _attention
-    elif node.op == "call_method" and node.target == source:
-        node.target, node.args = "to", (node.args[0], GPU)  # x.cpu()
-
-
-def _attention(
+def fused_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,

@@ -8,13 +8,12 @@ import torch
 
 from ...backend import read_options
 from ...compat import require_triton
-from ...compat.dispatch import named_tensors
 from ...options import Options, with_target
-from ...targets import Target, from_device
+from ...targets import Target
 from ..measure import Measured, Step, measure
 from ..text import amount, change, counted, grid, paragraph
 from .counts import Counts, Recording, WrapperCall
-from .tracing import resolve_target, trace
+from .tracing import target_for, trace
 
 
 @dataclass(frozen=True)
@@ -114,13 +113,11 @@ def compare(
     require_triton()
     merged = with_target(options, target)
     ours, patches = read_options(merged)
-    gpu = _gpu_of(fn, args, kwargs)
-    chosen = gpu if gpu and not ours.target else resolve_target(ours)
+    chosen, runs_here = target_for(Step(fn, args, kwargs), ours)
     recording = Recording()
     with torch.inference_mode(False), torch.set_grad_enabled(backward):
-        broken = trace(fn, args, kwargs, False, recording.add)
-    runs_here = gpu is not None and gpu.arch is chosen.arch
-    result = count_both(recording, gpu if gpu and runs_here else chosen, patches, ours, backward, broken)
+        broken = trace(fn, args, kwargs, False, recording.add, chosen)
+    result = count_both(recording, chosen, patches, ours, backward, broken)
     return replace(result, measured=measure(Step(fn, args, kwargs, backward), merged)) if runs_here else result
 
 
@@ -129,9 +126,3 @@ def count_both(
 ) -> Comparison:
     ours, theirs = (recording.count(target, patches, side, backward) for side in (options, None))
     return Comparison(target.name, ours, theirs, backward, broken)
-
-
-def _gpu_of(fn: Callable[..., Any], args: Any, kwargs: Any) -> Target | None:
-    weights = list(fn.parameters()) if isinstance(fn, torch.nn.Module) else []
-    devices = (tensor.device for tensor in named_tensors([args, kwargs, weights], "").values() if tensor.is_cuda)
-    return next((from_device(torch.cuda.get_device_properties(device)) for device in devices), None)

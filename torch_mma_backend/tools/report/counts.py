@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -10,10 +9,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from ...analysis.ranges import Limits
 from ...backend import compile_with_passes, devices_of
-from ...codegen.steps import Allocate, KernelStep, LibraryCall, Release
+from ...codegen.steps import Allocate, KernelStep, LibraryCall, Release, View
 from ...compat import dry_run, dynamo, inductor
-from ...compat.stand_in import GPU, Traced, device_properties, stand_in_gpu
+from ...compat.stand_in import GPU, stand_in_gpu
+from ...compat.traced import Traced
 from ...errors import OptionError
 from ...ir import Buffer, Memory, Region, Size, codec
 from ...ir.program import axes_of
@@ -29,9 +30,10 @@ from ...strategies.schedule import Schedule
 from ...strategies.vendor import VENDOR
 from ...targets import Target
 from ..measure import NO_GRADIENT
+from .tracing import properties_of
 
 Values = Mapping[str, int]  # of a region's symbols, by name
-_AMD_AS = 90  # a CUDA build of Inductor writes no ROCm wrapper, so an AMD chip poses as sm_90 with its own CUs
+Chosen = Mapping[tuple[Region, Limits], Schedule]  # what serves a range of sizes, once its machine code is known
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def _kernel_bytes(region: Region, values: Values) -> int:
         if memory.gather:
             elements *= min(indices, evaluate(memory.gather.size, values))
         parts.setdefault((memory.tensor, written), {})[memory.access.offset, elements] = elements
-    total = 0
+    total = region.groups.count * region.buffer(region.groups.ends).dtype.bytes if region.groups else 0
     for (name, _), sizes in parts.items():
         buffer = region.buffer(name)
         elements = sum(sizes.values())
@@ -128,11 +130,11 @@ def _accesses(region: Region, values: Values) -> Iterator[tuple[Memory, bool, in
 
 
 def _library_bytes(call: LibraryCall, buffers: Mapping[str, Buffer], values: Values) -> int:
-    total = 0
-    for view in (*dict.fromkeys(call.read), *call.written):
-        sizes = (size for size, stride in zip(view.shape, view.strides, strict=True) if stride != 0)
-        total += evaluate(math.prod(sizes), values) * buffers[view.tensor].dtype.torch.itemsize
-    return total
+    def operand(view: View) -> dry_run.Operand:
+        shape, strides = (tuple(evaluate(size, values) for size in sizes) for sizes in (view.shape, view.strides))
+        return dry_run.Operand((view.tensor, view.offset), shape, strides, buffers[view.tensor].dtype.torch.itemsize)
+
+    return dry_run.library_bytes(call.function, list(map(operand, call.read)), list(map(operand, call.written)))
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,7 @@ class Counts:
     live_bytes: int = 0
     peak_bytes: int = 0
     in_backward: bool = False
+    chosen: Chosen = field(default_factory=dict)
 
     @property
     def kernels(self) -> int:
@@ -177,7 +180,9 @@ class Counts:
         def call(*args: Any) -> None:
             values = dict(zip(map(str, region.symbols), args[len(region.buffers) :], strict=True))
             if all(evaluate(size, values) for size in (region.batch, region.m, region.n)):
-                cost = traffic(parsed, planned_schedule(parsed, variant_for(parsed, values)), tuple(values.items()))
+                variant = variant_for(parsed, values)
+                schedule = self.chosen.get((region, variant.limits)) or planned_schedule(parsed, variant)
+                cost = traffic(parsed, schedule, tuple(values.items()))
                 self.launched(module_for(parsed).generated.name, cost.bytes, cost.launches - 1)
                 self.peak_bytes = max(self.peak_bytes, self.live_bytes + cost.workspace_bytes)
 
@@ -189,19 +194,23 @@ class Recording:
 
     def __init__(self) -> None:
         self._calls: list[tuple[Traced, list[Any]]] = []
+        self.chosen: Chosen = {}  # the other ranges are counted with their planned schedules
+        self.is_meta = False  # whether any graph's tensors are
 
     def add(self, gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., None]:
         """Takes a graph from Dynamo. What it returns takes each call's arguments."""
         graph = Traced(gm, inputs, devices_of(gm, inputs))
+        self.is_meta |= graph.is_meta
         return lambda *args: self._calls.append((graph, graph.on_meta(args)))
 
     def count(self, target: Target, patches: Mapping[str, Any], options: Options | None, backward: bool) -> Counts:
         """Counts the recorded calls under our backend, or with no `options` under plain Inductor."""
-        counts = Counts()
+        counts = Counts(chosen=self.chosen)
         compiled: dict[Traced, Any] = {}
         kept = []
         gradients = []
-        with _standing_in(target), dynamo.uncached(), dry_run.dry_wrappers(counts), torch.inference_mode(False):
+        standing_in = stand_in_gpu(properties_of(target))
+        with standing_in, dynamo.uncached(), dry_run.dry_wrappers(counts), torch.inference_mode(False):
             for graph, args in self._calls:
                 if graph not in compiled:
                     compiled[graph] = _compile(graph, target, {**patches, **dry_run.PATCHES}, options)
@@ -218,14 +227,13 @@ class Recording:
             raise OptionError(NO_GRADIENT)
         return counts
 
-    def run_passes(self, target: Target, patches: Mapping[str, Any], options: Options, record: Record) -> None:
-        """Runs our passes alone, on each forward graph and its backward, as on a GPU.
-
-        The meta device won't do for that: some operators, such as `nll_loss`, have no gradient there.
-        """
-        if not any(_needing_gradients(args) for _, args in self._calls):
+    def run_passes(
+        self, target: Target, patches: Mapping[str, Any], options: Options, record: Record, backward: bool
+    ) -> None:
+        """Runs our passes alone, as on a GPU: on each forward graph, and with `backward` on its backward graph too."""
+        if backward and not any(_needing_gradients(args) for _, args in self._calls):
             raise OptionError(NO_GRADIENT)
-        with _standing_in(target), dynamo.uncached(), dynamo.backward_at_once():
+        with stand_in_gpu(properties_of(target)), dynamo.uncached(), dynamo.backward_at_once(backward):
             for graph in dict.fromkeys(graph for graph, _ in self._calls):
                 with graph.on_gpu() as (gm, inputs):
                     targets = {GPU: target}
@@ -237,12 +245,6 @@ def _compile(graph: Traced, target: Target, patches: dict[str, Any], options: Op
         if options is None or inductor.needs_native_wrapper(patches):
             return inductor.compile_graph(gm, inputs, inductor.without_our_passes(patches) | inductor.PYTHON_WRAPPER)
         return compile_with_passes(gm, inputs, options, patches, {GPU: target}, lambda *found: None)
-
-
-def _standing_in(target: Target) -> AbstractContextManager[None]:
-    capability = int(target.name.removeprefix("sm_")) if target.arch.vendor == "nvidia" else _AMD_AS
-    properties = device_properties(target.chip, capability, target.units, target.l2_bytes, target.arch.shared_bytes)
-    return stand_in_gpu(properties)
 
 
 def _needing_gradients(values: Sequence[Any]) -> list[torch.Tensor]:

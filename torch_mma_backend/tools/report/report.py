@@ -9,7 +9,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.fx import Graph, GraphModule
 
 from ...backend import compile_with_passes, devices_of, read_options
@@ -24,7 +23,7 @@ from .comparison import Comparison, count_both
 from .counts import Recording
 from .entry import Entry
 from .summary import Summary
-from .tracing import resolve_target, trace
+from .tracing import target_for, trace
 
 
 class Report:
@@ -130,7 +129,7 @@ def explain(
 
 def explain_step(step: Step, options: Mapping[str, Any], dynamic: bool | None, *, compares: bool = True) -> Report:
     ours, patches = read_options(options)
-    target = resolve_target(ours)
+    target, _ = target_for(step, ours)
     findings: list[Finding] = []
     recording = Recording()
 
@@ -139,14 +138,15 @@ def explain_step(step: Step, options: Mapping[str, Any], dynamic: bool | None, *
 
     def on_graph(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., None]:
         on_call = recording.add(gm, inputs)
-        targets = dict.fromkeys(devices_of(gm, inputs), target)
-        patched = patches | (dynamo.as_on_a_device(gm) if torch.device("meta") in targets else {})
-        compile_with_passes(gm, inputs, ours, patched, targets, record, inner_compile=dynamo.passes_only)
+        if not (step.backward or recording.is_meta):  # the passes get the graph as `torch.compile` would give it
+            targets = dict.fromkeys(devices_of(gm, inputs), target)
+            compile_with_passes(gm, inputs, ours, patches, targets, record, inner_compile=dynamo.passes_only)
         return on_call
 
-    broken = trace(step.fn, step.args, step.kwargs, dynamic, recording.add if step.backward else on_graph)
-    if step.backward:
-        recording.run_passes(target, patches, ours, record)
+    broken = trace(step.fn, step.args, step.kwargs, dynamic, on_graph, target)
+    if step.backward or recording.is_meta:
+        findings.clear()
+        recording.run_passes(target, patches, ours, record, step.backward)
     if inductor.needs_native_wrapper(patches):
         findings = [replace(found, claimed=False, reason=inductor.NATIVE_WRAPPER, fused=()) for found in findings]
     count = partial(count_both, recording, target, patches, ours, step.backward, broken)

@@ -1,18 +1,24 @@
 """Gets a program's graphs from Dynamo, without running it where that can be helped."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from ...compat import dynamo
+from ...compat.dispatch import named_tensors
+from ...compat.stand_in import device_properties
+from ...compat.traced import MetaTensorFound, meta_tensors_as_gpus, on_meta_tensors, stopping_at_meta_tensors
 from ...errors import OptionError
 from ...options import Options
 from ...targets import TARGETS, Target, from_device, lookup
+from ..measure import Step
 
 OnGraph = Callable[[GraphModule, Sequence[Any]], Callable[..., object]]
+_AMD_AS = 90  # a CUDA build of Inductor writes no ROCm wrapper, so an AMD chip poses as sm_90 with its own CUs
 
 
 class _Traced(Exception):
@@ -28,34 +34,63 @@ def resolve_target(options: Options) -> Target:
     raise OptionError(f"There is no GPU here that we know, so name a target: one of {', '.join(TARGETS)}.")
 
 
+def target_for(step: Step, options: Options) -> tuple[Target, bool]:
+    """Returns the target, and whether the step's tensors are on it. Such a GPU's own figures then decide the plan."""
+    weights = list(step.fn.parameters()) if isinstance(step.fn, torch.nn.Module) else []
+    tensors = named_tensors([step.args, step.kwargs, weights], "").values()
+    gpu = next((from_device(torch.cuda.get_device_properties(x.device)) for x in tensors if x.is_cuda), None)
+    if gpu and (not options.target or lookup(options.target).arch is gpu.arch):
+        return gpu, True
+    return resolve_target(options), False
+
+
+def properties_of(target: Target) -> SimpleNamespace:
+    """Returns what the GPU that stands in for a target says of itself."""
+    capability = int(target.name.removeprefix("sm_")) if target.arch.vendor == "nvidia" else _AMD_AS
+    sizes = target.units, target.l2_bytes, target.arch.shared_bytes
+    return device_properties(target.chip, capability, *sizes, target.bandwidth)
+
+
 def trace(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], dynamic: bool | None, on_graph: OnGraph
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic: bool | None,
+    on_graph: OnGraph,
+    target: Target = TARGETS["sm_90"],
 ) -> bool:
     """Hands each graph to `on_graph`, and its arguments to what that returns, each time that the program calls it.
 
-    Returns whether there were graph breaks. If so, the program has run once, eagerly, to reach its later graphs.
+    Meta tensors are traced as those of `target`. Returns whether there were graph breaks. If so, the program has run
+    once, eagerly, to reach its later graphs.
     """
-    broken: list[bool] = []
-
-    def backend(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        broken.append(dynamo.ends_in_break(gm))
-        eager = dynamo.copied(gm)
-        on_call = on_graph(gm, inputs)
-
-        def run(*args: Any) -> Any:
-            on_call(*args)
-            if not any(broken):
-                raise _Traced
-            return eager(*args)
-
-        return run
-
-    def entry(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            broken.append(True)
-        return inner(*args, **kwargs)
-
     inner = dynamo.uncompiled(fn)
-    with dynamo.uncached(), torch.random.fork_rng(devices=[]), suppress(_Traced):
-        torch.compile(dynamo.fresh_copy(entry), backend=backend, dynamic=dynamic)(*args, **kwargs)
-    return any(broken)
+
+    def attempt(seeing: AbstractContextManager[Any], runnable: Callable[[GraphModule], Callable[..., Any]]) -> bool:
+        broken: list[bool] = []
+
+        def backend(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            broken.append(dynamo.ends_in_break(gm))
+            eager = runnable(gm) if any(broken) else None
+            on_call = on_graph(gm, inputs)
+
+            def run(*args: Any) -> Any:
+                on_call(*args)
+                if eager is None:
+                    raise _Traced
+                return eager(*args)
+
+            return run
+
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                broken.append(True)
+            return inner(*args, **kwargs)
+
+        with dynamo.uncached(), torch.random.fork_rng(devices=[]), seeing, suppress(_Traced):
+            torch.compile(dynamo.fresh_copy(entry), backend=backend, dynamic=dynamic)(*args, **kwargs)
+        return any(broken)
+
+    with suppress(MetaTensorFound):
+        return attempt(stopping_at_meta_tensors(), dynamo.copied)
+    return attempt(meta_tensors_as_gpus(properties_of(target)), on_meta_tensors)

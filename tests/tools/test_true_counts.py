@@ -1,0 +1,110 @@
+"""Reports count both sides by one rule, and describe what `torch.compile` would run on the target."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import torch_mma_backend as mma
+from tests.support import meta
+
+pytestmark = pytest.mark.seam
+
+
+def counts(fn, *args, **kwargs):
+    found = mma.compare(fn, *args, target="sm_90", **kwargs).to_dict()
+    return found["mma"], found["inductor"]
+
+
+@pytest.mark.parametrize(("rows", "candidate"), [(8, "auto"), (8, "vendor"), (256, "auto")])
+def test_rows_reach_as_many_experts_whoever_multiplies_them(rows, candidate):
+    args = meta(rows, 2048), meta(128, 768, 2048), meta(128, dtype=torch.int32)
+    sides = counts(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends), *args, options={"mma.candidate": candidate})
+    ours, theirs = (side["bytes"] for side in sides)
+    assert theirs == 2 * (rows * 2048 + min(rows, 128) * 768 * 2048 + rows * 768) + 4 * 128
+    copy = 2 * 2 * rows * 768 + 4  # the vendor's grouped GEMM can't write into a given tensor
+    assert ours == theirs + (copy if candidate == "vendor" else 0)
+
+
+@pytest.mark.parametrize("candidate", ["auto", "vendor"])
+def test_a_tensor_that_is_both_operands_counts_once_on_every_path(candidate):
+    ours, theirs = counts(lambda x: x @ x.T, meta(128, 256), options={"mma.candidate": candidate})
+    assert ours["bytes"] == theirs["bytes"] == 2 * (128 * 256 + 128 * 128)
+
+
+def test_dropout_under_checkpointing():
+    def step(x, w):
+        return checkpoint(lambda x: F.linear(F.dropout(x, 0.05), w).tanh(), x, use_reentrant=False)
+
+    for side in counts(step, meta(256, 512, grad=True), meta(512, 512, grad=True), backward=True):
+        assert side["backward"]["launches"] >= 3  # the product again, and its two gradients
+
+
+def test_a_tensor_that_the_program_makes_from_data():
+    def roll(cache, x, w):
+        cache = cache.roll(-1, 0)
+        cache[torch.tensor([-1], device=device)] = x @ w
+        return torch.cat([torch.tensor([], dtype=x.dtype, device=x.device), cache])
+
+    device = torch.device("meta")
+    ours, theirs = counts(roll, meta(16, 64), meta(1, 64), meta(64, 64))
+    assert 0 < ours["launches"] <= theirs["launches"]
+
+
+def scaled(x, w):
+    """It reads a type that autocast decides."""
+    y = F.linear(x, w)
+    return F.linear(y.float().relu().to(y.dtype), w).to(y.dtype)
+
+
+def under_autocast(device_type):
+    def fn(x, w):
+        with torch.autocast(device_type or x.device.type, torch.bfloat16):
+            return scaled(x, w)
+
+    return fn
+
+
+@pytest.mark.compilers(machine_code=False)
+@pytest.mark.parametrize("inside", ["no", "cpu", "cuda", None])
+def test_autocast_acts_on_meta_tensors(inside):
+    args = meta(512, 512, dtype=torch.float32), meta(512, 512, dtype=torch.float32)
+    with torch.autocast("cpu", torch.bfloat16, enabled=inside == "no"):
+        report = mma.explain(scaled if inside == "no" else under_autocast(inside), *args, target="sm_90")
+    entries = report.to_dict()["matmuls"]
+    assert {entry["dtype"] for entry in entries} == {"bfloat16"}
+    assert re.search(r"out \w+: bf16\[512, 512\]", entries[-1]["ir"])
+    assert not torch.is_autocast_enabled("cuda")
+
+
+@pytest.mark.compilers(machine_code=False)
+def test_meta_tensors_take_the_gpus_branch_also_after_a_graph_break():
+    def fn(x, w):
+        y = x @ w + torch.ones(64, device=x.device)
+        torch._dynamo.graph_break()
+        return (y @ w).relu() if y.is_cuda else y
+
+    with torch.autocast("cpu", torch.float16):
+        report = mma.explain(fn, *(meta(64, 64, dtype=torch.float32) for _ in range(2)), target="sm_90")
+    assert [entry["dtype"] for entry in report.to_dict()["matmuls"]] == ["float16"] * 2
+
+
+def test_inductor_folds_constants_as_it_would_on_a_gpu():
+    _, theirs = counts(lambda x: (x @ x) * torch.ones_like(x) @ x, meta(64, 64))
+    assert [call["name"] for call in theirs["calls"]] == ["mm", "mm"]
+
+
+@pytest.mark.slow
+@pytest.mark.compilers(machine_code=False)
+def test_a_loss_is_explained_and_counted_as_one_plan():
+    def loss(x, head, labels):
+        return F.cross_entropy(F.linear(x, head).float(), labels)
+
+    args = meta(1024, 256, grad=True), meta(32768, 256, grad=True), meta(1024, dtype=torch.int64)
+    (entry,) = mma.explain(loss, *args, target="sm_90").to_dict()["matmuls"]
+    ours, _ = counts(loss, *args, backward=True)
+    assert "bf16[1024, 32768]" in entry["ir"], "the backward pass needs the logits"
+    (forward,) = (call["name"] for call in ours["calls"] if call["name"].startswith("mma_") and not call["backward"])
+    assert entry["kernels"][0]["name"].startswith(forward)
