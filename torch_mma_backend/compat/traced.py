@@ -95,7 +95,8 @@ def on_meta_tensors(gm: GraphModule) -> Callable[..., Any]:
 
     eager = copied(gm)
     _rewrite(eager, move)
-    examples = [getattr(node, "meta", {}).get("example_value") for node in gm.graph.output_node().args[0]]
+    outputs: Any = gm.graph.output_node().args[0]
+    examples = [node.meta.get("example_value") if isinstance(node, Node) else None for node in outputs]
 
     def run(*args: Any) -> list[Any]:
         pairs = zip(eager(*args), examples, strict=True)
