@@ -170,6 +170,8 @@ def _library_call(call: LibraryCall, like: str) -> str:
     passed = [*map(argument, call.arguments), *(f"{name}={argument(value)}" for name, value in call.options)]
     if call.allocates:
         return f"{call.result.tensor} = torch.{call.function}({', '.join(passed)})"
+    if call.is_copied:
+        return f"{argument(call.result)}.copy_(torch.{call.function}({', '.join(passed)}))"
     out = f"({argument(call.result)}, {argument(call.positions)})" if call.positions else argument(call.result)
     return f"torch.{call.function}({', '.join(passed)}, out={out})"
 

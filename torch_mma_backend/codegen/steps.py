@@ -62,6 +62,7 @@ class LibraryCall:
     result: View
     allocates: bool = False  # the function has no `out`, and returns the result's tensor
     positions: View | None = None  # a top-k's second result
+    is_copied: bool = False  # the function has no `out`, and one more launch copies what it returns into the result
     seconds = math.inf
 
     @property

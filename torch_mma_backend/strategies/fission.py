@@ -16,6 +16,11 @@ def with_sections(region: Region, sections: Iterable[Section], **changes: Any) -
     return replace(part, statistics=region.statistics) if any(map(reads_statistics, part.programs)) else part
 
 
+def emptied(region: Region) -> Region:
+    """Returns a region with the same tensors, batch and rows, and no sections, from which to make parts of a chain."""
+    return replace(region, sections=(), intermediates=(), from_sdpa=False)
+
+
 def reads_statistics(program: Program) -> bool:
     return any(op.kind == "statistic" for op in program)
 

@@ -20,6 +20,8 @@ class LayerByLayer(Schedule):
 
     @classmethod
     def refusal(cls, problem: Problem) -> Refusal | None:
+        if problem.region.softmax:
+            return Refusal(Cause.STRUCTURE, "attention's rival is the vendor's path, with no matmul kernel of ours")
         return None if problem.region.is_chain else Refusal(Cause.STRUCTURE, "it has only one layer")
 
     @classmethod

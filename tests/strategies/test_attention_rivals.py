@@ -1,0 +1,101 @@
+"""Attention's rival is the call of SDPA that it came from, or else two batched GEMMs around a softmax."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.harness.built import spec_for
+from tests.programs.attention import Layer
+from tests.support import DEVICE, GPU, NVIDIA
+from torch_mma_backend.codegen.steps import Allocate, KernelStep, LibraryCall, Release
+from torch_mma_backend.ir import DType, Symbol
+from torch_mma_backend.ir.sizes import evaluate
+from torch_mma_backend.runtime.module import module_for
+from torch_mma_backend.runtime.numeric_check import NumericCheck
+from torch_mma_backend.strategies.vendor import VENDOR
+
+pytestmark = pytest.mark.seam
+
+SDPA = "nn.functional.scaled_dot_product_attention"
+KEYS = Symbol("s0", low=2)
+DECODE = Layer(sequences=2, group=4, queries=1, keys=75, head_size=32, rounds=False, is_safe=True, from_sdpa=True)
+PREFILL = Layer(queries=24, keys=24, head_size=16)
+GEMMS = ["bmm", "normalise", "bmm"]
+# Each layer, and the steps of its rival
+LAYERS = {
+    "a decode step": (DECODE, [SDPA]),
+    "with padding": (replace(DECODE, padding=True), ["copy", SDPA]),
+    "with an aligned bias": (replace(DECODE, keys=72, bias=True), [SDPA]),
+    "with a ragged bias": (replace(DECODE, bias=True, causal=True, from_cache=True), ["copy", SDPA]),
+    "a growing cache": (replace(DECODE, keys=KEYS, padding=True), ["copy", SDPA]),
+    "several queries": (replace(DECODE, queries=3, causal=True), ["copy", SDPA, "epilogue"]),
+    "transposed keys": (replace(DECODE, keys_last=True), ["copy", "copy", SDPA]),
+    "more than SDPA computes": (replace(DECODE, soft_cap=True, padding=True), GEMMS),
+    "written out with only a scale": (PREFILL, [SDPA]),
+    "written out and causal": (replace(PREFILL, causal=True), [SDPA]),
+    "causal after a cache": (replace(PREFILL, keys=40, causal=True), GEMMS),
+    "rows of NaN": (replace(PREFILL, causal=True, padding=True, dtype=DType.F16), GEMMS),
+    "sinks": (replace(PREFILL, group=2, keys=KEYS, causal=True, window=9, sinks=True), [*GEMMS, "epilogue"]),
+    "a soft cap": (replace(PREFILL, soft_cap=True, causal=True, adds_mask=True, dtype=DType.F32), GEMMS),
+}
+
+
+def rival_of(layer, target=NVIDIA):
+    spec = spec_for(layer.region, target, interpreted=not GPU, vendor_only=True)
+    return spec, VENDOR.candidate(spec.problem(spec.plan.variants[0])).steps
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_its_launches(name):
+    layer, expected = LAYERS[name]
+    launches = (step for step in rival_of(layer)[1] if isinstance(step, KernelStep | LibraryCall))
+    assert [step.function if isinstance(step, LibraryCall) else step.role for step in launches] == expected
+
+
+@pytest.mark.numeric
+@pytest.mark.no_twin("it runs the numeric check by itself")
+@pytest.mark.compilers(machine_code=False)
+@pytest.mark.parametrize("name", LAYERS)
+def test_it_is_as_close_to_float64_as_eager_and_passes_the_check(name):
+    layer, _ = LAYERS[name]
+    spec, _ = rival_of(layer)
+    tensors = layer.tensors(s0=45)
+    if layer.padding and layer.is_safe:
+        tensors["present"][-1] = False
+    exact = layer.eager(tensors, torch.float64)
+    out = torch.empty(exact.shape, dtype=layer.dtype.torch, device=DEVICE)
+    args = [*(tensor.to(DEVICE) for tensor in tensors.values()), out, *[45] * len(spec.region.symbols)]
+    module_for(spec).launch(VENDOR)(*args)
+    assert torch.equal(out.isnan().cpu(), exact.isnan())
+    ours, eager = ((result.cpu() - exact).nan_to_num().norm() for result in (out, layer.eager(tensors)))
+    assert ours <= 1.25 * eager
+    assert NumericCheck(spec, spec.plan.variants[0], args).fault(VENDOR) is None
+
+
+@pytest.mark.parametrize("keys", [75, 4096, KEYS])
+def test_sdpa_gets_the_cache_as_it_lies_and_a_mask_that_it_need_not_pad(keys):
+    _, steps = rival_of(replace(DECODE, keys=keys, padding=True))
+    (call,) = (step for step in steps if isinstance(step, LibraryCall))
+    assert [view.tensor for view in call.arguments] == ["q", "k", "v"]
+    assert all(view.shape[0] * view.shape[1] == 4 and 0 not in view.strides for view in call.arguments)
+    *outer, inner = (evaluate(stride, {"s0": 45}) for stride in dict(call.options)["attn_mask"].strides)
+    assert inner == 1
+    assert all(stride % 8 == 0 for stride in outer)
+
+
+def test_the_scores_are_released_before_the_second_gemm():
+    _, steps = rival_of(replace(PREFILL, soft_cap=True))
+    held = [(type(step), step.buffer.dtype) for step in steps if isinstance(step, Allocate | Release)]
+    assert held == [(Allocate, DType.BF16), (Allocate, DType.BF16), (Release, DType.BF16)]
+    assert isinstance(steps[-2], Release)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("keys", [4096, KEYS])
+def test_its_kernels_have_no_spill_and_no_hazard(target, keys):
+    prefill = Layer(kv_heads=8, group=8, queries=4096, keys=keys, causal=True, window=128, sinks=True, adds_mask=True)
+    for layer in prefill, replace(DECODE, keys=keys, padding=True):
+        spec, _ = rival_of(layer, target)
+        assert {code.spills for code in module_for(spec).machine_code(VENDOR)} == {0}
