@@ -162,7 +162,7 @@ def share(memory: Memory, axes: str) -> float:
 
 def only_reduces(region: Region) -> bool:
     """Says whether some product of the region reaches memory only as the results of reductions."""
-    return bool(region.carried) or any(
+    return bool(region.carried or region.softmax) or any(
         any(op.reduction for op in section.epilogue) and all(share(store.memory, "mn") < 1 for store in section.stores)
         for section in region.sections
     )
@@ -266,15 +266,23 @@ def _concrete(size: Size, guess: int) -> int:
     return size if is_static(size) else guess
 
 
+def _attention(region: Region, sizes: Sizes) -> tuple[SectionWork, SectionWork]:
+    """Summarises attention's sections, whose only dynamic sides are the keys. The probabilities move no bytes."""
+    scoring, weighing = (_section(section, sizes.m, sizes.keys, sizes.keys) for section in region.sections)
+    (loop,) = weighing.loops
+    return scoring, replace(weighing, loops=(replace(loop, lhs=replace(loop.lhs, bytes=0)),))
+
+
 def summarise(region: Region, sizes: Sizes, narrow: Narrow | None = None) -> Work:
     m, n, k = map(region.tile_multiple, "mnk")
     groups = region.groups
     types = region.types
     depth = max(sizes.k // groups.count, 1) if groups and groups.axis == "k" else sizes.k
+    sections = (_section(section, sizes.m, sizes.n, depth) for section in region.sections)
     work = Work(
         sizes.batch,
         sizes.m,
-        tuple(_section(section, sizes.m, sizes.n, depth) for section in region.sections),
+        _attention(region, sizes) if region.softmax else tuple(sections),
         types.lhs.bytes,
         groups=groups.count if groups and groups.axis == "m" else 1,
         multiples=(m, n, max(k, 128) if types.scaling else k),

@@ -3,7 +3,7 @@
 from ..analysis.addressing import waste
 from ..analysis.intrinsic import select, type_refusal
 from ..analysis.problem import LAUNCH
-from ..analysis.ranges import sizes_near
+from ..analysis.ranges import FEW_QUERIES, sizes_near
 from ..analysis.work import Work, only_reduces, share, summarise
 from ..errors import Cause, Refusal
 from ..ir import Region, Scaling, guesses
@@ -14,6 +14,8 @@ from ..strategies.vendor.bands import is_huge
 from ..targets import Target
 
 _FEW_ROWS = 128
+_DECODING_ROWS = 16  # of attention, which are few beside any number of keys
+_KEYS_PER_ROW = 8  # with so many, more rows than that are still a decode step's, and no encoder's
 _LARGE_FLOPS = 1e9
 _TILE = 128
 # An SM holds at most 32 programs, each for a microsecond or two. With fewer bytes than this they can't fill the bus.
@@ -39,6 +41,8 @@ def claim(
         return refusal
     if any(bounds(size)[1] == 0 for size in region.extents):
         return Refusal(Cause.SIZES, "a dimension is empty, so there is nothing to multiply")
+    if region.softmax:
+        return _claim_attention(region, target, options)
     if reason := _always_ours(region, target, options):
         return reason
     if wide_bias:
@@ -59,12 +63,36 @@ def claim(
     return _gain(region, work, target, fused, narrow) or no_gain
 
 
-def _always_ours(region: Region, target: Target, options: Options) -> str | None:
-    """The reason to take a region whatever its sizes."""
+def _claim_attention(region: Region, target: Target, options: Options) -> str | Refusal:
+    """Takes attention that is written out, and a decode step's call of SDPA."""
+    if bounds(region.keys)[0] <= 0:
+        return Refusal(Cause.SIZES, "it may have no keys")
+    rows = bounds(region.m)[1]
+    many_queries = Refusal(Cause.COST, "SDPA with many queries is the vendor's, whose kernels store no scores either")
+    if region.from_sdpa and rows > FEW_QUERIES:
+        return many_queries
+    if reason := _asked_for(options):
+        return reason
+    if loss := _loss(region, summarise(region, sizes_near(region, guesses.LARGE)), target):
+        return Refusal(Cause.COST, loss)
+    if not region.from_sdpa:
+        return "its scores stay on chip, between the two products"
+    if rows > _DECODING_ROWS and bounds(region.keys)[1] < _KEYS_PER_ROW * rows:
+        return many_queries
+    return "with few queries, its keys can be split between programs to fill the chip"
+
+
+def _asked_for(options: Options) -> str | None:
+    """Returns the reason for which the options want every region to be ours, if they do."""
     if options.coverage == "all":
         return 'mma.coverage is "all"'
-    if options.batch_invariant:
-        return "mma.batch_invariant needs our order of summation"
+    return "mma.batch_invariant needs our order of summation" if options.batch_invariant else None
+
+
+def _always_ours(region: Region, target: Target, options: Options) -> str | None:
+    """The reason to take a region whatever its sizes."""
+    if reason := _asked_for(options):
+        return reason
     if only_reduces(region) and (select(region.types, target).intrinsics or is_huge(region)):
         return "its epilogue reduces the product, which is never stored"
     if region.groups:

@@ -58,11 +58,13 @@ def _merged(variants: tuple[Variant, ...]) -> tuple[Variant, ...]:
 def name_of(region: Region, plan: Plan) -> str:
     """The name that a profiler shows, such as `mma_bf16_narrow_m_add_erf`."""
     words = ["mma", region.types.lhs.short]
-    if plan.narrow_dim:
+    if region.softmax:
+        words.append("attention")
+    elif plan.narrow_dim:
         words.append(f"narrow_{plan.narrow_dim}")
     if region.groups:
         words.append("grouped")
-    if len(region.products) > 1:
+    if len(region.products) > 1 and not region.softmax:
         words.append(f"x{len(region.products)}")
     kinds = list(dict.fromkeys(op.kind for op in region.ops() if op.kind not in STRUCTURAL))
     telling = [kind for kind in kinds if kind not in ("add", "sub", "mul", "div")]
@@ -72,10 +74,10 @@ def name_of(region: Region, plan: Plan) -> str:
 def _header(region: Region, plan: Plan, target: Target) -> str:
     batch = f"{describe(region.batch)} of " if region.batch != 1 else ""
     widths = " -> ".join(map(str, region.layer_widths)) or " | ".join(str(describe(part.n)) for part in region.sections)
-    lines = [
-        f"{batch}M={describe(region.m)} N={widths} K={describe(region.k)} in {region.types.lhs} on {target.name}.",
-        "",
-    ]
+    sizes = f"M={describe(region.m)} N={widths} K={describe(region.k)}"
+    if region.softmax:
+        sizes = f"attention of {describe(region.m)} rows to {describe(region.keys)} keys of size {region.k}"
+    lines = [f"{batch}{sizes} in {region.types.lhs} on {target.name}.", ""]
     notes = [*plan.reasons, *((v.condition or "schedule", f"{v.schedule}: {v.reason}") for v in plan.variants)]
     for decision, why in notes:
         lines += textwrap.wrap(f"{decision}: {why}", 100, subsequent_indent="    ")

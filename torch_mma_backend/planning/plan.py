@@ -54,5 +54,5 @@ class Plan:
     reasons: tuple[tuple[str, str], ...]  # (decision, why)
 
     def variant_at(self, sizes: Mapping[str, int]) -> Variant:
-        """The variant that serves a call with these sizes of m, n and k."""
+        """The variant that serves a call with these sizes, as `ranges.sizes_at` gives them."""
         return next(variant for variant in self.variants if all(sizes[axis] <= most for axis, most in variant.limits))

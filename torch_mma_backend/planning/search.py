@@ -173,6 +173,8 @@ def _has_tma_in_part(candidate: Candidate) -> bool:
 def _invariant(region: Region, target: Target) -> Variant:
     """One schedule for every row count, whether that is dynamic or each count has a graph of its own."""
     sizes = replace(sizes_near(region, guesses.LARGE), batch=1, m=guesses.INVARIANT_ROWS)
+    if region.softmax:  # a batch's longest sequence sets its length, which must not change the tile
+        sizes = replace(sizes, keys=guesses.LARGE)
     schedule = next(schedules(Problem(region, target, sizes, batch_invariant=True)))
     return Variant((), sizes, schedule, reason="mma.batch_invariant asks for one order of summation at every row count")
 
