@@ -11,7 +11,7 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from ..analysis.ranges import Sizes
+from ..analysis.ranges import Sizes, sizes_at
 from ..analysis.work import only_reduces, summarise
 from ..errors import CompileError
 from ..ir.sizes import evaluate
@@ -216,6 +216,8 @@ def _why_copies_dont_fit(spec: Spec, variant: Variant, args: Sequence[Any]) -> s
     candidate = VENDOR.candidate(spec.problem(variant))
     is_search = only_reduces(spec.region)
     extra = largest_workspace(candidate) if is_search else 0
+    if spec.region.softmax:
+        extra *= 2  # the scores, and their softmax
     if (needed := evaluate(extra + copied_bytes(candidate), Example.of(spec.region, args).values)) == 0:
         return None
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -287,7 +289,7 @@ def _with_ties(times: Times) -> Times:
 def _is_short(spec: Spec, args: Sequence[Any]) -> bool:
     region = spec.region
     values = Example.of(region, args).values
-    sizes = Sizes(*(evaluate(size, values) for size in (region.batch, region.m, region.sections[0].n, region.k)))
+    sizes = replace(Sizes(**sizes_at(region, values)), n=evaluate(region.sections[0].n, values))
     work = summarise(region, sizes)
     return max(work.bytes / spec.target.bandwidth, work.flops / spec.target.peak(region.types.lhs)) < _SHORT
 

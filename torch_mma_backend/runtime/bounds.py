@@ -158,6 +158,11 @@ def of_activation(activation: Bounded) -> Bounded:
     return bounded(activation.value, activation.margin + ulps(activation.value, _APPROXIMATION) + _FLUSHED)
 
 
+def of_exponent(score: Bounded) -> Tensor:
+    """Returns the error of a softmax's exponent. A kernel may multiply by log2(e) before it subtracts the maximum."""
+    return score.margin + ulps(score.value.float(), 8) + _APPROXIMATION * torch.finfo(torch.float32).eps
+
+
 def of_combined(values: Bounded, combine: Combine, result: Tensor) -> Bounded:
     """Bounds a sum, a maximum or a minimum over the last dimension."""
     if combine is not Combine.SUM:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..analysis.ranges import Sizes
+from ..analysis.ranges import Sizes, sizes_at
 from ..compat import shapes
 from ..ir import Buffer, Region, Size, Symbol
 from ..ir.sizes import cdiv, evaluate, is_static, symbols_of
@@ -50,19 +50,25 @@ class Example:
         return int(formula.xreplace({part: self.free.get(part.name, _ALIGNMENTS[0]) for part in formula.free_symbols}))
 
     def variant_of(self, plan: Plan) -> Variant:
-        return plan.variant_at({axis: evaluate(getattr(self.region, axis), self.values) for axis in "mnk"})
+        return plan.variant_at(sizes_at(self.region, self.values))
 
     def resized(self, sizes: Sizes) -> "Example":
-        """Returns the example with m, n and k as large as they can be without passing these sizes."""
+        """Returns the example with m, n and k as large as they can be without passing these sizes.
+
+        Attention's batch and keys are fitted too, by the symbols that its rows don't follow from.
+        """
         example, region = self, self.region
         for size, limit in (region.m, sizes.m), (region.n, sizes.n * len(region.sections)), (region.k, sizes.k):
             example = example._fitted(size, limit)
+        for size, limit in ((region.batch, sizes.batch), (region.keys, sizes.keys)) if region.softmax else ():
+            example = example._fitted(size, limit, kept=self._drivers([region.m]))
         return example
 
-    def _fitted(self, size: Size, limit: int) -> "Example":
+    def _fitted(self, size: Size, limit: int, kept: Sequence[Symbol] = ()) -> "Example":
         """Moves a size to a limit. For m = batch * length, the larger moves first, and the other only if it must."""
         example = self
-        for symbol in sorted(self._drivers([size]), key=lambda driver: -self.free.get(driver.name, 0)):
+        movable = (symbol for symbol in self._drivers([size]) if symbol not in kept)
+        for symbol in sorted(movable, key=lambda driver: -self.free.get(driver.name, 0)):
             example = example._largest_within(symbol, size, limit)
             if evaluate(size, example.values) <= limit:
                 break
@@ -96,8 +102,9 @@ class Example:
         for values in itertools.product(_ALIGNMENTS, repeat=len(drivers)):
             chosen = {symbol.name: _nearest(symbol, value) for symbol, value in zip(drivers, values, strict=True)}
             yield replace(self, free={**self.free, **chosen})
-        if not is_static(self.region.m) and "m" not in dict(variant.limits):
-            yield self._fitted(self.region.m, _LARGEST)
+        for axis in "m", "keys":
+            if not is_static(size := getattr(self.region, axis)) and axis not in dict(variant.limits):
+                yield self._fitted(size, _LARGEST)
 
     def is_within_its_tensors(self) -> bool:
         """Returns False for sizes that reach past a tensor's end, by breaking a relation that only the graph knows."""

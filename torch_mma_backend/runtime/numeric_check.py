@@ -22,12 +22,13 @@ from .bounds import distance, ulps
 from .kernels import Rejected
 from .module import Run, build
 from .oracle import TIED, BadIndex, Oracle
-from .scratch import Indices, Scratch, Values
+from .scratch import Indices, Scratch, Values, roles_of
 from .spec import Spec
 
 log = logging.getLogger(__name__)
 
 _ENOUGH = 1 / 8  # of each output's elements must be able to tell, or other values are tried too
+_REALISTIC = 1 / 4  # a mask must leave this share of the scores that the most open one leaves
 _NO_MEMORY = "there was too little free memory"
 _LAST_PLACES = 4  # in which an f32 or f64 result may always differ, as a fused multiply-add makes it
 _CHUNK = 2**22
@@ -130,7 +131,7 @@ class NumericCheck:
         """Takes the first values with which enough of the outputs would show a fault, or else the best values."""
         best: _Expected | str = "no indices could be found that are sure to be valid"
         best_score = 0, 0.0
-        for indices in self._scratch.index_choices():
+        for indices in self._index_choices():
             with suppress(BadIndex):
                 for values in Values.WHOLE, Values.SMALL, Values.POSITIVE, Values.CALLED:
                     oracle = self._consult(values, indices)
@@ -145,6 +146,22 @@ class NumericCheck:
                 if not oracle.has_repeated_stores:
                     break
         return best
+
+    def _index_choices(self) -> list[Indices]:
+        """Puts last the masks that hide nearly all of attention's scores, as that of an almost empty cache does.
+
+        A kernel may skip hidden tiles, which would then be neither checked nor timed, although later calls have them.
+        """
+        scratch = self._scratch
+        choices = scratch.index_choices()
+        if not roles_of(self.spec.region).masks:
+            return choices
+        visible = dict.fromkeys(choices, 0.0)
+        for indices in choices:
+            scratch.fill_masks(indices)
+            with suppress(BadIndex):
+                visible[indices] = Oracle(self.spec.region, scratch.args).visible_share()
+        return sorted(choices, key=lambda indices: visible[indices] < _REALISTIC * max(visible.values()))
 
     def _consult(self, values: Values, indices: Indices) -> Oracle:
         self._scratch.fill(values, indices)

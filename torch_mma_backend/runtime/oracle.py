@@ -9,13 +9,19 @@ import torch
 from torch import Tensor
 
 from ..ir import Combine, IndexedDim, Memory, Op, Region
+from ..ir.attention import parts_of
+from ..ir.sizes import cdiv
 from . import bounds
 from .bounds import Bounded, distance, widened
-from .reference import Evaluator
+from .reference import Block, Evaluator
+from .softmax import BoundedSoftmax
 
 TIED = 0.125  # the error of a top-k's position among equal values: none, unless the candidate may order them freely
 _TELLING = 4  # an element tells a wrong kernel from a right one if it is this many times its error
 _ROUNDED_UP = 1 + 2**-7  # errors are kept in bf16
+MOST_SCORES = 2**30  # of attention that are judged, which are all of them at 4,096 tokens and 64 heads
+_SAMPLE = 16, 64, 1024  # positions along b, m and n, from which the share of scores that are not masked is taken
+_MASKED = 1e4  # no mask adds less than this to a score, whichever its sign
 
 
 class BadIndex(Exception):
@@ -29,6 +35,7 @@ class Oracle(Evaluator):
     """
 
     sums_of_a_product = bounds.PRODUCT_SUMS
+    running_softmax = BoundedSoftmax
 
     def __init__(self, region: Region, args: Sequence[Any], watched: Collection[str] = ()) -> None:
         super().__init__(region, args)
@@ -39,8 +46,11 @@ class Oracle(Evaluator):
         self._stored: Counter[str] = Counter()
         self._telling: Counter[str] = Counter()
         self._has_sums = not region.products
+        scores = math.prod(map(self.size, (region.batch, region.m, region.keys)))
+        self._judged_share = min(MOST_SCORES / max(scores, 1), 1)
         for memory in (store.memory for section in region.sections for store in section.stores):
-            if memory.tiles:  # a kernel may write anything into the padding of a packed result
+            # A kernel may write anything into the padding of a packed result, and into blocks that are not judged.
+            if memory.tiles or (self._judged_share < 1 and memory.tensor not in region.on_chip):
                 self.errors[memory.tensor] = self._for_each_element(memory.tensor, math.inf)
 
     @property
@@ -48,6 +58,22 @@ class Oracle(Evaluator):
         """For each output, the share of its stores that are finite, clearly not zero, and certain."""
         names = (buffer.name for buffer in self.region.outputs if self._stored[buffer.name])
         return [self._telling[name] / self._stored[name] * self._has_sums for name in names]
+
+    @torch.no_grad()
+    def visible_share(self) -> float:
+        """Returns about which share of attention's scores is not masked. It multiplies nothing. Raises BadIndex."""
+        region = self.region
+        sizes = map(self.size, (region.batch, region.m, region.keys))
+        b, m, n = (range(size)[:: cdiv(size, count)] for size, count in zip(sizes, _SAMPLE, strict=True))
+        zero = Bounded(torch.zeros((), device=self.device))
+        products = dict.fromkeys(region.sections[0].accumulator_values, zero)
+        scores = self._values(parts_of(region).scores, self._positions(b=b, m=m, n=n), products)[-1]
+        return float((scores.value.abs() < _MASKED).float().mean())
+
+    def chosen(self, blocks: list[Block]) -> list[Block]:
+        """Attention's work grows with the square of its length. Past `MOST_SCORES`, evenly spaced blocks are judged."""
+        count = max(int(len(blocks) * self._judged_share), 2)
+        return blocks if count >= len(blocks) else [blocks[i * (len(blocks) - 1) // (count - 1)] for i in range(count)]
 
     def compute(self, op: Op, args: Sequence[Bounded]) -> Bounded:
         return bounds.of_operation(op, args, super().compute(op, args).value)
@@ -64,6 +90,13 @@ class Oracle(Evaluator):
     def accumulator(self, sums: Tensor) -> Bounded:
         self._has_sums = self._has_sums or bool(sums[0].any())
         return bounds.of_product(sums, self.region.types, super().accumulator(sums).value)
+
+    def scores(self, values: Sequence[Bounded]) -> Bounded:
+        """A score of -inf has no weight, even if only a rounding made it infinite, unless a condition is in doubt."""
+        scores = values[-1]
+        if scores.error is None or any(value.error is not None for value in values if value.value.dtype is torch.bool):
+            return scores
+        return Bounded(scores.value, torch.where(scores.value.isneginf(), 0, scores.error))
 
     def rows(self, index: Bounded, dim: IndexedDim) -> Tensor:
         size = self.size(dim.size)

@@ -46,6 +46,8 @@ class Precision:
             is_plain = all(plain(operand) for product in region.products for operand in product.operands)
             accumulator = now.accumulator if is_plain or now.accumulator is not DType.F16 else types.accumulator
             region = replace(region, types=replace(types, lhs=now.lhs, rhs=now.rhs, accumulator=accumulator))
+        if region.softmax:  # its sums are rescaled and divided, and may be far larger than its result
+            region = replace(region, types=replace(region.types, accumulator=accumulator_dtype(region.types.lhs)))
         autotune_vendor, candidate = spec.asked or (spec.autotune_vendor, spec.candidate)
         spec = replace(spec, region=region, autotune_vendor=autotune_vendor, candidate=candidate, asked=None)
         if self._library_agrees(spec):
@@ -58,6 +60,8 @@ class Precision:
 
         For a product that both passes compute, the library must also round the operands as our kernels do.
         """
+        if spec.region.from_sdpa:
+            return True  # its rival is no `mm`, and the switches don't bear on SDPA's fused kernels
         types = spec.region.types
         is_recomputed = types.follows is Follows.FORWARD_PASS
         if types.lhs is DType.F16:

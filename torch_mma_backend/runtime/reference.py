@@ -5,6 +5,7 @@ no kernel at all. It works on a block of the result and a part of K at a time, a
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,17 +16,20 @@ from torch import Tensor
 from ..analysis.accumulator import accumulator_dtype
 from ..analysis.activations import find_activations
 from ..ir import Combine, DType, IndexedDim, Memory, Op, Product, Program, Reduction, Region, Scaling, Section, Size
+from ..ir.attention import parts_of
 from ..ir.encoding import unpack
 from ..ir.operators import OPERATORS
 from ..ir.program import number
 from ..ir.sizes import evaluate
 from .bounds import Bounded
+from .softmax import RunningSoftmax
 
 E2M1_VALUES = [sign * value for sign in (1.0, -1.0) for value in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 _SIDE = 1024  # no value of a block has more elements than a square of this side
 
 Positions = Mapping[str, Tensor]  # for each axis, its positions, shaped so that they broadcast
+Block = tuple[range, range, range]  # along b, m and n
 
 
 def run_reference(region: Region, *args: Any) -> None:
@@ -62,13 +66,16 @@ class Evaluator:
     """Runs a region with no error bounds. `oracle.Oracle` adds them, by overriding the public methods below `run`."""
 
     sums_of_a_product = 1
+    running_softmax = RunningSoftmax
 
     def __init__(self, region: Region, args: Sequence[Any]) -> None:
         names = [buffer.name for buffer in region.buffers] + [symbol.name for symbol in region.symbols]
         self.region = region
         self.args = dict(zip(names, args, strict=True))
         self.device = self.args[region.outputs[0].name].device
-        for buffer in map(region.buffer, region.on_chip):
+        # Attention's first section runs inside its second, so that its probabilities are never stored.
+        self._sections = region.sections[1:] if region.softmax else region.sections
+        for buffer in map(region.buffer, () if region.softmax else region.on_chip):
             self.args[buffer.name] = torch.empty(self.size(buffer.span), dtype=buffer.dtype.torch, device=self.device)
         self._ends = self.args[region.groups.ends].tolist() if region.groups else []
         self._statistics: list[Bounded] = []
@@ -78,9 +85,13 @@ class Evaluator:
     def run(self) -> None:
         for statistic in self.region.statistics:
             self._statistics.append(self._statistic(statistic.program, statistic.reduction))
-        for section in self.region.sections:
-            for block in self._blocks(section):
+        for section in self._sections:
+            for block in self.chosen(list(self._blocks(section))):
                 self._run_block(section, *block)
+
+    def chosen(self, blocks: list[Block]) -> list[Block]:
+        """Returns those of a section's blocks that are run."""
+        return blocks
 
     def compute(self, op: Op, args: Sequence[Bounded]) -> Bounded:
         """Applies an operator, a cast or a bitcast."""
@@ -106,6 +117,10 @@ class Evaluator:
         """Returns the accumulator that has these sums over all of K."""
         lhs = self.region.types.lhs
         return Bounded((sums[0] if lhs.is_float else sums[0].long()).to(accumulator_dtype(lhs).torch))
+
+    def scores(self, values: Sequence[Bounded]) -> Bounded:
+        """Returns what enters a softmax, given all the values of the program that computes it."""
+        return values[-1]
 
     def rows(self, index: Bounded, dim: IndexedDim) -> Tensor:
         """Returns the positions that an index stands for. One that is out of range fails as it does in eager."""
@@ -142,7 +157,7 @@ class Evaluator:
         batches = _pieces(range(self.size(self.region.batch)), _fitting(len(m) * k))
         return _joined([_joined([of(batch, rows) for rows in _pieces(m, _fitting(k))], 1) for batch in batches], 0)
 
-    def _blocks(self, section: Section) -> Iterator[tuple[range, range, range]]:
+    def _blocks(self, section: Section) -> Iterator[Block]:
         """Cuts a section's result into blocks along b, m and n, which hold whole runs of each reduction."""
         region = self.region
         b, m, n = (range(self.size(size)) for size in (region.batch, region.m, section.n))
@@ -157,20 +172,43 @@ class Evaluator:
         return itertools.product(_pieces(b, count), _pieces(m, height), _pieces(n, width))
 
     def _run_block(self, section: Section, b: range, m: range, n: range) -> None:
-        sums: dict[int, Tensor] = {}
-        for product in section.products:
-            sums[product.accumulator] = sums.get(product.accumulator, 0) + self._product(product, b, m, n)
+        accumulators = (self._attended if self.region.softmax else self._accumulators)(section, b, m, n)
         at = self._positions(b=b, m=m, n=n)
         if (groups := self.region.groups) and groups.axis == "m":
             group = torch.bucketize(at["m"], self.args[groups.ends], right=True)
             at = {**at, "g": group.clamp(max=groups.count - 1)}
-        values = self._values(section.epilogue, at, {i: self.accumulator(total) for i, total in sums.items()})
+        values = self._values(section.epilogue, at, accumulators)
         for store in section.stores:
             value, *index = (values[i] for i in store.values)
             if (over := section.epilogue[store.value].reduction) and over.extent is None:  # it shortens its axis
                 at = self._positions(**{"b": b, "m": m, "n": n, over.axis: range(over.count)})
             offsets = torch.broadcast_tensors(self._offsets(store.memory, at, *index), value.value)[0]
             self.store(store.memory, offsets, value.expand(offsets.shape), *index)
+
+    def _accumulators(self, section: Section, b: range, m: range, n: range) -> dict[int, Bounded]:
+        sums: dict[int, Tensor] = {}
+        for product in section.products:
+            sums[product.accumulator] = sums.get(product.accumulator, 0) + self._product(product, b, m, n)
+        return {i: self.accumulator(total) for i, total in sums.items()}
+
+    def _attended(self, section: Section, b: range, m: range, n: range) -> dict[int, Bounded]:
+        """Returns a block of attention's second product, for which it goes through the keys in parts."""
+        region = self.region
+        parts = parts_of(region)
+        (weighing,) = section.products
+
+        def filled(scores: Bounded, at: Positions) -> Bounded:
+            return self._whole(Bounded(scores.value.to(self._wide), scores.error), at)
+
+        rows = self._positions(b=b, m=m, n=range(1))
+        no_sink = Bounded(torch.full((), -math.inf, device=self.device))
+        sink = self.scores(self._values(parts.sink, rows)) if parts.sink else no_sink
+        softmax = self.running_softmax(region.types, filled(sink, rows))
+        for keys in _pieces(range(self.size(region.keys)), _fitting(len(b) * len(m), len(b) * len(n))):
+            at = self._positions(b=b, m=m, n=keys)
+            scores = self.scores(self._values(parts.scores, at, self._accumulators(region.sections[0], b, m, keys)))
+            softmax.add(filled(scores, at), self._operand(weighing, 1, b=b, k=keys, n=n))
+        return {weighing.accumulator: softmax.result(is_safe=parts.is_safe)}
 
     def _product(self, product: Product, b: range, m: range, n: range) -> Tensor:
         groups = self.region.groups
@@ -278,7 +316,7 @@ class Evaluator:
     def _positions(self, **ranges: range) -> Positions:
         shapes = [-1, 1, 1], [1, -1, 1], [1, 1, -1]
         return {
-            axis: torch.arange(span.start, span.stop, device=self.device).view(shape)
+            axis: torch.arange(span.start, span.stop, span.step, device=self.device).view(shape)
             for (axis, span), shape in zip(ranges.items(), shapes, strict=True)
         }
 

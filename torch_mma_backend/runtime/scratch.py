@@ -3,6 +3,7 @@
 What each tensor is to the region, its role, decides which values may be made up for it.
 """
 
+import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ import torch
 from torch import Tensor
 
 from ..ir import Buffer, DType, IndexedDim, Program, Region, Size, guesses
+from ..ir.attention import parts_of
 from ..ir.chains import loaded
-from ..ir.program import loads, needed
+from ..ir.program import loads, needed, number
 from ..ir.relayout import memories_of
 from ..ir.sizes import cdiv, evaluate, typical
 
@@ -47,6 +49,21 @@ class Roles:
                 self.indices.setdefault(name, []).append(dim)
         bitcasts = [(program, op) for program in region.programs for op in program if op.kind == "bitcast"]
         self.floats_as_bits = loaded(tuple(program[op.args[0]] for program, op in bitcasts if op.dtype.is_float))
+        self.terms = dict.fromkeys(self.deep, float(_DEEP_TERMS))  # of each right operand that has not `_TERMS`
+        self.masks: set[str] = set()  # what attention's scores read: masks, positions and biases
+        self.least_density: dict[str, float] = {}
+        if region.softmax:
+            self._add_attention(region)
+
+    def _add_attention(self, region: Region) -> None:
+        """Keeps the scores near 1, so that every key has a weight, and has each key's value show in some column."""
+        parts = parts_of(region)
+        keys = _bulk(region, parts.keys)
+        self.deep = []
+        self.right |= dict.fromkeys(keys, parts.head_size)  # one tensor may hold the values too
+        self.terms = dict.fromkeys(keys, 1 / max(_slope(parts.scores) ** 2, 1 / _TERMS))
+        self.least_density = {name: 2 / region.n for name in _bulk(region, parts.values) if name not in keys}
+        self.masks = set(loaded(parts.scores)) - self.left - self.right.keys()
 
 
 roles_of = lru_cache(maxsize=1024)(Roles)
@@ -61,6 +78,18 @@ def _bulk(region: Region, operand: Program) -> list[str]:
     buffers = [region.buffer(memory.tensor) for _, memory in loads(operand)]
     sizes = {buffer.name: typical(buffer.span, guesses.LARGE) * buffer.dtype.bytes for buffer in buffers}
     return [name for name, size in sizes.items() if 2 * size >= max(sizes.values())]
+
+
+def _slope(scores: Program) -> float:
+    """Returns about how far the scores move with their product, by the constants that it is multiplied by."""
+    slopes: list[float] = []
+    for op in scores:
+        slope = 1.0 if op.kind == "product" else max((slopes[arg] for arg in op.args), default=0.0)
+        factor = math.prod(abs(number(scores[arg])) for arg in op.args if scores[arg].kind == "constant")
+        if op.kind in ("mul", "div") and 0 < factor < math.inf:
+            slope = slope * factor if op.kind == "mul" else slope / factor
+        slopes.append(slope)
+    return slopes[-1]
 
 
 def _indices(region: Region) -> Iterator[tuple[Program, int, IndexedDim]]:
@@ -99,9 +128,10 @@ class Values(Enum):
 
 
 class Indices(Enum):
-    """What the tensors that make indices hold."""
+    """What the tensors that make indices hold, and those that make attention's masks."""
 
     CALLED = auto()
+    LATE = auto()  # positions that count up to the end of the keys, as in a cache that is nearly full
     COUNTING = auto()  # 0, 1, 2 and so on, so that no two stores meet
     ONES = auto()  # as `lengths - 1` needs
     ZEROS = auto()
@@ -187,17 +217,23 @@ class Scratch:
         return [name for name in names if name in self._stored and _is_padded(self._region, name)]
 
     def index_choices(self) -> list[Indices]:
-        """Lists the ways to fill the tensors that make indices, the most realistic first."""
-        tensors = [self._stored[name] for name in self._roles.indices if name in self._stored]
+        """Lists the ways to fill the tensors that make indices or masks, the most realistic first."""
+        tensors = [self._stored[name] for name in (*self._roles.indices, *self._roles.masks) if name in self._stored]
         if not tensors:
             return [Indices.CALLED]
-        made_up = [Indices.COUNTING, Indices.ONES, Indices.ZEROS]
+        made_up = [Indices.LATE] * bool(self._roles.masks) + [Indices.COUNTING, Indices.ONES, Indices.ZEROS]
         is_real = any(tensor.has_values for tensor in tensors)
         return [Indices.CALLED, *made_up] if is_real else made_up
 
     def fill(self, values: Values, indices: Indices = Indices.CALLED) -> None:
         self._filling = values, indices
         for name in self._stored:
+            self._fill(name)
+
+    def fill_masks(self, indices: Indices) -> None:
+        """Fills only what attention's scores read, as a timing would have it."""
+        self._filling = Values.NORMAL, indices
+        for name in self._roles.masks & self._stored.keys():
             self._fill(name)
 
     def clear_outputs(self) -> None:
@@ -213,6 +249,8 @@ class Scratch:
             stored.flat.fill_(_UNWRITTEN)
         elif (groups := self._region.groups) and name == groups.ends:
             self._fill_groups(stored, self._size(getattr(self._region, groups.axis)))
+        elif name in self._roles.masks:
+            self._fill_mask(stored, values, indices)
         elif name in self._roles.indices:
             self._fill_indices(stored, indices)
         elif values is Values.CALLED:
@@ -231,11 +269,30 @@ class Scratch:
             ends = [(i + 1) * total // len(ends) for i in range(len(ends))]
         stored.flat.copy_(torch.tensor(ends, device="cpu"))
 
+    def _fill_mask(self, stored: _Stored, values: Values, indices: Indices) -> None:
+        """Fills a mask, a bias or positions. For a check, the first of a mask's several rows hides every key."""
+        dtype = stored.buffer.dtype
+        keys = self._size(self._region.keys)
+        is_index = stored.buffer.name in self._roles.indices
+        if indices is Indices.CALLED:
+            stored.flat.copy_(stored.theirs)
+        elif dtype.is_float and not is_index:
+            stored.draw_from([0, 0.5, 1])
+        elif indices is Indices.LATE and dtype is DType.BOOL:
+            stored.draw_from([0, 1, 1])
+        elif indices is Indices.LATE or (indices is Indices.COUNTING and not is_index):
+            stored.draw(lambda uniform, first: (_offsets(uniform, first) - len(stored.flat) - 1) % keys)
+        else:
+            self._fill_indices(stored, indices)
+        has_rows = stored.buffer.shape[-1:] == (self._region.keys,) and len(stored.flat) >= 2 * keys
+        if values is Values.WHOLE and has_rows and not is_index and (dtype.is_float or dtype is DType.BOOL):
+            stored.flat[:keys] = -math.inf if dtype.is_float else False
+
     def _fill_indices(self, stored: _Stored, indices: Indices) -> None:
         name = stored.buffer.name
         if indices is Indices.CALLED:
             stored.flat.copy_(stored.theirs)
-        elif indices is not Indices.COUNTING:
+        elif indices in (Indices.ONES, Indices.ZEROS):
             stored.flat.fill_(int(indices is Indices.ONES))
         elif name in self._roles.right and not stored.buffer.dtype.is_float:  # codes that index a table, as in NF4
             self._fill_integers(stored, Values.WHOLE)
@@ -273,7 +330,8 @@ class Scratch:
             return
         density = _DENSEST
         if name in roles.right:
-            density = (_DEEP_TERMS if name in roles.deep else _TERMS) / max(self._size(roles.right[name]), 1)
+            density = roles.terms.get(name, _TERMS) / max(self._size(roles.right[name]), 1)
+            density = max(density, roles.least_density.get(name, 0))
             density = min(density**0.5 if name in roles.left else density, _DENSEST)
         shrinks = name not in roles.deep if name in roles.right else is_quantised
         operand = partial(self._signs, density, name in roles.left, values)

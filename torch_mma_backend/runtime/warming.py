@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ..analysis.ranges import sizes_at
 from ..errors import CompileError, MmaError
-from ..ir.sizes import evaluate
 from ..planning.plan import Variant
 from . import autotune, history, loader, shared_norms
 from .admission import Errors, ruled_out
@@ -71,7 +71,9 @@ def _load_choice(region: LoadedRegion, variant: Variant, choice: Choice, example
 
     def admit(other: Example, _: Sequence[Any]) -> None:
         # The one with 64-bit offsets has billions of elements, which a warm-up does not allocate.
-        if evaluate(other.region.m, other.values) <= most_rows and (args := _arguments(region, other)):
+        sizes = sizes_at(other.region, other.values)
+        is_small = sizes["m"] <= most_rows and sizes["keys"] <= max(variant.sizes.keys, _ROWS_TO_CHECK)
+        if is_small and (args := _arguments(region, other)):
             region.admit(variant, choice, args)
 
     try:

@@ -12,6 +12,7 @@ from typing import Any
 
 from ...analysis.ranges import Limits
 from ...ir import Memory, Program, Reduction, Region, Section, Size, Term
+from ...ir.attention import parts_of
 from ...ir.sizes import divisor, is_static
 
 _ALIGNMENT = 128  # elements; no load or layout can tell a larger multiple from this
@@ -65,9 +66,17 @@ def _structure(region: Region) -> list[Any]:
         return [products, program(part.epilogue), [[store.values, memory(store.memory)] for store in part.stores]]
 
     types = region.types
-    return [
+    structure = [
         [types.lhs, types.rhs, types.accumulator, types.result, types.fast_accumulation, types.scaling, types.as_bf16],
         region.groups and [region.groups.count, region.groups.axis],
         [[program(statistic.program), _reduction(statistic.reduction)] for statistic in region.statistics],
         list(map(section, region.sections)),
     ]
+    return [*structure, _of_attention(region)] if region.softmax else structure
+
+
+def _of_attention(region: Region) -> list[Any]:
+    """Says which rival it has, and gives the whole numbers in its scores, since a window's length sets its work."""
+    scores = parts_of(region).scores
+    offsets = [_size(op.memory.access.offset) for op in scores if op.kind == "position" and op.memory]
+    return [region.from_sdpa, offsets, [op.literal for op in scores if op.literal and not op.dtype.is_float]]
