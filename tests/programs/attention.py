@@ -47,7 +47,7 @@ class Layer:
         batch = prod([self.sequences, self.kv_heads])
         rows = prod([self.group, self.queries])
         sequence, head = spread("b", self.sequences, self.kv_heads)
-        member, query = spread("m", self.group, self.queries)
+        query, member = spread("m", self.queries, self.group)
         (n,) = spread("n", self.keys)
         value_size = self.value_size or self.head_size
         buffers = {buffer.name: buffer for buffer in self._inputs()}

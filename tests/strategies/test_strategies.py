@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from tests.harness.built import spec_for, traced
+from tests.programs.attention import Layer
 from tests.programs.back_to_back import at_any_size
 from tests.support import DEVICE, GPU, NVIDIA, meta
 from torch_mma_backend.codegen.config import Scheduler
 from torch_mma_backend.codegen.steps import Allocate, KernelStep, Release
 from torch_mma_backend.families.gemm import Gemm
+from torch_mma_backend.ir import DType
 from torch_mma_backend.planning.search import planned, schedules, valid_among
 from torch_mma_backend.runtime import tuning
 from torch_mma_backend.runtime.module import module_for
@@ -32,6 +34,7 @@ PROGRAMS = {
     "a top-k": (lambda x, w: F.linear(x, w).topk(4), [(24, 64), (1100, 64)]),
     "a back-to-back GEMM": (lambda x, a, b: F.linear(F.linear(x, a).relu(), b), [(200, 32), (64, 32), (16, 64)]),
 }
+ATTENTION = Layer(kv_heads=1, group=4, queries=1, keys=300, head_size=16, dtype=DType.F32, sinks=True)
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES, ids=lambda strategy: strategy.strategy)
 
 
@@ -45,7 +48,7 @@ def spec_of(name):
 def best_offers(strategy):
     """For each program that the strategy accepts: its spec, and the cheapest of the strategy's candidates."""
     found = []
-    for spec in map(spec_of, PROGRAMS):
+    for spec in *map(spec_of, PROGRAMS), spec_for(ATTENTION.region, NVIDIA, interpreted=not GPU):
         problem = spec.problem(spec.plan.variants[0])
         offers = () if strategy.refusal(problem) else strategy.offers(problem, Search(schedules, planned))
         if candidates := [schedule.candidate(problem) for schedule in offers]:

@@ -13,7 +13,8 @@ region b=8 m=512: bf16 @ bf16, summed in f32
     out[b*64 + m*512 + n] = bf16(acc0)
 
 The axis b counts sequences and heads, and m counts queries. Either may have digits: where the query heads of a group
-are rows of one head, a query's position is `m % queries`. Keys lie along the first section's n and the second's k.
+are rows of one head, they are best its fastest digit, so that a tile's positions `m // group` lie close together.
+Keys lie along the first section's n and the second's k.
 
 The op "softmax" is eager's, `exp(x - max) / sum`, in f32 over all of n. A row that holds a NaN or +inf is NaN. So is a
 row of only -inf, which `Combine.SAFE_SOFTMAX` makes 0. A second argument is a *sink*: one more score for each row,

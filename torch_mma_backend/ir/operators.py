@@ -119,6 +119,8 @@ _STRUCTURAL_ROWS = (
     Structural("top", "reduction", (1,), 8, "its argument's best values, or as int64 their positions"),
     Structural("keys", "reduction", (1,), 8, "the best that one sweep finds, each value and position as one int64"),
     Structural("softmax", "reduction", (1, 2), 6, "its argument's softmax along n; a second argument is a sink"),
+    Structural("softmax_state", "index", (0,), 0, "the maximum (0) or the sum (1) of a softmax over a split's keys"),
+    Structural("merged", "reduction", (3, 4), 4, "attention, from each split's result, maximum and sum, and a sink"),
     Structural("cast", "", (1,), 1, "converts its argument"),
     Structural("bitcast", "", (1,), 0, "its argument's bits, as another type of the same width"),
 )

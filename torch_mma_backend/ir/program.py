@@ -151,7 +151,7 @@ class Op:
 
 Program = tuple[Op, ...]
 
-_OWN_AXES = {"product": "bmn", "statistic": "bm"}
+_OWN_AXES = {"product": "bmn", "statistic": "bm", "softmax_state": "bm"}
 
 
 def loads(program: Program) -> list[tuple[Op, Memory]]:

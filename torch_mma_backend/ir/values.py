@@ -94,7 +94,7 @@ def greatest_value(program: Program) -> float:
         low, high = _span(op, *(spans[arg] for arg in op.args))
         if not (op.dtype.is_float or op.kind == "size") or not 0 <= low <= high:
             return math.inf
-        spans.append((_rounded(low, op.dtype), _rounded(high, op.dtype)))
+        spans.append((rounded(low, op.dtype), rounded(high, op.dtype)))
     return spans[-1][1]
 
 
@@ -124,7 +124,8 @@ def _span(op: Op, *args: tuple[float, float]) -> tuple[float, float]:
     return math.nan, math.nan
 
 
-def _rounded(value: float, dtype: DType) -> float:
+def rounded(value: float, dtype: DType) -> float:
+    """Returns the nearest number that a float type holds. An integer type leaves the value as it is."""
     builder = Builder()
     return number(builder.ops[builder.constant(float(value), dtype)]) if dtype.is_float else value
 

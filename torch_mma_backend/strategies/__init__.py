@@ -5,7 +5,8 @@ from .layer_by_layer import LayerByLayer
 from .schedule import Fused, Schedule
 from .separate_norm import SeparateNorm
 from .split_k import SplitK
+from .split_keys import SplitKeys
 from .top_k import TopK
 
 # The search asks these. The cost model can't price the library, so `vendor.Vendor` only meets the others in a timing.
-STRATEGIES: tuple[type[Schedule], ...] = (Fused, SplitK, TopK, LateScale, SeparateNorm, LayerByLayer)
+STRATEGIES: tuple[type[Schedule], ...] = (Fused, SplitK, SplitKeys, TopK, LateScale, SeparateNorm, LayerByLayer)

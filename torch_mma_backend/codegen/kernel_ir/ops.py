@@ -89,6 +89,8 @@ def where(condition: Expr, then: Expr | float, otherwise: Expr | float) -> Expr:
 def place(vector: Expr, dim: int, rank: int) -> Expr:
     """Makes a vector the dimension `dim` of a tile, as `vector[:, None]` does."""
     (length,) = vector.shape
+    if rank == 1:
+        return vector
     pattern = tuple(... if axis == dim else None for axis in range(rank))
     shape = tuple(length if axis == dim else 1 for axis in range(rank))
     return call("[]", vector, pattern, gives=replace(vector.type, shape=shape))

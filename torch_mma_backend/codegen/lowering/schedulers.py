@@ -45,10 +45,14 @@ def emit_tiles(out: Emitter, first_program: Index) -> None:
 
 def locate_program(out: Emitter, first_program: Index, tiles_n: Index) -> tuple[TilePlace, Index]:
     """Returns where the rows of the program's only tile lie, and which of `tiles_n` columns of tiles it is in."""
+    return _locate(out, program_number(out, first_program), _tiles_m(out.context), tiles_n, _tile_groups(out))
+
+
+def program_number(out: Emitter, first_program: Index) -> Expr:
+    """Returns the number of the program's only tile. Neighbouring numbers share an L2."""
     xcds = out.target.xcds
     program = ops.call("remap_over_xcds", _PROGRAM, _PROGRAMS, xcds, gives=INT) if xcds > 1 else _PROGRAM
-    tile = out.let("tile", out.widen(program) + first_program)
-    return _locate(out, tile, _tiles_m(out.context), tiles_n, _tile_groups(out))
+    return out.let("tile", out.widen(program) + first_program)
 
 
 def _tile_per_program(out: Emitter, first_program: Index) -> None:
