@@ -29,6 +29,7 @@ from torch_mma_backend.compat import triton_release
 from torch_mma_backend.compat.gate import compiling
 from torch_mma_backend.errors import CompileError, MmaError, OptionError
 
+from . import carried_kernels
 from .descriptors import unwrap
 from .gate import PARSING
 
@@ -142,17 +143,21 @@ def _concerns_cache(error: OSError) -> bool:
 
 
 def _compile_or_repair(source: ASTSource, gpu: GPUTarget, options: dict[str, object]) -> CompiledKernel:
+    local_hash, portable_hash = _hashes(source, gpu, options)
+    carried_kernels.restore(portable_hash, local_hash)
     for _ in range(2):
         cause: Exception | None = None
         try:
             compiled = triton.compile(source, target=gpu, options=options)
         except _DAMAGE as error:
-            cause, entry = error, _cache_entry(source, gpu, options)
+            cause = error
+            entry = Path(knobs.cache.dir, _base32(local_hash))
             if not any(entry.glob("__grp__*")):
                 raise
         else:
             entry = Path(knobs.cache.dir, _base32(compiled.hash))
             if _matches_checksum(compiled, entry):
+                carried_kernels.carry(portable_hash, entry)
                 return compiled
         # Without its index the entry is a miss, and Triton replaces each file atomically. Removing the
         # whole folder could break another process that is writing to it.
@@ -167,11 +172,19 @@ def _compile_or_repair(source: ASTSource, gpu: GPUTarget, options: dict[str, obj
     ) from cause
 
 
-def _cache_entry(source: ASTSource, gpu: GPUTarget, options: dict[str, object]) -> Path:
+def _hashes(source: ASTSource, gpu: GPUTarget, options: dict[str, object]) -> tuple[str, str]:
+    """Return Triton's hash of a kernel, and one that doesn't depend on the folder in which Triton is installed."""
     backend = make_backend(gpu)
     parsed = backend.parse_options(dict(options))
-    key = get_cache_key(source, backend, parsed, env_vars=get_cache_invalidating_env_vars())
-    return Path(knobs.cache.dir, _base32(hashlib.sha256(key.encode()).hexdigest()))
+
+    def digest() -> str:
+        key = get_cache_key(source, backend, parsed, env_vars=get_cache_invalidating_env_vars())
+        return hashlib.sha256(key.encode()).hexdigest()
+
+    local = digest()
+    if gpu.backend == "hip":  # AMD's options have the paths of Triton's own libraries, and NVIDIA's their contents
+        object.__setattr__(parsed, "extern_libs", ())
+    return local, digest()
 
 
 def _matches_checksum(compiled: CompiledKernel, entry: Path) -> bool:
@@ -205,7 +218,7 @@ def inspect_kernel(compiled: CompiledKernel) -> MachineCode:
     notes = ""
     if compiled.metadata.target.backend == "cuda":
         with _as_compile_error(compiled.name):
-            usage = _resource_usage(compiled)
+            usage = _kept(compiled, "mma.usage", lambda: _resource_usage(compiled))
             notes = (
                 _kept(compiled, "mma.ptxas", lambda: _ptxas_notes(compiled)) if "wgmma.mma_async" in assembly else ""
             )

@@ -4,21 +4,23 @@ keys.py        names a problem by its region's structure
 migration.py   reads what formats 1 and 2 stored
 """
 
+import hashlib
 import json
+import logging
 import os
 import reprlib
 import sys
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from filelock import FileLock
 
 from ...codegen.config import Config
-from ...compat import require_triton
+from ...compat import artifacts, require_triton
 from ...errors import MmaError
 from ...families import MULTIPLYING
 from ...ir.codec import field_types
@@ -31,6 +33,8 @@ from ..files import read_json, replace_whole, require_regular
 from ..spec import Spec
 from . import migration
 from .keys import problem_name
+
+log = logging.getLogger(__name__)
 
 FORMAT = 3
 VARIABLE = "TORCH_MMA_TUNING_FILE"
@@ -142,6 +146,10 @@ def _record(data: dict[str, Any], file_format: int) -> tuple[Key, Times]:
     return key, times
 
 
+def _record_data(key: Key, times: Times) -> dict[str, Any]:
+    return asdict(key) | {"times": [{"schedule": _encoded(schedule), "us": time} for schedule, time in times.items()]}
+
+
 def is_measurement(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value <= sys.float_info.max
 
@@ -185,10 +193,7 @@ def merge_into(path: Path, records: Mapping[Key, Times], unless: Callable[[], bo
         merged = read(path) if path.exists() else {}
         for key, times in records.items():
             merged[key] = merged.get(key, {}) | times
-        lines = (
-            json.dumps(asdict(key) | {"times": [{"schedule": _encoded(s), "us": t} for s, t in times.items()]})
-            for key, times in sorted(merged.items())
-        )
+        lines = (json.dumps(_record_data(key, times)) for key, times in sorted(merged.items()))
         replace_whole(path, f'{{"format": {FORMAT}, "records": [\n' + ",\n".join(lines) + "\n]}\n", _WHAT)
     return True
 
@@ -203,7 +208,17 @@ class TuningFile:
         self._seen: tuple[int, ...] | None = None
 
     def get(self, key: Key) -> Times:
-        """Returns the times under a key, with any that another process has written since."""
+        """Returns the times under a key, the file's before those of loaded artifacts. Saved artifacts carry them."""
+        self._refresh()
+        name = f"tuning/{hashlib.sha256(json.dumps(asdict(key)).encode()).hexdigest()}.json"
+        own = self._records.get(key, {})
+        times = own | {schedule: time for schedule, time in _loaded(name, key).items() if schedule not in own}
+        if times:
+            artifacts.carry(name, partial(_artifact_data, key, times))
+        return times
+
+    def _refresh(self) -> None:
+        """Takes in what another process has written since."""
         try:
             require_regular(self.path, _WHAT)
             status = self.path.stat()
@@ -214,7 +229,6 @@ class TuningFile:
             pass
         except (MmaError, OSError) as error:
             self._give_up(error)
-        return self._records.get(key, {})
 
     def put(self, key: Key, times: Times, unless: Callable[[], bool] = lambda: False) -> None:
         """Keeps the times, unless another process turns out to have been first."""
@@ -229,6 +243,22 @@ class TuningFile:
         if self._writable:
             self._writable = False
             warnings.warn(f"{error} {self.path} stays as it is, and new timings last for this process.", stacklevel=2)
+
+
+def _artifact_data(key: Key, times: Times) -> dict[str, Any]:
+    """Returns a tuning file with one record."""
+    return {"format": FORMAT, "records": [_record_data(key, times)]}
+
+
+def _loaded(name: str, key: Key) -> Times:
+    """Returns the times that `torch.compiler.load_cache_artifacts` has brought for a key."""
+    try:
+        return read(artifacts.loaded_path(name)).get(key, {})
+    except FileNotFoundError:
+        return {}
+    except (MmaError, OSError) as error:
+        log.info("ignoring a loaded artifact: %s", error)
+        return {}
 
 
 def default_path() -> Path:
