@@ -29,14 +29,15 @@ LAYERS = {
     "with an aligned bias": (replace(DECODE, keys=72, bias=True), [SDPA]),
     "with a ragged bias": (replace(DECODE, bias=True, causal=True, from_cache=True), ["copy", SDPA]),
     "a growing cache": (replace(DECODE, keys=KEYS, padding=True), ["copy", SDPA]),
-    "several queries": (replace(DECODE, queries=3, causal=True), ["copy", SDPA, "epilogue"]),
+    "several queries": (replace(DECODE, queries=3, causal=True), ["copy", "copy", SDPA, "epilogue"]),
     "transposed keys": (replace(DECODE, keys_last=True), ["copy", "copy", SDPA]),
     "more than SDPA computes": (replace(DECODE, soft_cap=True, padding=True), GEMMS),
     "written out with only a scale": (PREFILL, [SDPA]),
     "written out and causal": (replace(PREFILL, causal=True), [SDPA]),
     "causal after a cache": (replace(PREFILL, keys=40, causal=True), GEMMS),
     "rows of NaN": (replace(PREFILL, causal=True, padding=True, dtype=DType.F16), GEMMS),
-    "sinks": (replace(PREFILL, group=2, keys=KEYS, causal=True, window=9, sinks=True), [*GEMMS, "epilogue"]),
+    "sinks": (replace(PREFILL, keys=KEYS, causal=True, window=9, sinks=True), GEMMS),
+    "grouped heads": (replace(PREFILL, group=2, queries=12, causal=True), ["copy", *GEMMS, "epilogue"]),
     "a soft cap": (replace(PREFILL, soft_cap=True, causal=True, adds_mask=True, dtype=DType.F32), GEMMS),
 }
 
@@ -82,6 +83,20 @@ def test_sdpa_gets_the_cache_as_it_lies_and_a_mask_that_it_need_not_pad(keys):
     *outer, inner = (evaluate(stride, {"s0": 45}) for stride in dict(call.options)["attn_mask"].strides)
     assert inner == 1
     assert all(stride % 8 == 0 for stride in outer)
+
+
+@pytest.mark.numeric
+@pytest.mark.no_twin("the schedule is chosen by hand")
+@pytest.mark.compilers(machine_code=False)
+def test_in_f16_only_the_scaled_product_has_to_fit():
+    layer = replace(PREFILL, padding=True, rounds=False, dtype=DType.F16)
+    tensors = layer.tensors()
+    tensors["q"].fill_(96)
+    tensors["k"].fill_(64)
+    exact = layer.eager(tensors, torch.float64).half().to(DEVICE)
+    out = torch.empty(exact.shape, dtype=exact.dtype, device=DEVICE)
+    module_for(rival_of(layer)[0]).launch(VENDOR)(*(tensor.to(DEVICE) for tensor in tensors.values()), out)
+    torch.testing.assert_close(out, exact)
 
 
 def test_the_scores_are_released_before_the_second_gemm():
