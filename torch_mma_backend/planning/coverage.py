@@ -6,6 +6,7 @@ from ..analysis.problem import LAUNCH
 from ..analysis.ranges import FEW_QUERIES, sizes_near
 from ..analysis.work import Work, only_reduces, share, summarise
 from ..errors import Cause, Refusal
+from ..families.attention import attention_refusal
 from ..ir import Region, Scaling, guesses
 from ..ir.region import plain
 from ..ir.sizes import bounds, is_static, typical
@@ -65,8 +66,8 @@ def claim(
 
 def _claim_attention(region: Region, target: Target, options: Options) -> str | Refusal:
     """Takes attention that is written out, and a decode step's call of SDPA."""
-    if bounds(region.keys)[0] <= 0:
-        return Refusal(Cause.SIZES, "it may have no keys")
+    if refusal := attention_refusal(region, target):
+        return refusal
     rows = bounds(region.m)[1]
     many_queries = Refusal(Cause.COST, "SDPA with many queries is the vendor's, whose kernels store no scores either")
     if region.from_sdpa and rows > FEW_QUERIES:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from triton import TritonError
 
+from ..analysis.work import only_reduces
 from ..errors import CompileError
 from ..ir.moved_scales import as_written
 from ..planning.plan import Variant
@@ -19,7 +20,7 @@ from ..strategies.schedule import Schedule
 from ..strategies.vendor import VENDOR
 from . import passed, worker
 from .bounds import distance, ulps
-from .kernels import Rejected
+from .kernels import Rejected, TooLarge
 from .module import Run, build
 from .oracle import TIED, BadIndex, Oracle
 from .scratch import Indices, Scratch, Values, roles_of
@@ -103,7 +104,11 @@ class NumericCheck:
             self._is_filled = True
         try:
             launch(*scratch.args)
-        except (torch.OutOfMemoryError, CompileError):
+        except torch.OutOfMemoryError:
+            if schedule == VENDOR and only_reduces(self.spec.region):  # the others store no scores, and may still fit
+                raise TooLarge("its scores don't fit in the free memory") from None
+            raise
+        except CompileError:
             raise
         except _FAILURES as error:
             return str(error)
