@@ -17,7 +17,7 @@ from triton.backends.amd import compiler as amd
 
 from tests.compat.test_compiler import compile_copy, compile_matmul
 from tests.harness.schedules import tiled
-from torch_mma_backend.compat import artifacts
+from torch_mma_backend.compat import artifacts, triton_release
 from torch_mma_backend.compat.compiler import disassemble, inspect_kernel
 from torch_mma_backend.runtime import tuning
 from torch_mma_backend.strategies.vendor import VENDOR
@@ -83,7 +83,7 @@ def test_triton_may_be_installed_elsewhere_and_other_kernels_still_compile(machi
     with machine(saved) as compiled:
         with mock.patch.object(amd, "__file__", str(tmp_path / "elsewhere" / "compiler.py")):
             got = compile_copy()
-        assert got.hash != want.hash
+        assert (got.hash != want.hash) == (triton_release() < (3, 9))
         assert (got.kernel, compiled) == (want.kernel, [])
         assert compile_copy("gfx90a").kernel != want.kernel
         assert compiled == ["copy"]

@@ -182,7 +182,7 @@ def _hashes(source: ASTSource, gpu: GPUTarget, options: dict[str, object]) -> tu
         return hashlib.sha256(key.encode()).hexdigest()
 
     local = digest()
-    if gpu.backend == "hip":  # AMD's options have the paths of Triton's own libraries, and NVIDIA's their contents
+    if gpu.backend == "hip" and triton_release() < (3, 9):  # these hash the paths of Triton's own libraries
         object.__setattr__(parsed, "extern_libs", ())
     return local, digest()
 
