@@ -47,7 +47,7 @@ def _bytes(dtype: torch.dtype, codes: torch.dtype) -> Layer:
     return layer, (_empty(codes, N, K), _empty(dtype, N, K // 128, 1))
 
 
-def _checkpoint(layout: formats.Format, dtype: torch.dtype) -> Layer:
+def _checkpoint(layout: formats.RandomLayer, dtype: torch.dtype) -> Layer:
     return layout.linear, layout.random(Draw("meta", dtype), N, K)
 
 

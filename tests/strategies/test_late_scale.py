@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from tests.harness.built import build, spec_for, traced
 from tests.harness.schedules import changed
 from tests.support import AMD, DEVICE, GPU, NVIDIA, meta
+from torch_mma_backend.models.checkpoints.formats import nibbles
 from torch_mma_backend.planning.search import rank
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.strategies.late_scale import LateScale
-from torch_mma_backend.tools.workloads.formats import nibbles
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 SLOW = pytest.mark.slow

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from ...compat.cuda import miscounts_mxfp4_scales
 from ...ir import DType
-from .formats import FORMATS, e2m1_table, nibbles
+from ...models.checkpoints.formats import nibbles
+from ...runtime.reference import E2M1_VALUES
+from .formats import FORMATS
 from .layers import EXPERTS, group_ends
 from .program import Draw, Function, NotOnTarget, Program, Recipe, in_float64
 
@@ -161,7 +163,7 @@ def _mx_operand(draw: Draw, lines: int, k: int, bits: int, block: int) -> tuple[
         values = codes.double()
     else:
         pairs = draw.codes(torch.uint8, lines, k // 2)
-        values = e2m1_table(draw).double()[nibbles(pairs).flatten(1).long()]
+        values = torch.tensor(E2M1_VALUES, dtype=torch.float64, device=draw.device)[nibbles(pairs).flatten(1).long()]
         codes = pairs.view(torch.float4_e2m1fn_x2)
     factors = 2.0 ** draw.integers(-2, 2, lines, k // block)
     scales = F.pad(factors, (0, -(k // block) % 4, 0, -lines % 128), value=1)

@@ -1,0 +1,92 @@
+"""The methods that store `qweight`, `qzeros` and `scales`: GPTQ, AWQ and auto-round."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from ..formats import Awq, Gptq
+from .base import Layer, Method, Scheme, Settings, has_act_order
+
+
+class GptqMethod(Method):
+    marks: ClassVar[Mapping[str, str]] = {".qweight": ".weight", ".qzeros": ".weight"}
+    spare = ("g_idx",)
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        settings.refuse("rotation", "rotation_config", "spinquant_config", "activation", "adapter")
+        if settings.values.get("is_marlin_format"):
+            raise settings.error("we can't read the checkpoint_format 'marlin', only gptq, gptq_v2")
+        self._scheme(settings, Layer("", "", 1, 1))  # refuses settings that we can't read before any download
+
+    def scheme(self, layer: Layer) -> Scheme:
+        return self._scheme(self._overridden(layer) or self.settings, layer)
+
+    def packs(self, layer: Layer) -> bool:
+        only = self.settings.names("modules_in_block_to_quantize")
+        blocks = self.settings.values.get("block_name_to_quantize") or []
+        blocks = blocks.split(",") if isinstance(blocks, str) else self.settings.names("block_name_to_quantize")
+        is_chosen = layer.is_head or all(layer.is_among(names) for names in (only, blocks) if names)
+        return super().packs(layer) and is_chosen and self._overridden(layer) is not None
+
+    def _scheme(self, settings: Settings, layer: Layer) -> Scheme:
+        key = "checkpoint_format" if settings.values.get("checkpoint_format") else "format"
+        return _gptq(settings, layer, settings.word(key, ("gptq", "gptq_v2"), "gptq") == "gptq")
+
+    def _overridden(self, layer: Layer) -> Settings | None:
+        """Applies the first of GPTQModel's `dynamic` rules that matches. One that begins with `-:` leaves it wide."""
+        rules = self.settings.part("dynamic", {})
+        for rule in rules.values:
+            pattern = rules.pattern(rule[2:] if rule.startswith(("+:", "-:")) else rule)
+            if any(map(pattern.match, layer.modules)):
+                return None if rule.startswith("-:") else self.settings.with_values(rules.get(rule, dict, {}))
+        return self.settings
+
+
+class AwqMethod(GptqMethod):
+    def _scheme(self, settings: Settings, layer: Layer) -> Scheme:
+        for key in "version", "format", "checkpoint_format":
+            settings.word(key, ("gemm",), "gemm")
+        if str(settings.values.get("backend")).lower() == "llm-awq":
+            raise settings.error("we can't read the layout of the backend 'llm-awq', only the version gemm")
+        return _awq(settings)
+
+
+class AutoRoundMethod(GptqMethod):
+    """auto-round borrows the others' layouts. Its own is GPTQ's with the zero points as they are."""
+
+    _AS_GPTQ = ("auto_round:auto_gptq", "auto_round:gptq", "auto")
+    _AS_GPTQ_V2 = ("auto_round", "auto_round:gptqmodel")
+    _AS_AWQ = ("auto_round:auto_awq", "auto_round:awq")
+
+    def packs(self, layer: Layer) -> bool:
+        is_listed = any(module in self.settings.get("extra_config", dict, {}) for module in layer.modules)
+        return self._overridden(layer) is not None if is_listed else super().packs(layer)
+
+    def _scheme(self, settings: Settings, layer: Layer) -> Scheme:
+        settings.word("data_type", ("int", "int_sym", "int_asym"), "int")
+        settings.number("act_bits", (16, 32), 16)
+        key = "packing_format" if settings.values.get("packing_format") else "backend"
+        packing = settings.word(key, self._AS_GPTQ + self._AS_GPTQ_V2 + self._AS_AWQ, "auto")
+        return _awq(settings) if packing in self._AS_AWQ else _gptq(settings, layer, packing in self._AS_GPTQ)
+
+    def _overridden(self, layer: Layer) -> Settings | None:
+        """Applies the layer's entry in `extra_config`: the one with its name, or else the first that matches it."""
+        entries = self.settings.part("extra_config", {})
+        named = [module for module in layer.modules if module in entries.values]
+        matching = (key for key in entries.values if any(map(entries.pattern(key).search, layer.modules)))
+        key = named[0] if named else next(matching, None)
+        settings = self.settings.with_values(entries.get(key, dict)) if key else self.settings
+        return settings if settings.get("bits", int) < 16 else None
+
+
+def _gptq(settings: Settings, layer: Layer, stores_zero_less_one: bool) -> Scheme:
+    settings.word("pack_dtype", ("int32",), "int32")
+    bits = settings.number("bits", (2, 3, 4, 8))
+    group = settings.group("group_size", 128)
+    declared = settings.get("desc_act", bool, False) and not settings.get("static_groups", bool, False)
+    return Scheme(Gptq(bits, group, stores_zero_less_one, has_act_order(layer, "g_idx", group, declared)))
+
+
+def _awq(settings: Settings) -> Scheme:
+    settings.number("bits", (4,), settings.get("w_bit", int, 4))
+    return Scheme(Awq(settings.group("group_size", settings.get("q_group_size", int, 128))))
