@@ -1,11 +1,13 @@
 """Two ways to combine values: a choice among several by position, and a table that is computed where it is read."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 from .dtype import DType
 from .index_expressions import divided, is_never_negative, lies_within
-from .indexing import Access, SubAxis
+from .indexing import Access, SubAxis, Term
 from .program import Builder, IndexedDim, Memory, Op, needed, number
 from .sizes import is_static
 
@@ -96,14 +98,17 @@ class _Substitution:
             return result
         if not computed:
             return builder.add(replace(op, memory=replace(memory, access=access)))
-        if len(computed) > 1 or memory.gather or memory.tiles:
-            raise NoSubstitution("one load would need two computed indices")
-        (term,) = computed
-        if term.is_linear:
-            index, dim = self.index, replace(self.dim, stride=term.stride)
-        else:
-            index, dim = self._as_value(term.subaxis), IndexedDim(term.subaxis.extent, term.stride)
+        if memory.tiles:
+            raise NoSubstitution("a packed tensor would need a computed index")
+        picks = [(op.args[0], memory.gather)] if memory.gather else []
+        picks += map(self._pick, computed)
+        index, dim = picks[0] if len(picks) == 1 else _as_one_index(builder, picks)
         return builder.add(replace(op, args=(index,), memory=replace(memory, access=access, gather=dim)))
+
+    def _pick(self, term: Term) -> tuple[int, IndexedDim]:
+        if term.is_linear:
+            return self.index, replace(self.dim, stride=term.stride)
+        return self._as_value(term.subaxis), IndexedDim(term.subaxis.extent, term.stride)
 
     def _as_expression(self, subaxis: SubAxis) -> Access | None:
         above = divided(self.known, subaxis.step) if self.known else None
@@ -127,6 +132,21 @@ class _Substitution:
             value = builder.add(Op("checked", dtype, (self.index,), Memory("", Access(), gather=self.dim)))
         value = floor_divide(builder, value, step)
         return value if subaxis.leading else remainder(builder, value, subaxis.extent)
+
+
+def _as_one_index(builder: Builder, picks: Sequence[tuple[int, IndexedDim]]) -> tuple[int, IndexedDim]:
+    """A load has one computed index, so `scales[expert, group]` becomes an offset, once each of the two is checked."""
+    if not all(is_static(dim.size) and is_static(dim.stride) for _, dim in picks):
+        raise NoSubstitution("one load would need two computed indices, into dynamic sizes")
+    unit = math.gcd(*(dim.stride for _, dim in picks)) or 1
+    size = 1 + sum((dim.size - 1) * dim.stride // unit for _, dim in picks)
+    dtype = DType.I32 if size < 2**31 else DType.I64
+    offsets = []
+    for index, dim in picks:
+        checked = builder.add(Op("checked", builder.dtype(index), (index,), Memory("", Access(), gather=dim)))
+        stride = builder.constant(dim.stride // unit, dtype)
+        offsets.append(builder.apply("mul", builder.cast(checked, dtype), stride))
+    return reduce(partial(builder.apply, "add"), offsets), IndexedDim(size, unit)
 
 
 def floor_divide(builder: Builder, value: int, by: int) -> int:

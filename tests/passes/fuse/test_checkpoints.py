@@ -129,6 +129,22 @@ def test_experts_that_are_picked_for_each_token(picked):
     assert_reads_codes(check(fn, x, torch.tensor(picked, device=DEVICE), *tensors, target=NVIDIA))
 
 
+@pytest.mark.slow
+@pytest.mark.seam
+@pytest.mark.parametrize("target", [NVIDIA, pytest.param(AMD, marks=pytest.mark.full)])
+def test_act_order_in_picked_experts_takes_two_indices_in_one_load(target):
+    unpack, tensors = experts("act_order")
+    x = whole(4, 1, K, dtype=BF16)
+    ids = torch.tensor([2, -3, 2, 1], device=DEVICE)
+    fn = lambda x, ids, *tensors: x @ unpack(*tensors)[ids].mT  # noqa: E731
+    tensors[-1][1, 5] = -1
+    assert_reads_codes(check(fn, x, ids, *tensors, target=target))
+    if DEVICE == "cpu":  # a trap would end a GPU's context
+        tensors[-1][1, 5] = tensors[-2].shape[1]  # which would be the next expert's first group
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)"):
+            compiled(fn, target)(x, ids, *tensors)
+
+
 @pytest.mark.skipif(DEVICE != "cpu", reason="a trap would end the GPU's context")
 @pytest.mark.parametrize(("name", "wrong"), marked([("act_order", 3), ("act_order", -4), ("awq_by_a_buffer", 8)], 1))
 @pytest.mark.compilers(machine_code=False)
