@@ -4,7 +4,7 @@ import torch
 
 import torch_mma_backend as mma
 from tests.models.zoo import transformers
-from torch_mma_backend.tools.workloads import loading
+from torch_mma_backend.tools.workloads import steps
 
 _KV = {"num_attention_heads": 32, "num_key_value_heads": 8}
 _QWEN_MOE = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
@@ -27,7 +27,7 @@ def calls(name, layers):
     config = transformers.AutoConfig.for_model(kind, num_hidden_layers=layers, **settings)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    step = loading.decode_step(model, 16, 511)
+    step = steps.decode_step(model, 16, 511)
     found = mma.compare(step.fn, target="sm_90", **step.kwargs).to_dict()
     return [[call["name"] for call in found[side]["calls"]] for side in ("mma", "inductor")]
 

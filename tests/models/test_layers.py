@@ -9,7 +9,7 @@ from tests.models.layers import LAYERS, count
 from tests.models.zoo import example, small, transformers
 from tests.support import DEVICE, GPU, NVIDIA, findings, launches, meta, options_for, rand
 from torch_mma_backend.testing import assert_accurate
-from torch_mma_backend.tools.workloads import loading
+from torch_mma_backend.tools.workloads import steps
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_a_llama_8b_decode_layer_is_four_kernels_with_its_norms_and_second_passe
         torch._dynamo.mark_dynamic(x, 0)
         function = partial(model.model.layers[0], x, position_embeddings=(meta(1, 1, 128), meta(1, 1, 128)))
     else:
-        step = loading.decode_step(model, rows, 63)
+        step = steps.decode_step(model, rows, 63)
         function = partial(step.fn, **step.kwargs)
     with torch.no_grad():
         specs = [finding.spec for finding in findings(function, target="sm_90", coverage="auto") if finding.spec]

@@ -9,14 +9,14 @@ import torch
 import torch_mma_backend as mma
 from tests.support import GPU, entries, findings, slow_or_full
 from torch_mma_backend.analysis.work import bytes_read
+from torch_mma_backend.models.checkpoints import pack_as_configured
 from torch_mma_backend.runtime import autotune
 from torch_mma_backend.runtime.check import Choice
 from torch_mma_backend.strategies.vendor import VENDOR
 from torch_mma_backend.tools.cli import main
-from torch_mma_backend.tools.workloads import loading
+from torch_mma_backend.tools.workloads import loading, steps
 from torch_mma_backend.tools.workloads.formats import FORMATS
 from torch_mma_backend.tools.workloads.program import Draw
-from torch_mma_backend.tools.workloads.quantised_models import follow_quantization_config
 
 M = 16
 N = 14336
@@ -81,8 +81,8 @@ def saved(path, quantization_config, kind="llama", **sizes):
 
 def packed_findings(path, length):
     model = loading.from_hub(path, torch.bfloat16, weights=False)
-    said = follow_quantization_config(model)
-    inputs = loading.example_inputs(model, 1, length)
+    said = pack_as_configured(model)
+    inputs = steps.example_inputs(model, 1, length)
     with torch.no_grad():
         found = findings(lambda inputs: model(**inputs).logits, inputs, target="sm_90", coverage="auto")
     packed = [
@@ -119,9 +119,10 @@ def test_gpt_oss_experts_read_mxfp4(tmp_path):
     assert ([finding.spec.region.groups.count for finding in packed], written) == ([32, 32], [])
 
 
-def test_an_unknown_method_is_named(tmp_path, capsys):
+def test_an_unknown_method_is_named(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 64}
     path = saved(tmp_path, {"quant_method": "hqq"}, **sizes)
-    with mock.patch("torch_mma_backend.tools.cli.commands.explain_step"):
+    with mock.patch("torch_mma_backend.tools.cli.commands.explain_step") as explain_step:
         assert main(["explain", path, "--target", "sm_80"]) == 0
-    assert "We don't know its quantization_config (method 'hqq')" in capsys.readouterr().out
+    _, subject, *_ = explain_step.call_args.args
+    assert "We don't know its quantization_config (method 'hqq')" in subject.details

@@ -77,7 +77,8 @@ def test_explain_needs_only_a_config(capsys, tmp_path, monkeypatch):
     out = capsys.readouterr().out
     assert "model.layers.0.mlp.gate_proj" in out
     assert "15 of 15 matmuls are ours, in 9 launches" in out
-    assert re.match(r"Matmuls on gfx942\n\nAgainst Inductor, it has \d\d% fewer launches", out.partition("\n\n")[2])
+    assert out.startswith("LlamaForCausalLM: a prefill on gfx942\n")
+    assert re.match(r"Against Inductor, it has \d\d% fewer launches", out.partition("\n\n")[2])
     assert out.index("model.layers.*.mlp.{gate_proj") < out.index("v_proj}") < out.index("Kernels, the")
 
 
@@ -105,7 +106,13 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
         text=True,
     )
     assert demo.returncode == 0, demo.stderr
-    assert "interpreter" in demo.stdout
+    lines = demo.stdout.splitlines()
+    assert lines[0] == "LlamaLayer: a forward pass on gfx942"
+    assert lines[3].startswith("Against Inductor, it has")
+    assert max(map(len, lines)) <= 100
+    assert len(lines) <= 40
+    for words in "RMSNorm, gated SiLU", "rotary embedding", "interpreter":
+        assert words in demo.stdout
     assert "Matrix instructions in the assembly: v_mfma" in demo.stdout
     assert (site / "torch_mma_backend" / "tools" / "workloads" / "matmuls.json").exists()
     assert (site / f"torch_mma_backend-{mma.__version__}.dist-info").exists()

@@ -40,6 +40,8 @@ def test_the_share_counts_convolutions_and_names_attention():
     screen = first_screen(report)
     assert "18.2% of the matmul and convolution FLOPs" in screen
     assert "Attention, in 1 call, keeps its own kernels, and adds 18.2%" in screen
+    assert found["flop_share_includes"] == ["matmuls", "convolutions"]
+    assert screen.startswith("fn: a forward pass on gfx942")
     assert screen.index("Launches") < screen.index("Ours:") < screen.index("Left to Inductor:")
 
 
@@ -64,7 +66,8 @@ def test_equal_layers_are_one_row_and_the_largest_is_first():
     report = explain(lambda x: model(x), meta(32, 64))
     screen = first_screen(report)
     assert "Against Inductor, it has 50% fewer launches" in screen
-    assert screen.index("head tanh 1 84.2%") < screen.index("blocks.*.0 relu 3 15.8%")
+    assert screen.index("head bias, tanh 1 84.2%") < screen.index("blocks.*.0 bias, ReLU 3 15.8%")
+    assert max(map(len, str(report).splitlines())) <= 100
     page = Page(report.to_html())
     assert (page.tags.count("figure"), page.tags.count("tr"), page.tags.count("section")) == (3, 3, 2)
     assert page.text.index("50% fewer launches") < page.text.index("blocks.*.0") < page.text.index("Assembly")

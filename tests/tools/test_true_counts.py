@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import torch_mma_backend as mma
-from tests.support import meta
+from tests.support import findings, meta
+from torch_mma_backend.families.gemm.tma import tma_refusal
 
 pytestmark = pytest.mark.seam
 
@@ -108,3 +109,17 @@ def test_a_loss_is_explained_and_counted_as_one_plan():
     assert "bf16[1024, 32768]" in entry["ir"], "the backward pass needs the logits"
     (forward,) = (call["name"] for call in ours["calls"] if call["name"].startswith("mma_") and not call["backward"])
     assert entry["kernels"][0]["name"].startswith(forward)
+
+
+@pytest.mark.slow
+def test_a_top_k_is_reported_and_priced_on_the_grid_that_it_launches():
+    report = mma.explain(lambda q, docs: (q @ docs.T).topk(10), meta(1024, 128), meta(2**20, 128), target="sm_90")
+    ((kernel,),) = (entry["kernels"] for entry in report.to_dict()["matmuls"])
+    assert f"{kernel['name']}[({kernel['programs']},)]" in kernel["source"]
+    assert f"{kernel['programs']} tiles" in kernel["reason"]
+    assert kernel["waves"] == kernel["programs"] / (132 * kernel["occupancy"])
+
+
+def test_an_aligned_operand_of_one_row_is_not_called_misaligned():
+    (found,) = findings(F.linear, meta(4096, 1024), meta(1, 1024), target="sm_90")
+    assert "is a single row or column" in str(tma_refusal(found.spec.region, found.spec.target))

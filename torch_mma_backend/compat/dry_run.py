@@ -232,6 +232,8 @@ def library_bytes(name: str, read: Sequence[Operand], written: Sequence[Operand]
         read, written = read[1:], read[1:][-1:]
     elif name in _GATHERS and read and written:
         read = [min(read[0], written[0], key=lambda operand: math.prod(operand.shape))._replace(start=None), *read[1:]]
+    elif "scaled_dot_product" in name and "backward" not in name:
+        written = written[:1]  # its statistics are the library's own affair
     elif "grouped_mm" in name and [len(operand.shape) for operand in read[:2]] == [2, 3]:
         rows, weights = read[:2]
         read = [rows, *(_reached(operand, weights.shape[0], rows.shape[0]) for operand in read[1:])]

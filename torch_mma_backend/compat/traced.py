@@ -1,7 +1,6 @@
 """Dynamo's graphs on their way to a stand-in GPU, and tracing in which meta tensors pose as that GPU's."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -32,16 +31,13 @@ class MetaTensorFound(BaseException):
     """Ends a trace. Dynamo would catch an `Exception`."""
 
 
-@contextmanager
-def stopping_at_meta_tensors() -> Iterator[None]:
+def stopping_at_meta_tensors() -> AbstractContextManager[Any]:
     """Raise `MetaTensorFound` as soon as Dynamo meets a meta tensor, wherever the program keeps it."""
 
     def stop(description: Any) -> None:
         raise MetaTensorFound
 
-    with _describing_meta_tensors(stop), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*Disabling autocast")  # a report's stand-in GPU does follow it
-        yield
+    return _describing_meta_tensors(stop)
 
 
 @contextmanager

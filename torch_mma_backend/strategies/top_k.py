@@ -11,22 +11,20 @@ from dataclasses import replace
 from functools import lru_cache
 
 from ..analysis.problem import Problem
-from ..codegen.config import Config, Scheduler
+from ..codegen.config import Scheduler
 from ..codegen.lowering.schedulers import carried_over
 from ..codegen.steps import Allocate, KernelStep, Step, StepRole
 from ..errors import Cause, Refusal
 from ..families import configs_for
+from ..families.gemm.estimate import count_sweeps
 from ..families.pointwise import Streaming
-from ..families.top_k import MOST_MERGED_KEYS, TopKMerge
-from ..ir import Buffer, Builder, DType, Op, Region, Section, Store, guesses
-from ..ir.sizes import cdiv, next_power_of_two, typical
+from ..families.top_k import TopKMerge
+from ..ir import Buffer, Builder, DType, Op, Region, Section, Store
 from .fission import whole
 from .schedule import Schedule, Search
 
 MOST_RANKS = 32
 LEAST_SCORES = 32  # for each place that a row keeps; with fewer, the places are most of the work and of the bytes
-_PROGRAMS_PER_UNIT = 3  # or more, so that the last wave is a small part of the time
-_SHORTEST_SWEEP = 128  # scores for each place
 
 
 class TopK(Schedule):
@@ -42,25 +40,13 @@ class TopK(Schedule):
 
     def steps(self, problem: Problem) -> Iterable[Step]:
         config = self.config
-        sweeping, allocate, merging = _shared_steps(problem, _count_sweeps(problem, config), config.dependent_launch)
+        sweeping, allocate, merging = _shared_steps(problem, count_sweeps(problem, config), config.dependent_launch)
         return allocate, KernelStep(StepRole.MULTIPLY, sweeping, config, "", config.estimate(problem)), merging
 
     def is_valid(self, problem: Problem) -> bool:
         if not self.kernel or self.kernel.scheduler is not Scheduler.SWEEP or self.refusal(problem):
             return False
         return self.kernel.but(scheduler=Scheduler.TILE_PER_PROGRAM).is_valid(problem)
-
-
-def _count_sweeps(problem: Problem, config: Config) -> int:
-    """The power of two that fills the chip, unless sweeps would be too short or their keys too many."""
-    region = problem.region
-    top_k, other, lines = carried_over(region)
-    expected = typical(lines, problem.sizes.m if other == "m" else 1)
-    tiles = typical(region.batch, 1) * cdiv(expected, config.tile[other == "n"])
-    scores = typical(getattr(region, top_k.axis), guesses.UNLIMITED)
-    most = min(MOST_MERGED_KEYS, scores // _SHORTEST_SWEEP) // top_k.width
-    filling = cdiv(_PROGRAMS_PER_UNIT * problem.target.units, tiles)
-    return min(next_power_of_two(filling), next_power_of_two(most // 2 + 1))
 
 
 @lru_cache(maxsize=64)

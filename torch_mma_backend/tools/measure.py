@@ -17,6 +17,7 @@ from .distance import GRADIENT, Difference
 
 NO_GRADIENT = "A backward pass needs a result that requires a gradient, and this program has none."
 _SAMPLE_MILLISECONDS = 10
+_LOSS = "output['loss']"  # where there is one, the backward pass starts from it alone
 
 Call = Callable[[], object]
 Clock = Callable[[Call], float]  # gives the microseconds that a call takes
@@ -31,6 +32,7 @@ class Step:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     backward: bool = False
     rewind: Callable[[], None] = lambda: None  # undoes what a call does to its state, such as a cache's length
+    restore: Callable[[], None] = lambda: None  # undoes the rest, which changes results and not times
 
     def __call__(self) -> dict[str, Tensor]:
         """Returns the results and gradients, by name. No tensor's `grad` changes."""
@@ -39,7 +41,8 @@ class Step:
             results = named_tensors(self.fn(*self.args, **self.kwargs), "output")
             if not self.backward:
                 return results
-            if not (ends := [result for result in results.values() if result.requires_grad]):
+            ends = [results[_LOSS]] if _LOSS in results else list(results.values())
+            if not (ends := [end for end in ends if end.requires_grad]):
                 raise OptionError(NO_GRADIENT)
             leaves = [node.variable for node in autograd_nodes(ends) if hasattr(node, "variable")]
             gradients = torch.autograd.grad(ends, leaves, list(map(torch.ones_like, ends)), allow_unused=True)
@@ -59,6 +62,7 @@ class Step:
     def results(self) -> dict[str, Tensor]:
         """Runs the step on copies of its inputs and of the random state, so that every runner starts alike."""
         args, kwargs = map_tensors(lambda x: x if x.requires_grad else x.clone(), (tuple(self.args), dict(self.kwargs)))
+        self.restore()
         with torch.random.fork_rng():
             found = replace(self, args=args, kwargs=kwargs)()
         return {name: result.clone() for name, result in found.items()}  # a CUDA graph would reuse their memory

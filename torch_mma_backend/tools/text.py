@@ -3,18 +3,36 @@
 import io
 import shutil
 import textwrap
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+from torch import nn
 
 _NARROWEST = 60
-_WIDEST = 120
+_WIDEST = 100
 _TABLE_WIDTH = 160
 _GAP = 2  # between columns
+_LABEL_WIDTH = 13
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a report is on."""
+
+    model: str
+    step: str = ""  # such as "a decode step"
+    details: str = ""  # sentences on its inputs, and on how it is run
+
+    @staticmethod
+    def of(fn: object, step: str, details: str = "") -> "Subject":
+        """Names a module by its class, a method by its object's class, and a function by its name."""
+        owner = getattr(fn, "__self__", None)
+        name = type(owner).__name__ if isinstance(owner, nn.Module) else getattr(fn, "__name__", type(fn).__name__)
+        return Subject("A function" if name in ("<lambda>", "partial") else printable(name), step, details)
 
 
 def _width() -> int:
@@ -23,6 +41,13 @@ def _width() -> int:
 
 def paragraph(words: str) -> str:
     return textwrap.fill(words, _width(), break_on_hyphens=False)
+
+
+def labelled(label: str, words: str) -> str:
+    """Sets a line to the right of a short label. It keeps its own indentation, and has more where it folds."""
+    first = f"  {label}".ljust(_LABEL_WIDTH)
+    later = " " * (_LABEL_WIDTH + 4)
+    return textwrap.fill(words, _width(), initial_indent=first, subsequent_indent=later, break_on_hyphens=False)
 
 
 def grid(heads: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> str:
@@ -49,19 +74,13 @@ def _longest_word(cells: Sequence[str]) -> int:
     return max(len(word) for cell in cells for word in cell.split(" "))
 
 
-def folding_table(title: str, heads: Sequence[str], rows: Iterable[Iterable[str]], narrowest: int, **style: Any) -> str:
-    """Lays out a wide table, whose cells fold to fit the terminal, or a width of `narrowest` if that is more."""
-    columns = (Column(head, overflow="fold") for head in heads)
-    table = Table(*columns, title=Text(title), box=box.SIMPLE_HEAD, **style)
-    for row in rows:
-        table.add_row(*map(Text, row))
-    return _printed(table, max(shutil.get_terminal_size((_TABLE_WIDTH, 0)).columns, narrowest))
-
-
 def plain_table(title: str, rows: list[dict[str, str]]) -> str:
     """Lays out rows of names and numbers, with room enough that they don't fold."""
-    cells = (row.values() for row in rows)
-    return folding_table(title, list(rows[0]), cells, _TABLE_WIDTH, pad_edge=False, collapse_padding=True)
+    columns = (Column(head, overflow="fold") for head in rows[0])
+    table = Table(*columns, title=Text(title), box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*map(Text, row.values()))
+    return _printed(table, max(shutil.get_terminal_size((0, 0)).columns, _TABLE_WIDTH))
 
 
 def _printed(table: Table, width: int) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 from ..targets import Target, from_device, lookup
 from .distance import Difference
 from .measure import Step, graph_clock, measure
-from .report.report import Report, what_ran
+from .report.comparison import count_step
+from .report.report import Report, report_on_run
+from .text import Subject, paragraph
 
 
 @dataclass(frozen=True)
@@ -36,19 +39,19 @@ class Trial:
     def device(self) -> str:
         return "cuda" if self.on_gpu else "cpu"
 
-    def run(self, step: Step, options: Mapping[str, Any]) -> Report:
-        """Prints the report, the distance from eager, and on a GPU the speed-up. `step` is on `device`."""
-        # The interpreter is there to show our kernels, so it takes every matmul.
-        everything = {} if self.on_gpu else {"mma.coverage": "all"}
-        options = {"mma.target": self.target.name, **everything, **options}
+    def run(
+        self, step: Step, subject: Subject, options: Mapping[str, Any], *, compares: bool = False
+    ) -> tuple[Report, str]:
+        """Returns the report, and lines on the distance from eager and any speed-up. `step` is on `device`."""
+        options = {"mma.target": self.target.name, **options}
         if self.on_gpu:
             clock = (lambda call: median(graph_clock([call]))) if self.capturable else None
             lines = measure(step, options, clock).lines()
         else:
             difference = Difference.between(step.compiled(options, ours=True).results(), step.results())
             lines = [f"Largest error against eager {difference}"]
-        print(report := what_ran())
-        kernels = (kernel for entry in report.to_dict()["matmuls"] for kernel in entry["kernels"])
-        found = dict.fromkeys(kernel["intrinsic"] for kernel in kernels if kernel["intrinsic"])
-        print(f"Matrix instructions in the assembly: {', '.join(found) or 'none'}", *lines, sep="\n")
-        return report
+        report = report_on_run(subject, partial(count_step, step, options) if compares else None)
+        entries = (entry for kind in ("matmuls", "attention") for entry in report.to_dict()[kind])
+        found = dict.fromkeys(kernel["intrinsic"] for entry in entries for kernel in entry["kernels"])
+        instructions = f"Matrix instructions in the assembly: {', '.join(filter(None, found)) or 'none'}"
+        return report, "\n".join(map(paragraph, [str(self), instructions, *lines]))

@@ -1,16 +1,19 @@
 """The shared memory, the registers and the work that one tile of a GEMM takes."""
 
 import math
+from dataclasses import astuple
 from functools import cached_property, lru_cache
 from itertools import starmap
 
 from ...analysis.problem import Cost, Estimate, Problem, Resources
 from ...analysis.work import Loop, Operand, SectionWork, Work
-from ...codegen.config import Config
-from ...ir import DType, Scaling
-from ...ir.sizes import cdiv
+from ...codegen.config import Config, Scheduler
+from ...codegen.lowering.schedulers import carried_over
+from ...ir import DType, Scaling, guesses
+from ...ir.sizes import cdiv, next_power_of_two, typical
 from ...targets import Intrinsic, Opcode
 from ..timing import ProgramWork, matrix_rate, predict_grid
+from ..top_k import MOST_MERGED_KEYS
 from .tiles import instruction_for
 
 _BASE_REGISTERS = 24
@@ -20,6 +23,8 @@ _WIDENED_TILE, _WIDENED_MMA_FRAGMENT, _WIDENED_MFMA_FRAGMENT = 0.7, 0.25, 0.15
 _WIDENING = 4  # instructions that scale an MX element and make it a bf16, at the least
 _SQUARING = 0.19  # instructions of each warp for an element of `x @ x.T`, counted in compiled loops
 _LINE = 128  # bytes
+_PROGRAMS_PER_UNIT = 3  # or more in a top-k, so that the last wave is a small part of the time
+_SHORTEST_SWEEP = 128  # scores for each place
 
 # Fitted, as `timing.py` describes
 _UNREAD_LINE = 0.55  # what the unread part of a cache line costs, as a share of reading it
@@ -45,6 +50,8 @@ class GemmEstimate(Estimate):
 
     @property
     def programs(self) -> int:
+        if self.config.scheduler is Scheduler.SWEEP:
+            return _count_lines(self.problem, self.config) * count_sweeps(self.problem, self.config)
         return output_tiles(self.work, self.config) * self.config.split_k
 
     @cached_property
@@ -67,7 +74,12 @@ class GemmEstimate(Estimate):
         return found._replace(resident=min(found.resident, self.target.arch.tensor_memory_columns // columns))
 
     def predict(self, resources: Resources) -> Cost:
-        grid = self._program_work(), self.programs, self.work.bytes, self.rate()
+        program = self._program_work()
+        if self.config.scheduler is Scheduler.SWEEP:
+            tiles = output_tiles(self.work, self.config) / self.programs
+            program = ProgramWork(*(tiles * figure for figure in astuple(program)))
+            program.stalls += max(tiles - 1, 0)  # each further tile starts with an empty pipeline
+        grid = program, self.programs, self.work.bytes, self.rate()
         return predict_grid(self.work, *grid, self.config, resources, self.target)
 
     def rate(self) -> float:
@@ -265,6 +277,24 @@ def output_tiles(work: Work, config: Config) -> int:
     m, n, _ = config.tile
     rows = min(work.m, work.groups) * cdiv(cdiv(work.m, work.groups), m) if work.groups > 1 else cdiv(work.m, m)
     return work.batch * rows * sum([cdiv(part.n, n) for part in work.sections])
+
+
+def _count_lines(problem: Problem, config: Config) -> int:
+    """Counts a top-k's tiles across the axis that it ranks. Each has sweeps of its own."""
+    _, other, _ = carried_over(problem.region)
+    return problem.work.batch * cdiv(getattr(problem.work, other), config.tile[other == "n"])
+
+
+def count_sweeps(problem: Problem, config: Config) -> int:
+    """Returns the power of two that fills the chip, unless a top-k's sweeps would be too short or its keys too many."""
+    region = problem.region
+    top_k, other, lines = carried_over(region)
+    expected = typical(lines, problem.sizes.m if other == "m" else 1)
+    tiles = typical(region.batch, 1) * cdiv(expected, config.tile[other == "n"])
+    scores = typical(getattr(region, top_k.axis), guesses.UNLIMITED)
+    most = min(MOST_MERGED_KEYS, scores // _SHORTEST_SWEEP) // top_k.width
+    filling = cdiv(_PROGRAMS_PER_UNIT * problem.target.units, tiles)
+    return min(next_power_of_two(filling), next_power_of_two(most // 2 + 1))
 
 
 @lru_cache(maxsize=16)

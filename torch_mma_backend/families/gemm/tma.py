@@ -3,7 +3,7 @@
 from ...analysis.addressing import as_matrix, as_stored, gathers_rows, is_too_small_for_tma, large_offsets
 from ...codegen.config import Loads
 from ...errors import Cause, Refusal
-from ...ir import DType, Program, Region
+from ...ir import Access, DType, Program, Region
 from ...ir.region import plain
 from ...ir.sizes import is_static
 from ...targets import Target
@@ -44,9 +44,19 @@ def _operand_refusal(operand: Program, axes: str, region: Region, target: Target
     if not (memory := plain(operand)) or memory.tiles:
         return Refusal(Cause.STRUCTURE, "an operand is computed or packed")
     if not (matrix := as_matrix(as_stored(memory, region.types), dtype, axes)):
-        return Refusal(Cause.LAYOUT, "an operand's rows are not contiguous and 16-byte aligned")
+        return Refusal(Cause.LAYOUT, _why_no_matrix(as_stored(memory, region.types).access, axes))
     if region.groups and matrix.axes[-1] == "m":
         return Refusal(Cause.LAYOUT, "the left operand is column-major, so a group may start off a 16-byte boundary")
     if is_too_small_for_tma(memory, dtype, target):
         return Refusal(Cause.TARGET, "an operand is small and has gaps, for which the driver makes a faulty descriptor")
     return None
+
+
+def _why_no_matrix(access: Access, axes: str) -> str:
+    if not access.axes >= set(axes):
+        return "an operand is a single row or column, and TMA loads matrices"
+    if access.contiguous_axis() not in tuple(axes):
+        return "an operand is contiguous along neither its rows nor its columns"
+    if any(access.stride(axis) is None for axis in access.axes):
+        return "an operand's rows are not evenly spaced"
+    return "an operand's rows are not contiguous and 16-byte aligned"

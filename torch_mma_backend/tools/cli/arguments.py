@@ -10,7 +10,7 @@ from typing import Any
 from ... import __version__
 
 _DTYPES = "float16", "bfloat16", "float32"
-_SUITES = "matmuls", "small", "quantised", "models", "other-models"
+_SUITES = "matmuls", "small", "quantised", "models", "other-models", "attention"
 _PEERS = "eager", "inductor", "max-autotune"
 _OR_INTERPRETED = "the GPU's own, or else gfx942 in Triton's interpreter"
 
@@ -23,7 +23,7 @@ def make_parser() -> ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, add_arguments, summary in (
-        ("demo", _demo, "compile and run a transformer block; needs no GPU and no download"),
+        ("demo", _demo, "compare a Llama-style layer with Inductor's, and run it; needs no GPU and no download"),
         ("targets", _targets, "list the GPUs that we know, or one's matrix instructions"),
         ("plan", _plan, "show the kernel for one matmul"),
         ("explain", _explain, "show what a model would gain over Inductor, and its kernels; needs no GPU or weights"),
@@ -38,7 +38,8 @@ def make_parser() -> ArgumentParser:
 
 def _demo(parser: ArgumentParser) -> None:
     _add_target(parser, _OR_INTERPRETED)
-    parser.add_argument("--dtype", choices=_DTYPES, default="float16", help="default: %(default)s")
+    parser.add_argument("--dtype", choices=_DTYPES, default="bfloat16", help="default: %(default)s")
+    parser.add_argument("--details", action="store_true", help="also show each kernel, and the reasons for it")
 
 
 def _targets(parser: ArgumentParser) -> None:
@@ -118,12 +119,23 @@ def _add_model(parser: ArgumentParser, length: int, dtype: str) -> None:
         help="a name on the Hugging Face Hub, a folder, or FILE.py:FUNCTION, which returns a model and its inputs",
     )  # fmt: skip
     parser.add_argument(
-        "--step", choices=("prefill", "decode", "train"), default="prefill", type=str.lower,
-        help="a forward pass; one new token after --length cached ones; or forward and backward (default: %(default)s)",
+        "--step", choices=("prefill", "decode", "train", "forward"), default="prefill", type=str.lower,
+        help="generate()'s pass over the prompt, or its step after --length tokens; Trainer's forward and backward; "
+        "or a plain forward pass (default: %(default)s)",
     )  # fmt: skip
     parser.add_argument("--batch", type=_positive, default=1, help="default: %(default)s")
     parser.add_argument("--length", type=_positive, default=length, help="tokens in a sequence (default: %(default)s)")
-    parser.add_argument("--dtype", choices=_DTYPES, help=f"default: {dtype}, or what FUNCTION gives")
+    parser.add_argument(
+        "--dtype", choices=_DTYPES,
+        help=f"of the weights (default: {dtype}, or float32 with --autocast, or what FUNCTION gives)",
+    )  # fmt: skip
+    parser.add_argument(
+        "--autocast", nargs="?", const="bfloat16", choices=_DTYPES[:2],
+        help="run it under torch.autocast, as Trainer's bf16=True does (default type: %(const)s)",
+    )  # fmt: skip
+    parser.add_argument("--loss-only", action="store_true", help="train after mma.loss_only, which drops the logits")
+    parser.add_argument("--layers", type=_positive, help="keep only the first layers, which is quicker")
+    parser.add_argument("--brief", action="store_true", help="print only the first screen, without each kernel")
     parser.set_defaults(hub_dtype=dtype)
 
 

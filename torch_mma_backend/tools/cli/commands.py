@@ -4,11 +4,13 @@ import json
 import math
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ...errors import MmaError, OptionError
+from ...models.checkpoints import pack_as_configured
 from ...options import Options, split_options, with_target
 from ...runtime import tuning as tuning_file
 from ...targets import lookup
@@ -21,12 +23,11 @@ from ..measure import Step, graph_clock
 from ..report.plan import plan as plan_matmul
 from ..report.report import Report, explain_step
 from ..report.tracing import resolve_target
-from ..text import plain_table, printable
+from ..text import Subject, plain_table, printable
 from ..trial import Trial
-from ..workloads import loading
-from ..workloads.decoders import Block
+from ..workloads import loading, steps
+from ..workloads.decoders import LlamaLayer
 from ..workloads.program import Draw
-from ..workloads.quantised_models import follow_quantization_config
 
 _MOST_TOKENS = 2**24  # with these, attention's scores still have 64-bit offsets
 
@@ -35,10 +36,15 @@ def demo(args: Namespace) -> None:
     trial = Trial.choose(args.target, capturable=True)
     width = 2048 if trial.on_gpu else 256
     tokens = width // 8
-    print(f"A transformer block of width {width} on {tokens} tokens, in {args.dtype}.\n{trial}\n", flush=True)
     torch.manual_seed(0)
     draw = Draw(trial.device, getattr(torch, args.dtype))
-    trial.run(Step(Block(width).to(draw.device, draw.dtype), [draw.normal(1, tokens, width)]), {})
+    layer = LlamaLayer(width).to(draw.device, draw.dtype)
+    step = Step(layer, layer.example(draw, tokens))
+    subject = Subject.of(layer, "a forward pass", f"Width {width}, {tokens} tokens, {args.dtype}, default options.")
+    _progress("Compiling")
+    report, outcome = trial.run(step, subject, {}, compares=True)
+    hint = "" if args.details else "\nAdd --details for each kernel and its reasons, or try `torch-mma explain MODEL`."
+    print(report if args.details else report.first_screen(), outcome + hint, sep="\n\n")
 
 
 def targets(args: Namespace) -> None:
@@ -61,24 +67,27 @@ def targets(args: Namespace) -> None:
 
 
 def plan(args: Namespace) -> None:
-    _show(plan_matmul(args.m, args.n, args.k, args.dtype, args.target, dict(args.options)), args)
+    _show(plan_matmul(args.m, args.n, args.k, args.dtype, args.target, dict(args.options)), args, is_brief=False)
 
 
 def explain(args: Namespace) -> None:
     options, ours = _options(args)
     resolve_target(ours)  # a mistake shows before any download
-    step, description = _load_step(args, "meta")
-    print(f"{description}.\n", flush=True, file=sys.stderr if args.json else sys.stdout)
+    step, subject = _load_step(args, "meta")
+    _progress(f"Compiling {subject.model}, which may take minutes. --layers and --no-compare make it quicker")
     with torch.set_grad_enabled(step.backward):
-        _show(explain_step(step, options, args.dynamic, compares=not args.no_compare), args)
+        report = explain_step(step, subject, options, args.dynamic, compares=not args.no_compare)
+        _show(report, args, is_brief=args.brief)
 
 
 def run(args: Namespace) -> None:
     options, ours = _options(args)
     trial = Trial.choose(ours.target)
-    step, description = _load_step(args, trial.device)
-    print(f"{description}.\n{trial}\n", flush=True)
-    _save(trial.run(step, options), args)
+    step, subject = _load_step(args, trial.device)
+    _progress(f"Compiling and running {subject.model}")
+    report, outcome = trial.run(step, subject, options)
+    _show(report, args, is_brief=args.brief)
+    print(f"\n{outcome}")
 
 
 def bench(args: Namespace) -> int:
@@ -126,26 +135,39 @@ def _options(args: Namespace) -> tuple[dict[str, Any], Options]:
     return options, split_options(options)[0]
 
 
-def _load_step(args: Namespace, device: str) -> tuple[Step, str]:
+def _load_step(args: Namespace, device: str) -> tuple[Step, Subject]:
     """Returns the step that MODEL and `--step` ask for, and its description."""
     if args.batch * args.length > _MOST_TOKENS:
         raise OptionError(f"--batch times --length is too large: the limit is {_MOST_TOKENS} tokens.")
+    if args.loss_only and args.step != "train":
+        raise OptionError("--loss-only needs --step train.")
     asked = args.dtype and getattr(torch, args.dtype)
-    model, inputs = loading.load(args.model, device, asked, getattr(torch, args.hub_dtype))
-    quantised = follow_quantization_config(model) if device == "meta" and loading.is_model(model) else ""
-    step, description = loading.step_of(model, inputs, args.step, args.batch, args.length)
-    return step, ". ".join(filter(None, (description, quantised)))
+    autocast = args.autocast and getattr(torch, args.autocast)
+    model, inputs = loading.load(
+        args.model, device, asked, torch.float32 if autocast else getattr(torch, args.hub_dtype)
+    )
+    shortened = loading.keep_first_layers(model, args.layers) if args.layers else ""
+    quantised = pack_as_configured(model) if device == "meta" and loading.is_model(model) else ""
+    job = steps.Job(args.step, args.batch, args.length, autocast, args.loss_only)
+    step, subject = steps.step_of(model, inputs, job, device)
+    notes = "".join(f" {note}." for note in (shortened, quantised) if note)
+    return step, replace(subject, details=f"From {printable(args.model)}. {subject.details}{notes}")
 
 
-def _show(report: Report, args: Namespace) -> None:
-    try:
-        _save(report, args)  # first, since a reader such as `head` may end the process
+def _progress(words: str) -> None:
+    """Tells someone who is watching the terminal why nothing has been printed yet."""
+    if sys.stderr.isatty():
+        print(f"{words}.", file=sys.stderr, flush=True)
+
+
+def _show(report: Report, args: Namespace, *, is_brief: bool) -> None:
+    try:  # files come first, since a reader such as `head` may end the process
+        if args.html:
+            report.save_html(args.html)
+        if args.kernels:
+            report.save_kernels(args.kernels)
     finally:
-        print(json.dumps(report.to_dict(), indent=2) if args.json else report)
-
-
-def _save(report: Report, args: Namespace) -> None:
-    if args.html:
-        report.save_html(args.html)
-    if args.kernels:
-        report.save_kernels(args.kernels)
+        if getattr(args, "json", False):
+            print(json.dumps(report.to_dict(), indent=2))
+        else:
+            print(report.first_screen() if is_brief else report)

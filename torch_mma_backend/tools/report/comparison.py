@@ -12,7 +12,7 @@ from ...options import Options, with_target
 from ...targets import Target
 from ..measure import Measured, Step, measure
 from ..text import amount, change, counted, grid, paragraph
-from .counts import Counts, Recording, WrapperCall
+from .counts import Chosen, Counts, Recording, WrapperCall
 from .tracing import target_for, trace
 
 
@@ -112,17 +112,29 @@ def compare(
     """
     require_triton()
     merged = with_target(options, target)
-    ours, patches = read_options(merged)
-    chosen, runs_here = target_for(Step(fn, args, kwargs), ours)
+    step = Step(fn, args, kwargs, backward)
+    result = count_step(step, merged)
+    _, runs_here = target_for(step, read_options(merged)[0])
+    return replace(result, measured=measure(step, merged)) if runs_here else result
+
+
+def count_step(step: Step, options: Mapping[str, Any], chosen: Chosen | None = None) -> Comparison:
+    ours, patches = read_options(options)
+    target, _ = target_for(step, ours)
     recording = Recording()
-    with torch.inference_mode(False), torch.set_grad_enabled(backward):
-        broken = trace(fn, args, kwargs, False, recording.add, chosen)
-    result = count_both(recording, chosen, patches, ours, backward, broken)
-    return replace(result, measured=measure(Step(fn, args, kwargs, backward), merged)) if runs_here else result
+    with torch.inference_mode(False), torch.set_grad_enabled(step.backward):
+        broken = trace(step.fn, step.args, step.kwargs, False, recording.add, target)
+    return count_both(recording, target, patches, ours, step.backward, broken, chosen)
 
 
 def count_both(
-    recording: Recording, target: Target, patches: Mapping[str, Any], options: Options, backward: bool, broken: bool
+    recording: Recording,
+    target: Target,
+    patches: Mapping[str, Any],
+    options: Options,
+    backward: bool,
+    broken: bool,
+    chosen: Chosen | None = None,
 ) -> Comparison:
-    ours, theirs = (recording.count(target, patches, side, backward) for side in (options, None))
+    ours, theirs = (recording.count(target, patches, side, backward, chosen) for side in (options, None))
     return Comparison(target.name, ours, theirs, backward, broken)

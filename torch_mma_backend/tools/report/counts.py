@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from ...analysis.ranges import Limits
+from ...analysis.ranges import Limits, sizes_at
 from ...backend import compile_with_passes, devices_of
 from ...codegen.steps import Allocate, KernelStep, LibraryCall, Release, View
 from ...compat import dry_run, dynamo, inductor
@@ -44,7 +44,7 @@ class Traffic:
 
 
 def variant_for(spec: Spec, values: Values) -> Variant:
-    return spec.plan.variant_at({axis: evaluate(getattr(spec.region, axis), values) for axis in "mnk"})
+    return spec.plan.variant_at(sizes_at(spec.region, values))
 
 
 def planned_schedule(spec: Spec, variant: Variant) -> Schedule:
@@ -74,8 +74,12 @@ def traffic(spec: Spec, schedule: Schedule, sizes: tuple[tuple[str, int], ...] =
             del held[step.buffer.name]
         elif isinstance(step, LibraryCall):
             moved += _library_bytes(step, buffers, values)
+            if step.is_copied:  # its result is read and written once more
+                size = evaluate(math.prod(step.result.shape), values) * buffers[step.result.tensor].dtype.torch.itemsize
+                moved += 2 * size
+                most = max(most, sum(held.values()) + size)
     moved += sum(_kernel_bytes(part, values) for part in parts)
-    return Traffic(len(parts) + len(calls), moved, most)
+    return Traffic(len(parts) + len(calls) + sum(call.is_copied for call in calls), moved, most)
 
 
 def _kernel_bytes(region: Region, values: Values) -> int:
@@ -111,17 +115,18 @@ def _extent(region: Region, axis: str, extent: Size, values: Values) -> int:
 def _accesses(region: Region, values: Values) -> Iterator[tuple[Memory, bool, int]]:
     """Yields each memory, whether it is written, and how many indices pick from it if it is gathered or scattered."""
 
-    def indices(memory: Memory, axes: frozenset[str], n: Size) -> int:
-        k = region.k if region.products else 1
+    def indices(memory: Memory, axes: frozenset[str], n: Size, k: Size = 1) -> int:
         sizes = {"b": region.batch, "m": region.m, "n": n, "k": k}
         return math.prod(evaluate(sizes.get(axis, 1), values) for axis in axes - memory.access.axes)
 
-    programs = [(statistic.program, 1) for statistic in region.statistics]
-    programs += [(program, section.n) for section in region.sections for program in section.programs]
-    for program, n in programs:
+    programs = [(statistic.program, 1, statistic.reduction.extent) for statistic in region.statistics]
+    for section in region.sections:
+        programs += [(program, section.n, product.k) for product in section.products for program in product.programs]
+        programs.append((section.epilogue, section.n, 1))
+    for program, n, k in programs:
         for op, axes in zip(program, axes_of(program), strict=True):
             if op.memory and op.kind in ("load", "partials") and op.memory.tensor not in region.passed_on:
-                yield op.memory, False, indices(op.memory, axes, n)
+                yield op.memory, False, indices(op.memory, axes, n, k)
     for section in region.sections:
         varying = axes_of(section.epilogue)
         for store in (store for store in section.stores if store.memory.tensor not in region.on_chip):
@@ -194,7 +199,6 @@ class Recording:
 
     def __init__(self) -> None:
         self._calls: list[tuple[Traced, list[Any]]] = []
-        self.chosen: Chosen = {}  # the other ranges are counted with their planned schedules
         self.is_meta = False  # whether any graph's tensors are
 
     def add(self, gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., None]:
@@ -203,9 +207,19 @@ class Recording:
         self.is_meta |= graph.is_meta
         return lambda *args: self._calls.append((graph, graph.on_meta(args)))
 
-    def count(self, target: Target, patches: Mapping[str, Any], options: Options | None, backward: bool) -> Counts:
-        """Counts the recorded calls under our backend, or with no `options` under plain Inductor."""
-        counts = Counts(chosen=self.chosen)
+    def count(
+        self,
+        target: Target,
+        patches: Mapping[str, Any],
+        options: Options | None,
+        backward: bool,
+        chosen: Chosen | None = None,
+    ) -> Counts:
+        """Counts the recorded calls under our backend, or with no `options` under plain Inductor.
+
+        A range of sizes that is not in `chosen` is counted with its planned schedule.
+        """
+        counts = Counts(chosen=chosen or {})
         compiled: dict[Traced, Any] = {}
         kept = []
         gradients = []

@@ -26,6 +26,7 @@ from ...runtime.shared_norms import as_decided, as_planned
 from ...runtime.spec import Spec
 from ...strategies.schedule import Candidate, Schedule
 from ...strategies.vendor import VENDOR, copied_bytes
+from .idioms import SUM_OF_SQUARES, idioms_of
 
 
 def describe_kernel(spec: Spec, variant: Variant, choice: Choice) -> dict[str, Any]:
@@ -35,7 +36,7 @@ def describe_kernel(spec: Spec, variant: Variant, choice: Choice) -> dict[str, A
     launch = module.generated.launches[schedule] if module else None
     steps = list(_steps(launch)) if launch else []
     figures = _figures(spec, Candidate(schedule, launch.steps if launch else ()), module)
-    sums = (step["name"] for step in steps if step["role"] == StepRole.SUM)
+    sums = (step["name"] for step in steps if step["role"] in (StepRole.SUM, StepRole.MERGE))
     return {
         "name": launch.name.removeprefix("launch_") if launch else "torch",
         "when": variant.condition or None,
@@ -59,6 +60,7 @@ def _figures(spec: Spec, candidate: Candidate, module: LoadedModule | None) -> d
     code = module.product(candidate.schedule).machine_code() if module and product else MachineCode("", 0, 0, 0, 0)
     resources = Resources.of(spec.target, config.warps, code.shared_bytes, code.registers)
     cost = candidate.estimate.predict(resources) if product else Cost(0)
+    grid = module.generated.launches[candidate.schedule].built[product.suffix].programs if module and product else 0
     assembly = Assembly(code.assembly)
     return {
         "intrinsic": assembly.intrinsic(spec.target),
@@ -72,7 +74,7 @@ def _figures(spec: Spec, candidate: Candidate, module: LoadedModule | None) -> d
         "registers": code.registers,
         "spills": code.spills,
         "occupancy": resources.resident,
-        "programs": cost.programs,
+        "programs": grid if isinstance(grid, int) else cost.programs,
         "waves": cost.waves,
         "padding": cost.padding,
         "tma": assembly.uses_tma,
@@ -181,6 +183,14 @@ class Entry:
             return normal(2 * finding.batch * finding.m * finding.n * finding.k)
         return self.spec.region.flops
 
+    @property
+    def computes(self) -> list[str]:
+        """Says what is fused, in a model's words."""
+        if (spec := self.spec) is None:
+            return []
+        renamed = {SUM_OF_SQUARES: "sums for RMSNorm"} if spec.norm_group else {}
+        return [renamed.get(word, word) for word in idioms_of(spec.region, self.finding.is_gradient)]
+
     def to_dict(self) -> dict[str, Any]:
         finding = self.finding
         spec = self.spec
@@ -199,6 +209,7 @@ class Entry:
             "accumulator": None,
             "accumulator_cast": "none",
             "fused": list(finding.fused),
+            "computes": self.computes,
             "encodings": {},
             "packed_bytes": 0,
             "decisions": {},

@@ -13,7 +13,7 @@ from ...ir.encoding import unpack
 from .comparison import Comparison, Figure
 from .entry import Entry, packed_memories
 from .summary import Summary, SummaryRow, Table, distinct
-from .table import kernel_lines, matmul_lines, name_lines, reason_lines
+from .table import heading_of, kernel_lines, matmul_lines, reason_lines
 
 _CELL = 15  # pixels for each element in the picture of an encoding
 _MOST_ROWS = 32
@@ -58,7 +58,7 @@ def render(title: str, summary: Summary) -> str:
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{escape(title)}</title><style>{_STYLE}</style></head>\n"
-        f"<body><h1>{escape(title)}</h1>{_answer(summary)}\n"
+        f"<body><h1>{escape(title)}</h1>{_paragraph(summary.subject.details, 'note')}{_answer(summary)}\n"
         f"{'<h2>Kernels, the largest first</h2>' if sections else ''}{sections}\n</body></html>\n"
     )
 
@@ -111,12 +111,10 @@ def _table(table: Table, style: str) -> str:
 def _section(group: list[Entry]) -> str:
     entry = group[0]
     row = entry.row
-    names = name_lines(group) if row["modules"] else [row["op"], *name_lines(group)]
-    heading = ", ".join(names).replace(", (and", " (and")
     sources = dict.fromkeys(kernel["source"] for kernel in row["kernels"])
     return (
-        f'<section class="{"ours" if row["claimed"] else "left"}"><h3>{escape(heading)}</h3><div class="columns">'
-        f"<div><h4>{entry.finding.kind.title()}</h4>{_list(matmul_lines(row))}</div>"
+        f'<section class="{"ours" if row["claimed"] else "left"}"><h3>{escape(heading_of(group))}</h3>'
+        f'<div class="columns"><div><h4>{entry.finding.kind.title()}</h4>{_list(matmul_lines(row))}</div>'
         f"<div><h4>Why</h4>{_list(reason_lines(row))}</div></div>"
         + "".join(map(_kernel, row["kernels"]))
         + _folded("Region", row["ir"])

@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +18,19 @@ from ...runtime import history
 from ...runtime.check import compile_soon
 from ...runtime.history import Finding
 from ..measure import Step
+from ..text import Subject, paragraph
 from . import page, table
 from .comparison import Comparison, count_both
-from .counts import Recording
+from .counts import Chosen, Recording
 from .entry import Entry
 from .summary import Summary
 from .tracing import target_for, trace
 
+_MATMULS = Subject("Matmuls")
+
 
 class Report:
-    """A report, whose `str()` is the answer and then a table. `to_dict()` has all, with sources and assembly."""
+    """A report, whose `str()` is the answer and then each kernel. `to_dict()` has all, with sources and assembly."""
 
     def __init__(
         self,
@@ -35,9 +38,11 @@ class Report:
         findings: Iterable[Finding],
         *,
         as_run: bool = False,
-        compare: Callable[[], Comparison | str] | None = None,
+        compare: Callable[[Chosen], Comparison | str] | None = None,
+        subject: Subject = _MATMULS,
     ) -> None:
         self.target = target
+        self._subject = subject
         self._compare = compare
         self._entries = [Entry(finding, as_run) for finding in findings]
         for entry in self._entries:
@@ -49,9 +54,13 @@ class Report:
         def of_kind(kind: str) -> list[dict[str, Any]]:
             return [entry.to_dict() for entry in self._entries if entry.finding.kind == kind]
 
+        summary = Summary(self._subject, self._entries)
         return {
+            "model": self._subject.model,
+            "step": self._subject.step,
             "target": self.target,
-            "flop_share": Summary(self._entries).flop_share,
+            "flop_share": summary.flop_share,
+            "flop_share_includes": summary.share_includes,
             "matmuls": of_kind("matmul"),
             "convolutions": of_kind("convolution"),
             "attention": of_kind("attention"),
@@ -60,8 +69,19 @@ class Report:
     @cached_property
     def _summary(self) -> Summary:
         """Makes the summary only once someone reads the report, since its comparison has Inductor write wrappers."""
+        chosen = {
+            (entry.spec.region, variant.limits): choice.schedule
+            for entry in self._entries
+            if entry.spec
+            for variant, choice in entry.choices
+            if not choice.by_reference
+        }
         has_ours = any(entry.spec for entry in self._entries)
-        return Summary(self._entries, self._compare() if self._compare and has_ours else None)
+        return Summary(self._subject, self._entries, self._compare(chosen) if self._compare and has_ours else None)
+
+    def first_screen(self) -> str:
+        """Returns the answer with which `str()` starts, in at most 100 columns."""
+        return table.first_screen(self._title, self._summary)
 
     def to_html(self) -> str:
         """Returns one self-contained page, with the answer, each kernel's source and assembly, and each encoding."""
@@ -82,10 +102,12 @@ class Report:
 
     @property
     def _title(self) -> str:
-        return f"Matmuls on {self.target}" if self.target else "Matmuls"
+        what = ": ".join(filter(None, [self._subject.model, self._subject.step]))
+        return f"{what} on {self.target}" if self.target else what
 
     def __str__(self) -> str:
-        return table.render(self._title, self._summary)
+        blocks = self.first_screen(), table.details("Kernels, the largest first", self._summary)
+        return "\n\n".join(filter(None, blocks))
 
     def __repr__(self) -> str:
         return str(self)
@@ -98,7 +120,7 @@ class PlanReport(Report):
         return self._entries[0].to_dict()
 
     def __str__(self) -> str:
-        return f"{table.details(self._title, self._summary)}\n{self._summary.totals}"
+        return f"{table.details(self._title, self._summary)}\n\n{paragraph(self._summary.totals)}"
 
 
 def what_ran() -> Report:
@@ -106,9 +128,13 @@ def what_ran() -> Report:
 
     Its kernels are those that were called, with the times that autotuning measured.
     """
+    return report_on_run(Subject("What ran"))
+
+
+def report_on_run(subject: Subject, compare: Callable[[Chosen], Comparison | str] | None = None) -> Report:
     findings = history.findings()
     targets = dict.fromkeys(finding.spec.chip.name for finding in findings if finding.spec)
-    return Report(", ".join(targets) or None, findings, as_run=True)
+    return Report(", ".join(targets) or None, findings, as_run=True, compare=compare, subject=subject)
 
 
 def explain(
@@ -124,10 +150,13 @@ def explain(
     Tensors may be on the CPU or the meta device. No kernel runs, and neither does `fn`, unless it has graph
     breaks: then it runs once, eagerly, to reach its later graphs.
     """
-    return explain_step(Step(fn, args, kwargs), with_target(options, target), dynamic)
+    subject = Subject.of(dynamo.uncompiled(fn), "a forward pass")
+    return explain_step(Step(fn, args, kwargs), subject, with_target(options, target), dynamic)
 
 
-def explain_step(step: Step, options: Mapping[str, Any], dynamic: bool | None, *, compares: bool = True) -> Report:
+def explain_step(
+    step: Step, subject: Subject, options: Mapping[str, Any], dynamic: bool | None, *, compares: bool = True
+) -> Report:
     ours, patches = read_options(options)
     target, _ = target_for(step, ours)
     findings: list[Finding] = []
@@ -149,15 +178,13 @@ def explain_step(step: Step, options: Mapping[str, Any], dynamic: bool | None, *
         recording.run_passes(target, patches, ours, record, step.backward)
     if inductor.needs_native_wrapper(patches):
         findings = [replace(found, claimed=False, reason=inductor.NATIVE_WRAPPER, fused=()) for found in findings]
-    count = partial(count_both, recording, target, patches, ours, step.backward, broken)
-    # torch's config lives in context variables, so the comparison sees it as it is now, whenever it is made.
-    compare = partial(contextvars.copy_context().run, _or_why_not, count)
-    return Report(target.name, findings, compare=compare if compares else None)
+    context = contextvars.copy_context()  # torch's config lives there, so the comparison sees it as it is now
 
+    def compare(chosen: Chosen) -> Comparison | str:
+        """Returns the comparison, or why Inductor can't write its wrapper without the device."""
+        try:
+            return context.run(count_both, recording, target, patches, ours, step.backward, broken, chosen)
+        except (RuntimeError, AssertionError) as error:
+            return f"There is no comparison with Inductor. {str(error).strip().partition(chr(10))[0]}"
 
-def _or_why_not(count: Callable[[], Comparison]) -> Comparison | str:
-    """Returns the comparison, or why Inductor can't write its wrapper without the device. The report still holds."""
-    try:
-        return count()
-    except (RuntimeError, AssertionError) as error:
-        return f"There is no comparison with Inductor. {str(error).strip().partition(chr(10))[0]}"
+    return Report(target.name, findings, compare=compare if compares else None, subject=subject)

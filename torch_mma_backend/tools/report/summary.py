@@ -9,19 +9,20 @@ from typing import Any
 
 from ...ir.sizes import is_static
 from ...strategies.vendor import VENDOR
-from ..text import amount, counted, percent, printable
+from ..text import Subject, amount, counted, percent, printable
 from .comparison import Comparison
 from .counts import traffic
 from .entry import Entry
 
 # Below this share of the FLOPs, launches or bytes, a gain is lost among the rest.
 _LITTLE = 0.1
-_MOST_ROWS = 6
+_MOST_ROWS = 8
 _MOST_NAMES = 2
+_MOST_WORDS = 5
 _CAST = "convert_element_type"
 _SAVED_OVER = (
-    "A row's savings are over the vendor's GEMM with separate kernels for what we fuse. Inductor merges some of those "
-    "into their neighbours, so the rows can add up to more than the whole program saves."
+    "A row's savings are over the vendor's library with separate kernels for what we fuse. Inductor merges some of "
+    "those, so the rows can add up to more than the whole saves."
 )
 
 
@@ -50,12 +51,23 @@ class Table:
 
 @dataclass(frozen=True)
 class Summary:
+    subject: Subject
     entries: Sequence[Entry]
     comparison: Comparison | str | None = None  # or why there is none
 
     @cached_property
     def _arithmetic(self) -> list[Entry]:
-        return [entry for entry in self.entries if entry.finding.kind != "attention"]
+        """Lists what the share of FLOPs is of. That leaves out attention with a fused kernel of the vendor's."""
+        return [entry for entry in self.entries if entry.finding.kind != "attention" or entry.spec]
+
+    @cached_property
+    def _attention(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.finding.kind == "attention"]
+
+    @property
+    def share_includes(self) -> list[str]:
+        is_any_ours = any(entry.spec for entry in self._attention)
+        return ["matmuls", "convolutions", *["attention that is ours"] * is_any_ours]
 
     @cached_property
     def _claimed(self) -> list[Entry]:
@@ -71,7 +83,7 @@ class Summary:
 
     @property
     def flop_share(self) -> float | None:
-        """Returns our share of all matmul and convolution FLOPs."""
+        """Returns our share of the FLOPs of what `share_includes` lists."""
         return self._share(self._claimed)
 
     @property
@@ -95,16 +107,19 @@ class Summary:
         ours = [entry for entry in matmuls if entry.spec]
         kernels = {(kernel["name"], kernel["source"]) for entry in ours for kernel in entry.kernels}
         claimed, everything = (sum(entry.row["products"] for entry in group) for group in (ours, matmuls))
-        words = (
-            f"{claimed} of {everything} matmuls are ours, in {len(ours)} launches of {len(kernels)} distinct kernels"
+        launches = f"{counted(len(ours), 'launch', 'launches')} of {counted(len(kernels), 'distinct kernel')}"
+        sentences = (
+            [f"{claimed} of {everything} matmuls are ours, in {launches}."] if matmuls or not self._attention else []
         )
+        if taken := [entry for entry in self._attention if entry.spec]:
+            sentences.append(f"Attention is ours in {counted(len(taken), 'call')}.")
         if self._flops and self.flop_share is not None:
-            words += f": {percent(self.flop_share)} of the matmul and convolution FLOPs"
-        sentences = [f"{words}."]
-        if attention := [entry for entry in self.entries if entry.finding.kind == "attention"]:
-            more = self._share(attention) if self._flops else None
+            whole = f"FLOPs of {_listed(self.share_includes)}" if taken else "matmul and convolution FLOPs"
+            sentences.append(f"That is {percent(self.flop_share)} of the {whole}.")
+        if left := [entry for entry in self._attention if not entry.spec]:
+            more = self._share(left) if self._flops else None
             size = "" if more is None else f", and adds {percent(more)} to those FLOPs"
-            sentences.append(f"Attention, in {counted(len(attention), 'call')}, keeps its own kernels{size}.")
+            sentences.append(f"Attention, in {counted(len(left), 'call')}, keeps its own kernels{size}.")
         if packed := sum(size for entry in ours if isinstance(size := entry.row["packed_bytes"], int)):
             sentences.append(f"Packed tensors take {packed / 2**20:.1f} MiB.")
         return " ".join(sentences)
@@ -125,7 +140,9 @@ class Summary:
     def left(self) -> list[SummaryRow]:
         groups = grouped((entry for entry in self._arithmetic if not entry.spec), lambda entry: entry.finding.reason)
         rows = [SummaryRow(len(group), _where(group), group[0].finding.reason, self._share(group)) for group in groups]
-        return _shortened(rows, "more reasons")
+        groups = grouped((entry for entry in self._attention if not entry.spec), lambda entry: entry.finding.reason)
+        beside = [SummaryRow(len(group), _where(group), group[0].finding.reason, None) for group in groups]
+        return _shortened(rows, "more reasons") + beside
 
     def tables(self) -> list[Table]:
         found = []
@@ -205,9 +222,9 @@ def _saved(entry: Entry) -> tuple[int | None, int | None]:
 def _what_is_fused(entry: Entry) -> str:
     products = entry.finding.products
     operators = dict.fromkeys(entry.finding.fused)
-    fused = [name for name in operators if name != _CAST] or ["a cast" for _ in operators]
-    parts = [f"{products} matmuls"] if products > 1 else []
-    parts += [*fused[:4], "..."] if len(fused) > 5 else fused
+    fused = entry.computes or [name for name in operators if name != _CAST] or ["cast" for _ in operators]
+    parts = [f"{products} matmuls"] if products > 1 and entry.finding.kind == "matmul" else []
+    parts += [*fused[: _MOST_WORDS - 1], "..."] if len(fused) > _MOST_WORDS else fused
     words = ", ".join(parts) or "nothing"
     return f"{words} (backward)" if entry.finding.is_gradient else words
 
@@ -216,7 +233,8 @@ def _where(group: Sequence[Entry]) -> str:
     """Names a group's modules in short, as `layers.*.mlp.up`, or for a horizontal fusion as `mlp.{gate, up}`."""
     alike: dict[str, list[str]] = {}
     for entry in group:
-        name = _in_braces(entry.finding.modules) or entry.finding.op
+        finding = entry.finding
+        name = _in_braces(finding.modules) or (finding.kind if finding.kind == "attention" else finding.op)
         alike.setdefault(re.sub(r"\d+", "0", name), []).append(name)
     names = list(map(_pattern, alike.values()))
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
@@ -244,7 +262,7 @@ def _shortened(rows: list[SummaryRow], noun: str) -> list[SummaryRow]:
     rest = rows[_MOST_ROWS - 1 :]
     columns = ("count", "share", "launches_saved", "bytes_saved")
     count, *figures = (_total(getattr(row, name) for row in rest) for name in columns)
-    return [*rows[: _MOST_ROWS - 1], SummaryRow(count, f"{len(rest)} {noun}", "see below", *figures)]
+    return [*rows[: _MOST_ROWS - 1], SummaryRow(count, f"{len(rest)} {noun}", "", *figures)]
 
 
 def _listed(parts: Sequence[str]) -> str:

@@ -2,37 +2,42 @@
 
 from typing import Any
 
-from ..text import folding_table, grid, paragraph, printable
+from ..text import grid, labelled, paragraph, printable
 from .entry import Entry
 from .summary import Summary, distinct
 
-_NARROWEST = 100
 _MOST_STEPS = 6
 
 
-def name_lines(group: list[Entry]) -> list[str]:
-    lines = [printable(name) for name in group[0].finding.modules]
-    return [*lines, f"(and {len(group) - 1} more like it)"] if len(group) > 1 else lines
+def heading_of(group: list[Entry]) -> str:
+    """Names the modules of the first of some equal entries."""
+    finding = group[0].finding
+    names = ", ".join(map(printable, dict.fromkeys(finding.modules))) or finding.op
+    return f"{names} (and {len(group) - 1} more like it)" if len(group) > 1 else names
 
 
 def matmul_lines(entry: dict[str, Any]) -> list[str]:
     batch = f"{entry['batch']} x " if entry["batch"] != 1 else ""
     sizes = f"{batch}M={entry['m']} N={entry['n']} K={entry['k']}"
     lines = [f"{entry['op']} in {entry['dtype']}{', for a gradient' if entry['gradient'] else ''}", sizes]
-    return [*lines, f"fused: {', '.join(entry['fused'])}"] if entry["fused"] else lines
+    lists = {"computes": entry["computes"], "fused operators": entry["fused"]}
+    return [*lines, *(f"{label}: {', '.join(words)}" for label, words in lists.items() if words)]
 
 
 def kernel_lines(kernel: dict[str, Any]) -> list[str]:
     when = f"{kernel['when']}: " if kernel["when"] else ""
     if kernel["kind"] == "vendor":
-        return [f"{when}the vendor's GEMM", *_steps_lines(kernel["steps"])]
+        is_attention = any("attention" in step["name"] and step["family"] is None for step in kernel["steps"])
+        return [f"{when}the vendor's {'attention' if is_attention else 'GEMM'}", *_steps_lines(kernel["steps"])]
     traits = [
         f"{'x'.join(map(str, kernel['tile']))} {kernel['kind']}",
         f"{kernel['warps']} warps",
         f"{kernel['stages']} stages",
     ]
     if kernel["split_k"] > 1:
-        traits.append(f"split-K {kernel['split_k']}")
+        traits.append(
+            f"split {kernel['split_k']} ways" if kernel["kind"] == "attention" else f"split-K {kernel['split_k']}"
+        )
     if kernel["swapped"]:
         traits.append("swapped")
     loads = ["TMA" if kernel["tma"] else f"{kernel['load_bytes']}-byte loads", *kernel["shared_loads"][:1]]
@@ -60,23 +65,32 @@ def reason_lines(entry: dict[str, Any]) -> list[str]:
     return [*lines, *entry["notes"], *dict.fromkeys(note for kernel in entry["kernels"] for note in kernel["notes"])]
 
 
-def render(title: str, summary: Summary) -> str:
-    """Lays out the answer, and then the details."""
+def first_screen(title: str, summary: Summary) -> str:
+    """Lays out the answer: what this is, the verdict, the comparison, and a row for each kind of layer."""
+    heading = "\n".join(paragraph(line) for line in (title, summary.subject.details) if line)
     if not summary.entries:
-        return f"{title}: none was found."
+        return f"{heading}\n\nNo matmul was found."
     comparison = summary.comparison or ""
     compared = paragraph(comparison) if isinstance(comparison, str) else str(comparison)
-    blocks = [title, paragraph(summary.verdict), compared, paragraph(summary.totals)]
+    blocks = [heading, paragraph(summary.verdict), compared, paragraph(summary.totals)]
     for table in summary.tables():
         lines = [f"{table.title}:", grid(table.heads, table.cells, len(table.heads) - 2), paragraph(table.note)]
         blocks.append("\n".join(filter(None, lines)))
-    return "\n\n".join(filter(None, [*blocks, details("Kernels, the largest first", summary)]))
+    return "\n\n".join(filter(None, blocks))
 
 
 def details(title: str, summary: Summary) -> str:
-    rows = []
-    for group in distinct(entry for entry in summary.entries if entry.finding.kind == "matmul"):
+    """Lays out a block for each distinct matmul or attention: its sizes, its kernels, and the reasons for them."""
+    blocks = []
+    for group in distinct(entry for entry in summary.entries if entry.finding.kind != "convolution"):
         row = group[0].row
-        kernels = [line for kernel in row["kernels"] for line in kernel_lines(kernel)]
-        rows.append(map("\n".join, (name_lines(group) + matmul_lines(row), kernels, reason_lines(row))))
-    return folding_table(title, ("Matmul", "Kernels", "Why"), rows, _NARROWEST, leading=1) if rows else ""
+        parts = {
+            group[0].finding.kind.title(): matmul_lines(row),
+            "Kernels": [line for kernel in row["kernels"] for line in kernel_lines(kernel)],
+            "Why": reason_lines(row),
+        }
+        lines = [paragraph(heading_of(group))]
+        for label, texts in parts.items():
+            lines += (labelled(label if i == 0 else "", text) for i, text in enumerate(texts))
+        blocks.append("\n".join(lines))
+    return "\n\n".join([paragraph(title), *blocks]) if blocks else ""

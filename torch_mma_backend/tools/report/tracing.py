@@ -1,7 +1,8 @@
 """Gets a program's graphs from Dynamo, without running it where that can be helped."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -51,6 +52,14 @@ def properties_of(target: Target) -> SimpleNamespace:
     return device_properties(target.chip, capability, *sizes, target.bandwidth)
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Drops the warnings that don't bear on a report. Its stand-in GPU does follow autocast, and it runs no graph."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Disabling autocast|Dynamo detected a call to a `functools.lru_cache`")
+        yield
+
+
 def trace(
     fn: Callable[..., Any],
     args: Sequence[Any],
@@ -87,7 +96,7 @@ def trace(
                 broken.append(True)
             return inner(*args, **kwargs)
 
-        with dynamo.uncached(), torch.random.fork_rng(devices=[]), seeing, suppress(_Traced):
+        with dynamo.uncached(), torch.random.fork_rng(devices=[]), _quietly(), seeing, suppress(_Traced):
             torch.compile(dynamo.fresh_copy(entry), backend=backend, dynamic=dynamic)(*args, **kwargs)
         return any(broken)
 

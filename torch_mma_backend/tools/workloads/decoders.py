@@ -1,4 +1,4 @@
-"""Decoders with random weights: the demo's block, and whole models with the sizes of published ones."""
+"""Decoders with random weights: single layers, and whole models with the sizes of published ones."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,6 +33,29 @@ class Block(nn.Module):
         x = x + self.output(attended.transpose(1, 2).flatten(2))
         h = self.feed_forward_norm(x)
         return x + self.down(F.silu(self.gate(h)) * self.up(h))
+
+
+class LlamaLayer(nn.Module):
+    """The demo's decoder layer, with RMSNorm, a rotary embedding and no biases."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attention_norm, self.feed_forward_norm = (nn.RMSNorm(width, 1e-5) for _ in range(2))
+        self.query, self.key, self.value, self.output = (nn.Linear(width, width, bias=False) for _ in range(4))
+        self.gate, self.up = (nn.Linear(width, 3 * width, bias=False) for _ in range(2))
+        self.down = nn.Linear(3 * width, width, bias=False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        h = self.attention_norm(x)
+        q, k, v = (layer(h).unflatten(-1, (-1, _HEAD)).transpose(1, 2) for layer in (self.query, self.key, self.value))
+        attended = F.scaled_dot_product_attention(rope(q, cos, sin), rope(k, cos, sin), v, is_causal=True)
+        x = x + self.output(attended.transpose(1, 2).flatten(2))
+        h = self.feed_forward_norm(x)
+        return x + self.down(F.silu(self.gate(h)) * self.up(h))
+
+    def example(self, draw: Draw, tokens: int) -> list[Tensor]:
+        angles = draw.normal(tokens, _HEAD // 2).repeat(1, 2)
+        return [draw.normal(1, tokens, self.down.out_features), angles.cos(), angles.sin()]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,227 @@
+"""A model's prefill, decode and training steps, called as `generate()` and Trainer call them."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ...compat.dispatch import copy_all, map_tensors, named_tensors
+from ...errors import MmaError
+from ...models.loss import loss_only
+from ..measure import Step
+from ..text import Subject, counted
+from .loading import Inputs
+
+_STEPS = {"prefill": "a prefill", "decode": "a decode step", "train": "a training step", "forward": "a forward pass"}
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a command's flags ask a model to do."""
+
+    kind: str  # "prefill", "decode", "train" or "forward"
+    batch: int
+    length: int
+    autocast: torch.dtype | None = None
+    loss_only: bool = False
+
+
+def step_of(model: Any, inputs: Inputs | None, job: Job, device: str) -> tuple[Step, Subject]:
+    """Makes the job's step, and says in words what it is."""
+    kind = "forward" if job.kind == "prefill" and (inputs or not _is_decoder(model)) else job.kind
+    if job.loss_only:
+        loss_only(model)
+    if inputs and kind == "decode":
+        raise MmaError(
+            "--step decode makes a cache for a Transformers model. Return that alone, "
+            "or leave --step out and put your own cache among the inputs."
+        )
+    if inputs:
+        step = Step(_calling(model, job.autocast, device), *inputs, backward=kind == "train")
+    elif kind in ("prefill", "decode"):
+        step = (decode_step if kind == "decode" else prefill_step)(model, job.batch, job.length, job.autocast)
+    else:
+        step = whole_step(model, job.batch, job.length, kind == "train", job.autocast)
+    if kind == "train":
+        _set_training(model)
+    details = "It has its own inputs" if inputs else _sizes(model, step, job)
+    details += f", under autocast to {_name(job.autocast)}." if job.autocast else "."
+    return step, Subject.of(model, _STEPS[kind], " ".join(filter(None, [details, _how_it_runs(step, kind, job)])))
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _sizes(model: Any, step: Step, job: Job) -> str:
+    words = f"In {_name(model.dtype)}, on a random batch of {job.batch:,}"
+    tokens = f"{'1 token after ' if job.kind == 'decode' else ''}{counted(job.length, 'token')}"
+    return f"{words}, with {tokens}" if "input_ids" in step.kwargs else words
+
+
+def _how_it_runs(step: Step, kind: str, job: Job) -> str:
+    if kind == "decode":
+        return "As in generate(), it has a static cache and a mask."
+    if kind == "prefill":
+        padding = ", masks padding" if "attention_mask" in step.kwargs else ""
+        return f"As in generate(), it fills a cache{padding} and gives the last token's logits."
+    if kind == "train" and "labels" in step.kwargs:
+        results = "only its loss, by mma.loss_only" if job.loss_only else "its logits with its loss"
+        return f"As under Trainer, it has a mask and returns {results}. The optimizer is left out."
+    return ""
+
+
+def _set_training(model: Any) -> None:
+    """Puts a model in training mode. With real weights dropout stays off, so that results can match eager's."""
+    if isinstance(model, torch.nn.Module):
+        model.train(all(weight.is_meta for weight in model.parameters()))
+        for module in model.modules():
+            if hasattr(module, "running_mean"):  # a batch norm
+                module.train()
+
+
+def _is_decoder(model: Any) -> bool:
+    return not model.config.is_encoder_decoder and model.can_generate() and model.main_input_name == "input_ids"
+
+
+def _accepted(model: Any, **inputs: Any) -> dict[str, Any]:
+    """Returns the inputs that the model's `forward` names."""
+    parameters = inspect.signature(model.forward).parameters
+    return {name: value for name, value in inputs.items() if name in parameters}
+
+
+def _calling(
+    model: Any, autocast: torch.dtype | None, device: str, finish: Callable[[Any], Any] | None = None, **fixed: Any
+) -> Any:
+    """Returns a function that calls the model, with `fixed` among its arguments, and gives `finish` of the result."""
+    if not (autocast or finish or fixed):
+        return model
+    device_type = "cpu" if device == "meta" else device  # a report applies the CPU's autocast to meta tensors
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device_type, autocast) if autocast else nullcontext():
+            output = model(*args, **kwargs, **fixed)
+        return finish(output) if finish else output
+
+    return call
+
+
+def whole_step(model: Any, batch: int, length: int, trains: bool, autocast: torch.dtype | None = None) -> Step:
+    """Makes a forward pass over whole inputs. A language model that trains is called as Trainer calls it."""
+    inputs: dict[str, Any] = example_inputs(model, batch, length)
+    device = model.device.type
+    inputs |= _accepted(model, use_cache=False)
+    tokens = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+    if not trains:
+        return Step(_calling(model, autocast, device), (), inputs)
+    if tokens is None or not (model.can_generate() or type(model).__name__.endswith("ForMaskedLM")):
+        return Step(_calling(model, autocast, device, lambda output: output[0]), (), inputs, backward=True)
+    inputs["labels"] = tokens.clone()
+    if "input_ids" in inputs:
+        inputs |= _accepted(model, attention_mask=torch.ones_like(tokens), token_type_ids=torch.zeros_like(tokens))
+    if not hasattr(model.config, "vision_config"):  # only those models' processors always give token types
+        inputs.pop("token_type_ids", None)
+    takes_any = inspect.getfullargspec(inspect.unwrap(model.forward)).varkw
+    if getattr(model, "accepts_loss_kwargs", takes_any):
+        inputs["num_items_in_batch"] = tokens.new_full((), tokens.numel())
+    return Step(_calling(model, autocast, device, _in_float32 if autocast else None), (), inputs, backward=True)
+
+
+def _in_float32(output: Any) -> dict[str, torch.Tensor]:
+    """Widens a model's results, as Trainer does within the compiled step under mixed precision."""
+    return {name: value.float() for name, value in output.items() if isinstance(value, torch.Tensor)}
+
+
+def prefill_step(model: Any, batch: int, length: int, autocast: torch.dtype | None = None) -> Step:
+    """Makes `generate()`'s pass over the prompts. Several prompts are padded to one length, so they have a mask."""
+    inputs = example_inputs(model, batch, length)
+    mask = torch.ones_like(inputs["input_ids"])
+    inputs |= _accepted(model, position_ids=mask.cumsum(-1) - 1, use_cache=True, logits_to_keep=1)
+    inputs |= _accepted(model, attention_mask=mask) if batch > 1 else {}
+    return Step(_calling(model, autocast, model.device.type), (), inputs)
+
+
+def decode_step(model: Any, batch: int, length: int, autocast: torch.dtype | None = None) -> Step:
+    """Makes one new token for each sequence, after `length` in a static cache, as `generate()` compiles it."""
+    import transformers
+
+    if not _is_decoder(model):
+        raise MmaError(f"--step decode needs a decoder-only language model, and {type(model).__name__} is not one.")
+    tokens = example_inputs(model, batch, length + 1)["input_ids"]
+    positions = torch.ones_like(tokens).cumsum(-1) - 1
+    cache = transformers.StaticCache(config=model.config, max_cache_len=length + 1)
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    shared = {keyword: cache, "use_cache": True, **_accepted(model, logits_to_keep=1)}
+    device = model.device.type
+    with torch.no_grad(), _AutocastOnMeta(autocast) if autocast and device == "meta" else nullcontext():
+        prompt = _accepted(model, input_ids=tokens[:, :length], position_ids=positions[:, :length])
+        _calling(model, autocast, device, **shared)(**prompt)
+        # This makes the mask, outside the compiled step.
+        given = _accepted(model, position_ids=positions)
+        inputs = model.prepare_inputs_for_generation(tokens, next_sequence_length=1, **given, **shared)
+    inputs = {name: value for name, value in inputs.items() if name not in shared}
+    # A step writes its own row of a plain cache again each time, so only the counters need rewinding.
+    rewind = _remembering(cache.layers, "cumulative_length")
+    restore = _remembering([layer for layer in cache.layers if type(layer) is not transformers.StaticLayer], "")
+    logits = _calling(model, autocast, device, lambda output: {"logits": output.logits}, **shared)
+    return Step(logits, (), inputs, rewind=rewind, restore=restore)
+
+
+def _remembering(layers: Sequence[Any], prefix: str) -> Callable[[], None]:
+    """Returns what resets the attributes of a cache's layers whose names start with `prefix` to what they are now."""
+    state = [(layer, name, value) for layer in layers for name, value in vars(layer).items() if name.startswith(prefix)]
+    tensors = list(named_tensors([value for _, _, value in state], "").values())
+    copies = [tensor.clone() for tensor in tensors]
+
+    def reset() -> None:
+        if tensors:
+            copy_all(tensors, copies)
+        for layer, name, value in state:
+            setattr(layer, name, value)
+
+    return reset
+
+
+class _AutocastOnMeta(TorchFunctionMode):
+    """Narrows products as autocast would, which it doesn't for meta tensors. A cache takes its type from them."""
+
+    PRODUCTS = ("linear", "addmm", "matmul", "bmm", "baddbmm", "einsum", "conv1d", "scaled_dot_product_attention")
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in self.PRODUCTS:
+            args, kwargs = map_tensors(lambda x: x.to(self.dtype) if x.is_floating_point() else x, (args, kwargs))
+        return func(*args, **kwargs or {})
+
+
+def example_inputs(model: Any, batch: int, length: int) -> dict[str, torch.Tensor]:
+    """Draws random inputs, on the model's device."""
+    config = model.config
+    main = model.main_input_name
+    generator = torch.Generator().manual_seed(0)
+
+    def tokens() -> torch.Tensor:
+        if 0 < (most := getattr(config.get_text_config(), "max_position_embeddings", None) or 0) < length:
+            raise MmaError(f"This model takes at most {most} tokens, not {length}.")
+        return torch.randint(config.get_text_config().vocab_size, (batch, length), generator=generator)
+
+    if main == "input_ids":
+        inputs = {main: tokens()}
+    elif main == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        sides = size if isinstance(size, list | tuple) else (size, size)
+        inputs = {main: torch.randn(batch, getattr(config, "num_channels", 3), *sides, generator=generator)}
+    elif main == "input_features" and hasattr(config, "num_mel_bins"):
+        inputs = {main: torch.randn(batch, config.num_mel_bins, 2 * config.max_source_positions, generator=generator)}
+    else:
+        raise MmaError(f"We can't make up {main} for {type(model).__name__}. Call mma.explain with inputs of your own.")
+    if config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = tokens()
+    return {key: x.to(model.device, model.dtype if x.is_floating_point() else None) for key, x in inputs.items()}
