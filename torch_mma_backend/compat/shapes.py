@@ -32,6 +32,35 @@ def expected(size: int | torch.SymInt, least: int) -> int:
     return max(example_value(size) or 0, least if high is None else min(least, high))
 
 
+def make_static(size: int | torch.SymInt) -> None:
+    """Guard on the traced value of each symbol in a size, unless the program has marked one of them as dynamic."""
+    if isinstance(size, int) or unbacked_symbols(size):
+        return
+    environment: Any = size.node.shape_env
+    symbols = expression(size).free_symbols
+    for tracked in environment.tracked_fakes or ():
+        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
+        marked = (tracked.fake.shape[dim] for dim, mark in enumerate(constraints) if mark and not mark.warn_only)
+        if any(isinstance(other, torch.SymInt) and symbols & expression(other).free_symbols for other in marked):
+            return
+    for symbol in symbols:
+        value = int(environment.create_symintnode(symbol, hint=None))
+        if (
+            symbol not in environment.replacements
+        ):  # guards are suppressed, as they are for a graph that is only counted
+            environment._set_replacement(symbol, sympy.Integer(value), "make_static")
+
+
+def static_float(value: torch.SymFloat) -> float | None:
+    term = value.node.expr
+    return float(term) if term.is_Number else None
+
+
+def divides_by_a_symbol(size: int | torch.SymInt) -> bool:
+    quotients = () if isinstance(size, int) else expression(size).atoms(functions.FloorDiv)
+    return any(quotient.args[1].free_symbols for quotient in quotients)
+
+
 def require(condition: bool | torch.SymBool, message: str) -> None:
     """Raise RuntimeError now, or else make the condition one of the graph's own."""
     torch._check(condition, lambda: message)

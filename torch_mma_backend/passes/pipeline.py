@@ -6,6 +6,8 @@ from functools import partial
 from torch.fx import Graph
 
 from ..runtime.history import Finding
+from .attention.fold import fold_repeats
+from .attention.form import form_attention
 from .decide import decide
 from .fuse.form import Decisions, Refused
 from .graph.scope import Scope
@@ -32,12 +34,13 @@ def before_joint(graph: Graph, settings: Settings) -> None:
     passes = name_changed_inputs, note_changeable, note_results, widen_operators
     reductions = partial(prepare_reductions, settings=settings)
     attempt_passes("preparing the graph", graph, lambda: _run(graph, *passes, reductions, round_alike_in_both_passes))
+    attempt_passes("taking attention", graph, lambda: _run(graph, partial(form_attention, settings=settings)))
     _run(graph, guard_casts)
 
 
 def after_joint(graph: Graph, settings: Settings) -> None:
     """Run on the same graph, before it is partitioned and before freezing folds its constants."""
-    _run(graph, release_casts)
+    _run(graph, release_casts, remove_fences)
     passes = [partial(step, settings=settings) for step in (insert_packs, recompute_dequantisations, offer_snapshots)]
     attempt_passes("choosing what is packed and saved", graph, lambda: _run(graph, separate_results, *passes))
 
@@ -45,6 +48,7 @@ def after_joint(graph: Graph, settings: Settings) -> None:
 def after_autograd(graph: Graph, settings: Settings, record: Record) -> None:
     """Run on a forward or a backward graph."""
     _run(graph, release_weights, withdraw_snapshots)
+    attempt_passes("folding repeated keys", graph, lambda: _run(graph, partial(fold_repeats, settings=settings)))
     passes = [partial(step, settings=settings) for step in (leave_to_collectives, align, pad_batched_operands)]
     attempt_passes("adding copies", graph, lambda: _run(graph, keep_snapshots, *passes))
     if failure := attempt_passes("taking the graph's matmuls", graph, partial(_take_matmuls, graph, settings, record)):

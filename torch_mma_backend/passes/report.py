@@ -1,6 +1,6 @@
 """What the passes tell `explain` and `what_ran`: one finding for each launch of ours, and for each matmul we leave.
 
-Convolutions and attention get findings too, so that our share is one of the whole program's arithmetic.
+Convolutions and the attention that we leave get findings too, so that our share is of all the arithmetic.
 """
 
 import ast
@@ -20,7 +20,7 @@ from ..runtime import history
 from ..runtime.history import Finding
 from .custom_ops.region import REGION
 from .fuse.form import Claimed, Decisions, Refused
-from .graph.nodes import aten_name, fake, positional
+from .graph.nodes import aten_name, fake, is_sdpa, positional
 from .graph.scope import Scope
 from .match import is_contraction, operands
 from .running import FAILED_PASSES
@@ -28,6 +28,8 @@ from .running import FAILED_PASSES
 log = logging.getLogger(__name__)
 _MATMUL_WORDS = {"mm", "bmm", "addmm", "matmul", "gemm", "gemv", "linear", "qlinear"}
 _QKV = "query", "key", "value"
+_ATTENTION = "mma_attention"  # in the meta of a region or of a second product: the finding of its attention
+_WHY_LEFT = "mma_attention_left"  # in the meta of a call of SDPA
 _FINDINGS, _FIRST_CALL = "mma_findings", "mma_first_call"
 _KEY = r"""\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+)\]"""
 _ROOT = re.compile(rf"^[LG]{_KEY}")
@@ -40,6 +42,8 @@ def findings_of(scope: Scope, decisions: Decisions) -> list[Finding]:
     anchors = {claimed.fused.first.node: claimed for call, claimed in decisions.claimed.items() if call in scope.flow}
     found: list[tuple[Node, Finding]] = []
     for node in scope.graph.nodes:
+        if _ATTENTION in node.meta and _is_where_noted(node):
+            found.append((node, node.meta[_ATTENTION]))
         if node in anchors:
             found.append((node, _claimed(anchors[node], scope)))
         elif node not in scope.flow or scope.flow.producer(node):
@@ -59,6 +63,36 @@ def findings_of(scope: Scope, decisions: Decisions) -> list[Finding]:
         verb = "took" if finding.claimed else "left"
         log.info("%s %s %sx%sx%s: %s", verb, finding.op, finding.m, finding.n, finding.k, finding.reason)
     return findings
+
+
+def note_attention_taken(call: Node, claimed: Claimed, scope: Scope) -> None:
+    """Keep the finding of an attention region, which is formed long before the graph's findings are gathered."""
+    fused = claimed.fused
+    region = fused.region
+    finding = replace(_claimed(claimed, scope), n=region.keys, k=region.k + region.n, kind="attention", products=2)
+    call.meta[_ATTENTION] = replace(finding, op=_attention_name(fused.first.node), modules=finding.modules[:1])
+
+
+def note_attention_left(call: Node, reason: str) -> None:
+    call.meta[_WHY_LEFT] = reason
+
+
+def note_products_left(first: Node, second: Node, sizes: tuple[Size, ...], reason: str, scope: Scope) -> None:
+    """Keep why an attention that is written out is no region. Its products have findings of their own, as matmuls."""
+    batch, queries, keys, value_size = sizes
+    operand = operands(first)[0]
+    depth = normal(scope.shape(operand)[-1] + value_size)
+    finding = _left(second, operand, (batch, queries, keys, depth), reason, kind="attention", products=0)
+    second.meta[_ATTENTION] = replace(finding, op=_attention_name(second))
+
+
+def _attention_name(node: Node) -> str:
+    return f"aten.{ops.op_name(node).removesuffix('_for_cpu')}" if is_sdpa(node) else "written-out attention"
+
+
+def _is_where_noted(node: Node) -> bool:
+    """Whether the node is a region or a product. A pass of Inductor's may copy its meta to what replaces it."""
+    return node.target is REGION or is_contraction(node)
 
 
 def _in_context(finding: Finding, node: Node) -> Finding:
@@ -165,7 +199,8 @@ def _attention(node: Node, scope: Scope) -> Finding:
     width = scope.shape(value)[-1]
     k = normal(3 * depth + 2 * width if "backward" in name else depth + width)
     sizes = prod(heads), rows, scope.shape(key)[-2], k
-    finding = _left(node, query, sizes, "attention has a fused kernel of its own", kind="attention")
+    reason = node.meta.get(_WHY_LEFT, "attention has a fused kernel of its own")
+    finding = _left(node, query, sizes, reason, kind="attention")
     return replace(finding, op=finding.op.replace("_for_cpu", ""))
 
 

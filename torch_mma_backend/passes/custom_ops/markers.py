@@ -10,7 +10,7 @@ def _like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
 
-# No region reads or writes through a fence. It is gone again before Inductor sees the graph.
+# No region or pattern reaches through a fence. It is gone again before Inductor lowers the graph.
 LIBRARY.define("fence(Tensor tensor) -> Tensor")
 FENCE = torch.ops.mma.fence.default
 

@@ -32,7 +32,7 @@ class Claimed:
 
     def spec(self, settings: Settings) -> Spec:
         first = self.fused.first
-        spec = settings.spec(self.fused.region, first.target, fake(first.node).device)
+        spec = settings.spec(self.fused.region, first.target, fake(first.lhs.node).device)
         if self.norm_group and (spec.autotune_vendor or spec.candidate == "vendor"):
             return replace(spec, norm_group=self.norm_group, place_in_group=self.place_in_group)
         return spec

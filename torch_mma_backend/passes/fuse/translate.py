@@ -16,7 +16,17 @@ from torch.fx import Node
 from ...analysis.activations import FUNCTIONS
 from ...ir import Access, Builder, DType, IndexMap, Memory, Op, Takes
 from ...ir.operators import OPERATORS
-from ..graph.nodes import EXACT, argument, aten_name, dtype_of, fake, is_data_dependent, known_dtype, positional
+from ..graph.nodes import (
+    EXACT,
+    argument,
+    aten_name,
+    dtype_of,
+    fake,
+    is_data_dependent,
+    known_dtype,
+    positional,
+    static_float,
+)
 from ..graph.scope import Scope
 
 _BITWISE = {f"{prefix}_{kind}": kind for prefix in ("bitwise", "logical") for kind in ("and", "or", "xor", "not")}
@@ -72,8 +82,14 @@ def _least_nan(dtype: DType) -> float | None:
     return next((size.item() for size in sizes if size.to(dtype.torch).float().isnan()), None)
 
 
+def literal(given: Any) -> Any:
+    """Return the number that an argument is, if it is a float made of sizes that are all static by now."""
+    is_float = isinstance(given, Node) and isinstance(fake(given), torch.SymFloat)
+    return number if is_float and (number := static_float(fake(given))) is not None else given
+
+
 def _is_operand(given: object) -> bool:
-    if not isinstance(given, Node):
+    if not isinstance(given := literal(given), Node):
         return not isinstance(given, complex) and not (isinstance(given, int) and abs(given) >= 2**63)
     if isinstance(fake(given), torch.SymInt):
         return not is_data_dependent(given)
@@ -97,6 +113,7 @@ class Translation:
     def _operand(self, given: Any, dtype: DType | None = None, *, rounded: bool = False) -> int:
         """Read an argument, promoted to `dtype`. Arithmetic takes a scalar at full precision; the rest round it."""
         builder, dtype = self.builder, dtype or self.dtype
+        given = literal(given)
         is_scalar = not isinstance(given, Node) or isinstance(fake(given), torch.SymInt) or fake(given).dim() == 0
         via = compute_type(dtype) if is_scalar and not rounded else dtype
         if not isinstance(given, Node):

@@ -16,7 +16,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ...compat import graph as ops
-from .nodes import aten_name, fake, is_input, needs_memory, positional
+from .nodes import aten_name, fake, has_effects, is_input, needs_memory, positional
 from .views import base_of, viewed
 
 # Places sort as the nodes run, and end in 1. So (7, 0, ...) is just before (7, 1), and (7, 1, ...) just after it.
@@ -126,7 +126,7 @@ class Dataflow:
         """Drop the nodes that nothing uses, and then their arguments that nothing else uses."""
         while pending:
             node = pending.pop()
-            if node not in self or self.users(node) or node.op != "call_function" or node.is_impure():
+            if node not in self or self.users(node) or node.op != "call_function" or has_effects(node):
                 continue
             if isinstance(fake(node), torch.Tensor | list | tuple) and "unbacked_bindings" not in node.meta:
                 pending += self._set_arguments(node, [])

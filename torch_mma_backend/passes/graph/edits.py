@@ -1,13 +1,14 @@
 """Adds nodes to a graph and changes them, with the fake tensors and the metadata that Inductor expects."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from ...compat import graph as ops
-from .nodes import CONVERT, fake, faking, is_16_bit, tensor_arguments
+from .nodes import CONVERT, fake, faking, has_effects, is_16_bit, tensor_arguments
+from .views import viewed
 
 _INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "partitioner_tag", "ac_graph_id", "custom")
 
@@ -31,6 +32,29 @@ def replace_node(node: Node, make: Callable[[Node], Node]) -> None:
     with node.graph.inserting_before(node):
         node.replace_all_uses_with(make(node))
     node.graph.erase_node(node)
+
+
+def replace_uses(old: Node, new: Node) -> None:
+    """Give the users of `old` the node `new`, which has the same strides. Their views are then views of its tensor."""
+    old.replace_all_uses_with(new)
+    pending = [new]
+    while pending:
+        source = pending.pop()
+        for view in (user for user in source.users if viewed(user) is source):
+            view.meta["val"] = _traced(new, view.target, view.args, view.kwargs)
+            pending.append(view)
+
+
+def erase_unused(nodes: Iterable[Node]) -> None:
+    """Erase those of the nodes that nothing uses, and all that only they used."""
+    pending = list(nodes)
+    erased: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if node not in erased and not node.users and node.op == "call_function" and not has_effects(node):
+            pending += node.all_input_nodes
+            erased.add(node)
+            node.graph.erase_node(node)
 
 
 def respell(node: Node, op: Any, *args: Any, **kwargs: Any) -> None:

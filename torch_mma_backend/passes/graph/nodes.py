@@ -11,7 +11,7 @@ from ...compat import graph as ops
 from ...compat import shapes
 from ...compat.graph import argument, constant_of, is_backward, namespace, op_name, values_of, written_as  # noqa: F401
 from ...compat.graph import fake as fake
-from ...compat.shapes import faking  # noqa: F401
+from ...compat.shapes import faking, static_float  # noqa: F401
 from ...ir import DType
 
 CONVERT = torch.ops.prims.convert_element_type.default
@@ -21,6 +21,7 @@ BAND = "mma_band"  # in the meta of a node: which band of a recomputed product i
 LEFT = "mma_left"  # in the meta of a matmul that a later pass of Inductor's needs: the reason
 RECOMPUTED = "mma_recomputed"  # in the meta of a product that both passes compute: the forward pass's `Precision`
 EXACT = "mma_exact"  # in the meta of a function, such as tanh, whose rounded result both passes may compute
+_SDPA = [f"_scaled_dot_product_{kernel}" for kernel in ("flash_attention", "efficient_attention", "cudnn_attention")]
 _CASTS = ("_to_copy", "to", "convert_element_type", "copy", "copy_")
 
 
@@ -43,6 +44,17 @@ def aten_name(node: Node) -> str:
 
 def our_name(node: Node) -> str:
     return op_name(node) if namespace(node) == "mma" else ""
+
+
+def is_sdpa(node: Node) -> bool:
+    """Whether it is the forward pass of one of the fused kernels behind `scaled_dot_product_attention`."""
+    is_named = aten_name(node).removesuffix("_for_cpu") in _SDPA
+    return is_named and argument(node, "q_descale") is None
+
+
+def has_effects(node: Node) -> bool:
+    """Whether the node must run even if nothing uses it. torch says so of SDPA, which with no dropout draws nothing."""
+    return node.is_impure() and not (is_sdpa(node) and argument(node, "dropout_p") == 0)
 
 
 def is_input(node: Node) -> bool:

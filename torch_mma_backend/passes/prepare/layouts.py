@@ -40,8 +40,8 @@ def insert_packs(graph: Graph, settings: Settings) -> None:
     mode = settings.options.data_tiling
     if mode in ("auto", "off") and not settings.freezing:
         return
-    scope, derived = Scope(graph, settings), _weights(graph, settings, everything=True)
-    weights = derived if settings.freezing else _weights(graph, settings, everything=False)
+    scope, derived = Scope(graph, settings), made_of_weights(graph, settings)
+    weights = derived if settings.freezing else made_of_weights(graph, settings, everything=False)
     for node in filter(is_contraction, list(graph.nodes)):
         try:
             found = match(node, scope)
@@ -69,7 +69,7 @@ def release_weights(graph: Graph) -> None:
         graph.erase_node(node)
 
 
-def _weights(graph: Graph, settings: Settings, *, everything: bool) -> set[Node]:
+def made_of_weights(graph: Graph, settings: Settings, *, everything: bool = True) -> set[Node]:
     """Return the parameters, with their views and casts, or with `everything` that is made of parameters alone."""
     inputs = graph.find_nodes(op="placeholder")
     found = {node for node in inputs if ops.input_index(node) in ((None,) if settings.freezing else settings.weights)}

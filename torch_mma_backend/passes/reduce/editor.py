@@ -1,6 +1,7 @@
 """A change to a graph that can be taken back, and the slices of a product that such a change computes."""
 
 import logging
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,8 +10,9 @@ import torch
 from torch.fx import Node
 
 from ...errors import Cause, Refusal
-from ...ir.sizes import prod
-from ..graph.edits import call_beside
+from ...ir import Size
+from ...ir.sizes import is_static, monomials, prod
+from ..graph.edits import call_beside, erase_unused
 from ..graph.nodes import CONVERT, aten_name, dim_of, fake, tensor_arguments
 from ..graph.scope import Symbols
 from ..graph.views import RESHAPES, permutation, viewed
@@ -50,8 +52,24 @@ class Editor:
             return wanted
         if node in self.added:
             return self(aten.sym_size.int, node, dim)
-        for other in node.graph.nodes:
-            if other is node:
+        return self._found(wanted, before=node)
+
+    def of_size(self, size: Size) -> int | Node:
+        """Return any size whose symbols the graph has before `place`."""
+        if is_static(size):
+            return size
+        total: int | Node = 0
+        for coefficient, symbols in monomials(size):
+            term: int | Node = coefficient
+            for symbol in symbols:
+                factor = self._found(symbol, self.place)
+                term = factor if term == 1 else self(operator.mul, term, factor)
+            total = term if total == 0 else self(operator.add, total, term)
+        return total
+
+    def _found(self, wanted: Size, before: Node) -> Node:
+        for other in before.graph.nodes:
+            if other is before:
                 break
             if isinstance(fake(other), torch.SymInt) and self.symbols.size(fake(other)) == wanted:
                 return other
@@ -95,13 +113,7 @@ class Editor:
 
     def keep(self) -> None:
         """Erase what was replaced, and all that only it used."""
-        pending, erased = [*self.replaced, *self.added], set()
-        while pending:
-            node = pending.pop()
-            if node not in erased and not node.users and node.op == "call_function" and not node.is_impure():
-                pending += node.all_input_nodes
-                erased.add(node)
-                node.graph.erase_node(node)
+        erase_unused([*self.replaced, *self.added])
 
 
 def source_dim(view: Node, dim: int, editor: Editor) -> int | None:
