@@ -14,6 +14,7 @@ from torch.compiler._cache import CacheArtifactManager
 import torch_mma_backend as mma
 from tests.manual.test_docs import RECIPES, ROOT
 from tests.support import AMD, DEVICE, assert_same, forget_kernels, launches, options_for, rand, regions
+from torch_mma_backend.ir import DType
 from torch_mma_backend.testing import autotuning
 
 pytestmark = [pytest.mark.numeric, pytest.mark.slow]
@@ -28,6 +29,7 @@ BLOCKS = {
 (START,) = BLOCKS.pop("Recipes")
 SAVE_CACHE, LOAD_CACHE = BLOCKS.pop("A new machine")
 SAVE, LOAD = BLOCKS.pop("Graphs compiled ahead of time")
+SERVING = "Serving a 4-bit model"
 NEEDS = {"Fine-tuning": "peft", "diffusers": "diffusers"}
 
 
@@ -46,15 +48,31 @@ def run(code):
     return names
 
 
+def packed_weights(kernel):
+    """How many weights a launch unpacks from integers."""
+    return sum(
+        section.n * product.k
+        for section in kernel.context.region.sections
+        for product in section.products
+        if any(op.dtype in (DType.I32, DType.U8) for op in product.rhs)
+    )
+
+
 @pytest.mark.parametrize("heading", BLOCKS)
 def test_a_recipe_runs_our_kernels_and_leaves_inductor_plain(heading):
     pytest.importorskip(NEEDS.get(heading, "torch"), reason="this needs the `dev` extra")
     (code,) = BLOCKS[heading]
+    if heading == SERVING:
+        from tests.models.checkpoints.writers import write
+
+        write(run("")["small_llama"]().half(), "llama-gptq", "gptq")
     with launches() as kernels:
         got = run(code)["result"]
     entries = [entry for entry in mma.what_ran().to_dict()["matmuls"] if entry["claimed"]]
     assert len(regions(kernels)) >= 2 * len(entries) > 0  # each runs for several steps or blocks
     assert any(entry["gradient"] for entry in entries) == (heading == "Fine-tuning")
+    if heading == SERVING:
+        assert sum(map(packed_weights, regions(kernels))) == 3 * (4 * 64 * 64 + 3 * 64 * 128)  # all, in three steps
     with launches() as kernels:
         a = rand(4, 16)
         b = rand(16, 8)
@@ -65,6 +83,8 @@ def test_a_recipe_runs_our_kernels_and_leaves_inductor_plain(heading):
     if heading == "Fine-tuning":  # an adapter's B starts at zero and stays small, which would hide an error
         got, want = ({name: x / want[name].abs().max() for name, x in tensors.items()} for tensors in (got, want))
         assert all(tensor.isfinite().all() for tensor in want.values())
+    if heading == SERVING:  # generate() widens the logits, which the model computed in f16
+        got, want = ((tokens, torch.stack(logits).half()) for tokens, logits in (got, want))
     assert_same(got, want)
 
 
@@ -93,6 +113,7 @@ assert "torch_mma_backend" not in sys.modules
 from torch.utils._pytree import tree_leaves
 from triton import knobs
 from tests.support import assert_same, launches, regions
+from torch_mma_backend.ir import DType
 from torch_mma_backend.testing import autotuning
 options, hits, timed = {names["options"]!r}, [], []
 knobs.compilation.listener = lambda src, cache_hit, **details: src.name.startswith("mma") and hits.append(cache_hit)

@@ -198,6 +198,21 @@ def test_label_smoothing_still_gets_its_logits(tmp_path):
 
 
 @SLOW
+def test_lora_on_a_quantised_model_trains_as_without_it(tmp_path):
+    from tests.models.checkpoints.writers import write
+
+    write(small(intermediate_size=64), tmp_path / "gptq")
+
+    def adapted():
+        torch.manual_seed(0)
+        return with_lora(mma.load_quantised(tmp_path / "gptq"))
+
+    want, _ = trained(adapted(), tmp_path)
+    got, _ = trained(mma.loss_only(adapted()), tmp_path)
+    assert_same(got, want, exact=True)
+
+
+@SLOW
 @FULL
 def test_a_long_sequence_peaks_under_half_of_its_logits():
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 8}
