@@ -10,6 +10,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.utils import fresh_cache
+from torch.compiler._cache import CacheArtifactManager
 
 import torch_mma_backend as mma
 from tests.harness.fake_cuda import wrapper
@@ -50,7 +51,7 @@ def test_a_changed_option_or_target_never_gets_a_stale_kernel():
 def test_cache_artifacts_carry_our_kernels_and_their_report():
     model = layer()
     x = rand(4, 16)
-    with fresh_cache():
+    with fresh_cache(), CacheArtifactManager.with_fresh_cache():  # without the kernels of earlier tests
         check(model, x)
         artifacts, _ = torch.compiler.save_cache_artifacts()
     torch.compiler.reset()

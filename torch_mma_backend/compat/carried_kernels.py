@@ -34,7 +34,7 @@ def _packed(entry: Path) -> dict[str, str]:
     except OSError as error:
         log.warning("The artifacts lack an mma kernel that is no longer in Triton's cache: %s", error)
         return {}
-    return {name: b64encode(zlib.compress(content)).decode() for name, content in contents.items()}
+    return {name: b64encode(zlib.compress(content, level=1)).decode() for name, content in contents.items()}
 
 
 def restore(key: str, local_hash: str) -> None:
