@@ -132,16 +132,19 @@ def test_what_computes_no_loss_is_refused(model, words):
 
 
 @SLOW
-def test_after_a_graph_break_no_graph_returns_the_logits(tokens):
-    model = small()
-    model.model.forward = torch.compiler.disable(model.model.forward)
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_after_a_graph_break_no_graph_returns_the_logits(kind, tokens):
+    model = small(kind)
+    model.base_model.eval()  # no dropout
+    model.base_model.forward = torch.compiler.disable(model.base_model.forward)
     graphs = []
     run = torch.compile(model, backend=lambda gm, inputs: graphs.append(gm) or gm)
     want = run(tokens, labels=tokens).loss
-    assert [has_logits(gm) for gm in graphs] == [True]
+    assert any(map(has_logits, graphs))
+    graphs.clear()
     mma.loss_only(model)
     assert_same(dict(run(tokens, labels=tokens)), {"loss": want}, exact=True)
-    assert [has_logits(gm) for gm in graphs] == [True, False]
+    assert [has_logits(gm) for gm in graphs] == [False]
 
 
 def trained(model, folder, **settings):

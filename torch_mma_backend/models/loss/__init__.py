@@ -36,6 +36,9 @@ def loss_only(model: Model) -> Model:
     inner.__class__ = _loss_only_class(original)
     if patched := vars(inner).get("forward"):  # accelerate's hooks and its autocast hide the class's method
         inner.forward = update_wrapper(partial(_call_patched, inner, patched), patched)
+    if getattr(inner, "loss_type", "") is None and hasattr(original, "loss_function"):
+        # As for GPT-2, each lookup of the default loss logs, which breaks the graph between the head and the loss.
+        inner.loss_function = inner.loss_function
     return model
 
 
