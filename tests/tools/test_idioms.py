@@ -4,9 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import torch_mma_backend as mma
 from tests.models.decoders import Layer
-from tests.support import findings, meta
+from tests.support import findings, meta, options_for
+from torch_mma_backend.tools.measure import Step
 from torch_mma_backend.tools.report.entry import Entry
+from torch_mma_backend.tools.report.report import explain_step
+from torch_mma_backend.tools.text import Subject
 
 pytestmark = pytest.mark.seam
 
@@ -69,6 +73,33 @@ def test_a_decoder_layer(changes, first):
     with torch.device("meta"):
         layer = Layer(512, 1024, 4, 2, 128, **changes).bfloat16()
     assert words(layer, *layer.example(2, 1, 64)) == [first, "residual", "RMSNorm, gated SiLU", "residual"]
+
+
+@pytest.mark.slow
+def test_attention_and_experts():
+    def fn(q, k, v, x, w, ends, order):
+        scores = 50 * torch.tanh(q @ k.mT / 50)
+        is_later = torch.ones(256, 256, dtype=torch.bool, device=q.device).triu(1)
+        rows = torch._grouped_mm(x[order], w.mT, ends)
+        return scores.masked_fill(is_later, -torch.inf).softmax(-1) @ v, torch.empty_like(rows).index_put([order], rows)
+
+    experts = meta(32, 64), meta(4, 64, 64), meta(4, dtype=torch.int32), meta(32, dtype=torch.int64)
+    with torch.no_grad():
+        found = mma.explain(fn, *(meta(4, 256, 64) for _ in range(3)), *experts, target="sm_90")
+    assert [entry["computes"] for entry in found.to_dict()["attention"]] == [["attention", "soft cap", "mask"]]
+    assert [entry["computes"] for entry in found.to_dict()["matmuls"]] == [["experts", "gather", "scatter"]]
+    assert "Attention is ours in 1 call" in str(found)
+    assert found.to_dict()["flop_share_includes"] == ["matmuls", "convolutions", "attention that is ours"]
+
+
+@pytest.mark.slow
+def test_a_gradient_names_its_activation():
+    def fn(x, w, v):
+        return F.gelu(x @ w) @ v
+
+    args = (meta(64, 512, grad=True), meta(512, 1024), meta(1024, 512))
+    report = explain_step(Step(fn, args, backward=True), Subject("fn"), options_for("sm_90"), False, compares=False)
+    assert ["GELU's gradient"] in [entry["computes"] for entry in report.to_dict()["matmuls"] if entry["gradient"]]
 
 
 @pytest.mark.slow

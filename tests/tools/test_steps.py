@@ -25,6 +25,9 @@ def by_keyword():
 def no_inputs():
     return torch.nn.Linear(32, 16)
 
+def branching():
+    return (lambda x: x @ x if x.sum() > 0 else x), (torch.randn(4, 4),)
+
 def sized(width):
     pass
 """
@@ -88,6 +91,7 @@ def test_run_a_training_step_from_a_file(capsys):
         ("net.py:by_keyword --step train", "requires a gradient"),
         ("net.py:build --loss-only", "needs --step train"),
         ("net.py:build --layers 1", "needs a Transformers model"),
+        ("net.py:branching", "depends on its tensors' values, which net.py reads in line 14"),
         ("wide.py:build", "wide.py can't be imported"),
         ("./missing", "There is no folder ./missing"),
         (".", "has no config.json"),

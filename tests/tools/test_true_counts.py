@@ -123,3 +123,27 @@ def test_a_top_k_is_reported_and_priced_on_the_grid_that_it_launches():
 def test_an_aligned_operand_of_one_row_is_not_called_misaligned():
     (found,) = findings(F.linear, meta(4096, 1024), meta(1, 1024), target="sm_90")
     assert "is a single row or column" in str(tma_refusal(found.spec.region, found.spec.target))
+
+
+@pytest.mark.parametrize("candidate", ["auto", "vendor"])
+def test_attention_reads_each_tensor_once_on_every_path(candidate):
+    q = meta(64, 8, 1, 128)
+    cache = meta(64, 8, 256, 128), meta(64, 8, 256, 128)
+    ours, theirs = counts(F.scaled_dot_product_attention, q, *cache, options={"mma.candidate": candidate})
+    assert [call["name"][:4] for call in ours["calls"]] == ["mma_"]
+    assert theirs["bytes"] == 2 * q.nbytes + 2 * cache[0].nbytes
+    copies = candidate == "vendor"  # SDPA can't write into a given tensor
+    assert (ours["second_passes"], ours["bytes"]) == (copies, theirs["bytes"] + copies * 2 * q.nbytes)
+
+
+@pytest.mark.compilers(machine_code=False)
+def test_attention_that_trains_is_counted_once_and_says_why_it_is_left():
+    def fn(q, k, v):
+        return (q @ k.mT).tanh().softmax(-1) @ v
+
+    report = mma.explain(fn, *(meta(2, 64, 32, grad=True) for _ in range(3)), target="sm_90")
+    found = report.to_dict()
+    assert sum(entry["flops"] for kind in ("matmuls", "attention") for entry in found[kind]) == 2 * 2 * 2 * 64 * 64 * 32
+    screen = " ".join(report.first_screen().split())
+    assert "In 1 call, attention stays written out" in screen
+    assert "needs a gradient" in screen

@@ -2,9 +2,14 @@
 
 import json
 import math
+import re
 import sys
+import traceback
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -73,11 +78,12 @@ def plan(args: Namespace) -> None:
 def explain(args: Namespace) -> None:
     options, ours = _options(args)
     resolve_target(ours)  # a mistake shows before any download
-    step, subject = _load_step(args, "meta")
-    _progress(f"Compiling {subject.model}, which may take minutes. --layers and --no-compare make it quicker")
-    with torch.set_grad_enabled(step.backward):
-        report = explain_step(step, subject, options, args.dynamic, compares=not args.no_compare)
-        _show(report, args, is_brief=args.brief)
+    with _without_values():
+        step, subject = _load_step(args, "meta")
+        _progress(f"Compiling {subject.model}, which may take minutes. --layers and --no-compare make it quicker")
+        with torch.set_grad_enabled(step.backward):
+            report = explain_step(step, subject, options, args.dynamic, compares=not args.no_compare)
+    _show(report, args, is_brief=args.brief)
 
 
 def run(args: Namespace) -> None:
@@ -152,6 +158,22 @@ def _load_step(args: Namespace, device: str) -> tuple[Step, Subject]:
     step, subject = steps.step_of(model, inputs, job, device)
     notes = "".join(f" {note}." for note in (shortened, quantised) if note)
     return step, replace(subject, details=f"From {printable(args.model)}. {subject.details}{notes}")
+
+
+@contextmanager
+def _without_values() -> Iterator[None]:
+    """Words the error of a model that reads its tensors' values, such as one with a dynamic rotary embedding."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not re.search("meta tensor|data-independent implementation", str(error), re.IGNORECASE):
+            raise
+        frames = traceback.extract_tb(error.__traceback__)
+        reader = next(frame for frame in reversed(frames) if not frame.filename.startswith(torch.__path__[0]))
+        raise MmaError(
+            f"What this model does depends on its tensors' values, which {Path(reader.filename).name} reads in line "
+            f"{reader.lineno}, and explain has none. `torch-mma run` has the weights, and gives the same report."
+        ) from error
 
 
 def _progress(words: str) -> None:

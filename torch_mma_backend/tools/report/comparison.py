@@ -72,6 +72,7 @@ class Comparison:
         """Says what the figures are, and what they leave out."""
         passes = "the forward and backward pass" if self.backward else "one call"
         sentences = [f"Counted, not timed, for {passes} on {self.target}."]
+        sentences.append("Peak memory leaves out the weights and the inputs.")
         if second := self.mma.kernels - len(self.mma.calls):
             parts = counted(len(self.mma.calls), "call"), counted(second, "second pass", "second passes")
             sentences.append(f"Our launches are {' and '.join(parts)}.")

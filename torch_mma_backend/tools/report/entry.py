@@ -179,8 +179,8 @@ class Entry:
     @property
     def flops(self) -> Size:
         finding = self.finding
-        if self.spec is None:
-            return normal(2 * finding.batch * finding.m * finding.n * finding.k)
+        if self.spec is None:  # where attention stays written out, its products have entries of their own
+            return normal(2 * finding.batch * finding.m * finding.n * finding.k) if finding.products else 0
         return self.spec.region.flops
 
     @property

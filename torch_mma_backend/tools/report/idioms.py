@@ -27,8 +27,9 @@ def idioms_of(region: Region, is_gradient: bool = False) -> tuple[str, ...]:
             words += [] if plain(operand) else _Reader(operand, region, is_gradient).operand()
         words += ["block scales"] if region.types.scaling else []
         words += _Reader(section.epilogue, region, is_gradient).epilogue()
-    for store in (store for section in region.sections for store in section.stores if store.index is not None):
-        words.append("cache write" if region.buffer(store.memory.tensor).mutated else "scatter")
+    for memory in (store.memory for section in region.sections for store in section.stores):
+        if memory.gather:  # with as many places as rows, it only reorders them, as the experts' results are
+            words.append("scatter" if memory.gather.size == region.m else "cache write")
     return tuple(dict.fromkeys([word for word in words if word not in _MINOR] or words))
 
 
@@ -188,7 +189,8 @@ class _Reader:
         """Tells a bias from a residual. With one row, only the shapes of their tensors differ."""
         memory = self.program[value].memory
         if self.region.softmax:
-            return "bias or mask"
+            is_mask = any(self.program[part].dtype is DType.BOOL for part in needed(self.program, [value]))
+            return "mask" if is_mask else "bias or mask"
         if memory and memory.gather and self.region.groups:
             return "bias"
         if self.region.m == 1 and memory and self.program[value].kind == "load":

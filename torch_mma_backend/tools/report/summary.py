@@ -19,6 +19,7 @@ _LITTLE = 0.1
 _MOST_ROWS = 8
 _MOST_NAMES = 2
 _MOST_WORDS = 5
+_WRAPPERS = re.compile(r"^(?:[^\W\d]\w*\.){2,}(?=\w+\.\d)")  # such as "model.language_model." before "layers.0"
 _CAST = "convert_element_type"
 _SAVED_OVER = (
     "A row's savings are over the vendor's library with separate kernels for what we fuse. Inductor merges some of "
@@ -114,12 +115,19 @@ class Summary:
         if taken := [entry for entry in self._attention if entry.spec]:
             sentences.append(f"Attention is ours in {counted(len(taken), 'call')}.")
         if self._flops and self.flop_share is not None:
-            whole = f"FLOPs of {_listed(self.share_includes)}" if taken else "matmul and convolution FLOPs"
+            whole = (
+                "FLOPs of that attention and of all matmuls and convolutions"
+                if taken
+                else "matmul and convolution FLOPs"
+            )
             sentences.append(f"That is {percent(self.flop_share)} of the {whole}.")
-        if left := [entry for entry in self._attention if not entry.spec]:
+        if left := [entry for entry in self._attention if not entry.spec and entry.finding.products]:
             more = self._share(left) if self._flops else None
             size = "" if more is None else f", and adds {percent(more)} to those FLOPs"
             sentences.append(f"Attention, in {counted(len(left), 'call')}, keeps its own kernels{size}.")
+        if written_out := sum(not entry.finding.products for entry in self._attention):
+            calls = counted(written_out, "call")
+            sentences.append(f"In {calls}, attention stays written out, as matmuls with their scores in memory.")
         if packed := sum(size for entry in ours if isinstance(size := entry.row["packed_bytes"], int)):
             sentences.append(f"Packed tensors take {packed / 2**20:.1f} MiB.")
         return " ".join(sentences)
@@ -234,7 +242,9 @@ def _where(group: Sequence[Entry]) -> str:
     alike: dict[str, list[str]] = {}
     for entry in group:
         finding = entry.finding
-        name = _in_braces(finding.modules) or (finding.kind if finding.kind == "attention" else finding.op)
+        name = _WRAPPERS.sub("", _in_braces(finding.modules)) or (
+            finding.kind if finding.kind == "attention" else finding.op
+        )
         alike.setdefault(re.sub(r"\d+", "0", name), []).append(name)
     names = list(map(_pattern, alike.values()))
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""

@@ -17,6 +17,7 @@ from ...models.checkpoints import load_quantised, model_class, read_config, why_
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
+_ACROSS_LAYERS = "shared_layers", "per_layer_input"
 _MODULE = "torch_mma_model"
 _CONTRACT = "a model and its inputs, as in `return model, (x,)` or `return model, {'x': x}`"
 
@@ -81,6 +82,8 @@ def keep_first_layers(model: Any, count: int) -> str:
         raise MmaError("--layers needs a Transformers model whose config has num_hidden_layers.")
     if count >= total:
         return ""
+    if tied := [name for name, value in vars(config).items() if value and name.endswith(_ACROSS_LAYERS)]:
+        raise MmaError(f"--layers can't shorten this model, whose {tied[0]} ties its layers together.")
     for module in list(model.modules()):
         if isinstance(module, torch.nn.ModuleList) and len(module) == total:
             del module[count:]
@@ -88,7 +91,7 @@ def keep_first_layers(model: Any, count: int) -> str:
         if isinstance(value, list) and len(value) == total and "layer" in name:
             setattr(config, name, value[:count])
     config.num_hidden_layers = count
-    return f"Only the first {count} of its {total} layers are kept"
+    return f"It keeps only {count} of its {total} layers"
 
 
 def from_hub(name: str, dtype: torch.dtype, *, weights: bool) -> Any:
