@@ -17,8 +17,6 @@ from torch_mma_backend.runtime.examples import Example
 from torch_mma_backend.runtime.tuning.keys import problem_name
 from torch_mma_backend.targets import lookup
 
-pytestmark = pytest.mark.seam
-
 H100 = lookup("sm_90")
 SEQUENCES, QUERIES, KEYS = (Symbol(f"s{i}", low=2) for i in range(3))
 SDPA = {"rounds": False, "is_safe": True, "from_sdpa": True}
@@ -36,7 +34,6 @@ PREFILL = Layer(kv_heads=8, group=8, queries=4096, keys=4096, causal=True, sinks
         (replace(DECODE, queries=8), None),
         (replace(DECODE, queries=512), Cause.COST),
         (replace(DECODE, queries=QUERIES), Cause.COST),
-        (replace(DECODE, group=1, queries=128, keys=128), Cause.COST),
         (Layer(sequences=2**16, queries=3, keys=3, head_size=8), Cause.COST),
         (replace(PREFILL, head_size=512), Cause.SIZES),
         (replace(PREFILL, keys=Symbol("u0")), Cause.SIZES),

@@ -14,7 +14,7 @@ from torch_mma_backend.runtime.numeric_check import NumericCheck
 from torch_mma_backend.runtime.reference import run_reference
 from torch_mma_backend.strategies.vendor import VENDOR
 
-pytestmark = [pytest.mark.seam, pytest.mark.filterwarnings("ignore:An mma kernel failed its check")]
+pytestmark = pytest.mark.filterwarnings("ignore:An mma kernel failed its check")
 
 PREFILL = Layer(queries=96, keys=200, head_size=32, causal=True)
 DECODE = Layer(sequences=2, group=4, queries=1, keys=4096, causal=True, from_cache=True)

@@ -65,10 +65,11 @@ def test_the_rival_keeps_a_tie_and_the_tuning_file_keeps_the_winner(layer):
 
 
 @pytest.mark.slow
-def test_each_range_of_a_growing_cache_is_timed_for_itself():
+def test_each_range_of_a_growing_cache_is_timed_at_its_end():
     layer = replace(DECODE, keys=Symbol("s0", low=2))
-    with autotuning():
-        short, long = (first_call(layer, s0=keys) for keys in (20, 600))
+    with autotuning(), mock.patch.object(autotune, "_measure", wraps=autotune._measure) as measure:
+        short, long = (first_call(replace(layer, sequences=1), s0=keys) for keys in (20, 600))
+    assert [call.args[3].args[-1] for call in measure.call_args_list] == [512, 4096]
     assert short.config.split_k < long.config.split_k
 
 

@@ -15,8 +15,6 @@ from ..strategies.vendor.bands import is_huge
 from ..targets import Target
 
 _FEW_ROWS = 128
-_DECODING_ROWS = 16  # of attention, which are few beside any number of keys
-_KEYS_PER_ROW = 8  # with so many, more rows than that are still a decode step's, and no encoder's
 _LARGE_FLOPS = 1e9
 _TILE = 128
 # An SM holds at most 32 programs, each for a microsecond or two. With fewer bytes than this they can't fill the bus.
@@ -68,18 +66,14 @@ def _claim_attention(region: Region, target: Target, options: Options) -> str | 
     """Takes attention that is written out, and a decode step's call of SDPA."""
     if refusal := attention_refusal(region, target):
         return refusal
-    rows = bounds(region.m)[1]
-    many_queries = Refusal(Cause.COST, "SDPA with many queries is the vendor's, whose kernels store no scores either")
-    if region.from_sdpa and rows > FEW_QUERIES:
-        return many_queries
+    if region.from_sdpa and bounds(region.m)[1] > FEW_QUERIES:
+        return Refusal(Cause.COST, "SDPA with many queries is the vendor's, whose kernels store no scores either")
     if reason := _asked_for(options):
         return reason
     if loss := _loss(region, summarise(region, sizes_near(region, guesses.LARGE)), target):
         return Refusal(Cause.COST, loss)
     if not region.from_sdpa:
         return "its scores stay on chip, between the two products"
-    if rows > _DECODING_ROWS and bounds(region.keys)[1] < _KEYS_PER_ROW * rows:
-        return many_queries
     return "with few queries, its keys can be split between programs to fill the chip"
 
 

@@ -11,7 +11,7 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from ..analysis.ranges import Sizes, sizes_at
+from ..analysis.ranges import FEW_QUERIES, Sizes, sizes_at
 from ..analysis.work import only_reduces, summarise
 from ..errors import CompileError
 from ..ir.sizes import evaluate
@@ -94,7 +94,8 @@ def decide(
         earlier = (schedule for record in _stored(spec, variant, failed) for schedule in record.times)
         everything = list(dict.fromkeys([*schedules, *earlier]))
         try:
-            measured = _measure(spec, variant, everything, check or NumericCheck(spec, variant, args), clock)
+            timed_on = _with_a_grown_cache(spec, variant, args) or check or NumericCheck(spec, variant, args)
+            measured = _measure(spec, variant, everything, timed_on, clock)
         except torch.OutOfMemoryError:
             planned = planned.noting("nothing was timed: there was too little free memory")
         except CannotJudge:
@@ -116,6 +117,21 @@ def decide(
     if is_captured or spec.cuda_graphs:
         return on_device
     return _counting_the_host(on_device, dict(timed), record.host or {})
+
+
+def _with_a_grown_cache(spec: Spec, variant: Variant, args: Sequence[Any]) -> NumericCheck | None:
+    """Returns a check with as many keys as the range is planned for, if a decode step's call has fewer.
+
+    A cache enters each range at its shortest, where a kernel with too few splits might win.
+    """
+    if not spec.region.softmax or variant.sizes.m > FEW_QUERIES:
+        return None
+    called = Example.of(spec.region, args)
+    grown = called.with_keys(variant.sizes.keys)
+    before, after = (evaluate(spec.region.keys, example.values) for example in (called, grown))
+    if after <= before or not grown.is_within_its_tensors():
+        return None
+    return NumericCheck(spec, variant, grown.arguments(grown.device))
 
 
 def _counting_the_host(on_device: Choice, device: dict[Schedule, float], stored: Times) -> Choice:
@@ -217,7 +233,7 @@ def _why_copies_dont_fit(spec: Spec, variant: Variant, args: Sequence[Any]) -> s
     is_search = only_reduces(spec.region)
     extra = largest_workspace(candidate) if is_search else 0
     if spec.region.softmax:
-        extra *= 2  # the scores, and their softmax
+        extra *= 2  # the scores, and their softmax if that can't overwrite them
     if (needed := evaluate(extra + copied_bytes(candidate), Example.of(spec.region, args).values)) == 0:
         return None
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

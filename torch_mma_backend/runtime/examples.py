@@ -60,9 +60,13 @@ class Example:
         example, region = self, self.region
         for size, limit in (region.m, sizes.m), (region.n, sizes.n * len(region.sections)), (region.k, sizes.k):
             example = example._fitted(size, limit)
-        for size, limit in ((region.batch, sizes.batch), (region.keys, sizes.keys)) if region.softmax else ():
-            example = example._fitted(size, limit, kept=self._drivers([region.m]))
+        if region.softmax:
+            example = example._fitted(region.batch, sizes.batch, kept=self._drivers([region.m])).with_keys(sizes.keys)
         return example
+
+    def with_keys(self, keys: int) -> "Example":
+        """Returns the example with up to so many of attention's keys, and the same batch and rows."""
+        return self._fitted(self.region.keys, keys, kept=self._drivers([self.region.batch, self.region.m]))
 
     def _fitted(self, size: Size, limit: int, kept: Sequence[Symbol] = ()) -> "Example":
         """Moves a size to a limit. For m = batch * length, the larger moves first, and the other only if it must."""

@@ -18,7 +18,8 @@ def autotuning(clock: Callable[[str], float] | None = None) -> Iterator[None]:
     """Checks and autotunes kernels on CPU tensors as on a GPU's, in the interpreter, with programs in a shuffled order.
 
     `clock(kind)` gives a candidate's microseconds, where `kind` is "vendor", "tiled", "persistent", "vector",
-    "chained" or "unchained". By default our planned kernel wins. On a GPU, it stands in for the device's clock too.
+    "chained", "unchained" or "attention". By default our planned kernel wins. On a GPU, it stands in for the device's
+    clock too.
 
     The block has a tuning file of its own. Every region chooses afresh inside it, and again after it.
     """
