@@ -57,13 +57,13 @@ def entries(fn, *args, target=AMD, dynamic=None, **options):
         return mma.explain(fn, *args, dynamic=dynamic, options=options_for(target, **options)).to_dict()["matmuls"]
 
 
-def findings(fn, *args, target=AMD, dynamic=None, **options):
+def findings(fn, *args, target=AMD, dynamic=None, kinds=("matmul",), **options):
     """What the passes decide, as `Finding` records."""
 
-    def matmuls(target, found, **unused):
-        return [finding for finding in found if finding.kind == "matmul"]
+    def wanted(target, found, **unused):
+        return [finding for finding in found if finding.kind in kinds]
 
-    with mock.patch("torch_mma_backend.tools.report.report.Report", matmuls):
+    with mock.patch("torch_mma_backend.tools.report.report.Report", wanted):
         return mma.explain(fn, *args, dynamic=dynamic, options=options_for(target, **options))
 
 

@@ -41,9 +41,8 @@ def specs_of_case(case, target):
 
 def _specs(fn, tensors, target, **options):
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-        return list(
-            dict.fromkeys(found.spec for found in findings(fn, *tensors, target=target, **options) if found.spec)
-        )
+        found = findings(fn, *tensors, target=target, kinds=("matmul", "attention"), **options)
+    return list(dict.fromkeys(finding.spec for finding in found if finding.spec))
 
 
 PROGRAMS = {

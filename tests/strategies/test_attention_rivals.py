@@ -5,17 +5,21 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.harness.built import spec_for
+from tests.emulators.execution import emulate
+from tests.emulators.recording import record
+from tests.harness.built import loaded, spec_for
+from tests.passes.traffic import judge
 from tests.programs.attention import Layer
-from tests.support import DEVICE, GPU, NVIDIA
+from tests.support import DEVICE, GPU, NVIDIA, slow_or_full
 from torch_mma_backend.codegen.steps import Allocate, KernelStep, LibraryCall, Release
 from torch_mma_backend.ir import DType, Symbol
 from torch_mma_backend.ir.sizes import evaluate
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.numeric_check import NumericCheck
 from torch_mma_backend.strategies.vendor import VENDOR
-
-pytestmark = pytest.mark.seam
+from torch_mma_backend.tools.bench.problems import select
+from torch_mma_backend.tools.workloads.attention import WrittenOut, decode_step
+from torch_mma_backend.tools.workloads.program import Draw
 
 SDPA = "nn.functional.scaled_dot_product_attention"
 KEYS = Symbol("s0", low=2)
@@ -40,6 +44,7 @@ LAYERS = {
     "grouped heads": (replace(PREFILL, group=2, queries=12, causal=True), ["copy", *GEMMS, "epilogue"]),
     "a soft cap": (replace(PREFILL, soft_cap=True, causal=True, adds_mask=True, dtype=DType.F32), GEMMS),
 }
+QUICK = "with padding", "a growing cache", "written out and causal", "rows of NaN"
 
 
 def rival_of(layer, target=NVIDIA):
@@ -57,7 +62,9 @@ def test_its_launches(name):
 @pytest.mark.numeric
 @pytest.mark.no_twin("it runs the numeric check by itself")
 @pytest.mark.compilers(machine_code=False)
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.seam if name in QUICK else pytest.mark.slow) for name in LAYERS]
+)
 def test_it_is_as_close_to_float64_as_eager_and_passes_the_check(name):
     layer, _ = LAYERS[name]
     spec, _ = rival_of(layer)
@@ -99,14 +106,16 @@ def test_in_f16_only_the_scaled_product_has_to_fit():
     torch.testing.assert_close(out, exact)
 
 
-def test_the_scores_are_released_before_the_second_gemm():
-    _, steps = rival_of(replace(PREFILL, soft_cap=True))
-    held = [(type(step), step.buffer.dtype) for step in steps if isinstance(step, Allocate | Release)]
-    assert held == [(Allocate, DType.BF16), (Allocate, DType.BF16), (Release, DType.BF16)]
-    assert isinstance(steps[-2], Release)
+@pytest.mark.parametrize(("keys", "is_in_place"), [(8192, True), (8200, False), (KEYS, False)])
+def test_the_softmax_overwrites_the_scores_only_if_a_tile_holds_a_row(keys, is_in_place):
+    _, steps = rival_of(replace(PREFILL, keys=keys, soft_cap=True))
+    held = [(type(step), step.buffer.name) for step in steps if isinstance(step, Allocate | Release)]
+    apart = [(Allocate, "probabilities"), (Release, "scores")]
+    assert held == [(Allocate, "scores"), *([] if is_in_place else apart)]
 
 
 @pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 @pytest.mark.parametrize("keys", [4096, KEYS])
 def test_its_kernels_have_no_spill_and_no_hazard(target, keys):
@@ -114,3 +123,35 @@ def test_its_kernels_have_no_spill_and_no_hazard(target, keys):
     for layer in prefill, replace(DECODE, keys=keys, padding=True):
         spec, _ = rival_of(layer, target)
         assert {code.spills for code in module_for(spec).machine_code(VENDOR)} == {0}
+
+
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.skipif(bool(GPU), reason="the emulators take CPU tensors")
+@pytest.mark.parametrize(
+    "recipe", [WrittenOut(1, 2, window=100, has_sinks=True), decode_step(2, kv_heads=1)], ids=["written out", "SDPA"]
+)
+def test_its_machine_code_runs(recipe):
+    program = recipe(Draw("cpu"), 5, 2100, 16)
+    for launch in record(program.function, program.tensors, ["sm_90", "gfx942"], options={"mma.candidate": "vendor"}):
+        emulate(launch)
+
+
+@pytest.mark.slow
+def test_the_softmax_is_launched_for_each_row_of_the_scores():
+    layer = replace(PREFILL, keys=2048, soft_cap=True)
+    with loaded(layer.region, "sm_90", candidate="vendor") as (run, driver):
+        run(*layer.tensors().values(), torch.empty(layer.region.outputs[0].shape, dtype=torch.bfloat16))
+    (launch,) = driver.launches
+    assert launch.grid[0] == layer.kv_heads * layer.queries
+    assert len(launch.args) == 1
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=slow_or_full(name == "t5")) for name in ("gpt-oss.attention", "gemma2", "t5")]
+)
+def test_written_out_it_takes_no_more_than_inductor(name):
+    (problem,) = select(["attention"], [name])
+    program = problem.program("meta")
+    outcome = judge(program.function, *program.tensors, path="rival")
+    assert not outcome.is_worse, outcome

@@ -18,6 +18,7 @@ from torch_mma_backend.tools.bench import suite
 from torch_mma_backend.tools.bench.measure import Bench
 from torch_mma_backend.tools.bench.problems import (
     PLAIN_FORMATS,
+    attending,
     decoder,
     from_row,
     in_format,
@@ -26,6 +27,7 @@ from torch_mma_backend.tools.bench.problems import (
     select,
 )
 from torch_mma_backend.tools.cli import main
+from torch_mma_backend.tools.workloads import attention
 from torch_mma_backend.tools.workloads.decoders import Decoder
 from torch_mma_backend.tools.workloads.layers import expert_layer
 from torch_mma_backend.tools.workloads.program import Draw
@@ -139,9 +141,10 @@ def test_a_deep_or_a_large_file_is_not_resumed(tmp_path):
         *(lambda kind=kind: in_format(kind, kind, 4, 64, 256) for kind in PLAIN_FORMATS),
         lambda: loss_step("loss", Decoder(32, 96, 4, 2, 1, 200), 12),
         lambda: decoder("decoder", Decoder(64, 96, 4, 2, 1, 50), 2, 1, 8),
+        lambda: attending("decode", attention.decode_step(1), 1, 40, 16),
         problem,
     ],
-    ids=[*PLAIN_FORMATS, "loss", "decoder", "max-autotune"],
+    ids=[*PLAIN_FORMATS, "loss", "decoder", "attention", "max-autotune"],
 )
 def test_every_kind_of_problem(make):
     peers = ["eager", "max-autotune"][: 1 + (make is problem)]
@@ -167,6 +170,26 @@ def test_the_graph_clock_divides_by_what_it_captured():
         samples = measure.graph_clock([call] * 5)
     assert call.call_count == 5
     assert set(samples) == {2500 / 20}
+
+
+def test_decode_attention_is_held_to_a_copy_from_2048_keys(tmp_path, capsys):
+    (shortest,) = select(["attention"], ["decode.b1.k2048"])
+    assert shortest.weight_bytes == 2 * 8 * 2048 * 128 * 2
+    assert shortest.traffic == pytest.approx(shortest.weight_bytes, rel=0.01)
+    resume(tmp_path / "file", ROW | {"phase": shortest.phase})
+    assert "%" in next(line for line in capsys.readouterr().out.splitlines() if "tiny" in line)
+
+
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.no_twin("no kernel of ours runs")
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_flex_attention_is_timed_on_the_same_function():
+    problems = select(["attention"], ["prefill"])
+    assert [list(problem.rivals) for problem in problems] == [["flex"]] * 4
+    for layer in (problem.recipe for problem in problems):
+        tensors = layer(Draw(DEVICE, torch.float32), 150, 200, 16).tensors
+        torch.testing.assert_close(layer.flex(*layer.with_block_mask(*tensors)), layer.forward(*tensors))
 
 
 def test_there_are_79_problems_and_each_has_a_reference():

@@ -54,7 +54,8 @@ def test_an_h100s_plan_reaches_what_the_row_says(case):
     target = lookup("sm_90")
     call = case.programs(target, "meta")[0]
     with torch_settings(case):
-        found = findings(call.function, *call.tensors, target="sm_90", inductor=options_of(case, "auto", target))
+        options = options_of(case, "auto", target)
+        found = findings(call.function, *call.tensors, target="sm_90", kinds=("matmul", "attention"), inductor=options)
     assert found
     reached = set()
     for finding in found:
@@ -67,6 +68,7 @@ def test_an_h100s_plan_reaches_what_the_row_says(case):
             "swap": schedule.config.swap,
             "gemv": schedule.kind == "vector",
             "chained": schedule.kind == "chained",
+            "attention": schedule.kind == "attention",
         }
         reached |= {trait for trait in traits if traits[trait]}
         if "vendor" in case.candidates and case.name != "mxfp8":  # which is the vendor's only where MX is native
@@ -200,7 +202,7 @@ def test_on_a_gpu_the_families_come_first_then_timings_then_the_rest(in_checkout
 
 def test_the_families_reach_every_kind_of_kernel():
     reached = {word for case in CASES if case.name in FAMILIES.values() for word in case.reaches.split()}
-    assert reached >= {"wgmma", "tma", "split-k", "gemv", "chained"}
+    assert reached >= {"wgmma", "tma", "split-k", "gemv", "chained", "attention"}
 
 
 @pytest.mark.usefixtures("an_h100")

@@ -68,7 +68,8 @@ class Bench:
     def _compiled_only(self, problem: Problem) -> Row:
         options = {"mma.coverage": "all", **self.options, "mma.target": self.target.name}
         program = problem.program("meta")
-        entries = explain(program.function, *program.tensors, dynamic=False, options=options).to_dict()["matmuls"]
+        report = explain(program.function, *program.tensors, dynamic=False, options=options).to_dict()
+        entries = report["matmuls"] + [entry for entry in report["attention"] if entry["claimed"]]
         kernels = {kernel["source"]: kernel for entry in entries for kernel in entry["kernels"]}
         return {
             "times_us": {},

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from importlib import resources
 from typing import Any
@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ...errors import unknown
 from .. import workloads
-from ..workloads import layers, quantised, reductions
+from ..workloads import attention, layers, quantised, reductions
 from ..workloads import other_models as others
 from ..workloads.decoders import LLAMA_1B, LLAMA_8B, SMOLLM2, Decoder
 from ..workloads.formats import FORMATS
@@ -22,6 +22,7 @@ from ..workloads.matmuls import Row, matmul, widths
 from ..workloads.program import Draw, Function, Program, Recipe
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+READS_A_CACHE = "decode attention"  # the phase that is held to a copy's bandwidth at any size
 _INT_MM_ROWS = 32  # cuBLAS's int8 product refuses 16 rows or fewer
 
 aten = torch.ops.aten
@@ -32,7 +33,7 @@ class Rival:
     """Another way to do a problem's work, which is timed beside it. `prepare` converts the problem's tensors."""
 
     function: Function
-    prepare: Callable[..., tuple[Tensor, ...]] = lambda *tensors: tensors
+    prepare: Callable[..., tuple[Any, ...]] = lambda *tensors: tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,12 +213,42 @@ def other_models() -> list[Problem]:
     ]
 
 
+def attending(name: str, recipe: Recipe, queries: int, keys: int, size: int) -> Problem:
+    """Makes a problem of attention alone. A decode step's weights are its cache, and no mask lowers the FLOPs."""
+    q, k, v, *rest = recipe(Draw("meta"), queries, keys, size).tensors
+    traffic = sum(tensor.nbytes for tensor in (q, q, k, v, *rest))
+    sizes = queries, keys, size
+    return Problem(name, READS_A_CACHE, recipe, sizes, 4 * q.numel() * keys, k.nbytes + v.nbytes, traffic)
+
+
+def written_out(name: str, layer: attention.WrittenOut, tokens: int, size: int) -> Problem:
+    """Makes a prefill whose scores the program writes out, which is timed beside FlexAttention."""
+    flex = Rival(torch.compile(layer.flex, dynamic=False), layer.with_block_mask)
+    problem = attending(name, layer, tokens, tokens, size)
+    return replace(problem, phase="prefill", weight_bytes=0, rivals={"flex": flex})
+
+
+def attention_layers() -> list[Problem]:
+    steps = (1, 2048), (1, 4096), (1, 32768), (16, 2048), (16, 4096)
+    return [
+        *(
+            attending(f"llama3-8b.attention.decode.b{batch}.k{keys}", attention.decode_step(batch), 1, keys, 128)
+            for batch, keys in steps
+        ),
+        written_out("gpt-oss.attention.prefill.t4096", attention.GPT_OSS, 4096, 64),
+        written_out("gpt-oss.windowed-attention.prefill.t4096", attention.GPT_OSS_WINDOWED, 4096, 64),
+        written_out("gemma2-9b.attention.prefill.t4096", attention.GEMMA_2, 4096, 256),
+        written_out("t5-base.attention.prefill.t4096", attention.T5, 4096, 64),
+    ]
+
+
 SUITES = {
     "matmuls": matmuls,
     "small": small,
     "quantised": quantised_layers,
     "models": models,
     "other-models": other_models,
+    "attention": attention_layers,
 }
 
 

@@ -10,6 +10,7 @@ from ...ir import DType
 from ...targets import Target
 from ..text import plain_table
 from .measure import Row
+from .problems import READS_A_CACHE
 
 _LARGE_WEIGHTS = 30e6
 
@@ -51,7 +52,8 @@ def _not_measured(title: str, rows: list[Row]) -> str:
 def _timed(row: Row, names: list[str], bandwidth: float) -> dict[str, str]:
     times = row["times_us"]
     spreads = {name: f" ({spread:.0%})" for name, spread in row.get("spread", {}).items()}
-    streams = "mma" in times and row["phase"] == "decode" and row["weight_bytes"] >= _LARGE_WEIGHTS
+    has_large_weights = row["phase"] == "decode" and row["weight_bytes"] >= _LARGE_WEIGHTS
+    streams = "mma" in times and (has_large_weights or row["phase"] == READS_A_CACHE)
     return {
         "Problem": row["name"],
         **{name: f"{times[name]:.1f}{spreads.get(name, '')}" if name in times else "-" for name in names},

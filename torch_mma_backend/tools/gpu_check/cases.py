@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from ...targets import Target
-from ..workloads import layers, quantised, reductions
+from ..workloads import attention, layers, quantised, reductions
+from ..workloads.attention import WrittenOut
 from ..workloads.formats import FORMATS
 from ..workloads.layers import epilogue, gated, linear, mlp
 from ..workloads.program import Draw, Program, Recipe, dense
@@ -30,7 +31,7 @@ class Case:
     name: str
     recipe: Recipe
     sizes: tuple[int, int, int]  # M, N and K
-    reaches: str = ""  # what the plan for an H100 must use, of: wgmma, tma, split-k, swap, gemv, chained
+    reaches: str = ""  # what the plan for an H100 must use, of: wgmma, tma, split-k, swap, gemv, chained, attention
     candidates: tuple[Candidate, ...] = (PLANNED, "vendor", 1, "auto")
     dtype: torch.dtype = torch.bfloat16
     options: Mapping[str, Any] = field(default_factory=dict)  # of torch.compile; coverage is "all" unless given
@@ -129,6 +130,15 @@ CASES = (
     Case("f32", epilogue, (100, 1024, 1024), dtype=_F32),
     Case("f64", epilogue, (512, 512, 512), dtype=torch.float64),
     Case("int4-weights.offsets", w4a16(has_offsets=True), (16, 4096, 4096)),
+    # Eager rounds written-out scores at every step, as the rival may, which takes up to twice the usual error.
+    Case("attention.sinks-and-window", WrittenOut(2, 8, window=128, has_sinks=True), (1030, 2148, 64),
+         "wgmma attention", _MANY, precision=2**-5),
+    Case("attention.soft-cap", WrittenOut(4, 2, soft_cap=50), (1024, 2048, 256), "wgmma attention", precision=2**-5),
+    Case("attention.bias", WrittenOut(12, causal=False, has_bias=True), (1000, 1001, 64), "wgmma attention",
+         dtype=_F16, precision=2**-8),
+    Case("attention.causal", WrittenOut(8), (1024, 1024, 128), "wgmma attention", precision=2**-5),
+    Case("attention.decode", attention.decode_step(1), (1, 4099, 128), "attention split-k", _MANY),
+    Case("attention.growing-cache", attention.growing_cache, (40, 8, 64), "attention", more_rows=(41, 700, 9000)),
 )
 # fmt: on
 
@@ -149,6 +159,8 @@ FAMILIES = {
     "norm": "norm.prologue",
     "cache write": "rotary.decode",
     "chain": "chain.held",
+    "attention": "attention.sinks-and-window",
+    "split keys": "attention.decode",
     "top-k": "reduce.top-k",
     "reduction": "reduce.nearest",
     "packed tiles": "packed.weights",

@@ -55,7 +55,8 @@ def judge(case: Case, candidate: Candidate, target: Target, on_gpu: bool) -> Ver
 
 def _verdict(error: float, our_warnings: list[str]) -> Verdict:
     """Judges a case by its error, its warnings, and the report on what ran."""
-    entries = what_ran().to_dict()["matmuls"]
+    report = what_ran().to_dict()
+    entries = report["matmuls"] + report["attention"]
     kernels = [kernel for entry in entries for kernel in entry["kernels"]]
     reached = tuple(sorted({trait for kernel in kernels for trait in _traits(kernel)}))
     troubles = [f"left to Inductor: {entry['reason']}" for entry in entries if not entry["claimed"]] + our_warnings
@@ -93,6 +94,7 @@ def _traits(kernel: dict[str, Any]) -> list[str]:
         "swap": kernel["swapped"],
         "gemv": kernel["kind"] == "vector",
         "chained": kernel["kind"] == "chained",
+        "attention": kernel["kind"] == "attention",
     }
     family = next((name for name in families if name in (kernel["intrinsic"] or "")), "fma")
     return [family, *(trait for trait in present if present[trait])]
