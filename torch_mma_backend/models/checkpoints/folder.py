@@ -41,7 +41,7 @@ class Folder:
         if self.is_local:
             path = Path(self.name, self.options.get("subfolder", ""), filename)
             return path if path.is_file() else None
-        raises = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": required}
+        raises = {f"_raise_exceptions_for_{cause}": required for cause in ("missing_entries", "connection_errors")}
         try:
             found = cached_file(self.name, filename, **self.options, **raises)
         except (OSError, ValueError) as error:

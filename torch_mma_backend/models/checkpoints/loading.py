@@ -43,7 +43,7 @@ def load_quantised(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any
     config = _without_quantisation(given or config)
     if device is not None and torch.device(device).type == "meta":
         with torch.device("meta"):
-            model = kind(config).to(dtype or config.dtype).eval()
+            model = kind._from_config(config, dtype=dtype or config.dtype).eval()
         pack_empty(model, method)
         model.config.quantization_config = values
         return model
