@@ -9,7 +9,8 @@ from tests.programs.attention import Layer
 from torch_mma_backend.analysis.problem import Problem
 from torch_mma_backend.analysis.ranges import size_ranges, sizes_at, sizes_near
 from torch_mma_backend.errors import Cause
-from torch_mma_backend.ir import Symbol
+from torch_mma_backend.ir import Buffer, Symbol
+from torch_mma_backend.ir.relayout import with_buffer
 from torch_mma_backend.options import Options
 from torch_mma_backend.planning.coverage import claim
 from torch_mma_backend.planning.search import plan_region
@@ -88,6 +89,15 @@ def test_a_warm_up_reaches_every_range(layer, count):
     plan = plan_region(region, H100)
     for variant in plan.variants:
         assert Example(region, torch.device("meta"), {}).resized(variant.sizes).variant_of(plan) == variant
+
+
+def test_values_whose_length_has_a_symbol_of_its_own_grow_with_the_keys():
+    region = replace(DECODE, sequences=SEQUENCES, keys=KEYS).region
+    values = Buffer.dense("v", region.buffer("v").dtype, SEQUENCES, 8, QUERIES, 128)
+    region = with_buffer(region, values, lambda memory: memory)
+    grown = Example(region, torch.device("meta"), {"s0": 20, "s1": 20, "s2": 20}).with_keys(512)
+    assert grown.values == {"s0": 20, "s1": 512, "s2": 512}
+    assert grown.is_within_its_tensors()
 
 
 def test_batch_invariance_has_one_unsplit_kernel_for_all_sizes():

@@ -84,7 +84,13 @@ class Example:
         return self._with(symbol, choices[max(fitting - 1, 0)])
 
     def _with(self, symbol: Symbol, value: int) -> "Example":
-        return replace(self, free={**self.free, symbol.name: value})
+        """Sets a symbol. Attention's values and mask may have lengths of their own, which follow that of the keys."""
+        names = [symbol.name]
+        if symbol in self._drivers([self.region.keys]):
+            before = self.free.get(symbol.name)
+            sides = {driver.name for driver in self._drivers(self.region.extents)}
+            names += (name for name, old in self.free.items() if old == before and name not in sides)
+        return replace(self, free={**self.free, **dict.fromkeys(names, value)})
 
     def _drivers(self, sizes: Sequence[Size]) -> list[Symbol]:
         """Returns the free symbols that these sizes follow from."""
@@ -104,8 +110,10 @@ class Example:
         yield self
         drivers = self._drivers(self.region.extents)[:_MOST_VARIED]
         for values in itertools.product(_ALIGNMENTS, repeat=len(drivers)):
-            chosen = {symbol.name: _nearest(symbol, value) for symbol, value in zip(drivers, values, strict=True)}
-            yield replace(self, free={**self.free, **chosen})
+            example = self
+            for symbol, value in zip(drivers, values, strict=True):
+                example = example._with(symbol, _nearest(symbol, value))
+            yield example
         for axis in "m", "keys":
             if not is_static(size := getattr(self.region, axis)) and axis not in dict(variant.limits):
                 yield self._fitted(size, _LARGEST)
