@@ -153,7 +153,8 @@ def test_a_training_step_has_two_gradients_for_each_matmul(llama, capsys):
 def test_a_decode_step_is_one_token_that_attends_to_its_cache(llama, capsys):
     found = explained(capsys, f"{llama} --step decode --batch 2 --length 20")
     assert {entry["m"] for entry in found["matmuls"]} == {2}
-    assert [(entry["m"], entry["n"]) for entry in found["attention"]] == [(1, 21)]
+    rows = 2  # the heads of a group
+    assert [(entry["m"], entry["n"], entry["claimed"]) for entry in found["attention"]] == [(rows, 21, True)]
     assert main(["run", llama, "--step", "decode", "--dtype", "float32", "--target", AMD]) == 0
     assert float(capsys.readouterr().out.rpartition("['logits']: ")[2].partition(",")[0]) < 1e-4
 

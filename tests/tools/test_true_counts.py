@@ -35,6 +35,17 @@ def test_a_tensor_that_is_both_operands_counts_once_on_every_path(candidate):
     assert ours["bytes"] == theirs["bytes"] == 2 * (128 * 256 + 128 * 128)
 
 
+def test_gathered_rows_count_once_however_many_heads_share_them():
+    def fn(x, w, table, positions):
+        return (x @ w).view(64, 8, 128) * table[positions][:, None]
+
+    ours, theirs = counts(fn, meta(64, 256), meta(256, 1024), meta(8192, 128), meta(64, dtype=torch.int64))
+    product = 2 * 64 * 1024
+    least = 2 * (64 * 256 + 256 * 1024 + 64 * 128) + 8 * 64 + product
+    assert theirs["bytes"] == least + 2 * product
+    assert least <= ours["bytes"] <= theirs["bytes"]
+
+
 def test_dropout_under_checkpointing():
     def step(x, w):
         return checkpoint(lambda x: F.linear(F.dropout(x, 0.05), w).tanh(), x, use_reentrant=False)

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.graph import GraphLowering
+from torch._inductor.loop_body import MemoryUsageType
 from torch._inductor.virtualized import V
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -93,32 +94,57 @@ def _kernel_bytes(fused: Any) -> int:
         users = (user for user in made[name].users if not user.is_weak)
         return bool(made[name].get_mutations()) or any(user.node.get_name() not in inside for user in users)
 
-    reads = [dep for node in nodes for dep in node.read_writes.reads if dep.name not in made]
-    writes = [dep for node in nodes for dep in node.read_writes.writes if is_stored(dep.name)]
+    reads = [(node, dep) for node in nodes for dep in node.read_writes.reads if dep.name not in made]
+    writes = [(node, dep) for node in nodes for dep in node.read_writes.writes if is_stored(dep.name)]
     total = 0
     for deps in reads, writes:
         by_buffer: dict[str, list[Any]] = {}
-        for dep in deps:
+        for node, dep in deps:
             if isinstance(dep, MemoryDep) or fused.is_extern():
-                by_buffer.setdefault(V.graph.scheduler.mutation_real_name.get(dep.name, dep.name), []).append(dep)
+                by_buffer.setdefault(V.graph.scheduler.mutation_real_name.get(dep.name, dep.name), []).append(
+                    (node, dep)
+                )
         total += sum(_buffer_bytes(name, accesses) for name, accesses in by_buffer.items())
     return total
 
 
-def _buffer_bytes(name: str, deps: Iterable[Any]) -> int:
+def _buffer_bytes(name: str, deps: Iterable[tuple[Any, Any]]) -> int:
     buffer = V.graph.try_get_buffer(name)
     if buffer is None or not buffer.has_tensor_output():
         return 0
     whole = _hint(math.prod(buffer.get_size()))
     # Two loops over the same elements may differ in shape, so parts are told apart by their start and their size.
-    parts = {_part(dep) if isinstance(dep, MemoryDep) else (0, whole) for dep in deps}
+    parts = {_part(node, dep) if isinstance(dep, MemoryDep) else (0, whole) for node, dep in deps}
     return int(min(sum(size for _, size in parts), whole) * buffer.get_dtype().itemsize)
 
 
-def _part(dep: Any) -> tuple[object, int]:
+def _part(node: Any, dep: Any) -> tuple[object, int]:
     """Return where an access starts, and how many elements it reaches."""
     used = [size for variable, size in dep.ranges.items() if dep.is_indirect() or variable in dep.index.free_symbols]
-    return dep.get_offset(), _hint(math.prod(used))
+    elements = _hint(math.prod(used))
+    if dep.is_indirect() and (body := getattr(node, "_body", None)):
+        loads = (load for load in body.memory_usage[MemoryUsageType.LOAD] if load.buffer_name == dep.name)
+        loops = [_loops_of(body, body.indexing_exprs[load.index_name]) for load in loads]
+        picked = (_hint(math.prod(body.var_ranges[loop] for loop in own)) for own in loops)
+        elements = min(elements, max(picked, default=elements))
+    return dep.get_offset(), elements
+
+
+def _loops_of(body: Any, index: Any) -> set[Any]:
+    """Return the loops along which an index varies. Those of `table[rows[token], column]` leave out the heads."""
+    loops = index.free_symbols & body.var_ranges.keys()
+    for number, variable in enumerate(body.indirect_vars):
+        if variable in index.free_symbols:
+            sources = [node for node in body.root_block.graph.nodes if node.target == f"set_indirect{number}"]
+            if not sources:  # it is computed under a mask
+                return set(body.var_ranges)
+            for source in sources:  # the list grows as it is read
+                if source.target == "get_index":
+                    loops |= _loops_of(body, body.indexing_exprs[source.args[0]])
+                elif str(source.target).startswith("masked"):
+                    return set(body.var_ranges)
+                sources += [earlier for earlier in source.all_input_nodes if earlier not in sources]
+    return set(loops)
 
 
 def _hint(size: Any) -> int:

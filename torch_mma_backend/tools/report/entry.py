@@ -26,6 +26,7 @@ from ...runtime.shared_norms import as_decided, as_planned
 from ...runtime.spec import Spec
 from ...strategies.schedule import Candidate, Schedule
 from ...strategies.vendor import VENDOR, copied_bytes
+from ..text import amount
 from .idioms import SUM_OF_SQUARES, idioms_of
 
 
@@ -128,7 +129,7 @@ def _vendor_copies(spec: Spec) -> dict[str, str]:
         return {}
     if (copied := copied_bytes(VENDOR.candidate(spec.problem(spec.plan.variants[-1])))) == 0:
         return {}
-    size = f"{copied / 1e6:.3g} MB" if isinstance(copied, int) else f"{describe(copied)} bytes"
+    size = amount(copied) if isinstance(copied, int) else f"{describe(copied)} bytes"
     return {"vendor": f"its path, where it is chosen, writes and holds {size} of operands on each call"}
 
 

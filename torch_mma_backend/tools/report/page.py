@@ -21,9 +21,11 @@ _MOST_COLUMNS = 64
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --soft: #8881; --ours: #2a9d6a; --theirs: #8b929c }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 78rem; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.5rem; margin-bottom: .4rem } h2 { font-size: 1.15rem; margin: 1.8rem 0 .5rem }
-h3 { font-size: 1.02rem } h4 { font-size: .95rem; margin: .8rem 0 .2rem }
-.verdict { font-size: 1.25rem; margin: .4rem 0 1rem } .note { opacity: .75; font-size: .9rem; margin: .5rem 0 }
+h1 { font-size: 1.5rem; margin-bottom: .4rem; overflow-wrap: anywhere }
+h2 { font-size: 1.15rem; margin: 1.8rem 0 .5rem }
+h3 { font-size: 1.02rem; margin: .7rem 0 0 } h4 { font-size: .95rem; margin: .8rem 0 .2rem }
+.verdict { font-size: 1.25rem; margin: 1rem 0 }
+.note { opacity: .75; font-size: .9rem; margin: .5rem 0; overflow-wrap: anywhere }
 .figures { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(17rem, 100%), 1fr)); gap: .7rem }
 .figure { display: grid; grid-template-columns: auto 1fr auto; gap: .3rem .6rem; align-items: center; margin: 0;
   background: var(--soft); border-radius: 6px; padding: .6rem .9rem .8rem }
@@ -33,17 +35,18 @@ h3 { font-size: 1.02rem } h4 { font-size: .95rem; margin: .8rem 0 .2rem }
 table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; vertical-align: top; padding: .35rem .6rem .35rem 0; border-bottom: 1px solid var(--line) }
 td { overflow-wrap: anywhere } .number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }
-td.number { width: 8rem }
+td.number { width: 5rem } th.number, td.number { padding-left: 1.2rem }
 @media (max-width: 46rem) {
   thead { display: none }
   tr { display: flex; flex-wrap: wrap; column-gap: 1.2rem; padding: .5rem 0; border-bottom: 1px solid var(--line) }
   td { width: 100%; border: 0; padding: 0 } td:first-child { font-weight: 600 } td .bar { display: none }
-  td.number { width: auto; text-align: left }
+  td.number { width: auto; text-align: left; padding-left: 0 }
   td.number::before { content: attr(data-label); display: block; font-size: .8rem; opacity: .75 }
 }
 section { border: 1px solid var(--line); border-left: 5px solid var(--ours); border-radius: 6px; margin: 1rem 0;
   padding: .2rem 1rem .8rem; overflow-wrap: anywhere }
 section.left { border-left-color: var(--theirs) }
+.columns > div { min-width: 0 } /* so that open assembly scrolls within its column */
 .columns { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(22rem, 100%), 1fr)); gap: 0 2rem }
 ul { margin: 0; padding-left: 1.1rem } section figure { margin: .8rem 0 } summary { cursor: pointer }
 pre { font: 12.5px/1.4 ui-monospace, monospace; background: var(--soft); padding: .6rem; margin: .3rem 0;
@@ -112,11 +115,12 @@ def _section(group: list[Entry]) -> str:
     entry = group[0]
     row = entry.row
     sources = dict.fromkeys(kernel["source"] for kernel in row["kernels"])
+    kind = entry.finding.kind
     return (
         f'<section class="{"ours" if row["claimed"] else "left"}"><h3>{escape(heading_of(group))}</h3>'
-        f'<div class="columns"><div><h4>{entry.finding.kind.title()}</h4>{_list(matmul_lines(row))}</div>'
-        f"<div><h4>Why</h4>{_list(reason_lines(row))}</div></div>"
+        f'<div class="columns"><div><h4>{kind.title()}</h4>{_list(matmul_lines(row, kind))}'
         + "".join(map(_kernel, row["kernels"]))
+        + f"</div><div><h4>Why</h4>{_list(reason_lines(row))}</div></div>"
         + _folded("Region", row["ir"])
         + "".join(_folded("Triton source", source) for source in sources)
         + f"{_encodings(entry)}</section>"

@@ -23,8 +23,9 @@ _WRAPPERS = re.compile(r"^(?:[^\W\d]\w*\.){2,}(?=\w+\.\d)")  # such as "model.la
 _CAST = "convert_element_type"
 _SAVED_OVER = (
     "A row's savings are over the vendor's library with separate kernels for what we fuse. Inductor merges some of "
-    "those, so the rows can add up to more than the whole saves."
+    "those, so the rows need not add up to the whole."
 )
+_REPEATED_KEYS = " What is saved by not repeating keys and values for each head shows only in the whole."
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,8 @@ class Summary:
             cells = [
                 [*_cells(row), _shown(row.launches_saved, str), _shown(row.bytes_saved, amount)] for row in self.ours
             ]
-            found.append(Table("Ours", heads, cells, self.ours, _SAVED_OVER))
+            note = _SAVED_OVER + _REPEATED_KEYS * any(entry.spec for entry in self._attention)
+            found.append(Table("Ours", heads, cells, self.ours, note))
         if self.left:
             heads = ["Layers", "Why", "Count", "FLOPs"]
             found.append(Table("Left to Inductor", heads, list(map(_cells, self.left)), self.left))

@@ -16,9 +16,11 @@ def heading_of(group: list[Entry]) -> str:
     return f"{names} (and {len(group) - 1} more like it)" if len(group) > 1 else names
 
 
-def matmul_lines(entry: dict[str, Any]) -> list[str]:
+def matmul_lines(entry: dict[str, Any], kind: str) -> list[str]:
     batch = f"{entry['batch']} x " if entry["batch"] != 1 else ""
     sizes = f"{batch}M={entry['m']} N={entry['n']} K={entry['k']}"
+    if kind == "attention":
+        sizes = f"{batch}{entry['m']} rows of queries, {entry['n']} keys"
     lines = [f"{entry['op']} in {entry['dtype']}{', for a gradient' if entry['gradient'] else ''}", sizes]
     lists = {"computes": entry["computes"], "fused operators": entry["fused"]}
     return [*lines, *(f"{label}: {', '.join(words)}" for label, words in lists.items() if words)]
@@ -84,8 +86,9 @@ def details(title: str, summary: Summary) -> str:
     blocks = []
     for group in distinct(entry for entry in summary.entries if entry.finding.kind != "convolution"):
         row = group[0].row
+        kind = group[0].finding.kind
         parts = {
-            group[0].finding.kind.title(): matmul_lines(row),
+            kind.title(): matmul_lines(row, kind),
             "Kernels": [line for kernel in row["kernels"] for line in kernel_lines(kernel)],
             "Why": reason_lines(row),
         }
