@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from tests.harness.built import spec_for
+from tests.passes.attention.running import tensors as drawn
+from tests.passes.attention.spellings import WRITTEN_OUT
 from tests.programs.attention import Layer
-from tests.support import DEVICE, GPU, NVIDIA, forget_kernels
+from tests.support import DEVICE, GPU, NVIDIA, compiled, forget_kernels
 from torch_mma_backend.ir import DType, Follows, Symbol, codec
 from torch_mma_backend.runtime import autotune, loader, numeric_check, tuning
 from torch_mma_backend.runtime.check import choices
@@ -71,6 +73,18 @@ def test_each_range_of_a_growing_cache_is_timed_at_its_end():
         short, long = (first_call(replace(layer, sequences=1), s0=keys) for keys in (20, 600))
     assert [call.args[3].args[-1] for call in measure.call_args_list] == [512, 4096]
     assert short.config.split_k < long.config.split_k
+
+
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.parametrize("fn", WRITTEN_OUT)
+def test_every_candidate_of_every_spelling_passes_the_check(fn):
+    with autotuning(), torch.no_grad():
+        compiled(fn, NVIDIA, coverage="auto")(*drawn(dtype=torch.bfloat16))
+        (key,) = (tuning.key_of(spec, variant) for spec, variant in choices if spec.region.softmax)
+        times = tuning.store().get(key)
+    assert VENDOR in times
+    assert None not in times.values()
 
 
 def test_the_rival_is_not_timed_where_its_scores_would_crowd_the_memory():
