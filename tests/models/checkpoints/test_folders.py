@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import torch_mma_backend as mma
-from tests.models.zoo import example, small, transformers
+from tests.models.zoo import CONFIGS, example, small, transformers
 from tests.support import DEVICE
 from torch_mma_backend.models.checkpoints.modules import packed_modules
 
@@ -126,6 +126,46 @@ def test_a_tied_head_is_wide_or_is_packed_apart(layers, tmp_path):
 def test_a_packed_router(tmp_path):
     reference = write(small("mixtral"), tmp_path, "nf4", layers=r"\.(w[123]|gate)\.weight")
     assert_loads_as(tmp_path, reference, 2)
+
+
+def test_keys_that_transformers_renames(tmp_path):
+    """LLaVA's checkpoints have `language_model.model.layers`, and its class has `model.language_model.layers`."""
+    tower = {"model_type": "clip_vision_model", "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(vision_config=tower, text_config=small("llama").config.to_dict())
+    model = transformers.LlavaForConditionalGeneration(config).to(DEVICE)
+    reference = write(model, tmp_path, "awq", layers=r"^language_model\.model.*_proj\.weight")
+    tokens = torch.arange(9, device=DEVICE)[None]
+    for folder in tmp_path, tmp_path / "again":
+        model = mma.load_quantised(folder, device=DEVICE)
+        assert len(list(packed_modules(model))) == 7
+        torch.testing.assert_close(model(tokens).logits, reference(tokens).logits)
+        model.save_pretrained(tmp_path / "again")
+    assert load_file(folder / "model.safetensors").keys() == load_file(tmp_path / "model.safetensors").keys()
+
+
+@pytest.mark.parametrize("is_apart", [True, False])
+def test_llama_4_whose_experts_are_stacked_and_transposed(is_apart, tmp_path):
+    """llm-compressor stores them apart, for which Transformers has no rule. Its own fp8 keeps them stacked."""
+    sizes = {"intermediate_size": 96, "intermediate_size_mlp": 96, "num_local_experts": 2, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model("llama4_text", **CONFIGS["llama"][1] | sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
+    model.save_pretrained(tmp_path)
+    path = "model.layers.0.feed_forward.experts"
+    quantise = partial(writers.in_bytes, block=(32, 32), name="weight_scale_inv")
+    changes = {}
+    for name, parts in ("gate_up_proj", ("gate_proj", "up_proj")), ("down_proj", ("down_proj",)):
+        stack = model.get_parameter(f"{path}.{name}").data
+        stored, wide = zip(*map(quantise, stack.cpu()), strict=True)
+        stack.copy_(torch.stack(wide))
+        for end in stored[0]:
+            stacked = torch.stack([tensors[end] for tensors in stored])
+            changes[f"{path}.{name}{end.removeprefix('weight')}"] = None if is_apart else stacked
+            for i, expert in enumerate(stacked if is_apart else ()):
+                pieces = zip(parts, expert.T.chunk(len(parts)), strict=True)
+                changes |= {f"{path}.{i}.{part}.{end}": piece for part, piece in pieces}
+    edit_tensors(tmp_path, changes)
+    configure(tmp_path, "fp8", weight_block_size=[32, 32])
+    assert_loads_as(tmp_path, model, 1)
 
 
 def _int4_group(targets, **weights):

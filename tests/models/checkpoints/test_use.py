@@ -55,6 +55,7 @@ def test_a_cast_leaves_packed_tensors_as_they_are(name, tmp_path):
     for key, value in before.items():
         assert getattr(layer, key).dtype == value.dtype and torch.equal(getattr(layer, key).float(), value.float())
     assert torch.equal(layer.weight, reference.model.layers[0].mlp.up_proj.weight.half())
+    layer.weight.requires_grad = False
     assert layer.to("meta").weight.is_meta
 
 
@@ -84,9 +85,9 @@ def with_lora(model, layers=LAYERS, **options):
     return peft.get_peft_model(model, peft.LoraConfig(target_modules=layers, init_lora_weights=False, **options))
 
 
-def gradients(model, forward=None):
+def gradients(model):
     tokens = torch.arange(1, 12, device=DEVICE)[None]
-    (forward or model)(input_ids=tokens, labels=tokens).loss.backward()
+    model(input_ids=tokens, labels=tokens).loss.backward()
     return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
@@ -99,6 +100,14 @@ def test_lora_has_the_wide_models_gradients_and_saves_no_wide_weight(kind, layer
         ours = gradients(model)
     torch.testing.assert_close(ours, gradients(reference))
     assert [count for count in saved if count >= min(sizes) and count % 11] == [64 * VOCABULARY]  # the wide head
+
+
+def test_a_model_that_peft_has_prepared_trains_and_saves(tmp_path):
+    peft = pytest.importorskip("peft")
+    model, _ = loaded(tmp_path, "gptq", dtype=torch.float16)
+    peft.prepare_model_for_kbit_training(model).save_pretrained(tmp_path / "again")
+    assert_same_logits(model, mma.load_quantised(tmp_path / "again", device=DEVICE))
+    assert all(gradient.any() for gradient in gradients(with_lora(model)).values())
 
 
 @pytest.mark.parametrize("safe_merge", [False, True])

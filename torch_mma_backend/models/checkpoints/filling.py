@@ -29,7 +29,7 @@ class Deferred:
 
 @dataclass
 class Origins:
-    """What it takes to write the packed tensors again as they came."""
+    """What it takes to write the packed tensors again as they came. Their names are as Transformers renames them."""
 
     # For each parameter, the tensors of the checkpoint that it stacks, on the meta device.
     stacked: dict[str, dict[str, Tensor]] = field(default_factory=dict)
@@ -47,24 +47,28 @@ class Filling:
         self.origins = Origins()
         self.sources: dict[str, str] = {}  # for a wide parameter, one of the tensors that fill it
         self._left = dict.fromkeys(tensors)
+        self._renamed: dict[str, Layer] = {}  # each packed layer, by its key
 
     def prepare(self, model: Any) -> None:
         places = Places(model, self.tensors, self.key_mapping)
         packed = self._packed_keys(places)
-        chosen = list(places.of(dict.fromkeys([*packed, *self.tensors]), packed))
-        for place in chosen:
+        for place in list(places.of(dict.fromkeys([*packed, *self.tensors]), packed)):
             if wide := [layer.key for layer in place.layers if layer.key not in packed]:
                 raise self.tensors.error(wide[0], f"is wide, but is stacked with packed weights in {place.target}")
+            for layer in place.layers:
+                self._renamed[layer.key] = replace(
+                    layer, key=places.renamed(layer.key) if place.stack else place.target
+                )
             self._fill(model, place)
-        modules = {layer.name("") for place in chosen for layer in place.layers if layer.key.endswith(".weight")}
         for name in self._left:
+            module, _, own = name.rpartition(".")
             if target := places.target(name)[0]:
                 self.sources[target] = name
-            elif name.rpartition(".")[0] + "." in modules or _scales_an_activation(name, packed):
+            elif (owner := self._renamed.get(f"{module}.weight")) or _scales_an_activation(name, packed):
                 # Some libraries store a bias or a zero point of zeros where there is none.
-                if (tensor := self.tensors.read(name)).float().any():
+                if not owner or (tensor := self.tensors.read(name)).float().any():
                     raise self.tensors.error(name, "would change what the model computes, and we can't apply it")
-                self.origins.unread[name] = tensor
+                self.origins.unread[owner.name("") + own] = tensor
                 continue
             is_wide = target is not None and self.tensors.dtype(name) in FLOATS
             self.state[name] = Deferred(partial(self.tensors.read, name), is_wide)
@@ -115,7 +119,8 @@ class Filling:
             self._check(name, stored, names[0])
             self._left.pop(name, None)
         self.origins.stacked[f"{place.target}_{role}"] = {
-            name: torch.empty(self.tensors[name], dtype=self.tensors.dtype(name), device="meta") for name in names
+            self._renamed[layer.key].name(stored.name): self.tensors.empty(name)
+            for layer, name in zip(place.layers, names, strict=True)
         }
         stack = place.stack
         if role in TABLES:
@@ -153,10 +158,10 @@ class Filling:
         return stack
 
     def _keep_spares(self, layer: Layer) -> None:
-        for name in map(layer.name, self.method.spare):
-            if name in self._left:
+        for template in self.method.spare:
+            if (name := layer.name(template)) in self._left:
                 del self._left[name]
-                self.origins.unread[name] = self.tensors.read(name)
+                self.origins.unread[self._renamed[layer.key].name(template)] = self.tensors.read(name)
 
 
 def pack_empty(model: Any, method: Method) -> list[Scheme]:

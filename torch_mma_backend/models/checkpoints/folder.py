@@ -27,8 +27,7 @@ class Folder:
     """A folder, or a repository on the Hub, whose files are downloaded as they are asked for."""
 
     def __init__(self, name: str | os.PathLike[str], **hub_options: Any) -> None:
-        if not find_spec("transformers"):
-            raise MmaError("This needs Transformers. Run `pip install 'torch-mma-backend[models]'`.")
+        require_transformers()
         self.name = os.path.expanduser(name)
         self.options = {key: value for key, value in hub_options.items() if value is not None}
         self.is_local = os.path.isdir(self.name)
@@ -161,12 +160,20 @@ class Tensors(Mapping[str, tuple[int, ...]]):
             raise self.error(name, f"has the type {code}, which we don't read")
         return _DTYPES[code]
 
+    def empty(self, name: str) -> Tensor:
+        return torch.empty(self[name], dtype=self.dtype(name), device="meta")
+
     def read(self, name: str) -> Tensor:
         return self._files[name][1].get_tensor(name)
 
     def error(self, name: str, cause: str) -> MmaError:
         """Makes an error about a tensor, which names the file that holds it or else the one that should list it."""
         return MmaError(f"{self._files[name][0] if name in self._files else self.listing}: {name} {cause}.")
+
+
+def require_transformers() -> None:
+    if not find_spec("transformers"):
+        raise MmaError("This needs Transformers. Run `pip install 'torch-mma-backend[models]'`.")
 
 
 def read_object(path: Path) -> dict[str, Any]:

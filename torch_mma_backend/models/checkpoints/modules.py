@@ -120,12 +120,14 @@ class UnpackedOnUse(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        attribute = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
         first = args[0] if args else kwargs.get("tensor")  # which is what `nn.init` calls it
         if isinstance(first, cls):
-            if name in cls._FREE:
+            if attribute.startswith("requires_grad") and name != "__get__" and args[1:] == (False,):
+                return first  # it is frozen already
+            if attribute in cls._FREE and name != "__set__":
                 return super().__torch_function__(func, types, args, kwargs)
-            if name == "data":
+            if attribute == "data" and name == "__get__":
                 return first
             if name in cls._WRITES or (name.endswith("_") and not name.endswith("__")):
                 raise MmaError(

@@ -18,6 +18,10 @@ from .methods import Layer
 # Some libraries store experts apart though the model's own checkpoints don't, so Transformers has no rule for them.
 _APART = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.weight")
 _EXPERT = re.compile(r"(.*\.)(\d+)(\..*)")
+# The steps of Transformers' rules that we can take on packed weights
+_STACK = "MergeModulelist(dim=0)"
+_JOIN = "Concatenate(dim=1)"
+_MAY_TRANSPOSE = "Transpose(dim0=1, dim1=2, check_dims=True)"  # only if the shape is not the parameter's
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
 
@@ -45,14 +49,14 @@ class Places:
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
 
     def target(self, key: str) -> tuple[str | None, list[str], tuple[int, int]]:
-        """Returns a weight's parameter or None, the names of the steps between them, and which part of how many."""
+        """Returns a weight's parameter or None, the steps that lead there, and which part of how many."""
         from transformers.core_model_loading import rename_source_key
 
         prefix = self.model.base_model_prefix
         name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self.parameters)
         if name in self.parameters and pattern:
             rule = next(rule for rule in self._converters if pattern in rule.source_patterns)
-            steps = [type(step).__name__ for step in rule.operations]
+            steps = list(map(_described, rule.operations))
             return name, steps, (rule.source_patterns.index(pattern), len(rule.source_patterns))
         if found := next((found for found in (name, key) if found in self.parameters), None):
             return found, [], (0, 1)
@@ -61,8 +65,14 @@ class Places:
             stacked = f"{apart[1]}.{'down_proj' if apart[2] == 'down' else 'gate_up_proj'}"
             name, _ = rename_source_key(stacked, [], [], prefix, self.parameters)
             if name in self.parameters and getattr(_owner(self.model, name), "is_concatenated", True):
-                return name, ["MergeModulelist", "Concatenate"][: part[1]], part
+                return name, [_STACK, _JOIN][: part[1]], part
         return None, [], (0, 1)
+
+    def renamed(self, key: str) -> str:
+        """Returns a name after the renamings alone, which are all that `save_pretrained` undoes for a packed tensor."""
+        from transformers.core_model_loading import rename_source_key
+
+        return rename_source_key(key, self._renamings, [])[0]
 
     def of(self, keys: Collection[str], packed: Collection[str]) -> Iterator[Place]:
         """Yields the places of the packed weights, and of all stacks. Others are for Transformers to load."""
@@ -71,7 +81,7 @@ class Places:
         for key in keys:
             target, steps, (part, count) = self.target(key)
             expert = _EXPERT.fullmatch(key)
-            is_stacked = steps in (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
+            is_stacked = steps in ([_STACK], [_STACK, _JOIN])
             if target and expert and is_stacked and self.parameters[target].dim() == 3:
                 stacks[target][int(expert[2]), part] = key
                 parts[target] = count
@@ -84,7 +94,7 @@ class Places:
     def _single(self, key: str, target: str, steps: list[str]) -> Place:
         shape = tuple(self.parameters[target].shape)
         module = _owner(self.model, target)
-        if steps not in ([], ["Transpose"]) or (steps and key not in self.tensors):
+        if steps and (steps != [_MAY_TRANSPOSE] or key not in self.tensors):
             raise self.tensors.error(key, f"is packed, but Transformers must rearrange it ({', '.join(steps)})")
         if len(shape) not in (2, 3) or isinstance(module, nn.Embedding | nn.Conv1d):
             raise self.tensors.error(key, f"is packed, which we can't read for a {type(module).__name__}")
@@ -136,6 +146,11 @@ def _stack(model: Any, target: str, parts: int) -> Place:
     experts, n, k = (parameter.mT if is_transposed else parameter).shape
     layer = Layer(f"{path}.0.{_PARTS.get(name, (name,))[0]}.weight", target, n // parts, k, is_expert=True)
     return Place(target, [layer], (experts, parts) if parts > 1 else (experts,), is_transposed=is_transposed)
+
+
+def _described(step: Any) -> str:
+    settings = (f"{name}={value}" for name, value in vars(step).items() if isinstance(value, int))
+    return f"{type(step).__name__}({', '.join(settings)})"
 
 
 def _owner(model: Any, target: str) -> nn.Module:

@@ -58,7 +58,7 @@ class PackedQuantiser(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
-        """Gives the packed tensors the names and the shapes that they had in the checkpoint."""
+        """Gives the packed tensors the ends of their names, and the shapes, that they had in the checkpoint."""
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
             return None, {}
         state = model.state_dict()
@@ -71,6 +71,8 @@ class PackedQuantiser(HfQuantizer):
                 )
             stack = state.pop(parameter)
             for i, (name, like) in enumerate(sources.items()):
+                if stack.is_floating_point():  # PEFT's `prepare_model_for_kbit_training` widens the scales
+                    stack = stack.to(like.dtype)
                 rows = stack.flatten().view(like.dtype).view(-1, *like.shape)
                 saved[name] = rows[i] if len(rows) == len(sources) else rows[0].clone()  # experts share a table
         return state | saved, {}

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +16,7 @@ from ..folder import Tensors
 from ..formats import WHOLE, Format, Stored
 
 _KINDS = {int: "a whole number", bool: "true or false", str: "text", list: "a list", dict: "an object"}
+_compiled = cache(re.compile)  # a config may have more patterns than `re` itself keeps
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Settings:
 
     def pattern(self, text: str) -> re.Pattern[str]:
         try:
-            return re.compile(text)
+            return _compiled(text)
         except re.error as error:
             raise self.error(f"{text!r} is not a regular expression: {error}") from error
 

@@ -1,6 +1,7 @@
 """compressed-tensors, which llm-compressor writes. Each of its config groups gives some layers a scheme."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import ClassVar
 
 import torch
@@ -32,6 +33,7 @@ class CompressedTensorsMethod(Method):
             )
             _scheme(group, Layer("", "", 1, 1))  # refuses settings that we can't read before any download
             self.groups |= dict.fromkeys(group.names("targets"), group)
+        self.patterns = sorted(target for target in self.groups if target.startswith("re:"))
 
     def scheme(self, layer: Layer) -> Scheme:
         if not (group := self._group(layer)):
@@ -49,9 +51,9 @@ class CompressedTensorsMethod(Method):
 
     def _group(self, layer: Layer) -> Settings | None:
         """A layer's own name comes first, then a regular expression, and then its class."""
-        targets = sorted(self.groups, key=lambda target: (target.startswith("re:"), target))
-        matching = [target for target in targets if self._names(target, layer)]
-        return next((self.groups[target] for target in (*matching, *_CLASSES) if target in self.groups), None)
+        matching = (target for target in self.patterns if self._names(target, layer))
+        targets = chain(layer.modules, matching, _CLASSES)
+        return next((self.groups[target] for target in targets if target in self.groups), None)
 
     def _names(self, target: str, layer: Layer) -> bool:
         if target.startswith("re:"):
@@ -118,5 +120,5 @@ def _activations(inputs: Settings) -> Activations:
         return Activations(*numbers, "nvfp4", group)
     if is_float and group == 32 and (bits == 4 or inputs.values.get("scale_dtype") == "torch.uint8"):
         return Activations(*numbers, "mx", group)
-    inputs.refuse("scale_dtype")
+    inputs.word("scale_dtype", ("torch.float32", "torch.bfloat16", "torch.float16"), "torch.float32")
     return Activations(*numbers, "dynamic", group)

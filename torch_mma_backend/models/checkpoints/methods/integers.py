@@ -1,10 +1,14 @@
 """The methods that store `qweight`, `qzeros` and `scales`: GPTQ, AWQ and auto-round."""
 
+import re
 from collections.abc import Mapping
+from functools import cached_property
 from typing import ClassVar
 
 from ..formats import Awq, Gptq
 from .base import Layer, Method, Scheme, Settings, has_act_order
+
+_LAYER = re.compile(r"[\w.]+\.\d+\.[\w.]*(_proj|\.w\d|\.gate)")
 
 
 class GptqMethod(Method):
@@ -58,6 +62,11 @@ class AutoRoundMethod(GptqMethod):
     _AS_GPTQ_V2 = ("auto_round", "auto_round:gptqmodel")
     _AS_AWQ = ("auto_round:auto_awq", "auto_round:awq")
 
+    @cached_property
+    def _patterns(self) -> list[str]:
+        """These are the keys of `extra_config` but for single layers' names, of which there may be thousands."""
+        return [key for key in self.settings.get("extra_config", dict, {}) if not _LAYER.fullmatch(key)]
+
     def packs(self, layer: Layer) -> bool:
         is_listed = any(module in self.settings.get("extra_config", dict, {}) for module in layer.modules)
         return self._overridden(layer) is not None if is_listed else super().packs(layer)
@@ -73,7 +82,7 @@ class AutoRoundMethod(GptqMethod):
         """Applies the layer's entry in `extra_config`: the one with its name, or else the first that matches it."""
         entries = self.settings.part("extra_config", {})
         named = [module for module in layer.modules if module in entries.values]
-        matching = (key for key in entries.values if any(map(entries.pattern(key).search, layer.modules)))
+        matching = (key for key in self._patterns if any(map(entries.pattern(key).search, layer.modules)))
         key = named[0] if named else next(matching, None)
         settings = self.settings.with_values(entries.get(key, dict)) if key else self.settings
         return settings if settings.get("bits", int) < 16 else None
