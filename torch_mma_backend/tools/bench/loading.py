@@ -102,7 +102,7 @@ def _write(folder: Path, values: dict[str, Any]) -> int:
     config = read_config(folder)
     with torch.device("meta"):
         model = model_class(config)(config)
-    shapes = {}
+    shapes: dict[str, Any] = {}
     for name, parameter in model.named_parameters():
         module, _, own = name.rpartition(".")
         parts = ("gate_proj", "up_proj") if own == "gate_up_proj" else (own,)
