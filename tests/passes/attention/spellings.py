@@ -68,6 +68,10 @@ def sink_before(q, k, v):
     return torch.cat([_sinks(q).expand(*q.shape[:-1], 1), q @ k.mT * 0.25], -1).softmax(-1)[..., 1:] @ v
 
 
+def padded_with_zeros(q, k, v):
+    return F.pad(q @ k.mT * 0.25, (1, 0)).softmax(-1).split([1, k.shape[-2]], -1)[1] @ v
+
+
 def sink_in_the_denominator(q, k, v):
     scores = q @ k.mT * 0.25
     top = torch.maximum(scores.amax(-1, keepdim=True), _sinks(q))
@@ -127,7 +131,7 @@ def math_kernel(q, k, v):
 WRITTEN_OUT = [
     plain, scaled_queries, causal_by_triu, slice_of_a_larger_mask, window_and_soft_cap, alibi, table_of_biases,
     sink_after, sink_before, sink_in_the_denominator, off_by_one, divided_last, base_two_and_reciprocal, logsumexp,
-    log_softmax, einsum, transposed, one_head, upcast_scores, math_kernel,
+    padded_with_zeros, log_softmax, einsum, transposed, one_head, upcast_scores, math_kernel,
 ]  # fmt: skip
 
 

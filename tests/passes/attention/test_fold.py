@@ -9,8 +9,6 @@ from tests.passes.attention.running import ran, tensors
 from tests.passes.attention.spellings import REPEATS, expanded
 from tests.support import DEVICE, NVIDIA, assert_same, compiled, meta, slow_or_full
 
-pytestmark = pytest.mark.seam
-
 sdpa = F.scaled_dot_product_attention
 KEYS = 100
 REPEATED = 2 * 4 * KEYS * 16  # the elements of keys that are repeated for each query head
@@ -30,6 +28,7 @@ def test_products_whose_probabilities_are_returned(name):
 
 
 @pytest.mark.parametrize("name", repeats(None))
+@pytest.mark.seam
 def test_sdpa_with_many_queries(name):
     def attend(q, k, v, mask):
         return sdpa(q.transpose(1, 2).contiguous().transpose(1, 2), REPEATS[name](k), REPEATS[name](v), mask)
@@ -52,6 +51,7 @@ def test_a_mask_of_any_shape(name, shape, queries):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "is_folded"), [("expand", True), ("repeat", False)])
+@pytest.mark.full
 def test_a_causal_flag_needs_a_kernel_that_knows_the_groups(name, is_folded):
     def attend(q, k, v):
         return sdpa(q, REPEATS[name](k), REPEATS[name](v), is_causal=True)
@@ -60,6 +60,7 @@ def test_a_causal_flag_needs_a_kernel_that_knows_the_groups(name, is_folded):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_dynamic_sizes_a_cast_and_a_write_to_the_cache():
     def attend(q, k, v):
         k[:, :, 2] = 1
@@ -80,6 +81,7 @@ def test_dynamic_sizes_a_cast_and_a_write_to_the_cache():
 
 @pytest.mark.slow
 @pytest.mark.compilers(machine_code=False, loops="aten")
+@pytest.mark.full
 def test_gradients_are_eagers():
     def loss(q, k, v):
         written_out = (q @ expanded(k).mT).tanh().softmax(-1) @ expanded(v)
@@ -90,7 +92,9 @@ def test_gradients_are_eagers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("queries", "is_folded"), [(1, True), (64, True), (4096, False)])
+@pytest.mark.parametrize(
+    ("queries", "is_folded"), [(1, True), (64, True), pytest.param(4096, False, marks=pytest.mark.full)]
+)
 def test_on_a_gpu_the_mask_never_grows_by_more_than_is_spared(queries, is_folded):
     def attend(q, k, v, mask):
         return sdpa(q, expanded(k, 4), expanded(v, 4), mask)

@@ -1,6 +1,7 @@
 """A decode step's call of SDPA becomes a region. Any other stays the vendor's, with a reason."""
 
 import math
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -8,10 +9,8 @@ import torch.nn.functional as F
 
 from tests.passes.attention.running import attention_in, ran, tensors
 from tests.passes.attention.spellings import REPEATS, expanded
-from tests.support import DEVICE, meta, slow_or_full
+from tests.support import DEVICE, NVIDIA, compiled, launches, meta, slow_or_full
 from torch_mma_backend.ir.attention import parts_of
-
-pytestmark = pytest.mark.seam
 
 aten = torch.ops.aten
 sdpa = F.scaled_dot_product_attention
@@ -23,6 +22,7 @@ def decode(q, k, v, lengths):
 
 
 @pytest.mark.parametrize("candidate", [0, pytest.param("vendor", marks=pytest.mark.slow)])
+@pytest.mark.seam
 def test_a_decode_step_reads_its_cache_once_and_an_empty_row_gives_zeros(candidate):
     args = [*tensors(1, kv_heads=2, dtype=torch.bfloat16), torch.tensor([0, 30]).to(DEVICE)]
     result = ran(decode, args, candidate=candidate)
@@ -48,6 +48,7 @@ def test_a_few_drafted_tokens(name):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_cache_and_the_batch_may_grow():
     def call(sequences, keys):
         shapes = (sequences, 4, 1, 16), *[(sequences, 2, keys, 16)] * 2
@@ -59,6 +60,21 @@ def test_the_cache_and_the_batch_may_grow():
 
     result = ran(attend, call(3, 37), call(5, 300), dynamic=True)
     assert (result.graphs, result.region.m) == (1, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.compilers(machine_code=False, loops="aten")
+def test_values_of_another_length_than_the_keys_never_reach_our_kernel():
+    """They are longer, since the CPU's own kernel would read past the end of shorter ones."""
+    attend = compiled(lambda q, k, v: sdpa(q, k, v), NVIDIA, dynamic=None)
+    for length, is_ours in (50, True), (60, False):
+        q, k, _ = tensors(1, 50)
+        v = torch.randn(2, 4, length, 16).to(DEVICE)
+        for tensor in k, v:
+            torch._dynamo.maybe_mark_dynamic(tensor, 2)
+        with launches() as kernels, nullcontext() if is_ours else suppress(RuntimeError):
+            attend(q, k, v)
+        assert bool(kernels) == is_ours
 
 
 @pytest.mark.slow
@@ -82,6 +98,7 @@ def _cudnn(q, k, v, lengths):
     ("fn", "operator"),
     [(decode, "efficient"), (lambda q, k, v, _: sdpa(q, k, v, enable_gqa=True), "flash"), (_cudnn, "cudnn")],
 )
+@pytest.mark.seam
 def test_each_of_a_gpus_operators(fn, operator):
     """With 1,001 keys, the efficient kernel's mask is padded, sliced and expanded."""
     cache = meta(16, 4, 1001, 128)

@@ -9,15 +9,13 @@ import torch.nn.functional as F
 from tests.passes.attention import spellings
 from tests.passes.attention.running import attention_in, ran, tensors
 from tests.passes.attention.spellings import REPEATS, WRITTEN_OUT, expanded, plain, positions
-from tests.support import DEVICE, NVIDIA, assert_same, compiled, meta, slow_or_full
+from tests.support import DEVICE, NVIDIA, assert_same, compiled, launches, meta, regions, slow_or_full
 from torch_mma_backend.ir.attention import parts_of
 from torch_mma_backend.runtime import history
 
-pytestmark = pytest.mark.seam
-
 SCORES = 2 * 4 * 19 * 37
 QUICK = spellings.sink_after, spellings.window_and_soft_cap
-IN_CI = spellings.divided_last, spellings.einsum, spellings.math_kernel, spellings.alibi
+IN_CI = spellings.divided_last, spellings.math_kernel
 
 
 def cases(quick, in_ci):
@@ -26,6 +24,7 @@ def cases(quick, in_ci):
 
 
 @pytest.mark.parametrize("fn", cases(QUICK, IN_CI))
+@pytest.mark.seam
 def test_a_spelling_stores_neither_scores_nor_mask(fn):
     result = ran(fn, tensors(dtype=torch.bfloat16))
     assert result.region.keys == 37
@@ -58,12 +57,14 @@ def test_keys_and_values_that_repeat_differently_are_read_in_place():
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_broadcast_product_shares_its_keys():
     result = ran(lambda q, k, v: plain(q.unflatten(1, (2, 2)), k[:, :, None], v[:, :, None]), tensors(kv_heads=2))
     assert (result.region.batch, result.region.m) == (2 * 2, 2 * 19)
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_group_that_is_a_quotient_of_dynamic_sizes_is_made_static():
     def attend(q, k, v):
         group = q.shape[1] // k.shape[1]
@@ -117,6 +118,7 @@ def test_a_softmax_with_no_maximum_keeps_the_nan_of_a_row_that_underflows():
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_large_scores_and_a_scale_that_keeps_f16_finite():
     q, k, v = tensors(dtype=torch.float16)
     for candidate in 0, "vendor":
@@ -126,6 +128,7 @@ def test_large_scores_and_a_scale_that_keeps_f16_finite():
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_layers_share_a_mask_that_is_never_stored_and_a_region():
     def layers(q, k, v):
         query, key = positions(q, k)
@@ -141,6 +144,7 @@ def test_layers_share_a_mask_that_is_never_stored_and_a_region():
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_bias_that_lies_head_by_head_is_asked_for_key_by_key():
     def attend(q, k, v, pairs, weight):
         return (q @ k.mT * 0.25 + (pairs @ weight).permute(2, 0, 1)).softmax(-1) @ v
@@ -174,6 +178,46 @@ def test_keys_are_read_as_they_were_when_the_program_copied_them():
         return plain(q, keys, expanded(v))
 
     assert ran(step, [*tensors(kv_heads=2), torch.tensor([5]).to(DEVICE)]).region
+
+
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.compilers(machine_code=False)
+def test_a_cached_graph_keeps_its_guard_on_the_head_size():
+    for head_size in 16, 32, 16:
+        torch.compiler.reset()
+        args = tensors(head_size=head_size)
+        with torch.no_grad(), launches() as kernels:
+            assert_same(compiled(spellings.sink_after, NVIDIA, dynamic=True)(*args), spellings.sink_after(*args))
+        assert [kernel.context.region.k for kernel in regions(kernels)] == [head_size]
+
+
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.compilers(machine_code=False)
+def test_freezing_folds_the_attention_of_weights_alone():
+    class Latents(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k, self.v = map(torch.nn.Parameter, tensors())
+
+        def forward(self, k, v):
+            return spellings.sink_after(spellings.sink_after(self.q, self.k, self.v), k, v)
+
+    model = Latents().eval()
+    args = tensors()[1:]
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True), launches() as kernels:
+        assert_same(compiled(model, NVIDIA)(*args), model(*args))
+    assert sum(bool(kernel.context.region.softmax) for kernel in kernels) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_a_softmax_that_only_weighs_a_layers_rows_is_no_attention():
+    def pooled(x, scoring, head):
+        return (x * (x @ scoring).softmax(0)).relu() @ head
+
+    assert not attention_in(pooled, meta(64, 32), meta(32, 1), meta(32, 16))
 
 
 def returns_probabilities(q, k, v):
@@ -232,6 +276,7 @@ def test_what_is_no_attention_of_ours_is_left_with_a_reason(fn, reason):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_dropout_a_wide_head_and_the_switch_leave_it():
     def reason(fn, head_size=64, **options):
         (finding,) = attention_in(fn, *[meta(2, 4, 128, head_size)] * 3, **options)

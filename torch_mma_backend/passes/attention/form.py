@@ -106,7 +106,7 @@ def _draft(site: Site, scope: Scope) -> Draft:
         raise Refusal(Cause.STRUCTURE, NEEDS_GRADIENT)
     if not scope.settings.options.cross_region:
         raise Refusal(Cause.COST, "mma.cross_region is off")
-    if any(map(is_data_dependent, site.operands)):
+    if any(map(is_data_dependent, (*site.operands, *site.node.all_input_nodes))):
         raise Refusal(Cause.SIZES, "its sizes depend on data")
     if any(0 in scope.shape(operand) for operand in site.operands):
         raise Refusal(Cause.SIZES, "a dimension is empty, so there is nothing to multiply")

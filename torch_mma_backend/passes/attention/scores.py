@@ -13,7 +13,7 @@ from ...errors import Cause, Refusal
 from ...ir import Access, Builder, Combine, DType, IndexedDim, Memory, Op, Reduction, Size
 from ...ir.indexing import spread
 from ...ir.program import needed
-from ...ir.sizes import is_static, normal, prod
+from ...ir.sizes import bounds, is_static, normal, prod
 from ..fuse.reader import Reader
 from ..fuse.reductions import aten_reduction, name_of
 from ..fuse.translate import SOURCES, Translation, can_translate
@@ -26,6 +26,7 @@ from ..graph.coordinates import (
     indexed_by,
     offset_of,
     source_element,
+    unpadded,
 )
 from ..graph.nodes import (
     argument,
@@ -180,6 +181,8 @@ class ScoreReader:
             if self._budget < 0:
                 raise _TooLarge
         name = aten_name(node)
+        if name == "constant_pad_nd":
+            return self._padding(node, at)
         if name == "iota" or not can_translate(node):
             if (index := counted(node, at, self.scope.symbols)) is not None:
                 return self.position(index, known_dtype(node))
@@ -207,6 +210,15 @@ class ScoreReader:
             return start
         position = builder.add(Op("position", dtype, memory=Memory("", Access(index.terms))))
         return position if index.offset == 0 else builder.apply("add", position, start)
+
+    def _padding(self, pad: Node, at: Coordinates) -> int | None:
+        """Read an element that is provably padding, as the sink of `pad(scores, (0, 1))` is."""
+        sizes = self.scope.shape(positional(pad)[0])
+        for index, size in zip(unpadded(pad, at, self.scope.symbols), sizes, strict=True):
+            is_outside = bounds(index.span)[1] <= 0 or bounds(normal(index.offset - size))[0] >= 0
+            if is_outside and isinstance(value := argument(pad, "value"), int | float):
+                return self.builder.constant(value, known_dtype(pad))
+        return None
 
     def _reduction(self, node: Node, at: Coordinates) -> int | None:
         """Read a maximum or a sum over the keys. A sink is one more column, before or after them."""
@@ -238,10 +250,14 @@ class ScoreReader:
         return total
 
     def _has_sink_first(self, logits: Node) -> bool:
-        """Whether the `cat` from which these logits come has the scores as its second piece."""
-        while aten_name(logits) != "cat" and (sources := self.inside & set(logits.all_input_nodes)):
-            logits = self.scope.flow.in_order(sources)[0]
-        return aten_name(logits) == "cat" and positional(logits)[0][0] not in self.inside
+        """Whether the `cat` or the padding from which these logits come puts a column before the scores."""
+        while sources := self.scope.flow.in_order(self.inside & set(logits.all_input_nodes)):
+            if aten_name(logits) == "cat":
+                return positional(logits)[0][0] not in self.inside
+            if aten_name(logits) == "constant_pad_nd":
+                return 1 in positional(logits)[1][::2]
+            logits = sources[0]
+        return False
 
     def _gather(self, node: Node, at: Coordinates) -> int | None:
         """Read a table of biases at an index that is computed from positions."""

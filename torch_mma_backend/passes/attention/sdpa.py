@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch.fx import Node
 
-from ...compat.shapes import statically_known_true
+from ...compat.shapes import example_value, require, statically_known_true
 from ...errors import Cause, Refusal
 from ...ir import Access, Attention, DType, Op, Program, Types
 from ...ir.attention import program_of
@@ -101,12 +101,25 @@ class Call:
             raise Refusal(Cause.TYPES, f"it is in {fake(query).dtype}, and our softmax is in float32")
         if any(fake(operand).dim() != 4 for operand in self.operands):
             raise Refusal(Cause.SIZES, "its tensors don't have four dimensions")
+        self._require_sizes()
         sequences, heads, queries, head_size = scope.shape(query)
         batch = prod([sequences, heads])
         types = Types(dtype, dtype, DType.F32, dtype)  # SDPA follows none of torch's precision switches
         sizes = batch, queries, scope.shape(key)[2], head_size
         first = Contraction(self.node, target, types, *sizes, Placed(query, ()), Placed(key, ()), ())
         return with_shared_heads(partial(_draft, self, first, scope), batch, queries)
+
+    def _require_sizes(self) -> None:
+        """Guard on the sizes that must agree. The vendor's kernel checks them when it runs, and tracing does not."""
+        query, key, value = (fake(operand).shape for operand in self.operands)
+        pairs = [(key[0], query[0]), (value[0], query[0]), (key[3], query[3]), (value[2], key[2])]
+        if self.mask:
+            aligned = zip(fake(self.mask).shape[::-1], (key[2], *query[2::-1]), strict=False)
+            pairs += [(own, whole) for own, whole in aligned if not statically_known_true(own == 1)]
+        if any(example_value(own) != example_value(whole) for own, whole in pairs):
+            raise Refusal(Cause.SIZES, "its tensors disagree about their sizes")
+        for own, whole in pairs:
+            require(own == whole, "The tensors of scaled_dot_product_attention disagree about their sizes.")
 
 
 def _draft(call: Call, first: Contraction, scope: Scope, rows: Rows) -> Draft:
@@ -125,7 +138,7 @@ def _draft(call: Call, first: Contraction, scope: Scope, rows: Rows) -> Draft:
         group = quotient(heads, scope.shape(node)[1])
         if group is None or (parts := divided(head, group)) is None:
             raise Refusal(Cause.SIZES, "its groups of heads don't provably divide its heads")
-        at = broadcast_to((sequence, parts[0], *sides), scope.shape(node))
+        at = sequence, parts[0], *sides
         return read_operand(without_scales(trail(node, at, output, scope)), known_dtype(query), output, scope)[0]
 
     depth, column = coordinates_of((*spread("k", first.k), *spread("n", first.n)))

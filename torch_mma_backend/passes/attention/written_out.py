@@ -12,7 +12,7 @@ from ...ir import Attention, DType, Op, Program, Size
 from ...ir.attention import program_of
 from ...ir.indexing import spread
 from ...ir.program import axes_of
-from ...ir.sizes import prod
+from ...ir.sizes import normal, prod
 from ..graph.coordinates import Coordinates, broadcast_to, coordinates_of
 from ..graph.nodes import (
     CONVERT,
@@ -112,22 +112,21 @@ def find_products(total: Node, scope: Scope) -> WrittenOut | None:
         return [user for user in scope.flow.users(node) if not is_backward(user)]
 
     def as_large_arguments(node: Node) -> list[Node]:
-        if viewed(node) or aten_name(node) == "cat":
+        if viewed(node) or aten_name(node) in ("cat", "constant_pad_nd"):
             return node.all_input_nodes
         return [source for source in tensor_arguments(node) if _elements(source, scope) == _elements(node, scope)]
 
     after = _search(exponential, users, scope)
-    second = next((node for node in after if aten_name(node) in _PRODUCTS), None)
-    if second is None:
-        return None
-    lhs, rhs = (operand in after for operand in operands(second)[:2])
-    firsts = [node for node in _search(exponential, as_large_arguments, scope) if aten_name(node) in _PRODUCTS]
-    if lhs == rhs or not firsts:
-        return None
-    scores = _elements(operands(second)[:2][rhs], scope)
-    return WrittenOut(
-        min(firsts, key=lambda first: _elements(first, scope) != scores), total, second, is_transposed=rhs
-    )
+    # There is a probability for each exponential, or for each but a row's sink.
+    counts = _elements(exponential, scope), normal(_elements(exponential, scope) - _elements(total, scope))
+    for second in (node for node in after if aten_name(node) in _PRODUCTS):
+        lhs, rhs = (operand in after for operand in operands(second)[:2])
+        if lhs == rhs or (scores := _elements(operands(second)[:2][rhs], scope)) not in counts:
+            continue
+        firsts = [node for node in _search(exponential, as_large_arguments, scope) if aten_name(node) in _PRODUCTS]
+        first = next((node for node in firsts if _elements(node, scope) == scores), next(iter(firsts), None))
+        return WrittenOut(first, total, second, is_transposed=rhs) if first else None
+    return None
 
 
 def _elements(node: Node, scope: Scope) -> Size:

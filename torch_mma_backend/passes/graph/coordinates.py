@@ -127,8 +127,8 @@ def _of_argument(node: Node, at: Coordinates, shape: tuple[Size, ...], symbols: 
         case "slice" | "select":
             return _before_cut(node, at, shape, symbols)
         case "constant_pad_nd":
-            pads_end_only = all(isinstance(before, int) and before == 0 for before in positional(node)[1][::2])
-            return at if pads_end_only and all(map(is_within, at, shape)) else None
+            inner = unpadded(node, at, symbols)
+            return inner if all(map(is_within, inner, shape)) else None
         case "index":
             return _before_indexing(node, at, shape, symbols)
     return None
@@ -136,6 +136,13 @@ def _of_argument(node: Node, at: Coordinates, shape: tuple[Size, ...], symbols: 
 
 def _size(given: int | Node, symbols: Symbols) -> Size:
     return symbols.size(fake(given) if isinstance(given, Node) else given)
+
+
+def unpadded(pad: Node, at: Coordinates, symbols: Symbols) -> Coordinates:
+    """Return the coordinates in the tensor that is padded. For an element of the padding they are out of range."""
+    before = [_size(amount, symbols) for amount in positional(pad)[1][::2]]
+    amounts = [0] * (len(at) - len(before)) + before[::-1]
+    return tuple(index.plus(Access(offset=amount), -1) for index, amount in zip(at, amounts, strict=True))
 
 
 def _before_cut(node: Node, at: Coordinates, shape: tuple[Size, ...], symbols: Symbols) -> Coordinates | None:
