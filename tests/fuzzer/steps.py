@@ -12,6 +12,7 @@ ROWS = "rows"  # in a shape: the size that differs from call to call
 SLOTS = 24  # of a cache, which is more than any call has rows
 WIDTHS = 16, 16, 24, 32
 _ENOUGH_WEIGHTS = 5  # more matmuls take more time than they find faults
+_ATTENDING = 0.2  # of the steps end in attention
 
 _ACTIVATIONS = ["({}).clamp(-2, 2)", "({}).clamp(-2, 2)", "({}).relu().clamp(max=2)", "F.hardtanh({}, -1, 2)"]
 _COMBINATIONS = [
@@ -46,6 +47,21 @@ _READS = {
 _ENDINGS = [
     "F.rms_norm({y}, [{n}])", "F.layer_norm({y}, [{n}])", "({y}).softmax(-1)", "F.gelu({y})", "F.silu({y}) * 2",
     "({y}).logsumexp(-1)", "F.normalize({y} + 0.5)", "({y}).float().sum(-1)", "({y}).mean(0)", "F.glu({y})",
+]  # fmt: skip
+# Each turns the heads `x` of [1, heads, length, 8] into twice as many.
+_REPEATS = [
+    "{x}.repeat_interleave(2, 1)", "{x}[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)", "{x}.repeat(1, 2, 1, 1)",
+    "torch.cat([{x}, {x}], 1)", "{x}[:, torch.arange(2 * {x}.shape[1], device={x}.device) // 2]",
+]  # fmt: skip
+# The mask `seen` hides no row wholly.
+_SCORES = [
+    "{s}", "{s}.masked_fill(~{seen}, -torch.inf)", "torch.where({seen}, 4 * ({s} / 4).tanh(), -1e4)",
+    "{s} + torch.where({seen}, 0, -torch.inf).to({s}.dtype)", "{s} - {seen} * 2",
+]  # fmt: skip
+_WEIGHINGS = [
+    "{s}.softmax(-1) @ {v}", "{s}.float().softmax(-1).to({v}.dtype) @ {v}", "{s}.log_softmax(-1).exp() @ {v}",
+    "torch.cat([{s}, {q}[..., :1]], -1).softmax(-1)[..., :-1] @ {v}",
+    "({e} := ({s} - {s}.amax(-1, True)).exp()) @ {v} / {e}.sum(-1, True)",
 ]  # fmt: skip
 _LOSSES = [
     "F.cross_entropy({z}.float(), {labels})", "F.cross_entropy({z}.float(), {labels}, label_smoothing=0.1)",
@@ -111,6 +127,8 @@ class _Writer:
             ):
                 break
             self.random.choices(list(moves), list(moves.values()))[0]()
+        if style != "streams" and random.Random(f"attention {seed}").random() < _ATTENDING:
+            self.attend()
         computed = [name for name in self.widths if name.startswith("h")]
         self.results += computed[-1:] + [name for name in computed[:-1] if self.chance(0.15)]
         if style == "streams":
@@ -275,6 +293,49 @@ class _Writer:
         blocks = [_on("side", *on_side), _on("main", *on_main)][:: self.random.choice([1, -1])]
         self.lines[first:] = ["\n".join(["side.wait_stream(main)", *blocks, "main.wait_stream(side)"])]
         self.results.append(on_side[0].partition(" ")[0])
+
+    # Attention
+
+    def attend(self):
+        """Queries attend to a cache or to other activations. The cache may change before, midway and afterwards."""
+        queries = self.assign(self.activated(32), 32) if self.chance(0.7) else self.activation(32)
+        width = self.random.choice([16, 16, 32])
+        caches = [self.state("cache", width)[0] for _ in range(2)] if self.chance(0.6) else []
+
+        def disturb(chance, is_read=True):
+            """Autograd refuses a change to a cache that it has saved."""
+            if caches and self.chance(chance) and not (self.trains and is_read):
+                cache = self.random.choice(caches)
+                written = f"{cache}[{self.slots()}] = {self.activation(width)}.detach()"
+                self.lines.append(written if self.chance(0.6) else self.random.choice(_CHANGES).format(s=cache))
+
+        disturb(0.7, is_read=False)
+        q = self.temporary(f"{queries}.unflatten(1, (-1, 8)).transpose(0, 1)[None]")
+        sources = caches or [self.activation(width), self.activation(width)]
+        k, v = (self.temporary(f"{source}.unflatten(1, (-1, 8)).transpose(0, 1)[None]") for source in sources)
+        if width == 16:
+            repeat = self.random.choice(_REPEATS)
+            k, v = (self.temporary(repeat.format(x=heads)) for heads in (k, v))
+        disturb(0.2)
+        positions = self.slots() if self.chance(0.5) else f"torch.arange(len({queries}), device={q}.device)"
+        seen = self.temporary(f"torch.arange({k}.shape[2], device={q}.device) <= {positions}[:, None]")
+        if self.chance(0.35):
+            mask = self.random.choice(["", f", {seen}", ", is_causal=True"])
+            result = f"F.scaled_dot_product_attention({q}, {k}, {v}{mask})"
+        else:
+            scores = self.temporary(f"{q} @ {k}.mT * 0.25")
+            disturb(0.2)
+            scores = self.temporary(self.random.choice(_SCORES).format(s=scores, seen=seen))
+            if self.chance(0.15):
+                self.assign(f"{scores}.clamp(min=-9)")
+            result = self.random.choice(_WEIGHINGS).format(s=scores, q=q, v=v, e=self.named("weights"))
+        self.assign(self.random.choice(["{}", "({}).transpose(1, 2).flatten(2)"]).format(result))
+        disturb(0.4)
+
+    def temporary(self, expression):
+        name = self.named("t")
+        self.lines.append(f"{name} = {expression}")
+        return name
 
     # State
 

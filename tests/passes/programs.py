@@ -57,6 +57,11 @@ _PAIRINGS = [
     "{y} * {t} + torch.stack((-{y}[..., 1::2], {y}[..., ::2]), -1).flatten(-2)",
     "{y} - {y}.amax(-1, True) + {y}.roll(8, -1) * {t}",
 ]
+_REPEATS = ["{x}.repeat_interleave({count}, 0)", "{x}.repeat({count}, 1, 1)", "torch.cat([{x}] * {count})"]
+_MASKS = [
+    "{s}", "{s}.masked_fill({key} > {query}, -torch.inf)", "({s} + torch.where({key} <= {query}, 0, -torch.inf))",
+    "torch.where(({key} - {query}).abs() < 30, {s}, torch.finfo(torch.float32).min)",
+]  # fmt: skip
 # How a weight is dequantised, the type of its codes, how many a byte holds, and how many share a scale.
 _FORMATS = [
     ("{w}.to({s}.dtype) * {s}", torch.int8, 1, None),
@@ -93,6 +98,7 @@ class Program:
     longest_k = 64
     hidden = 96, 136, 264
     searched = 130, 256, 300
+    attending = 0.15  # of the programs have attention
 
     def __init__(self, seed, dtype, fp8):
         self.seed = seed
@@ -112,11 +118,15 @@ class Program:
             self.layers: 0.6, self.search: 0.6, self.normed: 0.5, self.rotated: 0.6, self.looked_up: 0.4,
             self.integer_product: 0.4, self.quantised_product: 0.6, self.scaled_product: 0.2, self.grouped_product: 0.5,
         }  # fmt: skip
-        for _ in range(self.random.randint(3, 10)):
+        attended = []
+        attends = random.Random(f"attention {seed}").random() < self.attending
+        for i in range(self.random.randint(3, 10)):
             self.random.choices(list(steps), list(steps.values()))[0]()
+            if attends and i == 1:
+                attended.append(self.attend().name)
         given = {value.name for value in self.inputs}
         computed = [name for name in self.known if name not in given] or sorted(given)
-        self.results = [computed[0], self.random.choice(computed), computed[-1]][self.random.randint(0, 2) :]
+        self.results = [computed[0], self.random.choice(computed), computed[-1]][self.random.randint(0, 2) :] + attended
 
     def named(self, tensors, usable=True):
         value = Value(f"p{self.seed}_{len(self.known)}", tuple(tensors))
@@ -375,6 +385,22 @@ class Program:
             groups = self.input(k, dtype=torch.int64, high=2, usable=False)
             self.emit(f"F.linear({a}, ({nibbles} & 3) * {scales}[:, {groups}])")
 
+    def attend(self):
+        """Attention whose best key is ahead by 128 or more, so that each row of its softmax is a 1 among zeros."""
+        a = self.small_operand(lambda value: len(value.shape) == 2)
+        q = self.emit(f"({self.tower(a, 64)}).clamp(-2, 2).unflatten(1, (4, 16)).transpose(0, 1)")
+        keys = self.random.choice([self.rows, 40])
+        heads = self.random.choice([1, 2, 4])
+        repeat = self.random.choice(_REPEATS)
+        k, v = (repeat.format(x=self.input(heads, keys, 16), count=4 // heads) for _ in range(2))
+        scores = self.emit(f"({q} @ {k}.mT).float()")
+        key, query = (f"torch.arange({scores}.shape[{dim}], device={q}.device)" for dim in (2, 1))
+        ranked = self.random.choice(_MASKS).format(
+            s=f"({scores} * 8192 + {key} * 128)", key=key, query=f"{query}[:, None]"
+        )
+        self.values.remove(scores)  # a later line that used them would have them stored
+        return self.emit(f"{ranked}.softmax(-1).to({q}.dtype) @ {v}")
+
     def recur(self):
         """An unrolled loop over the slices of one tensor."""
         h = self.small_operand(lambda value: len(value.shape) == 2)
@@ -391,6 +417,7 @@ class RealSizeProgram(Program):
     longest_k = 8192
     hidden = 32, 64, 64, 128, 384
     searched = 1000, 4096, 50257
+    attending = 0  # its scores are made for a few keys
 
     def __init__(self, seed, dtype, fp8):
         self.rows = (random.Random(-seed).choice([8, 200, 4096, 4096, 65536]),) * len(ROWS)
