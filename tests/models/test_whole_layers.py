@@ -31,7 +31,9 @@ def test_a_llama_8b_layer_is_four_kernels_and_attention(tokens, target, changes,
         layer = Layer(4096, 14336, 32, 8, 128, **changes).bfloat16()
         calls = mma.compare(layer, *layer.example(1, tokens, 2048), target=target).to_dict()["mma"]["calls"]
     names = [call["name"] for call in calls]
-    assert len(names) <= most and sum(name.startswith("mma_") for name in names) == 4, names
+    ours = [name for name in names if name.startswith("mma_")]
+    assert len(names) <= most, names
+    assert ["attention" in name for name in ours] == [False, *[True] * (tokens <= 16), False, False, False], names
 
 
 @pytest.mark.numeric

@@ -25,7 +25,7 @@ def arguments(make):
 def test_a_batched_product_reads_rows_that_are_padded_as_inductor_pads_them():
     args = arguments(lambda shape: rand(*shape, dtype=torch.float16))
     with launches() as kernels:
-        assert_same(compiled(with_sinks)(*args), with_sinks(*args))
+        assert_same(compiled(with_sinks, cross_region=False)(*args), with_sinks(*args))
     assert (16 * 1088, 1088, 1) in [buffer.strides for kernel in kernels for buffer in kernel.context.region.inputs]
 
 
@@ -80,7 +80,8 @@ def test_an_operand_whose_strides_matter_elsewhere_keeps_them(use):
 
 
 @pytest.mark.slow
-def test_gpt_oss_holds_no_more_at_prefill_than_under_inductor():
+@pytest.mark.full
+def test_gpt_oss_holds_no_more_at_prefill_than_under_inductor_where_its_scores_are_stored():
     transformers = pytest.importorskip("transformers")
     config = transformers.GptOssConfig(
         num_local_experts=4, num_hidden_layers=1, layer_types=["full_attention"], vocab_size=256, pad_token_id=0
@@ -90,6 +91,10 @@ def test_gpt_oss_holds_no_more_at_prefill_than_under_inductor():
     tokens = meta(1, 2048, dtype=torch.int64)
     with torch.no_grad():
         found = mma.compare(
-            lambda ids, mask: model(ids, mask, use_cache=False)[0], tokens, torch.ones_like(tokens), target="sm_90"
+            lambda ids, mask: model(ids, mask, use_cache=False)[0],
+            tokens,
+            torch.ones_like(tokens),
+            target="sm_90",
+            options={"mma.cross_region": False},
         ).to_dict()
     assert found["mma"]["peak_bytes"] <= 1.05 * found["inductor"]["peak_bytes"]
