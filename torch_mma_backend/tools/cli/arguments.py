@@ -10,7 +10,7 @@ from typing import Any
 from ... import __version__
 
 _DTYPES = "float16", "bfloat16", "float32"
-_SUITES = "matmuls", "small", "quantised", "models", "other-models", "attention"
+_SUITES = "matmuls", "small", "quantised", "models", "other-models", "attention", "loading"
 _PEERS = "eager", "inductor", "max-autotune"
 _OR_INTERPRETED = "the GPU's own, or else gfx942 in Triton's interpreter"
 

@@ -20,6 +20,7 @@ from ...options import Options, split_options, with_target
 from ...runtime import tuning as tuning_file
 from ...targets import lookup
 from ...targets.support import support_rows
+from ..bench import loading as bench_loading
 from ..bench import suite
 from ..bench.measure import Bench
 from ..bench.problems import select
@@ -97,6 +98,8 @@ def run(args: Namespace) -> None:
 
 
 def bench(args: Namespace) -> int:
+    if "loading" in args.suite:
+        return _bench_loading(args)
     problems = select(args.suite, args.filter)
     if args.list:
         print(*(problem.name for problem in problems), sep="\n")
@@ -109,6 +112,16 @@ def bench(args: Namespace) -> int:
         raise OptionError(f"--sweep and --plots need timings, and there is no {trial.target.name} GPU here.")
     settings = Bench(trial.target, graph_clock if trial.on_gpu else None, options, tuple(args.peers), args.sweep)
     return suite.run(settings, problems, args.json, args.resume, args.seconds, args.plots)
+
+
+def _bench_loading(args: Namespace) -> int:
+    if set(args.suite) != {"loading"} or args.resume or args.sweep or args.plots or args.seconds:
+        raise OptionError("--suite loading measures memory, so it runs alone, with only --filter, --list and --json.")
+    names = bench_loading.select(args.filter)
+    if args.list:
+        print(*names, sep="\n")
+        return 0
+    return bench_loading.run(names, args.json)
 
 
 def tuning(args: Namespace) -> None:
