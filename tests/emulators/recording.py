@@ -22,6 +22,7 @@ from torch_mma_backend.codegen.kernel import Kernel
 from torch_mma_backend.compat.compiler import assembly_of
 from torch_mma_backend.compat.interpreter import launch as interpreter
 from torch_mma_backend.compat.interpreter.builder import BUILDER
+from torch_mma_backend.runtime.kernels import InterpretedKernel
 
 _PAGE = 4096  # at least one lies between two storages, so that an overrun is seen
 
@@ -68,6 +69,18 @@ def record(fn, args, targets, **how):
     run_launches(fn, args, targets, on_kernel, **how)
     assert launches, "no kernel of ours ran"
     return list(launches.values())
+
+
+def record_run(run, args):
+    """A `Launch` for each kernel that a region's launch function runs."""
+    launches = []
+
+    def on_kernel(loaded, grid, *values, **options):
+        launches.append(_capture(loaded, grid[0], values))
+
+    with mock.patch.object(InterpretedKernel, "_launch", on_kernel):
+        run(*args)
+    return launches
 
 
 def fill(tensor, draw):

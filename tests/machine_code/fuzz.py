@@ -16,6 +16,8 @@ import torch.nn.functional as F
 
 from tests.harness.built import build
 from tests.machine_code.capped import capped
+from tests.passes.attention import spellings
+from tests.passes.attention.running import attention_in
 from tests.programs.back_to_back import at_any_size
 from tests.programs.regions import product
 from tests.support import findings
@@ -31,6 +33,7 @@ from torch_mma_backend.tools.workloads.program import Draw
 
 SIZES = (1, 2, 3, 8, 13, 16, 17, 32, 40, 64, 100, 128, 256, 520, 768, 1024, 1364, 2048, 4096, 8192, 14336, 50257)
 HIDDEN = (1, 8, 16, 48, 64, 64, 96, 128, 200, 256, 384, 1000)
+HEAD_SIZES = (8, 40, 64, 128, 64, 128, 80, 96, 100, 192, 256)
 FLOATS = (*[torch.bfloat16, torch.float16] * 3, torch.float32, torch.float32, torch.float64)
 EPILOGUES = (
     "y", "y + bias", "F.gelu(y + bias)", "y.relu() + like", "(y, F.silu(y))", "y.float().tanh()", "y * like.sigmoid()",
@@ -41,6 +44,10 @@ EPILOGUES = (
     "(y, y.float().logsumexp(-1))",
 )  # fmt: skip
 SCHEDULES_OF_A_REGION = 4
+
+
+def is_attention(seed):
+    return seed % 8 == 7
 
 
 class Problem:
@@ -62,7 +69,8 @@ class Problem:
         self.f16_accumulation = pick.random() < 0.1
         kinds = [self.dense] * 3 + [self.gated, self.siblings, self.batched, self.prologue, self.gathered, self.chain]
         kinds += [self.normed, self.handed_over, self.rotary, self.checkpoint, self.nvfp4]
-        result = pick.choice([*kinds, self.weight_only, self.int8, self.fp8, self.grouped, self.convolution])()
+        kinds += [self.weight_only, self.int8, self.fp8, self.grouped, self.convolution]
+        result = self.attention() if is_attention(seed) else pick.choice(kinds)()
         if result:
             self.tensor("bias", "n", dtype=result)
             self.tensor("like", "mn", dtype=result)
@@ -282,6 +290,19 @@ class Problem:
         self.tensor("w", ["n", channels, window, window], layout="rows")
         self.lines.append(f"return F.conv2d(x, w, stride={window}).relu()")
 
+    def attention(self):
+        pick = self.random
+        self.m = pick.choice([1, 1, 4, 17, 100, 1024, 4096])
+        self.n = pick.choice([13, 64, 520, 4096, 50257])
+        self.dtype = torch.float32 if self.dtype is torch.float64 else self.dtype
+        batch = pick.choice([1, 2, 64])
+        head = pick.choice(HEAD_SIZES)
+        self.tensor("q", [batch, spellings.HEADS, "m", head])
+        self.tensor("k", [batch, 2, "n", head])
+        self.tensor("v", [batch, 2, "n", pick.choice([head, head, *HEAD_SIZES[:4]])])
+        names = "plain causal_by_triu window_and_soft_cap alibi table_of_biases sink_after divided_last math_kernel"
+        self.lines.append(f"return spellings.{pick.choice(names.split())}(q, *map(spellings.expanded, (k, v)))")
+
     @contextmanager
     def precision(self):
         matmul = torch.backends.cuda.matmul
@@ -295,9 +316,11 @@ class Problem:
 
     def specs(self):
         torch.compiler.reset()
-        exec(self.source, space := {"torch": torch, "F": F, "FORMATS": FORMATS, "__name__": __name__})
+        space = {"torch": torch, "F": F, "FORMATS": FORMATS, "spellings": spellings, "__name__": __name__}
+        exec(self.source, space)
         with self.precision(), torch.no_grad(), at_any_size():
-            found = findings(space["fn"], *self.args.values(), target=self.target, **self.options)
+            find = attention_in if "spellings" in self.source else findings
+            found = find(space["fn"], *self.args.values(), target=self.target, **self.options)
         return [pair.spec for pair in found if pair.spec]
 
     def kernels(self):

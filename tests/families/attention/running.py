@@ -12,7 +12,7 @@ from torch_mma_backend.strategies.split_keys import SplitKeys
 
 
 def small_tiles(*, splits=1, has_interior=True):
-    """A schedule under which a few dozen keys take every loop."""
+    """A schedule under which a few dozen keys take every loop. A head of more than 16 takes a K loop."""
     config = FlashAttention((16, 16, 16), split_k=splits, has_interior=has_interior)
     return SplitKeys(config) if splits > 1 else Fused(config)
 

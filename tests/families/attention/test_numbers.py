@@ -7,7 +7,7 @@ import torch
 
 from tests.families.attention.running import assert_as_close_as_eager, run, small_tiles
 from tests.programs.attention import Layer
-from tests.support import AMD, NVIDIA, both_vendors, runnable
+from tests.support import AMD, NVIDIA, both_vendors, runnable, slow_or_full
 from torch_mma_backend.ir import DType, Symbol
 
 pytestmark = [
@@ -26,6 +26,7 @@ LAYERS = {
     "more queries than keys": replace(CAUSAL, keys=20),
     "a window with sinks": replace(CAUSAL, window=40, group=2, sinks=True, adds_mask=True),
     "a soft cap and a bias": replace(CAUSAL, soft_cap=True, bias=True, value_size=24, keys_last=True),
+    "an unrounded soft cap": replace(CAUSAL, soft_cap=True, rounds=False, dtype=DType.F16, head_size=40),
     "a cache": replace(CAUSAL, sequences=2, kv_heads=2, group=4, queries=1, from_cache=True, padding=True),
     "masked rows are NaN": replace(SQUARE, padding=True),
     "masked rows are 0": replace(SQUARE, padding=True, is_safe=True),
@@ -44,7 +45,11 @@ every_schedule = pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCH
 
 @pytest.mark.parametrize(
     "schedule",
-    [pytest.param(value, id=name, marks=[pytest.mark.slow] * (name == "split")) for name, value in SCHEDULES.items()],
+    [
+        pytest.param(SCHEDULES["fused"], id="fused"),
+        pytest.param(SCHEDULES["one loop, split"], id="one loop, split", marks=pytest.mark.slow),
+        pytest.param(SCHEDULES["split"], id="split", marks=slow_or_full(False)),
+    ],
 )
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
 def test_a_layer(layer, schedule):

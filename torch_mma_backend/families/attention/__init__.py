@@ -10,7 +10,7 @@ estimate.py   the resources and the time
 """
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -31,8 +31,9 @@ from .masks import mask_of
 
 MAX_HEAD = 256
 _TYPES = (DType.BF16, DType.F16, DType.TF32, DType.F32)
-_SHAPES = ((16, 4), (32, 4), (64, 4), (128, 4), (128, 8))  # rows and warps
+_SHAPES = ((16, 4), (32, 4), (64, 4), (64, 8), (128, 4), (128, 8))  # rows and warps
 _KEYS = (16, 32, 64, 128)
+_LOOP_DEPTH = 32
 _MANY_ROWS = 64  # with fewer, the time goes into loading keys and values, and a second loop would gain nothing
 
 
@@ -54,7 +55,7 @@ def attention_refusal(region: Region, target: Target) -> Refusal | None:
 
 @dataclass(frozen=True)
 class FlashAttention(Config):
-    """The tile is a program's rows, the keys of a round, and the size of a head."""
+    """The tile is a program's rows, the keys of a round, and the size of a head, or else a K loop's depth."""
 
     family = "attention"
     kind = "attention"
@@ -69,38 +70,41 @@ class FlashAttention(Config):
         return attention_refusal(problem.region, problem.target)
 
     @classmethod
-    def configs(cls, problem: Problem) -> Iterator[Config]:
-        """Those that fit the chip by estimate are offered, and the smallest in any case."""
+    def configs(cls, problem: Problem) -> Sequence[Config]:
+        """Those that fit the chip by estimate are offered. Queries are held if any such config can hold them."""
         sizes = problem.sizes
         intrinsics = selection_for(problem.region, problem.target).intrinsics
         fewest_rows = min((i.m for i in intrinsics if not i.opcode.in_registers), default=MIN_SIDE)
         shapes = [shape for shape in _SHAPES if shape[0] <= max(next_power_of_two(sizes.m), fewest_rows)]
         keys = [count for count in _KEYS if count <= max(next_power_of_two(sizes.keys), MIN_SIDE)]
         stages = (2, 3, 4) if problem.target.arch.platform.has_cp_async else (1, 2)
-        for (rows, warps), count, depth in itertools.product(shapes, keys, stages):
-            config = cls._of(problem, rows, count, warps, depth).but(has_interior=sizes.m >= _MANY_ROWS)
-            is_smallest = (rows, count, depth) == (shapes[0][0], keys[0], stages[0])
-            if is_smallest or config.estimate(problem).resources.resident:
-                yield config
+        head_size = problem.region.k
+        for depth in head_size, min(head_size, _LOOP_DEPTH):
+            choices = itertools.product(shapes, keys, stages)
+            every = [cls._of(problem, (rows, n, depth), warps, count) for (rows, warps), n, count in choices]
+            if fitting := [config for config in every if config.estimate(problem).resources.resident]:
+                return fitting
+        return every[:1]
 
     @classmethod
     def batch_invariant(cls, problem: Problem) -> Config:
-        """Only the head's size, the type and the target decide it."""
-        selection = selection_for(problem.region, problem.target)
-        key_bytes = (problem.region.k + problem.region.n) * selection.lhs.bytes
-        keys = 64 if key_bytes <= 256 else 32 if key_bytes <= 1024 else 16
-        rows = 64 if selection.intrinsics and key_bytes <= 512 else MIN_SIDE
-        return cls._of(problem, rows, keys, warps=4, stages=2).but(is_invariant=True)
+        """Takes the first config that fits, of a list that serves few rows and many."""
+        head_size = problem.region.k
+        for depth, rows, keys in itertools.product((head_size, min(head_size, _LOOP_DEPTH)), (64, 16), (64, 32, 16)):
+            config = cls._of(problem, (rows, keys, depth), warps=4, stages=2)
+            if AttentionEstimate.fits_whatever_the_mask(problem, config):
+                break
+        return config.but(has_interior=False, is_invariant=True)
 
     @classmethod
-    def _of(cls, problem: Problem, rows: int, keys: int, warps: int, stages: int) -> "FlashAttention":
+    def _of(cls, problem: Problem, tile: tuple[int, int, int], warps: int, stages: int) -> "FlashAttention":
         selection = selection_for(problem.region, problem.target)
         mfma_size = 0
         if selection.intrinsics and selection.intrinsics[0].opcode is Opcode.MFMA:
-            sides = rows // warps, keys, problem.region.n & -problem.region.n
+            sides = tile[0] // warps, tile[1], problem.region.n & -problem.region.n
             mfma_size = 32 if min(sides) >= 32 else 16
-        tile = rows, keys, problem.region.k
         config = cls(tile, warps, stages, tf32=selection.lhs is DType.TF32, mfma_size=mfma_size)
+        config = config.but(has_interior=problem.sizes.m >= _MANY_ROWS)
         intrinsic = config.estimate(problem).intrinsic
         return config.but(intrinsic=intrinsic and intrinsic.name)
 
@@ -110,6 +114,8 @@ class FlashAttention(Config):
     def refinements(self, target: Target) -> Iterator[Config]:
         if target.arch.has_pdl:
             yield self.but(dependent_launch=True)
+        if self.mfma_size and self.has_interior and self.warps == target.arch.simds:
+            yield self.but(waves_per_eu=2)  # so that one wave's softmax overlaps another's products
 
     @property
     def shape(self) -> Hashable:

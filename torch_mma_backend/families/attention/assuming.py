@@ -63,6 +63,9 @@ def _folded(builder: Builder, op: Op) -> int:
     """Adds an op to the builder, or returns what its constant arguments make of it."""
     constants = {arg: number(builder.ops[arg]) for arg in op.args if builder.ops[arg].kind == "constant"}
     if op.kind == "cast":
+        source = builder.ops[op.args[0]]
+        if source.kind == "where" and op.dtype.is_float and all(builder.ops[arg].literal for arg in source.args[1:]):
+            return builder.apply("where", source.args[0], *(builder.cast(arg, op.dtype) for arg in source.args[1:]))
         return builder.cast(op.args[0], op.dtype)
     if op.kind == "where" and op.args[0] in constants:
         return op.args[1 if constants[op.args[0]] else 2]

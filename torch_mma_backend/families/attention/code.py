@@ -33,13 +33,14 @@ from .masks import Threshold, mask_of
 from .softmax import greater, normaliser, shift_for, weight
 from .walk import Tiles, any_row, locate_rows, plan_walk
 
+_LEAST_FACTOR = 2.0**-32
+
 
 def emit_attention(out: Emitter, first_program: Index, *, has_interior: bool, is_invariant: bool) -> None:
     mask = mask_of(out.region)
     scores = mask.scores
-    may_come_back = mask.ceiling > -math.inf
     # Coming back for earlier tiles would add a row's terms in an order that depends on the rows beside it.
-    seen = mask.seen._replace(first=None) if is_invariant and may_come_back else mask.seen
+    seen = mask.seen._replace(first=None) if is_invariant and mask.may_come_back else mask.seen
     rows = locate_rows(out, first_program)
     attention = _Attention(rows)
     walk = plan_walk(rows, seen, mask.interior if has_interior else None)
@@ -50,7 +51,7 @@ def emit_attention(out: Emitter, first_program: Index, *, has_interior: bool, is
         out.add(Comment("Keys that some rows may not see" if has_interior else "Keys"))
         take = attention.take if has_interior or is_invariant else attention.take_first
         take(walk.masked, scores)
-    if may_come_back and any(seen):
+    if mask.may_come_back and any(seen):
         out.add(Comment("The mask is finite, so skipped keys count in a row that has found none with a higher score"))
         with out.when(any_row(rows, binary("<", attention.row_max, ops.full(mask.ceiling / 2, DType.F32)))):
             attention.take(walk.skipped, scores)
@@ -69,10 +70,8 @@ class _Attention:
         self.parts = parts = parts_of(out.region)
         self.mask = mask_of(out.region)
         self.dot = Dot(out.context).dot
-        self.queries = {
-            span: out.name("q_operand", load_operand(parts.queries, rows.with_span("k", span)))
-            for span in self._pieces("k", parts.head_size)
-        }
+        held = self._pieces("k", parts.head_size) if out.config.tile[2] >= parts.head_size else []
+        self.queries = {span: load_operand(parts.queries, rows.with_span("k", span)) for span in held}
         self.row_max = out.let("row_max", ops.full(-math.inf, DType.F32, rows.shape))
         self.row_sum = out.let("row_sum", ops.zeros(rows.shape, DType.F32))
         self.sums = {
@@ -86,8 +85,8 @@ class _Attention:
 
     def take_first(self, tiles: Tiles, scores: Program, *, whole: bool = False) -> None:
         """Emits the first loop. No maximum is known before it, so the scores' last factor can join log2(e)."""
-        unscaled, scale = _without_scale(scores)
-        self.take(tiles, unscaled, scale, whole=whole)
+        unscaled, scale = _without_factor(scores, len(scores) - 1)
+        self.take(tiles, program_of(scores, unscaled), scale, whole=whole)
         if scale != 1:
             self.out.update(self.row_max, binary("*", self.row_max, scale))
 
@@ -98,11 +97,23 @@ class _Attention:
         keys = out.region.keys
         gap = 0 if tiles.gap_first == tiles.gap_end else out.name("gap", tiles.gap_end - tiles.gap_first)
         counter = out.var("key_tile", INT)
-        with out.loop("k", counter, (tiles.first, tiles.end - gap, 1)):
+        end = out.name("end", tiles.end - gap)
+        with out.when(self._guard(tiles.first, end)), out.loop("k", counter, (tiles.first, end, 1)):
             tile = counter if gap == 0 else ops.where(binary("<", counter, tiles.gap_first), counter, counter + gap)
             start = out.name("key_start", out.widen(tile) * size)
             span = make_span(out, "key", start, size, ops.size(keys), whole=whole or divides(size, keys))
             self._weigh(self._scores(scores, span), scale, span)
+
+    def _guard(self, first: Index, end: Index) -> Expr | None:
+        """Returns the condition of a branch around a loop of wgmma that may run no round, and waits before it.
+
+        The path around the loop also defines the sums. ptxas serialises every wgmma of the kernel unless it sees that
+        none is in flight there, for which it needs both this wait and the loop's own last wait inside the branch.
+        """
+        if not self.out.config.uses_wgmma or (isinstance(first, int) and isinstance(end, int)):
+            return None
+        self.out.add(Effect(ops.call("wait_for_wgmma")))
+        return binary("<", first, end)
 
     def _scores(self, program: Program, keys: Span) -> Expr:
         out = self.out
@@ -116,18 +127,35 @@ class _Attention:
         for value, op in enumerate(program):
             if op.kind == "load" and not set(products) & set(needed(program, [value])):
                 expansion.value(value)  # so that the product hides its latency
-        sums = None
-        for depth, query in self.queries.items():
-            key = load_operand(self.parts.keys, replace(frame, spans={"k": depth, "n": keys}))
-            sums = out.let("products", self.dot(query, key, sums))
-        assert sums
-        expansion.values |= dict.fromkeys(products, sums)
+        expansion.values |= dict.fromkeys(products, self._multiply(frame))
         for value, op in enumerate(program):
             # The error of this tanh is far below that of rounding the weights to 16 bits.
             if op.kind == "tanh" and op.dtype is DType.F32 and not op.exact and out.region.types.lhs.bits == 16:
-                tanh = Activation(Curve.TANH, op.args[0], linear=1, cubic=0, scale=1, gated=False)
-                expansion.values[value] = out.let("tanh", approximate(out, tanh, expansion.value(tanh.x)))
+                x, factor = _without_factor(program, op.args[0])
+                tanh = Activation(Curve.TANH, x, linear=factor, cubic=0, scale=1, gated=False)
+                expansion.values[value] = out.let("tanh", approximate(out, tanh, expansion.value(x)))
         return out.name("scores", without_masked(expansion.value(last), "n", Combine.MAX, frame))
+
+    def _multiply(self, frame: Frame) -> Expr:
+        """Multiplies the queries by a tile of keys. Queries that are too large to hold are loaded in a K loop."""
+        out = self.out
+        parts = self.parts
+        sums = out.let("products", ops.zeros(frame.shape, DType.F32))
+        for depth, query in self.queries.items():
+            key = load_operand(parts.keys, frame.with_span("k", depth).pick("kn"))
+            out.update(sums, self.dot(query, key, sums))
+        if self.queries:
+            return sums
+        depth = out.config.tile[2]
+        index = out.let("k", out.arange(depth))
+        counter = out.var("k0", INT)
+        with out.loop("k", counter, (0, parts.head_size, depth)):
+            is_whole = divides(depth, parts.head_size)
+            mask = None if is_whole else out.let("k_mask", binary("<", index, parts.head_size - counter))
+            inside = frame.with_span("k", Span(index, 0, parts.head_size, mask, counter))
+            query = load_operand(parts.queries, inside.pick("mk"))
+            out.update(sums, self.dot(query, load_operand(parts.keys, inside.pick("kn")), sums))
+        return sums
 
     def _compared(self, threshold: Threshold, frame: Frame) -> Expr:
         """Computes a comparison of positions as one of the keys' indices, with a limit that every round shares."""
@@ -177,13 +205,17 @@ def _column(rows: Expr) -> Expr:
     return ops.place(rows, 0, 2)
 
 
-def _without_scale(scores: Program) -> tuple[Program, float]:
-    """Takes a last constant factor off the scores, if it keeps their order and can't make them overflow."""
-    last = scores[-1]
-    if last.kind in ("mul", "div"):
-        for value, constant in (last.args, last.args[::-1]) if last.kind == "mul" else (last.args,):
-            if scores[constant].kind == "constant" and (factor := number(scores[constant])) > 0:
-                scale = factor if last.kind == "mul" else 1 / factor
-                if 2**-32 <= scale <= 1:
-                    return program_of(scores, value), scale
-    return scores, 1.0
+def _without_factor(program: Program, value: int) -> tuple[int, float]:
+    """Takes constant factors off a value, and returns what is left and their product: `x * 0.25 / 5` is x and 0.05.
+
+    Each is at most 1, so that no step could overflow, and positive, so that the order of values is kept.
+    """
+    op = program[value]
+    if op.kind in ("mul", "div"):
+        for other, constant in (op.args, op.args[::-1]) if op.kind == "mul" else (op.args,):
+            if program[constant].kind == "constant" and (given := number(program[constant])) > 0:
+                source, earlier = _without_factor(program, other)
+                factor = given if op.kind == "mul" else 1 / given
+                if factor <= 1 and factor * earlier >= _LEAST_FACTOR:
+                    return source, factor * earlier
+    return value, 1.0

@@ -56,6 +56,11 @@ class Mask:
     interior: KeyRange  # within it, the scores are `interior_scores`
     interior_scores: Program
 
+    @property
+    def may_come_back(self) -> bool:
+        """Whether skipped keys may count after all, as they do in a row to which a finite mask leaves no other."""
+        return self.ceiling > -math.inf
+
 
 class _Edge(NamedTuple):
     value: int  # the comparison
@@ -67,7 +72,7 @@ class _Edge(NamedTuple):
 @lru_cache(maxsize=256)
 def mask_of(region: Region) -> Mask:
     parts = parts_of(region)
-    scores = _without_distances(parts.scores)
+    scores = _without_distances(simplified(parts.scores, {}))
     rows = _RowValues(scores, parts.key_count)
     edges = list(itertools.islice(rows.edges(), _MOST_EDGES))
     axes = axes_of(scores)
