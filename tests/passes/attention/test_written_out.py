@@ -220,6 +220,44 @@ def test_a_softmax_that_only_weighs_a_layers_rows_is_no_attention():
     assert not attention_in(pooled, meta(64, 32), meta(32, 1), meta(32, 16))
 
 
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.parametrize("candidate", [0, "vendor"])
+def test_the_two_products_may_differ_in_type(candidate):
+    def wide_values(q, k, v):
+        wide = torch.promote_types(q.dtype, torch.float32)
+        return (q @ k.mT * 0.25).softmax(-1, dtype=wide) @ v.to(wide)
+
+    for fn in wide_values, spellings.upcast_scores:
+        assert ran(fn, tensors(dtype=torch.bfloat16), candidate=candidate).region
+
+
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.parametrize(("steps", "is_ours"), [(30, True), (45, False)])
+def test_long_programs_stop_at_a_limit(steps, is_ours):
+    def attend(q, k, v):
+        query, key = positions(q, k)
+        bias = (query - key).to(q.dtype)
+        for _ in range(43):
+            bias = bias.cos()
+        scores = q @ k.mT + bias
+        for _ in range(steps):
+            scores = scores.sin()
+        return scores.softmax(-1) @ v
+
+    assert [finding.claimed for finding in ran(attend, tensors()).findings] == [is_ours]
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_shared_queries_one_key_and_a_temperature_on_the_host():
+    q, k, v = tensors()
+    assert ran(lambda q, k, v: plain(q[:1, :1, :1].expand_as(q), k, v), [q, k, v]).region
+    assert ran(lambda q, k, v: plain(q, k[:, :, :1], v[:, :, :1]), [q, k, v]).region
+    assert ran(lambda q, k, v, heat: (q @ k.mT / heat).softmax(-1) @ v, [q, k, v, torch.tensor(3.0)]).region
+
+
 def returns_probabilities(q, k, v):
     probabilities = (q @ k.mT * 0.25).softmax(-1)
     return probabilities @ v, probabilities.mean(1)

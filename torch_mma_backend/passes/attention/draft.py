@@ -39,8 +39,8 @@ def with_shared_heads(draft_with: Callable[[Rows], Draft], batch: Size, queries:
     return draft_with(Rows.of(digits, queries)) if any(digit.is_shared for digit in digits) else draft
 
 
-def follow_result(start: Placed, source: Node, scope: Scope, late: Set[Node] = frozenset()) -> list[Placed]:
-    """Return the result of `source` and what the kernel makes of it, up to the tensor that it writes.
+def follow_result(start: Placed, roots: Sequence[Node], scope: Scope, late: Set[Node] = frozenset()) -> list[Placed]:
+    """Return the result of the last of the `roots`, and what the kernel makes of it, up to the tensor that it writes.
 
     That takes in views, casts, the copy that puts a token's heads side by side, and a division by a node in `late`.
     """
@@ -48,8 +48,8 @@ def follow_result(start: Placed, source: Node, scope: Scope, late: Set[Node] = f
     written = 1
     while len(users := readers_of(chain[-1].node, scope)) == 1:
         (user,) = users
-        index_map = _passed_on(chain[-1], user, scope, late) if scope.effects.may_move(source, user) else None
-        if index_map is None:
+        index_map = _passed_on(chain[-1], user, scope, late)
+        if index_map is None or not all(scope.effects.may_move(root, user) for root in roots):
             break
         chain.append(Placed(user, index_map))
         is_contiguous = Access.of(index_map, scope.strides(user)).contiguous_axis() == "n"

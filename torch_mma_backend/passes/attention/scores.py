@@ -42,7 +42,7 @@ from ..graph.nodes import (
 from ..graph.scope import Scope
 from ..graph.views import viewed
 
-_MAX_NODES = 64  # computed for one mask or bias, which also bounds how deep the reader recurses
+_MAX_NODES = 48  # computed for one mask or bias, which also bounds how deep the reader recurses
 _MAX_TILE_LOADS = 2  # for one mask or bias. Each takes as many registers as the scores.
 _COMBINES = {"sum": Combine.SUM, "amax": Combine.MAX, "any": Combine.MAX}
 

@@ -130,7 +130,9 @@ def _draft(call: Call, first: Contraction, scope: Scope, rows: Rows) -> Draft:
     assert call.result
     if leading is None:
         raise Refusal(Cause.SIZES, "its groups of heads don't provably divide its heads")
-    chain = follow_result(Placed(call.result, (*leading, rows.query_index, *spread("n", value_size))), call.node, scope)
+    chain = follow_result(
+        Placed(call.result, (*leading, rows.query_index, *spread("n", value_size))), [call.node], scope
+    )
     output = chain[-1].node
     sequence, head, row = coordinates_of((*leading, rows.query_index))
 

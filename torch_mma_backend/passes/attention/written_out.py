@@ -35,6 +35,7 @@ from .scores import ScoreReader
 from .softmax import find_softmax
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+_MAX_OPERATORS = 40  # which also bounds how deep the reader of the scores recurses
 _SEARCH_LIMIT = 128  # nodes between a softmax and either product
 
 
@@ -89,7 +90,9 @@ class WrittenOut:
         if not scope.effects.may_move(self.first, self.node):
             raise Refusal(Cause.STRUCTURE, "its queries or keys may change between its two products")
         batch, queries, _, _ = self.sizes(scope)
-        types = replace(second.types, result=first.types.result)
+        types = second.types
+        if types.lhs not in (DType.F32, DType.TF32):
+            types = replace(types, result=first.types.result)  # in which the rival stores the scores
         if types.lhs is DType.F16:  # a sum over thousands of keys needs f32, whatever torch's switch allows
             types = replace(types, accumulator=DType.F32, follows=None)
         return with_shared_heads(partial(_draft, self, replace(first, types=types), scope), batch, queries)
@@ -165,13 +168,13 @@ def _draft(found: WrittenOut, first: Contraction, scope: Scope, rows: Rows) -> D
         return Placed(found.node, (*batch, *dimensions[:: -1 if found.is_transposed else 1]))
 
     following = _following(found, scope)
-    chain = follow_result(matrix(None, ("n", value_size)), found.first, scope, following)
-    while not scope.effects.may_move(found.node, chain[-1].node):
-        chain.pop()
+    chain = follow_result(matrix(None, ("n", value_size)), [found.first, found.node], scope, following)
     output = chain[-1].node
     inside = _ancestors(output, following | {placed.node for placed in chain})
     if any(user not in inside for node in inside - {output} for user in readers_of(node, scope)):
         raise Refusal(Cause.STRUCTURE, "the program uses its scores or probabilities elsewhere, so they must be stored")
+    if sum(not viewed(node) for node in inside) > _MAX_OPERATORS:
+        raise Refusal(Cause.COST, f"more than {_MAX_OPERATORS} operators lie between its two products")
     if found.values in inside:
         raise Refusal(Cause.STRUCTURE, "its values are made from its scores")
 
