@@ -1,5 +1,7 @@
 """A report's first screen: the verdict, the shares, and the rows."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -71,6 +73,15 @@ def test_equal_layers_are_one_row_and_the_largest_is_first():
     page = Page(report.to_html())
     assert (page.tags.count("figure"), page.tags.count("tr"), page.tags.count("section")) == (3, 3, 2)
     assert page.text.index("50% fewer launches") < page.text.index("blocks.*.0") < page.text.index("Assembly")
+
+
+def test_a_bare_product_of_experts_saves_nothing():
+    args = meta(8, 256), meta(16, 256, 256), meta(16, dtype=torch.int32)
+    with torch.no_grad():
+        report = mma.explain(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends), *args, target="sm_90")
+    screen = first_screen(report)
+    assert "Fusion saves little here" in screen
+    assert re.search(r"experts 1 100.0% 0 \d B", screen)
 
 
 def test_where_nothing_can_be_counted_the_report_says_why_and_goes_on():

@@ -82,6 +82,21 @@ def traffic(spec: Spec, schedule: Schedule, sizes: tuple[tuple[str, int], ...] =
     return Traffic(len(parts) + len(calls) + sum(call.is_copied for call in calls), moved, most)
 
 
+def unfused_traffic(spec: Spec) -> Traffic:
+    """Counts the vendor's path of a region with static sizes, as a program would call the library itself.
+
+    Some functions can't write into a given tensor. Within a region their result is then copied, and otherwise it isn't.
+    """
+    rival = spec.rival
+    total = traffic(rival, VENDOR)
+    steps = list(VENDOR.steps(rival.problem(variant_for(rival, {}))))
+    is_bare = all(op.kind in ("product", "cast") for section in rival.region.sections for op in section.epilogue)
+    calls = (step for step in steps if isinstance(step, LibraryCall))
+    copied = [call.result for call in calls if call.is_copied or (call.allocates and is_bare)]
+    size = sum(math.prod(result.shape) for result in copied) * rival.region.types.result.bytes
+    return Traffic(total.launches - len(copied), total.bytes - 2 * size, total.workspace_bytes)
+
+
 def _kernel_bytes(region: Region, values: Values) -> int:
     """Counts the part of each tensor that is read and the part that is written, once, however many tiles share it.
 

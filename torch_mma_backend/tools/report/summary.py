@@ -8,14 +8,15 @@ from itertools import takewhile
 from typing import Any
 
 from ...ir.sizes import is_static
-from ...strategies.vendor import VENDOR
 from ..text import Subject, amount, counted, percent, printable
 from .comparison import Comparison
-from .counts import traffic
+from .counts import traffic, unfused_traffic
 from .entry import Entry
 
 # Below this share of the FLOPs, launches or bytes, a gain is lost among the rest.
 _LITTLE = 0.1
+# Peak memory leaves out the weights. A change of under this share of the bytes moved is lost beside them.
+_LITTLE_MEMORY = 0.01
 _MOST_ROWS = 8
 _MOST_NAMES = 2
 _MOST_WORDS = 5
@@ -173,6 +174,8 @@ def _changes(comparison: Comparison) -> tuple[str, str]:
     gains = []
     losses = []
     for figure, fewer in zip(comparison.figures, ("fewer", "fewer", "less"), strict=True):
+        if figure.is_bytes and abs(figure.theirs - figure.ours) < _LITTLE_MEMORY * comparison.inductor.bytes:
+            continue
         saved = (figure.theirs - figure.ours) / max(figure.theirs, 1)
         if saved >= _LITTLE:
             gains.append(f"{saved:.0%} {fewer} {figure.name.lower()}")
@@ -225,7 +228,7 @@ def _saved(entry: Entry) -> tuple[int | None, int | None]:
     if choice.by_reference:
         return None, None
     ours = traffic(spec, choice.schedule)
-    theirs = traffic(spec.rival, VENDOR)
+    theirs = unfused_traffic(spec)
     return theirs.launches - ours.launches, theirs.bytes - ours.bytes
 
 
