@@ -8,7 +8,8 @@ import torch
 from tests.families.attention.running import assert_as_close_as_eager, run, small_tiles
 from tests.programs.attention import Layer
 from tests.support import AMD, NVIDIA, both_vendors, runnable, slow_or_full
-from torch_mma_backend.ir import DType, Symbol
+from torch_mma_backend.ir import Builder, DType, Symbol
+from torch_mma_backend.ir.attention import parts_of
 
 pytestmark = [
     pytest.mark.numeric,
@@ -100,6 +101,22 @@ def test_nan_and_infinities_among_scores_and_sinks(schedule):
     ours = run(layer.region, tensors, schedule)
     assert_as_close_as_eager(layer, tensors, ours)
     assert not ours[0, 3, 0, :2].any()
+
+
+def test_a_mask_that_is_scaled_with_the_scores_ties_across_loops():
+    layer = replace(SMALL, queries=4, dtype=DType.F32, padding=True, adds_mask=True)
+    region = layer.region
+    parts = parts_of(region)
+    builder = Builder()
+    scores = builder.splice(parts.scores)[-1]
+    for divisor in 3.0, 7.0, 11.0:
+        scores = builder.apply("div", scores, builder.constant(divisor, DType.F32))
+    parts = replace(parts, scores=builder.finish([scores])[0])
+    region = parts.region(region.batch, region.m, region.types, region.inputs, region.outputs)
+    tensors = layer.tensors()
+    tensors["present"][:] = False
+    ours = run(region, tensors, small_tiles())
+    torch.testing.assert_close(ours, tensors["v"][0, 0].mean(0).expand_as(ours))
 
 
 @pytest.mark.parametrize("adds_mask", [False, True])

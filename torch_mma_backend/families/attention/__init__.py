@@ -10,6 +10,7 @@ estimate.py   the resources and the time
 """
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -101,7 +102,7 @@ class FlashAttention(Config):
         selection = selection_for(problem.region, problem.target)
         mfma_size = 0
         if selection.intrinsics and selection.intrinsics[0].opcode is Opcode.MFMA:
-            sides = tile[0] // warps, tile[1], problem.region.n & -problem.region.n
+            sides = tile[0] // warps, tile[1], math.gcd(problem.region.n, 32)
             mfma_size = 32 if min(sides) >= 32 else 16
         config = cls(tile, warps, stages, tf32=selection.lhs is DType.TF32, mfma_size=mfma_size)
         config = config.but(has_interior=problem.sizes.m >= _MANY_ROWS)

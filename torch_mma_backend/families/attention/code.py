@@ -23,7 +23,7 @@ from ...codegen.lowering.k_loop import load_operand
 from ...codegen.lowering.pointers import Pointers
 from ...codegen.lowering.programs import Expansion
 from ...codegen.lowering.reductions import reduce_along, without_masked
-from ...ir import Combine, DType, Program
+from ...ir import Combine, DType, Op, Program
 from ...ir.attention import parts_of, program_of
 from ...ir.program import needed, number
 from ...ir.sizes import divides
@@ -88,7 +88,11 @@ class _Attention:
         unscaled, scale = _without_factor(scores, len(scores) - 1)
         self.take(tiles, program_of(scores, unscaled), scale, whole=whole)
         if scale != 1:
-            self.out.update(self.row_max, binary("*", self.row_max, scale))
+            # The program's own steps scale the maximum, so that it ties with an equal score of a later loop.
+            stand_in = Op("product", DType.F32, index=0)
+            steps = program_of((*scores[:unscaled], stand_in, *scores[unscaled + 1 :]), len(scores) - 1)
+            scaling = Expansion(steps, self.rows, given={steps.index(stand_in): self.row_max})
+            self.out.update(self.row_max, scaling.value(len(steps) - 1))
 
     def take(self, tiles: Tiles, scores: Program, scale: float = 1.0, *, whole: bool = False) -> None:
         """Emits a loop over tiles of keys. `whole` says that none of them reaches past the last key."""
@@ -141,8 +145,8 @@ class _Attention:
         out = self.out
         parts = self.parts
         sums = out.let("products", ops.zeros(frame.shape, DType.F32))
-        for depth, query in self.queries.items():
-            key = load_operand(parts.keys, frame.with_span("k", depth).pick("kn"))
+        for piece, query in self.queries.items():
+            key = load_operand(parts.keys, frame.with_span("k", piece).pick("kn"))
             out.update(sums, self.dot(query, key, sums))
         if self.queries:
             return sums

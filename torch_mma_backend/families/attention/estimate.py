@@ -183,12 +183,12 @@ class AttentionEstimate(Estimate):
     def _operand_registers(self, results: float) -> float:
         """Counts the registers from which the instructions read, where `results` are those that they write."""
         intrinsic = self.intrinsic
-        if intrinsic is None:
-            return 3 * results
-        if not intrinsic.opcode.in_registers:
-            return _TENSOR_MEMORY_REGISTERS if intrinsic.opcode is Opcode.TCGEN05 else 0
         rows, keys, _ = self.config.tile
         head, value = self._widths
+        if intrinsic is None:
+            return max(3 * results, 4 * rows * head / (self.config.warps * self.target.arch.warp_size))
+        if not intrinsic.opcode.in_registers:
+            return _TENSOR_MEMORY_REGISTERS if intrinsic.opcode is Opcode.TCGEN05 else 0
         copies = intrinsic.layouts.a.replication if intrinsic.layouts else 1
         per_element = intrinsic.a.bytes / 4 * copies / self.target.arch.warp_size
         warp_rows = max(rows / self.config.warps, _WARP_ROWS)
