@@ -186,7 +186,9 @@ class AttentionEstimate(Estimate):
         rows, keys, _ = self.config.tile
         head, value = self._widths
         if intrinsic is None:
-            return max(3 * results, 4 * rows * head / (self.config.warps * self.target.arch.warp_size))
+            arch = self.target.arch
+            whole_lines = 0 if arch.platform.has_cp_async else 2 * (head + keys)  # LLVM reads these first
+            return max(3 * results, 4 * rows * head / (self.config.warps * arch.warp_size)) + whole_lines
         if not intrinsic.opcode.in_registers:
             return _TENSOR_MEMORY_REGISTERS if intrinsic.opcode is Opcode.TCGEN05 else 0
         copies = intrinsic.layouts.a.replication if intrinsic.layouts else 1
