@@ -108,6 +108,14 @@ def mxfp4(weight):
     ).double()
 
 
+def mxfp8(weight):
+    blocks = weight.unflatten(-1, (-1, 32))
+    exponents = blocks.abs().amax(-1, keepdim=True).log2().floor() - 7
+    codes = (blocks / 2**exponents).to(E4M3)
+    stored = {"weight": codes.flatten(1), "weight_scale": (exponents[..., 0] + 127).byte()}
+    return stored, (codes.double() * 2**exponents).flatten(1)
+
+
 def nf4(weight, nested=False, storage=torch.uint8):
     blocks = weight.reshape(-1, 64)
     absmax = blocks.abs().amax(1)
@@ -171,6 +179,7 @@ FORMATS = {
     "nf4-nested": (partial(nf4, nested=True), _NF4 | {"bnb_4bit_use_double_quant": True}),
     "nf4-stored-as-bf16": (partial(nf4, storage=torch.bfloat16), _NF4 | {"bnb_4bit_quant_storage": "bfloat16"}),
     "fp8": (partial(in_bytes, block=(128, 128), name="weight_scale_inv"), {"quant_method": "fp8", "fmt": "e4m3"}),
+    "mxfp8": (mxfp8, compressed_config("mxfp8-quantized", type="float", strategy="group", group_size=32)),
     "gpt-oss": (mxfp4, {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}),
 }  # fmt: skip
 
