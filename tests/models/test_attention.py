@@ -1,5 +1,8 @@
 """Transformers' own attention, unchanged: what it moves and holds at real sizes, and the tokens that it generates."""
 
+import functools
+from unittest import mock
+
 import pytest
 import torch
 
@@ -12,8 +15,9 @@ from tests.models.attention import (
     programs_for_one_sequence,
     score_bytes,
 )
-from tests.models.zoo import example, small
-from tests.support import DEVICE, GPU, NVIDIA, launches, options_for, slow_or_full
+from tests.models.zoo import example, pretrained, small, tokenizer
+from tests.support import DEVICE, GPU, NVIDIA, compiled, launches, options_for, slow_or_full
+from torch_mma_backend.errors import Cause, Refusal
 from torch_mma_backend.targets import lookup
 from torch_mma_backend.testing import assert_accurate
 
@@ -64,3 +68,53 @@ def test_a_padded_batch_is_as_close_to_float64_as_eager(name, changes):
     with torch.no_grad(), launches() as kernels:
         assert_accurate(model, options=options_for(NVIDIA), **inputs)
     assert sum(bool(kernel.context.region.softmax) for kernel in kernels) == (3 if name == "t5" else 1)
+
+
+@pytest.mark.numeric
+@pytest.mark.pretrained
+@pytest.mark.full
+@pytest.mark.no_twin("each token takes many seconds")
+@pytest.mark.compilers(machine_code=False, loops="aten")
+@pytest.mark.parametrize(
+    ("name", "task", "attention", "text", "word"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", "sdpa", "The capital of France is", "Paris"),
+        (
+            "google-t5/t5-small",
+            "AutoModelForSeq2SeqLM",
+            "sdpa",
+            "translate English to German: The house is small.",
+            "Haus",
+        ),
+        (
+            "google-t5/t5-small",
+            "AutoModelForSeq2SeqLM",
+            "eager",
+            "translate English to German: The house is small.",
+            "Haus",
+        ),
+    ],
+    ids=["SmolLM2", "T5", "T5 written out"],
+)
+def test_a_pretrained_model_generates_eagers_tokens(name, task, attention, text, word):
+    """The other matmuls are left to the vendor, since interpreting them takes minutes for each token."""
+    model = pretrained(name, task, torch.bfloat16)
+    model.set_attn_implementation(attention)
+    prompt = tokenizer(name)(text, return_tensors="pt").to(DEVICE)
+    search = {"do_sample": False, "max_new_tokens": 4, "cache_implementation": "static", "disable_compile": True}
+    want = model.generate(**prompt, **search)
+    calls = [model.forward, *[compiled(model.forward, NVIDIA, coverage="auto")] * 3]
+
+    @functools.wraps(model.forward)
+    def forward(**inputs):
+        """The first call fills the cache in eager, as `generate()` has it."""
+        return calls.pop(0)(**inputs)
+
+    model.forward = forward
+    left = mock.patch("torch_mma_backend.passes.fuse.form.claim", return_value=Refusal(Cause.COST, "it is slow"))
+    with left, launches() as kernels:
+        got = model.generate(**prompt, **search)
+    assert torch.equal(got, want), tokenizer(name).batch_decode([*got, *want])
+    assert word in tokenizer(name).decode(got[0])
+    layers = 12 if model.config.is_encoder_decoder else 30
+    assert sum(bool(kernel.context.region.softmax) for kernel in kernels) == 3 * layers
