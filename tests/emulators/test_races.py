@@ -56,6 +56,7 @@ def test_delayed_scaling_in_the_machine_code():
         emulate(launch)
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(

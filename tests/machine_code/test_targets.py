@@ -35,6 +35,7 @@ def grid():
             yield pytest.param(target.name, name, shape, marks=[] if is_quick else slow_or_full(is_in_ci))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("target", "name", "shape"), list(grid()))
 def test_machine_code(target, name, shape):
     types = supported_types(TARGETS[target])[name]

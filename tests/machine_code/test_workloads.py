@@ -24,6 +24,7 @@ def problems():
             yield pytest.param(problem, target, id=f"{problem.name}-{target}", marks=marks)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("problem", "target"), list(problems()))
 def test_workload(problem, target):
     program = problem.program("meta")

@@ -61,7 +61,7 @@ def test_gpt2(dtype, target, dynamic, report):
 
 @cases(
     (BF16, "gfx942", False, FULL),
-    (F16, "sm_90", True),
+    (F16, "sm_90", True, FULL),
     (F16, "gfx942", False, FULL),
     (BF16, "sm_90", False, FULL),
     (F32, "gfx90a", True, FULL),

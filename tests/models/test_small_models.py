@@ -34,7 +34,7 @@ def assert_all_ours(name, matmuls):
         case("gpt2", float16, "sm_90", "dynamic", SLOW),
         case("qwen2", float16, "sm_80", "dynamic", FULL),
         case("resnet", float32, "gfx90a", "static", SLOW + OPTIMISED),
-        case("vit", bfloat16, "gfx1201", "static", SLOW),
+        case("vit", bfloat16, "gfx1201", "static", FULL),
         case("qwen3", float16, "sm_90", "static", FULL),
         case("gpt_oss", bfloat16, "gfx942", "static", SLOW),
         case("qwen3_moe", bfloat16, "sm_90", "static", FULL),

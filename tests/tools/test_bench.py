@@ -134,6 +134,7 @@ def test_a_deep_or_a_large_file_is_not_resumed(tmp_path):
         suite.run(bench(), [], file, resume=True)
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "make",

@@ -47,6 +47,7 @@ def test_an_mlp_is_one_kernel(target, widths):
     assert len(region.on_chip) == len(widths) - 2
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.parametrize("target", runnable("gfx950", "gfx1100", "sm_80", "sm_100"))
 @pytest.mark.parametrize(

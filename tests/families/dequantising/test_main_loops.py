@@ -169,6 +169,7 @@ def along_n(name, n, group, dtype):
     return weight, (packed, scale.to(dtype), zero)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "target", "dtype", "group", "rows"),
     [

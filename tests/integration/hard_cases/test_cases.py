@@ -31,6 +31,7 @@ def runs():
             yield pytest.param(name, second, "weights", marks=pytest.mark.slow)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("name", "target", "data_tiling"), list(runs()))
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, fail_on_recompile_limit_hit=True)
 def test_case(name, target, data_tiling):
@@ -57,6 +58,7 @@ def candidate_runs():
             yield pytest.param(name, target, marks=pytest.mark.slow if i % 12 == 6 * j + 1 else pytest.mark.full)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("name", "target"), list(candidate_runs()))
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, fail_on_recompile_limit_hit=True)
 def test_other_candidates(name, target):

@@ -111,6 +111,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @interpreted_only
 @pytest.mark.parametrize("name", LOSSES)

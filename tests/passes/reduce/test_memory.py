@@ -77,7 +77,9 @@ def test_without_gradients_no_buffer_exceeds_a_sixteenth_of_the_logits(target, c
 
 @SLOW
 @pytest.mark.seam
-@pytest.mark.parametrize(("candidate", "dynamic"), [("auto", False), ("vendor", True)])
+@pytest.mark.parametrize(
+    ("candidate", "dynamic"), [("auto", False), pytest.param("vendor", True, marks=pytest.mark.full)]
+)
 def test_with_gradients_only_the_weights_exceeds_an_eighth(candidate, dynamic):
     x, w, labels = loss_arguments(grad=True)
     for tensor in (x, labels) if dynamic else ():
