@@ -50,6 +50,7 @@ def test_a_llama_8b_decode_layer_is_four_kernels_with_its_norms_and_second_passe
 
 @pytest.mark.skipif(bool(GPU), reason="it stands in for a GPU")
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in LAYERS])
+@pytest.mark.sampled
 def test_never_more_launches_or_bytes_than_inductor(name):
     ours, theirs = count(name)
     assert 0 < ours[0] <= theirs[0]
