@@ -23,6 +23,7 @@ DECODE = replace(LLAMA, queries=1, from_cache=True, is_safe=True)
 LAYERS = {
     "causal": LLAMA,
     "decode": DECODE,
+    "decode under a finite mask": replace(DECODE, padding=True, adds_mask=True),
     "gpt-oss": replace(LLAMA, group=8, head_size=64, window=128, sinks=True, adds_mask=True, rounds=True),
     "padded gpt-oss": replace(LLAMA, group=8, head_size=64, window=128, sinks=True, adds_mask=True, padding=True),
     "Gemma 2": replace(LLAMA, group=2, head_size=256, window=2048, soft_cap=True, adds_mask=True, rounds=True),
@@ -56,7 +57,7 @@ def test_the_planned_kernel_is_sound(name, target):
     schedule = spec.plan.variants[-1].schedule
     built = build(region, target, schedule, size_range=-1).assert_sound()
     assert schedule.kind == "attention"
-    if target == "sm_90" and name not in ("decode", "f32"):
+    if target == "sm_90" and not name.startswith(("decode", "f32")):
         assert "wgmma" in built.code.assembly and "mma.sync" not in built.code.assembly
     assert not any(code.spills for code in module_for(spec).machine_code(schedule))
 

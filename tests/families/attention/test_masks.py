@@ -231,3 +231,19 @@ def test_a_mask_that_a_large_score_could_outweigh_skips_nothing():
     added = scores.apply("where", _causal(scores), scores.number(0.0), scores.number(-1e4))
     _, mask = scores.mask(scores.apply("add", scores.product, added))
     assert not any(mask.seen)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_causal_last", "skips"), [(DType.BOOL, False, True), (F32, True, True), (F32, False, False)]
+)
+def test_a_padding_of_floats_that_is_added_last_could_undo_a_causal_mask(dtype, is_causal_last, skips):
+    """`(1 - present) * finfo.min` is +3.4e38 where `present` is 2."""
+    scores = Scores()
+    absent = scores.apply("sub", scores.number(1.0), scores.cast(scores.load("present", dtype, "n"), F32))
+    steps = [
+        lambda value: scores.apply("where", _causal(scores), value, scores.number(LEAST)),
+        lambda value: scores.apply("add", value, scores.apply("mul", absent, scores.number(LEAST))),
+    ]
+    first, last = steps[::-1] if is_causal_last else steps
+    _, mask = scores.mask(last(first(scores.product)))
+    assert any(mask.seen) == skips

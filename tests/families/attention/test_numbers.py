@@ -119,14 +119,25 @@ def test_a_mask_that_is_scaled_with_the_scores_ties_across_loops():
     torch.testing.assert_close(ours, tensors["v"][0, 0].mean(0).expand_as(ours))
 
 
-@pytest.mark.parametrize("adds_mask", [False, True])
-def test_tiles_outside_a_window_are_never_read(adds_mask):
+@pytest.mark.parametrize(("adds_mask", "splits"), [(False, 1), (True, 1), (True, 8)])
+def test_tiles_outside_a_window_are_never_read(adds_mask, splits):
     layer = replace(CAUSAL, queries=4, keys=128, window=20, from_cache=True, adds_mask=adds_mask)
     tensors = layer.tensors()  # the queries stand at 64 to 67
     poisoned = {name: tensor.clone() for name, tensor in tensors.items()}
     for name in "kv":
         poisoned[name][:, :, :32] = poisoned[name][:, :, 80:] = float("nan")
-    assert_as_close_as_eager(layer, tensors, run(layer.region, poisoned, small_tiles()))
+    assert_as_close_as_eager(layer, tensors, run(layer.region, poisoned, small_tiles(splits=splits)))
+
+
+@pytest.mark.parametrize("present", [slice(0), slice(3), slice(40, None)], ids=["none", "the first", "the last"])
+def test_splits_of_an_almost_empty_cache_come_back_unless_the_last_tiles_hold_a_key(present):
+    layer = replace(CAUSAL, queries=2, keys=128, from_cache=True, padding=True, adds_mask=True)
+    tensors = layer.tensors() | {"positions": torch.tensor([47, 48])}
+    tensors["present"].fill_(False)[:, present] = True
+    given = tensors | {"v": tensors["v"].clone()}
+    if present.start:
+        given["v"][:, :, 64:] = float("nan")
+    assert_as_close_as_eager(layer, tensors, run(layer.region, given, small_tiles(splits=8)))
 
 
 @pytest.mark.slow

@@ -10,6 +10,8 @@ A head that is no power of two is held in pieces, as 64 and 32 for 96. `walk.py`
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from ...analysis.activations import Activation, Curve
@@ -53,7 +55,8 @@ def emit_attention(out: Emitter, first_program: Index, *, has_interior: bool, is
         take(walk.masked, scores)
     if mask.may_come_back and any(seen):
         out.add(Comment("The mask is finite, so skipped keys count in a row that has found none with a higher score"))
-        with out.when(any_row(rows, binary("<", attention.row_max, ops.full(mask.ceiling / 2, DType.F32)))):
+        highest = attention.highest_known(walk.last_seen) if out.config.split_k > 1 else attention.row_max
+        with out.when(attention.has_row_without_key(highest)):
             attention.take(walk.skipped, scores)
     if out.config.dependent_launch:
         out.add(Effect(ops.call("tl.extra.cuda.gdc_launch_dependents")))
@@ -96,6 +99,28 @@ class _Attention:
 
     def take(self, tiles: Tiles, scores: Program, scale: float = 1.0, *, whole: bool = False) -> None:
         """Emits a loop over tiles of keys. `whole` says that none of them reaches past the last key."""
+        with self._loop(tiles, whole=whole) as keys:
+            self._weigh(self._scores(scores, keys), scale, keys)
+
+    def has_row_without_key(self, highest: Expr) -> Expr:
+        """Says whether some row's `highest` score is too low to outweigh the keys that were skipped."""
+        return any_row(self.rows, binary("<", highest, ops.full(self.mask.ceiling / 2, DType.F32)))
+
+    def highest_known(self, tiles: Tiles) -> Expr:
+        """Returns a score that each row has in some split. A split whose own are too low looks at those of `tiles`.
+
+        Most splits of an almost empty cache have no tile, and would otherwise come back for all the rest of it.
+        """
+        out = self.out
+        highest = out.let("highest", self.row_max)
+        with out.when(self.has_row_without_key(highest)), self._loop(tiles, whole=False) as keys:
+            scores = self._scores(self.mask.scores, keys)
+            out.update(highest, greater(highest, ops.call("tl.max", scores, 1, gives=highest.type)))
+        return highest
+
+    @contextmanager
+    def _loop(self, tiles: Tiles, *, whole: bool) -> Iterator[Span]:
+        """Opens a loop over tiles, and yields the keys of a round."""
         out = self.out
         size = out.config.tile[1]
         keys = out.region.keys
@@ -105,8 +130,7 @@ class _Attention:
         with out.when(self._guard(tiles.first, end)), out.loop("k", counter, (tiles.first, end, 1)):
             tile = counter if gap == 0 else ops.where(binary("<", counter, tiles.gap_first), counter, counter + gap)
             start = out.name("key_start", out.widen(tile) * size)
-            span = make_span(out, "key", start, size, ops.size(keys), whole=whole or divides(size, keys))
-            self._weigh(self._scores(scores, span), scale, span)
+            yield make_span(out, "key", start, size, ops.size(keys), whole=whole or divides(size, keys))
 
     def _guard(self, first: Index, end: Index) -> Expr | None:
         """Returns the condition of a branch around a loop of wgmma that may run no round, and waits before it.

@@ -20,6 +20,8 @@ from ...ir import Builder, DType, Program
 from ...ir.sizes import divides
 from .masks import KeyRange, mask_of
 
+_LAST_SEEN = 2  # tiles, since the last keys of a few queries may lie on both sides of a tile's edge
+
 
 class Tiles(NamedTuple):
     """The tiles from `first` to `end`, but for those from `gap_first` to `gap_end`."""
@@ -32,11 +34,12 @@ class Tiles(NamedTuple):
 
 @dataclass(frozen=True)
 class Walk:
-    """The tiles of keys that one program takes, in three loops."""
+    """The tiles of keys that one program takes, in each of its loops."""
 
     interior: Tiles  # they are whole, and no position masks any of their keys
     masked: Tiles
     skipped: Tiles  # they are taken only if some row has found no key that outweighs theirs
+    last_seen: Tiles  # the last of all splits' tiles, where a row is the likeliest to find such a key
 
 
 def locate_rows(out: Emitter, first_program: Index) -> Frame:
@@ -72,9 +75,10 @@ def plan_walk(rows: Frame, seen: KeyRange, interior: KeyRange | None) -> Walk:
     end = _tile_of(rows, key_of(seen.end), "tl.max", "end_seen") if seen.end else count
     end = out.name("end_seen", _greater(end, first)) if seen.first else end
     skipped = _skipped(rows, first, end, count)
+    last_seen = Tiles(_greater(end, first + _LAST_SEEN) - _LAST_SEEN, end)
     first, end = _share(rows, first, end)
     if interior is None:
-        return Walk(Tiles(0, 0), Tiles(first, end), skipped)
+        return Walk(Tiles(0, 0), Tiles(first, end), skipped, last_seen)
     inner_first = first
     if interior.first:
         unmasked = _tile_of(rows, key_of(interior.first), "tl.max", "first_unmasked")
@@ -85,7 +89,7 @@ def plan_walk(rows: Frame, seen: KeyRange, interior: KeyRange | None) -> Walk:
     else:
         inner_end = end
     masked = Tiles(first, end, inner_first, inner_end) if interior.first else Tiles(inner_end, end)
-    return Walk(Tiles(inner_first, inner_end), masked, skipped)
+    return Walk(Tiles(inner_first, inner_end), masked, skipped, last_seen)
 
 
 def _skipped(rows: Frame, first: Index, end: Index, count: Index) -> Tiles:
