@@ -1,6 +1,7 @@
 """Attention's rival is the call of SDPA that it came from, or else two batched GEMMs around a softmax."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -8,15 +9,17 @@ import torch
 from tests.emulators.execution import emulate
 from tests.emulators.recording import record
 from tests.harness.built import loaded, spec_for
+from tests.passes.attention.running import attention_in
 from tests.passes.traffic import judge
 from tests.programs.attention import Layer
-from tests.support import DEVICE, GPU, NVIDIA, slow_or_full
+from tests.support import DEVICE, GPU, NVIDIA, meta, slow_or_full
 from torch_mma_backend.codegen.steps import Allocate, KernelStep, LibraryCall, Release
-from torch_mma_backend.ir import DType, Symbol
+from torch_mma_backend.ir import Access, Buffer, DType, Symbol
+from torch_mma_backend.ir.relayout import with_buffer
 from torch_mma_backend.ir.sizes import evaluate
 from torch_mma_backend.runtime.module import module_for
 from torch_mma_backend.runtime.numeric_check import NumericCheck
-from torch_mma_backend.strategies.vendor import VENDOR
+from torch_mma_backend.strategies.vendor import VENDOR, sdpa
 from torch_mma_backend.tools.bench.problems import select
 from torch_mma_backend.tools.workloads.attention import WrittenOut, decode_step
 from torch_mma_backend.tools.workloads.program import Draw
@@ -90,6 +93,86 @@ def test_sdpa_gets_the_cache_as_it_lies_and_a_mask_that_it_need_not_pad(keys):
     *outer, inner = (evaluate(stride, {"s0": 45}) for stride in dict(call.options)["attn_mask"].strides)
     assert inner == 1
     assert all(stride % 8 == 0 for stride in outer)
+
+
+def calls_of_sdpa(region, inputs, exact, *symbols):
+    """Runs the rival, holds it to float64, and returns the tensors of each call that it made."""
+    spec = spec_for(region, NVIDIA, interpreted=not GPU, vendor_only=True)
+    out = torch.empty(exact.shape, dtype=torch.bfloat16, device=DEVICE)
+    original = torch.nn.functional.scaled_dot_product_attention
+    with mock.patch.object(torch.nn.functional, original.__name__, wraps=original) as spy:
+        module_for(spec).launch(VENDOR)(*inputs, out, *symbols)
+    assert (out.cpu() - exact).norm() <= 2**-7 * exact.norm()
+    return [[*call.args, *filter(torch.is_tensor, call.kwargs.values())] for call in spy.call_args_list]
+
+
+def is_aligned(tensor):
+    return tensor.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in tensor.stride()[:-1])
+
+
+def test_sdpa_gets_copies_of_a_projections_misaligned_parts():
+    def gated(x):
+        q, k, v = (part.unflatten(-1, (4, 64)).transpose(1, 2) for part in x[..., 4:].split(256, -1))
+        return (q @ k.mT * 0.125).softmax(-1) @ v
+
+    (found,) = attention_in(gated, meta(2, 512, 772))
+    (call,) = sdpa.plan_sdpa(found.spec.region).calls
+    assert [view.tensor for view in call.arguments] == ["operand0", "operand1", "operand2"]
+
+
+@pytest.mark.numeric
+@pytest.mark.no_twin("the schedule is chosen by hand")
+@pytest.mark.compilers(machine_code=False)
+@pytest.mark.parametrize("skewed", ["q", "k", "v", "bias"])
+def test_sdpa_gets_a_copy_of_a_tensor_that_one_call_misaligns(skewed):
+    layer = replace(DECODE, keys=72, bias=True)
+    tensors = layer.tensors()
+    inputs = {name: tensor.to(DEVICE) for name, tensor in tensors.items()}
+    inputs[skewed] = inputs[skewed].new_empty(tensors[skewed].numel() + 1)[1:].view_as(tensors[skewed])
+    inputs[skewed].copy_(tensors[skewed])
+    (passed,) = calls_of_sdpa(layer.region, inputs.values(), layer.eager(tensors, torch.float64))
+    assert all(map(is_aligned, passed))
+    is_copy = [given.data_ptr() != own.data_ptr() for given, own in zip(passed, inputs.values(), strict=True)]
+    assert is_copy == [name == skewed for name in inputs]
+
+
+@pytest.mark.numeric
+@pytest.mark.no_twin("the schedule is chosen by hand")
+@pytest.mark.compilers(machine_code=False)
+@pytest.mark.parametrize(("stride", "pitch"), [(Symbol("s0"), 40), (Symbol("s0"), 36), (0, 0)])
+def test_sdpa_reads_keys_in_place_only_if_their_stride_is_aligned_and_not_0(stride, pitch):
+    layer = replace(DECODE, sequences=1, kv_heads=1)
+    keys = Buffer("k", layer.dtype, (1, 1, 75, 32), (0, 0, stride, 1))
+
+    def respaced(memory):
+        terms = [replace(term, stride=stride) if term.stride == 32 else term for term in memory.access.terms]
+        return replace(memory, access=Access.of_terms(terms, 0))
+
+    region = with_buffer(layer.region, keys, respaced)
+    tensors = layer.tensors()
+    tensors["k"] = torch.randn(75 * 40).bfloat16().as_strided(keys.shape, (0, 0, pitch, 1))
+    inputs = [tensors[name].to(DEVICE) for name in "qkv"]
+    inputs[1] = tensors["k"].as_strided([75 * 40], [1]).to(DEVICE).as_strided(keys.shape, tensors["k"].stride())
+    (passed,) = calls_of_sdpa(region, inputs, layer.eager(tensors, torch.float64), *[pitch] * len(region.symbols))
+    assert passed[1].stride(2) == (40 if pitch == 40 else 32)
+
+
+def test_a_large_batch_is_split_within_the_limits_of_a_grid():
+    (call,) = sdpa.plan_sdpa(replace(DECODE, sequences=2048, kv_heads=32, group=1).region).calls
+    sequences, heads, *_ = call.result.shape
+    assert sequences * heads == 2**16 > max(sequences, heads)
+
+
+@pytest.mark.numeric
+@pytest.mark.no_twin("the schedule is chosen by hand")
+@pytest.mark.compilers(machine_code=False)
+def test_a_dynamic_batch_past_the_limit_is_called_in_runs():
+    layer = replace(DECODE, sequences=Symbol("s7", low=2), kv_heads=5, keys=16, bias=True)
+    tensors = layer.tensors(s7=4)
+    inputs = [tensor.to(DEVICE) for tensor in tensors.values()]
+    with mock.patch.object(sdpa, "_BATCH_LIMIT", 3):
+        calls = calls_of_sdpa(layer.region, inputs, layer.eager(tensors, torch.float64), 4)
+    assert [passed[0].shape[:2] for passed in calls] == [(3, 3), (3, 2), (1, 3), (1, 2)]
 
 
 @pytest.mark.numeric

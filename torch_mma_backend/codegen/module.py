@@ -2,11 +2,12 @@
 
 import ast
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..analysis.ranges import Limits, condition
-from ..ir import DType, Region, Size
-from ..ir.sizes import bounds, typical
+from ..ir import DType, Region, Size, Symbol
+from ..ir.sizes import bounds, divides, normal, typical
 from .kernel import FIRST_PROGRAM, Kernel
 from .kernel_ir import ops
 from .kernel_ir.nodes import Call, Global, operands, statements, walk
@@ -20,6 +21,7 @@ _IMPORTS = {
     "TensorDescriptor": "from triton.tools.tensor_descriptor import TensorDescriptor\n",
 }
 _EXAMPLE_SIZE = 16
+_BATCH_DIMENSIONS = "sequence", "head"
 
 
 def link(region: Region, header: str, launches: Sequence[Launch], ranges: Mapping[Limits, str]) -> str:
@@ -142,7 +144,7 @@ def _step(step: Step, launch: Launch) -> list[str]:
             return [f"{symbol} = {value}"]
         case KernelStep(suffix=suffix):
             return _kernel_launch(launch.built[suffix])
-    return [_library_call(step, like)]
+    return _in_runs(step, launch.region)
 
 
 def _kernel_launch(kernel: Kernel) -> list[str]:
@@ -157,23 +159,62 @@ def _kernel_launch(kernel: Kernel) -> list[str]:
     return [f"programs = {text(kernel.programs)}", f"for {first} in range(0, programs, {limit}):", *indented(call)]
 
 
-def _library_call(call: LibraryCall, like: str) -> str:
+def _in_runs(call: LibraryCall, region: Region, dimension: int = 0) -> list[str]:
+    """Prints a call, in a loop over each of its first two dimensions that may be longer than the library allows."""
+    if call.batch_limit is None or dimension == len(_BATCH_DIMENSIONS):
+        return _library_call(call, region)
+    size = call.result.shape[dimension]
+    if bounds(size)[1] <= call.batch_limit:
+        return _in_runs(call, region, dimension + 1)
+    first = Symbol(f"first_{_BATCH_DIMENSIONS[dimension]}")
+    count = Symbol(f"{_BATCH_DIMENSIONS[dimension]}_count", low=1, high=call.batch_limit)
+
+    def cut(view: View) -> View:
+        shape = (*view.shape[:dimension], count, *view.shape[dimension + 1 :])
+        return replace(view, shape=shape, offset=normal(view.offset + first * view.strides[dimension]))
+
+    arguments = tuple(view and cut(view) for view in call.arguments)
+    options = tuple((name, cut(value) if isinstance(value, View) else value) for name, value in call.options)
+    run = replace(call, arguments=arguments, options=options, result=cut(call.result))
+    body = [f"{count} = min({_size(size - first)}, {call.batch_limit})", *_in_runs(run, region, dimension + 1)]
+    return [f"for {first} in range(0, {_size(size)}, {call.batch_limit}):", *indented(body)]
+
+
+def _library_call(call: LibraryCall, region: Region) -> list[str]:
+    given = {buffer.name for buffer in region.buffers}  # the allocator aligns the others
+    guarded = dict.fromkeys(view for view in call.read if view.needs_alignment and view.tensor in given)
+    names = {view: f"aligned{i}" for i, view in enumerate(guarded)}
+    lines = [line for view, name in names.items() for line in _aligned(name, view, region.buffer(view.tensor).dtype)]
+
     def argument(value: View | DType | float | None) -> str:
         if value is None:
-            return f"{like}.new_ones((), dtype=torch.float32)"
+            return f"{region.outputs[0].name}.new_ones((), dtype=torch.float32)"
         if not isinstance(value, View):
             return f"torch.{value}" if isinstance(value, DType) else repr(value)
-        start = f", {value.tensor}.storage_offset() + {_size(value.offset)}" if value.offset != 0 else ""
-        view = f"{value.tensor}.as_strided({_sizes(value.shape)}, {_sizes(value.strides)}{start})"
-        return f"{view}.view(torch.{value.dtype})" if value.dtype else view
+        return names.get(value) or _view(value)
 
     passed = [*map(argument, call.arguments), *(f"{name}={argument(value)}" for name, value in call.options)]
     if call.allocates:
-        return f"{call.result.tensor} = torch.{call.function}({', '.join(passed)})"
+        return [*lines, f"{call.result.tensor} = torch.{call.function}({', '.join(passed)})"]
     if call.is_copied:
-        return f"{argument(call.result)}.copy_(torch.{call.function}({', '.join(passed)}))"
+        return [*lines, f"{argument(call.result)}.copy_(torch.{call.function}({', '.join(passed)}))"]
     out = f"({argument(call.result)}, {argument(call.positions)})" if call.positions else argument(call.result)
-    return f"torch.{call.function}({', '.join(passed)}, out={out})"
+    return [*lines, f"torch.{call.function}({', '.join(passed)}, out={out})"]
+
+
+def _aligned(name: str, view: View, dtype: DType) -> list[str]:
+    """Names a view, or a copy of it if the call's pointer or one of its dynamic strides is misaligned."""
+    run = 16 // dtype.bytes
+    strides = dict.fromkeys(stride for stride in view.strides[:-1] if not divides(run, stride))
+    failures = [f"{name}.data_ptr() % 16", *(text(ops.size(stride) % run) for stride in strides)]
+    copy = f"{name} = {name}.clone(memory_format=torch.contiguous_format)"
+    return [f"{name} = {_view(view)}", f"if {' or '.join(failures)}:", f"    {copy}"]
+
+
+def _view(view: View) -> str:
+    start = f", {view.tensor}.storage_offset() + {_size(view.offset)}" if view.offset != 0 else ""
+    strided = f"{view.tensor}.as_strided({_sizes(view.shape)}, {_sizes(view.strides)}{start})"
+    return f"{strided}.view(torch.{view.dtype})" if view.dtype else strided
 
 
 def _size(size: Size) -> str:

@@ -50,6 +50,7 @@ class View:
     strides: tuple[Size, ...]
     offset: Size = 0
     dtype: str | None = None
+    needs_alignment: bool = False  # a call at which its rows don't start at multiples of 16 bytes passes a copy
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class LibraryCall:
     allocates: bool = False  # the function has no `out`, and returns the result's tensor
     positions: View | None = None  # a top-k's second result
     is_copied: bool = False  # the function has no `out`, and one more launch copies what it returns into the result
+    batch_limit: int | None = None  # one call takes no more than this along each of the first two dimensions
     seconds = math.inf
 
     @property
