@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,7 +12,7 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from ..analysis.ranges import FEW_QUERIES, Sizes, sizes_at
+from ..analysis.ranges import Sizes, sizes_at
 from ..analysis.work import only_reduces, summarise
 from ..errors import CompileError
 from ..ir.sizes import evaluate
@@ -19,17 +20,19 @@ from ..planning.launches import name_of
 from ..planning.plan import Variant
 from ..planning.search import valid_among
 from ..strategies.schedule import Schedule
-from ..strategies.vendor import VENDOR, copied_bytes, largest_workspace, waits_for_host
+from ..strategies.vendor import VENDOR, waits_for_host
 from . import tuning, worker
 from .check import Choice, compilers, warn_of_failure
 from .clocks import Calls, CaptureError, Clock, Method, Timed, alone, device_clock, host_clock, in_graph
 from .examples import Example
+from .full_cache import check_with_a_full_cache
 from .kernels import Rejected
 from .module import Run, build
 from .numeric_check import CannotJudge, NumericCheck
 from .scratch import can_repeat
 from .spec import Spec
 from .tuning import Times
+from .vendor_memory import why_it_does_not_fit
 
 __all__ = ["build_soon", "candidates", "clock_for", "decide", "device_clock", "time_candidates"]
 
@@ -78,7 +81,7 @@ def decide(
         return planned
     key = tuning.key_of(spec, variant)
     failed = dict(planned.failures)
-    if _may_use_vendor(spec) and (reason := _why_copies_dont_fit(spec, variant, args)):
+    if _may_use_vendor(spec) and (reason := why_it_does_not_fit(spec, variant, args)):
         failed[VENDOR] = reason
         planned = planned.noting(reason)
     schedules = [schedule for schedule in candidates(spec, variant, planned.schedule) if schedule not in failed]
@@ -94,8 +97,9 @@ def decide(
         earlier = (schedule for record in _stored(spec, variant, failed) for schedule in record.times)
         everything = list(dict.fromkeys([*schedules, *earlier]))
         try:
-            timed_on = _with_a_grown_cache(spec, variant, args) or check or NumericCheck(spec, variant, args)
-            measured = _measure(spec, variant, everything, timed_on, clock)
+            measured = _measure_with_a_full_cache(spec, variant, everything, args, clock)
+            if measured is None:
+                measured = _measure(spec, variant, everything, check or NumericCheck(spec, variant, args), clock)
         except torch.OutOfMemoryError:
             planned = planned.noting("nothing was timed: there was too little free memory")
         except CannotJudge:
@@ -119,19 +123,14 @@ def decide(
     return _counting_the_host(on_device, dict(timed), record.host or {})
 
 
-def _with_a_grown_cache(spec: Spec, variant: Variant, args: Sequence[Any]) -> NumericCheck | None:
-    """Returns a check with as many keys as the range is planned for, if a decode step's call has fewer.
-
-    A cache enters each range at its shortest, where a kernel with too few splits might win.
-    """
-    if not spec.region.softmax or variant.sizes.m > FEW_QUERIES:
-        return None
-    called = Example.of(spec.region, args)
-    grown = called.with_keys(variant.sizes.keys)
-    before, after = (evaluate(spec.region.keys, example.values) for example in (called, grown))
-    if after <= before or not grown.is_within_its_tensors():
-        return None
-    return NumericCheck(spec, variant, grown.arguments(grown.device))
+def _measure_with_a_full_cache(
+    spec: Spec, variant: Variant, schedules: list[Schedule], args: Sequence[Any], clock: Clock
+) -> _Record | None:
+    """Returns None if the call's own cache will do, or if a full one doesn't fit or can't be judged."""
+    with suppress(torch.OutOfMemoryError, CannotJudge):
+        if check := check_with_a_full_cache(spec, variant, args):
+            return _measure(spec, variant, schedules, check, clock)
+    return None
 
 
 def _counting_the_host(on_device: Choice, device: dict[Schedule, float], stored: Times) -> Choice:
@@ -179,7 +178,7 @@ def build_soon(spec: Spec, variant: Variant) -> list[Future[Run]]:
 def time_rival(spec: Spec, variant: Variant, rival: Spec, args: Sequence[Any], clock: Clock) -> None:
     """Checks and times a region that shares a norm as the program wrote it, by the method of its own candidates."""
     (whole,) = rival.plan.variants
-    if can_repeat(rival.region) and not _why_copies_dont_fit(rival, whole, args):
+    if can_repeat(rival.region) and not why_it_does_not_fit(rival, whole, args):
         measured = _measure(spec, variant, [VENDOR], NumericCheck(rival, whole, args), clock)
         key = _rival_key(spec, variant, measured.method)
 
@@ -220,27 +219,6 @@ def _rival_key(spec: Spec, variant: Variant, method: Method) -> tuning.Key:
 
 def _may_use_vendor(spec: Spec) -> bool:
     return spec.autotune_vendor and not spec.vendor_refusal and not waits_for_host(spec.region, spec.target)
-
-
-def _why_copies_dont_fit(spec: Spec, variant: Variant, args: Sequence[Any]) -> str | None:
-    """Refuses the vendor if what it holds beyond our kernels takes over half the free memory, which the model needs.
-
-    That is its copies of operands, and a product that our kernels only reduce.
-    """
-    if not args or (device := args[len(spec.region.inputs)].device).type != "cuda":
-        return None
-    candidate = VENDOR.candidate(spec.problem(variant))
-    is_search = only_reduces(spec.region)
-    extra = largest_workspace(candidate) if is_search else 0
-    if spec.region.softmax:
-        extra *= 2  # the scores, and their softmax if that can't overwrite them
-    if (needed := evaluate(extra + copied_bytes(candidate), Example.of(spec.region, args).values)) == 0:
-        return None
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    if needed <= free / 2:
-        return None
-    what = "scores" if is_search else "operands"
-    return f"the vendor's path would write {needed / 1e6:.3g} MB of {what}, and {free / 1e6:.3g} MB are free"
 
 
 def _is_conclusive(record: _Record, spec: Spec, schedules: list[Schedule]) -> bool:

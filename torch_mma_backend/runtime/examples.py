@@ -68,6 +68,15 @@ class Example:
         """Returns the example with up to so many of attention's keys, and the same batch and rows."""
         return self._fitted(self.region.keys, keys, kept=self._drivers([self.region.batch, self.region.m]))
 
+    def with_positions(self, sizes: Sequence[Size], position: int) -> "Example":
+        """Sets those symbols of `sizes` on which no tensor's layout and no address depends."""
+        region = self.region
+        layouts = [size for buffer in region.buffers for size in (*buffer.shape, *buffer.strides)]
+        addresses = [size for memory in region.memories() for size in memory.sizes]
+        kept = self._drivers([*region.extents, *layouts, *addresses])
+        moved = {symbol.name: _nearest(symbol, position) for symbol in self._drivers(sizes) if symbol not in kept}
+        return replace(self, free={**self.free, **moved})
+
     def _fitted(self, size: Size, limit: int, kept: Sequence[Symbol] = ()) -> "Example":
         """Moves a size to a limit. For m = batch * length, the larger moves first, and the other only if it must."""
         example = self

@@ -13,18 +13,20 @@ from ..codegen.module import print_dispatcher
 from ..errors import CompileError
 from ..ir import codec
 from ..planning.plan import Variant
+from ..strategies.vendor import VENDOR
 from . import admission, autotune, shared_norms
 from .admission import Errors
 from .check import Choice, choices, compile_soon, warn_of_failure, warned
 from .examples import Example
 from .history import note
-from .kernels import serving
+from .kernels import TooLarge, serving
 from .module import Run, module_for
 from .numeric_check import CannotJudge, NumericCheck
 from .precision import following_switches
 from .reference import run_reference
 from .shared_norms import choosing, following_verdict
 from .spec import Spec
+from .vendor_memory import size_guard
 
 __all__ = ["load", "note"]
 
@@ -108,7 +110,7 @@ class LoadedRegion:
             if choice.failures:
                 instead = "torch's own operators, which are slow," if choice.by_reference else choice.schedule
                 warn_of_failure(spec, choice.failures[0][1], f"{instead} stepped in")
-            run = self._serving(variant, choice)
+            run = self._serving(variant, choice, args)
             if not is_captured:
                 self.chosen[variant] = choice
                 is_open = is_made_up and not choice.checked and autotune.clock_for(spec)
@@ -121,7 +123,7 @@ class LoadedRegion:
             with choosing, suppress(CannotJudge):
                 NumericCheck(self.spec, variant, args).admit(choice.schedule)
 
-    def _serving(self, variant: Variant, choice: Choice) -> Run:
+    def _serving(self, variant: Variant, choice: Choice, chosen_on: Sequence[Any]) -> Run:
         if choice.by_reference:
             launch: Run = partial(run_reference, self.spec.region)
         else:
@@ -139,10 +141,24 @@ class LoadedRegion:
                 serving.pending = None
             return self._first_call(variant, failures, *args)
 
+        run = self._until_outgrown(variant, guarded, chosen_on) if choice.schedule == VENDOR else guarded
         if choice.captured is None:
-            return guarded
-        captured = self._serving(variant, choice.captured)
-        return lambda *args: (captured if _is_captured(self.spec, args) else guarded)(*args)
+            return run
+        captured = self._serving(variant, choice.captured, chosen_on)
+        return lambda *args: (captured if _is_captured(self.spec, args) else run)(*args)
+
+    def _until_outgrown(self, variant: Variant, vendor: Run, chosen_on: Sequence[Any]) -> Run:
+        """Has a rival that was preferred to our kernels give its range to them, once a call is too large for it."""
+        ours = {variant.schedule, *variant.alternatives} - {VENDOR, *self._errors[variant]}
+        if not (self.spec.tuned and ours and (why_too_large := size_guard(self.spec, variant, chosen_on))):
+            return vendor
+
+        def guarded(*args: Any) -> None:
+            if reason := why_too_large(args):
+                return self._first_call(variant, {VENDOR: TooLarge(reason)}, *args)
+            return vendor(*args)
+
+        return guarded
 
 
 def _is_captured(spec: Spec, args: Sequence[Any]) -> bool:

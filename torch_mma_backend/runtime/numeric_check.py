@@ -88,6 +88,10 @@ class NumericCheck:
         self._scratch.fill(Values.NORMAL, self._expected().indices)
         return self._scratch
 
+    def visible_share(self) -> float:
+        """Returns about which share of attention's scores the most open of the masks that it may try leaves."""
+        return max(self._visible_shares().values())
+
     @cached_property
     def _scratch(self) -> Scratch:
         return Scratch(self.spec.region, self.args)
@@ -157,16 +161,20 @@ class NumericCheck:
 
         A kernel may skip hidden tiles, which would then be neither checked nor timed, although later calls have them.
         """
-        scratch = self._scratch
-        choices = scratch.index_choices()
         if not roles_of(self.spec.region).masks:
-            return choices
-        visible = dict.fromkeys(choices, 0.0)
-        for indices in choices:
+            return self._scratch.index_choices()
+        visible = self._visible_shares()
+        return sorted(visible, key=lambda indices: visible[indices] < _REALISTIC * max(visible.values()))
+
+    def _visible_shares(self) -> dict[Indices, float]:
+        scratch = self._scratch
+        self._is_filled = False
+        visible = dict.fromkeys(scratch.index_choices(), 0.0)
+        for indices in visible:
             scratch.fill_masks(indices)
             with suppress(BadIndex):
                 visible[indices] = Oracle(self.spec.region, scratch.args).visible_share()
-        return sorted(choices, key=lambda indices: visible[indices] < _REALISTIC * max(visible.values()))
+        return visible
 
     def _consult(self, values: Values, indices: Indices) -> Oracle:
         self._scratch.fill(values, indices)

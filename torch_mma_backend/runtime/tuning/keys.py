@@ -11,9 +11,11 @@ import math
 from typing import Any
 
 from ...analysis.ranges import Limits
+from ...families.attention.masks import mask_of
 from ...ir import Memory, Program, Reduction, Region, Section, Size, Term
 from ...ir.attention import parts_of
 from ...ir.sizes import divisor, is_static
+from ...strategies.vendor.sdpa import plan_sdpa
 
 _ALIGNMENT = 128  # elements; no load or layout can tell a larger multiple from this
 
@@ -76,7 +78,15 @@ def _structure(region: Region) -> list[Any]:
 
 
 def _of_attention(region: Region) -> list[Any]:
-    """Says which rival it has, and gives the whole numbers in its scores, since a window's length sets its work."""
+    """Gives what the constants of its scores decide: its rival, what our kernels skip, and a window's length.
+
+    A causal mask of -inf meets SDPA, and one of -3.4e38 meets stored scores. Under one of -100 nothing is skipped.
+    """
+    sdpa = plan_sdpa(region)
+    rival = sdpa and [name for call in sdpa.calls for name, _ in call.options]  # such as `is_causal`
+    mask = mask_of(region)
+    skipping = [*(side is not None for side in mask.seen), mask.may_come_back]
     scores = parts_of(region).scores
     offsets = [_size(op.memory.access.offset) for op in scores if op.kind == "position" and op.memory]
-    return [region.from_sdpa, offsets, [op.literal for op in scores if op.literal and not op.dtype.is_float]]
+    whole_numbers = [op.literal for op in scores if op.literal and not op.dtype.is_float]
+    return [region.from_sdpa, rival, skipping, offsets, whole_numbers]
