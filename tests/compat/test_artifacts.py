@@ -101,6 +101,25 @@ def test_a_second_save_has_all_of_the_first(machine):
         assert (compiled, tuning.store().get(KEY)) == ([], {OURS: 1.0})
 
 
+@pytest.mark.parametrize("steps", ["ours save autotune ours", "ours save autotune", "pgo save pgo save ours save pgo"])
+def test_every_save_is_whole_whoever_records_first(steps, machine):
+    want = []
+    with machine():
+        CacheArtifactManager._ensure_cache_artifacts_registered()
+        for i, step in enumerate(steps.split()):
+            if step == "save":
+                save()
+            elif step == "ours":
+                artifacts.carry(str(i), dict)
+                want.append(f"mma/{i}")
+            else:
+                CacheArtifactManager.record_artifact(step, str(i), {} if step == "autotune" else b"")
+                want.append(str(i))
+        saved, info = torch.compiler.save_cache_artifacts()
+    loaded = itertools.chain(*CacheArtifactManager.deserialize(saved).values())
+    assert sorted(found.key for found in loaded) == sorted(itertools.chain(*info.artifacts.values())) == sorted(want)
+
+
 @pytest.mark.parametrize(
     "damage",
     [

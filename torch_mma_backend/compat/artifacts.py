@@ -9,6 +9,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.compiler._cache import CacheArtifactManager
@@ -34,15 +35,30 @@ class _Deferred:
         return _TYPE
 
 
+class _Unsaved(dict[str, list[Any]]):
+    """Stands in for torch's lists of the artifacts that are new since the last save, by their type.
+
+    A save appends these lists to those of the earlier saves, and a load keeps only the last of each type. So a list
+    here begins with all the earlier artifacts of its type, whether we or Inductor begin it.
+    """
+
+    def __missing__(self, kind: str) -> list[Any]:
+        CacheArtifactManager._cache_info.artifacts.pop(kind, None)  # the next save lists them again
+        self[kind] = [artifact for artifact in list(CacheArtifactManager._seen_artifacts) if artifact.type() == kind]
+        return self[kind]
+
+
 def carry(name: str, make: Callable[[], object]) -> None:
     """Has the saved artifacts include the document that `make()` then returns. It must not raise."""
     artifact = _Deferred(f"{_FOLDER}/{name}")
     _makers[artifact.key] = make
-    seen: set[_Deferred] = CacheArtifactManager._seen_artifacts  # type: ignore[assignment]
-    unsaved: list[_Deferred] = CacheArtifactManager._new_cache_artifacts[_TYPE]  # type: ignore[assignment]
-    if not unsaved:
-        # Each save appends a list for each type, and a load keeps only the last one. So that must be whole.
-        unsaved += [earlier for earlier in list(seen) if earlier.type() == _TYPE]
+    manager: Any = CacheArtifactManager
+    seen = manager._seen_artifacts
+    if not isinstance(manager._new_cache_artifacts, _Unsaved):
+        manager._new_cache_artifacts = _Unsaved()
+        for kind in {earlier.type() for earlier in list(seen)}:
+            manager._new_cache_artifacts.__missing__(kind)
+    unsaved = manager._new_cache_artifacts[_TYPE]  # begun even for a known key, whose document may have changed
     if artifact not in seen:
         seen.add(artifact)
         unsaved.append(artifact)
