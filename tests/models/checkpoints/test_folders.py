@@ -9,16 +9,14 @@ import pytest
 import torch
 
 import torch_mma_backend as mma
-from tests.models.zoo import CONFIGS, example, small, transformers
+from tests.models.checkpoints.loading import EXPERT, UP, assert_loads_as, configure
+from tests.models.zoo import CONFIGS, small, transformers
 from tests.support import DEVICE
 from torch_mma_backend.models.checkpoints.modules import packed_modules
 
 from safetensors.torch import load_file  # isort: skip
 from tests.models.checkpoints import writers  # isort: skip
-from tests.models.checkpoints.writers import FORMATS, edit_json, edit_tensors, save_tensors, write  # isort: skip
-
-UP = "model.layers.0.mlp.up_proj"
-EXPERT = "model.layers.0.block_sparse_moe.experts.2"
+from tests.models.checkpoints.writers import edit_json, edit_tensors, save_tensors, write  # isort: skip
 
 
 @pytest.fixture(scope="module")
@@ -45,19 +43,6 @@ def copied(written, tmp_path):
         return reference
 
     return copy
-
-
-def assert_loads_as(folder, reference, packed=7, **kwargs):
-    model = mma.load_quantised(folder, device=DEVICE, **kwargs)
-    inputs = example(model)
-    with torch.no_grad():
-        torch.testing.assert_close(model(**inputs).logits, reference(**inputs).logits)
-    assert len(list(packed_modules(model))) == packed
-    return model
-
-
-def configure(folder, name="gptq", **changes):
-    edit_json(folder / "config.json", quantization_config=FORMATS[name][1] | changes)
 
 
 def shard(folder, names=("first.safetensors", "second.safetensors")):
@@ -92,24 +77,6 @@ def test_a_folder_of_autogptq(copied, tmp_path):
     (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-32g.safetensors")
     assert_loads_as(tmp_path, reference).save_pretrained(tmp_path / "again")
     assert_loads_as(tmp_path / "again", reference)
-
-
-def test_only_the_file_beside_the_config_may_know_the_zero_points_spelling(copied, tmp_path):
-    reference = copied("gptq-v2")
-    configure(tmp_path)
-    (tmp_path / "quantize_config.json").write_text(json.dumps(FORMATS["gptq-v2"][1]))
-    assert_loads_as(tmp_path, reference)
-    configure(tmp_path, checkpoint_format="gptq")
-    with pytest.raises(mma.MmaError, match=r"config.json has the checkpoint_format 'gptq', but .*quantize_config.json"):
-        mma.load_quantised(tmp_path)
-
-
-def test_a_zero_point_of_zero_wraps_round(tmp_path):
-    model = small("llama")
-    model.get_submodule(UP).weight.data.abs_()
-    reference = write(model, tmp_path)
-    assert (load_file(tmp_path / "model.safetensors")[f"{UP}.qzeros"] == -1).all()
-    assert_loads_as(tmp_path, reference)
 
 
 @pytest.mark.parametrize("layers", [r"mlp.*proj\.weight", r"(mlp.*proj|lm_head)\.weight"])
@@ -180,8 +147,12 @@ def _int4_group(targets, **weights):
             partial(writers.gptq, bits=8, group=16),
             {"dynamic": {r"+:.*\.up_proj": {"bits": 8, "group_size": 16}}},
         ),
-        ("auto-round-gptq", partial(writers.gptq, bits=2), {"extra_config": {UP: {"bits": 2}}}),
-        ("auto-round-gptq", partial(writers.gptq, bits=2), {"extra_config": {".*up_proj.*": {"bits": 2}}}),
+        ("auto-round-gptq", partial(writers.gptq, bits=2, borrows=True), {"extra_config": {UP: {"bits": 2}}}),
+        (
+            "auto-round-gptq",
+            partial(writers.gptq, bits=2, borrows=True),
+            {"extra_config": {".*up_proj.*": {"bits": 2}}},
+        ),
         (
             "int4",
             partial(writers.in_bytes, block=(1, -1)),
@@ -237,6 +208,7 @@ def words(*shape):
         ("gptq", "llama", "model.layers.0.mlp.act.scales", torch.ones(160), "would change what the model computes"),
         ("gptq", "llama", "model.norm.weight", None, "is missing"),
         ("gptq", "llama", "model.norm.weight", torch.ones(8), r"has the shape \[8\], but the config needs \[64\]"),
+        ("gptq", "llama", "model.norm.weight", words(64), "has the type int32, but must be a float"),
         ("gptq-act-order", "llama", f"{UP}.g_idx", None, "is missing"),
         ("gptq", "mixtral", f"{EXPERT}.w3.qzeros", None, "is missing"),
         ("gptq", "mixtral", f"{EXPERT}.w2.scales", torch.ones(5, 64), "has the type float32, but must be float16"),

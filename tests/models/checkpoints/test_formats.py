@@ -4,23 +4,15 @@ import pytest
 import torch
 
 import torch_mma_backend as mma
+from tests.models.checkpoints.loading import loaded, packed_products
 from tests.models.zoo import example, small
-from tests.support import AMD, DEVICE, NVIDIA, compiled, launches, regions, slow_or_full
-from torch_mma_backend.analysis.work import bytes_read
+from tests.support import AMD, DEVICE, NVIDIA, compiled, launches, slow_or_full
 from torch_mma_backend.models.checkpoints.modules import packed_modules
-from torch_mma_backend.runtime import history
 
 from safetensors.torch import load_file  # isort: skip
 from tests.models.checkpoints.writers import FORMATS, write  # isort: skip
 
-SIZES = {"hidden_size": 64, "intermediate_size": 192}  # so a group or a block of 128 is followed by a short one
-EXPERTS = {"qwen3_moe": {"moe_intermediate_size": 96}, "mixtral": {}, "gpt_oss": {"intermediate_size": 96}}
 DENSE = [name for name in FORMATS if name != "gpt-oss"]
-
-
-def loaded(folder, name, kind="llama", dtype=torch.float32, **changes):
-    reference = write(small(kind, dtype, **SIZES | EXPERTS.get(kind, {}) | changes), folder, name)
-    return mma.load_quantised(folder, device=DEVICE), reference
 
 
 def assert_same_weights(model, reference, count):
@@ -82,17 +74,6 @@ def test_gpt_oss(implementation, tmp_path):
 def test_gpt2_whose_weights_are_transposed(tmp_path):
     reference = write(small("gpt2"), tmp_path, "nf4")
     assert_same_weights(mma.load_quantised(tmp_path, device=DEVICE), reference, 4)
-
-
-def packed_products(kernels):
-    """Counts the products whose weights take under two bytes each, once sure that no wide weight was written."""
-    assert not [note for finding in history.findings() for note in finding.notes if "dequantised weight" in note]
-    products = (product for kernel in regions(kernels) for product in kernel.context.region.products)
-    return sum(bytes_read(product.rhs, "kn") < 2 or any(map(_reads_codes, product.rhs)) for product in products)
-
-
-def _reads_codes(op):
-    return op.kind == "load" and (not op.dtype.is_float or op.dtype.is_fp8)
 
 
 def assert_fuses(module, wide, target, *args, products):

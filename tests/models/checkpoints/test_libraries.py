@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_mma_backend as mma
-from tests.models.checkpoints.test_formats import loaded, packed_products
+from tests.models.checkpoints.loading import loaded, packed_products
 from tests.models.zoo import example, tokenizer
 from tests.support import DEVICE, GPU, both_vendors, compiled, launches
 from torch_mma_backend.models.checkpoints.methods import Layer, Settings, method_of

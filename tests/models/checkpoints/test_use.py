@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import torch_mma_backend as mma
-from tests.models.checkpoints.test_formats import loaded, packed_products
+from tests.models.checkpoints.loading import loaded, packed_products
 from tests.models.zoo import VOCABULARY, example, transformers
 from tests.support import AMD, DEVICE, NVIDIA, launches, options_for
 from torch_mma_backend.models.checkpoints.formats import Gptq
@@ -106,8 +106,53 @@ def test_a_model_that_peft_has_prepared_trains_and_saves(tmp_path):
     peft = pytest.importorskip("peft")
     model, _ = loaded(tmp_path, "gptq", dtype=torch.float16)
     peft.prepare_model_for_kbit_training(model).save_pretrained(tmp_path / "again")
+    assert model.is_gradient_checkpointing
+    assert model.dtype == model.model.layers[0].mlp.up_proj.weight.dtype == torch.float16
     assert_same_logits(model, mma.load_quantised(tmp_path / "again", device=DEVICE))
-    assert all(gradient.any() for gradient in gradients(with_lora(model)).values())
+    assert all(gradient.any() for gradient in gradients(with_lora(model).train()).values())
+
+
+def test_widened_weights_train_unless_the_model_was_frozen(tmp_path):
+    model, reference = loaded(tmp_path, "gptq", "mixtral")
+    frozen = copy.deepcopy(model).requires_grad_(False)
+    torch.testing.assert_close(gradients(model.dequantize()), gradients(reference))
+    assert not any(parameter.requires_grad for parameter in frozen.dequantize().parameters())
+
+
+def test_no_write_is_lost(tmp_path):
+    model, reference = loaded(tmp_path, "gptq", "mixtral")
+    for path, name in ("self_attn.q_proj", "weight"), ("mlp.experts", "down_proj"):
+        weight, wide = (getattr(found.model.layers[0].get_submodule(path), name) for found in (model, reference))
+        for write in (
+            lambda w: w.data[0].zero_(),
+            lambda w: w.detach().mul_(2),
+            lambda w: w.mT[1:].chunk(2)[0].__setitem__(0, 1),
+            lambda w: torch.neg(w, out=w),
+            lambda w: torch._foreach_zero_([w]),
+            lambda w: torch.nn.functional.relu(w[0], inplace=True),
+            lambda w: torch.nn.init.normal_(w.detach()),
+        ):
+            with pytest.raises(mma.MmaError, match="can't be written"):
+                write(weight)
+        assert torch.equal(weight.detach()[0].clone().mul_(2), wide[0] * 2)
+        assert torch.equal(torch.zeros_like(wide).add_(weight.detach()), wide)
+
+
+@pytest.mark.parametrize("name", ["gptq", "fp8"])
+def test_a_packed_layer_is_not_trained_whole(name, tmp_path):
+    model, _ = loaded(tmp_path, name)
+    with pytest.raises(mma.MmaError, match="can't be among PEFT's modules_to_save"):
+        with_lora(model, ["q_proj"], modules_to_save=["down_proj"])
+
+
+def test_a_saved_adapter_is_loaded_whole_or_refused(tmp_path):
+    peft = pytest.importorskip("peft")
+    model, reference = loaded(tmp_path, "gptq", "qwen3_moe")
+    with_lora(copy.deepcopy(reference), "all-linear").save_pretrained(tmp_path / "all")
+    with pytest.raises(mma.MmaError, match=r"experts\..*lora_A.* Packed experts take no adapter"):
+        peft.PeftModel.from_pretrained(copy.deepcopy(model), tmp_path / "all")
+    with_lora(reference, ["q_proj"]).save_pretrained(tmp_path / "attention")
+    assert_same_logits(peft.PeftModel.from_pretrained(model, tmp_path / "attention"), reference)
 
 
 @pytest.mark.parametrize("safe_merge", [False, True])
@@ -119,6 +164,7 @@ def test_merging_is_refused_until_the_weights_are_wide(safe_merge, tmp_path):
         model.get_base_model().save_pretrained(tmp_path / "base")
     assert_same_logits(model, reference)
     model.get_base_model().dequantize()
+    assert all("lora_" in name for name in gradients(model))
     assert_same_logits(model.merge_and_unload(safe_merge=safe_merge), reference)
 
 

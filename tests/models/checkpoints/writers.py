@@ -52,10 +52,12 @@ def affine(weight, bits, g_idx, symmetric, dtype):
     return codes, zeros, scales, (codes - zeros[:, g_idx]).double() * scales[:, g_idx]
 
 
-def gptq(weight, bits=4, group=32, symmetric=False, act_order=False, v2=False):
+def gptq(weight, bits=4, group=32, symmetric=False, act_order=False, v2=False, borrows=False):
     g_idx = groups_of(weight.shape[1], group, act_order)
     codes, zeros, scales, wide = affine(weight, bits, g_idx, symmetric, torch.float16)
-    qzeros = bit_stream(zeros.T if v2 else (zeros.T - 1) % 2**bits, bits)
+    qzeros = bit_stream(zeros.T if v2 or borrows else (zeros.T - 1) % 2**bits, bits)
+    if borrows:  # as GPTQModel saves them
+        qzeros -= {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}[bits]
     return {"qweight": bit_stream(codes, bits).T, "qzeros": qzeros, "scales": scales.T, "g_idx": g_idx.int()}, wide
 
 
@@ -163,7 +165,7 @@ FORMATS = {
     **{f"gptq-{bits}-bit": (partial(gptq, bits=bits), gptq_config(bits=bits)) for bits in (2, 3, 8)},
     "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm", "zero_point": True}),
     "auto-round": (partial(gptq, v2=True), _ROUND | {"packing_format": "auto_round"}),
-    "auto-round-gptq": (gptq, _ROUND | {"packing_format": "auto_round:auto_gptq"}),
+    "auto-round-gptq": (partial(gptq, borrows=True), _ROUND | {"packing_format": "auto_round:auto_gptq"}),
     "auto-round-awq": (awq, _ROUND | {"packing_format": "auto_round:auto_awq"}),
     "int4": (pack_quantized, _INT()),
     "int4-zero-points": (partial(pack_quantized, symmetric=False), _INT(symmetric=False)),

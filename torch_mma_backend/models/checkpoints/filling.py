@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .folder import Tensors
-from .formats import FLOATS, TABLES, Stored
+from .formats import FLOATS, TABLES, Stored, is_same_shape
 from .methods import Layer, Method, Scheme
 from .modules import LIKE, Packing, pack
 from .places import Place, Places, possible_places
@@ -46,10 +46,12 @@ class Filling:
         self.state: dict[str, Deferred] = {}
         self.origins = Origins()
         self.sources: dict[str, str] = {}  # for a wide parameter, one of the tensors that fill it
+        self.has_model = False  # whether Transformers got as far as building one
         self._left = dict.fromkeys(tensors)
         self._renamed: dict[str, Layer] = {}  # each packed layer, by its key
 
     def prepare(self, model: Any) -> None:
+        self.has_model = True
         places = Places(model, self.tensors, self.key_mapping)
         packed = self._packed_keys(places)
         for place in list(places.of(dict.fromkeys([*packed, *self.tensors]), packed)):
@@ -64,6 +66,9 @@ class Filling:
             module, _, own = name.rpartition(".")
             if target := places.target(name)[0]:
                 self.sources[target] = name
+                if places.parameters[target].is_floating_point() and (dtype := self.tensors.dtype(name)) not in FLOATS:
+                    cause = f"has the type {str(dtype).removeprefix('torch.')}, but must be a float of 16 bits or more"
+                    raise self.tensors.error(name, cause)
             elif (owner := self._renamed.get(f"{module}.weight")) or _scales_an_activation(name, packed):
                 # Some libraries store a bias or a zero point of zeros where there is none.
                 if not owner or (tensor := self.tensors.read(name)).float().any():
@@ -144,7 +149,7 @@ class Filling:
             wanted = " or ".join(str(kind).removeprefix("torch.") for kind in allowed)
             raise self.tensors.error(name, f"has the type {str(dtype).removeprefix('torch.')}, but must be {wanted}")
         counted = shape if stored.dtypes else (math.prod(shape) * dtype.itemsize,)
-        if [size for size in counted if size != 1] != [size for size in stored.shape if size != 1]:
+        if not is_same_shape(counted, stored.shape):
             needs = list(stored.shape) if stored.dtypes else f"{math.prod(stored.shape)} bytes"
             raise self.tensors.error(name, f"has the shape {list(shape)}, but the config needs {needs}")
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,6 +15,8 @@ from ...runtime.files import read_json
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
+# Transformers first asks a quantiser for each tensor's type in this release, and safetensors first reads with `pread`.
+_OLDEST = {"transformers": "5.21", "safetensors": "0.8"}
 # AutoGPTQ, AutoAWQ and auto-round write these beside config.json. The first two need not name their method.
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": None}
 _DTYPES = {
@@ -64,7 +67,7 @@ class Folder:
             values["quantization_config"] = settings
         try:
             config, unused = transformers.CONFIG_MAPPING[kind].from_dict(values, return_unused_kwargs=True, **overrides)
-        except (ValueError, TypeError, KeyError, AttributeError, StrictDataclassError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, StrictDataclassError) as error:
             raise MmaError(f"Transformers can't read {path}: {' '.join(str(error).split())}") from error
         config.name_or_path = self.name
         return config, source, unused
@@ -77,13 +80,17 @@ class Folder:
         if not isinstance(settings, dict):
             raise MmaError(f"{path}: quantization_config must be an object, not {settings!r}.")
         for filename, method in _SIDE_FILES.items():
-            is_for_it = not settings or str(settings.get("quant_method", method)).lower() == method
+            is_for_it = not settings or str(settings.get("quant_method") or method).lower() == method
             if is_for_it and (side := self.find(filename)):
                 beside = {"quant_method": method} | read_object(side)
-                ours, theirs = (str(part.get("checkpoint_format") or "").lower() for part in (settings, beside))
+                ours, theirs = (
+                    str(part.get("checkpoint_format") or part.get("format") or "").lower()
+                    for part in (settings, beside)
+                )
                 if ours and theirs and ours != theirs:
                     raise MmaError(f"{path} has the checkpoint_format {ours!r}, but {side} has {theirs!r}.")
-                return beside | settings, path if settings else side
+                given = {key: value for key, value in settings.items() if value not in (None, "") or key not in beside}
+                return beside | given, path if settings else side
         return settings, path
 
     def shards(self, variant: str | None = None) -> tuple[Path, dict[Path, list[str]]]:
@@ -99,10 +106,18 @@ class Folder:
         usual = f"gptq_model-{values.get('bits')}bit-{values.get('group_size')}g"
         if side and (single := self._listed(f"{values.get('model_file_base_name') or usual}.safetensors", side)):
             return single, {single: []}
+        if self.is_local and not variant and len(files := self._weight_files()) == 1:
+            return files[0], {files[0]: []}
         raise MmaError(
             f"{self.name} has neither model{suffix}.safetensors nor model.safetensors.index{suffix}.json. "
             "A pickle, such as pytorch_model.bin, is never opened, since it can run code."
         )
+
+    def _weight_files(self) -> list[Path]:
+        """Returns a local folder's safetensors files, but for hidden ones and an adapter's."""
+        paths = Path(self.name, self.options.get("subfolder", "")).iterdir()
+        files = (path for path in paths if path.suffix.lower() == ".safetensors" and path.is_file())
+        return [path for path in files if not path.name.startswith((".", "adapter_model"))]
 
     def _indexed(self, index: Path) -> dict[Path, list[str]]:
         weight_map = read_object(index).get("weight_map")
@@ -174,6 +189,17 @@ class Tensors(Mapping[str, tuple[int, ...]]):
 def require_transformers() -> None:
     if not find_spec("transformers"):
         raise MmaError("This needs Transformers. Run `pip install 'torch-mma-backend[models]'`.")
+
+
+def require_recent_libraries() -> None:
+    require_transformers()
+    from packaging.version import Version
+
+    for name, oldest in _OLDEST.items():
+        if Version(found := import_module(name).__version__).release < Version(oldest).release:
+            raise MmaError(
+                f"load_quantised needs {name} {oldest} or later, and this is {found}. Run `pip install -U {name}`."
+            )
 
 
 def read_object(path: Path) -> dict[str, Any]:

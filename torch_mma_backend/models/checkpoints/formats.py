@@ -19,6 +19,9 @@ TABLES = ("table", "scale_table")  # the roles of which a stack of experts has o
 
 Block = tuple[int, int]  # the rows and the columns that share a scale
 Zeros = Literal["packed", "plain"] | None
+# How GPTQ's first format took 1 off its zero points. They differ only for a zero point of 0, which wraps round within
+# its "field", but in a subtraction from the whole "word" also borrows from its neighbour.
+LessOne = Literal["field", "word"] | None
 
 _WORDS = (torch.int32,)
 _INDICES = (torch.int32, torch.int64)
@@ -52,7 +55,7 @@ class Format(ABC):
 
     @abstractmethod
     def unpack(self, tensors: dict[str, Tensor], n: int, k: int, dtype: torch.dtype) -> Tensor:
-        """Returns the wide weight, which is rounded to `dtype` once."""
+        """Returns the wide weight. Where `dtype` can't hold the scales, it is computed in f32 and then rounded."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class Gptq(Format):
 
     bits: int = 4
     group: int = 128
-    stores_zero_less_one: bool = True  # as all but `gptq_v2` do, so a zero point of 0 wraps round
+    less_one: LessOne = "field"
     act_order: bool = False
 
     @property
@@ -78,8 +81,11 @@ class Gptq(Format):
         }
 
     def unpack(self, tensors: dict[str, Tensor], n: int, k: int, dtype: torch.dtype) -> Tensor:
-        zeros = fields(tensors["zeros"], self.bits, n)
-        if self.stores_zero_less_one:
+        words = tensors["zeros"]
+        if self.less_one == "word":
+            words = words + 0xFFFFFFFF // (2**self.bits - 1)  # a 1 in each field, such as 0x11111111
+        zeros = fields(words, self.bits, n)
+        if self.less_one == "field":
             zeros = (zeros + 1) & (2**self.bits - 1)
         codes = fields(tensors["codes"].mT, self.bits, k)
         return _scaled(codes, tensors["scales"].mT, (1, self.group), dtype, zeros.mT, tensors.get("g_idx"))
@@ -265,6 +271,11 @@ class Bitsandbytes(Format):
         scales = _repeated(scales, self.block // run, n * k // run)
         weight = tensors["table"][codes.int()].unflatten(-1, (-1, run)) * scales[..., None]
         return weight.flatten(-2).unflatten(-1, (n, k)).to(dtype)
+
+
+def is_same_shape(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """Compares shapes but for their dimensions of 1, which some libraries store and others don't."""
+    return [size for size in one if size != 1] == [size for size in other if size != 1]
 
 
 def nibbles(packed: Tensor, high_first: bool = False) -> Tensor:

@@ -5,18 +5,21 @@ import math
 import os
 import warnings
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...errors import MmaError, OptionError
 from .filling import Filling, pack_empty
-from .folder import HUB_OPTIONS, Folder, Tensors, model_class, read_object
+from .folder import HUB_OPTIONS, Folder, Tensors, model_class, read_object, require_recent_libraries
 from .formats import FLOATS
 from .methods import Settings, method_of
 
 # These arguments of `from_pretrained` would take the weights from elsewhere, or would cut packed tensors up.
 _REFUSED = ("quantization_config", "state_dict", "gguf_file", "tp_plan", "tp_size", "distributed_config", "device_mesh")
+# A model's constructor raises these for a value of its config that it can't use.
+_BUILD_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, AssertionError, RuntimeError)
 
 
 def load_quantised(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
@@ -25,15 +28,17 @@ def load_quantised(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any
     It takes the keyword arguments of `from_pretrained`, and `device`. On the "meta" device only the config is read.
     No code of the checkpoint's is run, even with `trust_remote_code`.
     """
+    require_recent_libraries()
     if refused := [key for key in _REFUSED if kwargs.pop(key, None) is not None]:
         raise OptionError(f"load_quantised takes no {refused[0]}: it loads a whole checkpoint as that is stored.")
     folder = Folder(name_or_folder, **{key: kwargs.pop(key, None) for key in HUB_OPTIONS})
-    device = kwargs.pop("device", None)
+    device = _device(kwargs.pop("device", None))
     if device is not None and kwargs.get("device_map") is not None:
         raise OptionError("Give load_quantised a device or a device_map, not both.")
     dtype = _dtype(kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None))
     given = kwargs.pop("config", None)
     kwargs.pop("trust_remote_code", None)
+    arguments = list(kwargs)
     config, source, unused = folder.config(**kwargs)
     kwargs = kwargs if given else unused
     if not (values := getattr(config, "quantization_config", None)):
@@ -41,18 +46,28 @@ def load_quantised(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any
     method = method_of(Settings(values, str(source)))
     kind = model_class(config)
     config = _without_quantisation(given or config)
-    if device is not None and torch.device(device).type == "meta":
-        with torch.device("meta"):
-            model = kind._from_config(config, dtype=dtype or config.dtype).eval()
+    origin = "the given config" if given else folder.find("config.json")
+    dtype = dtype or config.dtype
+    if dtype is not None and dtype not in FLOATS:
+        raise MmaError(f"No model can compute in the dtype of {origin}, {dtype}. Give load_quantised a dtype.")
+    if device is not None and device.type == "meta":
+        try:
+            with device:
+                model = kind._from_config(config, dtype=dtype).eval()
+        except _BUILD_ERRORS as error:
+            raise _not_built(origin, arguments, error) from error
         pack_empty(model, method)
         model.config.quantization_config = values
         return model
     tensors = Tensors(folder, kwargs.pop("variant", None))
     filling = Filling(method, tensors, kwargs.get("key_mapping"))
     wants_info = kwargs.pop("output_loading_info", False)
-    model, info = _from_pretrained(
-        kind, config, dtype or config.dtype or _stored_dtype(tensors), folder, filling, kwargs
-    )
+    try:
+        model, info = _from_pretrained(kind, config, dtype or _stored_dtype(tensors), folder, filling, kwargs)
+    except _BUILD_ERRORS as error:
+        if filling.has_model or isinstance(error, MmaError):
+            raise
+        raise _not_built(origin, arguments, error) from error
     model.name_or_path = model.config.name_or_path = folder.name
     if device is not None:
         model.to(device)
@@ -106,6 +121,12 @@ def _from_pretrained(
     return model, info
 
 
+def _not_built(origin: Path | str | None, arguments: list[str], error: Exception) -> MmaError:
+    given = f" with your {', '.join(arguments)}" if arguments else ""
+    cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return MmaError(f"Transformers can't build a model from {origin}{given}: {cause}")
+
+
 def _without_quantisation(config: Any) -> Any:
     """Returns a copy of a config, from which Transformers would pick no quantiser of its own."""
     import transformers
@@ -116,6 +137,16 @@ def _without_quantisation(config: Any) -> Any:
     for owner in config, config.get_text_config(decoder=True):
         vars(owner).pop("quantization_config", None)
     return config
+
+
+def _device(given: Any) -> torch.device | None:
+    try:
+        return None if given is None else torch.device(given)
+    except (RuntimeError, TypeError) as error:
+        raise OptionError(
+            f"device must be one of this machine's, such as 'cuda:0' or 'cpu', not {given!r}. "
+            "To spread a model over several, give device_map='auto'."
+        ) from error
 
 
 def _dtype(*given: Any) -> torch.dtype | None:

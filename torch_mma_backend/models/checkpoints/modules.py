@@ -62,6 +62,14 @@ class PackedModule(nn.Module):
     def packed_tensors(self, name: str) -> dict[str, Tensor]:
         return {role: getattr(self, f"{name}_{role}") for role in self.packings[name].roles}
 
+    def freeze(self) -> None:
+        """Freezes the packed tensors, and has a loop that would thaw every parameter stop with a clear error."""
+        for name in self.packings:
+            tensors = self.packed_tensors(name)
+            for tensor in tensors.values():
+                tensor.requires_grad = False
+            tensors[LIKE].requires_grad_ = _stay_frozen  # type: ignore[assignment, method-assign]
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if "weight" in self.packings and (activations := self.packings["weight"].scheme.activations):
             x, *others = args or (kwargs.pop("input"),)
@@ -95,55 +103,95 @@ class PackedModule(nn.Module):
 
         return super()._apply(without_cast, recurse)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Refuses a wide weight or an adapter's tensor, which a load that isn't strict would drop, as PEFT's does."""
+        for key in state_dict:
+            name, dot, _ = key.removeprefix(prefix).partition(".")
+            if key.startswith(prefix) and (name in self.packings or (dot and name not in self._modules)):
+                raise MmaError(
+                    f"{key} can't be loaded, since it is for a packed weight. Packed experts take no adapter. "
+                    "First make the weights wide with `model.dequantize()`."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.freeze()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _new_module, (type(self).__bases__[1], tuple(self.packings)), self.__getstate__()
 
 
-class UnpackedOnUse(Tensor):
+def _stay_frozen(requires_grad: bool = True) -> None:
+    if requires_grad:
+        raise MmaError(
+            "A packed weight can't be trained, so its layer can't be among PEFT's modules_to_save. Give the layer an "
+            "adapter, or first make the weights wide with `model.dequantize()`."
+        )
+
+
+class ReadOnly(Tensor):
+    """A packed weight or a view of it, such as `weight.data[0]`. What is computed from it is an ordinary tensor.
+
+    A write is refused, since it would change a copy: merging a LoRA adapter would then seem to work, and lose the
+    adapter.
+    """
+
+    _FREE = frozenset(
+        {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_cpu", "is_meta", "grad"}
+        | {"size", "dim", "numel", "element_size", "is_floating_point", "__len__", "__hash__"}
+    )
+    _WRITES = frozenset(
+        {"__set__", "__setitem__"}
+        | {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow")}
+    )
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "").partition(".")[0]  # an operator's name ends in its overload's
+        attribute = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+        first = args[0] if args else kwargs.get("tensor")  # which is what `nn.init` calls it
+        if isinstance(first, ReadOnly):
+            if attribute.startswith("requires_grad") and name != "__get__" and args[1:] == (False,):
+                return first  # it is frozen already
+            if attribute in cls._FREE and name != "__set__":
+                return super().__torch_function__(func, (cls,), args, kwargs)
+            if attribute == "data" and name == "__get__":
+                return first
+        is_in_place = name in cls._WRITES or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+        if _is_read_only(first if is_in_place else kwargs.get("out")):
+            raise MmaError(
+                "A packed weight can't be written, so no adapter can be merged into it. Keep the adapter apart, "
+                "or first make the weights wide with `model.dequantize()`."
+            )
+        if name == "__getitem__" and isinstance(first, UnpackedOnUse) and first.picks_experts(args[1]):
+            return first.experts(torch.as_tensor(args[1]))
+        args = _unpacked(args)
+        result = func(*args, **{key: _unpacked(value) for key, value in kwargs.items()})
+        return _with_read_only_views(result, args[0]) if args and isinstance(first, ReadOnly) else result
+
+    def unpacked(self) -> Tensor:
+        return self.as_subclass(Tensor)
+
+
+class UnpackedOnUse(ReadOnly):
     """What a packed weight's property gives outside a compiled graph. It is unpacked when an operator reads it.
 
-    Its shape, type and device cost nothing, and picking experts unpacks only those. A write is refused, since it would
-    change a copy: merging a LoRA adapter would then seem to work, and lose the adapter.
+    Its shape, type and device cost nothing, and picking experts unpacks only those.
     """
 
     packing: Packing
     tensors: dict[str, Tensor]
     _is_hf_initialized = True  # so Transformers draws no values for it
 
-    _FREE = frozenset(
-        {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_cpu", "is_meta", "grad"}
-        | {"size", "dim", "numel", "element_size", "is_floating_point", "__len__", "__hash__"}
-    )
-    _WRITES = frozenset({"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"})
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        attribute = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
-        first = args[0] if args else kwargs.get("tensor")  # which is what `nn.init` calls it
-        if isinstance(first, cls):
-            if attribute.startswith("requires_grad") and name != "__get__" and args[1:] == (False,):
-                return first  # it is frozen already
-            if attribute in cls._FREE and name != "__set__":
-                return super().__torch_function__(func, types, args, kwargs)
-            if attribute == "data" and name == "__get__":
-                return first
-            if name in cls._WRITES or (name.endswith("_") and not name.endswith("__")):
-                raise MmaError(
-                    "A packed weight can't be written, so no adapter can be merged into it. Keep the adapter apart, "
-                    "or first make the weights wide with `model.dequantize()`."
-                )
-            if name == "__getitem__" and first.dim() == 3 and (experts := first._experts(args[1])) is not None:
-                return experts
-        return func(*_unpacked(args), **{key: _unpacked(value) for key, value in kwargs.items()})
-
-    def _experts(self, index: Any) -> Tensor | None:
+    def picks_experts(self, index: Any) -> bool:
         is_index = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
-        if not is_index and type(index) is not int:
-            return None
-        index = torch.as_tensor(index)
-        return self.packing.unpack_experts(self.tensors, index.flatten()).view(*index.shape, *self.shape[1:])
+        return self.dim() == 3 and (is_index or type(index) is int)
+
+    def experts(self, index: Tensor) -> Tensor:
+        picked = self.packing.unpack_experts(self.tensors, index.flatten()).view(*index.shape, *self.shape[1:])
+        return picked if index.dim() else picked.as_subclass(ReadOnly)  # of a wide weight, one expert is a view
 
     def unpacked(self) -> Tensor:
         if self.dim() == 3:
@@ -151,10 +199,24 @@ class UnpackedOnUse(Tensor):
         return self.packing.unpack(self.tensors)
 
 
+def _is_read_only(value: Any) -> bool:
+    return any(map(_is_read_only, value)) if type(value) in (list, tuple) else isinstance(value, ReadOnly)
+
+
 def _unpacked(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_unpacked, value))
-    return value.unpacked() if isinstance(value, UnpackedOnUse) else value
+    return value.unpacked() if isinstance(value, ReadOnly) else value
+
+
+def _with_read_only_views(result: Any, weight: Tensor) -> Any:
+    if type(result) in (list, tuple):
+        return type(result)(_with_read_only_views(part, weight) for part in result)
+    try:
+        is_view = type(result) is Tensor and result.untyped_storage() is weight.untyped_storage()
+    except NotImplementedError:  # a sparse tensor has no storage, nor has one inside `torch.func`
+        return result
+    return result.as_subclass(ReadOnly) if is_view else result
 
 
 def _weight(module: PackedModule, name: str) -> Tensor:
@@ -194,16 +256,16 @@ def pack(module: Any, name: str, packing: Packing, tensors: dict[str, Tensor]) -
     module._is_hf_initialized = True
 
 
-def widen(module: PackedModule) -> None:
+def widen(module: PackedModule, *, requires_grad: bool) -> None:
     """Gives a module its wide parameters and its own class again. Its inputs are no longer rounded."""
-    weights = {name: getattr(module, name).contiguous() for name in module.packings}
+    weights = {name: getattr(module, name).unpacked().contiguous() for name in module.packings}
     for name, packing in module.packings.items():
         for role in packing.roles:
             delattr(module, f"{name}_{role}")
     del module.packings
     module.__class__ = type(module).__bases__[1]
     for name, weight in weights.items():
-        module.register_parameter(name, nn.Parameter(weight, requires_grad=False))
+        module.register_parameter(name, nn.Parameter(weight, requires_grad))
 
 
 def packed_modules(model: nn.Module) -> Iterator[PackedModule]:

@@ -75,7 +75,7 @@ class Places:
         return rename_source_key(key, self._renamings, [])[0]
 
     def of(self, keys: Collection[str], packed: Collection[str]) -> Iterator[Place]:
-        """Yields the places of the packed weights, and of all stacks. Others are for Transformers to load."""
+        """Yields the places of the packed weights. Transformers loads the others, so their stacks are only checked."""
         stacks: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)
         parts = {}
         for key in keys:
@@ -88,8 +88,18 @@ class Places:
             elif target and key in packed:
                 yield self._single(key, target, steps)
         for target, members in stacks.items():
-            if any(key in packed for key in members.values()) or len(members) % len(self.parameters[target]):
-                yield self._stacked(target, members, parts[target])
+            place = self._stacked(target, members, parts[target])
+            if any(layer.key in packed for layer in place.layers):
+                yield place
+            else:
+                self._check_wide(place)
+
+    def _check_wide(self, place: Place) -> None:
+        for layer in place.layers:
+            shape = self.tensors[layer.key]
+            if shape != (layer.n, layer.k) and not (place.is_transposed and shape == (layer.k, layer.n)):
+                cause = f"has the shape {list(shape)}, but the config needs {[layer.n, layer.k]}"
+                raise self.tensors.error(layer.key, cause)
 
     def _single(self, key: str, target: str, steps: list[str]) -> Place:
         shape = tuple(self.parameters[target].shape)

@@ -47,9 +47,10 @@ class PackedQuantiser(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **unused: Any) -> Any:
         for module in packed_modules(model):
-            for name in module.packings:
-                for tensor in module.packed_tensors(name).values():
-                    tensor.requires_grad_(False)
+            module.freeze()
+        # PEFT's `prepare_model_for_kbit_training` knows a quantised model by a few marks, and only this one has no
+        # other effect. With it, that turns on gradient checkpointing and leaves the model's type alone, as for GPTQ.
+        model.hqq_quantized = True
         model.config.quantization_config = self.quantization_config.to_dict()
         self.quantization_config.filling = None
         return model
@@ -71,13 +72,15 @@ class PackedQuantiser(HfQuantizer):
                 )
             stack = state.pop(parameter)
             for i, (name, like) in enumerate(sources.items()):
-                if stack.is_floating_point():  # PEFT's `prepare_model_for_kbit_training` widens the scales
+                if stack.is_floating_point():  # a trainer may have widened every parameter's data
                     stack = stack.to(like.dtype)
                 rows = stack.flatten().view(like.dtype).view(-1, *like.shape)
                 saved[name] = rows[i] if len(rows) == len(sources) else rows[0].clone()  # experts share a table
         return state | saved, {}
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        is_frozen = hasattr(model, "peft_config") or not any(tensor.requires_grad for tensor in model.parameters())
         for module in list(packed_modules(model)):
-            widen(module)
+            widen(module, requires_grad=not is_frozen)
+        del model.hqq_quantized
         return model if dtype in (None, model.config.dtype) else model.to(dtype)

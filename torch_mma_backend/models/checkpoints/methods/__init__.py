@@ -19,5 +19,5 @@ _METHODS: dict[str, type[Method]] = {
 
 
 def method_of(settings: Settings) -> Method:
-    unnamed = "bitsandbytes" if "load_in_4bit" in settings.values else None
+    unnamed = "bitsandbytes" if settings.values.keys() & {"load_in_4bit", "bnb_4bit_quant_type"} else None
     return _METHODS[settings.word("quant_method", _METHODS, unnamed)](settings)

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 
 from ..folder import Tensors
-from ..formats import WHOLE, Bitsandbytes, Bytes, Mxfp4
+from ..formats import WHOLE, Bitsandbytes, Bytes, Mxfp4, is_same_shape
 from .base import Layer, Method, Scheme, Settings
 
 _KINDS = ("nf4", "fp4")
@@ -20,8 +20,9 @@ class BitsandbytesMethod(Method):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        if not settings.get("load_in_4bit", bool, settings.get("_load_in_4bit", bool, False)):
-            raise settings.error("we read only bitsandbytes' 4-bit checkpoints, and this one has no load_in_4bit")
+        is_8_bit = settings.get("load_in_8bit", bool, settings.get("_load_in_8bit", bool, False))
+        if not settings.get("load_in_4bit", bool, settings.get("_load_in_4bit", bool, not is_8_bit)):
+            raise settings.error("we read only bitsandbytes' 4-bit checkpoints, and it says that this is none")
         self.kind = settings.word("bnb_4bit_quant_type", _KINDS, "fp4")
 
     def scheme(self, layer: Layer) -> Scheme:
@@ -62,21 +63,31 @@ class Mxfp4Method(Method):
 
 
 class Fp8Method(Method):
-    """The weights are e4m3, in blocks as in DeepSeek-V3, or with one scale. The activations stay wide."""
+    """The weights are e4m3, in blocks as in DeepSeek-V3, or with a scale for the tensor or for each channel."""
 
     marks: ClassVar[Mapping[str, str]] = {"_scale_inv": "", ".weight_scale": ".weight"}
     spare = ("activation_scale", "input_scale", "{}_activation_scale")
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        settings.word("fmt", ("e4m3",), "e4m3")
+        settings.word("fmt", ("e4m3", "e4m3fn", "float8_e4m3", "float8_e4m3fn", "torch.float8_e4m3fn"), "e4m3")
         settings.word("expert_dtype", ("fp8",), "fp8")
         settings.refuse("weight_scale_semantics")
         has_one_scale = settings.values.get("weight_block_size", ()) is None
         self.block = (WHOLE, WHOLE) if has_one_scale else settings.block("weight_block_size", [128, 128])
 
     def scheme(self, layer: Layer) -> Scheme:
-        if layer.dtype("{}_scale"):  # AutoFP8's name, which goes with one scale unless the config has blocks
-            block = self.block if self.settings.values.get("weight_block_size") else (WHOLE, WHOLE)
-            return Scheme(Bytes(torch.float8_e4m3fn, block))
-        return Scheme(Bytes(torch.float8_e4m3fn, self.block, "{}_scale_inv"))
+        name = "{}_scale" if layer.dtype("{}_scale") else "{}_scale_inv"  # the first is AutoFP8's
+        blocks = [self.block]
+        if not self.settings.values.get("weight_block_size"):  # the shape of the scales settles it
+            blocks = [self.block if name == "{}_scale_inv" else (WHOLE, WHOLE), (WHOLE, WHOLE), (1, WHOLE)]
+        formats = [Bytes(torch.float8_e4m3fn, block, name) for block in blocks]
+        return Scheme(next((found for found in formats if _has_scales_of(layer, found)), formats[0]))
+
+
+def _has_scales_of(layer: Layer, layout: Bytes) -> bool:
+    scales = layout.stored(layer.n, layer.k)["scales"]
+    if not layer.tensors or layer.name(scales.name) not in layer.tensors:
+        return False
+    experts = layer.tensors.get(layer.key, ())[:-2]
+    return is_same_shape(layer.tensors[layer.name(scales.name)], (*experts, *scales.shape))

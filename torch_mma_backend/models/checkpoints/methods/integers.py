@@ -1,11 +1,14 @@
 """The methods that store `qweight`, `qzeros` and `scales`: GPTQ, AWQ and auto-round."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from typing import ClassVar
 
-from ..formats import Awq, Gptq
+import torch
+
+from ..formats import Awq, Gptq, LessOne, fields
 from .base import Layer, Method, Scheme, Settings, has_act_order
 
 _LAYER = re.compile(r"[\w.]+\.\d+\.[\w.]*(_proj|\.w\d|\.gate)")
@@ -17,6 +20,7 @@ class GptqMethod(Method):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
+        self._has_warned = False
         settings.refuse("rotation", "rotation_config", "spinquant_config", "activation", "adapter")
         if settings.values.get("is_marlin_format"):
             raise settings.error("we can't read the checkpoint_format 'marlin', only gptq, gptq_v2")
@@ -34,7 +38,43 @@ class GptqMethod(Method):
 
     def _scheme(self, settings: Settings, layer: Layer) -> Scheme:
         key = "checkpoint_format" if settings.values.get("checkpoint_format") else "format"
-        return _gptq(settings, layer, settings.word(key, ("gptq", "gptq_v2"), "gptq") == "gptq")
+        return self._gptq(settings, layer, settings.word(key, ("gptq", "gptq_v2"), "gptq") == "gptq")
+
+    def _gptq(self, settings: Settings, layer: Layer, stores_zero_less_one: bool) -> Scheme:
+        settings.word("pack_dtype", ("int32",), "int32")
+        bits = settings.number("bits", (2, 3, 4, 8))
+        group = settings.group("group_size", 128)
+        less_one: LessOne = None
+        if stores_zero_less_one:
+            less_one = "word" if self._writer and bits != 3 else "field"
+            if self._writer != "gptqmodel" and bits != 3 and not settings.values.get("sym"):
+                self._warn_of_lost_zeros(layer, bits)
+            if self._writer == "gptqmodel" and bits == 3 and settings.values.get("sym"):
+                _check_symmetric_3_bit_zeros(layer)
+        declared = settings.get("desc_act", bool, False) and not settings.get("static_groups", bool, False)
+        return Scheme(Gptq(bits, group, less_one, has_act_order(layer, "g_idx", group, declared)))
+
+    @cached_property
+    def _writer(self) -> str | None:
+        """This names the library that wrote the checkpoint, if it is one of the two that subtract from whole words."""
+        if "gptqmodel" in str(self.settings.get("meta", dict, {}).get("quantizer")).lower():
+            return "gptqmodel"
+        is_auto_round = isinstance(self, AutoRoundMethod) or "autoround_version" in self.settings.values
+        return "auto-round" if is_auto_round else None
+
+    def _warn_of_lost_zeros(self, layer: Layer, bits: int) -> None:
+        """AutoGPTQ ORs a zero point of 0 into its word as -1, which overwrites all the later fields with ones."""
+        if self._has_warned or not layer.tensors or layer.dtype("qzeros") != torch.int32:
+            return
+        name = layer.name("qzeros")
+        is_full = fields(layer.tensors.read(name).reshape(-1, 1), bits, 32 // bits) == 2**bits - 1
+        if is_full[:, -2].any() and (is_full[:, :-1] <= is_full[:, 1:]).all():
+            self._has_warned = True
+            cause = (
+                "seems to have lost zero points when it was saved, as AutoGPTQ overwrites those that follow a 0. "
+                "No reader can restore them, so quantise the model again, with GPTQModel or with sym=True"
+            )
+            warnings.warn(str(layer.tensors.error(name, cause)), stacklevel=2)
 
     def _overridden(self, layer: Layer) -> Settings | None:
         """Applies the first of GPTQModel's `dynamic` rules that matches. One that begins with `-:` leaves it wide."""
@@ -76,7 +116,7 @@ class AutoRoundMethod(GptqMethod):
         settings.number("act_bits", (16, 32), 16)
         key = "packing_format" if settings.values.get("packing_format") else "backend"
         packing = settings.word(key, self._AS_GPTQ + self._AS_GPTQ_V2 + self._AS_AWQ, "auto")
-        return _awq(settings) if packing in self._AS_AWQ else _gptq(settings, layer, packing in self._AS_GPTQ)
+        return _awq(settings) if packing in self._AS_AWQ else self._gptq(settings, layer, packing in self._AS_GPTQ)
 
     def _overridden(self, layer: Layer) -> Settings | None:
         """Applies the layer's entry in `extra_config`: the one with its name, or else the first that matches it."""
@@ -88,12 +128,13 @@ class AutoRoundMethod(GptqMethod):
         return settings if settings.get("bits", int) < 16 else None
 
 
-def _gptq(settings: Settings, layer: Layer, stores_zero_less_one: bool) -> Scheme:
-    settings.word("pack_dtype", ("int32",), "int32")
-    bits = settings.number("bits", (2, 3, 4, 8))
-    group = settings.group("group_size", 128)
-    declared = settings.get("desc_act", bool, False) and not settings.get("static_groups", bool, False)
-    return Scheme(Gptq(bits, group, stores_zero_less_one, has_act_order(layer, "g_idx", group, declared)))
+def _check_symmetric_3_bit_zeros(layer: Layer) -> None:
+    """GPTQModel once took constants off these words that are not a 1 in each field, and left the first word 0."""
+    name = layer.name("qzeros")
+    if layer.tensors and layer.dtype("qzeros") == torch.int32 and (layer.tensors.read(name).flatten()[:1] == 0).any():
+        raise layer.tensors.error(
+            name, "has an older GPTQModel's own spelling of 3-bit zero points, which we can't read"
+        )
 
 
 def _awq(settings: Settings) -> Scheme:
