@@ -49,6 +49,15 @@ def test_zero_points_that_autogptq_overwrote_are_reported(tmp_path):
         assert_loads_as(tmp_path, reference)
 
 
+def test_asymmetric_3_bit_zero_points_need_a_release_that_is_known(tmp_path):
+    reference = write(small("llama"), tmp_path, others={"_proj": partial(writers.gptq, bits=3)})
+    configure(tmp_path, bits=3, sym=False, meta={"quantizer": ["gptqmodel:7.10.0"]})
+    assert_loads_as(tmp_path, reference)
+    configure(tmp_path, bits=3, sym=False, meta={"quantizer": ["gptqmodel:2.2.0"]})
+    with pytest.raises(mma.MmaError, match=r"config\.json: a GPTQModel before 7\.7"):
+        mma.load_quantised(tmp_path)
+
+
 def test_an_older_gptqmodels_3_bit_zero_points_are_refused(tmp_path):
     reference = write(small("llama"), tmp_path, others={"_proj": partial(writers.gptq, bits=3, symmetric=True)})
     configure(tmp_path, bits=3, sym=True, **GPTQMODEL)

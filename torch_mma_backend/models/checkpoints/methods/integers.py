@@ -49,8 +49,8 @@ class GptqMethod(Method):
             less_one = "word" if self._writer and bits != 3 else "field"
             if self._writer != "gptqmodel" and bits != 3 and not settings.values.get("sym"):
                 self._warn_of_lost_zeros(layer, bits)
-            if self._writer == "gptqmodel" and bits == 3 and settings.values.get("sym"):
-                _check_symmetric_3_bit_zeros(layer)
+            if self._writer == "gptqmodel" and bits == 3:
+                _check_3_bit_zeros(settings, layer)
         declared = settings.get("desc_act", bool, False) and not settings.get("static_groups", bool, False)
         return Scheme(Gptq(bits, group, less_one, has_act_order(layer, "g_idx", group, declared)))
 
@@ -128,8 +128,19 @@ class AutoRoundMethod(GptqMethod):
         return settings if settings.get("bits", int) < 16 else None
 
 
-def _check_symmetric_3_bit_zeros(layer: Layer) -> None:
-    """GPTQModel once took constants off these words that are not a 1 in each field, and left the first word 0."""
+def _check_3_bit_zeros(settings: Settings, layer: Layer) -> None:
+    """GPTQModel once took constants off these words that are not a 1 in each field.
+
+    With symmetric codes that left the first word 0. With others, only the release that wrote them can tell.
+    """
+    if not settings.values.get("sym"):
+        release = re.search(r"gptqmodel:(\d{1,4})\.(\d{1,4})", str(settings.values.get("meta")).lower())
+        if not release or (int(release[1]), int(release[2])) < (7, 7):
+            raise settings.error(
+                "a GPTQModel before 7.7 may have its own spelling of asymmetric 3-bit zero points. "
+                "Convert the checkpoint to gptq_v2 with the release that wrote it"
+            )
+        return
     name = layer.name("qzeros")
     if layer.tensors and layer.dtype("qzeros") == torch.int32 and (layer.tensors.read(name).flatten()[:1] == 0).any():
         raise layer.tensors.error(
