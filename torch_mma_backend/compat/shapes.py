@@ -1,7 +1,10 @@
 """torch's symbolic sizes and fake tensors."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -9,14 +12,39 @@ import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import DimDynamic, free_unbacked_symbols, statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy import functions
 
 __all__ = ["statically_known_true"]
 
+_ASSUMED: ContextVar[dict[sympy.Symbol, int]] = ContextVar("assumed")
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    functions.FloorDiv: operator.floordiv,
+    functions.CleanDiv: operator.floordiv,
+    functions.Mod: operator.mod,
+    functions.PythonMod: operator.mod,
+    functions.Min: torch.sym_min,
+    functions.Max: torch.sym_max,
+}
 
-def expression(size: torch.SymInt) -> sympy.Expr:
-    return size.node.expr
+
+def expression(size: torch.SymInt | torch.SymFloat) -> sympy.Expr:
+    assumed = _ASSUMED.get(None)
+    return sympy.sympify(size.node.expr.xreplace(assumed)) if assumed else size.node.expr
+
+
+def operation_of(term: sympy.Expr) -> tuple[Callable[..., Any] | None, tuple[sympy.Expr, ...]]:
+    """Return the binary operator that joins the parts of a size's expression, if there is one, and those parts."""
+    if term.is_Pow and term.exp.is_Integer and term.exp > 0:
+        return operator.mul, (term.base,) * int(term.exp)
+    return _OPERATORS.get(type(term)), term.args
+
+
+def floor_quotient(term: sympy.Expr, by: int) -> sympy.Expr:
+    return functions.FloorDiv(term, by)
 
 
 def example_value(size: int | torch.SymInt) -> Any:
@@ -32,32 +60,80 @@ def expected(size: int | torch.SymInt, least: int) -> int:
     return max(example_value(size) or 0, least if high is None else min(least, high))
 
 
-def make_static(size: int | torch.SymInt) -> None:
-    """Guard on the traced value of each symbol in a size, unless the program has marked one of them as dynamic."""
-    if isinstance(size, int) or unbacked_symbols(size):
-        return
+def _symbols_of(size: int | torch.SymInt) -> set[sympy.Symbol]:
+    return set() if isinstance(size, int) else expression(size).free_symbols
+
+
+def _traced_inputs(size: torch.SymInt) -> list[Any]:
+    """Return Dynamo's record of each tensor that the size's graph takes."""
     environment: Any = size.node.shape_env
-    symbols = expression(size).free_symbols
-    for tracked in environment.tracked_fakes or ():
-        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
-        marked = (tracked.fake.shape[dim] for dim, mark in enumerate(constraints) if mark and not mark.warn_only)
-        if any(isinstance(other, torch.SymInt) and symbols & expression(other).free_symbols for other in marked):
-            return
-    for symbol in symbols:
+    return [tracked for tracked in environment.tracked_fakes or () if isinstance(tracked.fake, torch.Tensor)]
+
+
+def is_dynamic_by_default(size: torch.SymInt) -> bool:
+    """Whether only `dynamic=True` has made a symbol of the size: it has no mark, and hasn't changed between calls."""
+    dimensions = [
+        dimension
+        for tracked in _traced_inputs(size)
+        for dimension in zip(tracked.fake.shape, getattr(tracked.symbolic_context, "dynamic_sizes", ()), strict=False)
+    ]
+    varying = {symbol for other, kind in dimensions if kind is DimDynamic.DYNAMIC for symbol in _symbols_of(other)}
+    is_default = any(kind is DimDynamic.DUCK for _, kind in dimensions)
+    return is_default and varying.isdisjoint(_symbols_of(size)) and not unbacked_symbols(size)
+
+
+def follows_a_last_dimension(size: torch.SymInt) -> bool:
+    """Whether the size shares a symbol with the last dimension of an input."""
+    widths = (width for tracked in _traced_inputs(size) for width in tracked.fake.shape[-1:])
+    return any(_symbols_of(size) & _symbols_of(width) for width in widths)
+
+
+@contextmanager
+def assuming_static(sizes: Iterable[torch.SymInt]) -> Iterator[None]:
+    """Have `expression` answer as it would after `make_static` of these sizes. This adds no guard."""
+    values = {}
+    for size in sizes:
+        environment: Any = size.node.shape_env
+        for symbol in _symbols_of(size):
+            values[symbol] = sympy.Integer(example_value(environment.create_symintnode(symbol, hint=None)))
+    token = _ASSUMED.set(values)
+    try:
+        yield
+    finally:
+        _ASSUMED.reset(token)
+
+
+def make_static(size: torch.SymInt) -> None:
+    """Guard on the traced value of each symbol in a size."""
+    environment: Any = size.node.shape_env
+    for symbol in _symbols_of(size):
         value = int(environment.create_symintnode(symbol, hint=None))
-        if (
-            symbol not in environment.replacements
-        ):  # guards are suppressed, as they are for a graph that is only counted
+        # The guard has replaced the symbol, unless guards are suppressed, as they are for a graph that is only counted.
+        if symbol not in environment.replacements:
             environment._set_replacement(symbol, sympy.Integer(value), "make_static")
 
 
 def static_float(value: torch.SymFloat) -> float | None:
-    term = value.node.expr
+    term = expression(value)
     return float(term) if term.is_Number else None
 
 
-def divides_by_a_symbol(size: int | torch.SymInt) -> bool:
-    quotients = () if isinstance(size, int) else expression(size).atoms(functions.FloorDiv)
+def exact_divisions(size: torch.SymInt) -> list[tuple[sympy.Symbol, int]]:
+    """Return each `symbol // number` in the size of which a guard shows that it leaves no remainder."""
+    environment: Any = size.node.shape_env
+    found = []
+    for quotient in expression(size).atoms(functions.FloorDiv):
+        symbol, number = quotient.args
+        if symbol.is_Symbol and number.is_Integer and number > 1:
+            facts = ((*fact.args[0].as_coeff_Mul(), fact.args[1]) for fact in environment.divisible)
+            divisors = (by // math.gcd(times, by) for times, what, by in facts if what == symbol and by.is_Integer)
+            if any(divisor % number == 0 for divisor in divisors):
+                found.append((symbol, int(number)))
+    return found
+
+
+def divides_by_a_symbol(term: int | sympy.Expr) -> bool:
+    quotients = () if isinstance(term, int) else term.atoms(functions.FloorDiv)
     return any(quotient.args[1].free_symbols for quotient in quotients)
 
 
@@ -110,6 +186,11 @@ def faking(like: torch.Tensor) -> Iterator[None]:
     mode: Any = detect_fake_mode([like])
     with mode, enable_python_dispatcher():
         yield
+
+
+def not_faking() -> AbstractContextManager[object]:
+    """Have operators run on real tensors, even while a graph is compiled."""
+    return _disable_current_modes()
 
 
 def are_alike(first: object, second: object) -> bool:

@@ -12,6 +12,7 @@ from torch_mma_backend import explain
 from torch_mma_backend.passes import pipeline
 from torch_mma_backend.passes.graph.nodes import fake
 from torch_mma_backend.passes.graph.views import viewed
+from torch_mma_backend.passes.match import is_contraction
 from torch_mma_backend.runtime import history
 
 
@@ -25,6 +26,7 @@ class Ran:
     findings: list  # of attention
     largest: int  # the elements of the largest tensor that the graph computes, in the traced call
     graphs: int
+    products: int  # in the last graph, outside its attention regions
 
     @property
     def region(self):
@@ -37,9 +39,11 @@ def ran(fn, *calls, target=NVIDIA, dynamic=False, **options):
     """Each call is a list of arguments. Its results, and its arguments afterwards, must be as right as eager's."""
     sizes = [0]
     graphs = []
+    products = []
     after_autograd = pipeline.after_autograd
 
     def spy(graph, *rest):
+        products.append(sum(map(is_contraction, graph.nodes)))
         after_autograd(graph, *rest)
         graphs.append(graph)
         computed = (fake(node) for node in graph.nodes if node.op == "call_function" and not viewed(node))
@@ -60,14 +64,18 @@ def ran(fn, *calls, target=NVIDIA, dynamic=False, **options):
     findings = [finding for finding in history.findings() if finding.kind == "attention"]
     if any(finding.claimed for finding in findings) and options.get("candidate") != "vendor":
         assert any(kernel.context.region.softmax for kernel in kernels), "no attention kernel ran"
-    return Ran(findings, max(sizes), len(graphs))
+    return Ran(findings, max(sizes), len(graphs), products[-1])
 
 
 def _run(fn, args, wide=False):
-    copies = [arg.double() if wide and arg.is_floating_point() else arg.clone() for arg in args]
-    for copy, arg in zip(copies, args, strict=True):
-        vars(copy).update(vars(arg))  # the marks of dynamic sizes
-    return tree_leaves([fn(*copies), copies])
+    copies = [_copied(arg, wide) if torch.is_tensor(arg) else arg for arg in args]
+    return tree_leaves([fn(*copies), list(filter(torch.is_tensor, copies))])
+
+
+def _copied(tensor, wide):
+    copy = tensor.double() if wide and tensor.is_floating_point() else tensor.clone()
+    vars(copy).update(vars(tensor))  # the marks of dynamic sizes
+    return copy
 
 
 def assert_as_close_as_eager(got, eager, exact):

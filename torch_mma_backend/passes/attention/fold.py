@@ -29,6 +29,7 @@ from ..reduce.editor import Editor
 from ..settings import Settings
 from .operands import Digit, Step, digits_of, trail
 from .sdpa import Call
+from .sizes import ExactSymbols
 
 log = logging.getLogger(__name__)
 aten = torch.ops.aten
@@ -41,6 +42,7 @@ def fold_repeats(graph: Graph, settings: Settings) -> None:
     if not sites:
         return
     scope = Scope(graph, settings)
+    scope.symbols = ExactSymbols.of(graph)
     # Every trail is followed first, since the scope doesn't know the nodes that a fold adds.
     folds = [fold for node in sites if (fold := _Fold.of(node, scope))]
     replaced: dict[Node, Node] = {}

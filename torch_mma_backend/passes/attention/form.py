@@ -4,13 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch.fx import Graph, Node
 
 from ...compat import graph as ops
-from ...compat import shapes
 from ...errors import Cause, Refusal
-from ...families.attention import MAX_HEAD
 from ...ir import Memory
 from ...ir.chains import loaded
 from ...ir.verify import verify_region
@@ -21,20 +18,19 @@ from ..custom_ops.region import REGION
 from ..fuse.form import Claimed, Decisions
 from ..fuse.regions import FusedRegion, numbered
 from ..graph.edits import call_beside
-from ..graph.nodes import CONVERT, aten_name, fake, is_backward, is_data_dependent, is_sdpa, positional
+from ..graph.nodes import descendants, fake, is_backward, is_data_dependent, is_sdpa, positional
 from ..graph.scope import Scope
-from ..graph.views import lineage, viewed
 from ..lower import rewrite
+from ..match import is_contraction
 from ..prepare.layouts import made_of_weights
 from ..reduce.products import reduced_dims
 from ..report import note_attention_left, note_attention_taken, note_products_left
-from ..running import Failure, attempt, dump
+from ..running import FAILED_PASSES, Failure, attempt, dump
 from ..settings import Settings
 from .draft import NEEDS_GRADIENT, Draft
 from .sdpa import Call
-from .written_out import WrittenOut, exponential_in, find_products
-
-Site = Call | WrittenOut
+from .sizes import ExactSymbols, Guards, Site, spare_measured_tensors
+from .written_out import exponential_in, find_products
 
 
 def form_attention(graph: Graph, settings: Settings) -> None:
@@ -42,9 +38,14 @@ def form_attention(graph: Graph, settings: Settings) -> None:
     if not starts:
         return
     scope, decisions = Scope(graph, settings), Decisions()
+    scope.symbols = ExactSymbols.of(graph)
     scope.flow.drop_dead_code()
-    left: list[WrittenOut] = []
-    for site in _sites(starts, scope):
+    left: list[Node] = []  # the sums of the softmaxes that stay
+    for start, site in _sites(starts, scope):
+        if isinstance(site, Failure):
+            _note_failure(start, site, scope)
+            left.append(start)
+            continue
         decision = attempt("forming an attention region", partial(_decide, site, scope))
         if isinstance(decision, Claimed):
             fused = decision.fused
@@ -56,12 +57,13 @@ def form_attention(graph: Graph, settings: Settings) -> None:
             note_attention_left(site.node, decision.reason)
         else:
             note_products_left(site.first, site.node, site.sizes(scope), decision.reason, scope)
-            left.append(site)
+            left.append(start)
     if decisions.claimed:
         dump("After form_attention", decisions)
         rewrite(scope, decisions, {})
-    for site in left:
-        _hide_from_inductor(site.total)
+        spare_measured_tensors(graph)
+    for total in left:
+        _hide_from_inductor(total)
 
 
 def _hide_from_inductor(total: Node) -> None:
@@ -72,35 +74,41 @@ def _hide_from_inductor(total: Node) -> None:
         total.replace_all_uses_with(fence, lambda user: user is not fence)
 
 
-def _sites(starts: list[Node], scope: Scope) -> Iterator[Site]:
-    """Yield each attention once the caller has dealt with the one before."""
+def _note_failure(total: Node, failure: Failure, scope: Scope) -> None:
+    """Have the report give the failure with the first product after a softmax, as it has no attention to list."""
+    for product in scope.flow.in_order(filter(is_contraction, descendants([total])))[:1]:
+        product.meta[FAILED_PASSES] = (*product.meta.get(FAILED_PASSES, ()), failure.reason)
+
+
+def _sites(starts: list[Node], scope: Scope) -> Iterator[tuple[Node, Site | Failure]]:
+    """Yield each attention after the node that it was found from, once the caller has dealt with the one before."""
     seen: set[Node] = set()
     for node in starts:
         if node not in scope.flow:
             continue
-        if is_sdpa(node):
-            yield Call(node)
-        elif (found := find_products(node, scope)) and found.node not in seen:
+        found = Call(node) if is_sdpa(node) else attempt("finding an attention", partial(find_products, node, scope))
+        if isinstance(found, Failure):
+            yield node, found
+        elif found and found.node not in seen:
             seen.add(found.node)
-            yield found
+            yield node, found
 
 
 def _decide(site: Site, scope: Scope) -> Claimed | Refusal | Failure:
     try:
-        fused = _assemble(_draft(site, scope), scope)
+        _check(site, scope)
+        if guards := Guards.needed_by(site, scope):
+            with guards.assumed(scope):
+                _claim(site, scope)  # only a trial, so that an attention that is left costs no guard
+            guards.add(scope)
+        claimed = _claim(site, scope)
     except Refusal as refusal:
         return refusal.with_traceback(None)
-    if scope.settings.freezing and made_of_weights(scope.graph, scope.settings).issuperset(fused.inputs):
-        return Refusal(Cause.COST, "it reads only weights, so freezing computes it once")
-    verdict = claim(fused.region, fused.first.target, scope.settings.options)
-    if isinstance(verdict, Refusal):
-        return verdict
-    claimed = Claimed(fused, verdict)
     built = attempt("generating a kernel", partial(module_for, claimed.spec(scope.settings)))
     return built if isinstance(built, Failure) else claimed
 
 
-def _draft(site: Site, scope: Scope) -> Draft:
+def _check(site: Site, scope: Scope) -> None:
     site.check(scope)
     if ops.is_checkpointed(site.node) and ops.has_backward(scope.graph):
         raise Refusal(Cause.STRUCTURE, NEEDS_GRADIENT)
@@ -110,22 +118,17 @@ def _draft(site: Site, scope: Scope) -> Draft:
         raise Refusal(Cause.SIZES, "its sizes depend on data")
     if any(0 in scope.shape(operand) for operand in site.operands):
         raise Refusal(Cause.SIZES, "a dimension is empty, so there is nothing to multiply")
-    # A kernel is built for one head size and one group, and neither changes from call to call as lengths do.
-    if all(shapes.expected(size, 1) <= MAX_HEAD for size in site.head_sizes):
-        for size in (*site.head_sizes, *site.head_counts, *_repeat_counts(site.operands[-1])):
-            shapes.make_static(size)
-    return site.draft(scope)
 
 
-def _repeat_counts(values: Node) -> list[torch.SymInt]:
-    """Return each count by which the values are repeated, if it is a quotient of dynamic sizes: `heads // kv_heads`."""
-
-    def source_of(node: Node) -> Node | None:
-        return positional(node)[0] if aten_name(node) == "clone" or node.target is CONVERT else viewed(node)
-
-    repeats = (node for node in lineage(values, source_of) if aten_name(node) in ("expand", "repeat"))
-    sizes = (fake(size) for node in repeats for size in positional(node)[1] if isinstance(size, Node))
-    return [size for size in sizes if shapes.divides_by_a_symbol(size)]
+def _claim(site: Site, scope: Scope) -> Claimed:
+    """Raises Refusal if the attention is left."""
+    fused = _assemble(site.draft(scope), scope)
+    if scope.settings.freezing and made_of_weights(scope.graph, scope.settings).issuperset(fused.inputs):
+        raise Refusal(Cause.COST, "it reads only weights, so freezing computes it once")
+    verdict = claim(fused.region, fused.first.target, scope.settings.options)
+    if isinstance(verdict, Refusal):
+        raise verdict
+    return Claimed(fused, verdict)
 
 
 def _assemble(draft: Draft, scope: Scope) -> FusedRegion:

@@ -6,6 +6,7 @@ from its positions even if every layer shares it: it is then never stored, and t
 
 from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
+from functools import partial, reduce
 
 from torch.fx import Node
 
@@ -16,7 +17,7 @@ from ...ir.program import needed
 from ...ir.sizes import bounds, is_static, normal, prod
 from ..fuse.reader import Reader
 from ..fuse.reductions import aten_reduction, name_of
-from ..fuse.translate import SOURCES, Translation, can_translate
+from ..fuse.translate import SOURCES, Translation, can_translate, compute_type
 from ..graph.coordinates import (
     Coordinates,
     Element,
@@ -24,13 +25,16 @@ from ..graph.coordinates import (
     coordinates_of,
     counted,
     indexed_by,
+    is_within,
     offset_of,
     source_element,
+    start_of_cut,
     unpadded,
 )
 from ..graph.nodes import (
     argument,
     aten_name,
+    dim_of,
     dtype_of,
     fake,
     is_asked_rounding,
@@ -40,7 +44,8 @@ from ..graph.nodes import (
     tensor_arguments,
 )
 from ..graph.scope import Scope
-from ..graph.views import viewed
+from ..graph.views import SCATTERS, viewed
+from .constants import number_in
 
 _MAX_NODES = 48  # computed for one mask or bias, which also bounds how deep the reader recurses
 _MAX_TILE_LOADS = 2  # for one mask or bias. Each takes as many registers as the scores.
@@ -120,6 +125,7 @@ class ScoreReader:
         self.layouts: dict[str, tuple[Size, ...]] = {}  # of the tensors for which the kernel asks for other strides
         self._computed: set[Node] = set()
         self._budget: int | None = None  # the nodes that the mask or bias being read may still have
+        self._may_stray = False  # whether coordinates may lie outside their tensor, where the value is not used
 
     @property
     def operators(self) -> tuple[str, ...]:
@@ -155,7 +161,11 @@ class ScoreReader:
 
     def _element(self, node: Node, at: Coordinates) -> int:
         if node in self.given:
+            if self._may_stray:
+                raise Refusal(Cause.STRUCTURE, "an assignment moves some of its scores to other places")
             return self.given[node](at)
+        if (number := number_in(node)) is not None:
+            return self.builder.constant(number, known_dtype(node))
         if element := self._beneath(node, at):
             return self.builder.cast(self.read(*element), known_dtype(node))
         value = self._compute(node, at) if self._may_compute(node) else None
@@ -173,7 +183,7 @@ class ScoreReader:
     def _may_compute(self, node: Node) -> bool:
         if self.scope.flow.producer(node) or dtype_of(node) is None or node.op != "call_function":
             return False
-        return aten_name(node) in SOURCES or self.scope.effects.may_move(node, self.anchor)
+        return aten_name(node) in SOURCES or self.scope.effects.may_move(node, self.anchor, self.inside)
 
     def _compute(self, node: Node, at: Coordinates) -> int | None:
         if self._budget is not None:
@@ -183,12 +193,14 @@ class ScoreReader:
         name = aten_name(node)
         if name == "constant_pad_nd":
             return self._padding(node, at)
+        if name in ("index_put", *SCATTERS) and positional(node)[0] in self.inside:
+            return self._assigned_by_mask(node, at) if name == "index_put" else self._assigned_to_slice(node, at)
         if name == "iota" or not can_translate(node):
             if (index := counted(node, at, self.scope.symbols)) is not None:
                 return self.position(index, known_dtype(node))
             if node in self.inside:
                 return self._reduction(node, at)
-            return self._gather(node, at) if name in ("index", "embedding") else None
+            return self._gather(node, at) if name in ("index", "embedding") and not self._may_stray else None
         if name == "convert_element_type" and node not in self.inside and _truncates(node):
             return None  # the last bit of a logarithm decides T5's buckets, so they keep Inductor's arithmetic
 
@@ -219,6 +231,52 @@ class ScoreReader:
             if is_outside and isinstance(value := argument(pad, "value"), int | float):
                 return self.builder.constant(value, known_dtype(pad))
         return None
+
+    def _assigned_by_mask(self, node: Node, at: Coordinates) -> int | None:
+        """Read the scores after `scores[:, :, mask] = number`."""
+        scores, (*before, mask), number = positional(node)[:3]
+        shape = self.scope.shape
+        if any(before) or dtype_of(mask) is not DType.BOOL or prod(shape(number)) != 1 or argument(node, "accumulate"):
+            return None
+        dims = slice(len(before), len(before) + fake(mask).dim())
+        if shape(mask) != shape(scores)[dims]:
+            return None
+        old = self.read(scores, at)
+        new = self.read(number, (Access(),) * fake(number).dim())
+        return self._selected([self.read(mask, at[dims])], new, old, known_dtype(node))
+
+    def _assigned_to_slice(self, node: Node, at: Coordinates) -> int | None:
+        """Read the scores after `scores[..., -n:] += mask` or `scores[..., 0] = number`."""
+        scores, piece = positional(node)[:2]
+        dim = dim_of(node)
+        whole = self.scope.shape(node)[dim]
+        start = start_of_cut(node, whole, piece, self.scope.symbols)
+        if start is None or argument(node, "step") not in (None, 1):
+            return None
+        is_slice = aten_name(node) == "slice_scatter"
+        length = self.scope.shape(piece)[dim] if is_slice else 1
+        index = at[dim].plus(Access(offset=start), -1)
+        ends = [("ge", start)] * (start != 0) + [("lt", normal(start + length))] * (normal(whole - start - length) != 0)
+        tests = [
+            self.builder.apply(
+                kind, self.position(at[dim], DType.I64), self.position(Access(offset=end), DType.I64), dtype=DType.BOOL
+            )
+            for kind, end in ends
+        ]
+        old = self.read(scores, at)
+        strayed = self._may_stray
+        self._may_stray |= bool(tests)
+        new = self.read(piece, (*at[:dim], *[index] * is_slice, *at[dim + 1 :]))
+        self._may_stray = strayed
+        return self._selected(tests, new, old, known_dtype(node))
+
+    def _selected(self, tests: list[int], new: int, old: int, dtype: DType) -> int:
+        """Return `new` where all the tests hold, and `old` elsewhere."""
+        builder = self.builder
+        new, old = (builder.cast(builder.cast(value, dtype), compute_type(dtype)) for value in (new, old))
+        if tests and new != old:
+            new = builder.apply("where", reduce(partial(builder.apply, "and"), tests), new, old)
+        return builder.cast(new, dtype)
 
     def _reduction(self, node: Node, at: Coordinates) -> int | None:
         """Read a maximum or a sum over the keys. A sink is one more column, before or after them."""
@@ -280,6 +338,8 @@ class ScoreReader:
     def _load(self, node: Node, at: Coordinates) -> int:
         """Load a side input. A bias that lies head by head, as T5's does, is asked for with its keys adjacent."""
         scope = self.scope
+        if self._may_stray and not all(map(is_within, at, scope.shape(node))):
+            return self._load_clamped(node, at)
         access = offset_of(at, scope.strides(node))
         along_keys = [dim for dim, index in enumerate(at) if "n" in index.axes]
         is_scattered = access.axes >= {"m", "n"} and all(term.stride != 1 for term in access.along("n"))
@@ -298,6 +358,19 @@ class ScoreReader:
         self.layouts[name] = tuple(prod(sizes[order.index(dim) + 1 :]) for dim in range(len(at)))
         memory = Memory(name, offset_of(at, self.layouts[name]))
         return self.builder.add(replace(_first_element(node, self.anchor, scope), memory=memory))
+
+    def _load_clamped(self, node: Node, at: Coordinates) -> int:
+        """Load an element, or some other element of the tensor where the coordinates lie outside it."""
+        builder = self.builder
+        strides = self.scope.strides(node)
+        last = normal(sum((size - 1) * stride for size, stride in zip(self.scope.shape(node), strides, strict=True)))
+        index = self.position(offset_of(at, strides), DType.I64)
+        for kind, end in ("maximum", 0), ("minimum", last):
+            index = builder.apply(kind, index, self.position(Access(offset=end), DType.I64))
+        op = _first_element(node, self.anchor, self.scope)
+        assert op.memory
+        gather = IndexedDim(normal(last + 1), 1, False)
+        return builder.add(replace(op, args=(index,), memory=replace(op.memory, gather=gather)))
 
 
 def _listed(dims: int | list[int] | None) -> list[int]:

@@ -68,6 +68,14 @@ class Call:
         counts = [fake(operand).shape[-3] for operand in self.operands]
         return [] if all(statically_known_true(count == counts[0]) for count in counts) else counts
 
+    @property
+    def key_count(self) -> int | torch.SymInt:
+        return fake(self.operands[1]).shape[-2]
+
+    def is_head_size(self, size: torch.SymInt, scope: Scope) -> bool:
+        """It is, since the call says which dimension is a head's."""
+        return True
+
     def check(self, scope: Scope) -> None:
         """Raise Refusal if the call is the vendor's whatever its heads are."""
         query, key, _ = self.operands

@@ -7,12 +7,13 @@ from functools import partial
 from torch import SymInt
 from torch.fx import Node
 
+from ...compat import shapes
 from ...errors import Cause, Refusal
 from ...ir import Attention, DType, Op, Program, Size
 from ...ir.attention import program_of
 from ...ir.indexing import spread
 from ...ir.program import axes_of
-from ...ir.sizes import normal, prod
+from ...ir.sizes import is_static, normal, prod
 from ..graph.coordinates import Coordinates, broadcast_to, coordinates_of
 from ..graph.nodes import (
     CONVERT,
@@ -37,6 +38,7 @@ from .softmax import find_softmax
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 _MAX_OPERATORS = 40  # which also bounds how deep the reader of the scores recurses
 _SEARCH_LIMIT = 128  # nodes between a softmax and either product
+_HEAD_MULTIPLE = 8  # of the head sizes that models have
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,17 @@ class WrittenOut:
     def head_counts(self) -> list[int | SymInt]:
         """None of them: a product has its heads in its batch."""
         return []
+
+    @property
+    def key_count(self) -> int | SymInt:
+        return fake(operands(self.node)[0]).shape[-1]
+
+    def is_head_size(self, size: SymInt, scope: Scope) -> bool:
+        """Whether a dynamic size looks like a head's. Attention between channels has the token count in that place."""
+        _, queries, keys, _ = self.sizes(scope)
+        is_between_channels = is_static(queries) and is_static(keys)
+        is_usual = shapes.example_value(size) % _HEAD_MULTIPLE == 0
+        return is_usual and not is_between_channels and shapes.follows_a_last_dimension(size)
 
     def sizes(self, scope: Scope) -> tuple[Size, Size, Size, Size]:
         """Return the batch, the queries, the keys, and the size of a value."""
@@ -111,15 +124,14 @@ def find_products(total: Node, scope: Scope) -> WrittenOut | None:
     exponential = exponential_in(total)
     assert exponential
 
-    def users(node: Node) -> list[Node]:
-        return [user for user in scope.flow.users(node) if not is_backward(user)]
-
     def as_large_arguments(node: Node) -> list[Node]:
-        if viewed(node) or aten_name(node) in ("cat", "constant_pad_nd"):
-            return node.all_input_nodes
+        if source := viewed(node):
+            return [source]
+        if aten_name(node) in ("cat", "constant_pad_nd"):
+            return tensor_arguments(node)
         return [source for source in tensor_arguments(node) if _elements(source, scope) == _elements(node, scope)]
 
-    after = _search(exponential, users, scope)
+    after = _search(exponential, partial(_forward_users, scope=scope), scope)
     # There is a probability for each exponential, or for each but a row's sink.
     counts = _elements(exponential, scope), normal(_elements(exponential, scope) - _elements(total, scope))
     for second in (node for node in after if aten_name(node) in _PRODUCTS):
@@ -136,6 +148,11 @@ def _elements(node: Node, scope: Scope) -> Size:
     return prod(scope.shape(node))
 
 
+def _forward_users(node: Node, scope: Scope) -> list[Node]:
+    """Return the node's users in the forward pass, apart from those that ask for its sizes."""
+    return [user for user in scope.flow.users(node) if not is_backward(user) and not isinstance(fake(user), SymInt)]
+
+
 def _search(start: Node, neighbours: Callable[[Node], Iterable[Node]], scope: Scope) -> list[Node]:
     """Return the nearest nodes in the graph's order. The search goes no further than a product or a library call."""
     found = [start]
@@ -149,7 +166,7 @@ def _following(found: WrittenOut, scope: Scope) -> set[Node]:
     """Return the first product, and all that the forward pass computes from it with no product or library call."""
 
     def users(node: Node) -> list[Node]:
-        return [user for user in scope.flow.users(node) if not is_backward(user) and not needs_memory(user)]
+        return [user for user in _forward_users(node, scope) if not needs_memory(user)]
 
     return reachable([found.first], users)
 

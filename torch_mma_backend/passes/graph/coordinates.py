@@ -22,7 +22,6 @@ from .views import RESHAPES, permutation, viewed
 Coordinates = tuple[Access, ...]
 Element = tuple[Node, Coordinates]
 
-_COPIES = ("clone", "lift_fresh_copy")
 _LONGEST_CONSTANT = 1024  # of indices that the program spells out
 
 
@@ -111,7 +110,7 @@ def source_element(node: Node, coordinates: Coordinates, symbols: Symbols) -> El
 def _of_argument(node: Node, at: Coordinates, shape: tuple[Size, ...], symbols: Symbols) -> Coordinates | None:
     """Return the coordinates in the node's first argument, which has this `shape`."""
     name = aten_name(node)
-    if name in _COPIES:
+    if name == "clone":  # not `lift_fresh_copy`, whose argument is no fake tensor, so no other operator may take it
         return at
     if name in RESHAPES and viewed(node):
         return reshaped(at, symbols.shape(node), shape)
@@ -145,19 +144,26 @@ def unpadded(pad: Node, at: Coordinates, symbols: Symbols) -> Coordinates:
     return tuple(index.plus(Access(offset=amount), -1) for index, amount in zip(at, amounts, strict=True))
 
 
+def start_of_cut(node: Node, whole: Size, piece: Node, symbols: Symbols) -> Size | None:
+    """Return where a slice, a selection or the scatter of one starts in its dimension, if that can be told.
+
+    The dimension has the size `whole`, and `piece` is the tensor that is cut out or put in.
+    """
+    is_slice = aten_name(node).startswith("slice")
+    if is_slice and argument(node, "step") == 1 and argument(node, "end") in (None, UNBOUNDED):
+        return normal(whole - symbols.shape(piece)[argument(node, "dim")])
+    start = _size(argument(node, "start" if is_slice else "index") or 0, symbols)
+    start = normal(start + whole) if bounds(start)[1] < 0 else start
+    return start if bounds(start)[0] >= 0 else None
+
+
 def _before_cut(node: Node, at: Coordinates, shape: tuple[Size, ...], symbols: Symbols) -> Coordinates | None:
     dim = argument(node, "dim") % len(shape)
-    is_slice = aten_name(node) == "slice"
-    start = _size(argument(node, "start" if is_slice else "index") or 0, symbols)
-    step = _size(argument(node, "step") or 1, symbols)
-    if is_slice and step == 1 and argument(node, "end") in (None, UNBOUNDED):
-        start = normal(shape[dim] - symbols.shape(node)[dim])
-    elif bounds(start)[1] < 0:
-        start = normal(start + shape[dim])
-    if bounds(start)[0] < 0:
+    if (start := start_of_cut(node, shape[dim], node, symbols)) is None:
         return None
-    index = Access(offset=start).plus(at[dim], step) if is_slice else Access(offset=start)
-    return *at[:dim], index, *at[dim + is_slice :]
+    if aten_name(node) == "select":
+        return *at[:dim], Access(offset=start), *at[dim:]
+    return *at[:dim], Access(offset=start).plus(at[dim], _size(argument(node, "step"), symbols)), *at[dim + 1 :]
 
 
 def _of_piece(node: Node, at: Coordinates, symbols: Symbols) -> Element:
@@ -218,8 +224,8 @@ def counted(node: Node, at: Coordinates, symbols: Symbols) -> Access | None:
     name = aten_name(node)
     if dtype_of(node) not in (DType.I32, DType.I64) or any(map(is_data_dependent, (node, *node.all_input_nodes))):
         return None
-    if node.op == "get_attr":
-        return _spelled_out(node, at)
+    if node.op == "get_attr" or name == "lift_fresh_copy":
+        return _spelled_out(positional(node)[0] if name else node, at)
     if name == "iota":
         start, step = (_size(argument(node, parameter), symbols) for parameter in ("start", "step"))
         return Access(offset=start).plus(at[0], step) if bounds(step)[0] > 0 else None

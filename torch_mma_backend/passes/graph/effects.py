@@ -123,14 +123,17 @@ class Effects:
         """Whether what is computed for the one, such as a copy of an operand, serves the other too."""
         return self.are_in_one_stretch(first, second) and ops.stream_of(first) == ops.stream_of(second)
 
-    def may_move(self, node: Node, anchor: Node) -> bool:
-        """Whether the node gives the same values if it is computed where `anchor` is, on the anchor's stream."""
+    def may_move(self, node: Node, anchor: Node, computed: Set[Node] = frozenset()) -> bool:
+        """Whether the node gives the same values if it is computed where `anchor` is, on the anchor's stream.
+
+        The arguments among `computed` are computed there too, so nothing can overwrite them.
+        """
         if viewed(node):
             return self.are_in_one_stretch(node, anchor)
         flow = self._flow
         start, end = flow.place(node), flow.place(anchor)
         read = (argument for argument in flow.arguments(node) if reads_values(node, argument))
-        writers = (writer for argument in read for writer in self._writers(argument))
+        writers = (writer for argument in read if argument not in computed for writer in self._writers(argument))
         is_overtaken = start < end and any(start < flow.place(writer) < end for writer in writers)
         return not is_overtaken and self.may_share_work(node, anchor)
 

@@ -43,6 +43,10 @@ def reject_invalid(graph: Graph) -> None:
 
 def _require_value_to_fit(tensor: Any, indices: Any, value: Any) -> None:
     """Check an `index_put`, which also tells the graph that a cache's dynamic positions are as many as the tokens."""
+    *before, last = indices
+    if last is not None and last.dtype is torch.bool and all(index is None for index in before):
+        for size, other in zip(last.shape, tensor.shape[len(before) :], strict=False):
+            require(size == other, "The shape of the mask does not match the shape of the indexed tensor.")
     if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
         return
     with faking(tensor):
