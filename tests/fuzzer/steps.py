@@ -57,6 +57,9 @@ _REPEATS = [
 _SCORES = [
     "{s}", "{s}.masked_fill(~{seen}, -torch.inf)", "torch.where({seen}, 4 * ({s} / 4).tanh(), -1e4)",
     "{s} + torch.where({seen}, 0, -torch.inf).to({s}.dtype)", "{s} - {seen} * 2",
+    "torch.where({seen}, {s} / torch.tensor(4.0).sqrt(), torch.tensor(-torch.inf))",
+    "{s} - {seen} * torch.tensor([1, 0.5, 2, 4], dtype={s}.dtype, device={s}.device)[:, None, None]",
+    "{s}.index_put((~{seen}.expand_as({s}),), torch.tensor(-torch.inf, dtype={s}.dtype))",
 ]  # fmt: skip
 _WEIGHINGS = [
     "{s}.softmax(-1) @ {v}", "{s}.float().softmax(-1).to({v}.dtype) @ {v}", "{s}.log_softmax(-1).exp() @ {v}",
