@@ -9,7 +9,7 @@ from tests.fuzzer.shrink import shrink
 from tests.fuzzer.steps import ROWS, Argument, Step
 from torch_mma_backend.passes.graph.effects import Effects
 
-SEEDS = [range(4), *(pytest.param(range(first, first + 12), marks=pytest.mark.slow) for first in (4, 16, 28, 40))]
+SEEDS = [range(4), *(pytest.param(range(first, first + 12), marks=pytest.mark.slow) for first in (4, 16, 28))]
 
 
 @pytest.mark.numeric

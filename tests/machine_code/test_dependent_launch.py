@@ -16,6 +16,7 @@ ACCESS = re.compile(r"\b(?:ld\.global|st\.global|cp\.async\.(?:c[ag]|bulk\.tenso
 LAST = 999  # the last candidate is the planned one with PDL
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("target", "region"),
     [

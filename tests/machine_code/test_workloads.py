@@ -81,6 +81,7 @@ def mx_region(bits, target, rows):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("bits", "target", "rows"),
     cases([8, 4], ["gfx950", "sm_100", "sm_120", "sm_90", "gfx942"], {(8, "gfx950", 16), (4, "sm_100", 4096)}),

@@ -102,6 +102,7 @@ CONFIGS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [pytest.param(name, marks=() if name == "gptq" else SLOW) for name in CONFIGS])
 def test_a_configs_weights_are_read_packed(name, tmp_path):
     config, count = CONFIGS[name]

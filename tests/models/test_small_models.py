@@ -69,6 +69,7 @@ def test_gradients(name, dtype, target, dynamic, report):
     assert_all_ours(name, report(result).matmuls)
 
 
+@pytest.mark.full
 @pytest.mark.slow
 @pytest.mark.parametrize("target", [AMD, pytest.param(NVIDIA, marks=pytest.mark.full)])
 def test_a_diffusion_transformer(target, report):

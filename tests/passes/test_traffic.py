@@ -62,6 +62,7 @@ def test_a_product_with_a_vector_that_inductor_sums_is_right(dtype):
     assert [kernel.context.region.n for kernel in regions(kernels)] == [24]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 2)) for seed in range(14)])
 def test_random_programs(seed):
     found = judge_of(seed).outcome()

@@ -132,6 +132,7 @@ def test_each_winner_serves_from_either_format_and_after_a_rewrite(name, tmp_pat
         assert str(choice.schedule) == WINNERS[name]
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_each_old_winner_compiles_with_no_hazard(name):

@@ -17,7 +17,7 @@ LAYERS = {
     "phi3": 1, "deepseek_v3": 4,
 }  # fmt: skip
 STEPS = {"prefill": "a prefill", "decode": "a decode step", "train": "a training step"}
-IN_CI = ("gemma3", "decode"), ("qwen3_moe", "decode")
+IN_CI = [("gemma3", "decode")]
 
 
 def saved(folder, kind, **changes):

@@ -97,6 +97,7 @@ def test_a_rounded_figure_never_says_all_or_nothing():
     assert [amount(number) for number in (999, 999_600, -2_500_000)] == ["999 B", "1 MB", "-2.5 MB"]
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_resnet_18_has_little_to_gain(tmp_path, capsys):
     sizes = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "num_labels": 1000}

@@ -61,6 +61,7 @@ def test_on_hopper_the_next_layer_takes_its_operand_from_registers():
     assert sum(operand.startswith("{") for operand in operands) >= 0.8 * len(operands) > 0
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "target"),
     [

@@ -242,6 +242,7 @@ def short_groups(name, dtype, k):
     return weight, (packed, table * 100, scales.to(torch.float8_e4m3fn), torch.tensor([3e6], device=DEVICE))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "target", "dtype", "wgmma"),
     [
@@ -278,6 +279,7 @@ def test_a_short_scale_that_could_overflow_or_be_rounded_is_not_applied_in_16_bi
     assert reading.words and reading.k_group == 32 and not reading.prescaled
 
 
+@pytest.mark.sampled
 @both_vendors
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=slow)])
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ def grid():
             yield pytest.param(name, target, marks=slow_or_full(is_in_ci))
 
 
+@pytest.mark.sampled
 @pytest.mark.seam
 @pytest.mark.parametrize(("name", "target"), list(grid()))
 def test_machine_code_at_real_sizes(name, target):

@@ -47,6 +47,7 @@ def assert_certain_tokens_have_no_gradient(fn, args, **options):
     return kernels
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=slow if i else pytest.mark.seam) for i, name in enumerate(LOG_PROBABILITIES)]
 )

@@ -96,6 +96,7 @@ def table(x, codes, scales):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("layer", "codes", "m", "dtype", "target", "candidate"),
     [

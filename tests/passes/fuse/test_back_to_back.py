@@ -21,6 +21,7 @@ ROWS = 2**20
 vendors = pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @vendors
 @pytest.mark.parametrize(("places", "width"), [(3136, 96), (3136, 128)])
@@ -97,6 +98,7 @@ def test_an_intermediate_that_is_used_elsewhere_is_stored_too():
     assert (len(spec.region.outputs), len(spec.region.passed_on), spec.region.on_chip) == (2, 1, set())
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_a_long_stack_becomes_several_chains():
     assert list(map(len, widths_of(mlp, *mlp_arguments(ROWS, [32] * 16)))) == [12, 3]
