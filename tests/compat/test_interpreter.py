@@ -183,6 +183,25 @@ def test_loop_variables_are_triton_scalars():
 
 
 @triton.jit
+def literals(out, x):
+    lanes = tl.arange(0, 2)
+    for i in range(2):
+        byte = tl.load(x + 2 * i + lanes)
+        row = out + 8 * i + lanes
+        tl.store(row, byte + 100)
+        tl.store(row + 2, byte + 100.0)
+        tl.store(row + 4, byte + 1)
+        tl.store(row + 6, tl.sum(byte[:, None] * lanes[None, :] * 2, 1))
+
+
+def test_remembered_promotions_tell_literals_apart_and_convert_new_values():
+    out = torch.zeros(2, 4, 2)
+    interpret(literals, (1,), [out, torch.tensor([1, 100, 127, -3], dtype=torch.int8)])
+    assert out[0].tolist() == [[101, -56], [101, 200], [2, 101], [2, 200]]
+    assert out[1].tolist() == [[-29, 97], [227, 97], [-128, -2], [254, -6]]
+
+
+@triton.jit
 def scalars(out, plain, annotated: tl.float64, declared, count):
     tl.store(out, plain)
     tl.store(out + 1, annotated)

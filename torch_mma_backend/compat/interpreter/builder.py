@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton._C.libtriton import ir
-from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from torch_mma_backend.compat.interpreter import numerics
@@ -20,7 +19,6 @@ from torch_mma_backend.errors import MmaError
 
 Operation = Callable[..., np.ndarray]
 
-_FORMATS_ARE_CONSTEXPRS = not hasattr(InterpreterBuilder, "create_dot_scaled")  # Triton 3.6
 # Above this many multiplications OpenBLAS starts threads, which only spin on something as small as a tile.
 _ONE_THREAD = 1 << 18
 
@@ -93,7 +91,7 @@ def _rounded(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
     return TensorHandle(encode(values, dtype.name), dtype)
 
 
-def _broadcast(data: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def broadcast(data: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Do what np.broadcast_to does between equal ranks, at a fraction of its fixed cost."""
     if not data.flags.c_contiguous:
         return np.broadcast_to(data, shape)
@@ -128,6 +126,10 @@ class Operations(InterpreterBuilder):
 
     def cast_impl(self, source: TensorHandle, dtype: tl.dtype) -> TensorHandle:
         return _rounded(_values(source), dtype.scalar)
+
+    def create_bitcast(self, source: TensorHandle, dtype: tl.dtype) -> TensorHandle:
+        scalar = dtype.scalar
+        return TensorHandle(source.data.view(np.uint64 if scalar.is_ptr() else STORAGE[scalar.name]), scalar)
 
     def create_fp_to_fp(self, source: TensorHandle, dtype: tl.dtype, rounding: object) -> TensorHandle:
         if rounding is not None and rounding == ir.ROUNDING_MODE.RTZ:
@@ -204,10 +206,15 @@ class Operations(InterpreterBuilder):
 
     def create_splat(self, dtype: tl.block_type, scalar: TensorHandle) -> TensorHandle:
         shape = _sizes(dtype.shape)
-        return TensorHandle(_broadcast(scalar.data.reshape((1,) * len(shape)), shape), scalar.dtype)
+        return TensorHandle(broadcast(scalar.data.reshape((1,) * len(shape)), shape), scalar.dtype)
 
     def create_broadcast(self, block: TensorHandle, shape: Sequence[int]) -> TensorHandle:
-        return TensorHandle(_broadcast(block.data, _sizes(shape)), block.dtype)
+        return TensorHandle(broadcast(block.data, _sizes(shape)), block.dtype)
+
+    def create_join(self, lhs: TensorHandle, rhs: TensorHandle) -> TensorHandle:
+        pairs = np.empty((*lhs.data.shape, 2), lhs.data.dtype)
+        pairs[..., 0], pairs[..., 1] = lhs.data, rhs.data
+        return TensorHandle(pairs, lhs.dtype)
 
     def create_expand_dims(self, block: TensorHandle, axis: int) -> TensorHandle:
         return TensorHandle(block.data[(slice(None),) * axis + (None,)], block.dtype)
@@ -301,41 +308,4 @@ class Operations(InterpreterBuilder):
             raise MmaError(f"A kernel's assertion failed: {message}")
 
 
-def _expanded(x: tl.tensor, shape: tuple[int, ...], kind: tl.dtype) -> tl.tensor:
-    data = x.handle.data
-    if data.shape != shape:
-        data = _broadcast(data[(None,) * (len(shape) - data.ndim)], shape)
-    return tl.tensor(TensorHandle(data, x.dtype), kind)
-
-
-class Semantic(TritonSemantic):
-    """Triton's typing rules, with a short way through the commonest cases."""
-
-    def __init__(self, builder: Operations) -> None:
-        super().__init__(builder)
-        self._broadcasts: dict[tuple[Any, ...], tuple[tuple[int, ...], tl.dtype, tl.dtype]] = {}
-
-    def broadcast_impl_value(self, lhs: tl.tensor, rhs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-        if lhs.shape is rhs.shape:  # Interpreted tensors of one shape share the object.
-            return lhs, rhs
-        key = (lhs.type.name, rhs.type.name)  # A block type's name spells out its shape and element type.
-        if key not in self._broadcasts:
-            left, right = super().broadcast_impl_value(lhs, rhs)
-            self._broadcasts[key] = left.handle.data.shape, left.type, right.type
-            return left, right
-        shape, left_type, right_type = self._broadcasts[key]
-        return _expanded(lhs, shape, left_type), _expanded(rhs, shape, right_type)
-
-    def dot_scaled(
-        self, a: Any, a_scale: Any, a_format: Any, b: Any, b_scale: Any, b_format: Any, *rest: Any
-    ) -> tl.tensor:
-        if _FORMATS_ARE_CONSTEXPRS:
-            a_format, b_format = tl.constexpr(a_format), tl.constexpr(b_format)
-        return super().dot_scaled(a, a_scale, a_format, b, b_scale, b_format, *rest)
-
-    def device_assert(self, condition: Any, message: str, mask: Any = None) -> None:
-        super().device_assert(self.to_tensor(condition), message, mask)
-
-
 BUILDER = Operations()
-SEMANTIC = Semantic(BUILDER)

@@ -13,8 +13,8 @@ from triton.language.extra import cuda, libdevice
 from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction
 
-from torch_mma_backend.compat.interpreter.builder import SEMANTIC
 from torch_mma_backend.compat.interpreter.numerics import AS_BITS, LIBDEVICE, STORAGE, encode
+from torch_mma_backend.compat.interpreter.semantic import SEMANTIC
 from torch_mma_backend.errors import MmaError
 
 from ..gate import parse
@@ -236,6 +236,7 @@ def _memoised_constructors() -> list[Patch]:
     """Validating and wrapping shapes is most of an operation's fixed cost, so do it once for each."""
     block_init, tensor_init = tl.block_type.__init__, tl.tensor.__init__
     blocks: dict[tuple[Any, ...], dict[str, Any]] = {}
+    retyped: dict[tuple[str, str], tl.block_type] = {}
     shapes: dict[tuple[int, ...], tuple[Any, Any]] = {}
 
     def init_block(self: Any, element_ty: tl.dtype, shape: Any) -> None:
@@ -246,6 +247,11 @@ def _memoised_constructors() -> list[Patch]:
             block_init(self, element_ty, shape)
             blocks[key] = {**vars(self), "_mma_sizes": tuple(sizes)}
         vars(self).update(blocks[key])
+
+    def with_element(self: Any, element_ty: tl.dtype) -> tl.block_type:
+        if (key := (self.name, element_ty.name)) not in retyped:
+            retyped[key] = tl.block_type(element_ty, self.shape)
+        return retyped[key]
 
     def init_tensor(self: Any, handle: TensorHandle, type: tl.dtype) -> None:
         sizes = getattr(type, "_mma_sizes", None) if type.is_block() else ()
@@ -259,7 +265,11 @@ def _memoised_constructors() -> list[Patch]:
         if sizes is not None:
             shapes[sizes] = self.shape, self.numel
 
-    return [(tl.block_type, "__init__", init_block), (tl.tensor, "__init__", init_tensor)]
+    return [
+        (tl.block_type, "__init__", init_block),
+        (tl.block_type, "with_element_ty", with_element),
+        (tl.tensor, "__init__", init_tensor),
+    ]
 
 
 @cache
