@@ -3,6 +3,7 @@ import logging
 import os
 import zlib
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch._inductor import config
 
 from tests.harness.compilers import compilers
 from torch_mma_backend.backend import register
+from torch_mma_backend.compat.frames import with_stack_room
 from torch_mma_backend.testing import autotuning
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -20,6 +22,9 @@ torch.set_num_threads(1)
 # Inductor would prove with a build that the C++ compiler knows the CPU's vectors, in each process with a new cache.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 config.cpp.vec_isa_ok = True
+# Eager is the tests' reference, so cuBLAS may not sum the parts of a split K in 16 bits.
+torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 gc.set_threshold(50_000, 20, 100)  # collecting takes a tenth of the time otherwise
 
 _SET_BY_TORCHAO = "coordinate_descent_tuning", "coordinate_descent_check_all_directions", "force_fuse_int_mm_with_mul"
@@ -71,6 +76,10 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # the modules and the tests stay to the end, so the collector needn't visit them
+
+
+def pytest_runtest_setup(item):
+    item.runtest = partial(with_stack_room, item.runtest)  # tracing recurses deeply too
 
 
 @pytest.fixture

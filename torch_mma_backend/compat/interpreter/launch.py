@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -16,6 +16,7 @@ from triton.runtime.errors import InterpreterError
 from triton.runtime.jit import JITFunction, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from torch_mma_backend.compat.frames import with_stack_room
 from torch_mma_backend.compat.gate import interpreting
 from torch_mma_backend.compat.interpreter.builder import BUILDER, CheckedMemory
 from torch_mma_backend.compat.interpreter.language import as_python, patches, scalar
@@ -39,7 +40,7 @@ def interpret(
     with interpreting(), _patched(), np.errstate(all="ignore"):
         BUILDER.memory = CheckedMemory()
         try:
-            _Executor(kernel, tuple(grid), signature or {})(*args)
+            with_stack_room(partial(_Executor(kernel, tuple(grid), signature or {}), *args))
         except InterpreterError as error:
             if isinstance(error.__cause__, MmaError):
                 raise error.__cause__ from None
