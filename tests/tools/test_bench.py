@@ -12,6 +12,7 @@ import torch
 from tests.support import DEVICE, NVIDIA, check, launches
 from torch_mma_backend.errors import MmaError
 from torch_mma_backend.runtime.autotune import time_candidates
+from torch_mma_backend.runtime.numeric_check import NumericCheck
 from torch_mma_backend.targets import lookup
 from torch_mma_backend.tools import measure
 from torch_mma_backend.tools.bench import suite
@@ -99,6 +100,22 @@ def test_the_sweep_reports_the_cost_models_loss(capsys):
         assert suite.run(replace(bench(sweep=True), clock=lambda calls: [next(ticks)] * 3), [problem()]) == 0
     assert "The cost model loses 25.0%" in capsys.readouterr().out
     assert len(timed) == len(set(timed)) > 3
+
+
+@pytest.mark.parametrize("wrong", [1, 2], ids=["the planned one", "all"])
+def test_a_sweep_that_meets_a_wrong_kernel_names_it_and_fails(wrong, tmp_path, capsys):
+    def the_first_two(check, schedules, *rest):
+        return time_candidates(check, schedules[:2], *rest)
+
+    with (
+        mock.patch("torch_mma_backend.tools.bench.measure.autotune", time_candidates=the_first_two),
+        mock.patch.object(NumericCheck, "_judge", side_effect=["its numbers are wrong"] * wrong + [None]),
+        pytest.warns(UserWarning, match="failed its check"),
+    ):
+        assert suite.run(bench(sweep=True), [problem()], tmp_path / "file") == 1
+    assert f"mma: {wrong} of 2 failed the check" in capsys.readouterr().out
+    (row,) = json.loads((tmp_path / "file").read_text())["problems"]
+    assert (list(row["dropped"].values()), len(row["candidates_us"])) == (["its numbers are wrong"] * wrong, 2 - wrong)
 
 
 ROW = {"name": "tiny", "phase": "decode", "flops": 8, "traffic": 8, "weight_bytes": 8, "times_us": {"mma": 2.0}}

@@ -196,7 +196,7 @@ def test_on_a_gpu_the_families_come_first_then_timings_then_the_rest(in_checkout
     assert main([*bench[1:], "--list"]) == 0
     problems = capsys.readouterr().out.split()
     assert "llama3-8b.down.w_int4.m16" in problems
-    for name, kind in zip(problems, ["decode", "prefill", "int4|gptq", "experts"] * 3, strict=True):
+    for name, kind in zip(problems, ["decode", "prefill", "int4|gptq", "experts"] * 3 + ["attention"], strict=True):
         assert re.search(kind, name)
 
 

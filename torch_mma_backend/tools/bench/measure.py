@@ -131,17 +131,25 @@ class Bench:
         def timer(calls: Calls) -> dict[Schedule, float]:
             return {schedule: median(clock(launches)) for schedule, launches in calls.items()}
 
+        check = NumericCheck(spec, variant, args)
         try:
-            times = autotune.time_candidates(NumericCheck(spec, variant, args), candidates, timer, True)
+            times = autotune.time_candidates(check, candidates, timer, True)
         except CannotJudge:
             return {"times_us": {}}
         timed = {schedule: time for schedule, time in times.items() if time is not None}
-        best = min(timed, key=timed.__getitem__)
-        return {
-            "times_us": {"mma": timed[planned], "exhaustive": timed[best]} if planned in timed else {},
-            "ran": [str(planned), f"best: {best}"],
+        row: Row = {
+            "times_us": {},
             "candidates_us": {str(schedule): time for schedule, time in timed.items()},
+            "dropped": {str(s): check.faults.get(s, "it can't be built") for s in times if s not in timed},
         }
+        if check.faults:
+            schedule, fault = next(iter(check.faults.items()))
+            row["errors"] = {"mma": f"{len(check.faults)} of {len(times)} failed the check. {schedule}: {fault}"}
+        if planned in timed:
+            best = min(timed, key=timed.__getitem__)
+            row["times_us"] = {"mma": timed[planned], "exhaustive": timed[best]}
+            row["ran"] = [str(planned), f"best: {best}"]
+        return row
 
 
 def _peak_bytes(call: Call, device: str) -> int | None:

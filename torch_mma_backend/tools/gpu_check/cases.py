@@ -49,7 +49,8 @@ class Case:
         return [replace(self.recipe(draw, m, n, k), backward=self.backward) for m, n, k in sizes]
 
 
-_AUTOTUNED = {"mma.coverage": "auto", "max_autotune": True}
+_DEFAULT = {"mma.coverage": "auto"}  # under which the vendor is timed too
+_AUTOTUNED = {**_DEFAULT, "max_autotune": True}
 _OURS = PLANNED, 1, 2, "auto"
 _MANY = PLANNED, "vendor", 1, 2, LAST, "auto"
 _F16 = torch.float16
@@ -64,6 +65,10 @@ CASES = (
     Case("int8-weights.prefill", w8a16(torch.int8), (2048, 4096, 4096), "wgmma", dtype=_F16),
     Case("int8-weights.decode", w8a16(torch.int8), (16, 14336, 4096)),
     Case("fp8-weights", w8a16(torch.float8_e5m2), (128, 4096, 4096), "wgmma"),
+    Case("fp8-weights.e4m3", w8a16(torch.float8_e4m3fn), (128, 4096, 4096), "wgmma", _OURS),
+    *(Case(f"checkpoint.{name}-prefill", checkpoint(name), (264, 4096, 4096), "wgmma", _OURS)
+      for name in ("gptq", "nf4", "nvfp4")),
+    Case("checkpoint.nf4-training", checkpoint("nf4"), (264, 4096, 4096), "wgmma", _OURS, backward=True),
     Case("tma.epilogue", epilogue, (4096, 4096, 4096), "wgmma tma", _MANY),
     Case("tma.gate-and-up", gated, (2048, 14336, 4096), "wgmma tma", _MANY),
     Case("tma.ragged", linear, (4099, 4104, 1032), "wgmma tma", dtype=_F16),
@@ -102,7 +107,12 @@ CASES = (
     Case("split-k.ragged", linear, (264, 520, 20_008), "wgmma tma split-k", _MANY),
     Case("int8", quantised.int8_product(row_major=False), (4096, 4096, 4096), "wgmma tma"),
     Case("int8.row-major", quantised.int8_product(row_major=True), (128, 256, 256)),
-    Case("autotuning.default", epilogue, (64, 4096, 4096), "", ("auto",), options={"mma.coverage": "auto"}),
+    Case("autotuning.default", epilogue, (64, 4096, 4096), "", ("auto",), options=_DEFAULT),
+    Case("autotuning.attention", attention.decode_step(4), (1, 4099, 128), "attention", ("auto",), options=_DEFAULT),
+    Case("autotuning.growing-cache", attention.growing_cache, (40, 8, 64), "", ("auto",), options=_DEFAULT,
+         more_rows=(41, 700)),
+    Case("autotuning.cuda-graphs", epilogue, (16, 1024, 8192), "", ("auto",),
+         options={**_DEFAULT, "triton.cudagraphs": True}, more_rows=(16, 16)),
     Case("autotuning.max", gated, (64, 4096, 1024), "", ("auto",), options=_AUTOTUNED),
     Case("cuda-graphs", epilogue, (16, 1024, 8192), "split-k", options={"triton.cudagraphs": True}, more_rows=(16, 16)),
     Case("training", gated, (2048, 2048, 1024), "wgmma tma", backward=True),
@@ -150,6 +160,7 @@ FAMILIES = {
     "pointer loads": "odd-sizes",
     "int4 decode": "int4-weights.decode",
     "int4 prefill": "int4-weights.prefill",
+    "NF4 prefill": "checkpoint.nf4-prefill",
     "int8 weights": "int8-weights.prefill",
     "experts": "experts.gathered-and-gated",
     "fp8": "fp8.row-scales",

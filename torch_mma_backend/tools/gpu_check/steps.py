@@ -40,6 +40,8 @@ _PROBLEMS = (
 
     "llama3-8b.down.decode.m16", "llama3-8b.qkv.prefill.m2048",
     "llama3-8b.o.gptq.m4", "mixtral-8x7b.experts_gate_up.prefill.m1024",
+
+    "llama3-8b.attention.decode.b1.k4096",
 )  # fmt: skip
 
 
@@ -102,7 +104,8 @@ def _jobs(patterns: list[str]) -> tuple[list[Job], list[Job]]:
 
 
 def _bench(file: Path, seconds: float) -> list[str]:
-    command = ["torch_mma_backend", "bench", "--suite", "matmuls", "quantised", "--peers", "eager", "inductor"]
+    command = ["torch_mma_backend", "bench", "--suite", "matmuls", "quantised", "attention"]
+    command += ["--peers", "eager", "inductor"]
     command += ["--seconds", str(max(int(seconds) - _LAST_PROBLEM, 1)), "--json", str(file)]
     return [*command, "--filter", *_PROBLEMS]
 

@@ -84,7 +84,8 @@ class Program:
             inputs = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in tensors]
             outputs = forward(*inputs)
             seeds = random_signs(outputs) if outputs[0].dim() else None  # a loss needs none, so it can be captured
-            gradients = torch.autograd.grad(outputs, [tensor for tensor in inputs if tensor.requires_grad], seeds)
+            leaves = [tensor for tensor in inputs if tensor.requires_grad]
+            gradients = torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)
             return [tensor.detach() for tensor in (*outputs, *gradients)]
 
         return with_gradients if self.backward else forward

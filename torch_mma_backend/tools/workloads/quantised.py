@@ -70,8 +70,13 @@ def after_a_norm(linear: Recipe) -> Recipe:
 
 
 def checkpoint(name: str) -> Recipe:
+    """The layer is frozen, as under QLoRA, so a backward pass gives only its input a gradient."""
     layout = FORMATS[name]
-    return lambda draw, m, n, k: Program(layout.linear, (draw.normal(m, k), *layout.random(draw, n, k)))
+
+    def function(x: Tensor, *stored: Tensor) -> Tensor:
+        return layout.linear(x, *(tensor.detach() for tensor in stored))
+
+    return lambda draw, m, n, k: Program(function, (draw.normal(m, k), *layout.random(draw, n, k)))
 
 
 def _exact_product(a: Tensor, b: Tensor) -> Tensor:
