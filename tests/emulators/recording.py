@@ -11,7 +11,6 @@ from unittest import mock
 
 import numpy as np
 import torch
-import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tests.emulators.global_memory import BASE, LINE
@@ -94,7 +93,7 @@ def fill(tensor, draw):
 
 
 def _capture(loaded, grid, args):
-    compiled = loaded.compile(loaded._misaligned(args), any(arg is tl.int64 for arg in args))
+    compiled = loaded.compile_for(args)
     recorder = _Recorder(loaded.kernel, args, getattr(compiled.metadata, "tensordesc_meta", None) or ())
     programs = sorted({grid // 3, grid - 1})  # the last has the ragged edges
 

@@ -28,6 +28,8 @@ class Device:
         self.capturing = None
         self.launches = []
         self.can_capture = True
+        self.spoils_captures = False
+        self.recording_pools = []  # to which the allocator sends a capture's memory
         self.generator = Generator()
 
     def append(self, launch):
@@ -108,10 +110,14 @@ class Graph:
         self.thread = threading.current_thread()
         self.loads = len(device.driver.loads)
         device.capturing = self
+        device.recording_pools.append(self.memory)
 
     def capture_end(self):
         assert len(self.device.driver.loads) == self.loads, "a kernel was loaded during the capture"
         self.device.capturing = None
+        if self.device.spoils_captures:
+            raise RuntimeError("operation failed due to a previous error during capture")
+        self.device.recording_pools.remove(self.memory)
         self.device.graphs.append(self)
 
     def replay(self):
@@ -132,6 +138,9 @@ def timed_device(driver, microseconds):
         yield
         graph.capture_end()
 
+    def stop_recording(index, pool):
+        device.recording_pools.remove(pool)
+
     cuda = {
         "Stream": lambda index=None: Stream(1),
         "stream": device.on,
@@ -144,6 +153,7 @@ def timed_device(driver, microseconds):
         "Event": lambda enable_timing: Event(device),
         "CUDAGraph": lambda: Graph(device),
         "graph": capture,
+        "graph_pool_handle": object,
     }
     benchmarking = {
         "launches": device,
@@ -155,8 +165,9 @@ def timed_device(driver, microseconds):
         stack.callback(clocks._capture_stream.cache_clear)
         stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
         stack.enter_context(mock.patch.multiple(driver, create=True, **benchmarking))
+        stack.enter_context(mock.patch.object(torch._C, "_cuda_endAllocateToPool", stop_recording, create=True))
         stack.enter_context(mock.patch.object(torch.Tensor, "is_cuda", True))
         stack.enter_context(mock.patch.object(torch, "mm", vendor))
-        stack.enter_context(mock.patch.dict(clocks._last_graphs, clear=True))
+        stack.enter_context(mock.patch.dict(clocks._first_graphs, clear=True))
         stack.enter_context(mock.patch.object(clocks, "perf_counter", lambda: device.host_seconds))
         yield device

@@ -60,7 +60,8 @@ def fault_of(check, compute):
     def launch(*args):
         args[-1].copy_(compute(dict(zip(names, args, strict=False))))
 
-    check._faults.clear()
+    check.faults.clear()
+    check._sound.clear()
     with mock.patch.object(numeric_check, "build", return_value=launch), mock.patch.object(numeric_check, "passed"):
         return check.fault(VENDOR)
 

@@ -129,7 +129,7 @@ def test_our_kernel_takes_a_range_over_once_the_rivals_scores_outgrow_those_that
         with mock.patch.object(numeric_check.NumericCheck, "admit", autospec=True) as admit:
             choice = call(layer, s0=13)
     assert choice.schedule.kind == "attention"
-    assert [(check.args[-1], schedule) for (check, schedule), _ in admit.call_args_list] == [(13, choice.schedule)]
+    assert {(check.args[-1], schedule) for (check, schedule), _ in admit.call_args_list} == {(13, choice.schedule)}
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from tests.runtime.test_launch import tensors
 from tests.support import GPU, findings, meta
 from torch_mma_backend.compat import cuda as compat_cuda
 from torch_mma_backend.ir import codec
-from torch_mma_backend.runtime import autotune, loader, tuning
+from torch_mma_backend.runtime import autotune, clocks, loader, tuning
 from torch_mma_backend.runtime.check import Choice, choices
 from torch_mma_backend.runtime.clocks import Method
 from torch_mma_backend.runtime.module import module_for
@@ -64,6 +64,7 @@ def test_a_short_kernels_best_three_and_the_vendor_are_chained_through_more_weig
     with gpu(target) as (run, device):
         run(*args)
         run(*args)
+        kept = list(clocks._first_graphs.values())
     refined = [changed(variant.schedule, dependent_launch=True)] * spec.target.arch.has_pdl
     assert schedules == [VENDOR, variant.schedule, *variant.alternatives[:2], *refined]
     assert len(device.graphs) == len(schedules)
@@ -75,6 +76,7 @@ def test_a_short_kernels_best_three_and_the_vendor_are_chained_through_more_weig
         assert not {tensor.data_ptr() for tensor in args} & (activations | weights)
         assert (graph.mode, graph.thread is threading.main_thread()) == ("thread_local", False)
     assert len({graph.pool() for graph in device.graphs}) == 1
+    assert kept == [device.graphs[0]]
     held = {graph.random_state for graph in device.graphs}
     assert (device.generator.state in held) == (not compat_cuda._CAPTURE_HOLDS_THE_GENERATOR)
     assert stored().keys() == {Method.IN_GRAPH, Method.HOST}
@@ -86,15 +88,16 @@ def test_a_short_kernels_best_three_and_the_vendor_are_chained_through_more_weig
     assert (last.name, last.stream, last.args[1]) == (device.graphs[3].launches[0].name, 0, args[1].data_ptr())
 
 
-@pytest.mark.parametrize("why", ["it is long", "it can't be captured"])
+@pytest.mark.parametrize("why", ["it is long", "it can't be captured", "its capture is invalidated"])
 def test_otherwise_all_are_timed_alone(why, monkeypatch):
     spec, variant, schedules = setting()
     with gpu() as (run, device):
         if why == "it is long":
             monkeypatch.setattr(autotune, "_SHORT", 1e-9)
-        else:
-            device.can_capture = False
+        device.can_capture = why != "it can't be captured"
+        device.spoils_captures = why == "its capture is invalidated"
         run(*tensors(*SHAPE))
+    assert not device.recording_pools
     assert stored().keys() == ({Method.ALONE} if why == "it is long" else {Method.ALONE, Method.HOST})
     assert stored()[Method.ALONE] == pytest.approx(dict(zip(schedules, [6.0, 7.0, 7.0, 7.0, 7.0], strict=True)))
     assert choices[spec, variant].schedule == VENDOR
@@ -123,6 +126,34 @@ def test_the_hosts_time_counts_unless_the_launch_is_captured(ours, vendors, cuda
                 run(*args)
             assert device.launches[-1].name.endswith("x".join(map(str, schedules[3].config.tile)))
     assert stored()[Method.HOST] == pytest.approx(dict(zip(schedules, [vendors, *[ours] * 4], strict=True)))
+
+
+@pytest.mark.parametrize("is_vendor_captured", [False, True])
+def test_what_only_a_capture_gets_has_run_on_the_calling_thread_before_it(is_vendor_captured):
+    """In the second process the tuning file and the remembered passes spare all other launches."""
+    args = tensors(*SHAPE)
+
+    def is_for_captures(launch):
+        return (launch.name == "vendor") == is_vendor_captured
+
+    def on_device(launch, in_graph):
+        if threading.current_thread() is threading.main_thread():
+            here.append((launch.name, args[1].data_ptr() in launch.args))
+        return 3.0 if is_for_captures(launch) else 4.0
+
+    for _ in range(2):
+        here = []
+        with loaded(product(*SHAPE), "sm_90", **DEFAULT) as (run, driver), timed_device(driver, on_device) as device:
+            device.host_microseconds = lambda launch: 12.0 if is_for_captures(launch) else 8.0
+            run(*args)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.stream(torch.cuda.Stream()), torch.cuda.graph(graph):
+                run(*args)
+        (captured,) = graph.launches
+        assert is_for_captures(captured)
+        on_scratch, served = here
+        assert on_scratch == (captured.name, False)
+        assert served[0] != captured.name and served[1]
 
 
 @pytest.mark.parametrize("cuda_graphs", [False, True])

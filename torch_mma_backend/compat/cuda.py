@@ -1,5 +1,6 @@
 """torch's CUDA side: the capture of graphs, the precision switches, and what `_scaled_mm` can be traced with."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,6 +25,16 @@ def begin_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
     finally:
         generator.graphsafe_set_state(state)
+
+
+def end_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    """End a capture. Where CUDA has invalidated it, torch raises before it has told the allocator, so we tell it."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        with suppress(RuntimeError):  # it had been told
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        raise
 
 
 def read_switches() -> tuple[str, bool, str]:

@@ -8,25 +8,40 @@ from typing import Any
 from ..errors import CompileError
 from ..planning.plan import Variant
 from ..strategies.schedule import Schedule
+from ..strategies.vendor import VENDOR
 from . import autotune
 from .check import Choice, Failures, compile_and_check
 from .clocks import Clock
+from .full_cache import Checks
 from .kernels import Rejected
 from .module import build
-from .numeric_check import CannotJudge, NumericCheck
+from .numeric_check import CannotJudge
 from .spec import Spec
 
 Errors = dict[Schedule, CompileError]  # the candidates that are ruled out
 
 
 def settle(
-    spec: Spec, variant: Variant, args: Sequence[Any], clock: Clock | None, errors: Errors, is_captured: bool = False
+    spec: Spec,
+    variant: Variant,
+    args: Sequence[Any],
+    clock: Clock | None,
+    errors: Errors,
+    *,
+    is_captured: bool = False,
+    is_made_up: bool = False,
 ) -> Choice:
     """Chooses what serves a range, and adds the candidates that fail to `errors`. With no clock, nothing launches."""
-    check = NumericCheck(spec, variant, args) if clock else None
-    admitted = partial(_admitted, spec, variant, args, clock, errors, check)
+    checks = Checks(spec, variant, args) if clock else None
+    admitted = partial(_admitted, spec, variant, args, clock, errors, checks)
     choice = admitted(is_captured)
-    return replace(choice, captured=admitted(True)) if choice.captured else choice
+    if choice.captured:
+        choice = replace(choice, captured=admitted(True))
+    # A capture may be the first to launch it, since this call is no real one or gets another candidate.
+    in_graphs = choice.captured or choice
+    if checks and not in_graphs.by_reference and (choice.captured or (is_made_up and choice.schedule == VENDOR)):
+        checks.own.launch_here(in_graphs.schedule)
+    return choice
 
 
 def _admitted(
@@ -35,27 +50,32 @@ def _admitted(
     args: Sequence[Any],
     clock: Clock | None,
     errors: Errors,
-    check: NumericCheck | None,
+    checks: Checks | None,
     is_captured: bool,
 ) -> Choice:
     while True:
         known: Failures = tuple((schedule, str(error)) for schedule, error in errors.items())
         planned = compile_and_check(spec, variant, known)
-        choice = autotune.decide(spec, variant, planned, args, clock, check, is_captured)
+        choice = autotune.decide(spec, variant, planned, args, clock, checks, is_captured)
         failures = tuple(pair for pair in choice.failures if not isinstance(errors.get(pair[0]), Rejected))
         choice = replace(choice, failures=failures)
         if choice.by_reference:
             return replace(choice, checked=True)
         try:
             build(spec, variant, choice.schedule)  # a tuning file's winner has not been compiled yet
-            if check:
-                check.admit(choice.schedule)
+            try:
+                if checks:
+                    checks.admit(choice.schedule)
+            except CannotJudge as reason:
+                choice = replace(choice, lacked_memory=reason.lacks_memory)
+                if VENDOR not in errors and autotune.can_step_in(spec, variant, args):
+                    choice = replace(choice, schedule=VENDOR, captured=None)
+                    build(spec, variant, VENDOR)
+                return choice.noting(f"its numbers were not checked: {reason}")
         except CompileError as error:
             errors |= ruled_out(choice.schedule, error)
-        except CannotJudge as reason:
-            return choice.noting(f"its numbers were not checked: {reason}")
         else:
-            return replace(choice, checked=check is not None)
+            return replace(choice, checked=checks is not None)
 
 
 def ruled_out(schedule: Schedule, error: CompileError) -> Errors:

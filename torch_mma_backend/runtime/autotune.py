@@ -25,7 +25,7 @@ from . import tuning, worker
 from .check import Choice, compilers, warn_of_failure
 from .clocks import Calls, CaptureError, Clock, Method, Timed, alone, device_clock, host_clock, in_graph
 from .examples import Example
-from .full_cache import check_with_a_full_cache
+from .full_cache import Checks
 from .kernels import Rejected
 from .module import Run, build
 from .numeric_check import CannotJudge, NumericCheck
@@ -34,7 +34,7 @@ from .spec import Spec
 from .tuning import Times
 from .vendor_memory import why_it_does_not_fit
 
-__all__ = ["build_soon", "candidates", "clock_for", "decide", "device_clock", "time_candidates"]
+__all__ = ["build_soon", "can_step_in", "candidates", "clock_for", "decide", "device_clock", "time_candidates"]
 
 log = logging.getLogger(__name__)
 
@@ -69,12 +69,12 @@ def decide(
     planned: Choice,
     args: Sequence[Any],
     clock: Clock | None,
-    check: NumericCheck | None = None,
+    checks: Checks | None = None,
     is_captured: bool = False,
 ) -> Choice:
     """Chooses the fastest schedule, by the tuning file or else, if there is a clock, by timing at the sizes of `args`.
 
-    A caller that checks the winner itself passes its `check`, so that the reference is computed once. The host's time
+    A caller that checks the winner itself passes its `checks`, so that the reference is computed once. The host's time
     counts unless the launch `is_captured` in a CUDA graph.
     """
     if not spec.tuned or planned.schedule == VENDOR:
@@ -97,14 +97,11 @@ def decide(
         earlier = (schedule for record in _stored(spec, variant, failed) for schedule in record.times)
         everything = list(dict.fromkeys([*schedules, *earlier]))
         try:
-            measured = _measure_with_a_full_cache(spec, variant, everything, args, clock)
-            if measured is None:
-                measured = _measure(spec, variant, everything, check or NumericCheck(spec, variant, args), clock)
+            measured = _measure_fullest(everything, checks or Checks(spec, variant, args), clock)
         except torch.OutOfMemoryError:
             planned = planned.noting("nothing was timed: there was too little free memory")
         except CannotJudge:
-            safest = VENDOR if VENDOR in schedules else planned.schedule
-            planned = replace(planned, schedule=safest).noting("nothing was timed, as nothing could be checked")
+            planned = planned.noting("nothing was timed, as nothing could be checked")
         else:
             # Ranks time side by side. The first to finish decides for all, so that their last bits agree.
             if measured.host:
@@ -123,14 +120,19 @@ def decide(
     return _counting_the_host(on_device, dict(timed), record.host or {})
 
 
-def _measure_with_a_full_cache(
-    spec: Spec, variant: Variant, schedules: list[Schedule], args: Sequence[Any], clock: Clock
-) -> _Record | None:
-    """Returns None if the call's own cache will do, or if a full one doesn't fit or can't be judged."""
-    with suppress(torch.OutOfMemoryError, CannotJudge):
-        if check := check_with_a_full_cache(spec, variant, args):
-            return _measure(spec, variant, schedules, check, clock)
-    return None
+def can_step_in(spec: Spec, variant: Variant, args: Sequence[Any]) -> bool:
+    """Returns whether the vendor may serve where nothing can be checked. It never does where results must repeat."""
+    return spec.tuned and _may_use_vendor(spec) and not why_it_does_not_fit(spec, variant, args)
+
+
+def _measure_fullest(schedules: list[Schedule], checks: Checks, clock: Clock) -> _Record:
+    """Times with a full cache if the call has one that isn't, unless that doesn't fit or can't be judged."""
+    spec, variant = checks.own.spec, checks.own.variant
+    if checks.full:
+        with suppress(torch.OutOfMemoryError, CannotJudge):
+            return _measure(spec, variant, schedules, checks.full, clock)
+        checks.give_up_full()
+    return _measure(spec, variant, schedules, checks.own, clock)
 
 
 def _counting_the_host(on_device: Choice, device: dict[Schedule, float], stored: Times) -> Choice:

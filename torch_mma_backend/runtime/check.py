@@ -34,6 +34,7 @@ class Choice:
     failures: Failures = ()
     by_reference: bool = False  # nothing compiles, not even the epilogue of the vendor's path
     checked: bool = False  # it has passed the numeric check on this GPU
+    lacked_memory: bool = False  # for that check
     captured: "Choice | None" = None  # what a CUDA graph captures instead, if this one is only faster for the host
 
     def noting(self, note: str) -> "Choice":

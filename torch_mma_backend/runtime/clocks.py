@@ -9,14 +9,16 @@ from time import perf_counter
 import torch
 from triton.testing import do_bench
 
-from ..compat.cuda import begin_capture
+from ..compat.cuda import begin_capture, end_capture
 from ..errors import MmaError
 from ..strategies.schedule import Schedule
 
 _ROUNDS = 5
 _HOST_LAUNCHES = 16  # in a row; so few never fill the GPU's queue, which would make the host wait
 
-_last_graphs: dict[int, torch.cuda.CUDAGraph] = {}  # each keeps alive the one memory pool of its device's captures
+# Each keeps alive the one memory pool of its device's captures. None is ever replaced: from torch 2.14, destroying a
+# graph frees cuBLAS's workspace for its stream, which the graph that was captured next would still use.
+_first_graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
 
 class Timed(partial[object]):
@@ -95,23 +97,24 @@ def _capture(calls: Sequence[Timed]) -> torch.cuda.CUDAGraph:
     ours = _capture_stream(device)
     theirs = torch.cuda.current_stream()
     graph = torch.cuda.CUDAGraph()
+    pool = _first_graphs[device].pool() if device in _first_graphs else torch.cuda.graph_pool_handle()
     ours.wait_stream(theirs)
     try:
         with torch.cuda.stream(ours):
             calls[0]()  # the vendor's library sets itself up for each stream, which a capture doesn't allow
-            begin_capture(graph, _last_graphs[device].pool() if device in _last_graphs else None)
+            begin_capture(graph, pool)
             try:
                 for call in calls:
                     call()
             finally:
-                graph.capture_end()
+                end_capture(graph, pool)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
         raise CaptureError(str(error)) from error
     finally:
         theirs.wait_stream(ours)
-    _last_graphs[device] = graph
+    _first_graphs.setdefault(device, graph)
     return graph
 
 

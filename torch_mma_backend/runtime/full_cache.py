@@ -1,19 +1,54 @@
-"""The call on which a decode step's candidates are timed.
+"""The call on which a decode step's candidates are checked and timed.
 
-A cache enters each range at its shortest and its emptiest, where a kernel with too few splits might win.
+A cache enters each range at its shortest and its emptiest, where a kernel with too few splits might win, and
+where its loop over the keys hardly runs.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
+
+import torch
 
 from ..analysis.ranges import FEW_QUERIES
 from ..families.attention.masks import mask_of
 from ..ir import Region, Size
 from ..ir.sizes import evaluate
 from ..planning.plan import Variant
+from ..strategies.schedule import Schedule
+from . import worker
 from .examples import Example
-from .numeric_check import NumericCheck
+from .numeric_check import CannotJudge, NumericCheck
 from .spec import Spec
+
+
+class Checks:
+    """What admits a candidate for a call: a check at its own sizes, and for a decode step one with a full cache."""
+
+    def __init__(self, spec: Spec, variant: Variant, args: Sequence[Any]) -> None:
+        self.own = NumericCheck(spec, variant, args)
+
+    @cached_property
+    def full(self) -> NumericCheck | None:
+        """None if the call's own cache will do, or if a full one doesn't fit."""
+        if _is_decode_step(self.own.spec.region, self.own.variant):
+            with suppress(torch.OutOfMemoryError):
+                return worker.beside(self.own.output, partial(_with_a_full_cache, self.own))
+        return None
+
+    def give_up_full(self) -> None:
+        """Frees the full cache. The faults that it has shown stand."""
+        self.full = None
+
+    def admit(self, schedule: Schedule) -> None:
+        """Raises Rejected unless the candidate has passed, or passes now. Raises CannotJudge."""
+        if not self.own.has_passed(schedule) and self.full:
+            try:
+                self.full.admit(schedule)
+            except CannotJudge:
+                self.give_up_full()
+        self.own.admit(schedule)
 
 
 def grown(called: Example, variant: Variant) -> Example:
@@ -25,28 +60,28 @@ def grown(called: Example, variant: Variant) -> Example:
     return longer if after > before and longer.is_within_its_tensors() else called
 
 
-def check_with_a_full_cache(spec: Spec, variant: Variant, args: Sequence[Any]) -> NumericCheck | None:
+def _with_a_full_cache(own: NumericCheck) -> NumericCheck | None:
     """Returns a check with a longer or a fuller cache than the call's, or None if the call's own will do.
 
     Scalars on the host keep their values. A position that is a Python int moves to the last key, if more is then seen.
     """
-    region = spec.region
-    if not _is_decode_step(region, variant):
-        return None
-    called = Example.of(region, args)
-    longer = grown(called, variant)
+    region = own.spec.region
+    called = Example.of(region, own.args)
+    longer = grown(called, own.variant)
     fuller = longer.with_positions(_sizes_that_end_the_keys(region), evaluate(region.keys, longer.values) - 1)
     if fuller == called:
         return None
-    made_up = zip(region.buffers, args, longer.arguments(longer.device), strict=False)
-    tensors = [own if buffer.on_host else zeros for buffer, own, zeros in made_up]
+    made_up = zip(region.buffers, own.args, longer.arguments(longer.device), strict=False)
+    tensors = [given if buffer.on_host else zeros for buffer, given, zeros in made_up]
 
     def check(example: Example) -> NumericCheck:
-        return NumericCheck(spec, variant, [*tensors, *(example.values[symbol.name] for symbol in region.symbols)])
+        sizes = (example.values[symbol.name] for symbol in region.symbols)
+        return NumericCheck(own.spec, own.variant, [*tensors, *sizes], own.faults)
 
-    if fuller != longer and check(fuller).visible_share() > check(longer).visible_share():
-        return check(fuller)
-    return None if longer == called else check(longer)
+    of_longer = check(longer)
+    if fuller != longer and (of_fuller := check(fuller)).visible_share() > of_longer.visible_share():
+        return of_fuller
+    return None if longer == called else of_longer
 
 
 def _is_decode_step(region: Region, variant: Variant) -> bool:

@@ -18,6 +18,9 @@ from .hazards import find_hazards
 
 _ALIGNED = (Role.POINTER, Role.STRIDE)
 
+_Specialisation = tuple[int, bool]  # a bit for each misaligned argument, and whether offsets have 64 bits
+_Key = tuple[int, _Specialisation]  # with the device
+
 
 class Rejected(CompileError):
     """The kernel must not run. Another candidate steps in, with no warning of a failed compile."""
@@ -42,7 +45,12 @@ class LoadedKernel:
         self.kernel = kernel
         self.function = function
         self._machine_code: MachineCode | None = None
-        self._loaded: dict[object, Any] = {}
+        roles = [parameter.role for parameter in kernel.parameters]
+        self._pointers = roles.count(Role.POINTER)
+        self._aligned = [i for i, role in enumerate(roles) if role in _ALIGNED]
+        self._chooses_index = Role.INDEX in roles
+        self._loaded: dict[_Key, Any] = {}
+        self._admitted: set[_Key] = set()  # a check loads the code that it judges, so being loaded proves nothing
 
     def signature(self, wide: bool) -> dict[str, str]:
         wide = wide or self.kernel.context.always_wide
@@ -53,10 +61,6 @@ class LoadedKernel:
 
         All that is ever launched comes from here. Raises `Rejected` for machine code that must not run.
         """
-        if serving.pending:  # it is asked once for each call, since it checks all of the launch's kernels
-            admit, args = serving.pending
-            serving.pending = None
-            admit(args)
         kernel = self.kernel
         if kernel.specialises_nested_loops and kernel.context.target.triton < (3, 8):
             raise NeedsNewerTriton("before 3.8, Triton specialises warps only in a flattened loop")
@@ -81,16 +85,42 @@ class LoadedKernel:
             raise Hazardous(f"it {hazard.harm} ({evidence})")
         return compiled
 
-    def load(self, *args: Any, **options: object) -> Any:
-        """Makes ready the machine code that a launch with these arguments needs."""
+    def compile_for(self, args: Sequence[Any]) -> Any:
+        """Compiles the machine code that a launch with these arguments needs."""
+        misaligned, wide = self._specialisation(self._with_addresses(args))
+        names = (parameter.name for i, parameter in enumerate(self.kernel.parameters) if misaligned >> i & 1)
+        return self.compile(frozenset(names), wide)
+
+    def load(self, *args: Any, **options: object) -> None:
+        """Makes that machine code ready."""
+        self._ready((self._device(), self._specialisation(self._with_addresses(args))), args)
+
+    def _with_addresses(self, args: Sequence[Any]) -> list[Any]:
+        values = list(args)
+        for i in range(self._pointers):
+            values[i] = args[i].data_ptr()
+        return values
+
+    def _specialisation(self, values: Sequence[Any]) -> _Specialisation:
+        misaligned = 0
+        for i in self._aligned:
+            if values[i] & 15:
+                misaligned |= 1 << i
+        return misaligned, self._chooses_index and values[-1] is tl.int64
+
+    def _ready(self, key: _Key, args: Sequence[Any]) -> Any:
+        """Returns the launcher. Raises CompileError if the call that is being served must not have it."""
+        if key not in self._admitted and serving.admits():
+            self._admitted.add(key)
+        if (launcher := self._loaded.get(key)) is None:
+            launcher = self._loaded[key] = self._launcher(self.compile_for(args))
+        return launcher
+
+    def _device(self) -> int:
         raise NotImplementedError
 
-    def _misaligned(self, args: Sequence[Any]) -> frozenset[str]:
-        return frozenset(
-            parameter.name
-            for parameter, arg in zip(self.kernel.parameters, args, strict=True)
-            if parameter.role in _ALIGNED and (arg.data_ptr() if parameter.role is Role.POINTER else arg) % 16
-        )
+    def _launcher(self, compiled: Any) -> Any:
+        raise NotImplementedError
 
     def machine_code(self) -> MachineCode:
         """Returns the machine code for the usual call: aligned, with 32-bit offsets where they can do."""
@@ -107,13 +137,13 @@ class InterpretedKernel(LoadedKernel):
 
     def _launch(self, grid: tuple[int], *args: Any, **options: object) -> None:
         self.load(*args)
-        interpret(self.function, grid, args, self.signature(_is_wide(args)))
+        interpret(self.function, grid, args, self.signature(any(arg is tl.int64 for arg in args)))
 
-    def load(self, *args: Any, **options: object) -> None:
-        key = self._misaligned(args), _is_wide(args)
-        if key not in self._loaded:
-            self.compile(*key)
-            self._loaded[key] = None  # the interpreter needs only to know that it compiles
+    def _device(self) -> int:
+        return 0
+
+    def _launcher(self, compiled: Any) -> Any:
+        return self.function  # the interpreter needs only to know that it compiles
 
 
 class GpuKernel(LoadedKernel):
@@ -121,49 +151,45 @@ class GpuKernel(LoadedKernel):
 
     def __init__(self, kernel: Kernel, function: Any) -> None:
         super().__init__(kernel, function)
-        roles = [parameter.role for parameter in kernel.parameters]
-        self._pointers = roles.count(Role.POINTER)
-        self._checked = [i for i, role in enumerate(roles) if role in _ALIGNED]
-        self._chooses_index = Role.INDEX in roles
         self._limit = kernel.context.target.arch.platform.max_programs
-        self._launchers: dict[object, compiler.Launcher] = {}  # those of `_loaded`, by keys that are quicker to make
 
     def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
         return partial(self._launch, grid[0])
 
     def _launch(self, programs: int, *args: Any, **options: object) -> None:
-        values = list(args)
-        for i in range(self._pointers):
-            values[i] = args[i].data_ptr()
-        misaligned = 0
-        for i in self._checked:
-            if values[i] & 15:
-                misaligned |= 1 << i
+        values = self._with_addresses(args)
         device = current_device()
-        key = device, misaligned, self._chooses_index and args[-1] is tl.int64
-        launcher = self._launchers.get(key) or self._launchers.setdefault(key, self.load(*args))
+        launcher = self._ready((device, self._specialisation(values)), args)
         if programs > self._limit:
             raise MmaError(f"{self.kernel.name} needs {programs} programs, and a grid has at most {self._limit}.")
         launcher((programs, 1, 1), current_stream(device), tuple(values))
 
-    def load(self, *args: Any, **options: object) -> compiler.Launcher:
-        key = current_device(), self._misaligned(args), _is_wide(args)
-        if key not in self._loaded:
-            try:
-                self._loaded[key] = compiler.direct_launcher(self.compile(*key[1:]))
-            except compiler.OutOfResources as error:
-                raise TooLarge(str(error)) from error
-        return self._loaded[key]
+    def _device(self) -> int:
+        return current_device()
 
-
-def _is_wide(args: Sequence[Any]) -> bool:
-    return any(arg is tl.int64 for arg in args)
+    def _launcher(self, compiled: Any) -> compiler.Launcher:
+        try:
+            return compiler.direct_launcher(compiled)
+        except compiler.OutOfResources as error:
+            raise TooLarge(str(error)) from error
 
 
 class _Call(threading.local):
-    """The call that is being served. If it gets new machine code, `pending` raises unless that may run on its args."""
+    """The call that is being served. `pending` holds a function that checks its machine code, and the call's args.
 
-    pending: tuple[Callable[[Sequence[Any]], None], Sequence[Any]] | None = None
+    The function raises CompileError for code that is wrong, and returns False if a later call must ask again.
+    """
+
+    pending: tuple[Callable[[Sequence[Any]], bool], Sequence[Any]] | None = None
+
+    def admits(self) -> bool:
+        """Runs the check once for each call, since it covers all of the launch's kernels."""
+        if self.pending is None:
+            return False
+        admit, args = self.pending
+        verdict = admit(args)
+        self.pending = (lambda _: verdict), ()
+        return verdict
 
 
 serving = _Call()

@@ -1,8 +1,8 @@
 """The entry point of compiled graphs: `load(spec)` gives the function that their wrappers call."""
 
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,10 +18,11 @@ from . import admission, autotune, shared_norms
 from .admission import Errors
 from .check import Choice, choices, compile_soon, warn_of_failure, warned
 from .examples import Example
+from .full_cache import Checks
 from .history import note
 from .kernels import TooLarge, serving
 from .module import Run, module_for
-from .numeric_check import CannotJudge, NumericCheck
+from .numeric_check import CannotJudge
 from .precision import following_switches
 from .reference import run_reference
 from .shared_norms import choosing, following_verdict
@@ -29,6 +30,8 @@ from .spec import Spec
 from .vendor_memory import size_guard
 
 __all__ = ["load", "note"]
+
+_MORE_TRIES = 3  # at a check for which memory was short. Each may make the allocator empty its cache.
 
 loaded: dict[Spec, "LoadedRegion"] = {}  # since the last reset
 _alive: WeakValueDictionary[Spec, "LoadedRegion"] = WeakValueDictionary()  # also those that a cached wrapper holds
@@ -83,6 +86,7 @@ class LoadedRegion:
         self.example: Example | None = None  # of the first call
         self.chosen: dict[Variant, Choice] = {}
         self._errors: dict[Variant, Errors] = {variant: {} for variant in self._slots}
+        self._memory_failures: Counter[Variant] = Counter()
         self._names.update({slot: self._open_slot(variant) for variant, slot in self._slots.items()})
 
     def _open_slot(self, variant: Variant) -> Run:
@@ -105,7 +109,10 @@ class LoadedRegion:
             is_captured = bool(args) and _is_captured(spec, args)
             clock = autotune.clock_for(spec) if args and not is_captured else None
             _compile_side_by_side(spec, variant, timed=clock is not None)
-            choice = admission.settle(spec, variant, args, clock, self._errors[variant], is_captured)
+            errors = self._errors[variant]
+            choice = admission.settle(
+                spec, variant, args, clock, errors, is_captured=is_captured, is_made_up=is_made_up
+            )
             choices[spec, variant] = choice
             if choice.failures:
                 instead = "torch's own operators, which are slow," if choice.by_reference else choice.schedule
@@ -114,14 +121,31 @@ class LoadedRegion:
             if not is_captured:
                 self.chosen[variant] = choice
                 is_open = is_made_up and not choice.checked and autotune.clock_for(spec)
-                self._names[self._slots[variant]] = self._open_slot(variant) if is_open else run
+                is_open = is_open or (choice.lacked_memory and self._may_try_again(variant))
+                self._names[self._slots[variant]] = self._choosing_again(variant, run) if is_open else run
         return run
 
-    def admit(self, variant: Variant, choice: Choice, args: Sequence[Any]) -> None:
-        """Checks the machine code that these arguments get, if it can. Raises CompileError if it is wrong."""
-        if choice.checked and not _is_captured(self.spec, args):
-            with choosing, suppress(CannotJudge):
-                NumericCheck(self.spec, variant, args).admit(choice.schedule)
+    def _choosing_again(self, variant: Variant, run: Run) -> Run:
+        """Returns a slot that chooses anew at the next call outside a capture."""
+        return lambda *args: run(*args) if _is_captured(self.spec, args) else self._first_call(variant, {}, *args)
+
+    def _may_try_again(self, variant: Variant) -> bool:
+        self._memory_failures[variant] += 1
+        return self._memory_failures[variant] <= _MORE_TRIES
+
+    def admit(self, variant: Variant, choice: Choice, args: Sequence[Any], is_made_up: bool = False) -> bool:
+        """Checks the machine code that these arguments get. Raises CompileError if it is wrong.
+
+        Returns False if it could not be checked, and a later call should ask again.
+        """
+        if not choice.checked or _is_captured(self.spec, args):
+            return False
+        with choosing:
+            try:
+                Checks(self.spec, variant, args).admit(choice.schedule)
+            except CannotJudge as reason:
+                return not (is_made_up or (reason.lacks_memory and self._may_try_again(variant)))
+        return True
 
     def _serving(self, variant: Variant, choice: Choice, chosen_on: Sequence[Any]) -> Run:
         if choice.by_reference:

@@ -39,6 +39,10 @@ _FAILURES = (RuntimeError, ValueError, TypeError, LookupError, TritonError)  # o
 class CannotJudge(Exception):
     """No candidate can be checked, for the reason given."""
 
+    @property
+    def lacks_memory(self) -> bool:
+        return str(self) == _NO_MEMORY
+
 
 @dataclass(frozen=True)
 class _Expected:
@@ -52,40 +56,65 @@ class _Expected:
 
 
 class NumericCheck:
-    """Checks candidates for calls with the sizes and alignments of `args`. It makes the reference once, when needed."""
+    """Checks candidates for calls with the sizes and alignments of `args`. It makes the reference once, when needed.
 
-    def __init__(self, spec: Spec, variant: Variant, args: Sequence[Any]) -> None:
+    Checks that share `faults` refuse whatever one of them has found wrong.
+    """
+
+    def __init__(
+        self, spec: Spec, variant: Variant, args: Sequence[Any], faults: dict[Schedule, str] | None = None
+    ) -> None:
         self.spec = spec
         self.variant = variant
         self.args = args
         self.output: Tensor = args[len(spec.region.inputs)]
-        self._faults: dict[Schedule, str | None] = {}
+        self.faults = {} if faults is None else faults
+        self._sound: set[Schedule] = set()
         self._is_filled = False
 
+    def has_passed(self, schedule: Schedule) -> bool:
+        """Returns whether the candidate has passed on this GPU, in any process."""
+        return schedule not in self.faults and passed.has(passed.mark_of(self.spec, self.variant, schedule, self.args))
+
     def admit(self, schedule: Schedule) -> None:
-        """Raises Rejected unless the candidate passes now, or has passed on this GPU in any process."""
-        mark = passed.mark_of(self.spec, self.variant, schedule, self.args)
-        if not passed.has(mark) and (fault := self.fault(schedule)):
+        """Raises Rejected unless the candidate has passed, or passes now."""
+        if not self.has_passed(schedule) and (fault := self.fault(schedule)):
             raise Rejected(fault)
 
     def fault(self, schedule: Schedule) -> str | None:
         """Returns what is wrong with a candidate, if anything is. Raises CompileError, or CannotJudge."""
-        if schedule not in self._faults:
+        if schedule not in self.faults and schedule not in self._sound:
             launch = build(self.spec, self.variant, schedule)
             try:
-                fault = self._faults[schedule] = worker.beside(self.output, lambda: self._judge(schedule, launch))
+                fault = worker.beside(self.output, lambda: self._judge(schedule, launch))
             except torch.OutOfMemoryError:
                 raise CannotJudge(_NO_MEMORY) from None
             mark = passed.mark_of(self.spec, self.variant, schedule, self.args)
-            (passed.remove if fault else passed.add)(mark)
             if fault:
+                self.faults[schedule] = fault
+                passed.remove(mark)
                 warnings.warn(f"An mma kernel failed its check, so we dropped {schedule}: {fault}", stacklevel=2)
-        return self._faults[schedule]
+            else:
+                self._sound.add(schedule)
+                passed.add(mark)
+        return self.faults.get(schedule)
+
+    def launch_here(self, schedule: Schedule) -> None:
+        """Launches a candidate once on this thread, on scratch tensors, unless no safe ones can be had.
+
+        The vendor's libraries set themselves up for each thread at their first call, which a capture doesn't allow.
+        """
+        launch = build(self.spec, self.variant, schedule)
+        with suppress(torch.OutOfMemoryError, CannotJudge):
+            scratch = worker.beside(self.output, self.scratch_for_timing)
+            worker.here(lambda: launch(*scratch.args))
 
     def scratch_for_timing(self) -> Scratch:
         """Returns the scratch tensors with realistic values, and with the indices that have proved valid."""
+        roles = roles_of(self.spec.region)
+        indices = self._expected().indices if roles.indices or roles.masks else Indices.CALLED
         self._is_filled = False
-        self._scratch.fill(Values.NORMAL, self._expected().indices)
+        self._scratch.fill(Values.NORMAL, indices)
         return self._scratch
 
     def visible_share(self) -> float:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..errors import CompileError
-from . import admission, autotune, tuning
+from . import admission, autotune, tuning, worker
 from .examples import Example
 from .module import Run
 from .numeric_check import CannotJudge
@@ -76,8 +76,8 @@ def _decide(spec: Spec, args: Sequence[Any]) -> None:
     with choosing:
         if (verdict := _verdict_of(spec)).is_as_written is not None:
             return
-        device = args[len(spec.region.inputs)].device
-        times = [_times(member, device, args if member == spec else ()) for member in spec.members]
+        output = args[len(spec.region.inputs)]
+        times = [_times(member, output, args if member == spec else ()) for member in spec.members]
         known = [pair for pair in times if pair]
         shared = sum(pair[0] for pair in known)
         as_written = sum(pair[1] for pair in known)
@@ -86,16 +86,21 @@ def _decide(spec: Spec, args: Sequence[Any]) -> None:
             log.info("regions that share a norm took %.1f us, and %.1f us as written", shared, as_written)
 
 
-def _times(member: Spec, device: torch.device, args: Sequence[Any]) -> tuple[float, float] | None:
-    """Returns a region's microseconds at its best and as written, from the tuning file or else by timing it."""
+def _times(member: Spec, beside: torch.Tensor, args: Sequence[Any]) -> tuple[float, float] | None:
+    """Returns a region's microseconds at its best and as written, from the tuning file or else by timing it.
+
+    With no `args` it makes some up, on the device of the tensor `beside`.
+    """
     spec = Precision.current().applied_to(member)
     rival = Precision.current().applied_to(member.rival)
     (variant,) = spec.plan.variants
-    is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    is_captured = beside.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     clock = None if is_captured or tuning.is_from_earlier_format(spec, variant) else autotune.clock_for(spec)
     if clock and autotune.times_against_rival(spec, variant, is_captured) is None:
         with suppress(torch.OutOfMemoryError, CannotJudge, CompileError):
-            args = args or Example(spec.region, device, {}).arguments(device)
+            args = args or worker.beside(
+                beside, lambda: Example(spec.region, beside.device, {}).arguments(beside.device)
+            )
             admission.settle(spec, variant, args, clock, {})
             autotune.time_rival(spec, variant, rival, args, clock)
     return autotune.times_against_rival(spec, variant, is_captured)

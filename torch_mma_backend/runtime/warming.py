@@ -69,12 +69,12 @@ def _load_choice(region: LoadedRegion, variant: Variant, choice: Choice, example
         return {}
     most_rows = max(variant.sizes.m, _ROWS_TO_CHECK)
 
-    def admit(other: Example, _: Sequence[Any]) -> None:
-        # The one with 64-bit offsets has billions of elements, which a warm-up does not allocate.
+    def admit(other: Example, _: Sequence[Any]) -> bool:
+        # The one with 64-bit offsets has billions of elements, so it is left for its first call to check.
         sizes = sizes_at(other.region, other.values)
         is_small = sizes["m"] <= most_rows and sizes["keys"] <= max(variant.sizes.keys, _ROWS_TO_CHECK)
-        if is_small and (args := _arguments(region, other)):
-            region.admit(variant, choice, args)
+        args = _arguments(region, other) if choice.checked and is_small else []
+        return bool(args) and region.admit(variant, choice, args, is_made_up=True)
 
     try:
         module = module_for(region.spec, variant, choice.schedule)

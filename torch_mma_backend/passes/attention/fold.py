@@ -20,6 +20,7 @@ from ...errors import Cause, Refusal
 from ...ir import Access, Size, SubAxis
 from ...ir.indexing import spread
 from ...ir.sizes import bounds, divides, normal, prod, quotient
+from ...strategies.vendor.sdpa import ROW_ALIGNMENT
 from ..graph.coordinates import coordinates_of
 from ..graph.edits import erase_unused, replace_uses
 from ..graph.nodes import CONVERT, aten_name, dtype_of, fake, is_data_dependent, is_sdpa, positional, reachable
@@ -34,7 +35,6 @@ from .sizes import ExactSymbols
 log = logging.getLogger(__name__)
 aten = torch.ops.aten
 _REPEATS = ("expand", "repeat", "cat", "index")
-_ALIGNMENT = 16  # bytes, of each row that a vendor's attention reads
 
 
 def fold_repeats(graph: Graph, settings: Settings) -> None:
@@ -119,7 +119,7 @@ class _Fold:
             *strides, last = self.scope.strides(tensor)
             steps = [stride for stride, size in zip(strides, self.scope.shape(tensor), strict=False) if size != 1]
             steps.append(self.scope.symbols.size(fake(tensor).storage_offset()))
-            if last != 1 or not all(divides(_ALIGNMENT // fake(tensor).itemsize, step) for step in steps):
+            if last != 1 or not all(divides(ROW_ALIGNMENT // fake(tensor).itemsize, step) for step in steps):
                 raise Refusal(Cause.LAYOUT, "the rows of its keys or values are not provably contiguous and aligned")
         name = aten_name(call.node)
         may_be_rows = not call.is_causal and call.result is not None and "cudnn" not in name
