@@ -18,8 +18,8 @@ from .hazards import find_hazards
 
 _ALIGNED = (Role.POINTER, Role.STRIDE)
 
-_Specialisation = tuple[int, bool]  # a bit for each misaligned argument, and whether offsets have 64 bits
-_Key = tuple[int, _Specialisation]  # with the device
+# Which machine code a launch needs: its device, a bit for each misaligned argument, and whether offsets have 64 bits
+_Key = tuple[int, int, bool]
 
 
 class Rejected(CompileError):
@@ -50,7 +50,7 @@ class LoadedKernel:
         self._aligned = [i for i, role in enumerate(roles) if role in _ALIGNED]
         self._chooses_index = Role.INDEX in roles
         self._loaded: dict[_Key, Any] = {}
-        self._admitted: set[_Key] = set()  # a check loads the code that it judges, so being loaded proves nothing
+        self._admitted: dict[_Key, Any] = {}  # those that have passed; a check loads the code that it judges too
 
     def signature(self, wide: bool) -> dict[str, str]:
         wide = wide or self.kernel.context.always_wide
@@ -87,13 +87,14 @@ class LoadedKernel:
 
     def compile_for(self, args: Sequence[Any]) -> Any:
         """Compiles the machine code that a launch with these arguments needs."""
-        misaligned, wide = self._specialisation(self._with_addresses(args))
+        _, misaligned, wide = self._key(0, self._with_addresses(args))
         names = (parameter.name for i, parameter in enumerate(self.kernel.parameters) if misaligned >> i & 1)
         return self.compile(frozenset(names), wide)
 
     def load(self, *args: Any, **options: object) -> None:
         """Makes that machine code ready."""
-        self._ready((self._device(), self._specialisation(self._with_addresses(args))), args)
+        if (key := self._key(self._device(), self._with_addresses(args))) not in self._admitted:
+            self._admit(key, args)
 
     def _with_addresses(self, args: Sequence[Any]) -> list[Any]:
         values = list(args)
@@ -101,19 +102,20 @@ class LoadedKernel:
             values[i] = args[i].data_ptr()
         return values
 
-    def _specialisation(self, values: Sequence[Any]) -> _Specialisation:
+    def _key(self, device: int, values: Sequence[Any]) -> _Key:
         misaligned = 0
         for i in self._aligned:
             if values[i] & 15:
                 misaligned |= 1 << i
-        return misaligned, self._chooses_index and values[-1] is tl.int64
+        return device, misaligned, self._chooses_index and values[-1] is tl.int64
 
-    def _ready(self, key: _Key, args: Sequence[Any]) -> Any:
+    def _admit(self, key: _Key, args: Sequence[Any]) -> Any:
         """Returns the launcher. Raises CompileError if the call that is being served must not have it."""
-        if key not in self._admitted and serving.admits():
-            self._admitted.add(key)
+        has_passed = serving.admits()
         if (launcher := self._loaded.get(key)) is None:
             launcher = self._loaded[key] = self._launcher(self.compile_for(args))
+        if has_passed:
+            self._admitted[key] = launcher
         return launcher
 
     def _device(self) -> int:
@@ -159,7 +161,8 @@ class GpuKernel(LoadedKernel):
     def _launch(self, programs: int, *args: Any, **options: object) -> None:
         values = self._with_addresses(args)
         device = current_device()
-        launcher = self._ready((device, self._specialisation(values)), args)
+        key = self._key(device, values)
+        launcher = self._admitted.get(key) or self._admit(key, args)
         if programs > self._limit:
             raise MmaError(f"{self.kernel.name} needs {programs} programs, and a grid has at most {self._limit}.")
         launcher((programs, 1, 1), current_stream(device), tuple(values))
