@@ -2,14 +2,17 @@
 
 import itertools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import eval_frame, register_backend, reset_code_caches
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
+from torch._dynamo.symbolic_convert import TensorifyState
+from torch._dynamo.utils import counters
 from torch._functorch import config as autograd_config
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import fake_tensor_prop
@@ -53,6 +56,20 @@ def uncached() -> Iterator[None]:
 def backward_at_once(is_wanted: bool) -> AbstractContextManager[Any]:
     """Have a backward graph compiled with its forward if that is wanted, and not when it is first called."""
     return autograd_config.patch(force_non_lazy_backward_lowering=is_wanted)
+
+
+def constant_floats(symbols: Iterable[str] = ()) -> AbstractContextManager[Any]:
+    """Set which symbols Dynamo knows to be floats that must be constants, in place of those of earlier traces.
+
+    Under `dynamic=True` a float, such as a norm's eps, starts as an input. If AOTAutograd finds one that can't be
+    and is not listed, it lists it and raises an error, on which Dynamo traces the frame again.
+    """
+    return mock.patch.object(TensorifyState, "force_specializations", set(symbols))
+
+
+def breaks_so_far() -> int:
+    """Count this process's graph breaks. One before a frame's first operator ends no graph, and shows only here."""
+    return sum(counters["graph_break"].values())
 
 
 def ends_in_break(gm: GraphModule) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
 from ..errors import MmaError
-from .dynamo import copied
+from .dynamo import constant_floats, copied
 from .stand_in import GPU, META, fused_attention, on_device, stand_in_gpu
 
 
@@ -113,8 +113,11 @@ class Traced:
         self._grad = torch.is_grad_enabled()
         kind = "cuda" if self._source == "meta" else self._source
         self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        placeholders = gm.graph.find_nodes(op="placeholder")
+        self.has_floats = any(map(_is_python_scalar, placeholders))
+        self.is_dynamic = any(isinstance(node.meta.get("example_value"), torch.SymInt) for node in placeholders)
         self._inputs = []
-        for node, real in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        for node, real in zip(placeholders, inputs, strict=True):
             moves = isinstance(real, Tensor) and real.device.type == self._source and not _is_python_scalar(node)
             static = getattr(real, "_dynamo_static_input_type", None)
             example = node.meta["example_value"] if moves else real
@@ -130,8 +133,11 @@ class Traced:
         return [like(arg, META) if known.moves and _is_strided(arg) else arg for arg, known in pairs]
 
     @contextmanager
-    def on_gpu(self) -> Iterator[tuple[GraphModule, list[Any]]]:
-        """Yield a copy of the graph and its inputs on "cuda", with the symbolic sizes and the state of its trace."""
+    def on_gpu(self, *, may_retrace: bool = False) -> Iterator[tuple[GraphModule, list[Any]]]:
+        """Yield a copy of the graph and its inputs on "cuda", with the symbolic sizes and the state of its trace.
+
+        Only while Dynamo waits for its backend may a compilation have it trace again, with floats as constants.
+        """
         if [*self._gm.parameters(), *self._gm.buffers()] and config.freezing:
             raise MmaError("Freezing folds the weights on the device, so a frozen graph can't be counted.")
         moved, mode = copied(self._gm), self._context.fake_mode
@@ -140,6 +146,7 @@ class Traced:
         with (
             tracing(self._context),
             mode.shape_env.suppress_guards(),  # Dynamo is done with them
+            nullcontext() if may_retrace else constant_floats(map(str, mode.shape_env.var_to_range)),
             torch.set_grad_enabled(self._grad),
             torch.autocast("cuda", self._autocast, enabled=self._autocast is not None),
         ):

@@ -143,15 +143,38 @@ def _is_foreign_matmul(node: Node) -> bool:
     """Whether the operator is named like a matmul and is opaque to us, as those of quantised formats are."""
     if not ops.namespace(node) or not _MATMUL_WORDS & set(ops.op_name(node).split("_")):
         return False
-    tensors = [fake(source) for source in (node, *node.all_input_nodes[:1])]
-    return len(tensors) == 2 and all(isinstance(tensor, torch.Tensor) and tensor.dim() for tensor in tensors)
+    return bool(_results(node) and node.all_input_nodes and _has_rows(fake(node.all_input_nodes[0])))
+
+
+def _has_rows(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.dim() > 0
+
+
+def _results(node: Node) -> list[torch.Tensor]:
+    value = node.meta.get("val")
+    return list(filter(_has_rows, value if isinstance(value, tuple | list) else [value]))
 
 
 def _foreign(node: Node, scope: Scope) -> Finding:
-    *rows, n = scope.shape(node)
-    first = node.all_input_nodes[0]
+    """Describe an opaque matmul by its first input and its first result.
+
+    A backward operator has a product for each matrix that it returns, as large as that of the forward pass. Its
+    inputs with as many rows as the first are the operand and the gradient of that product.
+    """
+    first, *others = (source for source in node.all_input_nodes if _has_rows(fake(source)))
+    *rows, k = scope.shape(first)
+    results = _results(node)
+    beside = [source for source in others if list(scope.shape(source)[:-1]) == rows]
+    if "backward" in ops.op_name(node) and beside:
+        products = max(sum(result.dim() > 1 for result in results), 1)
+        n = scope.shape(beside[-1])[-1]
+    else:
+        products = 1
+        *rows, n = scope.symbols.sizes(results[0].shape)
     reason = "it is an opaque operator with a kernel of its own, which runs as it is"
-    return _left(node, first, (1, prod(rows), n, scope.shape(first)[-1]), reason)
+    if ops.namespace(node) == "transformers" and ops.op_name(node).startswith("grouped_mm_fallback"):
+        reason = "Transformers gives experts an opaque operator of its own when their weights aren't bfloat16"
+    return _left(node, first, (products, prod(rows), n, k), reason, products=products)
 
 
 def _left(node: Node, operand: Node, sizes: tuple[Size, Size, Size, Size], reason: str, **rest: Any) -> Finding:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..compat import dynamo
 from ..targets import Target, from_device, lookup
 from .distance import Difference
 from .measure import Step, graph_clock, measure
@@ -44,13 +45,15 @@ class Trial:
     ) -> tuple[Report, str]:
         """Returns the report, and lines on the distance from eager and any speed-up. `step` is on `device`."""
         options = {"mma.target": self.target.name, **options}
+        breaks = dynamo.breaks_so_far()
         if self.on_gpu:
             clock = (lambda call: median(graph_clock([call]))) if self.capturable else None
             lines = measure(step, options, clock).lines()
         else:
             difference = Difference.between(step.compiled(options, ours=True).results(), step.results())
             lines = [f"Largest error against eager {difference}"]
-        report = report_on_run(subject, partial(count_step, step, options) if compares else None)
+        compare = partial(count_step, step, options) if compares else None
+        report = report_on_run(subject, compare, graph_breaks=dynamo.breaks_so_far() > breaks)
         entries = (entry for kind in ("matmuls", "attention") for entry in report.to_dict()[kind])
         found = dict.fromkeys(kernel["intrinsic"] for entry in entries for kernel in entry["kernels"])
         instructions = f"Matrix instructions in the assembly: {', '.join(filter(None, found)) or 'none'}"

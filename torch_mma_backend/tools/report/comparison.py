@@ -40,10 +40,12 @@ class Comparison:
     inductor: Counts
     backward: bool = False
     graph_breaks: bool = False
+    is_dynamic: bool = False
     measured: Measured | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"target": self.target, "mma": self._side("mma"), "inductor": self._side("inductor")}
+        found: dict[str, Any] = {"target": self.target, "graph_breaks": self.graph_breaks}
+        found |= {name: self._side(name) for name in ("mma", "inductor")}
         if self.measured:
             found["eager"] = {"microseconds": self.measured.microseconds["eager"]}
         return found
@@ -71,7 +73,8 @@ class Comparison:
     def caption(self) -> str:
         """Says what the figures are, and what they leave out."""
         passes = "the forward and backward pass" if self.backward else "one call"
-        sentences = [f"Counted, not timed, for {passes} on {self.target}."]
+        sizes = ", at the example's sizes" if self.is_dynamic else ""
+        sentences = [f"Counted, not timed, for {passes} on {self.target}{sizes}."]
         sentences.append("Peak memory leaves out the weights and the inputs.")
         if second := self.mma.kernels - len(self.mma.calls):
             parts = counted(len(self.mma.calls), "call"), counted(second, "second pass", "second passes")
@@ -138,4 +141,5 @@ def count_both(
     chosen: Chosen | None = None,
 ) -> Comparison:
     ours, theirs = (recording.count(target, patches, side, backward, chosen) for side in (options, None))
-    return Comparison(target.name, ours, theirs, backward, broken)
+    is_dynamic = any(graph.is_dynamic for graph in recording.graphs)
+    return Comparison(target.name, ours, theirs, backward, broken, is_dynamic)

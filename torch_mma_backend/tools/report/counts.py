@@ -20,7 +20,6 @@ from ...ir import Buffer, Memory, Region, Size, codec
 from ...ir.program import axes_of
 from ...ir.sizes import evaluate, symbols_of
 from ...options import Options
-from ...passes.pipeline import Record
 from ...planning.plan import Variant
 from ...runtime.check import ranked_schedules
 from ...runtime.module import module_for
@@ -86,6 +85,7 @@ def unfused_traffic(spec: Spec) -> Traffic:
     """Counts the vendor's path of a region with static sizes, as a program would call the library itself.
 
     Some functions can't write into a given tensor. Within a region their result is then copied, and otherwise it isn't.
+    Nor would the program have packed its tensors, so the copies out of our layouts and into them are left out.
     """
     rival = spec.rival
     total = traffic(rival, VENDOR)
@@ -94,7 +94,13 @@ def unfused_traffic(spec: Spec) -> Traffic:
     calls = (step for step in steps if isinstance(step, LibraryCall))
     copied = [call.result for call in calls if call.is_copied or (call.allocates and is_bare)]
     size = sum(math.prod(result.shape) for result in copied) * rival.region.types.result.bytes
-    return Traffic(total.launches - len(copied), total.bytes - 2 * size, total.workspace_bytes)
+    repacking = [step.region for step in steps if isinstance(step, KernelStep) and _only_repacks(step.region)]
+    unneeded = 2 * size + sum(_kernel_bytes(part, {}) for part in repacking)
+    return Traffic(total.launches - len(copied) - len(repacking), total.bytes - unneeded, total.workspace_bytes)
+
+
+def _only_repacks(region: Region) -> bool:
+    return all(op.kind == "load" for op in region.ops()) and any(memory.tiles for memory in region.memories())
 
 
 def _kernel_bytes(region: Region, values: Values) -> int:
@@ -214,12 +220,21 @@ class Recording:
 
     def __init__(self) -> None:
         self._calls: list[tuple[Traced, list[Any]]] = []
-        self.is_meta = False  # whether any graph's tensors are
+
+    @property
+    def graphs(self) -> list[Traced]:
+        """Lists the graph of each call. One in a loop, past a graph break, is there many times."""
+        return [graph for graph, _ in self._calls]
+
+    @property
+    def needs_gradients(self) -> bool:
+        return any(_needing_gradients(args) for _, args in self._calls)
 
     def add(self, gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., None]:
         """Takes a graph from Dynamo. What it returns takes each call's arguments."""
-        graph = Traced(gm, inputs, devices_of(gm, inputs))
-        self.is_meta |= graph.is_meta
+        return self.calls_of(Traced(gm, inputs, devices_of(gm, inputs)))
+
+    def calls_of(self, graph: Traced) -> Callable[..., None]:
         return lambda *args: self._calls.append((graph, graph.on_meta(args)))
 
     def count(
@@ -255,18 +270,6 @@ class Recording:
         if backward and not gradients:
             raise OptionError(NO_GRADIENT)
         return counts
-
-    def run_passes(
-        self, target: Target, patches: Mapping[str, Any], options: Options, record: Record, backward: bool
-    ) -> None:
-        """Runs our passes alone, as on a GPU: on each forward graph, and with `backward` on its backward graph too."""
-        if backward and not any(_needing_gradients(args) for _, args in self._calls):
-            raise OptionError(NO_GRADIENT)
-        with stand_in_gpu(properties_of(target)), dynamo.uncached(), dynamo.backward_at_once(backward):
-            for graph in dict.fromkeys(graph for graph, _ in self._calls):
-                with graph.on_gpu() as (gm, inputs):
-                    targets = {GPU: target}
-                    compile_with_passes(gm, inputs, options, patches, targets, record, inner_compile=dynamo.passes_only)
 
 
 def _compile(graph: Traced, target: Target, patches: dict[str, Any], options: Options | None) -> Any:

@@ -3,16 +3,13 @@
 import contextvars
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch.fx import Graph, GraphModule
-
-from ...backend import compile_with_passes, devices_of, read_options
-from ...compat import dynamo, inductor
+from ...backend import read_options
+from ...compat import dynamo
 from ...options import with_target
 from ...runtime import history
 from ...runtime.check import compile_soon
@@ -21,9 +18,10 @@ from ..measure import Step
 from ..text import Subject, paragraph
 from . import page, table
 from .comparison import Comparison, count_both
-from .counts import Chosen, Recording
+from .counts import Chosen
 from .entry import Entry
 from .summary import Summary
+from .survey import Survey
 from .tracing import target_for, trace
 
 _MATMULS = Subject("Matmuls")
@@ -40,10 +38,13 @@ class Report:
         as_run: bool = False,
         compare: Callable[[Chosen], Comparison | str] | None = None,
         subject: Subject = _MATMULS,
+        graph_breaks: bool = False,
     ) -> None:
         self.target = target
         self._subject = subject
+        self._as_run = as_run
         self._compare = compare
+        self._graph_breaks = graph_breaks
         self._entries = [Entry(finding, as_run) for finding in findings]
         for entry in self._entries:
             for variant in entry.spec.plan.variants if entry.spec and not as_run else ():
@@ -59,6 +60,7 @@ class Report:
             "model": self._subject.model,
             "step": self._subject.step,
             "target": self.target,
+            "graph_breaks": self._graph_breaks,
             "flop_share": summary.flop_share,
             "flop_share_includes": summary.share_includes,
             "matmuls": of_kind("matmul"),
@@ -77,7 +79,8 @@ class Report:
             if not choice.by_reference
         }
         has_ours = any(entry.spec for entry in self._entries)
-        return Summary(self._subject, self._entries, self._compare(chosen) if self._compare and has_ours else None)
+        comparison = self._compare(chosen) if self._compare and has_ours else None
+        return Summary(self._subject, self._entries, comparison, self._graph_breaks, self._as_run)
 
     def first_screen(self) -> str:
         """Returns the answer with which `str()` starts, in at most 100 columns."""
@@ -131,10 +134,13 @@ def what_ran() -> Report:
     return report_on_run(Subject("What ran"))
 
 
-def report_on_run(subject: Subject, compare: Callable[[Chosen], Comparison | str] | None = None) -> Report:
+def report_on_run(
+    subject: Subject, compare: Callable[[Chosen], Comparison | str] | None = None, *, graph_breaks: bool = False
+) -> Report:
     findings = history.findings()
     targets = dict.fromkeys(finding.spec.chip.name for finding in findings if finding.spec)
-    return Report(", ".join(targets) or None, findings, as_run=True, compare=compare, subject=subject)
+    target = ", ".join(targets) or None
+    return Report(target, findings, as_run=True, compare=compare, subject=subject, graph_breaks=graph_breaks)
 
 
 def explain(
@@ -159,32 +165,16 @@ def explain_step(
 ) -> Report:
     ours, patches = read_options(options)
     target, _ = target_for(step, ours)
-    findings: list[Finding] = []
-    recording = Recording()
-
-    def record(graph: Graph, found: list[Finding]) -> None:
-        findings.extend(found)
-
-    def on_graph(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., None]:
-        on_call = recording.add(gm, inputs)
-        if not (step.backward or recording.is_meta):  # the passes get the graph as `torch.compile` would give it
-            targets = dict.fromkeys(devices_of(gm, inputs), target)
-            compile_with_passes(gm, inputs, ours, patches, targets, record, inner_compile=dynamo.passes_only)
-        return on_call
-
-    broken = trace(step.fn, step.args, step.kwargs, dynamic, on_graph, target)
-    if step.backward or recording.is_meta:
-        findings.clear()
-        recording.run_passes(target, patches, ours, record, step.backward)
-    if inductor.needs_native_wrapper(patches):
-        findings = [replace(found, claimed=False, reason=inductor.NATIVE_WRAPPER, fused=()) for found in findings]
+    survey = Survey(target, ours, patches, step.backward)
+    broken = trace(step.fn, step.args, step.kwargs, dynamic, survey.add, target)
+    findings = survey.findings()
     context = contextvars.copy_context()  # torch's config lives there, so the comparison sees it as it is now
 
     def compare(chosen: Chosen) -> Comparison | str:
         """Returns the comparison, or why Inductor can't write its wrapper without the device."""
         try:
-            return context.run(count_both, recording, target, patches, ours, step.backward, broken, chosen)
+            return context.run(count_both, survey.recording, target, patches, ours, step.backward, broken, chosen)
         except (RuntimeError, AssertionError) as error:
             return f"There is no comparison with Inductor. {str(error).strip().partition(chr(10))[0]}"
 
-    return Report(target.name, findings, compare=compare if compares else None, subject=subject)
+    return Report(target.name, findings, compare=compare if compares else None, subject=subject, graph_breaks=broken)

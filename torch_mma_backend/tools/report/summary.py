@@ -19,6 +19,7 @@ _LITTLE = 0.1
 _LITTLE_MEMORY = 0.01
 _MOST_ROWS = 8
 _MOST_NAMES = 2
+_MOST_NUMBERS = 4
 _MOST_WORDS = 5
 _WRAPPERS = re.compile(r"^(?:[^\W\d]\w*\.){2,}(?=\w+\.\d)")  # such as "model.language_model." before "layers.0"
 _CAST = "convert_element_type"
@@ -27,6 +28,7 @@ _SAVED_OVER = (
     "those, so the rows need not add up to the whole."
 )
 _REPEATED_KEYS = " What is saved by not repeating keys and values for each head shows only in the whole."
+_PACKING = " No row is charged for packing, which runs on every call unless its tensor is a frozen weight."
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Summary:
     subject: Subject
     entries: Sequence[Entry]
     comparison: Comparison | str | None = None  # or why there is none
+    graph_breaks: bool = False
+    as_run: bool = False  # the entries are those of each graph that has run, however often it was called
 
     @cached_property
     def _arithmetic(self) -> list[Entry]:
@@ -105,6 +109,12 @@ class Summary:
         return f"Fusion saves little here. Any gain is in the kernels' own speed, which takes a GPU to measure.{cost}"
 
     @property
+    def coverage(self) -> str:
+        """Says what the entries leave out."""
+        often = "each counted once" if self.as_run else "each as often as it is called"
+        return f"It has graph breaks, so this covers only its compiled graphs, {often}." if self.graph_breaks else ""
+
+    @property
     def totals(self) -> str:
         matmuls = [entry for entry in self.entries if entry.finding.kind == "matmul"]
         ours = [entry for entry in matmuls if entry.spec]
@@ -122,7 +132,9 @@ class Summary:
                 if taken
                 else "matmul and convolution FLOPs"
             )
-            sentences.append(f"That is {percent(self.flop_share)} of the {whole}.")
+            sentences.append(
+                f"That is {percent(self.flop_share)} of the {whole}{' in those graphs' * self.graph_breaks}."
+            )
         if left := [entry for entry in self._attention if not entry.spec and entry.finding.products]:
             more = self._share(left) if self._flops else None
             size = "" if more is None else f", and adds {percent(more)} to those FLOPs"
@@ -132,7 +144,7 @@ class Summary:
             sentences.append(f"In {calls}, attention stays written out, as matmuls with their scores in memory.")
         if packed := sum(size for entry in ours if isinstance(size := entry.row["packed_bytes"], int)):
             sentences.append(f"Packed tensors take {packed / 2**20:.1f} MiB.")
-        return " ".join(sentences)
+        return " ".join(filter(None, [self.coverage, *sentences]))
 
     @cached_property
     def ours(self) -> list[SummaryRow]:
@@ -149,9 +161,10 @@ class Summary:
     @cached_property
     def left(self) -> list[SummaryRow]:
         groups = grouped((entry for entry in self._arithmetic if not entry.spec), lambda entry: entry.finding.reason)
-        rows = [SummaryRow(len(group), _where(group), group[0].finding.reason, self._share(group)) for group in groups]
-        groups = grouped((entry for entry in self._attention if not entry.spec), lambda entry: entry.finding.reason)
-        beside = [SummaryRow(len(group), _where(group), group[0].finding.reason, None) for group in groups]
+        rows = [SummaryRow(len(group), _where(group), _why_left(group), self._share(group)) for group in groups]
+        groups = grouped((entry for entry in self._attention if not entry.spec), lambda entry: _why_left([entry]))
+        groups.sort(key=lambda group: group[0].finding.is_gradient)
+        beside = [SummaryRow(len(group), _where(group), _why_left(group), None) for group in groups]
         return _shortened(rows, "more reasons") + beside
 
     def tables(self) -> list[Table]:
@@ -162,6 +175,7 @@ class Summary:
                 [*_cells(row), _shown(row.launches_saved, str), _shown(row.bytes_saved, amount)] for row in self.ours
             ]
             note = _SAVED_OVER + _REPEATED_KEYS * any(entry.spec for entry in self._attention)
+            note += _PACKING * any(entry.row["encodings"] for entry in self._claimed)
             found.append(Table("Ours", heads, cells, self.ours, note))
         if self.left:
             heads = ["Layers", "Why", "Count", "FLOPs"]
@@ -242,6 +256,11 @@ def _what_is_fused(entry: Entry) -> str:
     return f"{words} (backward)" if entry.finding.is_gradient else words
 
 
+def _why_left(group: Sequence[Entry]) -> str:
+    reason = group[0].finding.reason
+    return f"{reason} (backward)" if all(entry.finding.is_gradient for entry in group) else reason
+
+
 def _where(group: Sequence[Entry]) -> str:
     """Names a group's modules in short, as `layers.*.mlp.up`, or for a horizontal fusion as `mlp.{gate, up}`."""
     alike: dict[str, list[str]] = {}
@@ -266,6 +285,10 @@ def _in_braces(modules: Sequence[str]) -> str:
 
 
 def _pattern(names: Sequence[str]) -> str:
+    """Puts `*` for the numbers that differ. Names that are only numbers, as in an `nn.Sequential`, are listed."""
+    if not any(map(str.isalpha, names[0])):
+        names = list(dict.fromkeys(names))
+        return ", ".join([*names[:2], "...", names[-1]] if len(names) > _MOST_NUMBERS else names)
     columns = zip(*(re.split(r"(\d+)", name) for name in names), strict=True)
     return "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
 

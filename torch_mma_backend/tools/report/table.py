@@ -71,7 +71,7 @@ def first_screen(title: str, summary: Summary) -> str:
     """Lays out the answer: what this is, the verdict, the comparison, and a row for each kind of layer."""
     heading = "\n".join(paragraph(line) for line in (title, summary.subject.details) if line)
     if not summary.entries:
-        return f"{heading}\n\nNo matmul was found."
+        return f"{heading}\n\n{paragraph(f'No matmul was found. {summary.coverage}')}"
     comparison = summary.comparison or ""
     compared = paragraph(comparison) if isinstance(comparison, str) else str(comparison)
     blocks = [heading, paragraph(summary.verdict), compared, paragraph(summary.totals)]

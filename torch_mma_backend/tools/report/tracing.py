@@ -77,9 +77,10 @@ def trace(
 
     def attempt(seeing: AbstractContextManager[Any], runnable: Callable[[GraphModule], Callable[..., Any]]) -> bool:
         broken: list[bool] = []
+        breaks = dynamo.breaks_so_far()
 
         def backend(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            broken.append(dynamo.ends_in_break(gm))
+            broken.append(dynamo.ends_in_break(gm) or dynamo.breaks_so_far() > breaks)
             eager = runnable(gm) if any(broken) else None
             on_call = on_graph(gm, inputs)
 
@@ -96,9 +97,16 @@ def trace(
                 broken.append(True)
             return inner(*args, **kwargs)
 
-        with dynamo.uncached(), torch.random.fork_rng(devices=[]), _quietly(), seeing, suppress(_Traced):
+        with (
+            dynamo.uncached(),
+            dynamo.constant_floats(),
+            torch.random.fork_rng(devices=[]),
+            _quietly(),
+            seeing,
+            suppress(_Traced),
+        ):
             torch.compile(dynamo.fresh_copy(entry), backend=backend, dynamic=dynamic)(*args, **kwargs)
-        return any(broken)
+        return any(broken) or dynamo.breaks_so_far() > breaks
 
     with suppress(MetaTensorFound):
         return attempt(stopping_at_meta_tensors(), dynamo.copied)
