@@ -7,7 +7,7 @@ import sys
 import traceback
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from ...errors import MmaError, OptionError
 from ...models.checkpoints import pack_as_configured
 from ...options import Options, split_options, with_target
 from ...runtime import tuning as tuning_file
-from ...targets import lookup
+from ...targets import Target, lookup
 from ...targets.support import support_rows
 from ..bench import loading as bench_loading
 from ..bench import suite
@@ -31,9 +31,10 @@ from ..report.report import Report, explain_step
 from ..report.tracing import resolve_target
 from ..text import Subject, plain_table, printable
 from ..trial import Trial
-from ..workloads import loading, steps
+from ..workloads import loading, steps, training
 from ..workloads.decoders import LlamaLayer
 from ..workloads.program import Draw
+from ..workloads.shortening import keep_first_layers
 
 _MOST_TOKENS = 2**24  # with these, attention's scores still have 64-bit offsets
 
@@ -78,22 +79,21 @@ def plan(args: Namespace) -> None:
 
 def explain(args: Namespace) -> None:
     options, ours = _options(args)
-    resolve_target(ours)  # a mistake shows before any download
-    with _without_values():
-        step, subject = _load_step(args, "meta")
+    target = resolve_target(ours)  # a mistake shows before any download
+    with _without_values(), _loaded_step(args, "meta", target) as (step, subject):
         _progress(f"Compiling {subject.model}, which may take minutes. --layers and --no-compare make it quicker")
         with torch.set_grad_enabled(step.backward):
             report = explain_step(step, subject, options, args.dynamic, compares=not args.no_compare)
-    _show(report, args, is_brief=args.brief)
+        _show(report, args, is_brief=args.brief)
 
 
 def run(args: Namespace) -> None:
     options, ours = _options(args)
     trial = Trial.choose(ours.target)
-    step, subject = _load_step(args, trial.device)
-    _progress(f"Compiling and running {subject.model}")
-    report, outcome = trial.run(step, subject, options)
-    _show(report, args, is_brief=args.brief)
+    with _loaded_step(args, trial.device, trial.target) as (step, subject):
+        _progress(f"Compiling and running {subject.model}")
+        report, outcome = trial.run(step, subject, options)
+        _show(report, args, is_brief=args.brief)
     print(f"\n{outcome}")
 
 
@@ -154,8 +154,9 @@ def _options(args: Namespace) -> tuple[dict[str, Any], Options]:
     return options, split_options(options)[0]
 
 
-def _load_step(args: Namespace, device: str) -> tuple[Step, Subject]:
-    """Returns the step that MODEL and `--step` ask for, and its description."""
+@contextmanager
+def _loaded_step(args: Namespace, device: str, target: Target) -> Iterator[tuple[Step, Subject]]:
+    """Yields the step that MODEL and `--step` ask for, and its description, with torch's switches set for it."""
     if args.batch * args.length > _MOST_TOKENS:
         raise OptionError(f"--batch times --length is too large: the limit is {_MOST_TOKENS} tokens.")
     if args.loss_only and args.step != "train":
@@ -165,12 +166,14 @@ def _load_step(args: Namespace, device: str) -> tuple[Step, Subject]:
     model, inputs = loading.load(
         args.model, device, asked, torch.float32 if autocast else getattr(torch, args.hub_dtype)
     )
-    shortened = loading.keep_first_layers(model, args.layers) if args.layers else ""
+    shortened = keep_first_layers(model, args.layers) if args.layers else ""
     quantised = pack_as_configured(model) if device == "meta" and loading.is_model(model) else ""
-    job = steps.Job(args.step, args.batch, args.length, autocast, args.loss_only)
+    tf32 = args.step == "train" and loading.is_model(model) and training.trainer_uses_tf32(target, autocast)
+    job = steps.Job(args.step, args.batch, args.length, autocast, args.loss_only, tf32)
     step, subject = steps.step_of(model, inputs, job, device)
     notes = "".join(f" {note}." for note in (shortened, quantised) if note)
-    return step, replace(subject, details=f"From {printable(args.model)}. {subject.details}{notes}")
+    with training.with_tf32() if tf32 else nullcontext():
+        yield step, replace(subject, details=f"From {printable(args.model)}. {subject.details}{notes}")
 
 
 @contextmanager

@@ -17,7 +17,6 @@ from ...models.checkpoints import load_quantised, model_class, read_config, why_
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
-_ACROSS_LAYERS = "shared_layers", "per_layer_input"
 _MODULE = "torch_mma_model"
 _CONTRACT = "a model and its inputs, as in `return model, (x,)` or `return model, {'x': x}`"
 
@@ -75,25 +74,6 @@ def _from_function(
     return model, (map_tensors(moved, tuple(given) if isinstance(given, tuple | list) else (given,)), {})
 
 
-def keep_first_layers(model: Any, count: int) -> str:
-    """Drops a Transformers model's later layers, and says so."""
-    config: Any = model.config.get_text_config() if is_model(model) else None
-    if not isinstance(total := getattr(config, "num_hidden_layers", None), int):
-        raise MmaError("--layers needs a Transformers model whose config has num_hidden_layers.")
-    if count >= total:
-        return ""
-    if tied := [name for name, value in vars(config).items() if value and name.endswith(_ACROSS_LAYERS)]:
-        raise MmaError(f"--layers can't shorten this model, whose {tied[0]} ties its layers together.")
-    for module in list(model.modules()):
-        if isinstance(module, torch.nn.ModuleList) and len(module) == total:
-            del module[count:]
-    for name, value in list(vars(config).items()):
-        if isinstance(value, list) and len(value) == total and "layer" in name:
-            setattr(config, name, value[:count])
-    config.num_hidden_layers = count
-    return f"It keeps only {count} of its {total} layers"
-
-
 def from_hub(name: str, dtype: torch.dtype, *, weights: bool) -> Any:
     """Loads the model of a name on the Hub, or in a folder. Without `weights` it is on the meta device."""
     config = read_config(name)
@@ -112,3 +92,7 @@ def from_hub(name: str, dtype: torch.dtype, *, weights: bool) -> Any:
 
 def is_model(model: object) -> bool:
     return hasattr(model, "config") and hasattr(model, "main_input_name")
+
+
+def is_decoder(model: Any) -> bool:
+    return not model.config.is_encoder_decoder and model.can_generate() and model.main_input_name == "input_ids"

@@ -14,9 +14,12 @@ from ...errors import MmaError
 from ...models.loss import loss_only
 from ..measure import Step
 from ..text import Subject, counted
-from .loading import Inputs
+from .examples import accepted, example_inputs, example_labels, most_tokens
+from .loading import Inputs, is_decoder
+from .training import set_training
 
 _STEPS = {"prefill": "a prefill", "decode": "a decode step", "train": "a training step", "forward": "a forward pass"}
+_FOR_A_LOSS = "labels", "start_positions", "return_loss"
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,12 @@ class Job:
     length: int
     autocast: torch.dtype | None = None
     loss_only: bool = False
+    tf32: bool = False  # whoever compiles the step does so in `training.with_tf32`
 
 
 def step_of(model: Any, inputs: Inputs | None, job: Job, device: str) -> tuple[Step, Subject]:
     """Makes the job's step, and says in words what it is."""
-    kind = "forward" if job.kind == "prefill" and (inputs or not _is_decoder(model)) else job.kind
-    if job.loss_only:
-        loss_only(model)
+    kind = "forward" if job.kind == "prefill" and (inputs or not is_decoder(model)) else job.kind
     if inputs and kind == "decode":
         raise MmaError(
             "--step decode makes a cache for a Transformers model. Return that alone, "
@@ -46,11 +48,11 @@ def step_of(model: Any, inputs: Inputs | None, job: Job, device: str) -> tuple[S
         step = (decode_step if kind == "decode" else prefill_step)(model, job.batch, job.length, job.autocast)
     else:
         step = whole_step(model, job.batch, job.length, kind == "train", job.autocast)
-    if kind == "train":
-        _set_training(model)
+    notes = _train(model, step, job, has_own_inputs=bool(inputs), dropout=device == "meta") if kind == "train" else []
     details = "It has its own inputs" if inputs else _sizes(model, step, job)
     details += f", under autocast to {_name(job.autocast)}." if job.autocast else "."
-    return step, Subject.of(model, _STEPS[kind], " ".join(filter(None, [details, _how_it_runs(step, kind, job)])))
+    sentences = details, _how_it_runs(step, kind, job), *notes
+    return step, Subject.of(model, _STEPS[kind], " ".join(filter(None, sentences)))
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -68,30 +70,34 @@ def _how_it_runs(step: Step, kind: str, job: Job) -> str:
         return "As in generate(), it has a static cache and a mask."
     if kind == "prefill":
         padding = ", masks padding" if "attention_mask" in step.kwargs else ""
-        return f"As in generate(), it fills a cache{padding} and gives the last token's logits."
-    if kind == "train" and "labels" in step.kwargs:
+        return (
+            f"As in generate(), it fills a cache{padding} and gives the last token's logits. "
+            "generate() runs this step eagerly unless model.forward is compiled."
+        )
+    if kind == "train" and not step.kwargs.keys().isdisjoint(_FOR_A_LOSS):
+        mask = "has a mask and " if "attention_mask" in step.kwargs else ""
         results = "only its loss, by mma.loss_only" if job.loss_only else "its logits with its loss"
-        return f"As under Trainer, it has a mask and returns {results}. The optimizer is left out."
+        return f"As under Trainer, it {mask}returns {results}. The optimizer is left out."
     return ""
 
 
-def _set_training(model: Any) -> None:
-    """Puts a model in training mode. With real weights dropout stays off, so that results can match eager's."""
+def _train(model: Any, step: Step, job: Job, *, has_own_inputs: bool, dropout: bool) -> list[str]:
+    """Readies a model for its training step, and returns sentences on how that differs from a plain one."""
     if isinstance(model, torch.nn.Module):
-        model.train(all(weight.is_meta for weight in model.parameters()))
-        for module in model.modules():
-            if hasattr(module, "running_mean"):  # a batch norm
-                module.train()
-
-
-def _is_decoder(model: Any) -> bool:
-    return not model.config.is_encoder_decoder and model.can_generate() and model.main_input_name == "input_ids"
-
-
-def _accepted(model: Any, **inputs: Any) -> dict[str, Any]:
-    """Returns the inputs that the model's `forward` names."""
-    parameters = inspect.signature(model.forward).parameters
-    return {name: value for name, value in inputs.items() if name in parameters}
+        set_training(model, dropout=dropout)
+    if job.loss_only:
+        positional = list(inspect.signature(getattr(model, "forward", model)).parameters)[: len(step.args)]
+        if "labels" not in (*positional, *step.kwargs):
+            raise MmaError(f"--loss-only needs a step with labels, and that of {type(model).__name__} has none.")
+        loss_only(model).training = True  # it acts only in that mode, which a model of one's own has left
+    notes = []
+    if not has_own_inputs and step.kwargs.keys().isdisjoint(_FOR_A_LOSS):
+        notes.append("We have no labels for it, so the backward pass starts from its first result, with no loss.")
+    if job.tf32 and model.dtype is torch.float32:
+        notes.append("It uses tf32, which Trainer turns on with torch_compile=True.")
+    if not dropout:
+        notes.append("Any dropout is off, so that results can match eager's.")
+    return notes
 
 
 def _calling(
@@ -111,23 +117,22 @@ def _calling(
 
 
 def whole_step(model: Any, batch: int, length: int, trains: bool, autocast: torch.dtype | None = None) -> Step:
-    """Makes a forward pass over whole inputs. A language model that trains is called as Trainer calls it."""
+    """Makes a forward pass over whole inputs. A model that trains, and has a loss, is called as Trainer calls it."""
     inputs: dict[str, Any] = example_inputs(model, batch, length)
     device = model.device.type
-    inputs |= _accepted(model, use_cache=False)
-    tokens = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+    inputs |= accepted(model, use_cache=False)
     if not trains:
         return Step(_calling(model, autocast, device), (), inputs)
-    if tokens is None or not (model.can_generate() or type(model).__name__.endswith("ForMaskedLM")):
+    if not (labels := example_labels(model, inputs)):
         return Step(_calling(model, autocast, device, lambda output: output[0]), (), inputs, backward=True)
-    inputs["labels"] = tokens.clone()
-    if "input_ids" in inputs:
-        inputs |= _accepted(model, attention_mask=torch.ones_like(tokens), token_type_ids=torch.zeros_like(tokens))
+    inputs |= labels
+    if (tokens := inputs.get("input_ids")) is not None:
+        inputs |= accepted(model, attention_mask=torch.ones_like(tokens), token_type_ids=torch.zeros_like(tokens))
     if not hasattr(model.config, "vision_config"):  # only those models' processors always give token types
         inputs.pop("token_type_ids", None)
     takes_any = inspect.getfullargspec(inspect.unwrap(model.forward)).varkw
-    if getattr(model, "accepts_loss_kwargs", takes_any):
-        inputs["num_items_in_batch"] = tokens.new_full((), tokens.numel())
+    if "labels" in inputs and getattr(model, "accepts_loss_kwargs", takes_any):
+        inputs["num_items_in_batch"] = torch.full((), inputs["labels"].numel(), device=model.device)
     return Step(_calling(model, autocast, device, _in_float32 if autocast else None), (), inputs, backward=True)
 
 
@@ -140,8 +145,8 @@ def prefill_step(model: Any, batch: int, length: int, autocast: torch.dtype | No
     """Makes `generate()`'s pass over the prompts. Several prompts are padded to one length, so they have a mask."""
     inputs = example_inputs(model, batch, length)
     mask = torch.ones_like(inputs["input_ids"])
-    inputs |= _accepted(model, position_ids=mask.cumsum(-1) - 1, use_cache=True, logits_to_keep=1)
-    inputs |= _accepted(model, attention_mask=mask) if batch > 1 else {}
+    inputs |= accepted(model, position_ids=mask.cumsum(-1) - 1, use_cache=True, logits_to_keep=1)
+    inputs |= accepted(model, attention_mask=mask) if batch > 1 else {}
     return Step(_calling(model, autocast, model.device.type), (), inputs)
 
 
@@ -149,19 +154,23 @@ def decode_step(model: Any, batch: int, length: int, autocast: torch.dtype | Non
     """Makes one new token for each sequence, after `length` in a static cache, as `generate()` compiles it."""
     import transformers
 
-    if not _is_decoder(model):
+    if not is_decoder(model):
         raise MmaError(f"--step decode needs a decoder-only language model, and {type(model).__name__} is not one.")
+    if (most := most_tokens(model)) and most <= length:
+        raise MmaError(
+            f"This model takes at most {most} tokens with the new one, so --length can be {most - 1} at most."
+        )
     tokens = example_inputs(model, batch, length + 1)["input_ids"]
     positions = torch.ones_like(tokens).cumsum(-1) - 1
     cache = transformers.StaticCache(config=model.config, max_cache_len=length + 1)
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    shared = {keyword: cache, "use_cache": True, **_accepted(model, logits_to_keep=1)}
+    shared = {keyword: cache, "use_cache": True, **accepted(model, logits_to_keep=1)}
     device = model.device.type
-    with torch.no_grad(), _AutocastOnMeta(autocast) if autocast and device == "meta" else nullcontext():
-        prompt = _accepted(model, input_ids=tokens[:, :length], position_ids=positions[:, :length])
+    with torch.no_grad(), _AsOnGpu(autocast) if device == "meta" else nullcontext():
+        prompt = accepted(model, input_ids=tokens[:, :length], position_ids=positions[:, :length])
         _calling(model, autocast, device, **shared)(**prompt)
         # This makes the mask, outside the compiled step.
-        given = _accepted(model, position_ids=positions)
+        given = accepted(model, position_ids=positions)
         inputs = model.prepare_inputs_for_generation(tokens, next_sequence_length=1, **given, **shared)
     inputs = {name: value for name, value in inputs.items() if name not in shared}
     # A step writes its own row of a plain cache again each time, so only the counters need rewinding.
@@ -186,42 +195,23 @@ def _remembering(layers: Sequence[Any], prefix: str) -> Callable[[], None]:
     return reset
 
 
-class _AutocastOnMeta(TorchFunctionMode):
-    """Narrows products as autocast would, which it doesn't for meta tensors. A cache takes its type from them."""
+class _AsOnGpu(TorchFunctionMode):
+    """Gives products of meta tensors the types that they have on a GPU. A cache takes its type from them.
+
+    Autocast leaves meta tensors alone, and the meta kernel of `grouped_mm` takes only bfloat16.
+    """
 
     PRODUCTS = ("linear", "addmm", "matmul", "bmm", "baddbmm", "einsum", "conv1d", "scaled_dot_product_attention")
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, autocast: torch.dtype | None) -> None:
         super().__init__()
-        self.dtype = dtype
+        self.autocast = autocast
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in self.PRODUCTS:
-            args, kwargs = map_tensors(lambda x: x.to(self.dtype) if x.is_floating_point() else x, (args, kwargs))
+        name = getattr(func, "__name__", "")
+        if name in ("grouped_mm", "_grouped_mm") and [operand.dim() for operand in args[:2]] == [2, 3]:
+            rows, weights = args[:2]
+            return rows.new_empty(len(rows), weights.shape[-1])
+        if self.autocast and name in self.PRODUCTS:
+            args, kwargs = map_tensors(lambda x: x.to(self.autocast) if x.is_floating_point() else x, (args, kwargs))
         return func(*args, **kwargs or {})
-
-
-def example_inputs(model: Any, batch: int, length: int) -> dict[str, torch.Tensor]:
-    """Draws random inputs, on the model's device."""
-    config = model.config
-    main = model.main_input_name
-    generator = torch.Generator().manual_seed(0)
-
-    def tokens() -> torch.Tensor:
-        if 0 < (most := getattr(config.get_text_config(), "max_position_embeddings", None) or 0) < length:
-            raise MmaError(f"This model takes at most {most} tokens, not {length}.")
-        return torch.randint(config.get_text_config().vocab_size, (batch, length), generator=generator)
-
-    if main == "input_ids":
-        inputs = {main: tokens()}
-    elif main == "pixel_values":
-        size = getattr(config, "image_size", 224)
-        sides = size if isinstance(size, list | tuple) else (size, size)
-        inputs = {main: torch.randn(batch, getattr(config, "num_channels", 3), *sides, generator=generator)}
-    elif main == "input_features" and hasattr(config, "num_mel_bins"):
-        inputs = {main: torch.randn(batch, config.num_mel_bins, 2 * config.max_source_positions, generator=generator)}
-    else:
-        raise MmaError(f"We can't make up {main} for {type(model).__name__}. Call mma.explain with inputs of your own.")
-    if config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = tokens()
-    return {key: x.to(model.device, model.dtype if x.is_floating_point() else None) for key, x in inputs.items()}
