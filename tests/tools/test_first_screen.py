@@ -1,6 +1,7 @@
 """The first screen agrees with itself and with `torch.compile`, whatever the program and the options."""
 
 import re
+from collections import defaultdict
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.tools.test_summary import explain, first_screen
 from torch_mma_backend.tools.measure import Step
 from torch_mma_backend.tools.report.entry import Entry
 from torch_mma_backend.tools.report.report import explain_step
+from torch_mma_backend.tools.report.table import kernel_lines
 from torch_mma_backend.tools.text import Subject
 from torch_mma_backend.tools.trial import Trial
 
@@ -131,6 +133,11 @@ def test_the_layers_of_a_sequential_are_named_by_their_numbers(count, names):
     with torch.device("meta"):
         model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(count))).bfloat16()
     assert f"{names} bias {count} 100.0%" in first_screen(uncompared(model, meta(8, 512)))
+
+
+def test_one_stage_is_not_in_the_plural():
+    kernel = defaultdict(int, kind="vector", tile=[1, 4, 256], warps=4, stages=1, shared_loads=[], steps=[])
+    assert kernel_lines(kernel)[0] == "1x4x256 vector, 4 warps, 1 stage"
 
 
 def test_attention_in_training_says_which_row_is_the_backward_pass():

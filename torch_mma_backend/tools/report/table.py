@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..text import grid, labelled, paragraph, printable
+from ..text import counted, grid, labelled, paragraph, printable
 from .entry import Entry
 from .summary import Summary, distinct
 
@@ -33,8 +33,8 @@ def kernel_lines(kernel: dict[str, Any]) -> list[str]:
         return [f"{when}the vendor's {'attention' if is_attention else 'GEMM'}", *_steps_lines(kernel["steps"])]
     traits = [
         f"{'x'.join(map(str, kernel['tile']))} {kernel['kind']}",
-        f"{kernel['warps']} warps",
-        f"{kernel['stages']} stages",
+        counted(kernel["warps"], "warp"),
+        counted(kernel["stages"], "stage"),
     ]
     if kernel["split_k"] > 1:
         traits.append(
