@@ -4,7 +4,9 @@
 """
 
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ import transformers
 
 from torch_mma_backend.tools.report.comparison import count_step
 from torch_mma_backend.tools.workloads.steps import Job, step_of
+from torch_mma_backend.tools.workloads.training import with_tf32
 
 _EIGHT_B = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
 _GEMMA = {"num_attention_heads": 16, "num_key_value_heads": 8}
@@ -33,7 +36,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
 class Row:
     model: str
     job: Job
-    attention: str = ""  # which of a model's two kinds of layer: "sliding" or "full"
+    attention: str = ""  # which of a model's two kinds of layer is counted: "sliding" or "full"
 
     @property
     def name(self) -> str:
@@ -56,29 +59,43 @@ ROWS = (
     Row("Llama 8B", Job("prefill", 4, 512)),
     Row("Gemma 2 9B", Job("prefill", 1, 4096), "full"),
     Row("gpt-oss-20b", Job("prefill", 1, 4096), "full"),
-    Row("Llama 1B", Job("train", 8, 2048, torch.bfloat16)),
-    Row("Llama 1B", Job("train", 8, 2048, torch.bfloat16, loss_only=True)),
+    Row("Llama 1B", Job("train", 8, 2048, torch.bfloat16, tf32=True)),
+    Row("Llama 1B", Job("train", 8, 2048, torch.bfloat16, loss_only=True, tf32=True)),
 )
 
 
-def count(row: Row, layers: int) -> list[tuple[int, int]]:
-    """Returns ours and Inductor's launches, bytes and peak memory, for the model with so many layers."""
-    kind, sizes = MODELS[row.model]
-    kinds = {"layer_types": [f"{row.attention}_attention"] * layers} if row.attention else {}
-    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=layers, **sizes, **kinds)
+def config_of(model: str, layers: int) -> Any:
+    kind, sizes = MODELS[model]
+    return transformers.AutoConfig.for_model(kind, num_hidden_layers=layers, **sizes)
+
+
+@cache
+def count(name: str, job: Job, layers: int) -> list[tuple[int, int]]:
+    """Returns ours and Inductor's launches, bytes and peak memory, for so many of the model's first layers."""
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    step, _ = step_of(model, None, row.job, "meta")
-    return [(figure.ours, figure.theirs) for figure in count_step(step, {"mma.target": "sm_90"}).figures]
+        model = transformers.AutoModelForCausalLM.from_config(config_of(name, layers), dtype=torch.bfloat16).eval()
+    step, _ = step_of(model, None, job, "meta")
+    with with_tf32() if job.tf32 else nullcontext():
+        return [(figure.ours, figure.theirs) for figure in count_step(step, {"mma.target": "sm_90"}).figures]
 
 
 def figures(row: Row) -> list[tuple[int, int]]:
-    """A training step is counted whole, with one layer. Otherwise launches and bytes are what a second layer adds."""
-    one = count(row, 1)
+    """A training step is counted whole, with one layer.
+
+    Otherwise launches and bytes are what the next layer of the row's kind adds after the first, and the peak is that of
+    the first two layers.
+    """
     if row.job.kind == "train":
-        return one
-    *two, peak = count(row, 2)
-    return [*((more[0] - less[0], more[1] - less[1]) for less, more in zip(one, two, strict=False)), peak]
+        return count(row.model, row.job, 1)
+    before = config_of(row.model, 8).layer_types.index(f"{row.attention}_attention", 1) if row.attention else 1
+    without, within = (count(row.model, row.job, layers)[:2] for layers in (before, before + 1))
+    added = [(more[0] - less[0], more[1] - less[1]) for less, more in zip(without, within, strict=True)]
+    return [*added, count(row.model, row.job, 2)[2]]
+
+
+def cells(row: Row) -> list[str]:
+    launches, *amounts = figures(row)
+    return [*map(str, launches), *(f"{size / 1e6:,.{int(size < 1e7)}f}" for pair in amounts for size in pair)]
 
 
 if __name__ == "__main__":
@@ -89,6 +106,4 @@ if __name__ == "__main__":
     )
     for row in ROWS:
         if any(part.lower() in row.name.lower() for part in sys.argv[1:] or [""]):
-            launches, *amounts = figures(row)
-            megabytes = (f"{size / 1e6:,.{int(size < 1e7)}f}" for pair in amounts for size in pair)
-            print("| " + " | ".join([row.name, *map(str, launches), *megabytes]) + " |", flush=True)
+            print("| " + " | ".join([row.name, *cells(row)]) + " |", flush=True)
