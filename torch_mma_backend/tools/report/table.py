@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..text import grid, labelled, paragraph, printable
+from ..text import counted, grid, labelled, paragraph, printable
 from .entry import Entry
 from .summary import Summary, distinct
 
@@ -33,8 +33,8 @@ def kernel_lines(kernel: dict[str, Any]) -> list[str]:
         return [f"{when}the vendor's {'attention' if is_attention else 'GEMM'}", *_steps_lines(kernel["steps"])]
     traits = [
         f"{'x'.join(map(str, kernel['tile']))} {kernel['kind']}",
-        f"{kernel['warps']} warps",
-        f"{kernel['stages']} stages",
+        counted(kernel["warps"], "warp"),
+        counted(kernel["stages"], "stage"),
     ]
     if kernel["split_k"] > 1:
         traits.append(
@@ -71,7 +71,7 @@ def first_screen(title: str, summary: Summary) -> str:
     """Lays out the answer: what this is, the verdict, the comparison, and a row for each kind of layer."""
     heading = "\n".join(paragraph(line) for line in (title, summary.subject.details) if line)
     if not summary.entries:
-        return f"{heading}\n\nNo matmul was found."
+        return f"{heading}\n\n{paragraph(f'No matmul was found. {summary.coverage}')}"
     comparison = summary.comparison or ""
     compared = paragraph(comparison) if isinstance(comparison, str) else str(comparison)
     blocks = [heading, paragraph(summary.verdict), compared, paragraph(summary.totals)]
