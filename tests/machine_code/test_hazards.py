@@ -8,16 +8,17 @@ import torch
 import torch.nn.functional as F
 
 from tests.harness.built import build, spec_for, traced
-from tests.harness.cures import is_present, needs, without_cure
+from tests.harness.cures import generating_with, is_present, needs, without_cure
 from tests.harness.schedules import persistent, tiled
 from tests.programs.regions import product
 from tests.support import entries, meta
+from torch_mma_backend.compat import triton_release
 from torch_mma_backend.runtime import tuning
 from torch_mma_backend.runtime.admission import settle
 from torch_mma_backend.runtime.check import compile_and_check, ranked_schedules
 from torch_mma_backend.runtime.kernels import Hazardous
 from torch_mma_backend.runtime.module import module_for
-from torch_mma_backend.targets.hazards import HAZARDS, PING_PONG_MASK, PING_PONG_READS, WGMMA_OPERAND
+from torch_mma_backend.targets.hazards import HAZARDS, PING_PONG_MASK, PING_PONG_READS, WGMMA_ACCUMULATOR, WGMMA_OPERAND
 
 pytestmark = pytest.mark.seam
 
@@ -59,6 +60,21 @@ def test_without_the_wait_the_kernel_is_refused():
         pytest.raises(Hazardous, match=r"overwrites a wgmma's operand registers .* during HGMMA"),
     ):
         planned(int8_weights(), "sm_90")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(triton_release() != (3, 8), reason="it is this Triton's ptxas that lifts the conversions")
+def test_rounded_sums_are_read_after_the_wait_in_a_tiled_kernel_too():
+    def nearest(x, centres, own, theirs):
+        return (own - 2 * x @ centres.T + theirs).argmin(1)
+
+    region = traced(nearest, meta(2**20, 128), meta(1024, 128), meta(2**20, 1), meta(1024))
+    assert planned(region, "sm_90").assert_sound().schedule.kind == "tiled"
+    with (
+        generating_with("lowering.epilogue.WGMMA_ACCUMULATOR", replace(WGMMA_ACCUMULATOR, targets=())),
+        pytest.raises(Hazardous, match="reads a wgmma's accumulator"),
+    ):
+        planned(region, "sm_90")
 
 
 TWO_CLUSTERS = product(2048, 4096, 4096, epilogue=("residual",))

@@ -36,7 +36,7 @@ WGMMA_OPERAND = Hazard(
 WGMMA_ACCUMULATOR = Hazard(
     harm="reads a wgmma's accumulator while it is in flight",
     targets=("sm_90",),
-    versions="Triton 3.8, whose ptxas pairs conversions to 16 bits in a persistent loop, and lifts them above the wait",
+    versions="Triton 3.8, whose ptxas pairs conversions to 16 bits after a loop over K, and lifts them above the wait",
     cure="Sums that are rounded, computed with and stored through pointers take a conversion that can't be paired.",
     sources=(),
 )

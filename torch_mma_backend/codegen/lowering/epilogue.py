@@ -70,8 +70,7 @@ def _rounded_sums(section: Section, frame: Frame, given: Mapping[int, Expr]) -> 
     Triton converts those in pairs on their way to a TMA store, which is safe, and one by one on their way to pointers.
     """
     program = section.epilogue
-    config = frame.out.config
-    if not (config.persistent and config.uses_wgmma and WGMMA_ACCUMULATOR.affects(frame.out.target)):
+    if not (frame.out.config.uses_wgmma and WGMMA_ACCUMULATOR.affects(frame.out.target)):
         return {}
     if all(_stored_rows(store.memory, program[store.value].dtype, frame, section) for store in section.stores):
         return {}
