@@ -7,7 +7,7 @@ import ast
 import logging
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.fx import Graph, Node
@@ -146,13 +146,13 @@ def _is_foreign_matmul(node: Node) -> bool:
     return bool(_results(node) and node.all_input_nodes and _has_rows(fake(node.all_input_nodes[0])))
 
 
-def _has_rows(value: object) -> bool:
+def _has_rows(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.dim() > 0
 
 
 def _results(node: Node) -> list[torch.Tensor]:
     value = node.meta.get("val")
-    return list(filter(_has_rows, value if isinstance(value, tuple | list) else [value]))
+    return [result for result in (value if isinstance(value, tuple | list) else [value]) if _has_rows(result)]
 
 
 def _foreign(node: Node, scope: Scope) -> Finding:

@@ -120,8 +120,8 @@ class LoadedRegion:
             run = self._serving(variant, choice, args)
             if not is_captured:
                 self.chosen[variant] = choice
-                is_open = is_made_up and not choice.checked and autotune.clock_for(spec)
-                is_open = is_open or (choice.lacked_memory and self._may_try_again(variant))
+                awaits_real_call = is_made_up and not choice.checked and autotune.clock_for(spec)
+                is_open = awaits_real_call or (choice.lacked_memory and self._may_try_again(variant))
                 self._names[self._slots[variant]] = self._choosing_again(variant, run) if is_open else run
         return run
 

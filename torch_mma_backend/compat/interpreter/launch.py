@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -40,7 +40,7 @@ def interpret(
     with interpreting(), _patched(), np.errstate(all="ignore"):
         BUILDER.memory = CheckedMemory()
         try:
-            with_stack_room(partial(_Executor(kernel, tuple(grid), signature or {}), *args))
+            with_stack_room(lambda: _Executor(kernel, tuple(grid), signature or {})(*args))
         except InterpreterError as error:
             if isinstance(error.__cause__, MmaError):
                 raise error.__cause__ from None

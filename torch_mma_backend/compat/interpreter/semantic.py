@@ -14,9 +14,9 @@ Conversion = Callable[[Any], tl.tensor]
 _FORMATS_ARE_CONSTEXPRS = not hasattr(InterpreterBuilder, "create_dot_scaled")  # Triton 3.6
 
 
-def _identity(operand: Any) -> Hashable:
+def _identity(operand: Any) -> str:
     """Return all that the rules read: a tensor's type, whose name spells out its shape, or a literal's value."""
-    return operand.type.name if isinstance(operand, tl.tensor) else (type(operand), repr(operand))
+    return operand.type.name if isinstance(operand, tl.tensor) else f"{type(operand).__name__} {operand!r}"
 
 
 class Semantic(TritonSemantic):

@@ -130,7 +130,7 @@ def whole_step(model: Any, batch: int, length: int, trains: bool, autocast: torc
         inputs |= accepted(model, attention_mask=torch.ones_like(tokens), token_type_ids=torch.zeros_like(tokens))
     if not hasattr(model.config, "vision_config"):  # only those models' processors always give token types
         inputs.pop("token_type_ids", None)
-    takes_any = inspect.getfullargspec(inspect.unwrap(model.forward)).varkw
+    takes_any = inspect.getfullargspec(inspect.unwrap(model.forward)).varkw is not None
     if "labels" in inputs and getattr(model, "accepts_loss_kwargs", takes_any):
         inputs["num_items_in_batch"] = torch.full((), inputs["labels"].numel(), device=model.device)
     return Step(_calling(model, autocast, device, _in_float32 if autocast else None), (), inputs, backward=True)
