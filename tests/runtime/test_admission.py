@@ -114,6 +114,30 @@ def test_the_vendor_serves_while_there_is_no_memory_for_a_check(has_times):
         assert (served().schedule != VENDOR, served().checked) == (True, True)
 
 
+@pytest.mark.usefixtures("ours_is_faster")
+def test_a_vendor_that_has_failed_does_not_step_in_for_an_unchecked_kernel():
+    def is_wrong(check, schedule):
+        if schedule != VENDOR:
+            raise torch.OutOfMemoryError
+        return True
+
+    with loaded(product(*SHAPE), "sm_90", **DEFAULT) as (run, _), judging(is_wrong) as judged:
+        for _ in range(3):
+            run(*tensors(*SHAPE))
+            assert (served().schedule != VENDOR, served().checked) == (True, False)
+    assert judged
+
+
+def test_a_pass_gives_back_the_tries_for_memory():
+    with loaded(product(*SHAPE), "sm_90") as (run, _), judging() as judged:
+        for skew in 0, 1:
+            with no_memory():
+                for _ in range(3):
+                    run(*tensors(*SHAPE, skew))
+            run(*tensors(*SHAPE, skew))
+    assert [args[0].data_ptr() % 16 for args in judged] == [0, 2]
+
+
 def test_memory_that_stays_short_is_asked_for_only_a_few_times_and_changes_no_deterministic_kernel():
     with loaded(product(*SHAPE), "sm_90", autotune_vendor=True) as (run, driver), judging(), no_memory() as allocating:
         for _ in range(10):
@@ -137,14 +161,15 @@ def test_a_warm_up_has_the_vendors_library_set_itself_up_on_the_calling_thread(m
 
 @pytest.mark.compilers(machine_code=False)
 @pytest.mark.parametrize("tuned", [True, False], ids=["timed", "deterministic"])
-def test_a_kernel_that_is_wrong_with_a_full_cache_does_not_serve_a_short_one(tuned):
+@pytest.mark.parametrize("wrong_at", [20, 512])
+def test_a_decode_kernel_must_pass_with_a_full_cache_and_with_the_calls_own(tuned, wrong_at):
     sdpa = {"rounds": False, "is_safe": True, "from_sdpa": True}
     layer = Layer(kv_heads=1, group=4, queries=1, keys=Symbol("s0", low=2), head_size=16, **sdpa)
     spec = spec_for(layer.region, "sm_90", interpreted=True, tuned=tuned)
     allocated_on, arguments = [], Example.arguments
 
     def judge(check, schedule, launch):
-        return "its numbers are wrong" if schedule != VENDOR and check.args[-1] > 20 else None
+        return "its numbers are wrong" if schedule != VENDOR and check.args[-1] == wrong_at else None
 
     forget_kernels()
     inputs = layer.tensors(s0=20)

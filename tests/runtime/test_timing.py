@@ -18,7 +18,7 @@ from tests.runtime.test_launch import tensors
 from tests.support import GPU, findings, meta
 from torch_mma_backend.compat import cuda as compat_cuda
 from torch_mma_backend.ir import codec
-from torch_mma_backend.runtime import autotune, clocks, loader, tuning
+from torch_mma_backend.runtime import autotune, clocks, loader, numeric_check, tuning
 from torch_mma_backend.runtime.check import Choice, choices
 from torch_mma_backend.runtime.clocks import Method
 from torch_mma_backend.runtime.module import module_for
@@ -154,6 +154,23 @@ def test_what_only_a_capture_gets_has_run_on_the_calling_thread_before_it(is_ven
         on_scratch, served = here
         assert on_scratch == (captured.name, False)
         assert served[0] != captured.name and served[1]
+
+
+def test_a_captures_candidate_that_lacked_memory_for_its_check_is_checked_at_the_next_call():
+    *_, schedules = setting()
+    args = tensors(*SHAPE)
+
+    def admit(check, schedule):
+        if schedule != VENDOR:
+            raise numeric_check.CannotJudge(numeric_check._NO_MEMORY)
+
+    with gpu() as (run, device):
+        device.host_microseconds = lambda launch: 8.0 if launch.name == "vendor" else 12.0
+        with mock.patch.object(numeric_check.NumericCheck, "admit", admit):
+            run(*args)
+        assert [choice.captured.schedule for choice in choices.values()] == [VENDOR]
+        run(*args)
+        assert [(c.captured.schedule, c.captured.checked) for c in choices.values()] == [(schedules[3], True)]
 
 
 @pytest.mark.parametrize("cuda_graphs", [False, True])

@@ -36,7 +36,8 @@ def settle(
     admitted = partial(_admitted, spec, variant, args, clock, errors, checks)
     choice = admitted(is_captured)
     if choice.captured:
-        choice = replace(choice, captured=admitted(True))
+        captured = admitted(True)
+        choice = replace(choice, captured=captured, lacked_memory=choice.lacked_memory or captured.lacked_memory)
     # A capture may be the first to launch it, since this call is no real one or gets another candidate.
     in_graphs = choice.captured or choice
     if checks and not in_graphs.by_reference and (choice.captured or (is_made_up and choice.schedule == VENDOR)):
@@ -63,19 +64,21 @@ def _admitted(
             return replace(choice, checked=True)
         try:
             build(spec, variant, choice.schedule)  # a tuning file's winner has not been compiled yet
+            if checks is None:
+                return choice
             try:
-                if checks:
-                    checks.admit(choice.schedule)
+                checks.admit(choice.schedule)
             except CannotJudge as reason:
-                choice = replace(choice, lacked_memory=reason.lacks_memory)
+                errors |= {schedule: Rejected(fault) for schedule, fault in checks.own.faults.items()}
                 if VENDOR not in errors and autotune.can_step_in(spec, variant, args):
                     choice = replace(choice, schedule=VENDOR, captured=None)
                     build(spec, variant, VENDOR)
+                choice = replace(choice, lacked_memory=reason.lacks_memory)
                 return choice.noting(f"its numbers were not checked: {reason}")
         except CompileError as error:
             errors |= ruled_out(choice.schedule, error)
         else:
-            return replace(choice, checked=checks is not None)
+            return replace(choice, checked=True)
 
 
 def ruled_out(schedule: Schedule, error: CompileError) -> Errors:

@@ -7,9 +7,8 @@ where its loop over the keys hardly runs.
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
-
-import torch
 
 from ..analysis.ranges import FEW_QUERIES
 from ..families.attention.masks import mask_of
@@ -17,9 +16,9 @@ from ..ir import Region, Size
 from ..ir.sizes import evaluate
 from ..planning.plan import Variant
 from ..strategies.schedule import Schedule
-from . import worker
+from . import passed, worker
 from .examples import Example
-from .numeric_check import CannotJudge, NumericCheck
+from .numeric_check import FAILURES, CannotJudge, NumericCheck
 from .spec import Spec
 
 
@@ -31,9 +30,9 @@ class Checks:
 
     @cached_property
     def full(self) -> NumericCheck | None:
-        """None if the call's own cache will do, or if a full one doesn't fit."""
+        """None if the call's own cache will do, or if a full one can't be made."""
         if _is_decode_step(self.own.spec.region, self.own.variant):
-            with suppress(torch.OutOfMemoryError):
+            with suppress(*FAILURES):
                 return worker.beside(self.own.output, partial(_with_a_full_cache, self.own))
         return None
 
@@ -42,13 +41,29 @@ class Checks:
         self.full = None
 
     def admit(self, schedule: Schedule) -> None:
-        """Raises Rejected unless the candidate has passed, or passes now. Raises CannotJudge."""
-        if not self.own.has_passed(schedule) and self.full:
+        """Raises Rejected unless the candidate has passed both, or does now. Raises CannotJudge."""
+        if not passed.has(_full_mark(self.own, schedule)) and self.full:
             try:
                 self.full.admit(schedule)
             except CannotJudge:
                 self.give_up_full()
         self.own.admit(schedule)
+
+
+class _FullCheck(NumericCheck):
+    """The call's own check refuses what this one finds wrong. Neither's pass spares the other."""
+
+    def __init__(self, own: NumericCheck, args: Sequence[Any]) -> None:
+        super().__init__(own.spec, own.variant, args)
+        self.faults = own.faults
+        self._own = own
+
+    def mark(self, schedule: Schedule) -> Path:
+        return _full_mark(self._own, schedule)
+
+
+def _full_mark(own: NumericCheck, schedule: Schedule) -> Path:
+    return own.mark(schedule).with_suffix(".full")
 
 
 def grown(called: Example, variant: Variant) -> Example:
@@ -76,7 +91,7 @@ def _with_a_full_cache(own: NumericCheck) -> NumericCheck | None:
 
     def check(example: Example) -> NumericCheck:
         sizes = (example.values[symbol.name] for symbol in region.symbols)
-        return NumericCheck(own.spec, own.variant, [*tensors, *sizes], own.faults)
+        return _FullCheck(own, [*tensors, *sizes])
 
     of_longer = check(longer)
     if fuller != longer and (of_fuller := check(fuller)).visible_share() > of_longer.visible_share():

@@ -86,7 +86,7 @@ class LoadedRegion:
         self.example: Example | None = None  # of the first call
         self.chosen: dict[Variant, Choice] = {}
         self._errors: dict[Variant, Errors] = {variant: {} for variant in self._slots}
-        self._memory_failures: Counter[Variant] = Counter()
+        self._memory_failures: Counter[Variant] = Counter()  # since the range's last pass
         self._names.update({slot: self._open_slot(variant) for variant, slot in self._slots.items()})
 
     def _open_slot(self, variant: Variant) -> Run:
@@ -114,13 +114,16 @@ class LoadedRegion:
                 spec, variant, args, clock, errors, is_captured=is_captured, is_made_up=is_made_up
             )
             choices[spec, variant] = choice
+            if choice.checked and not choice.lacked_memory:
+                del self._memory_failures[variant]
             if choice.failures:
                 instead = "torch's own operators, which are slow," if choice.by_reference else choice.schedule
                 warn_of_failure(spec, choice.failures[0][1], f"{instead} stepped in")
             run = self._serving(variant, choice, args)
             if not is_captured:
                 self.chosen[variant] = choice
-                awaits_real_call = is_made_up and not choice.checked and autotune.clock_for(spec)
+                is_checked = choice.checked and (choice.captured or choice).checked
+                awaits_real_call = is_made_up and not is_checked and autotune.clock_for(spec)
                 is_open = awaits_real_call or (choice.lacked_memory and self._may_try_again(variant))
                 self._names[self._slots[variant]] = self._choosing_again(variant, run) if is_open else run
         return run
@@ -145,6 +148,7 @@ class LoadedRegion:
                 Checks(self.spec, variant, args).admit(choice.schedule)
             except CannotJudge as reason:
                 return not (is_made_up or (reason.lacks_memory and self._may_try_again(variant)))
+            del self._memory_failures[variant]
         return True
 
     def _serving(self, variant: Variant, choice: Choice, chosen_on: Sequence[Any]) -> Run:

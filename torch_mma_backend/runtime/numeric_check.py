@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ _REALISTIC = 1 / 4  # a mask must leave this share of the scores that the most o
 _NO_MEMORY = "there was too little free memory"
 _LAST_PLACES = 4  # in which an f32 or f64 result may always differ, as a fused multiply-add makes it
 _CHUNK = 2**22
-_FAILURES = (RuntimeError, ValueError, TypeError, LookupError, TritonError)  # of a launch, or of the vendor's library
+FAILURES = (RuntimeError, ValueError, TypeError, LookupError, TritonError)  # of a launch, or of the vendor's library
 
 
 class CannotJudge(Exception):
@@ -56,29 +57,24 @@ class _Expected:
 
 
 class NumericCheck:
-    """Checks candidates for calls with the sizes and alignments of `args`. It makes the reference once, when needed.
+    """Checks candidates for calls with the sizes and alignments of `args`. It makes the reference once, when needed."""
 
-    Checks that share `faults` refuse whatever one of them has found wrong.
-    """
-
-    def __init__(
-        self, spec: Spec, variant: Variant, args: Sequence[Any], faults: dict[Schedule, str] | None = None
-    ) -> None:
+    def __init__(self, spec: Spec, variant: Variant, args: Sequence[Any]) -> None:
         self.spec = spec
         self.variant = variant
         self.args = args
         self.output: Tensor = args[len(spec.region.inputs)]
-        self.faults = {} if faults is None else faults
+        self.faults: dict[Schedule, str] = {}
         self._sound: set[Schedule] = set()
         self._is_filled = False
 
-    def has_passed(self, schedule: Schedule) -> bool:
-        """Returns whether the candidate has passed on this GPU, in any process."""
-        return schedule not in self.faults and passed.has(passed.mark_of(self.spec, self.variant, schedule, self.args))
+    def mark(self, schedule: Schedule) -> Path:
+        return passed.mark_of(self.spec, self.variant, schedule, self.args)
 
     def admit(self, schedule: Schedule) -> None:
-        """Raises Rejected unless the candidate has passed, or passes now."""
-        if not self.has_passed(schedule) and (fault := self.fault(schedule)):
+        """Raises Rejected unless the candidate passes now, or has passed on this GPU in any process."""
+        has_passed = schedule not in self.faults and passed.has(self.mark(schedule))
+        if not has_passed and (fault := self.fault(schedule)):
             raise Rejected(fault)
 
     def fault(self, schedule: Schedule) -> str | None:
@@ -89,14 +85,13 @@ class NumericCheck:
                 fault = worker.beside(self.output, lambda: self._judge(schedule, launch))
             except torch.OutOfMemoryError:
                 raise CannotJudge(_NO_MEMORY) from None
-            mark = passed.mark_of(self.spec, self.variant, schedule, self.args)
             if fault:
                 self.faults[schedule] = fault
-                passed.remove(mark)
+                passed.remove(self.mark(schedule))
                 warnings.warn(f"An mma kernel failed its check, so we dropped {schedule}: {fault}", stacklevel=2)
             else:
                 self._sound.add(schedule)
-                passed.add(mark)
+                passed.add(self.mark(schedule))
         return self.faults.get(schedule)
 
     def launch_here(self, schedule: Schedule) -> None:
@@ -104,8 +99,8 @@ class NumericCheck:
 
         The vendor's libraries set themselves up for each thread at their first call, which a capture doesn't allow.
         """
-        launch = build(self.spec, self.variant, schedule)
-        with suppress(torch.OutOfMemoryError, CannotJudge):
+        with suppress(CannotJudge, CompileError, *FAILURES):  # it only prepares, and a real call reports for itself
+            launch = build(self.spec, self.variant, schedule)
             scratch = worker.beside(self.output, self.scratch_for_timing)
             worker.here(lambda: launch(*scratch.args))
 
@@ -143,7 +138,7 @@ class NumericCheck:
             raise
         except CompileError:
             raise
-        except _FAILURES as error:
+        except FAILURES as error:
             return str(error)
         is_torchs = schedule == VENDOR and self.spec.region.carried is not None  # `torch.topk` orders ties freely
         faults = (_difference(name, scratch.flat(name), expected, any_tie_wins=is_torchs) for name in scratch.outputs)
@@ -161,7 +156,7 @@ class NumericCheck:
             return self._search()
         except torch.OutOfMemoryError:
             return _NO_MEMORY
-        except _FAILURES as error:
+        except FAILURES as error:
             warnings.warn(f"An mma kernel could not be checked, since its reference failed: {error}", stacklevel=2)
             return f"its reference failed: {error}"
 

@@ -27,6 +27,7 @@ def warm_up() -> int:
     """Compile, check and autotune every size range of the graphs that have run, so that no later call of them does.
 
     Returns how many ranges had not been called yet. It touches neither the model's tensors nor the random state.
+    The first call that needs 64-bit offsets is still checked.
     """
     compiled = dict.fromkeys(finding.spec for finding in history.findings() if finding.claimed)
     specs = dict.fromkeys(Precision.current().applied_to(shared_norms.as_decided(spec)) for spec in compiled if spec)
