@@ -8,23 +8,21 @@ import torch
 
 import torch_mma_backend as mma
 from tests.models.checkpoints.loading import loaded, packed_products
-from tests.models.zoo import example, tokenizer
+from tests.models.zoo import example, tokenizer, transformers
 from tests.support import DEVICE, GPU, both_vendors, compiled, launches
 from torch_mma_backend.models.checkpoints.methods import Layer, Settings, method_of
 
 from tests.models.checkpoints.libraries import NAME, WRITERS, load  # isort: skip
 
 NEW = 6
-# The interpreter takes minutes for all 30 layers. So without a GPU these run, with so many of their layers compiled.
-INTERPRETED = {
-    ("auto-round GPTQ", "gfx942"): 30,
-    ("compressed-tensors W4A16", "gfx942"): 1,
-    ("compressed-tensors W4A16", "sm_90"): 1,
-    ("compressed-tensors W8A8", "sm_90"): 1,
-    ("bitsandbytes NF4", "sm_90"): 1,
-    ("auto-round AWQ", "sm_90"): 1,
-    ("GPTQModel act-order", "sm_90"): 1,
-}
+GREEDY = {"max_new_tokens": NEW, "do_sample": False}
+PRODUCTS = 7 * 30  # of packed weights, in one step
+PROMPT = "The days of the week are Monday,"
+# After that prompt, these models' two best tokens are at one step a last place apart, so that any order of summing may
+# decide. NVFP4's, which rounds its inputs to 4 bits, picks the other one in f32.
+PROMPTS = dict.fromkeys(["compressed-tensors NVFP4", "GPTQModel act-order"], "1, 2, 3, 4,")
+# `generate()` takes 8 to 22 minutes in the interpreter, so without a GPU it runs for these alone.
+GENERATED = {("auto-round GPTQ", "sm_90"), ("bitsandbytes NF4", "gfx942")}
 LAYERS = [f"model.layers.7.{name}_proj" for name in ("self_attn.k", "self_attn.o", "mlp.up", "mlp.down")]
 
 
@@ -37,12 +35,13 @@ def probe(model, name):
 @pytest.fixture(scope="module", params=WRITERS, ids=lambda name: name.replace(" ", "_"))
 def library(request, tmp_path_factory):
     """A folder, and what the library makes of it."""
+    torch.manual_seed(0)  # act-order's is random
     folder = tmp_path_factory.mktemp("checkpoint")
-    prompt = tokenizer(NAME)("The days of the week are Monday,", return_tensors="pt").input_ids
+    prompt = tokenizer(NAME)(PROMPTS.get(request.param, PROMPT), return_tensors="pt").input_ids
     with torch.compiler.set_stance("force_eager"):
         model = WRITERS[request.param](folder)
         with torch.no_grad():
-            tokens = model.generate(prompt, max_new_tokens=NEW, do_sample=False)
+            tokens = model.generate(prompt, **GREEDY)
             columns = {name: probe(model, name) for name in LAYERS}
     dtype = model.dtype
     del model
@@ -56,7 +55,7 @@ def test_the_weights_and_the_greedy_tokens_are_the_librarys(library):
     model = mma.load_quantised(library.folder, dtype=library.dtype)
     with torch.no_grad():
         torch.testing.assert_close({name: probe(model, name) for name in LAYERS}, library.columns, rtol=0, atol=0)
-    tokens = model.generate(library.tokens[:, :-NEW], max_new_tokens=NEW, do_sample=False)
+    tokens = model.generate(library.tokens[:, :-NEW], **GREEDY)
     assert tokens.tolist() == library.tokens.tolist()
 
 
@@ -68,16 +67,32 @@ def test_the_weights_and_the_greedy_tokens_are_the_librarys(library):
 @both_vendors
 def test_our_kernels_choose_the_librarys_greedy_tokens(library, target):
     """Each position's choice is checked at once, on the tokens that the library generated. Layers share one graph."""
-    if not GPU and (library.name, target) not in INTERPRETED:
-        pytest.skip("test_formats.py runs our kernels on smaller layers of this format")
     model = mma.load_quantised(library.folder, dtype=library.dtype, device=DEVICE)
-    layers = model.model.layers[: None if GPU else INTERPRETED[library.name, target]]
-    for layer in layers:
+    for layer in model.model.layers:
         layer.forward = compiled(layer.forward, target)
     with torch.no_grad(), launches() as kernels:
         chosen = model(library.tokens[:, :-1].to(DEVICE), use_cache=False).logits.argmax(-1)
     assert chosen[0, -NEW:].tolist() == library.tokens[0, -NEW:].tolist()
-    assert packed_products(kernels) >= 7 * len(layers)
+    assert packed_products(kernels) >= PRODUCTS
+
+
+@pytest.mark.pretrained
+@pytest.mark.full
+@pytest.mark.numeric
+@pytest.mark.no_twin("it is long enough")
+@both_vendors
+def test_generate_gives_the_librarys_greedy_tokens_under_default_options(library, target):
+    """Transformers compiles the decode steps, as one graph. The first token is the prefill's, which it doesn't."""
+    if not GPU and (library.name, target) not in GENERATED:
+        pytest.skip("the test above runs this format through our kernels")
+    model = mma.load_quantised(library.folder, dtype=library.dtype, device=DEVICE)
+    config = transformers.CompileConfig(backend="mma", mode=None, fullgraph=True, options={"mma.target": target})
+    config._compile_all_devices = True  # Transformers compiles only on a GPU otherwise
+    prompt = library.tokens[:, :-NEW].to(DEVICE)
+    with launches() as kernels:
+        tokens = model.generate(prompt, cache_implementation="static", compile_config=config, **GREEDY)
+    assert tokens.tolist() == library.tokens.tolist()
+    assert packed_products(kernels) >= PRODUCTS * (NEW - 1)
 
 
 @pytest.mark.slow
