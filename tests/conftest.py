@@ -22,9 +22,6 @@ torch.set_num_threads(1)
 # Inductor would prove with a build that the C++ compiler knows the CPU's vectors, in each process with a new cache.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 config.cpp.vec_isa_ok = True
-# Eager is the tests' reference, so cuBLAS may not sum the parts of a split K in 16 bits.
-torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 gc.set_threshold(50_000, 20, 100)  # collecting takes a tenth of the time otherwise
 
 _SET_BY_TORCHAO = "coordinate_descent_tuning", "coordinate_descent_check_all_directions", "force_fuse_int_mm_with_mul"

@@ -25,6 +25,10 @@ GPU = from_device(torch.cuda.get_device_properties()) if torch.cuda.is_available
 DEVICE = "cuda" if GPU else "cpu"
 TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-4, torch.float64: 1e-9}
 
+if GPU:  # eager is the reference, so cuBLAS may not sum the parts of a split K in 16 bits
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
 
 def runnable(*targets):
     """The targets to run kernels for: these in the interpreter, or else the GPU's own."""

@@ -57,6 +57,8 @@ def _compare_floats(bits, store):
     One such bit can tip a rounding to bf16 in an epilogue, whatever the type that is stored in the end.
     """
     got, want = (_values(array, store.dtype) for array in (bits, store.bits))
+    if np.isneginf(want).all() and np.isneginf(got).all():  # the label's logit, from tiles that don't hold the label
+        return
     is_finite = np.isfinite(want)
     assert want[is_finite].any() and not np.isnan(want).any(), f"{store.name} has NaN or only zeros, which tests little"
     if not np.array_equal(got[~is_finite], want[~is_finite]) or not np.isfinite(got[is_finite]).all():

@@ -16,7 +16,7 @@ from tests.emulators.global_memory import byte_addresses
 from tests.emulators.launches import interpret, one_of_each_kind, run_launches
 from tests.emulators.watching import storage_address, storage_bytes, watching
 
-_POISON = 0x7F  # every byte of fresh memory
+POISON = 0x7F  # every byte of fresh memory
 _NOBODY, _SEVERAL = -1, -2  # in place of a program's number
 
 
@@ -64,7 +64,7 @@ class _Detector:
 
     def poisoned(self, tensor):
         data = storage_bytes(tensor)
-        data[:] = _POISON
+        data[:] = POISON
         self._fresh[storage_address(tensor)] = _Fresh(tensor, np.ones(len(data), bool))
         return tensor
 
@@ -77,7 +77,7 @@ class _Detector:
             if not buffer.mutated and tensor.numel() and storage_address(tensor) in self._fresh
         }
         for tensor, is_unwritten in outputs.values():
-            _part(storage_bytes(tensor), tensor)[:] = _POISON
+            _part(storage_bytes(tensor), tensor)[:] = POISON
             _part(is_unwritten, tensor)[:] = True
 
         def workspace(like, *sizes, new_empty=torch.Tensor.new_empty, **options):
@@ -88,7 +88,7 @@ class _Detector:
             run(*args)
         for name, (tensor, is_unwritten) in outputs.items():
             # What the vendor's library writes is not watched, but is no longer poison.
-            missed = (_part(is_unwritten, tensor) & (_part(storage_bytes(tensor), tensor) == _POISON)).all(-1)
+            missed = (_part(is_unwritten, tensor) & (_part(storage_bytes(tensor), tensor) == POISON)).all(-1)
             if missed.any():
                 self.findings.add(
                     f"{run.__name__}: {missed.sum()} of {missed.size} elements of {name} are never written"
@@ -143,7 +143,7 @@ def _strays(access, offsets, storage, fresh):
         yield f"is {_verb(access)} outside its own elements"
     if fresh and access.stored is not None:
         fresh.is_unwritten[touched] = False
-    elif fresh and (fresh.is_unwritten[touched] & (storage.data[touched] == _POISON)).all(1).any():
+    elif fresh and (fresh.is_unwritten[touched] & (storage.data[touched] == POISON)).all(1).any():
         yield "is read where nobody wrote"
 
 

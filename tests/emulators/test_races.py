@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from tests.emulators.cases import BY_NAME, IN_CI
 from tests.emulators.execution import emulate
 from tests.emulators.launches import one_of_each_kind, planned
-from tests.emulators.races import find_races
+from tests.emulators.races import POISON, find_races
 from tests.emulators.recording import record
 from tests.harness.cures import generating_with, without_calls
 from torch_mma_backend.codegen.lowering import schedulers
@@ -68,6 +68,8 @@ def test_a_case_of_gpu_check(name, target):
         call = case.programs(lookup(target), "cpu", reduced=True)[0]
     except NotOnTarget as error:
         pytest.skip(str(error))
+    for codes in (tensor for tensor in call.tensors if tensor.dtype == torch.uint8):
+        codes[codes == POISON] -= 1  # in a snapshot, which Inductor writes unwatched, it would pass for unwritten
     assert find_races(call.function, call.tensors, [target], backward=case.backward, options=case.options) == []
 
 

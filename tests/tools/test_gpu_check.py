@@ -37,6 +37,7 @@ SLOW = pytest.mark.slow
 FULL = pytest.mark.full
 SEAM = pytest.mark.seam
 QUICK = {"int4-weights.prefill", "mxfp4", "experts.gathered-and-gated"}
+ONLY_SM_90 = {"experts.fp8"}  # torch traces its fnuz form only on an AMD GPU
 SMALL = Case("small", linear, (8, 32, 32), candidates=("auto",))
 
 
@@ -79,9 +80,11 @@ def test_an_h100s_plan_reaches_what_the_row_says(case):
 def runs():
     """CI takes each case once, by turns on either vendor and under each of its candidates."""
     for i, case in enumerate(CASES):
-        for target in runnable("sm_90", "gfx942"):
+        targets = ("sm_90",) if case.name in ONLY_SM_90 else ("sm_90", "gfx942")
+        in_ci = targets[i % len(targets)], case.candidates[i % len(case.candidates)]
+        for target in runnable(*targets):
             for candidate in case.candidates:
-                sampled = (target, candidate) == (("sm_90", "gfx942")[i % 2], case.candidates[i % len(case.candidates)])
+                sampled = (target, candidate) == in_ci
                 marks = [SLOW, FULL] if not sampled else [SEAM] if case.name in QUICK else [SLOW]
                 yield pytest.param(case, target, candidate, marks=marks, id=f"{case.name}-{target}-{candidate}")
 
