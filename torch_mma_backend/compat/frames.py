@@ -1,7 +1,7 @@
 """A way round a slow spot in CPython's stack of frames.
 
 That stack grows in chunks of 16 KB, each of which is unmapped as soon as it is empty. A hot loop whose calls happen to
-cross a chunk's end therefore maps memory on every call, which can make an interpreted kernel three times slower.
+cross a chunk's end therefore maps memory on every call, which can make an interpreted kernel twice as slow.
 """
 
 from collections.abc import Callable

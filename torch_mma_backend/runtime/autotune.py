@@ -126,7 +126,7 @@ def can_step_in(spec: Spec, variant: Variant, args: Sequence[Any]) -> bool:
 
 
 def _measure_fullest(schedules: list[Schedule], checks: Checks, clock: Clock) -> _Record:
-    """Times with a full cache if the call has one that isn't, unless that doesn't fit or can't be judged."""
+    """Times a decode step on a full cache, if one fits and can be judged, and all else at the call's own sizes."""
     spec, variant = checks.own.spec, checks.own.variant
     if checks.full:
         with suppress(torch.OutOfMemoryError, CannotJudge):
